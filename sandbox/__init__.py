@@ -1,0 +1,1 @@
+"""Record, replay, break and score the tools of an LLM agent."""

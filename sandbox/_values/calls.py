@@ -1,0 +1,61 @@
+"""A call, its outcome, and the step that a trace keeps of both."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal["ok", "empty", "error"]
+Source = Literal["cassette", "live", "fault"]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A tool's name and its arguments, bound to their names with defaults applied."""
+
+    tool: str
+    args: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """What a truncation left of a result: `shown` out of `total`, counted in `unit`."""
+
+    unit: Literal["chars", "bytes", "tokens", "items"]
+    total: int
+    shown: int
+
+    @property
+    def unseen(self) -> int:
+        """How much of the result the agent did not see."""
+        return self.total - self.shown
+
+
+@dataclass(slots=True)
+class Outcome:
+    """How a call ended. A stream's `result` is its items, and its `error` comes after them."""
+
+    result: Any = None
+    error: BaseException | None = None
+    returned: Any = None  # what a generator hands to `yield from`
+    cut: Cut | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One call as the agent saw it.
+
+    `faults` names the faults that changed something, such as `"empty"` or `"truncate"`, and
+    `cut` says how much a truncation hid. `write` is true if the call moved to a new state.
+    """
+
+    tool: str
+    args: Mapping[str, Any] = field(default_factory=dict)
+    result: Any = None
+    error: BaseException | None = None
+    status: Status = "ok"
+    source: Source = "live"
+    faults: tuple[str, ...] = ()
+    labels: Mapping[str, Any] = field(default_factory=dict)
+    seconds: float = field(default=0.0, compare=False)
+    cut: Cut | None = None
+    write: bool = False

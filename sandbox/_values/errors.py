@@ -1,0 +1,25 @@
+"""Every error says what happened, where, and what to do next."""
+
+
+class SandboxError(Exception):
+    """The base of every error that tool-sandbox raises. It is never recorded as a tool's answer."""
+
+
+class CassetteMiss(SandboxError):
+    """The cassette holds no answer for this call in this state, and none can be had safely."""
+
+
+class CassetteError(SandboxError):
+    """A cassette can't be read or written, or does not belong to this run."""
+
+
+class WorldDiverged(SandboxError):
+    """The world is not in the state that the recording, or the last call, left it in."""
+
+
+class UnstorableValue(CassetteError):
+    """A value would not come back from a cassette as it went in."""
+
+
+class SandboxWarning(UserWarning):
+    """Something was left out of a cassette, so a later run may miss."""
