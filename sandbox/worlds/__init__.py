@@ -1,0 +1,20 @@
+"""Seeded state for tools to read and write: a MongoDB, a SQLite database or Python objects."""
+
+from typing import TYPE_CHECKING
+
+from sandbox._values.world import World
+
+if TYPE_CHECKING:
+    from sandbox.worlds._mongo import MongoWorld
+
+__all__ = ["MongoWorld", "World"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # On demand, so that the other worlds don't pay for loading the Mongo drivers.
+        if name == "MongoWorld":
+            from sandbox.worlds._mongo import MongoWorld
+
+            return MongoWorld
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
