@@ -3,11 +3,13 @@
 from typing import TYPE_CHECKING
 
 from sandbox._values.world import World
+from sandbox.worlds._object import ObjectWorld
+from sandbox.worlds._sqlite import SqliteWorld
 
 if TYPE_CHECKING:
     from sandbox.worlds._mongo import MongoWorld
 
-__all__ = ["MongoWorld", "World"]
+__all__ = ["MongoWorld", "ObjectWorld", "SqliteWorld", "World"]
 
 if not TYPE_CHECKING:
 

@@ -1,0 +1,270 @@
+import copy
+import enum
+import io
+import itertools
+import logging
+import os
+import random
+import subprocess
+import sys
+import threading
+import uuid
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import PurePosixPath
+from types import SimpleNamespace
+from typing import Generic, TypeVar
+
+import pydantic
+import pytest
+
+from sandbox._values.errors import SandboxError
+from sandbox.worlds import ObjectWorld
+
+Point = namedtuple("Point", "x y")
+Colour = enum.Enum("Colour", "RED BLUE")
+
+
+@dataclass(frozen=True, slots=True)
+class Basket:
+    items: list = field(default_factory=list)
+
+
+class Account(pydantic.BaseModel, extra="allow", validate_assignment=True):
+    items: list[int] = []
+    _pin: int = 1
+
+
+class Node(Generic[TypeVar("T")]):
+    def __init__(self, name=""):
+        self.name, self.items, self.links = name, [], set()
+
+
+class Hidden:
+    __slots__ = ("__count", "unset")
+
+    def __init__(self):
+        self.__count = 0
+
+    def bump(self):
+        self.__count += 1
+
+
+def counter():
+    count = 0
+
+    def bump():
+        nonlocal count
+        count += 1
+
+    return bump
+
+
+def graph():
+    nodes = [Node(f"n{n}") for n in range(12)]
+    for node in nodes:
+        node.links = set(nodes) - {node}
+    return set(nodes)
+
+
+CHANGES = {
+    "dict order": (lambda: {"a": 1, "b": 2}, lambda value: value.update(a=value.pop("a"))),
+    "ordered dict": (lambda: OrderedDict(a=1, b=2), lambda value: value.move_to_end("a")),
+    "defaultdict": (lambda: defaultdict(lambda: 0), lambda value: value["read"]),
+    "counter": (Counter, lambda value: value.update("a")),
+    "list": (lambda: [1, 2], list.reverse),
+    "deque": (lambda: deque([1, 2], maxlen=2), deque.rotate),
+    "bytearray": (bytearray, lambda value: value.append(1)),
+    "set": (lambda: {"a", "b", ("c", frozenset("de")), frozenset("fg")}, set.pop),
+    "graph": (graph, lambda value: next(iter(value)).links.pop()),
+    "dataclass": (Basket, lambda value: value.items.append(1)),
+    "model": (Account, lambda value: value.items.append(1)),
+    "model extra": (Account, lambda value: setattr(value, "note", "x")),
+    "model private": (Account, lambda value: setattr(value, "_pin", 2)),
+    "instance": (Node, lambda value: setattr(value, "added", 1)),
+    "namespace": (SimpleNamespace, lambda value: setattr(value, "added", 1)),
+    "private slot": (Hidden, Hidden.bump),
+    "empty slot": (Hidden, lambda value: setattr(value, "unset", None)),
+    "count": (lambda: [itertools.count(1)], lambda value: next(value[0])),
+    "iterator": (lambda: [iter([1, 2])], lambda value: next(value[0])),
+    "random": (lambda: [random.Random(1)], lambda value: value[0].random()),
+    "closure": (lambda: [counter()], lambda value: value[0]()),
+    "bound method": (lambda: [Hidden().bump], lambda value: value[0]()),
+    "buffer": (lambda: [io.StringIO()], lambda value: value[0].write("x")),
+}
+VALUES = [
+    *(None, 0, 1, True, 1.0, 0.0, -0.0, float("nan"), 10**5000, "1", b"1", "\ud800", "end"),
+    *((), [], {}, set(), frozenset(), [[], []], [[[]]], ["a", "b"], ["ab"], (1, 2), Point(1, 2)),
+    *(Decimal("1.1"), Decimal("1.10"), Fraction(1, 3), Colour.RED, Colour.BLUE, int, len),
+    *(date(2026, 5, 1), datetime(2026, 5, 1), datetime(2026, 5, 1, tzinfo=UTC), timedelta(1)),
+    *(uuid.UUID(int=1), PurePosixPath("a"), threading.Lock(), logging.getLogger("shop")),
+]
+
+
+def fingerprint(value):
+    return ObjectWorld(lambda: [value]).fingerprint()
+
+
+def all_fingerprints():
+    seeds = [ObjectWorld(factory).fingerprint() for factory, _ in CHANGES.values()]
+    return seeds + [fingerprint(value) for value in VALUES]
+
+
+@pytest.mark.parametrize(("factory", "change"), CHANGES.values(), ids=CHANGES)
+def test_a_change_is_seen_and_a_reset_undoes_it_in_place(factory, change):
+    world = ObjectWorld(factory)
+    state = world.state
+    for _ in range(2):
+        assert world.fingerprint() == world.seed_hash()
+        change(state)
+        assert world.seed_hash() != world.fingerprint()
+        assert ObjectWorld(factory).fingerprint() == world.seed_hash()
+        world.reset()
+        assert world.state is state
+
+
+def test_values_that_a_tool_could_tell_apart_have_different_fingerprints():
+    assert len({fingerprint(value) for value in VALUES}) == len(VALUES)
+
+
+def test_fingerprints_are_the_same_in_a_process_with_another_hash_seed():
+    code = "from tests.worlds.test_object import all_fingerprints as f; print(*f())"
+    output = subprocess.check_output(
+        [sys.executable, "-c", code],
+        env={**os.environ, "PYTHONHASHSEED": "7", "PYTHONPATH": os.pathsep.join(sys.path)},
+        text=True,
+    )
+    assert output.split() == all_fingerprints()
+
+
+def test_sharing_a_list_is_state_and_sharing_a_tuple_is_not():
+    items, pair = [1], (1, 2)
+    assert fingerprint([items, items]) != fingerprint([items, [1]])
+    assert fingerprint([pair, pair]) == fingerprint([pair, (*pair,)])
+
+
+def test_dates_made_under_freezegun_digest_like_real_ones():
+    freezegun = pytest.importorskip("freezegun")
+    real = [datetime(2026, 5, 1, 9, tzinfo=UTC), date(2026, 5, 1)]
+    expected = fingerprint(real)
+    with freezegun.freeze_time("2026-05-01 09:00"):
+        assert fingerprint([datetime.now(UTC), date.today()]) == fingerprint(real) == expected
+
+
+def test_a_write_to_an_array_is_seen():
+    numpy = pytest.importorskip("numpy")
+    world = ObjectWorld(lambda: {"grid": numpy.zeros(5000)})
+    assert world.state["grid"].sum() == 0
+    assert world.fingerprint() == world.seed_hash()
+    world.state["grid"][2500] = 1
+    assert world.fingerprint() != world.seed_hash()
+
+
+def test_nesting_may_go_deeper_than_pythons_stack():
+    def chain(end):
+        for _ in range(sys.getrecursionlimit() + 1):
+            end = [end]
+        return end
+
+    assert fingerprint(chain(1)) != fingerprint(chain(2))
+
+
+def test_what_refers_back_to_the_state_still_does_after_a_reset():
+    class Shop:
+        def __init__(self):
+            self.sold = 0
+            self.till = SimpleNamespace(shop=self)
+            self.handlers = {"sell": self.sell, "peek": lambda: self.sold}
+
+        def sell(self):
+            self.sold += 1
+
+    world = ObjectWorld(Shop)
+    shop = world.state
+    shop.sell()
+    world.reset()
+    shop.handlers["sell"]()
+    assert shop.till.shop is shop
+    assert shop.sold == shop.handlers["peek"]() == 1
+
+
+def test_a_reference_back_that_cannot_be_moved_is_named():
+    def factory():
+        state = {}
+        state["pair"] = (state, 1)
+        return state
+
+    world = ObjectWorld(factory)
+    world.state["x"] = 1
+    with pytest.raises(SandboxError, match=r"state\['pair'\]\[0\] refers back.*one level down"):
+        world.reset()
+
+
+def test_what_cannot_be_digested_is_named_and_a_reset_clears_it():
+    world = ObjectWorld(lambda: {"nodes": [Node()]})
+    world.state["nodes"][0].items = (n for n in range(3))
+    with pytest.raises(SandboxError, match=r"state\['nodes'\]\[0\]\.items, a builtins\.generator"):
+        world.fingerprint()
+    world.reset()
+    assert world.fingerprint() == world.seed_hash()
+
+
+@pytest.mark.parametrize("state", [None, 3, "text", (1, []), Colour.RED, dict])
+def test_a_state_that_cannot_be_refilled_is_refused(state):
+    with pytest.raises(SandboxError, match="in place"):
+        ObjectWorld(lambda: state).fingerprint()
+
+
+def test_a_state_given_in_place_of_a_factory_is_refused():
+    with pytest.raises(TypeError, match="deepcopy"):
+        ObjectWorld({"stock": 1})
+
+
+@pytest.mark.parametrize("hand_out", [lambda seed: seed, copy.copy])
+def test_a_factory_that_shares_an_object_is_caught_once_that_is_written(hand_out):
+    seed = {"orders": []}
+    world = ObjectWorld(lambda: hand_out(seed))
+    assert world.fingerprint() == world.seed_hash()
+    world.state["orders"].append(1)
+    for method in world.fingerprint, world.reset:
+        with pytest.raises(SandboxError, match=r"same objects.*state\['orders'\].*deepcopy"):
+            method()
+    assert seed == {"orders": [1]}
+
+
+def test_a_factory_that_does_not_repeat_is_caught_at_first_use_or_at_a_reset():
+    with pytest.raises(SandboxError, match="uuid4"):
+        ObjectWorld(lambda: [uuid.uuid4()]).fingerprint()
+    seed = [1]
+    world = ObjectWorld(lambda: list(seed))
+    world.state.append(2)
+    seed.clear()
+    with pytest.raises(SandboxError, match="different state"):
+        world.reset()
+    assert world.state == [1, 2]
+
+
+def test_the_factory_runs_neither_before_first_use_nor_for_a_reset_at_the_seed():
+    built = []
+    with ObjectWorld(lambda: built.append(1) or {"orders": []}) as world:
+        world.reset()
+        assert not built
+        orders = world.state["orders"]
+        built.clear()
+        world.reset()
+        assert not built
+        assert world.state["orders"] is orders
+
+
+def test_uuids_change_the_world_and_repeat_after_a_reset():
+    world = ObjectWorld(lambda: [world.uuid()])
+    drawn = [world.uuid(), world.uuid()]
+    assert world.fingerprint() != world.seed_hash()
+    assert len({*drawn, *world.state}) == 3
+    assert {(value.version, value.variant) for value in drawn} == {(4, uuid.RFC_4122)}
+    world.reset()
+    assert world.fingerprint() == world.seed_hash()
+    assert [world.uuid(), world.uuid()] == drawn
