@@ -1,0 +1,10 @@
+"""Turn values into JSON trees and back, in type, value and key order.
+
+A tree is plain JSON in which an object with a single key that starts with "!" is a tagged value.
+docs/values.md lists the tags.
+"""
+
+from sandbox._values.codec._coder import Codec, Coder
+from sandbox._values.codec._tree import MAX_DEPTH, MAX_JSON_DEPTH, key
+
+__all__ = ["MAX_DEPTH", "MAX_JSON_DEPTH", "Codec", "Coder", "key"]

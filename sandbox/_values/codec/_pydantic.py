@@ -1,0 +1,126 @@
+"""Tags for pydantic's models and value types. No validator runs when they come back."""
+
+from itertools import product
+from typing import Any
+
+from sandbox._values.codec._classes import inherits
+from sandbox._values.codec._objects import attributes, is_bare, require, restore, slots
+from sandbox._values.codec._tag import ClassTag, Tag, Unfit, lazy
+
+_EXTRA, _PRIVATE, _SET = "__pydantic_extra__", "__pydantic_private__", "__pydantic_fields_set__"
+_CORE_URLS = ("pydantic_core._pydantic_core:Url", "pydantic_core._pydantic_core:MultiHostUrl")
+_ONE_HOST, _MANY_HOSTS = "pydantic.networks:_BaseUrl", "pydantic.networks:_BaseMultiHostUrl"
+
+
+def _split_model(model: Any) -> tuple[Any, ...]:
+    fields = attributes(model)
+    extra, private, given = (fields.pop(name, None) for name in (_EXTRA, _PRIVATE, _SET))
+    require(type(model).__pydantic_fields__, fields)
+    unset = sorted({*fields, *(extra or ())} ^ set(given or ()))
+    return fields, unset or None, extra, private
+
+
+def _build_model(cls: Any, fields: dict[str, Any], unset: Any, extra: Any, private: Any) -> Any:
+    require(cls.__pydantic_fields__, fields)
+    given = {*fields, *(extra or ())} ^ set(unset or ())
+    state = {_SET: given, _EXTRA: extra, _PRIVATE: private}
+    # A RootModel has no slot for extras or private attributes.
+    state = {name: item for name, item in state.items() if name in slots(cls) or item is not None}
+    return restore(object.__new__(cls), fields | state)
+
+
+def _is_url(cls: Any) -> bool:
+    if inherits(cls, _ONE_HOST, _MANY_HOSTS):
+        return is_bare(cls)
+    return inherits(cls, *_CORE_URLS) and cls.__base__ is object
+
+
+def _build_url(cls: Any, text: str) -> Any:
+    from pydantic_core import MultiHostUrl, Url
+
+    core: Any = MultiHostUrl if inherits(cls, _MANY_HOSTS, _CORE_URLS[1]) else Url
+    url = core(text)
+    if str(url) != text and str(url).replace("/", "") == text.replace("/", ""):
+        url = core(text, preserve_empty_path=True)
+    return url if cls is core else restore(object.__new__(cls), {"_url": url})
+
+
+def _split_line(line: Any) -> list[Any]:
+    # The input sits under its field's name, where redaction by name looks for it.
+    given = {str(line["loc"][-1]) if line["loc"] else "": line["input"]}
+    own_message = None if "url" in line else line["msg"]  # only pydantic's own errors have a URL
+    return [line["type"], list(line["loc"]), given, line.get("ctx"), own_message]
+
+
+def _build_line(kind: str, loc: Any, given: Any, context: Any, message: str | None) -> Any:
+    if type(loc) is not list or type(given) is not dict or len(given) != 1:
+        raise Unfit("each error must be [type, location, {field: input}, context, message]")
+    line = {"type": kind, "loc": tuple(loc), "input": next(iter(given.values()))}
+    if message is not None:
+        return line | {"type": lazy("pydantic_core", "PydanticCustomError")(kind, message, context)}
+    return line if context is None else line | {"ctx": context}
+
+
+def _split_validation_error(error: Any) -> tuple[Any, ...]:
+    lines = [_split_line(line) for line in error.errors()]
+    # The error does not expose these two settings, but its text shows them.
+    for source, hidden in product(("python", "json"), (False, True)):
+        parts = (error.title, lines, source, hidden, attributes(error) or None)
+        if str(_build_validation_error(*parts)) == str(error):
+            return parts
+    raise Unfit("pydantic does not give the same message for the same errors")
+
+
+def _build_validation_error(title: str, lines: Any, source: Any, hidden: bool, fields: Any) -> Any:
+    from pydantic_core import ValidationError
+
+    if not all(type(line) is list for line in lines):
+        raise Unfit("each error must be a list")
+    details = [_build_line(*line) for line in lines]
+    error = ValidationError.from_exception_data(title, details, source, hidden)
+    return restore(error, fields or {})
+
+
+TAGS = (
+    ClassTag(
+        "!model",
+        lambda cls: inherits(cls, "pydantic.main:BaseModel") and is_bare(cls),
+        (dict, list | None, dict | None, dict | None),
+        _split_model,
+        _build_model,
+        paths=(".", "", ".", "."),
+    ),
+    ClassTag(
+        "!pydantic.secret",
+        lambda cls: inherits(cls, "pydantic.types:_SecretBase") and is_bare(cls),
+        (object,),
+        lambda secret: (secret._secret_value,),
+        lambda cls, held: restore(object.__new__(cls), {"_secret_value": held}),
+        paths=(".get_secret_value()",),
+        home="pydantic.types",
+    ),
+    ClassTag(
+        "!pydantic.url",
+        _is_url,
+        (str,),
+        lambda url: (str(url),),
+        _build_url,
+        home="pydantic.networks",
+    ),
+    Tag(
+        "!pydantic.nameemail",
+        "pydantic:NameEmail",
+        (str, str),
+        lambda address: (address.name, address.email),
+        lazy("pydantic", "NameEmail"),
+    ),
+    Tag("!pydantic.bytesize", "pydantic:ByteSize", int, int, lazy("pydantic", "ByteSize")),
+    Tag(
+        "!pydantic.error",
+        "pydantic_core:ValidationError",
+        (str, list, str, bool, dict | None),
+        _split_validation_error,
+        _build_validation_error,
+        paths=("", ".errors()", "", "", "."),
+    ),
+)

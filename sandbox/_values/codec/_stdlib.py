@@ -1,0 +1,161 @@
+"""Tags for the standard library's scalars and containers."""
+
+import re
+from collections import Counter, OrderedDict, defaultdict, deque
+from types import MappingProxyType, SimpleNamespace
+from typing import Any
+
+from sandbox._values.codec._tag import Tag, Unfit, lazy
+from sandbox._values.codec._tree import SURROGATE
+
+# Reducing a fraction and compiling a pattern are slow enough that a short line could stall a run.
+MAX_FRACTION_BITS = 65_536
+MAX_PATTERN_LENGTH = 4_096
+
+# 603 digits: under the lowest limit that sys.set_int_max_str_digits accepts.
+_MAX_DECIMAL_BITS = 2_000
+
+_FACTORIES = {
+    factory.__name__: factory
+    for factory in (bool, bytes, dict, float, frozenset, int, list, set, str, tuple, Counter, deque)
+}
+
+
+def latin1(data: bytes | bytearray) -> str:
+    """One character a byte, so that text inside bytes can be read, and redacted."""
+    return data.decode("latin-1")
+
+
+def items(mapping: Any) -> dict[Any, Any]:
+    """A mapping as an exact dict, in its own order."""
+    return dict(mapping.items())
+
+
+def _split_int(number: int) -> str:
+    return str(number) if number.bit_length() <= _MAX_DECIMAL_BITS else hex(number)
+
+
+def _split_str(text: str) -> list[str | int]:
+    pieces = enumerate(SURROGATE.split(text))
+    return [ord(piece) if index % 2 else piece for index, piece in pieces if piece]
+
+
+def _build_str(pieces: list[Any]) -> str:
+    return "".join(chr(piece) if type(piece) is int else piece for piece in pieces)
+
+
+def _build_dict(pairs: list[Any]) -> dict[Any, Any]:
+    if not all(type(pair) is list and len(pair) == 2 for pair in pairs):
+        raise Unfit("each item must be a [key, value] pair")
+    result = dict(pairs)
+    if len(result) != len(pairs):
+        raise Unfit("a key appears twice")
+    return result
+
+
+def _split_defaultdict(value: defaultdict[Any, Any]) -> tuple[dict[Any, Any], str | None]:
+    if value.default_factory is None:
+        return items(value), None
+    for name, factory in _FACTORIES.items():
+        if factory is value.default_factory:
+            return items(value), name
+    raise Unfit("its default_factory is not a built-in type (dict(value) can be stored)")
+
+
+def _build_defaultdict(content: dict[Any, Any], factory: str | None) -> defaultdict[Any, Any]:
+    if factory is not None and factory not in _FACTORIES:
+        raise Unfit(f"its factory must be one of {', '.join(_FACTORIES)}")
+    return defaultdict(None if factory is None else _FACTORIES[factory], content)
+
+
+def _fraction_terms(numerator: int, denominator: int) -> tuple[int, int]:
+    if max(numerator.bit_length(), denominator.bit_length()) > MAX_FRACTION_BITS:
+        raise Unfit(f"its terms are past the limit of {MAX_FRACTION_BITS:,} bits")
+    return numerator, denominator
+
+
+def _pattern_parts(pattern: Any, flags: int) -> tuple[Any, int]:
+    if len(pattern) > MAX_PATTERN_LENGTH:
+        raise Unfit(f"it is past the limit of {MAX_PATTERN_LENGTH:,} characters")
+    if flags & re.DEBUG:
+        raise Unfit("re.DEBUG would print while loading")
+    return pattern, flags
+
+
+def _as_text(name: str, module: str, builder: str, *classes: str) -> Tag:
+    types = " ".join(f"{module}:{cls}" for cls in classes or [builder])
+    return Tag(name, types, str, str, lazy(module, builder))
+
+
+# The writer picks these four itself, for the values of a JSON type that JSON can't hold.
+INT = Tag("!int", "", str, _split_int, lambda text: int(text, 0))
+FLOAT = Tag("!float", "", str, repr, float)
+STR = Tag("!str", "", list, _split_str, _build_str)
+DICT = Tag("!dict", "", list, lambda value: [list(pair) for pair in value.items()], _build_dict)
+
+TAGS = (
+    INT,
+    FLOAT,
+    STR,
+    DICT,
+    Tag("!tuple", "builtins:tuple", list, list, tuple),
+    Tag("!set", "builtins:set", list, list, set),
+    Tag("!frozenset", "builtins:frozenset", list, list, frozenset),
+    Tag("!bytes", "builtins:bytes", str, latin1, lambda text: text.encode("latin-1")),
+    Tag("!bytearray", "builtins:bytearray", str, latin1, lambda text: bytearray(text, "latin-1")),
+    Tag("!complex", "builtins:complex", (float, float), lambda z: (z.real, z.imag), complex),
+    Tag("!range", "builtins:range", (int, int, int), lambda r: (r.start, r.stop, r.step), range),
+    Tag("!deque", "collections:deque", (list, int | None), lambda d: (list(d), d.maxlen), deque),
+    Tag("!ordereddict", "collections:OrderedDict", dict, items, OrderedDict),
+    Tag("!counter", "collections:Counter", dict, items, Counter),
+    Tag("!mappingproxy", "builtins:mappingproxy", dict, items, MappingProxyType),
+    Tag(
+        "!defaultdict",
+        "collections:defaultdict",
+        (dict, str | None),
+        _split_defaultdict,
+        _build_defaultdict,
+    ),
+    Tag(
+        "!namespace",
+        "types:SimpleNamespace",
+        dict,
+        vars,
+        lambda fields: SimpleNamespace(**fields),
+        paths=(".",),
+    ),
+    Tag(
+        "!decimal",
+        "decimal:Decimal",
+        str,
+        lambda number: str(number).replace("e", "E"),  # the thread's context picks the case
+        lazy("decimal", "Decimal"),
+    ),
+    Tag(
+        "!fraction",
+        "fractions:Fraction",
+        (int, int),
+        lambda number: _fraction_terms(number.numerator, number.denominator),
+        lambda *terms: lazy("fractions", "Fraction")(*_fraction_terms(*terms)),
+    ),
+    Tag(
+        "!pattern",
+        "re:Pattern",
+        (str | bytes, int),
+        lambda pattern: _pattern_parts(pattern.pattern, pattern.flags),
+        lambda *parts: re.compile(*_pattern_parts(*parts)),
+    ),
+    Tag(
+        "!path",
+        "pathlib:PosixPath pathlib:WindowsPath",
+        str,
+        lambda path: path.as_posix(),
+        lazy("pathlib", "Path"),
+    ),
+    _as_text("!pureposixpath", "pathlib", "PurePosixPath"),
+    _as_text("!purewindowspath", "pathlib", "PureWindowsPath"),
+    _as_text("!uuid", "uuid", "UUID"),
+    _as_text("!ipaddress", "ipaddress", "ip_address", "IPv4Address", "IPv6Address"),
+    _as_text("!ipnetwork", "ipaddress", "ip_network", "IPv4Network", "IPv6Network"),
+    _as_text("!ipinterface", "ipaddress", "ip_interface", "IPv4Interface", "IPv6Interface"),
+)
