@@ -74,7 +74,7 @@ class _Walk:
                 elif seen := self._found.get(id(child)):
                     # A write through one name shows through the other, so sharing is state.
                     self.write(f"same as {seen.number}")
-                elif (whole := constant(child)) is not None:
+                elif type(child) not in (dict, list) and (whole := constant(child)):
                     self.write(whole)
                 else:
                     here = (parent, label)
@@ -88,10 +88,12 @@ class _Walk:
         cls = type(value)
         # The module is left out: one file is `__main__` in one process and imported in another.
         self.write(f"object {cls.__qualname__}")
+        if cls is dict or cls is list:  # most of most states, so they take a short cut
+            self._number(value, trail)
+            return iter(contents(value))
         named = list(attributes(value))
         if named or not isinstance(value, _NO_IDENTITY):
-            self._found[id(value)] = Found(self._count, value, trail)
-            self._count += 1
+            self._number(value, trail)
         if isinstance(value, set | frozenset):
             self.sets.append((value, trail))
         try:
@@ -104,6 +106,10 @@ class _Walk:
             ) from error
         self.write(ascii([name for name, _ in named]))
         return iter(children + [(Attribute(name), item) for name, item in named])
+
+    def _number(self, value: object, trail: _Trail) -> None:
+        self._found[id(value)] = Found(self._count, value, trail)
+        self._count += 1
 
 
 def _path(trail: _Trail) -> str:

@@ -124,7 +124,6 @@ def constant(value: object) -> str | None:
 def contents(value: Any) -> Children:
     """What an object holds besides attributes. Raises if it gives no way to find out."""
     base = native_base(type(value))
-    name = f"{base.__module__}.{base.__name__}"
     if base in (object, types.SimpleNamespace, set, frozenset):  # members have no order to give
         return ()
     if base in (dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType):
@@ -136,10 +135,11 @@ def contents(value: Any) -> Children:
         return enumerate(base.__iter__(value))
     if base is collections.deque:
         return [*enumerate(value), (Attribute("maxlen"), value.maxlen)]
-    return ((None, part) for part in _hidden_parts(value, base, name))
+    return ((None, part) for part in _hidden_parts(value, base))
 
 
-def _hidden_parts(value: Any, base: type, name: str) -> Iterable[Any]:
+def _hidden_parts(value: Any, base: type) -> Iterable[Any]:
+    name = f"{base.__module__}.{base.__name__}"
     if name in SCALARS:
         return [SCALARS[name](value)]
     if name == "itertools.count":

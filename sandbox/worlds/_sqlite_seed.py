@@ -58,6 +58,11 @@ def _copy_database(path: Path, into: sqlite3.Connection) -> None:
 
 def _run_script(path: Path, into: sqlite3.Connection, now: datetime) -> None:
     script = path.read_text(encoding="utf-8-sig")
+    if not script.strip():
+        raise SandboxError(
+            f"The seed {path} is empty. Export it again or, to start with no tables, put a "
+            "comment in it."
+        )
     if "\0" in script:
         raise SandboxError(
             f"The seed {path} holds NUL bytes but is not a SQLite database. "

@@ -150,7 +150,10 @@ def test_dates_made_under_freezegun_digest_like_real_ones():
     freezegun = pytest.importorskip("freezegun")
     real = [datetime(2026, 5, 1, 9, tzinfo=UTC), date(2026, 5, 1)]
     expected = fingerprint(real)
-    with freezegun.freeze_time("2026-05-01 09:00"):
+    # Patching every library that the test run has loaded would take seconds.
+    libraries = [name for name in sys.modules if not name.startswith(("sandbox", "test"))]
+    with freezegun.freeze_time("2026-05-01 09:00", ignore=libraries):
+        assert type(date.today()).__name__ == "FakeDate"
         assert fingerprint([datetime.now(UTC), date.today()]) == fingerprint(real) == expected
 
 

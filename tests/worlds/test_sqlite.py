@@ -369,6 +369,7 @@ def test_a_script_with_a_byte_order_mark_and_crlf_reads_like_a_clean_one(world, 
         ("SELECT 1;".encode("utf-16-le"), "save it as UTF-8"),
         (b"BEGIN; CREATE TABLE t (a);", "Add COMMIT"),
         (b"SQLite format 3\0" + b"x" * 200, "export it again"),
+        (b"", "is empty"),
         (None, "No such file"),
     ],
 )
