@@ -1,37 +1,73 @@
-"""A seeded, embedded Mongo database."""
+"""The Mongo world."""
 
-import hashlib
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
+from uuid import UUID
 
-import bson
-import mongomock
-from bson import json_util
+from bson import ObjectId
+
+from sandbox.worlds._ids import seeded_uuid
+from sandbox.worlds._mongo.embedded import Embedded
+from sandbox.worlds._mongo.ledger import Ledger
+from sandbox.worlds._mongo.seed import Indexes, Source, load
+from sandbox.worlds._mongo.server import Server
 
 
 class MongoWorld:
-    """A database seeded from a folder of `<collection>.jsonl` files in Extended JSON."""
+    """A seeded MongoDB database for tools to read and write through `db`.
 
-    def __init__(self, seed: str | Path) -> None:
-        self._seed = Path(seed)
-        self.db: Any = mongomock.MongoClient()["sandbox"]
-        self.reset()
+    `seed` is a folder with a JSON, JSON Lines or BSON file for each collection, one such file, or
+    a dict from collection names to documents. `indexes` adds `IndexModel`s by collection.
 
-    def reset(self) -> None:
-        """Go back to the seed."""
-        for name in self.db.list_collection_names():
-            self.db.drop_collection(name)
-        for path in sorted(self._seed.glob("*.jsonl")):
-            lines = path.read_text(encoding="utf-8-sig").split("\n")
-            self.db[path.stem].insert_many(json_util.loads(line) for line in lines if line.strip())
+    Without `uri` the database is embedded, and a query that it might answer differently from
+    MongoDB raises a `SandboxError`. With `uri` it is a database of its own on that server, created
+    on first use and dropped by `close()`.
+    """
+
+    def __init__(
+        self, seed: Source, uri: str | None = None, *, indexes: Indexes | None = None
+    ) -> None:
+        self._ledger = Ledger(load(seed, indexes))
+        self._backend = Embedded(self._ledger) if uri is None else Server(self._ledger, uri)
+
+    @property
+    def db(self) -> Any:
+        """The database, used as pymongo's is. It and its collections survive a reset."""
+        return self._backend.db
+
+    def uuid(self) -> UUID:
+        """The next of a sequence of UUIDs that starts again at each reset."""
+        self._ledger.uuids += 1
+        return seeded_uuid(self._ledger.uuids - 1)
+
+    def object_id(self) -> ObjectId:
+        """The ObjectId that the next insert would have got, for a tool that needs it sooner."""
+        return self._ledger.draw_object_id()
 
     def fingerprint(self) -> str:
-        """Digest every document."""
-        digest = hashlib.sha256()
-        for name in sorted(self.db.list_collection_names()):
-            digest.update(bson.encode({name: list(self.db[name].find())}))
-        return digest.hexdigest()
+        """Digest the documents, their order, the indexes and the ids drawn.
+
+        After a refusal it raises that, until the world is reset.
+        """
+        self._ledger.check_open()
+        return self._backend.fingerprint()
+
+    def seed_hash(self) -> str:
+        """The fingerprint that `reset()` leads to. It connects to nothing."""
+        return self._ledger.seed_hash()
+
+    def reset(self) -> None:
+        """Go back to the seed, by restoring the collections that were written."""
+        self._ledger.check_open()
+        self._backend.reset()
+        self._ledger.clear()
 
     def close(self) -> None:
-        """Release the database."""
-        self.db.client.close()
+        """Drop the world's database. It can't be used afterwards."""
+        if not self._ledger.closed:
+            self._backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

@@ -1,0 +1,265 @@
+"""Aggregation expressions: mongomock's parser, with a check before it and our operators in it."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from bson import DBRef
+from mongomock import aggregate
+
+from sandbox.worlds._mongo.corrections.operators import OPERATORS
+from sandbox.worlds._mongo.corrections.values import (
+    MISSING,
+    Document,
+    compile_regex,
+    nullish,
+    or_null,
+    split,
+    truthy,
+)
+from sandbox.worlds._mongo.errors import Refused, Rejected
+
+Evaluate = Callable[[Document], Any]
+
+# The operators that take named arguments: those that they need, and those that they allow.
+_NAMED = {
+    "$cond": ({"if", "then", "else"}, set()),
+    "$switch": ({"branches"}, {"default"}),
+    "$let": ({"vars", "in"}, set()),
+    "$map": ({"input", "in"}, {"as"}),
+    "$filter": ({"input", "cond"}, {"as"}),
+    "$reduce": ({"input", "initialValue", "in"}, set()),
+    "$regexMatch": ({"input", "regex"}, {"options"}),
+    "$dateToString": ({"date", "format"}, {"timezone"}),
+}
+# Those that mongomock runs as they are, and that may leave operands unevaluated.
+_LAZY = {"$and": range(1000), "$or": range(1000), "$cond": range(3, 4), "$ifNull": range(2, 1000)}
+
+
+def evaluator(expression: Any, variables: Document) -> Evaluate:
+    """Check `expression`, and return a function from a document to its value or MISSING."""
+    _check(expression, variables.keys())
+    return lambda doc: _Parser(doc, variables).value(expression)
+
+
+def condition(expression: Any, variables: Document) -> Callable[[Document], bool]:
+    """`$expr` in a filter."""
+    evaluate = evaluator(expression, variables)
+
+    def holds(doc: Document) -> bool:
+        with unless_optimised("$expr"):
+            return truthy(evaluate(doc))
+
+    return holds
+
+
+@contextmanager
+def unless_optimised(where: str) -> Iterator[None]:
+    """Refuse an error that MongoDB might never meet, since it reorders and prunes work."""
+    try:
+        yield
+    except Rejected as error:
+        raise Refused(f"an error in {where} that MongoDB might optimise away ({error})") from None
+
+
+def field(value: Any, parts: list[str]) -> Any:
+    """The value of a field path, which maps over arrays and knows no positions."""
+    if not parts:
+        return value
+    if isinstance(value, DBRef):
+        raise Refused("a path into a DBRef")
+    if isinstance(value, list):
+        if any(isinstance(item, list) for item in value):
+            raise Refused("a field path through an array of arrays")
+        return [found for item in value if (found := field(item, parts)) is not MISSING]
+    return field(value.get(parts[0], MISSING), parts[1:]) if isinstance(value, dict) else MISSING
+
+
+def _check(expression: Any, scope: Collection[str]) -> bool:
+    """Refuse what is unknown or malformed, and tell whether `expression` is a constant."""
+    if isinstance(expression, str) and expression.startswith("$"):
+        head = split(expression.removeprefix("$").removeprefix("$"))[0]
+        if expression.startswith("$$") and head not in {"ROOT", "CURRENT", "REMOVE", *scope}:
+            raise Refused(f"the variable $${head}")
+        return False
+    if isinstance(expression, list):
+        return sum(not _check(item, scope) for item in expression) == 0
+    if not isinstance(expression, dict):
+        return True
+    if not any(key.startswith("$") for key in expression):
+        if any(split(key) != [key] for key in expression):
+            raise Refused("a dotted name in an object expression")
+        return _check(list(expression.values()), scope)
+    if len(expression) > 1:
+        raise Rejected(15983, "an expression specification must contain exactly one field")
+    [(name, argument)] = expression.items()
+    constant = name == "$literal" or _check_operator(name, argument, scope)
+    if constant:  # MongoDB folds these first, so they fail even where they are never reached.
+        with unless_optimised("a constant"):
+            _Parser({}, {}).value(expression)
+    return constant
+
+
+def _check_operator(name: str, argument: Any, scope: Collection[str]) -> bool:
+    if name in _NAMED and isinstance(argument, dict):
+        return _check_named(name, argument, scope)
+    if name not in OPERATORS and name not in _LAZY:
+        raise Refused(f"the expression operator {name}")
+    operands = _operands(argument)
+    if len(operands) not in (_LAZY.get(name) or OPERATORS[name].arity):
+        raise Refused(f"{name} with {len(operands)} arguments")
+    if isinstance(argument, dict) and "date" in argument and not name.endswith("Objects"):
+        raise Refused(f"{name} with named arguments, such as a timezone")
+    return _check(operands, scope)
+
+
+def _check_named(name: str, argument: Document, scope: Collection[str]) -> bool:
+    needed, allowed = _NAMED[name]
+    if not needed <= argument.keys() <= needed | allowed:
+        raise Refused(f"{name} with the arguments {', '.join(argument)}")
+    outer, bound = dict(argument), []
+    match name:
+        case "$switch":
+            branches = outer.pop("branches")
+            if not branches or any(branch.keys() != {"case", "then"} for branch in branches):
+                raise Refused("a $switch with a malformed branch")
+            outer["branches"] = branches
+        case "$let":
+            bound = list(outer["vars"])
+        case "$map" | "$filter":
+            bound = [outer.pop("as", "this")]
+        case "$reduce":
+            bound = ["this", "value"]
+        case "$regexMatch":
+            if str(outer["regex"]).startswith("$"):
+                raise Refused("$regexMatch with a computed regex")
+            compile_regex(outer.pop("regex"), outer.pop("options", ""))
+        case "$dateToString":
+            _format_date(datetime(2000, 1, 1), outer.pop("format"), outer.pop("timezone", None))
+    check_variables(bound)
+    body = outer.pop("in", outer.pop("cond", None))
+    return _check(body, {*scope, *bound}) & _check(list(outer.values()), scope)
+
+
+def check_variables(names: Collection[str]) -> None:
+    for name in names:
+        if not re.fullmatch("[a-z][a-zA-Z0-9_]*", name):
+            raise Refused(f"the variable name {name!r}")
+
+
+def _operands(argument: Any) -> list[Any]:
+    return argument if isinstance(argument, list) else [argument]
+
+
+def _format_date(date: datetime, form: str, zone: str | None) -> str:
+    if not re.fullmatch(r"(?!\$)(%[YmdHMSLjuVGU%]|[^%])*", form) or date.year < 1000:
+        raise Refused(f"$dateToString with the format {form!r} on {date}")
+    if zone is not None:
+        date = date.replace(tzinfo=UTC).astimezone(ZoneInfo(zone))
+    millis = f"{date.microsecond // 1000:03}"
+    return re.sub("%.", lambda m: millis if m[0] == "%L" else date.strftime(m[0]), form)
+
+
+class _Parser(aggregate._Parser):
+    """mongomock's convention is that `parse` raises KeyError for a missing value."""
+
+    def __init__(self, doc: Document, variables: Document) -> None:
+        self._doc, self._variables = doc, variables
+
+    def parse(self, expression: Any) -> Any:
+        if (value := self.value(expression)) is MISSING:
+            raise KeyError(expression)
+        return value
+
+    def _parse_to_bool(self, expression: Any) -> bool:
+        return truthy(self.value(expression))
+
+    def value(self, expression: Any) -> Any:
+        if isinstance(expression, str) and expression.startswith("$$"):
+            name, *parts = expression[2:].split(".")
+            known = {"ROOT": self._doc, "CURRENT": self._doc, "REMOVE": MISSING} | self._variables
+            return field(known[name], parts)
+        if isinstance(expression, str) and expression.startswith("$"):
+            return field(self._doc, expression[1:].split("."))
+        if isinstance(expression, list):
+            return [or_null(self.value(item)) for item in expression]
+        if not isinstance(expression, dict):
+            return expression
+        if next(iter(expression), "").startswith("$"):
+            return self._operate(*next(iter(expression.items())))
+        values = {key: self.value(item) for key, item in expression.items()}
+        return {key: value for key, value in values.items() if value is not MISSING}
+
+    def _operate(self, name: str, argument: Any) -> Any:
+        if name in OPERATORS:
+            if name in ("$add", "$multiply", "$concat", "$concatArrays", "$setUnion"):
+                return OPERATORS[name].apply(name, self._until_null(name, _operands(argument)))
+            return OPERATORS[name].apply(name, list(map(self.value, _operands(argument))))
+        match name:
+            case "$literal":
+                return argument
+            case "$and" | "$or":
+                with unless_optimised(name):
+                    return (all if name == "$and" else any)(
+                        map(self._parse_to_bool, _operands(argument))
+                    )
+            case "$let":
+                with unless_optimised(name):
+                    bound = {key: self.value(item) for key, item in argument["vars"].items()}
+                return self._with(argument["in"], bound)
+            case "$map" | "$filter" | "$reduce":
+                return self._over_array(name, argument)
+            case "$regexMatch":
+                pattern = compile_regex(argument["regex"], argument.get("options", ""))
+                text = self._typed(name, argument["input"], str)
+                return text is not None and bool(pattern.search(text))
+            case "$dateToString":
+                date = self._typed(name, argument["date"], datetime)
+                return date and _format_date(date, argument["format"], argument.get("timezone"))
+        try:
+            return super().parse({name: argument})  # type: ignore[no-untyped-call]
+        except KeyError:
+            return MISSING
+
+    def _until_null(self, name: str, operands: list[Any]) -> list[Any]:
+        """MongoDB may stop at a null, and never meet an error in another operand."""
+        values = []
+        failure = None
+        for operand in operands:
+            try:
+                values.append(self.value(operand))
+            except Rejected as error:
+                failure = error
+        if failure and any(map(nullish, values)):
+            with unless_optimised(name):
+                raise failure
+        if failure:
+            raise failure
+        return values
+
+    def _over_array(self, name: str, argument: Document) -> Any:
+        items, this = self._typed(name, argument["input"], list), argument.get("as", "this")
+        if items is None:
+            return None
+        each = partial(self._with, argument.get("in", argument.get("cond")))
+        if name == "$map":
+            return [or_null(each({this: item})) for item in items]
+        if name == "$filter":
+            return [item for item in items if truthy(each({this: item}))]
+        value = self.value(argument["initialValue"])
+        for item in items:
+            value = each({"this": item, "value": value})
+        return value
+
+    def _typed(self, name: str, expression: Any, kind: type) -> Any:
+        value = or_null(self.value(expression))
+        if value is not None and type(value) is not kind:
+            raise Refused(f"{name} on {value!r}")
+        return value
+
+    def _with(self, expression: Any, bound: Document) -> Any:
+        return _Parser(self._doc, self._variables | bound).value(expression)

@@ -1,0 +1,216 @@
+"""Query filters.
+
+mongomock goes wrong on negation, on several operators for one field and on dotted paths, so a
+filter is rewritten into `$and`, `$or` and `$nor` over single, positive tests of one field.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from bson import Regex
+from mongomock import filtering
+
+from sandbox.worlds._mongo.corrections import expressions
+from sandbox.worlds._mongo.corrections.values import (
+    MISSING,
+    NAN,
+    NUMBER,
+    TYPE_NAMES,
+    Document,
+    Rank,
+    compile_regex,
+    or_null,
+    rank,
+    reach,
+    split,
+    truthy,
+    whole,
+)
+from sandbox.worlds._mongo.errors import Refused, Rejected
+
+Test = Callable[[Any], bool]
+
+_LOGIC = ("$and", "$or", "$nor")
+_ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
+
+
+def matcher(query: Any, variables: Document | None = None) -> Test:
+    """Whether a document matches `query`."""
+    return partial(_FILTERER.apply, _rewrite(query, variables or {}))
+
+
+def item_matcher(condition: Document) -> Test:
+    """Whether an array's item meets `condition`, as `$elemMatch` and `$pull` read one."""
+    if "$expr" in condition:
+        raise Refused("$expr on the items of an array")
+    of_value = is_operators(condition) and next(iter(condition)) not in _LOGIC
+    matches = matcher({"item": condition} if of_value else condition)
+
+    def test(item: Any) -> bool:
+        if isinstance(item, list):
+            raise Refused("$elemMatch or $pull on an array of arrays")
+        return matches({"item": item}) if of_value else isinstance(item, dict) and matches(item)
+
+    return test
+
+
+def is_operators(value: Any) -> bool:
+    return isinstance(value, dict) and next(iter(value), "").startswith("$")
+
+
+def conjuncts(query: Document) -> Iterator[tuple[str, Any]]:
+    """The conditions of `query` that every match meets."""
+    for path, condition in query.items():
+        if path == "$and" or (path == "$or" and len(condition) == 1):
+            for clause in condition:
+                yield from conjuncts(clause)
+        else:
+            yield path, condition
+
+
+def equalities(query: Document) -> Iterator[tuple[str, Any]]:
+    """The fields that `query` fixes to one value, which are those that an upsert copies."""
+    for path, condition in conjuncts(query):
+        if path.startswith("$"):
+            continue
+        if not is_operators(condition):
+            values = [condition]
+        else:
+            values = [condition["$eq"]] if "$eq" in condition else []
+            values += condition.get("$all", [])
+            values += condition["$in"] if len(condition.get("$in", [])) == 1 else []
+        for value in values:
+            if not isinstance(value, Regex) and not is_operators(value):
+                yield path, value
+
+
+class _Filterer(filtering._Filterer):
+    """Adds `$test`, an operator that calls its argument, and clauses that are functions."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._operator_map["$test"] = lambda value, test: test(value)
+
+    def apply(self, search_filter: Any, document: Any) -> bool:
+        if callable(search_filter):
+            return bool(search_filter(document))
+        return bool(super().apply(search_filter, document))  # type: ignore[no-untyped-call]
+
+
+_FILTERER = _Filterer()
+
+
+def _rewrite(query: Any, variables: Document) -> Any:
+    if not isinstance(query, dict):
+        raise Rejected(2, "a filter must be an object")
+    clauses: list[Any] = []
+    for key, value in query.items():
+        if key in _LOGIC:
+            if not isinstance(value, list) or not value:
+                raise Rejected(2, f"{key} argument must be a non-empty array")
+            clauses.append({key: [_rewrite(clause, variables) for clause in value]})
+        elif key == "$expr":
+            clauses.append(expressions.condition(value, variables))
+        elif key.startswith("$") and key != "$comment":
+            raise Refused(f"the query operator {key}")
+        elif key != "$comment":
+            clauses.append(_field(key, value))
+    return _all_of(clauses)
+
+
+def _all_of(clauses: list[Any]) -> Any:
+    return clauses[0] if len(clauses) == 1 else {"$and": clauses} if clauses else {}
+
+
+def _field(path: str, condition: Any) -> Any:
+    if not is_operators(condition):
+        return _clause(path, "$in", [condition])
+    condition = dict(condition)
+    if "$regex" in condition:
+        condition["$regex"] = compile_regex(condition["$regex"], condition.pop("$options", ""))
+    return _all_of([_clause(path, name, argument) for name, argument in condition.items()])
+
+
+def _clause(path: str, name: str, argument: Any) -> Any:
+    if name in ("$in", "$nin", "$all") and not isinstance(argument, list):
+        raise Rejected(2, f"{name} needs an array")
+    match name:
+        case "$ne" | "$nin":
+            return {"$nor": [_clause(path, "$eq" if name == "$ne" else "$in", argument)]}
+        case "$not" if is_operators(argument) or isinstance(argument, Regex):
+            return {"$nor": [_field(path, argument)]}
+        case "$exists" if not truthy(argument):
+            return {"$nor": [_clause(path, name, True)]}
+        case "$all" if not any(map(is_operators, argument)) or all(
+            isinstance(item, dict) and list(item) == ["$elemMatch"] for item in argument
+        ):
+            return _all_of([_field(path, item) for item in argument] or [lambda _: False])
+    test, parts = _test(name, argument), split(path)
+    if len(parts) == 1:
+        return {path: {"$test": test}}
+    if name != "$exists" and any(part.isdecimal() for part in parts) and test(MISSING):
+        raise Refused(f"matching null at a position in an array ({path})")
+    return lambda doc: any(map(test, reach(doc, parts)))
+
+
+def _test(name: str, argument: Any) -> Test:
+    """A test of the value at the end of a path."""
+    match name:
+        case "$exists":
+            return lambda value: value is not MISSING
+        case "$size" if whole(argument, "a $size") >= 0:
+            return lambda value: isinstance(value, list) and len(value) == argument
+        case "$elemMatch" if isinstance(argument, dict):
+            matches = item_matcher(argument)
+            return lambda value: isinstance(value, list) and any(map(matches, value))
+    test = _item_test(name, argument)
+    return lambda value: test(value) or (isinstance(value, list) and any(map(test, value)))
+
+
+def _item_test(name: str, argument: Any) -> Test:
+    """A test that an array also passes when one of its items does."""
+    match name:
+        case "$eq":
+            return partial(_is_among, {rank(argument)}, [])
+        case "$in" if not any(map(is_operators, argument)):
+            ranks = {rank(item) for item in argument if not isinstance(item, Regex)}
+            patterns = [compile_regex(item) for item in argument if isinstance(item, Regex)]
+            return partial(_is_among, ranks, patterns)
+        case "$regex":
+            return partial(_is_among, set(), [argument])
+        case "$gt" | "$gte" | "$lt" | "$lte":
+            return partial(_is_ordered, _ORDERS[name], rank(argument))
+        case "$type":
+            kinds = _types(argument if isinstance(argument, list) else [argument])
+            return lambda value: type(value) in kinds
+        case "$mod" if isinstance(argument, list) and len(argument) == 2 and argument[0]:
+            return partial(_has_remainder, *(whole(n, "an argument of $mod") for n in argument))
+    raise Refused(f"the query operator {name} (given {argument!r})")
+
+
+def _is_among(ranks: set[Rank], patterns: list[Any], value: Any) -> bool:
+    if type(value) is str and any(pattern.search(value) for pattern in patterns):
+        return True
+    return rank(or_null(value)) in ranks
+
+
+def _is_ordered(order: Callable[[Rank, Rank], bool], bound: Rank, value: Any) -> bool:
+    own = rank(or_null(value))
+    return own[0] == bound[0] and (own == NAN) == (bound == NAN) and order(own, bound)
+
+
+def _has_remainder(divisor: int, remainder: int, value: Any) -> bool:
+    if type(value) not in NUMBER or rank(value) == NAN:
+        return False
+    number = int(rank(value)[2])
+    return abs(number) % abs(divisor) * (-1 if number < 0 else 1) == remainder
+
+
+def _types(names: list[Any]) -> set[type]:
+    known = {"number", *TYPE_NAMES.values()} - {"missing"}
+    if not names or not all(isinstance(name, str) and name in known for name in names):
+        raise Refused(f"$type {names!r}")
+    kinds = {kind for kind, name in TYPE_NAMES.items() if name in names}
+    return kinds | set(NUMBER) if "number" in names else kinds

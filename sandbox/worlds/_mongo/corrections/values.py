@@ -1,0 +1,222 @@
+"""MongoDB's equality, order and paths. mongomock uses Python's, in which `True == 1`."""
+
+import decimal
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from functools import partial, reduce
+from typing import Any
+from uuid import UUID
+
+from bson import Binary, DBRef, Decimal128, Int64, ObjectId, Regex, Timestamp
+from bson.decimal128 import create_decimal128_context
+from mongomock import filtering
+
+from sandbox.worlds._mongo.errors import Refused, Rejected
+
+Document = dict[str, Any]
+Rank = tuple[Any, ...]
+
+MISSING: Any = filtering.NOTHING  # type: ignore[attr-defined]
+NUMBER = (int, Int64, float, Decimal128)
+NAN: Rank = (2, 0)
+
+TYPE_NAMES: dict[type, str] = {
+    type(MISSING): "missing",
+    type(None): "null",
+    bool: "bool",
+    int: "int",
+    Int64: "long",
+    float: "double",
+    Decimal128: "decimal",
+    str: "string",
+    dict: "object",
+    DBRef: "object",
+    list: "array",
+    bytes: "binData",
+    Binary: "binData",
+    UUID: "binData",
+    ObjectId: "objectId",
+    datetime: "date",
+    Timestamp: "timestamp",
+    Regex: "regex",
+}
+
+_RANKS: dict[type, Callable[[Any], Rank]] = {
+    type(MISSING): lambda _: (0,),
+    type(None): lambda _: (1,),
+    int: lambda n: (2, 1, n),
+    Int64: lambda n: (2, 1, n),
+    float: lambda n: NAN if math.isnan(n) else (2, 1, n),
+    Decimal128: lambda n: NAN if n.to_decimal().is_nan() else (2, 1, n.to_decimal()),
+    str: lambda text: (3, text),
+    dict: lambda doc: (4, *((r[0], k, r) for k, v in doc.items() for r in [rank(v)])),
+    DBRef: lambda ref: rank(dict(ref.as_doc())),
+    list: lambda items: (5, *map(rank, items)),
+    bytes: lambda data: (6, len(data), 0, data),
+    Binary: lambda data: (6, len(data), data.subtype, bytes(data)),
+    UUID: lambda uuid: (6, 16, 4, uuid.bytes),
+    ObjectId: lambda oid: (7, oid.binary),
+    bool: lambda flag: (8, flag),
+    datetime: lambda date: (9, date),
+    Timestamp: lambda stamp: (10, stamp.time, stamp.inc),
+}
+
+
+def rank(value: Any) -> Rank:
+    """A key that hashes, equals and sorts as `value` does in MongoDB. It starts with the type."""
+    if type(value) not in _RANKS:
+        raise Refused(f"comparing a {type(value).__name__}")
+    return _RANKS[type(value)](value)
+
+
+def unique(values: Iterable[Any]) -> list[Any]:
+    """The first of each set of equal values."""
+    first: dict[Rank, Any] = {}
+    for value in values:
+        first.setdefault(rank(value), value)
+    return list(first.values())
+
+
+def nullish(value: Any) -> bool:
+    return value is None or value is MISSING
+
+
+def or_null(value: Any) -> Any:
+    return None if value is MISSING else value
+
+
+def truthy(value: Any) -> bool:
+    return (
+        rank(value) != rank(0) if type(value) in NUMBER else not (nullish(value) or value is False)
+    )
+
+
+def whole(value: Any, what: str) -> int:
+    """`value` as an int, which JSON may have spelled `5.0`."""
+    if type(value) in (int, Int64, float) and abs(value) < 2**31 and value == int(value):
+        return int(value)
+    raise Refused(f"{value!r} as {what}")
+
+
+def arithmetic(compute: Callable[..., Any], numbers: list[Any]) -> Any:
+    """Compute on BSON numbers. The result has the widest of their types."""
+    kinds = set(map(type, numbers))
+    if Decimal128 in kinds:
+        if float in kinds:
+            raise Refused("arithmetic that mixes a decimal with a double")
+        with decimal.localcontext(create_decimal128_context()):
+            return Decimal128(compute(*(decimal.Decimal(str(n)) for n in numbers)))
+    result = compute(*numbers)
+    if float in kinds or isinstance(result, float):
+        return float(result)
+    if abs(result) >= 2**63:
+        raise Refused("arithmetic that overflows a 64-bit integer")
+    return Int64(result) if Int64 in kinds or not -(2**31) <= result < 2**31 else int(result)
+
+
+def total(numbers: list[Any]) -> Any:
+    """`$sum`, which loses no precision along the way."""
+    if any(type(n) is float for n in numbers):
+        return arithmetic(lambda *terms: math.fsum(terms), numbers)
+    return arithmetic(lambda *terms: reduce(operator.add, terms, 0), numbers)
+
+
+def compile_regex(pattern: Any, options: Any = "") -> re.Pattern[str]:
+    """A Python pattern that means what MongoDB's PCRE would take it to."""
+    flags = 0
+    if isinstance(pattern, Regex):
+        if options and pattern.flags:
+            raise Refused("regex options that are given twice")
+        pattern, flags = pattern.pattern, pattern.flags & ~re.UNICODE
+    if not isinstance(pattern, str) or set(options) - set("imsx") or flags & re.LOCALE:
+        raise Refused(f"the regex {pattern!r} with options {options!r}")
+    if re.search(r"\[:\^?\w+:\]|\{,|\\[ZuUvN]|\(\?[a-zA-Z]*[auL]", pattern):
+        raise Refused(f"the regex {pattern!r}, which Python and MongoDB read differently")
+    for option in options:
+        flags |= re.RegexFlag[option.upper()]
+    # In PCRE, \w, \d, \s and \b know only ASCII, while case is folded for every letter.
+    if re.search(r"\\[wWdDsSbB]", pattern):
+        if not pattern.isascii() and (flags & re.IGNORECASE or "(?" in pattern):
+            raise Refused(f"the regex {pattern!r}, which mixes classes with non-ASCII letters")
+        flags |= re.ASCII
+    try:
+        return re.compile(pattern, flags)
+    except re.error as error:
+        raise Refused(f"the regex {pattern!r} ({error})") from None
+
+
+def split(path: Any) -> list[str]:
+    """The parts of a dotted field path."""
+    if not isinstance(path, str) or any(part[:1] in ("", "$") for part in path.split(".")):
+        raise Refused(f"the field path {path!r}")
+    return path.split(".")
+
+
+def reach(value: Any, parts: list[str], *, gaps: bool = False) -> Iterator[Any]:
+    """What a query's path leads to, through arrays, with MISSING at a dead end.
+
+    An array that has no document to go into leads nowhere, or with `gaps` to MISSING.
+    """
+    if not parts:
+        yield value
+    elif isinstance(value, dict):
+        yield from reach(value.get(parts[0], MISSING), parts[1:], gaps=gaps)
+    elif isinstance(value, DBRef):
+        raise Refused("a path into a DBRef")
+    elif not isinstance(value, list):
+        yield MISSING
+    elif parts[0].isdecimal():
+        if any(isinstance(v, list) or (isinstance(v, dict) and parts[0] in v) for v in value):
+            raise Refused("a position in an array that holds arrays or numbered fields")
+        if int(parts[0]) < len(value):
+            yield from reach(value[int(parts[0])], parts[1:], gaps=gaps)
+        elif gaps:
+            yield MISSING
+    else:
+        for item in value or [None]:
+            if isinstance(item, dict | DBRef):
+                yield from reach(item, parts, gaps=gaps)
+            elif gaps:
+                yield MISSING
+
+
+def spread(values: Iterable[Any]) -> list[Any]:
+    """`values`, with each array's items in its place."""
+    return [item for value in values for item in (value if isinstance(value, list) else [value])]
+
+
+def index_keys(doc: Document, paths: list[list[str]]) -> list[list[Rank]]:
+    """For each path, the keys that an index or a sort gives `doc`."""
+    columns = [
+        # An empty array comes before null.
+        [rank(v) for v in spread([MISSING] if v == [] else or_null(v) for v in found)]
+        for found in (reach(doc, parts, gaps=True) for parts in paths)
+    ]
+    if len(paths) > 1 and sum(_meets_array(doc, parts) for parts in paths) > 1:
+        raise Refused("a sort or an index on two array fields at once")
+    return columns
+
+
+def _meets_array(value: Any, parts: list[str]) -> bool:
+    while parts and isinstance(value, dict):
+        value, parts = value.get(parts[0]), parts[1:]
+    return isinstance(value, list)
+
+
+def sorter(spec: Document) -> Callable[[Iterable[Document]], list[Document]]:
+    """Sort by `spec`. An array counts as its least item going up, and its greatest going down."""
+    if not spec:
+        raise Rejected(15976, "$sort stage must have at least one sort key")
+    if any(type(way) not in NUMBER or way not in (1, -1) for way in spec.values()):
+        raise Refused(f"sorting by {spec!r}")
+    return partial(_sort, [split(path) for path in spec], [way < 0 for way in spec.values()])
+
+
+def _sort(paths: list[list[str]], downward: list[bool], docs: Iterable[Document]) -> list[Document]:
+    keyed = [(index_keys(doc, paths), doc) for doc in docs]
+    for column, down in reversed(list(enumerate(downward))):
+        keyed.sort(key=lambda pair: (max if down else min)(pair[0][column]), reverse=down)
+    return [doc for _, doc in keyed]

@@ -1,0 +1,176 @@
+"""Cursors over the embedded Mongo's answers."""
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any, Self
+
+import pymongo.command_cursor
+import pymongo.cursor
+from pymongo import IndexModel
+from pymongo.common import validate_is_mapping
+from pymongo.errors import InvalidOperation
+
+from sandbox.worlds._mongo.corrections.projections import find_projector
+from sandbox.worlds._mongo.corrections.values import Document
+from sandbox.worlds._mongo.embedded.handle import Handle
+
+
+class CommandCursor(Handle):
+    """An answer, read once."""
+
+    _stands_for: Any = pymongo.command_cursor.CommandCursor
+
+    def __init__(self, owner: Handle, docs: Iterable[Document] | None) -> None:
+        super().__init__(owner._store, owner.codec_options)
+        self._docs = None if docs is None else deque(docs)
+
+    @property
+    def alive(self) -> bool:
+        return self._docs is None or bool(self._docs)
+
+    def next(self) -> Any:
+        if self._docs is None:
+            self._docs = deque(self._run())
+        if not self._docs:
+            raise StopIteration
+        return self._receive(self._docs.popleft())
+
+    __next__ = next
+
+    def __iter__(self) -> Self:
+        return self
+
+    def to_list(self, length: int | None = None) -> list[Any]:
+        if length is not None and length < 1:
+            raise ValueError("to_list() length must be greater than 0")
+        return list(islice(self, length))
+
+    def batch_size(self, batch_size: int) -> Self:
+        return self
+
+    def close(self) -> None:
+        self._docs = deque()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _run(self) -> list[Document]:
+        return []
+
+
+class Cursor(CommandCursor):
+    """A find, which runs when it is first read."""
+
+    _stands_for = pymongo.cursor.Cursor
+
+    def __init__(
+        self,
+        collection: Any,
+        filter: Any = None,
+        projection: Any = None,
+        skip: int = 0,
+        limit: int = 0,
+        *,
+        sort: Any = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(collection, None)
+        self.collection = collection
+        self._filter = {} if filter is None else filter
+        validate_is_mapping("filter", self._filter)
+        self._projection = projection_of(projection)
+        self._sort = sort_of(sort) if sort else None
+        self._options, self._empty = options, False
+        self.skip(skip).limit(limit)
+
+    def sort(self, key_or_list: Any, direction: Any = None) -> Self:
+        self._check_unread()
+        self._sort = sort_of(key_or_list if direction is None else [(key_or_list, direction)])
+        return self
+
+    def skip(self, skip: int) -> Self:
+        self._check_unread()
+        if not isinstance(skip, int):
+            raise TypeError(f"skip must be an integer, not {type(skip)}")
+        if skip < 0:
+            raise ValueError("skip must be >= 0")
+        self._skip = skip
+        return self
+
+    def limit(self, limit: int) -> Self:
+        self._check_unread()
+        if not isinstance(limit, int):
+            raise TypeError(f"limit must be an integer, not {type(limit)}")
+        self._limit, self._empty = abs(limit), False
+        return self
+
+    def max_time_ms(self, max_time_ms: int | None) -> Self:
+        return self
+
+    def allow_disk_use(self, allow_disk_use: bool) -> Self:
+        return self
+
+    def comment(self, comment: Any) -> Self:
+        return self
+
+    def rewind(self) -> Self:
+        self._docs = None
+        return self
+
+    def clone(self) -> Self:
+        return copy.copy(self).rewind()
+
+    def distinct(self, key: str) -> Any:
+        return self.collection.distinct(key, self._filter, **self._options)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        self._check_unread()
+        if isinstance(index, slice):
+            start = index.start or 0
+            if (
+                index.step is not None
+                or start < 0
+                or (index.stop is not None and index.stop < start)
+            ):
+                raise IndexError("Cursor instances do not support steps or negative indices")
+            self.skip(start).limit(0 if index.stop is None else index.stop - start)
+            self._empty = index.stop == start
+            return self
+        if index < 0:
+            raise IndexError("Cursor instances do not support negative indices")
+        for doc in self.clone().skip(self._skip + index).limit(1):
+            return doc
+        raise IndexError("no such item for Cursor instance")
+
+    def _check_unread(self) -> None:
+        if self._docs is not None:
+            raise InvalidOperation("cannot set options after executing query")
+
+    def _run(self) -> list[Document]:
+        if self._empty:
+            return []
+        query, projection, sort = self._send([self._filter, self._projection, self._sort])
+        with self._store.serving(self._options):
+            project = find_projector(projection)
+            found = self._store.select(self.collection.name, query, sort)
+            stop = self._skip + self._limit if self._limit else None
+            return list(map(project, islice(found, self._skip, stop)))
+
+
+def projection_of(projection: Any) -> Any:
+    """A projection as a document. pymongo also takes a list of names."""
+    if projection is None or isinstance(projection, Mapping):
+        return projection or {}
+    if not all(isinstance(name, str) for name in projection):
+        raise TypeError("projection must be a list of key names, each an instance of str")
+    return dict.fromkeys(projection, 1)
+
+
+def sort_of(keys: Any) -> Document:
+    """A sort as a document. pymongo takes the same spellings for it as for an index."""
+    return dict(IndexModel(keys).document["key"])

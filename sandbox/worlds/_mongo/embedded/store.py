@@ -1,0 +1,172 @@
+"""The embedded Mongo's collections, and the reads and writes on them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from pymongo.errors import DuplicateKeyError, OperationFailure, PyMongoError, WriteError
+
+from sandbox.worlds._mongo.corrections import filters, stages
+from sandbox.worlds._mongo.corrections.updates import Update
+from sandbox.worlds._mongo.corrections.values import Document, rank, sorter
+from sandbox.worlds._mongo.errors import Refused, Rejected
+from sandbox.worlds._mongo.ledger import Ledger
+from sandbox.worlds._mongo.table import ID_INDEX, Row, Table, is_plain
+
+# Options that change how an answer travels, and never what it is.
+_HARMLESS = {
+    *("comment", "batch_size", "batchSize", "max_time_ms", "maxTimeMS", "no_cursor_timeout"),
+    *("allow_disk_use", "allowDiskUse", "bypass_document_validation"),
+}
+_VALIDATION = {"validator", "validationLevel", "validationAction"}
+_INDEXED = {"$eq", "$in", "$gt", "$gte", "$lt", "$lte", "$regex", "$ne", "$nin"}
+
+
+class Store:
+    """Tables by name. A table is the seed's own until it is first written."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.reset()
+
+    def reset(self) -> None:
+        self.tables = dict(self.ledger.seed.tables)
+
+    def digest(self, name: str) -> str | None:
+        return self.tables[name].digest() if name in self.tables else None
+
+    def refuse(self, construct: str) -> Exception:
+        return self.ledger.stop(Refused(construct))
+
+    @contextmanager
+    def serving(self, options: Document, *, write: bool = False) -> Iterator[None]:
+        """Do a server's work. Only an error that MongoDB would give comes out as pymongo's."""
+        self.ledger.check_open()
+        try:
+            for option, value in options.items():
+                if value is not None and option not in _HARMLESS:
+                    raise Refused(f"the option {option}")
+            yield
+        except Rejected as error:
+            code = error.details["code"]
+            kind: Any = (
+                DuplicateKeyError if code == 11000 else WriteError if write else OperationFailure
+            )
+            details = ({"index": 0} if write else {"ok": 0.0}) | error.details
+            raise kind(str(error), code, details) from None
+        except Refused as error:
+            raise self.ledger.stop(error) from None
+        except Exception as error:
+            # Also mongomock's OperationFailure, which blames the query for what mongomock lacks.
+            reason = error.args[0] if isinstance(error, PyMongoError) else repr(error)
+            raise self.refuse(f"an operation that it failed to run ({reason})") from error
+
+    def readable(self, name: str) -> Table:
+        table = self.tables.get(name) or Table(name)
+        if special := table.options.keys() - _VALIDATION:
+            raise Refused(f"the collection {name!r}, which has the option {min(special)}")
+        return table
+
+    def writable(self, name: str) -> Table:
+        table = self.readable(name)
+        if table.options or name.startswith("system."):
+            raise Refused(f"writing to {name!r}, which has a validator or is a system collection")
+        for index in table.indexes.values():
+            if index.get("unique") and "collation" in index:
+                raise Refused(f"writing to {name!r}, whose unique index has a collation")
+        self.ledger.stale.add(name)
+        self.tables[name] = table.copy() if table is self.ledger.seed.tables.get(name) else table
+        return self.tables[name]
+
+    def drop(self, name: str) -> None:
+        self.ledger.stale.add(name)
+        self.tables.pop(name, None)
+
+    def select(
+        self, name: str, query: Document, sort: Document | None = None
+    ) -> Iterable[Document]:
+        """The documents that match, in the order that MongoDB would be likeliest to give."""
+        table, matches = self.readable(name), filters.matcher(query)
+        fixed = dict(filters.equalities(query))
+        if "_id" in fixed:
+            rows = [row] if (row := table.rows.get(rank(fixed["_id"]))) else []
+        else:
+            rows = list(table.rows.values())
+        if sort and sort.keys() == {"$natural"} and sort["$natural"] in (1, -1):
+            return filter(matches, (row.doc for row in rows[:: int(sort["$natural"])]))
+        found = filter(matches, (row.doc for row in rows))
+        if sort:
+            return sorter(sort)(found)
+        return _in_index_order(table, query, found)
+
+    def aggregate(self, name: str, pipeline: list[Any]) -> list[Document]:
+        match pipeline:
+            case [*before, {"$out": str(target), **extra}] if not extra:
+                return self._write_out(target, self.aggregate(name, before))
+            case [{"$match": dict(query), **extra}, *rest] if not extra:
+                pass
+            case _:
+                query, rest = {}, pipeline
+        run = stages.pipeline(rest, stages.Context(lambda other: list(self.select(other, {}))))
+        return run(list(self.select(name, query)))
+
+    def insert(self, name: str, doc: Document) -> Document:
+        row = Row.of(doc)
+        self.writable(name).put(row)
+        return row.doc
+
+    def update(
+        self, name: str, update: Update, targets: Iterable[Document], *, upsert: bool
+    ) -> tuple[Document, Document | None]:
+        """Apply `update`. Return the counts, as a server reports them, and the last new document."""
+        matched = modified = 0
+        new = None
+        for old in list(targets):
+            row = Row.of(update.apply(old))
+            matched, new = matched + 1, row.doc
+            if row.raw != self.tables[name].rows[rank(old["_id"])].raw:
+                self.writable(name).put(row, replacing=True)
+                modified += 1
+        if matched or not upsert:
+            return {"n": matched, "nModified": modified}, new
+        new = self.insert(name, update.upsert())
+        return {"n": 1, "upserted": [{"index": 0, "_id": new["_id"]}], "nModified": 0}, new
+
+    def delete(self, name: str, targets: Iterable[Document]) -> int:
+        docs = list(targets)
+        for doc in docs:
+            self.writable(name).remove(doc)
+        return len(docs)
+
+    def targets(
+        self, name: str, query: Document, sort: Document | None, *, many: bool
+    ) -> list[Document]:
+        return list(islice(self.select(name, query, sort), None if many else 1))
+
+    def _write_out(self, name: str, docs: list[Document]) -> list[Document]:
+        table = Table(name)
+        for index in self.readable(name).indexes.values():
+            table.add_index(index)
+        for doc in docs:
+            table.put(Row.of(doc if "_id" in doc else _refuse_random_id()))
+        self.writable(name)
+        self.tables[name] = table
+        return []
+
+
+def _refuse_random_id() -> Document:
+    raise Refused("$out of documents that have no _id, for which a server makes random ones")
+
+
+def _in_index_order(table: Table, query: Document, found: Iterable[Document]) -> Iterable[Document]:
+    """MongoDB promises no order without a sort, but one that uses an index follows it."""
+    bounded = {
+        path
+        for path, condition in filters.conjuncts(query)
+        if not filters.is_operators(condition) or condition.keys() & _INDEXED
+    }
+    for index in (ID_INDEX, *table.indexes.values()):
+        if is_plain(index) and next(iter(index["key"])) in bounded:
+            return sorter(index["key"])(found)
+    return found

@@ -1,0 +1,184 @@
+"""ObjectIds that are the same on every run, for inserts and upserts that bring none."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import bson
+from bson import ObjectId
+from bson.raw_bson import RawBSONDocument
+from pymongo import InsertOne, ReplaceOne, UpdateMany, UpdateOne
+from pymongo.common import validate_ok_for_replace
+from pymongo.errors import BulkWriteError
+
+from sandbox.worlds._mongo.corrections.filters import equalities
+from sandbox.worlds._mongo.ledger import Ledger
+
+Offer = Callable[[], ObjectId]
+
+
+class RepeatableIds:
+    """Goes before a collection class, real or embedded, and supplies every `_id` that it would.
+
+    pymongo makes one up for an insert, and the server for an upsert. An upsert is offered the next
+    id, which counts as drawn only if a document was inserted with it.
+    """
+
+    _ledger: Ledger
+
+    @property
+    def _base(self) -> Any:
+        return super()
+
+    def insert_one(self, document: Any, *args: Any, **options: Any) -> Any:
+        return self._base.insert_one(self._identified(document), *args, **options)
+
+    def insert_many(self, documents: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(documents, Iterable) and not isinstance(documents, Mapping):
+            documents = list(map(self._identified, documents))
+        return self._base.insert_many(documents, *args, **options)
+
+    def update_one(
+        self, filter: Any, update: Any, upsert: bool = False, *args: Any, **options: Any
+    ) -> Any:
+        with self._offering(options) as offer:
+            update = _with_id(filter, update, upsert, offer)
+            return self._base.update_one(filter, update, upsert, *args, **options)
+
+    def update_many(
+        self, filter: Any, update: Any, upsert: bool = False, *args: Any, **options: Any
+    ) -> Any:
+        with self._offering(options) as offer:
+            update = _with_id(filter, update, upsert, offer)
+            return self._base.update_many(filter, update, upsert, *args, **options)
+
+    def replace_one(
+        self, filter: Any, replacement: Any, upsert: bool = False, *args: Any, **options: Any
+    ) -> Any:
+        if upsert and _lacks_id(filter, replacement):
+            return self.update_one(filter, _as_pipeline(replacement), upsert, *args, **options)
+        return self._base.replace_one(filter, replacement, upsert, *args, **options)
+
+    def find_one_and_update(
+        self,
+        filter: Any,
+        update: Any,
+        projection: Any = None,
+        sort: Any = None,
+        upsert: bool = False,
+        *args: Any,
+        **options: Any,
+    ) -> Any:
+        with self._offering(options) as offer:
+            update = _with_id(filter, update, upsert, offer)
+            modify = self._base.find_one_and_update
+            return modify(filter, update, projection, sort, upsert, *args, **options)
+
+    def find_one_and_replace(
+        self,
+        filter: Any,
+        replacement: Any,
+        projection: Any = None,
+        sort: Any = None,
+        upsert: bool = False,
+        *args: Any,
+        **options: Any,
+    ) -> Any:
+        modify = self._base.find_one_and_replace
+        if upsert and _lacks_id(filter, replacement):
+            modify, replacement = self.find_one_and_update, _as_pipeline(replacement)
+        return modify(filter, replacement, projection, sort, upsert, *args, **options)
+
+    def bulk_write(self, requests: Any, *args: Any, **options: Any) -> Any:
+        if not isinstance(requests, list):
+            raise TypeError("requests must be a list")
+        for request in requests:
+            if isinstance(request, InsertOne):
+                self._identified(request._doc)
+        with self._offering(options) as offer:
+            requests = [_request_with_id(request, offer) for request in requests]
+            return self._base.bulk_write(requests, *args, **options)
+
+    def _identified(self, document: Any) -> Any:
+        if isinstance(document, RawBSONDocument) and "_id" not in document:
+            document = dict(document)
+        if isinstance(document, MutableMapping) and "_id" not in document:
+            document["_id"] = self._ledger.draw_object_id()  # in place, as pymongo does
+        return document
+
+    @contextmanager
+    def _offering(self, options: dict[str, Any]) -> Iterator[Offer]:
+        offered: list[ObjectId] = []
+
+        def offer() -> ObjectId:
+            offered.append(self._ledger.seed.object_id(self._ledger.object_ids + len(offered)))
+            return offered[-1]
+
+        def draw(taken: list[Any]) -> None:
+            used = [at for at, oid in enumerate(offered, 1) if oid in taken]
+            self._ledger.object_ids += max(used, default=0)
+
+        try:
+            yield offer
+        except BulkWriteError as error:
+            draw([upserted["_id"] for upserted in error.details["upserted"]])
+            raise
+        if offered:
+            query = {"_id": {"$in": offered}}
+            draw(self._base.distinct("_id", query, session=options.get("session")))
+
+
+def _lacks_id(query: Any, fields: Any) -> bool:
+    # What is malformed is left as it is, for pymongo or the server to turn down.
+    with suppress(TypeError, AttributeError, bson.errors.BSONError):
+        paths = [*fields, *(path for path, _ in equalities(_plain(query)))]
+        return all(path.partition(".")[0] != "_id" for path in paths)
+    return False
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return bson.Regex.from_native(value) if isinstance(value, bson.RE_TYPE) else value
+
+
+def _with_id(query: Any, update: Any, upsert: bool | None, offer: Offer) -> Any:
+    if not upsert or not update:
+        return update
+    if isinstance(update, list) and _lacks_id(query, []):
+        is_new = {"$eq": [{"$type": "$_id"}, "missing"]}
+        return [{"$set": {"_id": {"$cond": [is_new, offer(), "$_id"]}}}, *update]
+    if isinstance(update, Mapping) and all(isinstance(v, Mapping) for v in update.values()):
+        paths = [path for fields in update.values() for path in fields]
+        if _lacks_id(query, paths):
+            return {**update, "$setOnInsert": {**update.get("$setOnInsert", {}), "_id": offer()}}
+    return update
+
+
+def _as_pipeline(replacement: Any) -> list[Any]:
+    """A replacement can't name an `_id` for the insert alone, but a pipeline can."""
+    validate_ok_for_replace(replacement)
+    return [{"$replaceWith": {"$mergeObjects": [{"_id": "$_id"}, {"$literal": replacement}]}}]
+
+
+def _request_with_id(request: Any, offer: Offer) -> Any:
+    if (
+        isinstance(request, ReplaceOne)
+        and request._upsert
+        and _lacks_id(request._filter, request._doc)
+    ):
+        request = UpdateOne(
+            request._filter,
+            _as_pipeline(request._doc),
+            upsert=True,
+            collation=request._collation,
+            hint=request._hint,
+            sort=request._sort,
+        )
+    if isinstance(request, UpdateOne | UpdateMany):
+        request = copy.copy(request)
+        request._doc = _with_id(request._filter, request._doc, request._upsert, offer)
+    return request

@@ -1,0 +1,64 @@
+"""What has happened to a world since its seed, so that a read costs no digest and no reset."""
+
+import hashlib
+import json
+from collections.abc import Callable
+
+from bson import ObjectId
+
+from sandbox._values.errors import SandboxError
+from sandbox.worlds._mongo.seed import Seed
+
+
+class Ledger:
+    """The digest of each collection, which of them are stale, and the ids drawn."""
+
+    def __init__(self, seed: Seed) -> None:
+        self.seed = seed
+        self.closed = False
+        self.clear()
+
+    def clear(self) -> None:
+        """Note that the world is at its seed."""
+        self.object_ids = self.uuids = 0
+        self.pending: SandboxError | None = None
+        self.stale: set[str] = set()
+        self.digests = dict(self.seed.digests)
+        self._documents = self.seed.digest
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise SandboxError(
+                "This MongoWorld is closed. Use it before close(), or build another."
+            )
+
+    def stop(self, error: SandboxError) -> SandboxError:
+        """Keep `error` for `fingerprint()` to raise, in case the tool catches it."""
+        self.pending = self.pending or error
+        return error
+
+    def draw_object_id(self) -> ObjectId:
+        self.object_ids += 1
+        return self.seed.object_id(self.object_ids - 1)
+
+    def changed(self) -> set[str]:
+        """The collections that may differ from the seed."""
+        return self.stale | {name for name, _ in self.digests.items() ^ self.seed.digests.items()}
+
+    def fingerprint(self, digest: Callable[[str], str | None]) -> str:
+        """Digest the world. `digest` digests one collection, or gives None if there is none."""
+        if self.pending:
+            raise self.pending
+        if self.stale:
+            fresh = self.digests | {name: digest(name) for name in self.stale}
+            self.digests = {name: value for name, value in fresh.items() if value}
+            self._documents = Seed.combine(self.digests)
+            self.stale = set()
+        return _fingerprint(self._documents, self.object_ids, self.uuids)
+
+    def seed_hash(self) -> str:
+        return _fingerprint(self.seed.digest, 0, 0)
+
+
+def _fingerprint(*state: str | int) -> str:
+    return hashlib.sha256(json.dumps(state).encode()).hexdigest()

@@ -1,0 +1,130 @@
+"""A world in a database of its own on a real MongoDB."""
+
+import atexit
+import os
+import secrets
+import threading
+from typing import Any
+
+from bson.raw_bson import RawBSONDocument
+from pymongo import ReadPreference, WriteConcern
+from pymongo.database import Database
+from pymongo.errors import ConfigurationError, PyMongoError
+from pymongo.read_concern import ReadConcern
+
+from sandbox._values.errors import SandboxError
+from sandbox.worlds._mongo.errors import SeedError
+from sandbox.worlds._mongo.ledger import Ledger
+from sandbox.worlds._mongo.server_client import Client
+from sandbox.worlds._mongo.server_writes import WriteListener
+from sandbox.worlds._mongo.table import CODEC, clean_index, describe, digest
+
+
+class Server:
+    """The backend of a world that has a `uri`. It connects, and seeds, on first use."""
+
+    def __init__(self, ledger: Ledger, uri: str) -> None:
+        self._ledger = ledger
+        name = f"tool_sandbox_{secrets.token_hex(8)}"
+        self._writes = WriteListener(ledger, name)
+        try:
+            self._client = Client(uri, name, ledger, self._writes, before_use=self._seed)
+        except (ConfigurationError, ValueError) as error:
+            raise SandboxError(f"MongoWorld can't use its uri: {error}") from None
+        self.db = self._client.get_database()
+        # Whatever the uri prefers, a digest has to see the latest write.
+        self._own: Database[Any] = Database(
+            self._client, name, CODEC, ReadPreference.PRIMARY, WriteConcern(w=1), ReadConcern()
+        )
+        self._lock = threading.RLock()
+        self._pid: int | None = None  # of the process that began to seed
+        self._seeded = self._seeding = False
+        self._as_seeded: dict[str, str] = {}
+
+    def fingerprint(self) -> str:
+        self._note_unknown_writes()
+        return self._ledger.fingerprint(self._digest)
+
+    def reset(self) -> None:
+        if self._seeded:
+            self._end_transactions()
+            self._note_unknown_writes()
+            for name in self._ledger.changed():
+                self._restore(name)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        try:
+            if self._pid == os.getpid():  # a forked child leaves its parent's database alone
+                self._seeded = True
+                self._end_transactions()
+                self._own.command("dropDatabase")
+        finally:
+            self._client.disconnect()
+            self._ledger.closed = True
+
+    def _seed(self) -> None:
+        self._ledger.check_open()
+        if self._seeded:
+            return
+        with self._lock:
+            if self._seeded or self._seeding:  # seeding uses the client too
+                return
+            self._seeding = True
+            try:
+                self._own.command("ping")
+                self._pid = os.getpid()
+                atexit.register(self.close)
+                for name in self._ledger.seed.tables:
+                    self._restore(name)
+                self._ledger.stale.clear()
+                self._seeded = True
+            except PyMongoError as error:
+                # Not pymongo's own error, which would be recorded as the tool's answer.
+                problem = SeedError(f"MongoWorld could not seed the server at its uri: {error}")
+                raise self._ledger.stop(problem) from error
+            finally:
+                self._seeding = False
+
+    def _restore(self, name: str) -> None:
+        self._own.drop_collection(name)
+        if (table := self._ledger.seed.tables.get(name)) is None:
+            return
+        self._own.command({"create": name, **table.options})
+        if table.indexes:
+            self._own.command({"createIndexes": name, "indexes": list(table.indexes.values())})
+        if table.rows:
+            documents = (RawBSONDocument(row.raw) for row in table.rows.values())
+            self._own[name].insert_many(documents, bypass_document_validation=bool(table.options))
+        if table.indexes or table.options:
+            self._as_seeded[name] = self._describe(name) or ""
+
+    def _describe(self, name: str) -> str | None:
+        for entry in self._own.list_collections(filter={"name": name}):
+            indexes = [] if entry["type"] == "view" else self._own[name].list_indexes()
+            return describe(map(clean_index, indexes), entry["options"])
+        return None
+
+    def _digest(self, name: str) -> str | None:
+        if (description := self._describe(name)) is None:
+            return None
+        # The server spells out defaults, of a text index for one, that the seed left unsaid.
+        if description == self._as_seeded.get(name):
+            table = self._ledger.seed.tables[name]
+            description = describe(table.indexes.values(), table.options)
+        if '"viewOn"' in description:
+            return digest(description, [])
+        batches: Any = self._own[name].find_raw_batches(hint=[("$natural", 1)])
+        return digest(description, batches)
+
+    def _note_unknown_writes(self) -> None:
+        if self._writes.anywhere:
+            names = self._own.list_collection_names()
+            self._ledger.stale |= {name for name in names if not name.startswith("system.")}
+            self._ledger.stale |= self._ledger.digests.keys()
+            self._writes.anywhere = False
+
+    def _end_transactions(self) -> None:
+        """An abandoned transaction holds locks that a drop would wait a minute for."""
+        if sessions := self._writes.open_transactions():
+            self._client.admin.command("killSessions", sessions)

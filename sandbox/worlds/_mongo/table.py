@@ -1,0 +1,177 @@
+"""One collection held in memory: a seed's, or the embedded Mongo's."""
+
+import copy
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import bson
+from bson import CodecOptions, ObjectId, Regex, UuidRepresentation, json_util
+
+from sandbox.worlds._mongo.corrections import filters
+from sandbox.worlds._mongo.corrections.values import (
+    MISSING,
+    Document,
+    Rank,
+    index_keys,
+    rank,
+    reach,
+    split,
+)
+from sandbox.worlds._mongo.errors import Refused, Rejected
+
+DATABASE = "sandbox"
+# Standard UUIDs, so that what `world.uuid()` returns can be stored.
+CODEC: CodecOptions[Document] = CodecOptions(uuid_representation=UuidRepresentation.STANDARD)
+ID_INDEX: Document = {"key": {"_id": 1}, "name": "_id_"}
+_MAX_BYTES, _MAX_DEPTH = 16 * 2**20, 100
+
+
+class Row(NamedTuple):
+    """A document as MongoDB would store it. It is shared, so nothing may change it."""
+
+    doc: Document
+    raw: bytes
+
+    @classmethod
+    def of(cls, doc: Mapping[str, Any]) -> "Row":
+        raw = bson.encode(doc, codec_options=CODEC)  # which puts _id first
+        stored = bson.decode(raw, CODEC)
+        if len(raw) > _MAX_BYTES or _is_deeper(stored, _MAX_DEPTH):
+            raise Refused(f"a document over 16 MB or {_MAX_DEPTH} levels")
+        if isinstance(stored["_id"], list | Regex) or filters.is_operators(stored["_id"]):
+            raise Rejected(53, f"The '_id' value cannot be {stored['_id']!r}")
+        return cls(stored, raw)
+
+
+class Table:
+    """Documents in natural order, with the indexes and options of their collection."""
+
+    def __init__(self, name: str, options: Document | None = None) -> None:
+        self.name = name
+        self.options = options or {}
+        self.rows: dict[Rank, Row] = {}
+        self.indexes: dict[str, Document] = {}
+        self._owners: dict[str, dict[Rank, Rank]] = {}  # for each unique index, who has each key
+
+    def copy(self) -> "Table":
+        twin = copy.copy(self)
+        twin.rows, twin.indexes = dict(self.rows), dict(self.indexes)
+        twin._owners = {name: dict(owners) for name, owners in self._owners.items()}
+        return twin
+
+    def digest(self) -> str:
+        raws = (row.raw for row in self.rows.values())
+        return digest(describe(self.indexes.values(), self.options), raws)
+
+    def put(self, row: Row, *, replacing: bool = False) -> None:
+        """Store `row`, unless an index forbids it."""
+        key = rank(row.doc["_id"])
+        if key in self.rows and not replacing:
+            raise self._duplicate(ID_INDEX, row.doc)
+        claims = {name: _keys(index, row.doc) for name, index in self.indexes.items()}
+        for name, owners in self._owners.items():
+            if any(owners.get(claim, key) != key for claim in claims[name]):
+                raise self._duplicate(self.indexes[name], row.doc)
+        if replacing:
+            self._release(key)
+        self.rows[key] = row
+        for name, owners in self._owners.items():
+            owners.update(dict.fromkeys(claims[name], key))
+
+    def remove(self, doc: Document) -> None:
+        self._release(rank(doc["_id"]))
+        del self.rows[rank(doc["_id"])]
+
+    def add_index(self, index: Document) -> None:
+        owners: dict[Rank, Rank] = {}
+        for key, row in self.rows.items():
+            for claim in _keys(index, row.doc):
+                if owners.setdefault(claim, key) != key and index.get("unique"):
+                    raise self._duplicate(index, row.doc)
+        self.indexes[index["name"]] = index
+        if index.get("unique"):
+            self._owners[index["name"]] = owners
+
+    def drop_index(self, name: str) -> None:
+        del self.indexes[name]
+        self._owners.pop(name, None)
+
+    def _release(self, key: Rank) -> None:
+        for name, owners in self._owners.items():
+            for claim in _keys(self.indexes[name], self.rows[key].doc):
+                del owners[claim]
+
+    def _duplicate(self, index: Document, doc: Document) -> Rejected:
+        found = {path: next(reach(doc, split(path), gaps=True)) for path in index["key"]}
+        values = {path: None if value is MISSING else value for path, value in found.items()}
+        shown = ", ".join(f"{path}: {_show(value)}" for path, value in values.items())
+        return Rejected(
+            11000,
+            f"E11000 duplicate key error collection: {DATABASE}.{self.name} "
+            f"index: {index['name']} dup key: {{ {shown} }}",
+            keyPattern=dict(index["key"]),
+            keyValue=copy.deepcopy(values),
+        )
+
+
+def is_plain(index: Document) -> bool:
+    """Whether an index orders whole fields, unlike a text, geospatial or wildcard one."""
+    return all(way in (1, -1) and "$" not in path for path, way in index["key"].items())
+
+
+def clean_index(index: Mapping[str, Any]) -> Document:
+    """An index's definition, without what differs by server or by spelling."""
+    cleaned = {key: value for key, value in index.items() if key not in ("v", "ns", "background")}
+    cleaned["key"] = {
+        path: way if isinstance(way, str) else int(way) for path, way in index["key"].items()
+    }
+    for flag in ("unique", "sparse"):
+        if cleaned.pop(flag, False):
+            cleaned[flag] = True
+    return cleaned
+
+
+def describe(indexes: Iterable[Document], options: Document) -> str:
+    """All about a collection but its documents, as text to digest."""
+    by_name = {i["name"]: {**i, "key": list(i["key"].items())} for i in indexes}
+    by_name.pop("_id_", None)
+    return json_util.dumps([by_name, options], sort_keys=True)
+
+
+def digest(description: str, raws: Iterable[bytes]) -> str:
+    """Digest a collection, from its documents' BSON in natural order."""
+    return hashlib.sha256(b"".join([description.encode(), *raws])).hexdigest()
+
+
+def _keys(index: Document, doc: Document) -> set[Rank]:
+    # Any other index can't turn a document down.
+    if not is_plain(index) or not (index.get("unique") or len(index["key"]) > 1):
+        return set()
+    paths = [split(path) for path in index["key"]]
+    if index.get("sparse") and all(v is MISSING for parts in paths for v in reach(doc, parts)):
+        return set()
+    partial = index.get("partialFilterExpression")
+    if partial and not filters.matcher(partial)(doc):
+        return set()
+    if not index.get("unique") and len({parts[0] for parts in paths if _has_array(doc, parts)}) < 2:
+        return set()
+    return set(itertools.product(*index_keys(doc, paths)))
+
+
+def _has_array(doc: Document, parts: list[str]) -> bool:
+    prefixes = (parts[:end] for end in range(1, len(parts) + 1))
+    return any(isinstance(value, list) for prefix in prefixes for value in reach(doc, prefix))
+
+
+def _is_deeper(value: Any, limit: int) -> bool:
+    items = value.values() if isinstance(value, dict) else value
+    return limit == 0 or any(_is_deeper(v, limit - 1) for v in items if type(v) in (dict, list))
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, ObjectId):
+        return repr(value)
+    return json.dumps(value, ensure_ascii=False, default=str)
