@@ -59,3 +59,6 @@ class Step:
     seconds: float = field(default=0.0, compare=False)
     cut: Cut | None = None
     write: bool = False
+
+
+CUT_MARKER = "...[truncated]"

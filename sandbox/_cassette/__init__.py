@@ -1,0 +1,1 @@
+"""The file format, its atomic save and state-aware matching."""

@@ -1,0 +1,56 @@
+"""Calls, and the differences between two stored values, as short text."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from os.path import commonprefix
+from typing import Any
+
+import msgspec
+
+from sandbox._cassette.format import Line
+from sandbox._values.codec import key
+from sandbox._values.stored import parse
+
+_WIDTH = 120
+_MISSING = object()
+
+
+def describe(tool: str, args: Any) -> str:
+    return f"{tool}({', '.join(f'{name}={brief(value)}' for name, value in args.items())})"
+
+
+def describe_line(line: Line) -> str:
+    return describe(line.tool, parse(line.args))
+
+
+def brief(tree: Any) -> str:
+    return _clip(_text(tree))
+
+
+def differences(recorded: Any, now: Any, path: str = "") -> Iterator[str]:
+    """One line for each field that differs."""
+    if type(recorded) is type(now) is dict and _tag(recorded) == _tag(now):
+        for name in recorded | now:
+            inner = path if name.startswith("!") else f"{path}.{name}".removeprefix(".")
+            yield from differences(recorded.get(name, _MISSING), now.get(name, _MISSING), inner)
+    elif type(recorded) is type(now) is list:
+        for index, pair in enumerate(zip_longest(recorded, now, fillvalue=_MISSING)):
+            yield from differences(*pair, f"{path}[{index}]")
+    elif recorded is _MISSING or now is _MISSING or key(recorded) != key(now):
+        texts = _text(recorded), _text(now)
+        # Long texts are shown from just before where they part.
+        skip = max(0, len(commonprefix(texts)) - _WIDTH // 2)  # noqa: RUF071
+        was, became = (_clip("..." * bool(skip) + text[skip:]) for text in texts)
+        yield f"{path or 'value'}: recorded {was}, now {became}"
+
+
+def _tag(tree: dict[str, Any]) -> str | None:
+    return next((name for name in tree if name.startswith("!")), None)
+
+
+def _text(tree: Any) -> str:
+    return "nothing" if tree is _MISSING else msgspec.json.encode(tree).decode()
+
+
+def _clip(text: str) -> str:
+    return text if len(text) <= _WIDTH else f"{text[: _WIDTH - 3]}..."

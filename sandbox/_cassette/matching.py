@@ -1,0 +1,127 @@
+"""Finding the recorded answer to a call in the state that a run has reached."""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from sandbox._cassette.format import Cassette, Line
+from sandbox._values.errors import CassetteError
+from sandbox._values.ignore import Paths
+
+
+class Declaration(Protocol):
+    """What this run says of a tool, which may be more than was said when it was recorded."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def ignored(self) -> Paths: ...
+    @property
+    def writes(self) -> bool | None: ...
+
+
+class Matcher:
+    """Walks one path down a cassette's tree. A state is indexed only when the run reaches it.
+
+    The recordings of one call in one state are a *slot*: a list of line indexes, in file order.
+    """
+
+    def __init__(self, cassette: Cassette, declared: Callable[[str], Declaration | None]) -> None:
+        self.path: list[Line] = []  # the writes that led here
+        self._declared = declared
+        self._anchors: list[str | None] = [None]
+        self._by_tool: dict[str, list[int]] | None = None
+        self._slots: dict[str, dict[bytes, list[int]]] = {}
+        self._served: dict[int, int] = {}  # by a slot's first index
+        self._varies: dict[int, bool] = {}
+        self.load(cassette)
+
+    def load(self, cassette: Cassette) -> None:
+        self.cassette = cassette
+        self.used = bytearray(len(cassette.lines))
+        self._has_unknown = any(line.effect == "unknown" for line in cassette.writes.values())
+        self._forget()
+
+    @property
+    def state(self) -> str | None:
+        return self._anchors[0]
+
+    def slot(self, tool: Declaration, key: bytes) -> list[int] | None:
+        slots = self._slots.get(tool.name)
+        if slots is None:
+            slots = self._slots[tool.name] = {}
+            for index in self.in_state(tool.name):
+                slots.setdefault(self.key(index, tool), []).append(index)
+        return slots.get(key)
+
+    def take(self, slot: list[int]) -> int | None:
+        """Use up the slot's next recording, and move on if it is a write."""
+        served = self._served.get(slot[0], 0)
+        self._served[slot[0]] = served + 1
+        if served >= len(slot):
+            return None
+        index, lines = slot[served], self.cassette.lines
+        self.used[index] = 1
+        line = lines[index]
+        if line.id is not None and self.is_write(line):
+            # A later `ignore` can make two writes one. If they ended alike, both lead here.
+            twins = [lines[i].id for i in slot[served + 1 :] if line.same_ending(lines[i])]
+            self.enter(line, *filter(None, twins))
+        return index
+
+    def served(self, slot: list[int]) -> int:
+        """How often this run has asked for the slot."""
+        return self._served.get(slot[0], 0)
+
+    def varies(self, slot: list[int]) -> bool:
+        if slot[0] not in self._varies:
+            first, *rest = (self.cassette.lines[index] for index in slot)
+            self._varies[slot[0]] = not all(map(first.same_outcome, rest))
+        return self._varies[slot[0]]
+
+    def enter(self, write: Line, *twins: str) -> None:
+        self.path.append(write)
+        self._anchors = list(dict.fromkeys([write.id, *twins]))
+        self._forget()
+
+    def leave(self) -> None:
+        """Go to a state that no recording belongs to."""
+        self._anchors = [""]
+        self._forget()
+
+    def redeclare(self) -> None:
+        """A new declaration may turn calls of unknown effect into reads, and so merge states."""
+        if self._has_unknown:
+            self._forget()
+
+    def _forget(self) -> None:
+        self._by_tool, self._slots = None, {}
+
+    def is_write(self, line: Line) -> bool:
+        if line.effect != "unknown":
+            return line.effect is not None
+        tool = self._declared(line.tool)
+        return tool is None or tool.writes is not False
+
+    def key(self, index: int, tool: Declaration) -> bytes:
+        try:
+            return self.cassette.lines[index].key(tool.ignored)
+        except CassetteError as error:
+            raise CassetteError(f"{self.cassette.where(index)}: {error}") from None
+
+    def in_state(self, tool: str) -> list[int]:
+        if self._by_tool is None:
+            self._by_tool = {}
+            for index in sorted(self._gather()):
+                self._by_tool.setdefault(self.cassette.lines[index].tool, []).append(index)
+        return self._by_tool.get(tool, [])
+
+    def _gather(self) -> Iterator[int]:
+        """The state's lines, and those behind calls that are now known to be reads."""
+        anchors, seen = list(self._anchors), set(self._anchors)
+        while anchors:
+            for index in self.cassette.children.get(anchors.pop(), ()):
+                yield index
+                line = self.cassette.lines[index]
+                if line.effect == "unknown" and line.id not in seen and not self.is_write(line):
+                    anchors.append(line.id)
+                    seen.add(line.id)

@@ -1,0 +1,118 @@
+"""Saying why a call missed, and what fixes it."""
+
+from collections.abc import Mapping
+from difflib import SequenceMatcher, get_close_matches
+from typing import Any, Protocol
+
+from sandbox._cassette.diff import describe, describe_line, differences
+from sandbox._cassette.format import Line
+from sandbox._cassette.matching import Declaration, Matcher
+from sandbox._values.ignore import without
+from sandbox._values.stored import parse
+
+_CANDIDATES = 20
+
+
+class Signed(Declaration, Protocol):
+    @property
+    def parameters(self) -> frozenset[str] | None: ...
+    @property
+    def defaults(self) -> Mapping[str, Any]: ...
+
+
+def run_with(mode: str) -> str:
+    return f'`pytest --sandbox-mode={mode}` (or TOOL_SANDBOX_MODE={mode}, or mode="{mode}")'
+
+
+def explain(matcher: Matcher, tool: Signed, call: Line, fix: str | None = None) -> str:
+    """The message for a miss. `call` holds the redacted arguments."""
+    heading = f"{describe_line(call)} has no recording in {matcher.cassette.path}."
+    reasons = _reasons(matcher, tool, call)
+    return "\n  ".join([heading, *reasons, f"Fix: {fix or _fix(matcher)}"])
+
+
+def _fix(matcher: Matcher) -> str:
+    if matcher.cassette.header is None:
+        return f"record it with {run_with('record')}."
+    if any(line.effect == "unknown" and matcher.is_write(line) for line in matcher.cassette.lines):
+        return (
+            "effects are unknown here, so only the recorded order replays. Name the tools that "
+            "change state with wrap(..., writes=[...]), or writes=[] if none does. "
+            f"For a new call, record again with {run_with('record')}."
+        )
+    return f"add it with {run_with('extend')}, or start afresh with --sandbox-mode=record."
+
+
+def _reasons(matcher: Matcher, tool: Signed, call: Line) -> list[str]:
+    cassette, key = matcher.cassette, call.key()
+    if cassette.header is None:
+        return ["That cassette does not exist yet, or is empty."]
+    if slot := matcher.slot(tool, key):
+        return [f"Its {len(slot)} recorded answers differ from each other, and all are used up."]
+    recorded = [index for index, line in enumerate(cassette.lines) if line.tool == tool.name]
+    if not recorded:
+        close = get_close_matches(tool.name, {line.tool for line in cassette.lines}, 1)
+        return [f"No call to {tool.name} is recorded.", *(f"Nearest tool: {n}." for n in close)]
+    if same := [index for index in recorded if matcher.key(index, tool) == key]:
+        return [min(_other_state(matcher, index) for index in same[:_CANDIDATES])[1]]
+    return _nearest(matcher, tool, call, recorded)
+
+
+def _other_state(matcher: Matcher, index: int) -> tuple[int, str]:
+    """How far a recording's state is from the run's, and where their paths part."""
+    cassette, ours = matcher.cassette, matcher.path
+    theirs = [w for w in cassette.writes_before(cassette.lines[index]) if matcher.is_write(w)]
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    shared = next((n for n, (a, b) in pairs if a.id != b.id), min(len(ours), len(theirs)))
+    distance = len(ours) + len(theirs) - 2 * shared
+    opening = f"It was recorded (line {cassette.numbers[index]}) only"
+    if shared < len(theirs):
+        text = f"after `{describe_line(theirs[shared])}`, which this run has not made"
+        if shared < len(ours):
+            text += f" at that point; it made `{describe_line(ours[shared])}`"
+    elif shared < len(ours):
+        text = f"before `{describe_line(ours[shared])}`, which this run has made"
+    else:
+        text = "before a write that this run left unfinished"
+    return distance, f"{opening} {text}."
+
+
+def _nearest(matcher: Matcher, tool: Signed, call: Line, recorded: list[int]) -> list[str]:
+    lines, here = matcher.cassette.lines, set(matcher.in_state(tool.name))
+    args = _fields(call, tool)
+    diffs = {index: list(differences(_fields(lines[index], tool), args)) for index in recorded}
+
+    def distance(index: int) -> tuple[int, bool]:
+        return len(diffs[index]), index not in here
+
+    def unlikeness(index: int) -> float:
+        texts = (bytes(line.args)[:500] for line in (lines[index], call))
+        return -SequenceMatcher(None, *texts).ratio()
+
+    least = min(map(distance, recorded))
+    index = min([i for i in recorded if distance(i) == least][:1000], key=unlikeness)
+    theirs = _fields(lines[index], tool)
+    reasons = [f"Nearest, on line {matcher.cassette.numbers[index]}: {describe(tool.name, theirs)}"]
+    reasons += [f"  {difference}" for difference in diffs[index][:_CANDIDATES]]
+    if index not in here:
+        reasons.append(_other_state(matcher, index)[1])
+    return reasons + _signature_changes(tool, theirs, args)
+
+
+def _fields(line: Line, tool: Signed) -> dict[str, Any]:
+    args = without(parse(line.args), tool.ignored)
+    return {**args, "<vary>": parse(line.vary)} if line.vary else dict(args)
+
+
+def _signature_changes(tool: Signed, recorded: dict[str, Any], args: dict[str, Any]) -> list[str]:
+    if tool.parameters is None:
+        return []
+    changes = [f"it no longer takes {n}" for n in recorded if n not in {*tool.parameters, "<vary>"}]
+    changes += [f"it now takes {n}" for n in args if n in tool.parameters and n not in recorded]
+    if changes:
+        return [f"The signature of {tool.name} has changed since: {', '.join(changes)}."]
+    return [
+        f"This call has the default for {name}; the signature may have changed since."
+        for name, default in tool.defaults.items()
+        if name in args and args[name] == default != recorded.get(name)
+    ]

@@ -1,0 +1,1 @@
+"""The sandbox and its wrappers: agent -> trace -> faults -> cassette -> real tool."""

@@ -1,0 +1,139 @@
+"""Turning a call and its outcome into what a cassette may hold: keyed, stored and redacted."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from sandbox._cassette.diff import describe, differences
+from sandbox._cassette.format import Line
+from sandbox._core.attempt import Attempt
+from sandbox._values.calls import Call, Outcome
+from sandbox._values.codec import Coder, key
+from sandbox._values.errors import CassetteError, SandboxError, UnstorableValue
+from sandbox._values.ignore import encode_without
+from sandbox._values.redaction import Redactor, find_placeholder, without_suffixes
+from sandbox._values.stored import ABSENT, Stored, parse, revive, store
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Capture:
+    def __init__(self, coder: Coder, redactor: Redactor) -> None:
+        self.coder = coder
+        self.redactor = redactor
+        self._secrets: dict[tuple[str, bytes], bytes] = {}
+
+    def identify(self, attempt: Attempt) -> None:
+        """Fill in the attempt's stored arguments and its key."""
+        tool = attempt.tool
+        try:
+            if tool.ignored:
+                tree = encode_without(attempt.args, tool.ignored, self.coder)
+            else:
+                tree = self.coder.encode(attempt.args)
+        except UnstorableValue as error:
+            raise self._unstorable_argument(attempt, error) from error.__cause__
+        attempt.raw = attempt.redacted = _encode(tree)
+        attempt.key = key(tree)
+        if tool.vary is not None:
+            attempt.vary = self._vary(attempt)
+            attempt.key += attempt.vary
+        if self.redactor.may_change(attempt.key):
+            self._redact_arguments(attempt, tree)
+
+    def line(self, attempt: Attempt, parts: dict[str, Raw], after: str | None = None) -> Line:
+        vary = Raw(attempt.vary) if attempt.vary else ABSENT
+        return Line(attempt.tool.name, Raw(attempt.redacted), vary, after, **parts)
+
+    def describe(self, attempt: Attempt) -> str:
+        return describe(attempt.tool.name, parse(attempt.redacted or b"{}"))
+
+    def snapshot(self, attempt: Attempt, outcome: Outcome) -> tuple[Stored, Outcome]:
+        """The outcome as stored, and as it will come back, which proves that it can."""
+        try:
+            stored = store(outcome, self.coder, stream=attempt.stream)
+            copy = revive(stored, self.coder)
+        except CassetteError as error:
+            raise UnstorableValue(
+                f"The outcome of {self.describe(attempt)} can't be recorded. {error}"
+            ) from error.__cause__
+        copy.error = outcome.error  # the original has the traceback
+        return stored, copy
+
+    def holds_secret(self, stored: Stored) -> bool:
+        return any(self.redactor.may_change(bytes(raw)) for raw in stored.parts().values())
+
+    def redact(self, stored: Stored, origin: bytes) -> dict[str, Raw]:
+        parts = stored.parts()
+        trees = [parse(raw) for raw in parts.values()]
+        redacted = self.redactor.tree(trees, origin)
+        return {name: Raw(_encode(tree)) for name, tree in zip(parts, redacted, strict=True)}
+
+    def changes(self, recorded: Line, attempt: Attempt, outcome: Outcome) -> Iterator[str]:
+        """How an outcome differs from its recording."""
+        stored, _ = self.snapshot(attempt, outcome)
+        now = self.redact(stored, f"again {recorded.id}".encode())
+        was = recorded.parts()
+        yield from differences(
+            *({n: parse(without_suffixes(bytes(raw))) for n, raw in p.items()} for p in (was, now))
+        )
+
+    def refuse_placeholders(self, attempt: Attempt) -> None:
+        raws = [attempt.raw]
+        if attempt.tool.ignored or attempt.injected or not attempt.raw:
+            for value in attempt.left_out() if attempt.raw else attempt.args.values():
+                with suppress(UnstorableValue):
+                    raws.append(self.coder.dumps(value))
+        if placeholder := find_placeholder(b" ".join(raws)):
+            raise SandboxError(
+                f"{self.describe(attempt)} would hand the placeholder {placeholder} to the real "
+                "tool. The secret behind it came from a replayed result and is not known. "
+                "Record this run afresh with --sandbox-mode=record."
+            )
+
+    def _vary(self, attempt: Attempt) -> bytes:
+        assert attempt.tool.vary is not None
+        try:
+            value = attempt.tool.vary(Call(attempt.tool.name, attempt.all_args()))
+            return b"" if value is None else key(self.coder.encode(value))
+        except Exception as error:
+            raise SandboxError(
+                f"vary= failed on a call to {attempt.tool.name}: {error!r}. It gets the Call of "
+                "every tool in its wrap, and must give a value that can be stored."
+            ) from error
+
+    def _redact_arguments(self, attempt: Attempt, tree: Any) -> None:
+        if self.redactor.has_fields and (attempt.tool.ignored or attempt.injected):
+            # An ignored secret may come back in a result.
+            for name, value in attempt.all_args().items():
+                with suppress(UnstorableValue):
+                    self.redactor.tree({name: self.coder.encode(value)})
+        tree, varied = self.redactor.tree([tree, parse(attempt.vary or b"null")])
+        real_key, attempt.vary = attempt.key, attempt.vary and key(varied)
+        attempt.redacted, attempt.key = _encode(tree), key(tree) + attempt.vary
+        if attempt.key == real_key:
+            return
+        digest = hashlib.sha256(real_key).digest()
+        if self._secrets.setdefault((attempt.tool.name, attempt.key), digest) != digest:
+            raise SandboxError(
+                f"Two calls of {self.describe(attempt)} differ only in a redacted value, so one "
+                "could get the other's answer. Keep the values distinct with "
+                'redact=[Pseudonym("field")], or give each its own Secret(name, value).'
+            )
+
+    def _unstorable_argument(self, attempt: Attempt, error: UnstorableValue) -> UnstorableValue:
+        culprit = "..."
+        for name, value in attempt.args.items():
+            try:
+                encode_without({name: value}, attempt.tool.ignored, self.coder)
+            except UnstorableValue:
+                culprit = name
+                break
+        return UnstorableValue(
+            f"A call to {attempt.tool.name} can't be matched. If that argument does not affect "
+            f'the answer, leave it out with ignore=["{culprit}"]. {error}'
+        )

@@ -1,0 +1,182 @@
+"""The one path that every call takes: trace, then faults, then its true answer."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Raw
+
+from sandbox._cassette.format import Cassette
+from sandbox._cassette.matching import Matcher
+from sandbox._core.answers import Answers
+from sandbox._core.attempt import Attempt
+from sandbox._core.capture import Capture
+from sandbox._core.jobs import Job
+from sandbox._core.keeper import Keeper
+from sandbox._core.runner import Runner
+from sandbox._core.tools import Registry, Tool
+from sandbox._trace import Entry, to_step
+from sandbox._values.calls import Outcome, Step
+from sandbox._values.errors import CassetteMiss, SandboxError, UnstorableValue
+from sandbox._values.ignore import without
+from sandbox._values.world import World
+from sandbox.faults._fault import Fault, Target
+from sandbox.faults._plan import Plan
+
+
+class Engine:
+    def __init__(
+        self, mode: str, cassette: Cassette, world: World | None, capture: Capture, plan: Plan
+    ) -> None:
+        self.mode = mode
+        self.open = False
+        self.errors: list[SandboxError] = []
+        self.registry = Registry()
+        self.capture = capture
+        self.coder = capture.coder
+        self.plan = plan
+        self.runner = Runner(capture, has_world=world is not None)
+        self.keeper = Keeper(world, self.runner, capture)
+        self.matcher = Matcher(cassette, self.registry.declared)
+        self.answers = Answers(mode, self.matcher, capture, self.runner, self.keeper)
+        self._entries: list[Entry | list[Entry]] = []  # a list holds the place of a slower call
+        self._steps: list[Step] = []
+        self._settled = 0
+
+    def begin(self, attempt: Attempt) -> Outcome | Job[Outcome]:
+        """The outcome, if there is nothing to wait for; otherwise the job that will give it."""
+        tool = attempt.tool
+        self.require_open(tool)
+        number = next(tool.numbers)
+        if self.mode != "replay" or self.plan.injections or tool.passthrough:
+            return self._call(attempt, number)
+        started = time.perf_counter()
+        try:
+            self.capture.identify(attempt)
+            outcome = self.answers.replay(attempt)
+        except SandboxError as error:
+            outcome = Outcome(error=self.report(error))
+        self._entries.append(self._entry(attempt, outcome, started))
+        return outcome
+
+    def wrong_call(self, tool: Tool, keywords: dict[str, Any], error: TypeError) -> None:
+        """Arguments that don't fit the signature fail alike in every mode, and count as a step."""
+        self.require_open(tool)
+        next(tool.numbers)
+        args = without(keywords, tool.ignored)
+        self._entries.append(Entry(tool, args, None, error, "live", 0.0, False))
+
+    def require_open(self, tool: Tool) -> None:
+        if not self.open:
+            raise SandboxError(
+                f"{tool.name} was called outside its sandbox. Make the call inside the `with` "
+                "block, and wrap the tools again for each new sandbox."
+            )
+
+    def report(self, error: SandboxError) -> SandboxError:
+        """Keep an error for the exit, since the agent may swallow it."""
+        error.args = tuple(self.capture.redactor.text(str(arg)) for arg in error.args)
+        if not any(error is known for known in self.errors[-1:]):
+            self.errors.append(error)
+        return error
+
+    def steps(self) -> list[Step]:
+        """The finished calls. Those before the first one still under way are built only once."""
+        with self.answers.lock:
+            while self._settled < len(self._entries) and (entry := self._entries[self._settled]):
+                self._steps.append(to_step(entry[0] if type(entry) is list else entry, self.coder))
+                self._settled += 1
+            later = [to_step(entry, self.coder) for entry in self._finished(self._settled)]
+        return self._steps + later if later else self._steps
+
+    def calls_made(self) -> Counter[str]:
+        return Counter(entry.tool.name for entry in self._finished())
+
+    def tally(self) -> Counter[str]:
+        """How many calls were replayed, recorded and missed."""
+        tally = Counter(recorded=self.answers.recording.new if self.answers.recording else 0)
+        for entry in self._finished():
+            if entry.source == "cassette":
+                tally["missed" if isinstance(entry.error, CassetteMiss) else "replayed"] += 1
+        return tally
+
+    def _finished(self, start: int = 0) -> Iterator[Entry]:
+        for entry in self._entries[start:]:
+            yield from entry if isinstance(entry, list) else [entry]
+
+    def _call(self, attempt: Attempt, number: int) -> Job[Outcome]:
+        started, outcome, place = time.perf_counter(), Outcome(), list[Entry]()
+        fired: list[str] = []
+        self._entries.append(place)
+        try:
+            self._identify(attempt)
+            if self.plan.injections:
+                outcome = yield from self._with_faults(attempt, number, fired)
+            else:
+                outcome = yield from self.answers.answer(attempt)
+        except SandboxError as error:
+            attempt.stored, outcome = None, Outcome(error=self.report(error))
+        except BaseException as error:
+            attempt.stored, outcome = None, Outcome(error=error)
+            raise
+        finally:
+            entry = self._entry(attempt, outcome, started)
+            entry.faults, entry.cut = tuple(fired), outcome.cut
+            place.append(entry)
+        return outcome
+
+    def _identify(self, attempt: Attempt) -> None:
+        try:
+            self.capture.identify(attempt)
+        except SandboxError:
+            if self.mode != "live" and not attempt.tool.passthrough:  # else no key is needed
+                raise
+
+    def _with_faults(self, attempt: Attempt, number: int, fired: list[str]) -> Job[Outcome]:
+        tool = attempt.tool
+        faults = self.plan.faults_for(tool.name, number, attempt.key, attempt.all_args())
+        for fault in faults:
+            if fault._seconds:
+                fired.append(fault.name)
+                yield fault._seconds
+        if stand_in := next((fault for fault in faults if fault._replaces), None):
+            attempt.source, outcome = "fault", Outcome()
+        else:
+            outcome = yield from self.answers.answer(attempt)
+        altering: list[Fault] = [fault for fault in faults if not fault._replaces]
+        if altering:
+            self._learn_secrets(outcome)
+        target = Target(tool.name, attempt.stream, tool.returns, lambda: self._results(attempt))
+        for fault in [stand_in, *altering] if stand_in else altering:
+            if (altered := fault._apply(outcome, target)) is not outcome:
+                fired.append(fault.name)
+                attempt.stored, outcome = None, altered
+        return outcome
+
+    def _learn_secrets(self, outcome: Outcome) -> None:
+        """Once a result is cut, what is left of a secret can no longer be told by its look."""
+        if self.mode == "live":
+            with suppress(UnstorableValue):
+                self.capture.redactor.json(self.coder.dumps(outcome.result))
+
+    def _results(self, attempt: Attempt) -> Iterator[Any]:
+        yield from self.answers.recorded_results(attempt)
+        for entry in self._finished():
+            if entry.tool.name == attempt.tool.name and entry.error is None and not entry.faults:
+                yield to_step(entry, self.coder).result
+
+    def _entry(self, attempt: Attempt, outcome: Outcome, started: float) -> Entry:
+        """Snapshots, so that the trace does not change when the agent changes what it got."""
+        args = Raw(attempt.raw) if attempt.raw else without(attempt.args, attempt.tool.ignored)
+        result = outcome.result
+        if attempt.stored is not None:
+            result = attempt.stored.result or attempt.stored.items or None
+        elif result is not None:
+            with suppress(UnstorableValue):
+                result = Raw(self.coder.dumps(result))
+        seconds = time.perf_counter() - started
+        return Entry(
+            attempt.tool, args, result, outcome.error, attempt.source, seconds, attempt.write
+        )

@@ -1,0 +1,256 @@
+"""The life of a run: opening its cassette, clock and world, and saving what it recorded."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Literal, cast, get_args
+
+from sandbox import _clock
+from sandbox._cassette import journal, saving
+from sandbox._cassette.format import Cassette, Header, Seed
+from sandbox._cassette.recording import Recording
+from sandbox._core import opening
+from sandbox._core.capture import Capture
+from sandbox._core.engine import Engine
+from sandbox._core.gate import Gate
+from sandbox._core.jobs import Job, finish
+from sandbox._core.keeper import known_seed
+from sandbox._core.tools import Options, Tool
+from sandbox._trace import Trace, load_value
+from sandbox._values.calls import Call
+from sandbox._values.codec import Codec, Coder
+from sandbox._values.errors import SandboxError, WorldDiverged
+from sandbox._values.redaction import Redactor, Rule
+from sandbox._values.stored import parse
+from sandbox._values.world import World
+from sandbox.faults._plan import Plan
+
+Mode = Literal["replay", "record", "extend", "live"]
+MODES: tuple[Mode, ...] = get_args(Mode)
+MODE_VARIABLE = "TOOL_SANDBOX_MODE"
+
+
+class BadMode(SandboxError, ValueError):
+    """The mode is not one of the four, or needs a cassette."""
+
+
+def resolve_mode(mode: str | None, *, has_cassette: bool) -> Mode:
+    source = "mode"
+    if mode is None:
+        source = MODE_VARIABLE
+        mode = (os.environ.get(MODE_VARIABLE) or "replay") if has_cassette else "live"
+    if mode not in MODES:
+        raise BadMode(f"{source}={mode!r} is not a mode. The modes are {', '.join(MODES)}.")
+    if mode != "live" and not has_cassette:
+        raise BadMode(f'mode={mode!r} needs a cassette: Sandbox("cassettes/name.jsonl", ...).')
+    return cast(Mode, mode)
+
+
+class Run:
+    def __init__(
+        self,
+        path: Path | None,
+        mode: Mode,
+        world: World | None,
+        now: str | None,
+        redact: Iterable[Rule],
+        types: Iterable[Codec | type],
+        fault_seed: object,
+        http: bool,
+    ) -> None:
+        self.path, self.mode, self.world, self.now = path, mode, world, now
+        self.coder, self.redactor = Coder(types), Redactor(redact)
+        capture = Capture(self.coder, self.redactor)
+        self.engine = Engine(mode, Cassette(path or Path()), world, capture, Plan(fault_seed))
+        self.trace = Trace._of_run(self.engine.steps, self.coder, self.redactor)
+        self.undo = ExitStack()
+        self.test: str | None = None  # whose calls these are, in a cassette that tests share
+        self.faults_must_fire = True
+        self._http = http
+        self._entered = False
+        self._clean = False
+        self._first_reads: dict[str, int] | None = None
+
+    @property
+    def cassette(self) -> Cassette:
+        return self.engine.matcher.cassette
+
+    def open(self) -> None:
+        if self._entered:
+            raise SandboxError("A Sandbox owns one run. Make a new one for the next.")
+        self._entered = True
+        try:
+            self._open()
+        except BaseException:
+            self.undo.close()
+            raise
+        self.engine.open = True
+
+    def close(self, failure: BaseException | None) -> None:
+        """Save what may be saved, then raise the first error that the agent may have swallowed."""
+        errors = self.engine.errors
+        self.engine.open = False
+        if failure is None and not errors:
+            errors += self._unfired_faults()
+        self._clean = failure is None and not errors
+        with self.undo:
+            self._save()
+        # An interrupt stands. Any other failure after a swallowed miss is most likely its effect.
+        if errors and failure not in errors and isinstance(failure, Exception | None):
+            if len(errors) > 1:
+                errors[0].add_note(f"{len(errors) - 1} more followed; box.errors has them all.")
+            raise errors[0] from failure or errors[0].__cause__
+
+    @contextmanager
+    def gate(self, options: Options) -> Iterator[Gate]:
+        if self._entered and not self.engine.open:
+            raise SandboxError("This sandbox has exited. Wrap tools inside its `with` block.")
+        gate = Gate(self.engine, options, self._admit)
+        yield gate
+        if gate.tools:
+            options.check_names(gate.tools)
+        if options in self.engine.registry.dispatchers:
+            self._check_declarations()
+
+    def unused(self) -> list[Call]:
+        lines = self.cassette.lines if self.mode in ("replay", "extend") else []
+        return [
+            Call(line.tool, load_value(parse(line.args), self.coder))
+            for line, used in zip(lines, self.engine.matcher.used, strict=False)
+            if not used
+        ]
+
+    def catch_up(self) -> World:
+        if self.world is None:
+            raise SandboxError("catch_up() needs a world: Sandbox(..., world=...).")
+        if not self._entered:
+            raise SandboxError("catch_up() comes after the run's calls, not before its `with`.")
+        try:
+            with _clock.pinned(self.now):
+                finish(self._catch_up(), self.coder)
+        except SandboxError as error:
+            self.engine.report(error)
+            raise
+        return self.world
+
+    def _catch_up(self) -> Job[None]:
+        keeper, turns = self.engine.keeper, self.engine.answers.turns
+        turn = turns.ask("catch_up()", alone=True)
+        try:
+            yield turn
+            if obstacle := keeper.obstacle(for_checks=True):
+                raise WorldDiverged(
+                    f"The world can't be caught up, as {obstacle}, and it changed the world too. "
+                    "Check this end state in record or live mode."
+                )
+            if (self.mode == "replay" or not self.engine.open) and keeper.needs_seeding():
+                self._seed()
+            yield from keeper.catch_up()
+        finally:
+            turns.end(turn)
+
+    def _open(self) -> None:
+        if self.path and (self.mode != "live" or self.now is None):
+            cassette = opening.load(self.path)
+            self.now = opening.clock_for(cassette, self.now, self.mode)
+            self.engine.matcher.load(cassette)
+        self.undo.enter_context(_clock.pinned(self.now))
+        header = self.cassette.header
+        seed = header.world if header and self.mode == "extend" else None
+        if self.world is not None and self.mode != "replay":
+            seed = self._seed()
+        elif self.world is not None and header and header.world:
+            opening.check_seed(self.cassette, known_seed(self.world) or header.world)
+        self._check_declarations()
+        if self.path and self.mode in ("record", "extend"):
+            header = Header(now=self.now, world=seed)
+            self.engine.answers.recording = Recording(self.path, header, self.redactor, self.test)
+        if self._http and self.path and self.mode != "live":
+            self._record_http(self.path)
+
+    def _seed(self) -> Seed:
+        seed = self.engine.keeper.seed()
+        if self.mode in ("replay", "extend"):
+            opening.check_seed(self.cassette, seed)
+        return seed
+
+    def _record_http(self, path: Path) -> None:
+        from sandbox._http import HttpRecorder
+
+        engine = self.engine
+        recorder = HttpRecorder(
+            path, self.mode, self.redactor, engine.runner.in_tool, engine.report
+        )
+        recorder.start()
+        self.undo.callback(lambda: recorder.stop(clean=self._clean))
+
+    def _admit(self, tool: Tool) -> Tool:
+        if self.mode == "extend" and self.world is None and tool.writes is None:
+            header = self.cassette.header
+            if self.engine.open and not (header and header.world):
+                raise opening.refuse_unknown_effects(tool.name)
+        with self.engine.answers.lock:
+            is_new = tool.name not in self.engine.registry.tools
+            self.engine.registry.add(tool)
+            if is_new:
+                self.engine.matcher.redeclare()
+        self._check_declaration(tool)
+        return tool
+
+    def _check_declarations(self) -> None:
+        """Every recorded tool counts, called or not: a hidden write spoils the reads after it."""
+        registry, header = self.engine.registry, self.cassette.header
+        if not (registry.tools or registry.dispatchers):
+            return
+        self.engine.matcher.redeclare()
+        for name in {line.tool for line in self.cassette.lines}:
+            if tool := registry.declared(name):
+                self._check_declaration(tool)
+        if self.mode == "extend" and self.world is None and not (header and header.world):
+            unknown = [tool.name for tool in registry.tools.values() if tool.writes is None]
+            unknown += ["the dispatcher's tools" for o in registry.dispatchers if o.writes is None]
+            if unknown and self._entered:
+                raise opening.refuse_unknown_effects(unknown[0])
+
+    def _check_declaration(self, tool: Tool) -> None:
+        if tool.writes and self.mode in ("replay", "extend") and self.cassette.header:
+            if self._first_reads is None:
+                self._first_reads = opening.first_reads(self.cassette)
+            opening.check_declaration(self.cassette, tool, self._first_reads.get(tool.name))
+
+    def _unfired_faults(self) -> list[SandboxError]:
+        plan, registry = self.engine.plan, self.engine.registry
+        if not plan.injections:
+            return []
+        known = set(registry.tools)
+        if registry.dispatchers:
+            known |= {line.tool for line in self.cassette.lines}
+        # A dispatcher may hold a tool that this run never named.
+        lenient = not self.faults_must_fire
+        errors = [] if lenient and registry.dispatchers else list(plan.unknown_tools(known))
+        return (
+            errors
+            if errors or lenient
+            else list(plan.calls_that_never_came(self.engine.calls_made()))
+        )
+
+    def _save(self) -> None:
+        recording = self.engine.answers.recording
+        if recording is None:
+            return
+        path, header, saved = recording.path, recording.header, False
+        try:
+            lines = recording.finish()
+            if self.mode == "extend" and recording.new:
+                saving.extend(path, header, lines)
+            elif self.mode == "record" and self._clean:
+                if self.test:
+                    saving.replace_share(path, header, lines, self.test)
+                else:
+                    saving.replace(path, header, lines)
+                    journal.discard(journal.abandoned(path))
+            saved = self.mode == "extend" or self._clean
+        finally:
+            self._clean &= saved
+            recording.close(saved=saved)

@@ -1,0 +1,191 @@
+"""The public face of a run."""
+
+import datetime as dt
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self, TypeVar, cast
+
+from sandbox import _clock
+from sandbox._core import wrapping
+from sandbox._core.run import Mode, Run, resolve_mode
+from sandbox._core.tools import Names, Options
+from sandbox._trace import Trace
+from sandbox._values.calls import Call, Status
+from sandbox._values.codec import Codec
+from sandbox._values.errors import SandboxError
+from sandbox._values.redaction import Rule
+from sandbox._values.world import World
+from sandbox.faults import Fault
+
+T = TypeVar("T")
+
+
+class Sandbox:
+    """One run of an agent's tools, as a context manager.
+
+    `mode` is `"replay"`, `"record"`, `"extend"` or `"live"`. Without a cassette it is `live`. With
+    one, `None` takes `--sandbox-mode` or `TOOL_SANDBOX_MODE`, else `replay`.
+
+    `world` is the seeded state that the tools use, and `now` stops the wall clock. `redact` names
+    secrets, `types` adds classes and codecs, and `http=True` records the model's own traffic too.
+    `fault_seed` and `trial` decide which calls a fault with a `rate` hits.
+    """
+
+    def __init__(
+        self,
+        cassette: str | os.PathLike[str] | None = None,
+        *,
+        mode: Mode | str | None = None,
+        world: World | None = None,
+        now: str | dt.date | None = None,
+        redact: Iterable[Rule] = (),
+        types: Iterable[Codec | type] = (),
+        fault_seed: int = 0,
+        http: bool = False,
+        trial: int = 0,
+    ) -> None:
+        if world is not None and not (hasattr(world, "reset") and hasattr(world, "fingerprint")):
+            raise TypeError(
+                f"world= takes an object with reset() and fingerprint(), not {world!r}."
+            )
+        self._trial = trial
+        self._run = Run(
+            None if cassette is None else Path(cassette).resolve(),
+            resolve_mode(mode, has_cassette=cassette is not None),
+            world,
+            None if now is None else _clock.normalize(now),
+            redact,
+            types,
+            (fault_seed, trial),
+            http,
+        )
+
+    def __enter__(self) -> Self:
+        self._run.open()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        failure: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._run.close(failure)
+
+    @property
+    def mode(self) -> Mode:
+        """The mode in force."""
+        return self._run.mode
+
+    @property
+    def world(self) -> Any:
+        """The world, or `None`. After replayed writes it is behind the run: see `catch_up`."""
+        return self._run.world
+
+    @property
+    def trial(self) -> int:
+        """Which trial of a suite's case this is, from 0."""
+        return self._trial
+
+    @property
+    def trace(self) -> Trace:
+        """What the agent has seen, one `Step` a call."""
+        return self._run.trace
+
+    @property
+    def errors(self) -> list[SandboxError]:
+        """The sandbox's own errors so far. The exit raises the first, unless you clear the list."""
+        return self._run.engine.errors
+
+    @property
+    def unused(self) -> list[Call]:
+        """The recorded calls that this run has not made."""
+        return self._run.unused()
+
+    def wrap(
+        self,
+        tools: T,
+        *,
+        writes: Names | None = None,
+        external: Names = (),
+        ignore: Names | Mapping[str, Names] = (),
+        vary: Callable[[Call], Any] | None = None,
+        passthrough: Names = (),
+        status: Callable[[Any], Status] | None = None,
+        labels: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> T:
+        """Give back `tools` in the same shape, with every call going through this sandbox.
+
+        `tools` is a callable, a list, a dict, an object whose public methods are the tools, or a
+        framework's own tools. The options name tools exactly or by glob:
+
+        - `writes`: tools that change state; `[]` means none. A world also observes writes.
+        - `external`: writes whose effect lies outside the world. They are never run again.
+        - `ignore`: arguments left out of key and file. Dots reach nested ones; a dict is per tool.
+        - `vary`: `fn(call)`, which sees ignored arguments too. Its value joins the key.
+        - `passthrough`: tools that always run, and are traced but not recorded.
+        - `status`: `fn(result)`, giving `"ok"`, `"empty"` or `"error"`.
+        - `labels`: `{tool: {"tier": "fallback"}}`, copied to each step.
+        """
+        options = Options(writes, external, ignore, vary, passthrough, status, labels)
+        with self._run.gate(options) as gate:
+            return cast(T, wrapping.wrap(tools, gate))
+
+    def wrap_dispatcher(
+        self,
+        fn: T,
+        *,
+        writes: Names | None = None,
+        external: Names = (),
+        ignore: Names | Mapping[str, Names] = (),
+        vary: Callable[[Call], Any] | None = None,
+        passthrough: Names = (),
+        status: Callable[[Any], Status] | None = None,
+        labels: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> T:
+        """Wrap a registry's one entry point, `fn(name, args)`, treating each name as a tool."""
+        options = Options(writes, external, ignore, vary, passthrough, status, labels)
+        with self._run.gate(options) as gate:
+            return cast(T, gate.dispatcher(fn))
+
+    def patch(
+        self,
+        target: object,
+        *names: str,
+        writes: Names | None = None,
+        external: Names = (),
+        ignore: Names | Mapping[str, Names] = (),
+        vary: Callable[[Call], Any] | None = None,
+        passthrough: Names = (),
+        status: Callable[[Any], Status] | None = None,
+        labels: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Wrap tools in place on a dict, module or object, until exit. No `names` means all."""
+        options = Options(writes, external, ignore, vary, passthrough, status, labels)
+        with self._run.gate(options) as gate:
+            wrapping.patch(target, names, gate, self._run.undo)
+
+    def inject(
+        self,
+        tool: str,
+        fault: Fault,
+        *,
+        calls: Iterable[int] | None = None,
+        where: Callable[[Mapping[str, Any]], object] | None = None,
+        rate: float | None = None,
+    ) -> None:
+        """Break calls to `tool`, which may be a glob.
+
+        `calls` counts that tool's calls from 1, `where` is a predicate on the arguments, and
+        `rate` is a share of calls, the same ones on every run. With none, every call is hit.
+        """
+        self._run.engine.plan.add(tool, fault, calls, where, rate)
+
+    def catch_up(self) -> Any:
+        """Bring the world to the run's state and return it, also after the exit.
+
+        This is how to check an end state after replayed writes. It runs them again for real.
+        """
+        return self._run.catch_up()

@@ -1,0 +1,169 @@
+"""What a sandbox knows of each tool: the options of its `wrap`, resolved for its name."""
+
+import functools
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any
+
+from sandbox._values import ignore
+from sandbox._values.calls import Call, Status
+from sandbox._values.errors import SandboxError, SandboxWarning
+
+Names = str | Iterable[str]
+
+
+@dataclass(slots=True, eq=False)
+class Tool:
+    name: str
+    writes: bool | None  # None where nothing was declared
+    external: bool
+    passthrough: bool
+    ignored: ignore.Paths
+    vary: Callable[[Call], Any] | None
+    status: Callable[[Any], Status] | None
+    labels: Mapping[str, Any]
+    source: Any = None
+    adapted: bool = False  # `source` is not a function of the tool's arguments
+    returns: Callable[[], Any] = lambda: ...
+    parameters: frozenset[str] | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+
+
+class Options:
+    """The options of one `wrap`, `patch` or `wrap_dispatcher`."""
+
+    def __init__(
+        self,
+        writes: Names | None,
+        external: Names,
+        ignore: Names | Mapping[str, Names],
+        vary: Callable[[Call], Any] | None,
+        passthrough: Names,
+        status: Callable[[Any], Status] | None,
+        labels: Mapping[str, Mapping[str, Any]] | None,
+    ) -> None:
+        self.writes = None if writes is None else _names("writes", writes)
+        self.external = _names("external", external)
+        self.passthrough = _names("passthrough", passthrough)
+        by_tool = ignore if isinstance(ignore, Mapping) else {"*": ignore}
+        self.ignore = {tool: _names("ignore", names) for tool, names in by_tool.items()}
+        self.vary = vary
+        self.status = status
+        self.labels = dict(labels or {})
+        if not all(isinstance(value, Mapping) for value in self.labels.values()):
+            raise TypeError('labels takes a dict for each tool: {"find": {"tier": "fallback"}}.')
+
+    def tool(self, name: str, read_only: bool | None = None) -> Tool:
+        external = _matches(name, self.external)
+        passthrough = _matches(name, self.passthrough)
+        writes = None if read_only is None else not read_only
+        if self.writes is not None or external:
+            writes = external or _matches(name, self.writes or ())
+        if passthrough and writes and self.writes is not None and name in self.writes:
+            raise SandboxError(
+                f"{name} is named in both writes= and passthrough=. A passthrough tool is not "
+                "recorded, so it can't move the state. Keep one."
+            )
+        ignored = (names for tool, names in self.ignore.items() if _matches(name, [tool]))
+        labels = (labels for tool, labels in self.labels.items() if _matches(name, [tool]))
+        return Tool(
+            name=name,
+            writes=False if passthrough else writes,
+            external=external,
+            passthrough=passthrough,
+            ignored=ignore.paths(itertools.chain(*ignored)),
+            vary=self.vary,
+            status=self.status,
+            labels={key: value for group in labels for key, value in group.items()},
+        )
+
+    def check_names(self, names: Collection[str]) -> None:
+        """A misspelled write would pass for a read, and replay would be wrong in silence."""
+        effects = (*(self.writes or ()), *self.external)
+        undeclared = [name for name in names if not _matches(name, effects)]
+        for pattern in effects:
+            if any(_matches(name, [pattern]) for name in names):
+                continue
+            stray = f"{pattern!r} is declared as a write, but matches none of these tools"
+            if close := get_close_matches(pattern, undeclared, 1, cutoff=0.65):
+                raise SandboxError(f"{stray}. Did you mean {close[0]!r}? Correct or remove it.")
+            warnings.warn(f"{stray}. Was it renamed?", SandboxWarning, stacklevel=4)
+
+
+class Registry:
+    """One sandbox's tools, by name. A dispatcher's are made when first named."""
+
+    def __init__(self) -> None:
+        self.tools: dict[str, Tool] = {}
+        self.dispatchers: list[Options] = []
+
+    def add(self, tool: Tool) -> Tool:
+        known = self.tools.setdefault(tool.name, tool)
+        if not _same(known.source, tool.source):
+            raise SandboxError(
+                f"Two different tools are named {tool.name!r}, so one could get the other's "
+                'answers. Wrap a dict to name them apart: box.wrap({"name": tool}).'
+            )
+        if _declaration(known) != _declaration(tool):
+            raise SandboxError(
+                f"{tool.name} is wrapped twice with different writes=, external=, passthrough= or "
+                "ignore=. Give both the same options."
+            )
+        tool.numbers = known.numbers
+        return tool
+
+    def declared(self, name: str) -> Tool | None:
+        """What this run says of a recorded tool, which it may not have called."""
+        if name not in self.tools and len(self.dispatchers) == 1:
+            return self.dispatchers[0].tool(name)
+        return self.tools.get(name)
+
+
+def _declaration(tool: Tool) -> tuple[object, ...]:
+    return tool.writes, tool.external, tool.passthrough, set(tool.ignored)
+
+
+def _names(option: str, names: Any) -> tuple[str, ...]:
+    listed = tuple(names) if isinstance(names, Iterable) and type(names) is not str else (names,)
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(f'{option} takes names or globs, such as ["pay", "add_*"]; got {names!r}.')
+    return listed
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _same(ours: Any, theirs: Any, depth: int = 5) -> bool:
+    """Whether two tools do the same, as when `make_tools(db)` is called twice."""
+    if ours is theirs:
+        return True
+    if type(ours) is not type(theirs):
+        return False
+    if inspect.isfunction(ours) or isinstance(ours, functools.partial):
+        parts = _parts(ours), _parts(theirs)
+        return len(parts[0]) == len(parts[1]) and (
+            depth == 0 or all(_same(a, b, depth - 1) for a, b in zip(*parts, strict=True))
+        )
+    with suppress(TypeError):  # two equal mutable things may still part ways
+        return hash(ours) == hash(theirs) and bool(ours == theirs)
+    return False
+
+
+def _parts(fn: Any) -> list[Any]:
+    if isinstance(fn, functools.partial):
+        return [fn.func, *fn.args, *itertools.chain(*fn.keywords.items())]
+    closed_over = inspect.getclosurevars(fn).nonlocals.values()
+    return [
+        fn.__code__,
+        *(fn.__defaults__ or ()),
+        *(fn.__kwdefaults__ or {}).values(),
+        *closed_over,
+    ]

@@ -1,0 +1,134 @@
+"""Finding the tools in whatever shape they come, and giving that shape back."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any
+
+from sandbox._adapters import adapter_for
+from sandbox._core.gate import Gate
+from sandbox._values.errors import SandboxError
+
+
+def wrap(tools: Any, gate: Gate) -> Any:
+    if adapter_for(tools) or callable(tools):
+        return _wrap_one(tools, None, gate)
+    if isinstance(tools, Mapping):
+        wrapped = {name: _wrap_one(tool, str(name), gate) for name, tool in tools.items()}
+        if not isinstance(tools, dict):
+            return wrapped
+        same_kind = copy.copy(tools)
+        same_kind.update(wrapped)
+        return same_kind
+    if type(tools) in (list, tuple, set, frozenset):
+        return type(tools)(_wrap_one(tool, None, gate) for tool in tools)
+    plain_data = type(tools).__module__ == "builtins" and not inspect.ismodule(tools)
+    if plain_data or not (names := list(_public_tools(tools))):
+        raise _refusal(tools)
+    methods = {name: _wrap_one(getattr(tools, name), name, gate) for name in names}
+    return _Proxy(tools, methods)
+
+
+def patch(target: Any, patterns: tuple[str, ...], gate: Gate, undo: ExitStack) -> None:
+    if isinstance(target, MutableMapping):
+        for name in _select(patterns, list(target), lambda name: name in target, target):
+            original, target[name] = target[name], _wrap_one(target[name], name, gate)
+            undo.callback(target.__setitem__, name, original)
+        return
+    if inspect.isclass(target):
+        raise SandboxError(f"patch takes an instance of {target.__name__}, not the class itself.")
+    exists = functools.partial(hasattr, target)
+    for name in _select(patterns, list(_public_tools(target)), exists, target):
+        # A method lives on the class, so undoing it means deleting our attribute.
+        inherited = hasattr(target, "__dict__") and name not in vars(target)
+        original = getattr(target, name)
+        try:
+            setattr(target, name, _wrap_one(original, name, gate))
+        except (AttributeError, ValueError) as error:
+            raise SandboxError(f"Can't patch {name}: {error}. Use wrap instead.") from None
+        if inherited and name in vars(target):
+            undo.callback(delattr, target, name)
+        else:
+            undo.callback(setattr, target, name, original)
+
+
+def _select(
+    patterns: tuple[str, ...], public: list[str], exists: Callable[[str], bool], target: Any
+) -> list[str]:
+    names: list[str] = []
+    for pattern in patterns or ("*",):
+        found = [pattern] if exists(pattern) else [n for n in public if fnmatchcase(n, pattern)]
+        if not found:
+            nearest = get_close_matches(pattern, public, 1, cutoff=0)
+            hint = f"The nearest is {nearest[0]!r}." if nearest else "It has no tools at all."
+            raise SandboxError(f"This {type(target).__name__} has no tool {pattern!r}. {hint}")
+        names += found
+    return list(dict.fromkeys(names))
+
+
+def _wrap_one(tool: Any, name: str | None, gate: Gate) -> Any:
+    if adapter := adapter_for(tool):
+        return adapter(tool, gate)
+    if not callable(tool) or inspect.isclass(tool):
+        raise _refusal(tool)
+    return gate.function(name or _name_of(tool), tool)
+
+
+def _name_of(tool: Any) -> str:
+    while isinstance(tool, functools.partial) and not hasattr(tool, "__name__"):
+        tool = tool.func
+    name = getattr(tool, "__name__", None) or getattr(tool, "name", None)
+    return name if isinstance(name, str) else type(tool).__name__
+
+
+def _public_tools(holder: Any) -> Iterator[str]:
+    """Looks without running properties. A module's tools are those that it defines or exports."""
+    exported = getattr(holder, "__all__", None) if inspect.ismodule(holder) else None
+    for name in exported or dir(holder):
+        found = inspect.getattr_static(holder, name, None)
+        if inspect.ismemberdescriptor(found):
+            found = getattr(holder, name, None)
+        if name.startswith("_") or inspect.isclass(found):
+            continue
+        if adapter_for(found):
+            yield name
+        elif callable(found) or isinstance(found, classmethod | functools.partialmethod):
+            home = getattr(found, "__module__", None)
+            if exported or not inspect.ismodule(holder) or home in (holder.__name__, "functools"):
+                yield name
+
+
+def _refusal(tool: Any) -> SandboxError:
+    kind = f"the class {tool.__name__}" if inspect.isclass(tool) else f"a {type(tool).__name__}"
+    return SandboxError(
+        f"Can't wrap {kind}: it is not a tool that tool-sandbox understands. Pass functions (one, "
+        "a list or a dict), an object whose public methods are the tools, or a supported "
+        "framework's tools. For a registry with one entry point, use wrap_dispatcher."
+    )
+
+
+class _Proxy:
+    """The object with its public methods wrapped. Everything else reaches the original."""
+
+    def __init__(self, target: Any, methods: dict[str, Any]) -> None:
+        vars(self).update(methods, _Proxy__target=target)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__target)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_Proxy__target"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__target, name, value)
+
+    def __dir__(self) -> list[str]:
+        return dir(self.__target)
+
+    def __repr__(self) -> str:
+        return f"<sandboxed {self.__target!r}>"

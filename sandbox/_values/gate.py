@@ -1,0 +1,45 @@
+"""All that an adapter knows of the core."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol
+
+from sandbox._values.calls import Status
+
+Args = dict[str, Any]
+
+
+class Gate(Protocol):
+    """Sends a framework's calls through one sandbox, under the options of one `wrap`.
+
+    `run(args, injected)` is the real tool. It may never be called, or be called later, with a
+    copy of `args`, to catch the world up. `injected` stays out of key, file and trace; only
+    `vary` and a fault's `where` see it.
+    """
+
+    def declare(
+        self,
+        name: str,
+        *,
+        source: object = None,
+        returns: Any = ...,
+        status: Callable[[Any], Status] | None = None,
+        read_only: bool | None = None,
+    ) -> None:
+        """Make a tool known before its first call. The user's own options come first.
+
+        `source` tells two tools of one name apart, and `returns` is the result's annotation.
+        """
+
+    def call(
+        self, name: str, run: Callable[[Args, Args], Any], args: Args, injected: Mapping[str, Any]
+    ) -> Any:
+        """Return the result, or raise the error, that the agent should see."""
+
+    async def acall(
+        self,
+        name: str,
+        run: Callable[[Args, Args], Awaitable[Any]],
+        args: Args,
+        injected: Mapping[str, Any],
+    ) -> Any:
+        """As `call`, for an async tool."""

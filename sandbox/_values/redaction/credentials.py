@@ -1,0 +1,78 @@
+"""The credentials that are redacted by default: only what can't be ordinary data."""
+
+import base64
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+
+# A key starts a word, or follows an escape such as \n or %20.
+_START = r"(?:(?<![\w-])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
+_KEYS = (
+    r"sk-(?=[\w-]{0,200}?[A-Za-z0-9]{16})[\w-]{20,}",  # the unbroken run rules out slugs
+    r"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}",
+    r"gh[pousr]_[A-Za-z0-9]{30,}",
+    r"github_pat_\w{30,}",
+    r"glpat-[\w-]{20,}",
+    r"hf_[A-Za-z0-9]{30,}",
+    r"xox[abeprs]-\d+-[A-Za-z0-9-]{8,}",
+    r"A[KS]IA[A-Z0-9]{16}(?!\w)",
+    r"AIza[\w-]{35,}",
+    r"eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}",
+)
+_TOKEN = r"[\w.~+/%-]"
+_PATTERNS = (
+    rf"{_START}(?P<secret>{'|'.join(_KEYS)})",
+    # Prose has bearers too, so a token needs a digit, great length or its header's name.
+    rf"[Bb]earer(?: |%20|\+)(?P<secret>(?:(?={_TOKEN}{{0,32}}\d){_TOKEN}{{15,}}|{_TOKEN}{{31,}})"
+    r"[\w+/-]=*)",
+    rf"(?i:authorization)\W{{1,6}}[Bb]earer (?P<secret>{_TOKEN}*[\w+/-]=*)",
+    r"(?P<secret>-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
+    r"(?:[\w\s+/=:,\\]|-(?!----))*(?:-----END [A-Z ]{0,40}-----)?)",
+    r"://[^\s/:@\"']{0,256}:(?P<secret>[^\s/?#\"'<>,]{1,256})@",
+)
+_BASIC = re.compile(r"Basic ([A-Za-z0-9+/]{6,}={0,2})")
+
+# Each pattern above holds one of these. A one-byte search is far quicker than a longer one, so
+# the rarest byte of each group is tried first.
+_SIGNS = (
+    (b"-", (b"sk-", b"glpat-", b"xox", b"-----BEGIN")),
+    (b"_", (b"k_live_", b"k_test_", b"ghp_", b"gho_", b"ghu_", b"ghs_", b"ghr_", b"_pat_", b"hf_")),
+    (b"I", (b"AKIA", b"ASIA", b"AIza")),
+    (b"J", (b"eyJ",)),
+    (b"B", (b"Basic ",)),
+    (b"@", (b"://",)),
+    (b"r", (b"earer",)),
+)
+
+
+def may_hold_credential(raw: bytes) -> bool:
+    """A quick look, so that the patterns run on almost nothing."""
+    for byte, signs in _SIGNS:
+        if byte in raw:
+            for sign in signs:
+                if sign in raw:
+                    return True
+    return False
+
+
+def credentials(text: str) -> Iterator[tuple[int, int]]:
+    """Where the credentials in `text` lie."""
+    if may_hold_credential(text.encode(errors="ignore")):
+        for pattern in _compiled():
+            yield from (match.span("secret") for match in pattern.finditer(text))
+        yield from (span for span, _ in basic_logins(text))
+
+
+def basic_logins(text: str) -> Iterator[tuple[tuple[int, int], str]]:
+    """Each Basic header's value, where it really decodes to `user:password`."""
+    for match in _BASIC.finditer(text):
+        with suppress(ValueError):
+            login = base64.b64decode(match[1]).decode()
+            if ":" in login and login.isprintable():
+                yield match.span(1), login
+
+
+@cache
+def _compiled() -> list[re.Pattern[str]]:
+    return [re.compile(pattern, re.ASCII) for pattern in _PATTERNS]

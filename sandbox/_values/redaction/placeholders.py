@@ -1,0 +1,47 @@
+"""What stands in for a secret. No escaping, for a URL, JSON or HTML, changes these characters."""
+
+import hashlib
+import re
+
+from sandbox._values.redaction.credentials import basic_logins
+
+PLACEHOLDER = re.compile(r"~(?:redacted|pseudonym)\.[\w-]+(?P<suffix>\.[0-9a-f]+)?~", re.ASCII)
+_SUFFIXED = re.compile(rb"~redacted\.[\w-]+(?:\.[0-9a-f]+)?~")
+
+
+def shared(name: str) -> str:
+    """Stands for any value under `name`, so a dummy matches the real thing."""
+    return f"~redacted.{_label(name)}~"
+
+
+def own(name: str, origin: bytes) -> str:
+    """Stands for one secret that a tool gave out. It depends on where, not on the value."""
+    return f"~redacted.{_label(name)}.{hashlib.sha256(origin).hexdigest()[:12]}~"
+
+
+def pseudonym(name: str, value: str) -> str:
+    digest = hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()
+    return f"~pseudonym.{_label(name)}.{digest[:16]}~"
+
+
+def distinct(text: str) -> str:
+    """The placeholders in `text` that each stand for one value."""
+    return "".join(match[0] for match in PLACEHOLDER.finditer(text) if match["suffix"])
+
+
+def find_placeholder(raw: bytes) -> str | None:
+    """The first placeholder in some JSON, even one that was encoded into a Basic header."""
+    if b"~" not in raw and b"Basic " not in raw:
+        return None
+    text = raw.decode()
+    match = PLACEHOLDER.search(" ".join([text, *(login for _, login in basic_logins(text))]))
+    return match and match[0]
+
+
+def without_suffixes(raw: bytes) -> bytes:
+    """Make two replies comparable although each gave out a secret of its own."""
+    return _SUFFIXED.sub(b"~redacted~", raw)
+
+
+def _label(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_"

@@ -1,0 +1,81 @@
+"""What users pass as `redact=`."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from sandbox._values.errors import SandboxError
+
+
+@dataclass(frozen=True, slots=True)
+class Secret:
+    """A literal value to redact wherever it appears. `name` labels its placeholder.
+
+    A value of `None` or `""`, as from an unset environment variable, redacts nothing.
+    """
+
+    name: str
+    value: str | None = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Pseudonym:
+    """A field of personal data whose values must stay distinct.
+
+    Each value becomes a digest of itself, so someone who guesses a value can confirm the guess.
+    """
+
+    field: str
+
+
+Rule = str | re.Pattern[str] | Secret | Pseudonym
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    name: str
+    pseudonym: bool = False
+
+
+class Rules:
+    """The rules, sorted by kind."""
+
+    def __init__(self, rules: Rule | Iterable[Rule]) -> None:
+        self.secrets: list[Secret] = []
+        self.patterns: list[re.Pattern[str]] = []
+        self.fields: dict[str, Field] = {}
+        for rule in [rules] if isinstance(rules, str | re.Pattern | Secret | Pseudonym) else rules:
+            match rule:
+                case str() if _fold(rule):
+                    self.fields.setdefault(_fold(rule), Field(rule))
+                case Pseudonym(field=str() as name) if _fold(name):
+                    self.fields[_fold(name)] = Field(name, pseudonym=True)
+                case re.Pattern() if isinstance(rule.pattern, str):
+                    self.patterns.append(rule)
+                case Secret(name=str(), value=str() | None):
+                    self.secrets.append(rule)
+                case _:
+                    raise SandboxError(
+                        f"redact= can't use this {type(rule).__name__}. Pass field names, "
+                        "re.compile(text), Secret(name, text) or Pseudonym(field)."
+                    )
+        self.field_in_text = _field_in_text(self.fields) if self.fields else None
+
+    def field(self, name: object) -> Field | None:
+        """The rule for a key, however it is spelled: `api_key`, `apiKey` or `API-Key`."""
+        return self.fields.get(_fold(name)) if self.fields and isinstance(name, str) else None
+
+
+def _fold(name: str) -> str:
+    return name.replace("_", "").replace("-", "").casefold()
+
+
+def _field_in_text(fields: Iterable[str]) -> re.Pattern[str]:
+    """Finds a field's value in JSON text, a printed dict or a query string."""
+    name = "|".join("[_-]?".join(map(re.escape, field)) for field in fields)
+    return re.compile(
+        rf"""(?:["'](?P<key>{name})["']\s*:\s*"""
+        r"""(?:"(?P<json>(?:[^"\\]|\\.)+)|'(?P<quoted>(?:[^'\\]|\\.)+)|(?P<number>-?\d[\d.]*)))"""
+        rf"""|(?:(?<![^?&])(?P<parameter>{name})=(?P<query>[^&#\s"']+))""",
+        re.IGNORECASE,
+    )

@@ -1,0 +1,89 @@
+"""What every fault is, and the two that need nothing more."""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sandbox._values.calls import Outcome
+from sandbox._values.errors import SandboxError
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What a fault may know of the call that it hits."""
+
+    tool: str
+    stream: bool
+    returns: Callable[[], Any]  # the return annotation, or `...`
+    recorded: Callable[[], Iterable[Any]]  # this tool's results, the call's own first
+
+
+@dataclass(frozen=True, repr=False)
+class Fault:
+    """One way to break a call, made by a function of `sandbox.faults`.
+
+    `name` is what `Step.faults` shows, and the `repr` is the code that makes the fault.
+    """
+
+    name: str
+    _code: str
+    _replaces: bool = field(default=False, kw_only=True)  # the tool is not even asked
+    _seconds: float = field(default=0.0, kw_only=True)
+
+    def _apply(self, outcome: Outcome, target: Target) -> Outcome:
+        """What the agent sees instead of `outcome`, or that very object if nothing changes."""
+        return outcome
+
+    def __repr__(self) -> str:
+        return f"faults.{self.name}({self._code})"
+
+
+def code(*values: object, **named: object) -> str:
+    """Arguments as they would be typed, less those that are `None` or `False`."""
+    parts = [_spell(value) for value in values]
+    parts += [f"{k}={_spell(v)}" for k, v in named.items() if v is not None and v is not False]
+    return ", ".join(parts)
+
+
+def _spell(value: object) -> str:
+    return getattr(value, "__name__", repr(value)) if callable(value) else repr(value)
+
+
+def delay(seconds: float) -> Fault:
+    """The call takes `seconds` longer. An async tool sleeps without blocking its loop."""
+    if not isinstance(seconds, int | float) or not 0 <= seconds < float("inf"):
+        raise ValueError(f"delay takes a number of seconds, 0 or more, not {seconds!r}.")
+    return Fault("delay", code(seconds), _seconds=seconds)
+
+
+@dataclass(frozen=True, repr=False)
+class _Rewrite(Fault):
+    fn: Callable[[Any], Any]
+
+    def _apply(self, outcome: Outcome, target: Target) -> Outcome:
+        if outcome.error is not None and not target.stream:
+            return outcome
+        try:
+            result = self.fn(copy.deepcopy(outcome.result))
+            if target.stream:
+                result = list(result)
+        except Exception as error:
+            raise SandboxError(
+                f"{self!r} raised {error!r} on a result of {target.tool}. Fix that function; "
+                "to make the call fail, inject faults.error()."
+            ) from error
+        same = type(result) is type(outcome.result) and _same(result, outcome.result)
+        return outcome if same else replace(outcome, result=result)
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    # Arrays compare element by element, and `1 == True`.
+    return repr(ours) == repr(theirs) and (ours == theirs) is True
+
+
+def rewrite(fn: Callable[[Any], Any]) -> Fault:
+    """The agent sees `fn(result)`. For a stream, `fn` gets and gives the list of items."""
+    if not callable(fn):
+        raise TypeError(f"rewrite takes a function of the result, not {fn!r}.")
+    return _Rewrite("rewrite", code(fn), fn)
