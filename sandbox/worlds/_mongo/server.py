@@ -17,7 +17,7 @@ from sandbox.worlds._mongo.errors import SeedError
 from sandbox.worlds._mongo.ledger import Ledger
 from sandbox.worlds._mongo.server_client import Client
 from sandbox.worlds._mongo.server_writes import WriteListener
-from sandbox.worlds._mongo.table import CODEC, clean_index, describe, digest
+from sandbox.worlds._mongo.table import CODEC, Table, clean_index, describe, digest
 
 
 class Server:
@@ -39,7 +39,7 @@ class Server:
         self._lock = threading.RLock()
         self._pid: int | None = None  # of the process that began to seed
         self._seeded = self._seeding = False
-        self._as_seeded: dict[str, str] = {}
+        self._as_seeded: dict[str, str | None] = {}
 
     def fingerprint(self) -> str:
         self._note_unknown_writes()
@@ -87,17 +87,33 @@ class Server:
                 self._seeding = False
 
     def _restore(self, name: str) -> None:
-        self._own.drop_collection(name)
         if (table := self._ledger.seed.tables.get(name)) is None:
+            self._own.drop_collection(name)
             return
-        self._own.command({"create": name, **table.options})
-        if table.indexes:
-            self._own.command({"createIndexes": name, "indexes": list(table.indexes.values())})
+        if self._can_empty(table):
+            self._own[name].delete_many({})
+        else:
+            self._create(table)
         if table.rows:
             documents = (RawBSONDocument(row.raw) for row in table.rows.values())
             self._own[name].insert_many(documents, bypass_document_validation=bool(table.options))
-        if table.indexes or table.options:
-            self._as_seeded[name] = self._describe(name) or ""
+
+    def _can_empty(self, table: Table) -> bool:
+        """Deleting a few documents is quicker than making the collection's files again."""
+        return (
+            self._seeded
+            and not table.options
+            and len(table.rows) <= 2_000
+            and self._describe(table.name) == self._as_seeded[table.name]
+        )
+
+    def _create(self, table: Table) -> None:
+        self._own.drop_collection(table.name)
+        self._own.command({"create": table.name, **table.options})
+        if table.indexes:
+            indexes = list(table.indexes.values())
+            self._own.command({"createIndexes": table.name, "indexes": indexes})
+        self._as_seeded[table.name] = self._describe(table.name)
 
     def _describe(self, name: str) -> str | None:
         for entry in self._own.list_collections(filter={"name": name}):

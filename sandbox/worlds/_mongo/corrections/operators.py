@@ -278,6 +278,16 @@ OPERATORS: dict[str, Operator] = {
     "$isNumber": Operator(lambda value: type(value) in NUMBER, _exactly(1)),
     **{
         f"${part}": Operator(partial(_mongomock, f"${part}"), _exactly(1), ((datetime,),))
-        for part in ["year", "month", "week", "dayOfYear", "dayOfMonth", "dayOfWeek", "hour", "minute", "second"]
+        for part in [
+            "year",
+            "month",
+            "week",
+            "dayOfYear",
+            "dayOfMonth",
+            "dayOfWeek",
+            "hour",
+            "minute",
+            "second",
+        ]
     },
 }

@@ -1,0 +1,90 @@
+"""Running one operation on the embedded Mongo and on a real one, and comparing the outcomes."""
+
+import copy
+from collections import Counter
+from dataclasses import dataclass, field
+
+from bson import json_util
+from pymongo.errors import BulkWriteError, PyMongoError
+
+from sandbox.worlds import MongoWorld
+from sandbox.worlds._mongo.errors import Refused
+from tests.worlds.mongo.generated import Generator
+
+PER_SEED = 100  # operations on one set of documents
+
+
+@dataclass
+class Tally:
+    agreed: Counter = field(default_factory=Counter)  # by method
+    failed_alike: int = 0
+    refused: Counter = field(default_factory=Counter)  # by construct
+    differed: list = field(default_factory=list)
+
+
+def compare(uri, seed, count):
+    generator, tally = Generator(seed), Tally()
+    for start in range(0, count, PER_SEED):
+        documents = generator.seed()
+        with MongoWorld(documents) as embedded, MongoWorld(documents, uri) as real:
+            for _ in range(min(PER_SEED, count - start)):
+                operation = generator.operation()
+                try:
+                    ours = outcome(embedded, *operation)
+                except Refused as refusal:
+                    tally.refused[refusal.args[0]] += 1
+                    continue
+                if ours == (theirs := outcome(real, *operation)):
+                    tally.agreed[operation[1]] += 1
+                    tally.failed_alike += ours[0].startswith("raised")
+                else:
+                    tally.differed.append((operation, ours, theirs, documents))
+    return tally
+
+
+def outcome(world, name, method, args, options):
+    """The answer and the end state, as text that tells 1 from 1.0, Int64(1) and True."""
+    world.reset()
+    args, options = copy.deepcopy((args, options))
+    try:
+        answer = _text(_answer(method, args, getattr(world.db[name], method)(*args, **options)))
+    except BulkWriteError as error:
+        errors = [(each["index"], each["code"] == 11000) for each in error.details["writeErrors"]]
+        answer = f"raised BulkWriteError {error.details | {'writeErrors': errors}}"
+    except PyMongoError as error:
+        answer = f"raised {type(error).__name__}"
+    if world.fingerprint() == world.seed_hash():
+        return answer, "unchanged", ""
+    return answer, world.fingerprint(), _text(list(world.db[name].find()))
+
+
+def _answer(method, args, result):
+    if method == "distinct":
+        return sorted(map(_text, _as_doubles(result)))
+    if method == "aggregate" and "$group" in args[0][-1]:
+        return sorted(_text(_group(doc)) for doc in result)
+    if method in ("find", "aggregate"):
+        return list(result)
+    if method == "bulk_write":
+        return result.bulk_api_result
+    if method.startswith("update"):
+        return [result.matched_count, result.modified_count, result.upserted_id]
+    return result.deleted_count if method.startswith("delete") else result
+
+
+def _group(doc):
+    """The order of a set is open, and so is which of several equal numbers stands for them."""
+    doc |= {name: _as_doubles(doc[name]) for name in ("_id", "min", "max") if name in doc}
+    return doc | {"addToSet": sorted(map(_text, _as_doubles(doc.get("addToSet", []))))}
+
+
+def _as_doubles(value):
+    if isinstance(value, dict):
+        return {key: _as_doubles(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_doubles, value))
+    return value + 0.0 if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def _text(value):
+    return json_util.dumps(value, json_options=json_util.CANONICAL_JSON_OPTIONS)
