@@ -1,0 +1,41 @@
+"""The `sandbox` command. Each subcommand is a typer function in a module of its own."""
+
+import io
+import sys
+from collections.abc import Callable
+
+import typer
+
+from sandbox._cli.errors import explained
+from sandbox._cli.recover import recover
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "recover": recover,
+}
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+@app.callback()
+def _root() -> None:
+    """Record, replay, break and score the tools of an LLM agent.
+
+    The exit status is 0 for success, 1 for a failed check, and 2 for a wrong call or unreadable
+    input.
+    """
+
+
+for _name, _command in _COMMANDS.items():
+    app.command(_name)(explained(_command))
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe may not take every character
+    app(prog_name="sandbox")

@@ -1,0 +1,28 @@
+"""`sandbox recover`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sandbox._cassette import files, journal, saving
+from sandbox._cli.output import AsJson, say, say_json
+
+
+def recover(
+    cassette: Annotated[Path, typer.Argument(help="The cassette, not its .partial file.")],
+    as_json: AsJson = False,
+) -> None:
+    """Add the calls that an unfinished recording left behind to its cassette."""
+    if cassette.suffix == ".partial":
+        raise typer.BadParameter(f"name the cassette, {cassette.with_suffix('').with_suffix('')}")
+    partials = journal.abandoned(cassette)
+    if not partials:
+        files.read_existing(cassette)  # a mistyped path is not "nothing to recover"
+    added = saving.recover(cassette)
+    if as_json:
+        say_json({"cassette": cassette, "partials": partials, "added": added})
+    elif partials:
+        say(f"Added {added} call(s) from {len(partials)} unfinished recording(s) to {cassette}.")
+    else:
+        say(f"{cassette} has no unfinished recording.")
