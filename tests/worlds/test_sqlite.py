@@ -322,17 +322,18 @@ def test_a_tool_that_closes_the_connection_is_told_what_to_do(world):
         world.fingerprint()
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="autocommit is new in Python 3.12")
-def test_a_connection_that_is_always_in_a_transaction_can_be_reset(world):
-    world.connection.autocommit = False
-    assert world.fingerprint() == world.seed_hash()
-    world.connection.execute(WRITES[0])
-    pending = world.fingerprint()
-    world.connection.commit()
-    assert world.fingerprint() not in (pending, world.seed_hash())
-    world.reset()
-    assert world.fingerprint() == world.seed_hash()
-    assert world.connection.in_transaction
+if sys.version_info >= (3, 12):  # which added autocommit
+
+    def test_a_connection_that_is_always_in_a_transaction_can_be_reset(world):
+        world.connection.autocommit = False
+        assert world.fingerprint() == world.seed_hash()
+        world.connection.execute(WRITES[0])
+        pending = world.fingerprint()
+        world.connection.commit()
+        assert world.fingerprint() not in (pending, world.seed_hash())
+        world.reset()
+        assert world.fingerprint() == world.seed_hash()
+        assert world.connection.in_transaction
 
 
 @pytest.mark.parametrize("journal", ["delete", "wal"])
