@@ -30,6 +30,8 @@ from sandbox._values.errors import (
 )
 from sandbox._values.stored import Stored, revive
 
+__tracebackhide__ = True
+
 
 class Answers:
     def __init__(

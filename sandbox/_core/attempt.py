@@ -16,6 +16,8 @@ from sandbox._values.errors import UnstorableValue
 from sandbox._values.ignore import without
 from sandbox._values.stored import Stored
 
+__tracebackhide__ = True
+
 MAX_STREAM_ITEMS = 100_000
 
 

@@ -45,7 +45,7 @@ class Capture:
         if self.redactor.may_change(attempt.key):
             self._redact_arguments(attempt, tree)
 
-    def line(self, attempt: Attempt, parts: dict[str, Raw], after: str | None = None) -> Line:
+    def line(self, attempt: Attempt, parts: dict[str, Any], after: str | None = None) -> Line:
         vary = Raw(attempt.vary) if attempt.vary else ABSENT
         return Line(attempt.tool.name, Raw(attempt.redacted), vary, after, **parts)
 
@@ -76,11 +76,11 @@ class Capture:
     def changes(self, recorded: Line, attempt: Attempt, outcome: Outcome) -> Iterator[str]:
         """How an outcome differs from its recording."""
         stored, _ = self.snapshot(attempt, outcome)
-        now = self.redact(stored, f"again {recorded.id}".encode())
-        was = recorded.parts()
-        yield from differences(
-            *({n: parse(without_suffixes(bytes(raw))) for n, raw in p.items()} for p in (was, now))
+        was, now = (
+            {name: parse(without_suffixes(bytes(raw))) for name, raw in parts.items()}
+            for parts in (recorded.parts(), self.redact(stored, f"again {recorded.id}".encode()))
         )
+        yield from differences(was, now)
 
     def refuse_placeholders(self, attempt: Attempt) -> None:
         raws = [attempt.raw]

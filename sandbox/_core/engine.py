@@ -25,6 +25,8 @@ from sandbox._values.world import World
 from sandbox.faults._fault import Fault, Target
 from sandbox.faults._plan import Plan
 
+__tracebackhide__ = True
+
 
 class Engine:
     def __init__(
@@ -86,7 +88,8 @@ class Engine:
         """The finished calls. Those before the first one still under way are built only once."""
         with self.answers.lock:
             while self._settled < len(self._entries) and (entry := self._entries[self._settled]):
-                self._steps.append(to_step(entry[0] if type(entry) is list else entry, self.coder))
+                entry = entry[0] if isinstance(entry, list) else entry
+                self._steps.append(to_step(entry, self.coder))
                 self._settled += 1
             later = [to_step(entry, self.coder) for entry in self._finished(self._settled)]
         return self._steps + later if later else self._steps
@@ -95,8 +98,8 @@ class Engine:
         return Counter(entry.tool.name for entry in self._finished())
 
     def tally(self) -> Counter[str]:
-        """How many calls were replayed, recorded and missed."""
-        tally = Counter(recorded=self.answers.recording.new if self.answers.recording else 0)
+        """How many calls were replayed, and how many missed."""
+        tally = Counter[str]()
         for entry in self._finished():
             if entry.source == "cassette":
                 tally["missed" if isinstance(entry.error, CassetteMiss) else "replayed"] += 1

@@ -14,6 +14,8 @@ from sandbox._core.turns import Turn
 from sandbox._values.calls import Outcome
 from sandbox._values.codec import Coder
 
+__tracebackhide__ = True
+
 T = TypeVar("T")
 Request = float | Turn | Attempt
 Job = Generator[Request, Any, T]

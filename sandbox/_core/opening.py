@@ -11,13 +11,14 @@ from sandbox._core.tools import Tool
 from sandbox._values.errors import CassetteError, SandboxWarning
 
 
-def load(path: Path) -> Cassette:
+def load(path: Path, mode: str) -> Cassette:
     """Read it even to record over it, so that a damaged file is never overwritten."""
     cassette = files.read(path)
     if partials := journal.abandoned(path):
+        otherwise = "a clean recording discards it" if mode == "record" else "delete that file"
         warnings.warn(
             f"An earlier run did not finish, and left its calls in {partials[-1]}. "
-            f"`sandbox recover {path}` adds them to the cassette; or delete that file.",
+            f"`sandbox recover {path}` adds them to the cassette; or else {otherwise}.",
             SandboxWarning,
             stacklevel=4,
         )
@@ -68,7 +69,8 @@ def check_declaration(cassette: Cassette, tool: Tool, first_read: int | None) ->
     if tool.writes and first_read is not None:
         raise CassetteError(
             f"{cassette.where(first_read)}: {tool.name} is declared a write, but was recorded as a "
-            f"read, so the answers after it can't be trusted. Record again with {run_with('record')}."
+            "read, so the answers after it can't be trusted. "
+            f"Record again with {run_with('record')}."
         )
 
 

@@ -1,10 +1,11 @@
 """The life of a run: opening its cassette, clock and world, and saving what it recorded."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Literal, cast, get_args
+from typing import Literal, get_args
 
 from sandbox import _clock
 from sandbox._cassette import journal, saving
@@ -26,6 +27,8 @@ from sandbox._values.stored import parse
 from sandbox._values.world import World
 from sandbox.faults._plan import Plan
 
+__tracebackhide__ = True
+
 Mode = Literal["replay", "record", "extend", "live"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 MODE_VARIABLE = "TOOL_SANDBOX_MODE"
@@ -44,7 +47,7 @@ def resolve_mode(mode: str | None, *, has_cassette: bool) -> Mode:
         raise BadMode(f"{source}={mode!r} is not a mode. The modes are {', '.join(MODES)}.")
     if mode != "live" and not has_cassette:
         raise BadMode(f'mode={mode!r} needs a cassette: Sandbox("cassettes/name.jsonl", ...).')
-    return cast(Mode, mode)
+    return mode
 
 
 class Run:
@@ -70,6 +73,7 @@ class Run:
         self._http = http
         self._entered = False
         self._clean = False
+        self._saved = False
         self._first_reads: dict[str, int] | None = None
 
     @property
@@ -89,18 +93,34 @@ class Run:
 
     def close(self, failure: BaseException | None) -> None:
         """Save what may be saved, then raise the first error that the agent may have swallowed."""
-        errors = self.engine.errors
         self.engine.open = False
-        if failure is None and not errors:
-            errors += self._unfired_faults()
-        self._clean = failure is None and not errors
+        self._clean = failure is None and not self._errors(failure)
         with self.undo:
             self._save()
+        self.check(failure)
+
+    def abandon(self) -> None:
+        """End a run whose failure has been reported already."""
+        self.engine.open = False
+        with self.undo:
+            self._save()
+
+    def check(self, failure: BaseException | None) -> None:
+        errors = self._errors(failure)
         # An interrupt stands. Any other failure after a swallowed miss is most likely its effect.
         if errors and failure not in errors and isinstance(failure, Exception | None):
-            if len(errors) > 1:
-                errors[0].add_note(f"{len(errors) - 1} more followed; box.errors has them all.")
+            more = f", and {len(errors) - 1} more followed" if len(errors) > 1 else ""
+            errors[0].add_note(
+                f"Raised at the end of the run{more}. A test that expects it clears box.errors."
+            )
             raise errors[0] from failure or errors[0].__cause__
+
+    def tally(self) -> Counter[str]:
+        """How many calls were replayed, missed, and recorded or left unsaved."""
+        tally, recording = self.engine.tally(), self.engine.answers.recording
+        if recording:
+            tally["recorded" if self._saved else "unsaved"] = recording.new
+        return tally
 
     @contextmanager
     def gate(self, options: Options) -> Iterator[Gate]:
@@ -152,7 +172,7 @@ class Run:
 
     def _open(self) -> None:
         if self.path and (self.mode != "live" or self.now is None):
-            cassette = opening.load(self.path)
+            cassette = opening.load(self.path, self.mode)
             self.now = opening.clock_for(cassette, self.now, self.mode)
             self.engine.matcher.load(cassette)
         self.undo.enter_context(_clock.pinned(self.now))
@@ -219,6 +239,12 @@ class Run:
                 self._first_reads = opening.first_reads(self.cassette)
             opening.check_declaration(self.cassette, tool, self._first_reads.get(tool.name))
 
+    def _errors(self, failure: BaseException | None) -> list[SandboxError]:
+        errors = self.engine.errors
+        if failure is None and not errors:
+            errors += self._unfired_faults()
+        return errors
+
     def _unfired_faults(self) -> list[SandboxError]:
         plan, registry = self.engine.plan, self.engine.registry
         if not plan.injections:
@@ -239,10 +265,10 @@ class Run:
         recording = self.engine.answers.recording
         if recording is None:
             return
-        path, header, saved = recording.path, recording.header, False
+        path, header = recording.path, recording.header
         try:
             lines = recording.finish()
-            if self.mode == "extend" and recording.new:
+            if self.mode == "extend" and (recording.new or self.test):  # a test claims its calls
                 saving.extend(path, header, lines)
             elif self.mode == "record" and self._clean:
                 if self.test:
@@ -250,7 +276,7 @@ class Run:
                 else:
                     saving.replace(path, header, lines)
                     journal.discard(journal.abandoned(path))
-            saved = self.mode == "extend" or self._clean
+            self._saved = self.mode == "extend" or self._clean
         finally:
-            self._clean &= saved
-            recording.close(saved=saved)
+            self._clean &= self._saved
+            recording.close(saved=self._saved)

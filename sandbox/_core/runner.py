@@ -10,6 +10,8 @@ from sandbox._core.tools import Tool
 from sandbox._values.calls import Outcome
 from sandbox._values.errors import SandboxError, WorldDiverged
 
+__tracebackhide__ = True
+
 
 class Runner:
     def __init__(self, capture: Capture, *, has_world: bool) -> None:

@@ -19,6 +19,8 @@ from sandbox._values.redaction import Rule
 from sandbox._values.world import World
 from sandbox.faults import Fault
 
+__tracebackhide__ = True
+
 T = TypeVar("T")
 
 
@@ -73,6 +75,9 @@ class Sandbox:
         traceback: TracebackType | None,
     ) -> None:
         self._run.close(failure)
+
+    def __repr__(self) -> str:
+        return f"<Sandbox: {self.mode} {self._run.path or 'with no cassette'}>"
 
     @property
     def mode(self) -> Mode:

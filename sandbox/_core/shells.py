@@ -12,6 +12,8 @@ from sandbox._core.engine import Engine
 from sandbox._core.jobs import afinish, finish
 from sandbox._values.calls import Outcome
 
+__tracebackhide__ = True  # pytest shows the user's frames and the message, not ours
+
 # Gives None for a call made from inside a real tool, which then runs directly.
 Start = Callable[[tuple[Any, ...], dict[str, Any]], Attempt | None]
 

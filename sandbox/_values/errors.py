@@ -23,3 +23,8 @@ class UnstorableValue(CassetteError):
 
 class SandboxWarning(UserWarning):
     """Something was left out of a cassette, so a later run may miss."""
+
+
+# Tracebacks and saved traces name a class by its module, which must be the public one.
+for _public in (SandboxError, CassetteMiss, CassetteError, WorldDiverged, SandboxWarning):
+    _public.__module__ = "sandbox"

@@ -11,6 +11,8 @@ from sandbox.faults._fault import Fault, Target, code
 class RateLimitError(Exception):
     """What `rate_limit()` raises. `retry_after` is in seconds."""
 
+    __module__ = "sandbox.faults"  # the name that saved traces keep
+
     def __init__(self, retry_after: float = 1.0) -> None:
         super().__init__(retry_after)
         self.retry_after = retry_after

@@ -1,1 +1,0 @@
-"""The pytest fixture, marker, option and closing summary."""

@@ -1,0 +1,137 @@
+"""The pytest plugin: the `tool_sandbox` fixture, its marker, its option and a closing summary."""
+
+import inspect
+from collections import Counter
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from sandbox import Sandbox
+from sandbox._core.run import MODE_VARIABLE, MODES
+from sandbox._pytest_plugin import paths
+
+__tracebackhide__ = True
+
+
+@dataclass(slots=True)
+class _Use:
+    """One test's use of the fixture."""
+
+    box: Sandbox
+    passed: bool | None = None  # None until the test's body has run
+
+
+_USE = pytest.StashKey[_Use]()
+_TALLY = "tool_sandbox_tally"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("tool-sandbox").addoption(
+        "--sandbox-mode",
+        choices=MODES,
+        help=f"what sandboxes do with their cassettes (default: {MODE_VARIABLE}, else replay)",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "sandbox(cassette=None, **options): arguments for this test's tool_sandbox"
+    )
+    if mode := config.getoption("--sandbox-mode"):
+        # Through the environment it reaches every Sandbox, in any fixture or child process.
+        patch = pytest.MonkeyPatch()
+        patch.setenv(MODE_VARIABLE, mode)
+        config.add_cleanup(patch.undo)
+
+
+@pytest.fixture
+def sandbox_options() -> dict[str, Any]:
+    """Arguments for every `tool_sandbox`. Override it to set `world`, `now` or `redact`."""
+    return {}
+
+
+@pytest.fixture
+def tool_sandbox(
+    request: pytest.FixtureRequest, sandbox_options: dict[str, Any]
+) -> Iterator[Sandbox]:
+    """An open `Sandbox` on this test's cassette, `cassettes/<module>/<test>.jsonl`."""
+    item = request.node
+    options = _options(item, sandbox_options)
+    if shared := options.pop("cassette", None):
+        box = Sandbox(paths.root_of(item) / shared, **options)
+        box._run.test = paths.name_of(item)
+    else:
+        box = Sandbox(paths.own_cassette(item), **options)
+    box._run.open()
+    use = item.stash[_USE] = _Use(box)
+    yield box
+    if use.passed:
+        box._run.close(None)
+    else:
+        box._run.abandon()
+
+
+def _options(item: pytest.Item, defaults: dict[str, Any]) -> dict[str, Any]:
+    """The fixture's options, under the module's markers, under the class's, under the test's."""
+    options, signature = dict(defaults), inspect.signature(Sandbox)
+    try:
+        signature.bind(**options)
+        for marker in reversed(list(item.iter_markers("sandbox"))):
+            given = signature.bind(*marker.args, **marker.kwargs).arguments
+            options |= {k: v for k, v in given.items() if k != "cassette" or v is not None}
+    except TypeError as error:
+        raise TypeError(
+            f"The sandbox marker or sandbox_options {error}. They take: "
+            f"{', '.join(signature.parameters)}. Options such as writes= go to wrap()."
+        ) from None
+    return options
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """A swallowed miss fails the test here, while other fixtures may still use the sandbox."""
+    failure = None
+    try:
+        yield
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        if use := item.stash.get(_USE, None):
+            use.box._run.check(failure)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    use = item.stash.get(_USE, None)
+    if use and call.when == "call":  # once more for each subtest
+        use.passed = report.passed and use.passed is not False
+    elif use and call.when == "teardown":
+        setattr(report, _TALLY, dict(use.box._run.tally()))  # a report travels from xdist workers
+        del item.stash[_USE]
+    return report
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    reports = (report for group in terminalreporter.stats.values() for report in group)
+    tallies = [Counter(getattr(report, _TALLY)) for report in reports if hasattr(report, _TALLY)]
+    if not tallies:
+        return
+    total = sum(tallies, Counter[str]())
+    terminalreporter.section("tool-sandbox")
+    counts = ", ".join(f"{total[kind]} {kind}" for kind in ("replayed", "recorded", "missed"))
+    terminalreporter.line(f"Calls: {counts}.", red=bool(total["missed"]))
+    if total["missed"]:
+        terminalreporter.line(
+            "Add the missed calls with --sandbox-mode=extend, or record afresh with "
+            "--sandbox-mode=record."
+        )
+    if total["unsaved"]:
+        terminalreporter.line(
+            f"{total['unsaved']} more are kept in .partial files, since their tests did not pass."
+        )

@@ -1,0 +1,261 @@
+"""Each test starts a real pytest process."""
+
+import json
+import re
+
+import pytest
+
+TOOLS = """
+import os
+
+def look(word):
+    assert not os.environ.get("NO_REAL_TOOLS"), "a real tool ran"
+    return word.upper()
+"""
+
+
+@pytest.fixture
+def project(pytester, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # the frameworks' plugins are slow
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p tool_sandbox -p no:cacheprovider")
+    pytester.makeini("[pytest]\npythonpath = .\naddopts = --import-mode=importlib")
+    pytester.makepyfile(tools=TOOLS)
+    return pytester
+
+
+@pytest.fixture
+def record(project, monkeypatch):
+    def run(*args, mode="record"):
+        monkeypatch.delenv("NO_REAL_TOOLS", raising=False)
+        return project.runpytest_subprocess(f"--sandbox-mode={mode}", *args)
+
+    return run
+
+
+@pytest.fixture
+def replay(project, monkeypatch):
+    def run(*args):
+        monkeypatch.setenv("NO_REAL_TOOLS", "1")
+        return project.runpytest_subprocess(*args)
+
+    return run
+
+
+def write(project, **modules):
+    head = "import pytest\nfrom tools import look\n"
+    project.makepyfile(**{name: head + source for name, source in modules.items()})
+
+
+def files(project):
+    folder = project.path / "cassettes"
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+
+
+def words(path):
+    return sorted(json.loads(line)["args"]["word"] for line in path.read_text().splitlines()[1:])
+
+
+ONE = """
+def test_one(tool_sandbox):
+    assert tool_sandbox.wrap(look, writes=[])("a") == "A"
+"""
+
+
+def test_a_test_misses_then_records_then_replays(project, record, replay):
+    write(project, test_it=ONE)
+    missed = replay()
+    missed.assert_outcomes(failed=1)
+    missed.stdout.fnmatch_lines(
+        ["Calls: 0 replayed, 0 recorded, 1 missed.", "*--sandbox-mode=record*"]
+    )
+    assert "engine.py" not in missed.stdout.str()
+    record().stdout.fnmatch_lines(["Calls: 0 replayed, 1 recorded, 0 missed.", "*1 passed*"])
+    assert files(project) == ["test_it/test_one.jsonl"]
+    replay().stdout.fnmatch_lines(["Calls: 1 replayed, 0 recorded, 0 missed.", "*1 passed*"])
+
+
+def test_swallowed_errors_fail_the_test_and_not_its_teardown(project, replay):
+    source = """
+from contextlib import suppress
+from sandbox import faults
+
+def test_swallows(tool_sandbox):
+    with suppress(Exception):
+        tool_sandbox.wrap(look)("a")
+
+def test_fails_for_what_it_swallowed(tool_sandbox):
+    test_swallows(tool_sandbox)
+    assert False
+
+def test_aims_at_nothing(tool_sandbox):
+    tool_sandbox.wrap(look)
+    tool_sandbox.inject("lok", faults.error())
+
+def test_expects_a_miss(tool_sandbox):
+    test_swallows(tool_sandbox)
+    tool_sandbox.errors.clear()
+"""
+    write(project, test_it=source)
+    result = replay("-vv")
+    result.assert_outcomes(failed=3, passed=1, errors=0)
+    result.stdout.fnmatch_lines(
+        [
+            "FAILED *test_swallows - *CassetteMiss*",
+            "FAILED *test_fails_for_what_it_swallowed - *CassetteMiss*",
+            "FAILED *test_aims_at_nothing - *nearest is 'look'*",
+        ]
+    )
+
+
+def test_only_a_test_that_passes_replaces_its_cassette(project, record):
+    source = """
+import unittest
+
+@pytest.fixture
+def called(tool_sandbox):
+    tool_sandbox.wrap(look, writes=[])("new")
+
+@pytest.fixture
+def broken(called):
+    raise OSError
+
+def test_fails(called): assert False
+def test_skips(called): pytest.skip()
+def test_never_starts(broken): pass
+def test_passes(called): pass
+
+@pytest.mark.xfail
+def test_fails_as_expected(called): assert False
+
+@pytest.mark.usefixtures("called")
+class TestOld(unittest.TestCase):
+    def test_fails(self): self.fail()
+"""
+    write(project, test_it=source)
+    record().stdout.fnmatch_lines(["Calls: 0 replayed, 1 recorded, 0 missed.", "5 more *partial*"])
+    assert [name for name in files(project) if not name.endswith(".partial")] == [
+        "test_it/test_passes.jsonl"
+    ]
+
+
+def test_any_test_gets_a_distinct_portable_cassette_from_any_folder_and_worker(
+    project, record, replay, monkeypatch
+):
+    source = """
+IDS = ["a/b", "a:b", "a b", "a-b", "x" * 300, "x" * 301, "Case", "case", "é", "..", "a\\\\b"]
+
+@pytest.mark.parametrize("word", IDS)
+def test_ids(tool_sandbox, word):
+    assert tool_sandbox.wrap(look)(word) == word.upper()
+
+class TestA:
+    def test_one(self, tool_sandbox): tool_sandbox.wrap(look)("in a")
+
+class TestB:
+    def test_one(self, tool_sandbox): tool_sandbox.wrap(look)("in b")
+
+def test_One(tool_sandbox): tool_sandbox.wrap(look)("capital")
+"""
+    write(project, **{"left/test_it": source + ONE, "right/test_it": ONE})
+    parallel = record("-p", "xdist", "-n", "2")
+    parallel.stdout.fnmatch_lines(["Calls: 0 replayed, 16 recorded, 0 missed.", "*16 passed*"])
+    names = files(project)
+    assert len({name.lower() for name in names}) == 16
+    assert all(re.fullmatch(r"(left|right)/test_it/[\w-]{1,100}\.jsonl", n, re.A) for n in names)
+    monkeypatch.chdir(project.path / "left")
+    replay().assert_outcomes(passed=15)
+
+
+def test_cassettes_are_found_from_another_folder_without_a_configuration_file(
+    project, record, replay, monkeypatch
+):
+    (project.path / "tox.ini").unlink()
+    project.makepyfile(**{"inner/test_it": TOOLS + ONE})
+    record().assert_outcomes(passed=1)
+    monkeypatch.chdir(project.path / "inner")
+    replay().assert_outcomes(passed=1)
+
+
+def test_markers_override_the_options_fixture(project, record):
+    source = """
+import datetime
+
+pytestmark = pytest.mark.sandbox(now="2020-01-02")
+
+@pytest.fixture
+def sandbox_options():
+    return {"now": "2020-01-01", "mode": "live"}
+
+def test_module(tool_sandbox):
+    assert (tool_sandbox.mode, datetime.datetime.now(datetime.UTC).day) == ("live", 2)
+
+@pytest.mark.sandbox(now="2020-01-03")
+def test_own(tool_sandbox):
+    assert (tool_sandbox.mode, datetime.datetime.now(datetime.UTC).day) == ("live", 3)
+
+@pytest.mark.sandbox(writes=["pay"])
+def test_wrong(tool_sandbox): pass
+"""
+    write(project, test_it=source)
+    result = record("--strict-markers")
+    result.assert_outcomes(passed=2, errors=1)
+    result.stdout.fnmatch_lines(["*'writes'*They take: cassette, mode, world*go to wrap()*"])
+
+
+def test_tests_that_share_a_cassette_keep_each_others_calls(project, record):
+    source = """
+pytestmark = pytest.mark.sandbox("cassettes/shared.jsonl")
+
+def test_first(tool_sandbox):
+    for word in {}:
+        tool_sandbox.wrap(look, writes=[])(word)
+
+def test_second(tool_sandbox):
+    tool_sandbox.wrap(look, writes=[])("second")
+
+def test_third(tool_sandbox):
+    tool_sandbox.wrap(look, writes=[])("borrowed")
+"""
+    shared = project.path / "cassettes/shared.jsonl"
+    write(project, test_it=source.format(["borrowed", "dropped"]))
+    record("-k", "not third").assert_outcomes(passed=2)
+    assert words(shared) == ["borrowed", "dropped", "second"]
+    record("-k", "third", mode="extend").stdout.fnmatch_lines(["Calls: 1 replayed, 0 recorded*"])
+    write(project, test_it=source.format(["new"]))
+    record("-k", "first").assert_outcomes(passed=1)
+    assert words(shared) == ["borrowed", "new", "second"]
+
+
+def test_tools_from_other_fixtures_are_recorded_and_replayed(project, record, replay):
+    source = """
+from sandbox import Sandbox
+
+@pytest.fixture(scope="module")
+def plain():
+    return {"look": look}
+
+@pytest.fixture(scope="module")
+def wrapped(request):
+    with Sandbox(request.config.rootpath / "cassettes/module.jsonl") as box:
+        yield box.wrap(look, writes=[])
+
+@pytest.fixture
+def tidy(tool_sandbox):
+    tool = tool_sandbox.wrap(look)
+    yield tool
+    tool("clean up")
+
+@pytest.mark.parametrize("word", "ab")
+def test_both(tool_sandbox, plain, wrapped, word):
+    assert tool_sandbox.wrap(plain)["look"](word) == wrapped(word) == word.upper()
+
+def test_with_a_call_in_teardown(tidy):
+    assert tidy("c") == "C"
+"""
+    write(project, test_it=source)
+    record().assert_outcomes(passed=3)
+    replay().assert_outcomes(passed=3)
+
+
+def test_a_misspelt_mode_lists_the_modes(record):
+    record(mode="replya").stderr.fnmatch_lines(["*replya*replay*record*extend*live*"])
