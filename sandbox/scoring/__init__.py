@@ -1,0 +1,32 @@
+"""Score a run with a chain of weighted checkpoints, and sum up many runs."""
+
+from sandbox.scoring import checks
+from sandbox.scoring._chain import Chain, Checkpoint
+from sandbox.scoring._judge import Judge, Judgement
+from sandbox.scoring._run import Run, Verdict
+from sandbox.scoring._score import Score
+from sandbox.scoring._statistics import (
+    Agreement,
+    agreement,
+    cohen_kappa,
+    pass_at_k,
+    pass_hat_k,
+    wilson,
+)
+
+__all__ = [
+    "Agreement",
+    "Chain",
+    "Checkpoint",
+    "Judge",
+    "Judgement",
+    "Run",
+    "Score",
+    "Verdict",
+    "agreement",
+    "checks",
+    "cohen_kappa",
+    "pass_at_k",
+    "pass_hat_k",
+    "wilson",
+]

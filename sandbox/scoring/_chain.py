@@ -1,0 +1,196 @@
+"""Chains of checkpoints, and how they score a run."""
+
+import inspect
+import math
+import operator
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from sandbox._values.calls import Step
+from sandbox.scoring._run import Check, Run, Verdict
+from sandbox.scoring._score import Score
+from sandbox.scoring._spelling import Spelled, label
+
+
+@dataclass(frozen=True, repr=False)
+class Checkpoint(Spelled):
+    """A named check, which earns `weight` when it holds. Weight 0 only reports.
+
+    The checkpoints in `after` must be earned too, and at earlier steps. A check that names no
+    step, such as one on the answer, has no place in that order.
+    """
+
+    name: str
+    check: Check
+    weight: float = 1
+    after: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise TypeError(f"A checkpoint takes its name first, not {label(self.name)}.")
+        _require_check(self.check, f"Checkpoint {self.name!r}")
+        if not isinstance(self.weight, int | float) or not 0 <= self.weight < math.inf:
+            raise ValueError(
+                f"Checkpoint {self.name!r} takes a weight of 0 or more, not {self.weight!r}."
+            )
+        after = (self.after,) if isinstance(self.after, str) else tuple(self.after)
+        object.__setattr__(self, "after", after)
+
+    def _call(self) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+        named = {"weight": self.weight, "after": self.after or None}
+        return "Checkpoint", (self.name, self.check), named
+
+
+class Chain(Spelled):
+    """What a good run does: `checkpoints` to earn, and `rules` not to break.
+
+    Its `repr` is the same in every process, and changes when a check or a weight does.
+    """
+
+    def __init__(self, *checkpoints: Checkpoint, rules: Iterable[Check] = ()) -> None:
+        self.checkpoints = checkpoints
+        self.rules: tuple[Check, ...] = (rules,) if callable(rules) else tuple(rules)
+        for checkpoint in checkpoints:
+            if not isinstance(checkpoint, Checkpoint):
+                raise TypeError(
+                    f"A chain takes checkpoints, not {label(checkpoint)}. "
+                    "Write Chain(Checkpoint(name, check), ..., rules=[check, ...])."
+                )
+        for rule in self.rules:
+            _require_check(rule, "rules=")
+        if not self.rules and not any(checkpoint.weight for checkpoint in checkpoints):
+            raise ValueError("This chain can't fail. Give it a checkpoint with weight, or a rule.")
+        self._in_order = _in_order(checkpoints)
+
+    def score(
+        self, trace: Iterable[Step], answer: Any = None, *, world: Any = None, reply: Any = None
+    ) -> Score:
+        """Score one run. A check that raises is broken, not failed, so its error propagates."""
+        steps = tuple(trace)
+        found: dict[str, Verdict] = {}
+        free_from: dict[str, int] = {}  # the first step that is later than each checkpoint
+        for checkpoint in self._in_order:
+            start = max((free_from[name] for name in checkpoint.after), default=0)
+            run = Run(steps, answer, world=world, reply=reply, start=start)
+            verdict = _verdict(checkpoint.check, run, f"checkpoint {checkpoint.name!r}")
+            found[checkpoint.name] = _given_after(verdict, checkpoint, found, free_from)
+            free_from[checkpoint.name] = start if verdict.step is None else verdict.step + 1
+
+        run = Run(steps, answer, world=world, reply=reply)
+        rules = {
+            name: _verdict(rule, run, f"rule {name}") for name, rule in _named(self.rules).items()
+        }
+        weights = {checkpoint.name: float(checkpoint.weight) for checkpoint in self.checkpoints}
+        return _total({name: found[name] for name in weights}, weights, rules, steps)
+
+    def _call(self) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+        return "Chain", self.checkpoints, {"rules": self.rules or None}
+
+
+def _require_check(check: Any, owner: str) -> None:
+    if not callable(check):
+        raise TypeError(f"{owner} takes a check, fn(run), not {label(check)}.")
+    if inspect.iscoroutinefunction(check):
+        raise TypeError(f"{owner} takes a plain function, but {label(check)} is async.")
+
+
+def _in_order(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Each checkpoint behind those that it comes after."""
+    by_name: dict[str, Checkpoint] = {}
+    for checkpoint in checkpoints:
+        if checkpoint.name in by_name:
+            raise ValueError(f"Two checkpoints are named {checkpoint.name!r}. Rename one.")
+        by_name[checkpoint.name] = checkpoint
+    for checkpoint in checkpoints:
+        if unknown := [name for name in checkpoint.after if name not in by_name]:
+            raise ValueError(
+                f"Checkpoint {checkpoint.name!r} comes after {unknown[0]!r}, which is not in the "
+                f"chain. Its checkpoints are {list(by_name)}."
+            )
+    order = TopologicalSorter({checkpoint.name: checkpoint.after for checkpoint in checkpoints})
+    try:
+        return [by_name[name] for name in order.static_order()]
+    except CycleError as error:
+        circle = " -> ".join(error.args[1])
+        raise ValueError(f"The checkpoints wait on each other: {circle}. Drop an after=.") from None
+
+
+def _named(rules: Iterable[Check]) -> dict[str, Check]:
+    named, seen = {}, Counter[str]()
+    for rule in rules:
+        seen[name := label(rule)] += 1
+        named[name if seen[name] == 1 else f"{name} #{seen[name]}"] = rule
+    return named
+
+
+def _verdict(check: Check, run: Run, owner: str) -> Verdict:
+    try:
+        return _as_verdict(check(run), len(run.trace))
+    except Exception as error:
+        error.add_note(f"Raised by the check of {owner}.")
+        raise
+
+
+def _as_verdict(result: Any, steps: int) -> Verdict:
+    verdict = result if isinstance(result, Verdict) else Verdict(result, "")
+    # Truthiness would pass a forgotten call or a message, and fail a forgotten `return`.
+    if type(verdict.passed).__name__ not in ("bool", "bool_"):  # numpy's too
+        raise TypeError(
+            f"A check gives True, False or a Verdict of either, not {label(verdict.passed)}. "
+            "If its truth is what you mean, wrap it in bool()."
+        )
+    step = verdict.step
+    if step is not None and (step := operator.index(step)) not in range(steps):
+        raise ValueError(
+            f"A verdict's step is an index into the trace's {steps} steps, not {step}."
+        )
+    reason = verdict.reason or ("the check holds" if verdict.passed else "the check does not hold")
+    return Verdict(bool(verdict.passed), str(reason), step)
+
+
+def _given_after(
+    verdict: Verdict, checkpoint: Checkpoint, found: dict[str, Verdict], free_from: dict[str, int]
+) -> Verdict:
+    if not verdict.passed:
+        return verdict
+    for name in checkpoint.after:
+        if not found[name].passed:
+            return Verdict(False, f"{verdict.reason}, but {name!r} was not earned", verdict.step)
+        if verdict.step is not None and verdict.step < free_from[name]:
+            return Verdict(False, f"{verdict.reason}, but not after {name!r}", verdict.step)
+    return verdict
+
+
+def _total(
+    verdicts: dict[str, Verdict],
+    weights: dict[str, float],
+    rules: dict[str, Verdict],
+    steps: Sequence[Step],
+) -> Score:
+    missed = [name for name, verdict in verdicts.items() if weights[name] and not verdict.passed]
+    broken = [name for name, verdict in rules.items() if not verdict.passed]
+    passed = not missed and not broken
+    if missed and not broken:
+        reward = sum(weights[name] for name in verdicts if verdicts[name]) / sum(weights.values())
+    else:
+        reward = float(passed)
+    faulted: set[str] = set()
+    retried = False
+    for step in steps:
+        retried |= step.tool in faulted
+        if step.faults:
+            faulted.add(step.tool)
+    return Score(
+        reward=reward,
+        passed=passed,
+        first_failed=next(iter(missed + broken), None),
+        verdicts=verdicts,
+        weights=weights,
+        rules=rules,
+        faulted=bool(faulted),
+        retried=retried,
+        recovered=bool(faulted) and passed,
+    )

@@ -1,0 +1,53 @@
+"""What the ready-made checks share."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from sandbox.scoring._run import Run, Verdict
+from sandbox.scoring._spelling import Spelled, label
+
+ReadyCheck = Callable[[Run], Verdict]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Ready(Spelled):
+    """A check with the arguments that made it. Unlike a closure, it pickles and has a name."""
+
+    name: str
+    decide: Callable[..., Verdict]
+    args: tuple[Any, ...]
+    named: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(self, run: Run) -> Verdict:
+        return self.decide(run, *self.args, **self.named)
+
+    def _call(self) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+        return self.name, self.args, self.named
+
+
+def gold(value: Any) -> Any:
+    """An expected value, computed now if it was given as a function."""
+    return value() if callable(value) else value
+
+
+def require_gold(*values: Any) -> None:
+    for value in filter(inspect.isfunction, values):
+        try:
+            inspect.signature(value).bind()
+        except TypeError:
+            raise TypeError(
+                f"A gold value is a value or a function of no arguments, but {label(value)} takes "
+                "some. To test arguments use where=, and to read the run write a check, fn(run)."
+            ) from None
+
+
+def require_count(name: str, count: Any) -> None:
+    if type(count) is not int or count < 0:
+        raise ValueError(f"{name} takes a whole number, 0 or more, not {count!r}.")
+
+
+def require_tool(tool: Any) -> None:
+    if not isinstance(tool, str) or not tool:
+        raise TypeError(f"A check takes a tool's name or a glob, as text, not {label(tool)}.")

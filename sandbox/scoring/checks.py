@@ -1,0 +1,25 @@
+"""Ready-made checks. Any `fn(run)` that gives a bool or a `Verdict` is one too.
+
+A `tool` may be a glob. A gold value (an expected argument, answer or state) may be a function of
+no arguments, which is called when the run is scored.
+"""
+
+from sandbox.scoring._answer_checks import answer_has, answer_json, answer_lacks
+from sandbox.scoring._call_checks import before, called, exactly_once, never, succeeded
+from sandbox.scoring._limit_checks import max_calls, max_retries, no_duplicate_calls
+from sandbox.scoring._state_check import state
+
+__all__ = [
+    "answer_has",
+    "answer_json",
+    "answer_lacks",
+    "before",
+    "called",
+    "exactly_once",
+    "max_calls",
+    "max_retries",
+    "never",
+    "no_duplicate_calls",
+    "state",
+    "succeeded",
+]
