@@ -7,9 +7,15 @@ from collections.abc import Callable
 import typer
 
 from sandbox._cli.errors import explained
+from sandbox._cli.importing import import_
 from sandbox._cli.recover import recover
+from sandbox._cli.show import show
+from sandbox._cli.verify import verify
 
 _COMMANDS: dict[str, Callable[..., None]] = {
+    "show": show,
+    "verify": verify,
+    "import": import_,
     "recover": recover,
 }
 

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from contextlib import AbstractContextManager, redirect_stdout
 from typing import Annotated, Any
 
 import msgspec
@@ -17,13 +18,28 @@ _UNPRINTABLE = re.compile(
 )
 
 
-def printable(text: str) -> str:
+def printable(text: str, *, line: bool = False) -> str:
+    text = text.replace("\n", "\\n") if line else text
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def plain(value: object, style: str = "") -> Text:
     """`value` as text that rich will not interpret."""
     return Text(printable(str(value)), style)
+
+
+def verdict(passed: bool, text: str) -> Text:
+    word = ("PASS ", "bold green") if passed else ("FAIL ", "bold red")
+    return Text.assemble(word, plain(text))
+
+
+def stdout_aside() -> AbstractContextManager[object]:
+    """What the user's code prints goes to stderr, so that stdout is the command's own."""
+    return redirect_stdout(sys.stderr)
 
 
 def console(*, stderr: bool = False) -> Console:

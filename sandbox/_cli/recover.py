@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sandbox._cassette import files, journal, saving
-from sandbox._cli.output import AsJson, say, say_json
+from sandbox._cli.output import AsJson, count, say, say_json
 
 
 def recover(
@@ -23,6 +23,6 @@ def recover(
     if as_json:
         say_json({"cassette": cassette, "partials": partials, "added": added})
     elif partials:
-        say(f"Added {added} call(s) from {len(partials)} unfinished recording(s) to {cassette}.")
+        say(f"Added {count(added, 'call')} from {count(len(partials), 'recording')} to {cassette}.")
     else:
         say(f"{cassette} has no unfinished recording.")

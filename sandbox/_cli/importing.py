@@ -1,0 +1,96 @@
+"""`sandbox import`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sandbox import _clock
+from sandbox._cli import options, targets
+from sandbox._cli.output import AsJson, count, plain, say, say_json, stdout_aside
+from sandbox._core.sandbox import Sandbox
+from sandbox._transcripts import Settings, import_transcripts
+from sandbox._values.errors import UnstorableValue
+
+
+def import_(
+    files: Annotated[list[Path], typer.Argument(help="JSON or JSON Lines, plain or .gz.")],
+    out: Annotated[Path, typer.Option(help="The folder for each run's cassette and trace.")],
+    writes: options.Writes = None,
+    tools: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE.py:NAME",
+            help="The real tools, read for the defaults that the model left out. None is run.",
+        ),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="ARGUMENT,...", help="Arguments to leave out.")
+    ] = None,
+    error_prefix: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="A result that starts so has the status error."),
+    ] = None,
+    parse_json: Annotated[
+        bool, typer.Option("--parse-json", help="Store a result that is JSON text as its value.")
+    ] = False,
+    now: Annotated[str | None, typer.Option(metavar="TIME", help="The cassettes' clock.")] = None,
+    name: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD,...", help="Name each run by these fields.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace existing files.")] = False,
+    redact: options.Redact = None,
+    pattern: options.Pattern = None,
+    secret: options.Secrets = None,
+    pseudonym: options.Pseudonyms = None,
+    as_json: AsJson = False,
+) -> None:
+    """Turn transcripts into cassettes and traces.
+
+    Reads OpenAI Chat, OpenAI Responses and Anthropic messages, and OpenTelemetry spans.
+    """
+    declared = None if writes is None else options.names(writes)
+    with stdout_aside():
+        defaults = _defaults(targets.load(tools), declared) if tools else {}
+    settings = Settings(
+        writes=declared,
+        ignore=options.names(ignore),
+        redact=options.rules(redact, pattern, secret, pseudonym),
+        defaults=defaults,
+        error_prefixes=tuple(error_prefix or ()),
+        parse_json=parse_json,
+        now=now and _instant(now),
+    )
+    runs = import_transcripts(files, out, settings, name_by=options.names(name), force=force)
+    calls, recorded = sum(run.calls for run in runs), sum(run.recorded for run in runs)
+    if as_json:
+        say_json({"calls": calls, "recorded": recorded, "runs": runs})
+        return
+    for run in runs:
+        for note in run.notes:
+            say(plain(f"{run.name}: {note}", "yellow"))
+    left_out = f" ({calls - recorded:,} in traces only)" if recorded < calls else ""
+    say(f"Imported {count(len(runs), 'run')} with {count(calls, 'call')}{left_out} into {out}.")
+    if declared is None:
+        say("Without --writes, effects are unknown, so only the logged order replays.")
+
+
+def _defaults(tools: Any, writes: list[str] | None) -> dict[str, dict[str, Any]]:
+    """Those that a wrapped call would put in its key."""
+    with Sandbox() as box:
+        box.wrap(tools, writes=writes)
+    defaults: dict[str, dict[str, Any]] = {}
+    for tool in box._run.engine.registry.tools.values():
+        for name, value in tool.defaults.items():
+            with suppress(UnstorableValue):
+                box._run.coder.encode(value)
+                defaults.setdefault(tool.name, {})[name] = value
+    return defaults
+
+
+def _instant(now: str) -> str:
+    try:
+        return _clock.normalize(now)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--now") from None
