@@ -3,7 +3,8 @@
 The model knows only which calls were made after which writes. From that it says what must be
 served, run for real or missed, so a sandbox can't pass by missing or by running everything.
 
-STATE_MACHINE_EXAMPLES=2000 runs that many examples on each world, from a fresh seed.
+STATE_MACHINE_EXAMPLES=2000 runs that many examples on each world, from a fresh seed. It also
+shrinks a failure, which takes minutes.
 """
 
 import os
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     Bundle,
@@ -329,9 +330,9 @@ class Machine(RuleBasedStateMachine):
 
 
 def check_against_bare_tools(make_shelf, examples):
-    options = settings(max_examples=examples, stateful_step_count=8)
+    options = settings(max_examples=examples, stateful_step_count=8, phases=[Phase.generate])
     if more := os.environ.get("STATE_MACHINE_EXAMPLES"):
-        options = settings(options, max_examples=int(more), derandomize=False)
+        options = settings(options, max_examples=int(more), derandomize=False, phases=list(Phase))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         shelf, bare = make_shelf(folder), make_shelf(folder)
