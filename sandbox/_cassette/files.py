@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sandbox._cassette.format import MAX_LINE_BYTES, Cassette, Header, Line, parse_cassette, render
+from msgspec import Struct
+
+from sandbox._cassette.format import MAX_LINE_BYTES, Cassette, parse_cassette, render
 from sandbox._values.errors import CassetteError
 
 _BUFFER = 2**20
@@ -31,7 +33,7 @@ def read_existing(path: str | os.PathLike[str]) -> Cassette:
     return cassette
 
 
-def write(path: Path, header: Header, lines: Iterable[Line]) -> None:
+def write(path: Path, header: Struct, lines: Iterable[Struct]) -> None:
     """Replace the file in one step. The caller holds `locked(path)`."""
     draft = path.with_name(f"{path.name}.tmp")
     try:

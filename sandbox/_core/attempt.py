@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from contextlib import aclosing, closing, suppress
+from types import CoroutineType
 from typing import Any
 
 import msgspec
@@ -12,7 +13,7 @@ from sandbox._core.binding import Kind
 from sandbox._core.tools import Tool
 from sandbox._values.calls import Outcome, Source
 from sandbox._values.codec import Coder
-from sandbox._values.errors import UnstorableValue
+from sandbox._values.errors import SandboxError, UnstorableValue
 from sandbox._values.ignore import without
 from sandbox._values.stored import Stored
 
@@ -71,6 +72,13 @@ def run(attempt: Attempt, coder: Coder) -> Outcome:
     outcome = Outcome([] if attempt.stream else None)
     try:
         result = attempt.fn(*attempt.positional, **attempt.keywords)
+        if type(result) is CoroutineType:
+            result.close()
+            raise SandboxError(
+                f"{attempt.tool.name} is a plain function that returned a coroutine, so replay "
+                "could not tell that it is awaited. Declare it, or its decorator's wrapper, with "
+                "async def, and await the result there."
+            )
         if not attempt.stream:
             return Outcome(result)
         keep = _collector(attempt, outcome.result, coder)

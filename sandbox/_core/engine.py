@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from msgspec import Raw
@@ -22,7 +23,7 @@ from sandbox._values.calls import Outcome, Step
 from sandbox._values.errors import CassetteMiss, SandboxError, UnstorableValue
 from sandbox._values.ignore import without
 from sandbox._values.world import World
-from sandbox.faults._fault import Fault, Target
+from sandbox.faults._fault import Target
 from sandbox.faults._plan import Plan
 
 __tracebackhide__ = True
@@ -144,19 +145,32 @@ class Engine:
             if fault._seconds:
                 fired.append(fault.name)
                 yield fault._seconds
+        hitting = [fault for fault in faults if not fault._replaces]
         if stand_in := next((fault for fault in faults if fault._replaces), None):
-            attempt.source, outcome = "fault", Outcome()
+            attempt.source, hitting = "fault", [stand_in, *hitting]
+            true = seen = Outcome()
         else:
-            outcome = yield from self.answers.answer(attempt)
-        altering: list[Fault] = [fault for fault in faults if not fault._replaces]
-        if altering:
-            self._learn_secrets(outcome)
-        target = Target(tool.name, attempt.stream, tool.returns, lambda: self._results(attempt))
-        for fault in [stand_in, *altering] if stand_in else altering:
-            if (altered := fault._apply(outcome, target)) is not outcome:
+            true = seen = yield from self.answers.answer(attempt)
+            if hitting and true.error is None:
+                seen = replace(true, result=tool.content(true.result))
+            if hitting:
+                self._learn_secrets(true)
+        target = Target(
+            tool.name,
+            attempt.stream,
+            tool.returns,
+            lambda: map(tool.content, self._results(attempt)),
+        )
+        whole = seen
+        for fault in hitting:
+            if (altered := fault._apply(seen, target)) is not seen:
                 fired.append(fault.name)
-                attempt.stored, outcome = None, altered
-        return outcome
+                attempt.stored, seen = None, altered
+        if seen is whole:
+            return true
+        if seen.error is None:
+            seen.result = tool.with_content(true.result, seen.result)
+        return seen
 
     def _learn_secrets(self, outcome: Outcome) -> None:
         """Once a result is cut, what is left of a secret can no longer be told by its look."""

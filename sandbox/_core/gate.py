@@ -12,9 +12,9 @@ from sandbox._core.attempt import Attempt
 from sandbox._core.engine import Engine
 from sandbox._core.shells import aoutcome_of, deliver, make_shell, outcome_of
 from sandbox._core.tools import Options, Tool
-from sandbox._values.calls import Status
+from sandbox._values.calls import Outcome, Status
 from sandbox._values.errors import SandboxError
-from sandbox._values.gate import Args
+from sandbox._values.gate import Args, Failed
 
 
 class Gate:
@@ -79,19 +79,34 @@ class Gate:
         returns: Any = ...,
         status: Callable[[Any], Status] | None = None,
         read_only: bool | None = None,
+        content: Callable[[Any], Any] | None = None,
+        with_content: Callable[[Any, Any], Any] | None = None,
     ) -> None:
         tool = self._options.tool(name, read_only)
         tool.source, tool.status, tool.returns = source, tool.status or status, lambda: returns
         tool.adapted = True
+        if content and with_content:
+            tool.content, tool.with_content = content, with_content
         self._engine.coder.learn(returns)
         self.tools[name] = self._admit(tool)
 
+    def check_names(self) -> None:
+        try:
+            self._options.check_names(self.tools)
+        except SandboxError as error:  # this is inside the agent's loop
+            raise self._engine.report(error) from None
+
     def call(
-        self, name: str, run: Callable[[Args, Args], Any], args: Args, injected: Mapping[str, Any]
+        self,
+        name: str,
+        run: Callable[[Args, Args], Any],
+        args: Args,
+        injected: Mapping[str, Any],
+        failed: Failed | None = None,
     ) -> Any:
         if (attempt := self._start(name, run, "sync", args, injected)) is None:
             return run(args, dict(injected))
-        return deliver(outcome_of(self._engine, attempt))
+        return _deliver(outcome_of(self._engine, attempt), failed)
 
     async def acall(
         self,
@@ -99,10 +114,11 @@ class Gate:
         run: Callable[[Args, Args], Awaitable[Any]],
         args: Args,
         injected: Mapping[str, Any],
+        failed: Failed | None = None,
     ) -> Any:
         if (attempt := self._start(name, run, "async", args, injected)) is None:
             return await run(args, dict(injected))
-        return deliver(await aoutcome_of(self._engine, attempt))
+        return _deliver(await aoutcome_of(self._engine, attempt), failed)
 
     def _start(
         self, name: str, run: Any, kind: binding.Kind, args: Args, injected: Mapping[str, Any]
@@ -129,6 +145,12 @@ class Gate:
         mark = getattr(fn, "_sandboxed", None)
         ours = type(mark) is tuple and mark[0] is self._engine and mark[1] is fn
         return mark[2] if mark and ours else fn
+
+
+def _deliver(outcome: Outcome, failed: Failed | None) -> Any:
+    if failed and outcome.injected and isinstance(outcome.error, Exception):
+        return failed(outcome.error)
+    return deliver(outcome)
 
 
 def _splitter(fn: Any) -> Callable[[Args], tuple[str, Args]]:

@@ -59,13 +59,15 @@ class Run:
         now: str | None,
         redact: Iterable[Rule],
         types: Iterable[Codec | type],
-        fault_seed: object,
+        fault_seed: int,
+        trial: int,
         http: bool,
     ) -> None:
         self.path, self.mode, self.world, self.now = path, mode, world, now
         self.coder, self.redactor = Coder(types), Redactor(redact)
         capture = Capture(self.coder, self.redactor)
-        self.engine = Engine(mode, Cassette(path or Path()), world, capture, Plan(fault_seed))
+        self.trial, plan = trial, Plan((fault_seed, trial))
+        self.engine = Engine(mode, Cassette(path or Path()), world, capture, plan)
         self.trace = Trace._of_run(self.engine.steps, self.coder, self.redactor)
         self.undo = ExitStack()
         self.test: str | None = None  # whose calls these are, in a cassette that tests share
@@ -200,7 +202,13 @@ class Run:
 
         engine = self.engine
         recorder = HttpRecorder(
-            path, self.mode, self.redactor, engine.runner.in_tool, engine.report
+            path,
+            self.mode,
+            self.redactor,
+            engine.runner.in_tool,
+            engine.report,
+            test=self.test,
+            trial=self.trial,
         )
         recorder.start()
         self.undo.callback(lambda: recorder.stop(clean=self._clean))

@@ -52,7 +52,6 @@ class Sandbox:
             raise TypeError(
                 f"world= takes an object with reset() and fingerprint(), not {world!r}."
             )
-        self._trial = trial
         self._run = Run(
             None if cassette is None else Path(cassette).resolve(),
             resolve_mode(mode, has_cassette=cassette is not None),
@@ -60,7 +59,8 @@ class Sandbox:
             None if now is None else _clock.normalize(now),
             redact,
             types,
-            (fault_seed, trial),
+            fault_seed,
+            trial,
             http,
         )
 
@@ -92,7 +92,7 @@ class Sandbox:
     @property
     def trial(self) -> int:
         """Which trial of a suite's case this is, from 0."""
-        return self._trial
+        return self._run.trial
 
     @property
     def trace(self) -> Trace:

@@ -31,6 +31,8 @@ class Tool:
     source: Any = None
     adapted: bool = False  # `source` is not a function of the tool's arguments
     returns: Callable[[], Any] = lambda: ...
+    content: Callable[[Any], Any] = lambda result: result  # the part that faults hit
+    with_content: Callable[[Any, Any], Any] = lambda result, content: content
     parameters: frozenset[str] | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
@@ -107,9 +109,10 @@ class Registry:
     def add(self, tool: Tool) -> Tool:
         known = self.tools.setdefault(tool.name, tool)
         if not _same(known.source, tool.source):
+            fix = 'Wrap a dict to name them apart: box.wrap({"name": tool}).'
             raise SandboxError(
                 f"Two different tools are named {tool.name!r}, so one could get the other's "
-                'answers. Wrap a dict to name them apart: box.wrap({"name": tool}).'
+                f"answers. {'Rename one.' if tool.adapted else fix}"
             )
         if _declaration(known) != _declaration(tool):
             raise SandboxError(

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
-from sandbox._adapters import adapter_for
+from sandbox._adapters import adapter_for, is_tool
 from sandbox._core.gate import Gate
 from sandbox._values.errors import SandboxError
 
@@ -95,7 +95,8 @@ def _public_tools(holder: Any) -> Iterator[str]:
         if name.startswith("_") or inspect.isclass(found):
             continue
         if adapter_for(found):
-            yield name
+            if is_tool(found):  # and not a model or an agent that is kept beside the tools
+                yield name
         elif callable(found) or isinstance(found, classmethod | functools.partialmethod):
             home = getattr(found, "__module__", None)
             if exported or not inspect.ismodule(holder) or home in (holder.__name__, "functools"):

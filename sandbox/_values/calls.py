@@ -38,6 +38,7 @@ class Outcome:
     error: BaseException | None = None
     returned: Any = None  # what a generator hands to `yield from`
     cut: Cut | None = None
+    injected: bool = False  # a fault made the error
 
 
 @dataclass(frozen=True, slots=True)

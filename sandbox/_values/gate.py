@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from sandbox._values.calls import Status
 
 Args = dict[str, Any]
+Failed = Callable[[Exception], Any]
 
 
 class Gate(Protocol):
@@ -24,16 +25,32 @@ class Gate(Protocol):
         returns: Any = ...,
         status: Callable[[Any], Status] | None = None,
         read_only: bool | None = None,
+        content: Callable[[Any], Any] | None = None,
+        with_content: Callable[[Any, Any], Any] | None = None,
     ) -> None:
         """Make a tool known before its first call. The user's own options come first.
 
         `source` tells two tools of one name apart, and `returns` is the result's annotation.
+        Where a result is an envelope, faults hit only `content(result)`, the part that the model
+        sees, and `with_content(result, part)` puts it back. That result is `None` if a fault stood
+        in for the call.
         """
 
+    def check_names(self) -> None:
+        """Look for a misspelled write, once tools that `wrap` could not list are all declared."""
+
     def call(
-        self, name: str, run: Callable[[Args, Args], Any], args: Args, injected: Mapping[str, Any]
+        self,
+        name: str,
+        run: Callable[[Args, Args], Any],
+        args: Args,
+        injected: Mapping[str, Any],
+        failed: Failed | None = None,
     ) -> Any:
-        """Return the result, or raise the error, that the agent should see."""
+        """Return the result, or raise the error, that the agent should see.
+
+        An error that a fault made goes to `failed`, which reports it as the framework would.
+        """
 
     async def acall(
         self,
@@ -41,5 +58,6 @@ class Gate(Protocol):
         run: Callable[[Args, Args], Awaitable[Any]],
         args: Args,
         injected: Mapping[str, Any],
+        failed: Failed | None = None,
     ) -> Any:
         """As `call`, for an async tool."""

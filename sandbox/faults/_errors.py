@@ -28,7 +28,7 @@ class _Error(Fault):
     def _apply(self, outcome: Outcome, target: Target) -> Outcome:
         # One instance raised again would drag its old traceback along.
         error = self.exc.with_traceback(None) if isinstance(self.exc, BaseException) else self.exc()
-        return Outcome([] if target.stream else None, error)
+        return Outcome([] if target.stream else None, error, injected=True)
 
 
 def error(exc: BaseException | type[BaseException] | None = None, *, after: bool = False) -> Fault:

@@ -22,6 +22,7 @@ class _Injection:
     calls: frozenset[int] | None
     where: Where | None
     rate: float | None
+    place: int  # among those with a rate, so that adding another kind changes no draw
     repeats: Counter[tuple[str, bytes]] = field(default_factory=Counter)
 
     def aims_at(self, tool: str) -> bool:
@@ -62,7 +63,8 @@ class Plan:
             raise ValueError(f"calls counts a tool's calls from 1, as in calls=[1]; got {calls!r}.")
         if rate is not None and not 0 <= rate <= 1:
             raise ValueError(f"rate is a share of calls from 0 to 1, not {rate!r}.")
-        self.injections.append(_Injection(tool, fault, numbers, where, rate))
+        place = sum(injection.rate is not None for injection in self.injections)
+        self.injections.append(_Injection(tool, fault, numbers, where, rate, place))
 
     def faults_for(
         self, tool: str, number: int, key: bytes, args: Mapping[str, Any]
@@ -70,19 +72,19 @@ class Plan:
         """The faults that hit a tool's `number`-th call."""
         return [
             injection.fault
-            for place, injection in enumerate(self.injections)
+            for injection in self.injections
             if injection.aims_at(tool)
             and (injection.calls is None or number in injection.calls)
             and injection.accepts(tool, args)
-            and (injection.rate is None or self._draw(place, tool, key) < injection.rate)
+            and (injection.rate is None or self._draw(injection, tool, key) < injection.rate)
         ]
 
-    def _draw(self, place: int, tool: str, key: bytes) -> float:
+    def _draw(self, injection: _Injection, tool: str, key: bytes) -> float:
         """Depends on the call itself, so that the order of threads can't change it."""
-        repeats = self.injections[place].repeats
+        repeats = injection.repeats
         with self._lock:
             repeats[tool, key] += 1
-            drawn = (self._seed, place, tool, key, repeats[tool, key])
+            drawn = (self._seed, injection.place, tool, key, repeats[tool, key])
         return int.from_bytes(hashlib.sha256(ascii(drawn).encode()).digest()[:6]) / 2**48
 
     def unknown_tools(self, known: Collection[str]) -> Iterator[SandboxError]:

@@ -1,0 +1,161 @@
+import asyncio
+import subprocess
+import sys
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from sandbox import CassetteMiss, Sandbox, SandboxError, SandboxWarning
+from sandbox._core import turns
+from tests.core.bank import Bank, lines, record, replay
+
+
+def square(n):
+    return n * n
+
+
+def never(n):
+    raise AssertionError("a real tool ran")
+
+
+def in_threads(fn, values, threads=32):
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(fn, values))
+
+
+@pytest.mark.parametrize("mode", ["record", "extend"])
+def test_32_threads_lose_and_duplicate_none_of_10_000_calls(cassette, mode):
+    numbers = range(10_000)
+    with Sandbox(cassette, mode=mode) as box:
+        in_threads(box.wrap(square, writes=[]), numbers)
+    assert sorted(line["args"]["n"] for line in lines(cassette)) == list(numbers)
+    with Sandbox(cassette) as box:
+        answers = in_threads(box.wrap({"square": never})["square"], numbers)
+    assert (answers, len(box.trace), box.unused) == (list(map(square, numbers)), 10_000, [])
+
+
+def test_32_tasks_really_overlap_and_are_recorded_in_the_order_they_began(cassette):
+    async def agent():
+        everyone = asyncio.Barrier(32)
+
+        async def meet(n):
+            await everyone.wait()
+            await asyncio.sleep((32 - n) / 10_000)
+            return n
+
+        with Sandbox(cassette, mode="record") as box:
+            await asyncio.gather(*map(box.wrap(meet, writes=[]), range(32)))
+        return box.trace
+
+    assert [step.result for step in asyncio.run(agent())] == list(range(32))
+    assert [line["result"] for line in lines(cassette)] == list(range(32))
+
+
+def test_reads_among_concurrent_writes_are_recorded_in_their_true_states(cassette):
+    record(
+        cassette,
+        Bank(),
+        lambda bank: in_threads(lambda n: bank.balance() if n % 4 else bank.pay(1), range(400)),
+        writes=["pay"],
+    )
+    assert Counter(line["tool"] for line in lines(cassette)) == {"pay": 100, "balance": 300}
+    with Sandbox(cassette) as box:
+        bank = box.wrap(Bank())
+        for left in reversed(range(100)):
+            bank.pay(1)
+            with suppress(CassetteMiss):
+                assert bank.balance() == left
+        box.errors.clear()
+    assert any(step.tool == "balance" and not step.error for step in box.trace)
+
+
+def test_a_read_that_overlaps_a_write_misses_later_rather_than_lie(cassette, monkeypatch):
+    monkeypatch.setattr(turns, "PATIENCE", 0.01)
+    bank, reading, paid = Bank(), threading.Event(), threading.Event()
+
+    def balance():
+        before = bank.balance()
+        reading.set()
+        paid.wait()
+        return before
+
+    def script(tools):
+        with ThreadPoolExecutor(1) as pool:
+            read = pool.submit(tools[0])
+            reading.wait()
+            tools[1](30)
+            paid.set()
+            return read.result()
+
+    with pytest.warns(SandboxWarning, match="overlapped a write"):
+        assert record(cassette, [balance, bank.pay], script, writes=["pay"]) == 100
+    with pytest.raises(CassetteMiss):
+        replay(cassette, Bank(), lambda b: [b.pay(30), b.balance()])
+
+
+def test_a_sync_call_from_a_loop_does_not_wait_for_that_loops_own_task(cassette):
+    async def slow():
+        await asyncio.sleep(0.01)
+
+    async def agent(tools):
+        task = asyncio.create_task(tools[0]())
+        await asyncio.sleep(0)
+        tools[1](30)
+        await task
+
+    with pytest.warns(SandboxWarning, match="overlapped a write"):
+        record(cassette, [slow, Bank().pay], lambda t: asyncio.run(agent(t)), writes=["pay"])
+    assert [line["tool"] for line in lines(cassette)] == ["pay"]
+
+
+@pytest.mark.filterwarnings("ignore:.*may have written")
+def test_a_write_that_waits_on_another_write_is_an_error_and_not_a_hang(cassette, monkeypatch):
+    monkeypatch.setattr(turns, "PATIENCE", 0.001)
+
+    def script(box):
+        pay = box.wrap(Bank().pay, writes=["pay"])
+        box.wrap({"checkout": lambda: in_threads(pay, [1])}, writes=["checkout"])["checkout"]()
+
+    with pytest.raises(SandboxError, match="pay waited"), Sandbox(cassette, mode="record") as box:
+        script(box)
+
+
+def test_many_sandboxes_in_one_process_keep_apart(tmp_path):
+    def run(amount):
+        path = tmp_path / f"{amount}.jsonl"
+        record(path, Bank(), lambda b: [b.pay(amount), b.balance()], writes=["pay"])
+        return replay(path, Bank(), lambda b: [b.pay(amount), b.balance()])[1]
+
+    assert in_threads(run, range(32)) == [100 - amount for amount in range(32)]
+
+
+EXTENDER = """
+import sys
+from sandbox import Sandbox
+
+path, me = sys.argv[1], int(sys.argv[2])
+sys.stdin.readline()
+for turn in range(10):
+    with Sandbox(path, mode="extend") as box:
+        tool = box.wrap({"square": lambda n: n * n}, writes=[])["square"]
+        for n in (turn, 100 * (me + 1) + turn):
+            assert tool(n) == n * n
+"""
+
+
+def test_8_processes_extending_one_cassette_lose_and_duplicate_nothing(cassette):
+    workers = [
+        subprocess.Popen(
+            [sys.executable, "-Werror", "-c", EXTENDER, cassette, str(me)], stdin=subprocess.PIPE
+        )
+        for me in range(8)
+    ]
+    for worker in workers:
+        worker.stdin.close()
+    assert [worker.wait() for worker in workers] == [0] * 8
+    expected = [100 * me + turn for me in range(9) for turn in range(10)]
+    assert sorted(line["args"]["n"] for line in lines(cassette)) == expected
+    assert list(cassette.parent.iterdir()) == [cassette]

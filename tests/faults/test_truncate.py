@@ -1,0 +1,101 @@
+import datetime as dt
+import enum
+import json
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sandbox import faults
+from tests.faults.broken import broken
+
+MARKER = "...[truncated]"
+
+
+class Side(enum.Enum):
+    HOME = "home"
+
+
+@dataclass
+class Page:
+    rows: list
+    total: int
+
+
+@given(st.text(max_size=60), st.integers(0, 60))
+def test_a_character_budget_is_met_exactly(text, budget):
+    step = broken(text, faults.truncate(chars=budget))
+    if len(text) <= budget:
+        assert (step.result, step.faults, step.cut) == (text, (), None)
+    else:
+        shown = max(0, budget - len(MARKER))
+        assert step.result == (text[:shown] + MARKER)[:budget]
+        assert (step.cut.unit, step.cut.total, step.cut.unseen) == (
+            "chars",
+            len(text),
+            len(text) - shown,
+        )
+
+
+@given(st.text("aé€😀", min_size=45, max_size=60), st.integers(len(MARKER), 44))
+def test_a_byte_budget_keeps_every_whole_character_that_fits(text, budget):
+    step = broken(text, faults.truncate(bytes=budget))
+    kept = step.result.removesuffix(MARKER)
+    assert text.startswith(kept)
+    assert len(step.result.encode()) <= budget < len((text[: len(kept) + 1] + MARKER).encode())
+    assert (step.cut.unit, step.cut.shown) == ("bytes", len(kept.encode()))
+
+
+def test_bytes_stay_bytes():
+    assert broken(b"\xff" * 20, faults.truncate(bytes=16)).result == b"\xff\xff" + MARKER.encode()
+    assert broken(b"\xff" * 16, faults.truncate(bytes=16)).faults == ()
+
+
+def test_a_token_budget_uses_the_users_count():
+    step = broken("one two three four", faults.truncate(tokens=2, count=lambda t: len(t.split())))
+    assert step.result == "one two" + MARKER
+    assert (step.cut.unit, step.cut.total, step.cut.shown) == ("tokens", 4, 2)
+
+
+def test_data_is_cut_as_the_json_that_a_model_would_see():
+    data = Page([{"é": Side.HOME, "on": dt.date(2026, 5, 1), "ids": {2, 1}}] * 2, 2)
+    row = '{"é": "home", "on": "2026-05-01", "ids": [1, 2]}'
+    text = f'{{"rows": [{row}, {row}], "total": 2}}'
+    assert broken(data, faults.truncate(chars=len(text))).result == data
+    assert broken(data, faults.truncate(chars=len(text) - 1)).result == text[:-15] + MARKER
+
+
+def test_data_that_json_cannot_spell_is_cut_as_printed():
+    assert broken({(1, 2): "x" * 30}, faults.truncate(chars=22)).result == "{(1, 2):" + MARKER
+
+
+@pytest.mark.parametrize(
+    ("whole", "cut", "unseen"),
+    [
+        ([1, 2, 3], [1, 2], 1),
+        ((1, 2, 3), (1, 2), 1),
+        ({3, 1, 2}, {1, 2}, 1),
+        ([[1, 2, 3]] * 3, [[1, 2, 3]] * 2, 1),
+        ({"a": [1, 2, 3, 4], "b": {"c": [1]}, "n": 5}, {"a": [1, 2], "b": {"c": [1]}, "n": 5}, 2),
+        (Page([1, 2, 3], 3), Page([1, 2], 3), 1),
+        (json.dumps({"rows": [1, 2, 3]}), '{"rows": [1, 2]}', 1),
+    ],
+)
+def test_an_item_budget_keeps_the_shape(whole, cut, unseen):
+    step = broken(whole, faults.truncate(items=2))
+    assert (step.result, step.cut.unit, step.cut.unseen) == (cut, "items", unseen)
+
+
+@pytest.mark.parametrize(
+    "result", [[1, 2], "plain text", "[1,2]", 7, None, {"a": 1, "b": 2, "c": 3}]
+)
+def test_an_item_budget_leaves_what_has_no_more_rows(result):
+    step = broken(result, faults.truncate(items=2))
+    assert (step.result, step.faults) == (result, ())
+
+
+@pytest.mark.parametrize("fault", [faults.truncate(chars=1), faults.truncate(items=0)], ids=repr)
+def test_an_error_is_not_cut(fault):
+    step = broken(KeyError("a long message"), fault)
+    assert (step.error.args, step.faults) == (("a long message",), ())

@@ -1,0 +1,104 @@
+import asyncio
+import datetime as dt
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import freezegun
+import pydantic
+import pytest
+
+from sandbox import CassetteError, Sandbox, SandboxError, faults
+
+NOW = "2026-05-01T09:00Z"
+MOMENT = dt.datetime(2026, 5, 1, 9, tzinfo=dt.UTC)
+
+
+def clock():
+    return dt.datetime.now(dt.UTC)
+
+
+@pytest.mark.parametrize(
+    "now", [NOW, MOMENT, "2026-05-01 09:00", "2026-05-01T14:30+05:30", MOMENT.replace(tzinfo=None)]
+)
+def test_the_clock_stands_still_until_exit(now):
+    with Sandbox(now=now):
+        assert (clock(), time.time()) == (MOMENT, MOMENT.timestamp())
+    assert clock() != MOMENT
+
+
+def test_sleeps_timeouts_and_threads_work_and_see_the_pinned_day():
+    async def tool():
+        await asyncio.sleep(0.01)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(asyncio.Event().wait(), 0.01)
+        assert not threading.Event().wait(0.01)
+        return clock(), await asyncio.to_thread(time.time)
+
+    with Sandbox(now=NOW) as box:
+        assert asyncio.run(box.wrap(tool)()) == (MOMENT, MOMENT.timestamp())
+    assert box.trace[0].seconds > 0
+
+
+def test_a_pydantic_model_can_be_defined_under_the_pinned_clock():
+    with Sandbox(now=NOW):
+
+        class Event(pydantic.BaseModel):
+            at: dt.datetime = pydantic.Field(default_factory=clock)
+
+        assert Event().at == Event(at=NOW).at == MOMENT
+
+
+@pytest.mark.parametrize("mode", ["replay", "extend", "record", "live"])
+def test_a_run_adopts_the_cassettes_clock(cassette, mode):
+    with Sandbox(cassette, mode="record", now=NOW):
+        pass
+    with Sandbox(cassette, mode=mode):
+        assert clock() == MOMENT
+
+
+def test_another_clock_needs_a_new_recording(cassette):
+    with Sandbox(cassette, mode="record", now=NOW):
+        pass
+    with (
+        pytest.raises(CassetteError, match="recorded with now="),
+        Sandbox(cassette, now="2027-01-01"),
+    ):
+        pass
+    with Sandbox(cassette, mode="record", now="2027-01-01"):
+        assert clock().year == 2027
+
+
+def test_overlapping_sandboxes_share_a_clock_or_raise():
+    first, second = Sandbox(now=NOW), Sandbox(now=MOMENT)
+    with ThreadPoolExecutor(1) as pool:
+        with first:
+            pool.submit(second.__enter__).result()
+            with pytest.raises(SandboxError, match="one clock"), Sandbox(now="2027-01-01"):
+                pass
+        assert clock() == MOMENT
+        pool.submit(second.__exit__, None, None, None).result()
+    assert clock() != MOMENT
+
+
+def test_a_time_that_is_no_time_is_refused():
+    with pytest.raises(ValueError, match="ISO 8601"):
+        Sandbox(now="1/5/2026")
+
+
+@pytest.mark.parametrize(("now", "year"), [(None, 2020), (NOW, 2026)])
+def test_a_run_under_freezegun_records_and_replays(cassette, now, year):
+    async def today(since):
+        return {"since": since, "now": clock(), "day": dt.date.today()}
+
+    seen = []
+    with freezegun.freeze_time("2020-02-02"):
+        for mode in ("record", "replay"):
+            with Sandbox(cassette, mode=mode, now=now) as box:
+                box.inject("today", faults.delay(0.001))
+                seen.append(asyncio.run(box.wrap(today)(dt.date(2019, 1, 1))))
+        assert clock().year == 2020
+    with Sandbox(cassette) as box:
+        seen.append(asyncio.run(box.wrap(today)(dt.date(2019, 1, 1))))
+    assert seen[0] == seen[1] == seen[2]
+    assert (seen[0]["now"].year, type(seen[2]["now"])) == (year, dt.datetime)
