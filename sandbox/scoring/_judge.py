@@ -29,7 +29,8 @@ Say unknown if the run does not show enough to decide."""
 
 # A label stands alone: "No errors were made" is not a no.
 _LEADING_LABEL = re.compile(
-    r"[\s*#]*(?:(?:label|verdict|answer)[*:\s]+)?(yes|no|unknown)\**[ \t]*(?:$|[\n.,:;!\u2013\u2014]|- )(.*)",
+    r"[\s*#]*(?:(?:label|verdict|answer)[*:\s]+)?(yes|no|unknown)\**[ \t]*"
+    r"(?:$|[\n.,:;!\u2013\u2014]|- )(.*)",
     re.IGNORECASE | re.DOTALL,
 )
 
