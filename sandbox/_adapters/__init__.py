@@ -14,19 +14,20 @@ Adapter = Callable[[Any, Gate], Any]
 # A package and one of its classes, to the module here whose `wrap` takes its instances.
 _ADAPTERS = {
     ("langchain_core", "BaseTool"): "langchain",
-    ("langchain_core", "BaseToolkit"): "langchain",
-    ("langgraph", "ToolNode"): "langchain",
     ("agents", "FunctionTool"): "openai_agents",
     ("pydantic_ai", "Tool"): "pydantic_ai",
     ("pydantic_ai", "AbstractToolset"): "pydantic_ai",
     ("smolagents", "Tool"): "smolagents",
-    ("smolagents", "ToolCollection"): "smolagents",
     ("mcp", "Client"): "mcp",
     ("mcp", "ClientSession"): "mcp",
     ("mcp", "ClientSessionGroup"): "mcp",
 }
 
-_LANGCHAIN = "Of LangChain, pass tools, a toolkit or a ToolNode, and build the agent from those."
+_LANGCHAIN = (
+    "Of LangChain, pass tools, and build the agent from the wrapped ones: "
+    "ToolNode(box.wrap(tools)), or box.wrap(toolkit.get_tools()). For a ToolNode that is "
+    "already built, use box.patch(node.tools_by_name)."
+)
 _NO_ADAPTER = (
     "That framework has no adapter: wrap the plain functions, and build its tools from those."
 )
@@ -45,7 +46,9 @@ _REFUSALS = {
         "Of pydantic-ai, pass a Tool or a toolset, and build the agent from those. A native tool "
         "runs at the provider, so http=True records it."
     ),
-    "smolagents": "Of smolagents, pass a Tool or a ToolCollection, and build the agent from those.",
+    "smolagents": (
+        "Of smolagents, pass tools, such as a collection's .tools, and build the agent from those."
+    ),
     "mcp": "Of MCP, pass a Client or a ClientSession, or put `sandbox mcp` before the server.",
     **dict.fromkeys(
         (
