@@ -1,6 +1,7 @@
 """Keeping the world where the run is: seeding it, watching it and catching it up."""
 
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 
 from sandbox._cassette.diff import describe_line
@@ -31,6 +32,11 @@ def to_seed(world: World) -> Seed:
             return Seed(type(world).__name__, seed)
     world.reset()
     fresh = str(world.fingerprint())
+    if known and fresh != known.seed:
+        raise WorldDiverged(
+            f"After reset(), the fingerprint of this {known.kind} is not its seed_hash(). Have "
+            "reset() restore all that fingerprint() covers, and seed_hash() give that fingerprint."
+        )
     if known is None and id(world) not in _seeds:
         with suppress(TypeError):  # one that takes no weak reference is simply reset each time
             weakref.finalize(world, _seeds.pop, id(world), None)
@@ -53,9 +59,16 @@ class Keeper:
         self._blocker: Line | None = None  # the first replayed write that real calls can't pass
         self._unrepeatable: Line | None = None  # the first external one that changed the world
 
-    def seed(self) -> Seed:
+    @property
+    def seeded(self) -> bool:
+        return self._expected is not None
+
+    def seed(self, check: Callable[[Seed], None] | None = None) -> Seed:
+        """A seed that `check` refuses is not taken up, so the next try is refused too."""
         assert self.world is not None
         seed = to_seed(self.world)
+        if check:
+            check(seed)
         self._expected, self._done, self._failure = seed.seed, 0, None
         return seed
 
@@ -91,7 +104,7 @@ class Keeper:
             raise WorldDiverged(
                 "The world changed between calls, so a recording could not account for it. Change "
                 "it only inside wrapped tools that are not passthrough, put set-up in the seed, "
-                "and give each open sandbox a world of its own."
+                "and let no other sandbox use it until this run's end state has been read."
             )
 
     def observe(self) -> str | None:

@@ -1,25 +1,26 @@
 """Finding drift: running every recorded path on the real tools."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
-
-import msgspec
 
 from sandbox._cassette import files
 from sandbox._cassette.diff import describe_line
 from sandbox._cassette.format import Cassette, Line
-from sandbox._core import binding, opening
+from sandbox._core import opening
 from sandbox._core.attempt import Attempt
 from sandbox._core.engine import Engine
 from sandbox._core.jobs import finish
 from sandbox._core.keeper import to_seed
+from sandbox._core.rebuilding import Changed, Skip, rebuild
 from sandbox._core.sandbox import Sandbox
 from sandbox._core.tools import Names
+from sandbox._values.calls import Call
 from sandbox._values.codec import Codec
-from sandbox._values.errors import CassetteError, SandboxError
-from sandbox._values.redaction import Rule, find_placeholder
+from sandbox._values.errors import SandboxError
+from sandbox._values.redaction import Rule
 from sandbox._values.world import World
 
 _SHOWN = 10
@@ -70,6 +71,8 @@ def verify(
     supply: Mapping[str, Any] | None = None,
     writes: Names | None = None,
     external: Names = (),
+    ignore: Names | Mapping[str, Names] = (),
+    vary: Callable[[Call], Any] | None = None,
     redact: Iterable[Rule] = (),
     types: Iterable[Codec | type] = (),
 ) -> Drift:
@@ -77,23 +80,29 @@ def verify(
 
     `tools` are plain callables in any shape that `wrap` takes, or with `dispatcher=True` one
     `fn(name, args)`. `supply` gives, by name, the arguments that the cassette ignored or redacted.
+    The other options are those that the cassette was recorded with.
+
     External writes are never run, nor is any write without a world. The file is untouched.
     """
     recorded = files.read_existing(cassette)
     now = opening.clock_for(recorded, None, "replay")
     if recorded.header and recorded.header.world and world is None:
         raise SandboxError(f"{cassette} was recorded against a world. Pass it to verify.")
+    options: dict[str, Any] = {
+        "writes": writes,
+        "external": external,
+        "ignore": ignore,
+        "vary": vary,
+    }
     with Sandbox(world=world, now=now, redact=redact, types=types) as box:
-        if world is not None and recorded.header and recorded.header.world:
+        if world is not None:
             opening.check_seed(recorded, to_seed(world))
-        wrap = box.wrap_dispatcher if dispatcher else box.wrap
-        wrap(tools, writes=writes, external=external)
+        (box.wrap_dispatcher if dispatcher else box.wrap)(tools, **options)
+        if not callable(tools) and (isinstance(tools, dict) or hasattr(tools, "__dict__")):
+            with suppress(SandboxError):  # frozen; `wrap` has raised any other objection
+                box.patch(tools, **options)  # to stop a tool that now calls an external one
         walk = _Walk(recorded, box._run.engine, tools if dispatcher else None, dict(supply or {}))
         return walk.everything()
-
-
-class _Skip(Exception):
-    """The reason that a call can't be run again."""
 
 
 class _Walk:
@@ -107,127 +116,101 @@ class _Walk:
         self._world = engine.keeper.world
         self._dispatcher = dispatcher
         self._supply = supply
-        self._at: str | None = None  # the state that the world is in
+        self._at: str | None = None  # the state that the world is in; "" for none of them
+        self._strayed: set[str | None] = set()  # states whose world is no longer as recorded
         self._checked = 0
         self._changed: list[Finding] = []
         self._skipped: list[Finding] = []
 
     def everything(self) -> Drift:
+        # So that a supplied secret is redacted from a reply as it was when recording.
+        secrets = {name: value for name, value in self._supply.items() if type(value) is str}
+        self._engine.capture.redactor.tree(secrets)
         pending = self._children(None)
         while pending:
-            index = pending.pop()
-            line = self._cassette.lines[index]
-            try:
-                if changes := self._changes(line):
-                    self._changed.append(self._finding(index, changes[:_SHOWN]))
-                self._checked += 1
-            except _Skip as skip:
-                self._skip(index, str(skip))
-            else:
-                pending += self._children(line)
+            pending += self._visit(pending.pop())
         changed, skipped = (
             tuple(sorted(findings, key=lambda finding: finding.line))
             for findings in (self._changed, self._skipped)
         )
         return Drift(self._checked, changed, skipped)
 
+    def _visit(self, index: int) -> list[int]:
+        """Check one line, and give the lines that can be checked after it."""
+        line = self._cassette.lines[index]
+        try:
+            if changes := self._changes(line):
+                self._changed.append(self._finding(index, changes[:_SHOWN]))
+        except Skip as skip:
+            self._skipped.append(self._finding(index, [str(skip)]))
+        except Changed as change:
+            self._changed.append(self._finding(index, [str(change)]))
+            self._checked += 1
+            if self._is_read(line):
+                return self._children(line)
+        else:
+            self._checked += 1
+            return self._children(line)
+        self._skip_after(index)
+        return []
+
     def _children(self, write: Line | None) -> list[int]:
         """As a stack: reads come off first, in file order."""
         if write is not None and self._cassette.writes.get(write.id or "") is not write:
             return []
-        indexes = self._cassette.children.get(write and write.id, [])
+        indexes = self._cassette.children.get(write.id if write else None, [])
         return sorted(indexes, key=lambda i: (self._cassette.lines[i].id is None, -i))
 
-    def _skip(self, index: int, reason: str) -> None:
-        self._skipped.append(self._finding(index, [reason]))
+    def _skip_after(self, index: int) -> None:
+        reason = f"it follows line {self._cassette.numbers[index]}"
         pending = self._children(self._cassette.lines[index])
         while pending:
             later = pending.pop()
-            reason = f"it follows line {self._cassette.numbers[index]}"
             self._skipped.append(self._finding(later, [reason]))
             pending += self._children(self._cassette.lines[later])
 
     def _changes(self, line: Line) -> list[str]:
+        attempt = self._attempt(line)
         try:
-            attempt = self._attempt(line)
-        except (LookupError, TypeError) as gone:
-            self._at = line.id or self._at
-            return [str(gone.args[0])]
-        self._go_to(line)
-        before = self._fingerprint()
-        try:
+            self._go_to(line)
+            before, self._at = self._fingerprint(), ""
             outcome = finish(self._engine.runner.run(attempt), self._engine.coder)
+            after = self._fingerprint()
             changes = list(self._engine.capture.changes(line, attempt, outcome))
         except SandboxError as error:
-            self._at = ""
-            return [str(error)]
-        after = self._fingerprint()
+            raise Changed(str(error)) from None
         self._at = line.id or (line.after if after == before else "")
-        watched = self._cassette.header and self._cassette.header.world
-        if watched and (after != before) != bool(line.world):
-            changes.append(f"it {'no longer' if line.world else 'now'} changes the world")
-        elif line.world and after != line.world:
-            changes.append("the world ends in another state than was recorded")
-        return changes
+        if (after != before) != bool(line.world):
+            change = f"it {'no longer' if line.world else 'now'} changes the world"
+        elif line.world and after != line.world and line.after not in self._strayed:
+            change = "the world ends in another state than was recorded"
+        else:
+            change = None
+        # Every later write would end in another state too, and is not to blame for that.
+        if line.id and (change or (line.after in self._strayed and after != line.world)):
+            self._strayed.add(line.id)
+        return [change, *changes] if change else changes
 
     def _go_to(self, line: Line) -> None:
         if self._at != line.after and self._world is not None:
+            self._at = ""
             to_seed(self._world)
             for write in self._cassette.writes_before(line):
-                try:
-                    finish(self._engine.runner.run(self._attempt(write)), self._engine.coder)
-                except (LookupError, TypeError, SandboxError):
-                    continue  # reported when that write was first visited
-            self._at = line.after
+                finish(self._engine.runner.run(self._attempt(write)), self._engine.coder)
 
     def _attempt(self, line: Line) -> Attempt:
-        engine = self._engine
-        tool = engine.registry.declared(line.tool)
+        tool = self._engine.registry.declared(line.tool)
+        if line.effect == "external" or (tool and tool.external):
+            raise Skip("it is external, so it is never run again")
         if tool is None:
-            raise LookupError(f"there is no tool named {line.tool} any more")
-        if line.effect == "external" or tool.external:
-            raise _Skip("it is external, so it is never run again")
-        is_read = line.effect is None or (line.effect == "unknown" and tool.writes is False)
-        if self._world is None and (tool.writes or not is_read):
-            raise _Skip("it may write, and there is no world to run it in; if not, pass writes=")
-        fn = self._dispatcher or tool.source
-        if tool.adapted and not self._dispatcher:
-            raise SandboxError(
-                f"verify runs plain callables. Pass the function behind {line.tool}."
-            )
-        args = self._arguments(line)
-        if self._dispatcher:
-            positional, keywords = (line.tool, args), dict[str, Any]()
-        else:
-            positional, keywords = self._fit(fn, args)
-        attempt = Attempt(tool, fn, binding.kind_of(fn), positional, keywords, args, again=True)
-        # So that a supplied secret is redacted from the reply as it was when recording.
-        engine.capture.redactor.tree({k: v for k, v in self._supply.items() if type(v) is str})
-        return attempt
+            raise Changed(f"there is no tool named {line.tool} any more")
+        if self._world is None and not self._is_read(line):
+            raise Skip("it may write, and there is no world to run it in; if not, pass writes=")
+        return rebuild(line, tool, self._dispatcher, self._supply, self._engine.capture)
 
-    def _arguments(self, line: Line) -> dict[str, Any]:
-        try:
-            args = dict(self._engine.coder.loads(bytes(line.args)))
-        except (CassetteError, TypeError, ValueError) as error:
-            raise _Skip(f"its arguments can't be rebuilt: {error}") from None
-        for name, tree in msgspec.json.decode(line.args).items():
-            if find_placeholder(msgspec.json.encode(tree)):
-                if name not in self._supply:
-                    raise _Skip(f'{name} was redacted; pass supply={{"{name}": ...}}')
-                args[name] = self._supply[name]
-        return args
-
-    def _fit(self, fn: Any, args: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        signature = binding.signature_of(fn)
-        supplied = {k: v for k, v in self._supply.items() if k in signature.parameters}
-        positional, keywords = binding.unbind(signature, supplied | args)
-        try:
-            signature.bind(*positional, **keywords)
-        except TypeError as error:
-            raise TypeError(
-                f"its signature has changed: {error}. If the cassette ignored that, pass supply="
-            ) from None
-        return positional, keywords
+    def _is_read(self, line: Line) -> bool:
+        tool = self._engine.registry.declared(line.tool)
+        return not (self._engine.matcher.is_write(line) or (tool and tool.writes))
 
     def _fingerprint(self) -> str | None:
         return None if self._world is None else str(self._world.fingerprint())
