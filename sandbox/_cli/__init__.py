@@ -8,6 +8,7 @@ import typer
 
 from sandbox._cli.errors import explained
 from sandbox._cli.importing import import_
+from sandbox._cli.mcp import mcp
 from sandbox._cli.recover import recover
 from sandbox._cli.show import show
 from sandbox._cli.verify import verify
@@ -16,6 +17,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "show": show,
     "verify": verify,
     "import": import_,
+    "mcp": mcp,
     "recover": recover,
 }
 

@@ -1,0 +1,107 @@
+"""A tool's result is stored as it crosses the wire. Faults work on the payload inside it."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import pydantic_core
+from mcp import MCPError
+from mcp.types import CallToolResult, Tool
+from pydantic import BaseModel
+
+from sandbox._adapters.mcp.fitting import Fitter
+from sandbox._values.calls import CUT_MARKER, Status
+from sandbox._values.errors import SandboxError
+from sandbox._values.shapes import is_empty
+
+Wire = dict[str, Any]
+
+_STRUCTURED = "structuredContent"
+
+
+def dump(result: BaseModel) -> Wire:
+    """Less what depends on the protocol's version or the connection."""
+    wire = result.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    meta = own_meta(wire.get("_meta"))
+    for name in "_meta", "resultType", "ttlMs", "cacheScope":
+        wire.pop(name, None)
+    return wire | ({"_meta": meta} if meta else {})
+
+
+def own_meta(meta: Any) -> Wire:
+    reserved = ("io.modelcontextprotocol/", "progressToken", "progress_token")
+    return {name: value for name, value in (meta or {}).items() if not name.startswith(reserved)}
+
+
+def failure(error: Exception) -> Wire:
+    """An injected error, as a server reports a tool's failure."""
+    if isinstance(error, MCPError):
+        raise error
+    return {"content": [_text(str(error) or type(error).__name__)], "isError": True}
+
+
+def status(wire: Wire) -> Status:
+    if wire.get("isError"):
+        return "error"
+    return "empty" if is_empty(payload_of(wire)) else "ok"
+
+
+def payload_of(wire: Wire) -> Any:
+    """The structured content, else the text; several blocks are a list."""
+    if (structured := wire.get(_STRUCTURED)) is not None:
+        return structured["result"] if _is_boxed(structured) else structured
+    blocks = [block.get("text", block) for block in wire["content"]]
+    return blocks[0] if len(blocks) == 1 and isinstance(blocks[0], str) else blocks
+
+
+def with_payload(tool: Tool, original: Wire | None, payload: Any) -> Wire:
+    """The result that carries what a fault left, in a form that the client will accept."""
+    if isinstance(payload, CallToolResult):
+        return dump(payload)
+    payload = pydantic_core.to_jsonable_python(payload, fallback=str)
+    original = original or {}
+    structured = original.get(_STRUCTURED)
+    if tool.output_schema is not None and not original.get("isError"):
+        return original | _fitted(tool, payload)
+    wire = {name: value for name, value in original.items() if name != _STRUCTURED}
+    if structured is None and original and isinstance(payload, list):
+        return wire | {"content": [_block(item) for item in payload]}
+    if _is_boxed(structured):
+        wire[_STRUCTURED] = {"result": payload}
+    elif structured is not None and isinstance(payload, dict):
+        wire[_STRUCTURED] = payload
+    return wire | {"content": [_text(payload)]}
+
+
+def _fitted(tool: Tool, payload: Any) -> Wire:
+    assert tool.output_schema is not None
+    fitter, fields = Fitter(tool.output_schema), tool.output_schema.get("properties")
+    boxed, value = _is_boxed(fields), payload
+    cut = isinstance(payload, str) and payload.endswith(CUT_MARKER)
+    if cut and not (boxed and fitter.accepts({"result": payload})):
+        with suppress(ValueError):  # as much of the data as the cut text spells
+            value = pydantic_core.from_json(payload.removesuffix(CUT_MARKER), allow_partial=True)
+    structured = fitter.fit({"result": value} if boxed else value)
+    if not fitter.accepts(structured):
+        raise SandboxError(
+            f"What the fault left of a result of {tool.name} can't be made to fit its output "
+            "schema, so the client would reject it. Give a value that fits, as in empty(value), "
+            "or inject an error."
+        )
+    shown = payload_of({_STRUCTURED: structured, "content": []}) if payload == "" else payload
+    return {"content": [_text(shown)], _STRUCTURED: structured}
+
+
+def _is_boxed(fields: object) -> bool:
+    """Structured content is an object, so servers put any other value under "result"."""
+    return isinstance(fields, dict) and fields.keys() == {"result"}
+
+
+def _block(item: Any) -> Wire:
+    """An item of what `payload_of` made of several blocks."""
+    return item if isinstance(item, dict) and "type" in item else _text(item)
+
+
+def _text(payload: Any) -> Wire:
+    text = payload if isinstance(payload, str) else json.dumps(payload, ensure_ascii=False)
+    return {"type": "text", "text": text}

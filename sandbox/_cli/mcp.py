@@ -1,0 +1,82 @@
+"""`sandbox mcp`."""
+
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sandbox._cli import options
+from sandbox._cli.errors import exit_unless
+from sandbox._cli.output import say
+from sandbox._core.sandbox import Sandbox
+from sandbox._mcp_proxy import injections
+from sandbox._values.errors import SandboxError
+
+
+def mcp(
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="-- COMMAND...", help="The real server. Replay never starts it."),
+    ] = None,
+    cassette: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Without one, the mode is live.")
+    ] = None,
+    mode: Annotated[
+        str | None,
+        typer.Option(help="replay, record, extend or live. Else TOOL_SANDBOX_MODE, else replay."),
+    ] = None,
+    writes: options.Writes = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ARGUMENT,...", help="Arguments to leave out of key and file."),
+    ] = None,
+    inject: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TOOL:FAULT",
+            help="A fault, as in search:empty or 'search:truncate(chars=200, calls=[1])'.",
+        ),
+    ] = None,
+    fault_seed: Annotated[int, typer.Option(help="Decides which calls a rate= hits.")] = 0,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save what the agent saw, to score it.")
+    ] = None,
+    redact: options.Redact = None,
+    patterns: options.Pattern = None,
+    secrets: options.Secrets = None,
+    pseudonyms: options.Pseudonyms = None,
+) -> None:
+    """Stand in for a stdio MCP server: record it, replay it without it, and inject faults."""
+    if find_spec("mcp") is None:
+        raise SandboxError('`sandbox mcp` needs the MCP SDK: pip install "tool-sandbox[mcp]"')
+    rules = options.rules(redact, patterns, secrets, pseudonyms)
+    box = Sandbox(cassette, mode=mode, redact=rules, fault_seed=fault_seed)
+    faults = [injections.parse(text) for text in inject or ()]
+    if not command and box.mode != "replay":
+        raise SandboxError(
+            f"In {box.mode} mode, name the real server: sandbox mcp --cassette FILE -- COMMAND..."
+        )
+    if trace and cassette and trace.resolve() == cassette.resolve():
+        raise SandboxError("--trace would overwrite the cassette. Give it a file of its own.")
+
+    import asyncio
+
+    from sandbox._mcp_proxy import endings, proxy, session
+
+    declared = None if writes is None else options.names(writes)
+    settings = proxy.Settings(declared, options.names(ignore), faults)
+    if trace or box.mode in ("record", "extend"):
+        endings.save_even_if_killed()
+    failure = asyncio.run(session.serve(box, command or (), settings, _complain))
+    if trace:
+        proxy.agents_trace(box).save(trace)
+    if failure:
+        _complain(f"The session failed. {failure}")
+    exit_unless(failure is None)
+
+
+def _complain(message: str) -> None:
+    with suppress(OSError):  # the client may have gone
+        say(f"sandbox mcp: {message}", stderr=True)

@@ -1,0 +1,157 @@
+"""One run's requests: serving them from the file, and saving the new ones."""
+
+import hashlib
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sandbox._cassette.format import MAX_LINE_BYTES
+from sandbox._http import file, misses, wire
+from sandbox._http.file import Exchange, Request, Response
+from sandbox._http.secrets import Scrubber
+from sandbox._values.errors import CassetteMiss, SandboxError, SandboxWarning, UnstorableValue
+from sandbox._values.redaction import Redactor
+
+_in_use = threading.Lock()
+
+
+class HttpRecorder:
+    """`in_tool()` exempts a request, and `report(error)` keeps an error that an SDK may wrap."""
+
+    def __init__(
+        self,
+        cassette: Path,
+        mode: str,
+        redactor: Redactor,
+        in_tool: Callable[[], bool],
+        report: Callable[[SandboxError], object],
+        *,
+        test: str | None = None,
+        trial: int = 0,
+    ) -> None:
+        self._path = file.path_beside(cassette)
+        self._mode, self._test, self._trial = mode, test or "", trial
+        self._redactor, self._scrubber = redactor, Scrubber(redactor)
+        self._in_tool, self._report = in_tool, report
+        self._undo = ExitStack()
+        self._lock = threading.Lock()
+        self._held: list[Exchange] = []
+        self._answers: dict[bytes, list[Response]] = {}
+        self._asked: Counter[bytes] = Counter()
+        self._originals: dict[bytes, bytes] = {}  # a digest of each request before redaction
+        self._reported: set[str] = set()
+        self._made: list[Exchange] = []
+        self._has_new = False
+
+    def start(self) -> None:
+        from sandbox._http.hooks import intercepted  # vcrpy imports every HTTP library it finds
+
+        self._held = file.read(self._path)  # even to record, so a damaged file is not overwritten
+        if self._mode != "record":
+            self._index()
+        with ExitStack() as stack:
+            if not _in_use.acquire(blocking=False):
+                raise SandboxError(
+                    "Another sandbox with http=True is open, and HTTP is patched for the whole "
+                    "process, so their requests would mix. Run them one after the other, or in "
+                    "processes (pytest -n, or a ProcessPoolExecutor)."
+                )
+            stack.callback(_in_use.release)
+            stack.enter_context(intercepted(self._serve, self._keep, self._in_tool))
+            self._undo = stack.pop_all()
+
+    def stop(self, *, clean: bool) -> None:
+        self._undo.close()
+        if self._mode == "record" and clean:
+            file.replace(self._path, self._redacted_again(), self._test)
+        elif self._mode == "extend" and self._has_new:
+            made = self._redacted_again()
+            file.extend(self._path, [e for e in made if clean or not _may_pass(e.response)])
+
+    def _index(self) -> None:
+        """A request's answers all come from one test: this one, if it has any."""
+        owners: dict[bytes, str] = {}
+        for exchange in sorted(self._held, key=lambda exchange: exchange.test != self._test):
+            if exchange.trial == self._trial:
+                key = exchange.request.key()
+                if owners.setdefault(key, exchange.test) == exchange.test:
+                    self._answers.setdefault(key, []).append(exchange.response)
+
+    def _serve(self, sent: Any) -> dict[str, Any] | None:
+        with self._lock, self._reporting():
+            request = self._identify(sent)
+            key = request.key()
+            answers, asked = self._answers.get(key, []), self._asked[key]
+            self._asked[key] += 1
+            if asked < len(answers):
+                self._made.append(Exchange(request, answers[asked], self._test, self._trial))
+                return wire.for_vcr(answers[asked], sent.uri)
+            if self._mode != "replay":
+                return None
+            if answers and all(answer == answers[0] for answer in answers):
+                return wire.for_vcr(answers[0], sent.uri)
+            raise CassetteMiss(
+                misses.explain(self._path, self._held, request, self._trial, len(answers))
+            )
+
+    def _keep(self, sent: Any, received: dict[str, Any]) -> None:
+        with self._lock, self._reporting():
+            request = self._scrubber.request(wire.request_from(sent))
+            response = self._scrubber.response(wire.response_from(received), request)
+            exchange = Exchange(request, response, self._test, self._trial)
+            if (size := len(msgspec.json.encode(exchange))) >= MAX_LINE_BYTES:
+                raise UnstorableValue(
+                    f"{request.method} {request.url} takes {size:,} bytes with its response, and a "
+                    f"line may hold {MAX_LINE_BYTES:,}. Make that request before the sandbox opens."
+                )
+            self._made.append(exchange)
+            self._has_new = True
+
+    def _identify(self, sent: Any) -> Request:
+        self._scrubber.learn_from(wire.headers_of(sent.headers))
+        original = wire.request_from(sent)
+        request, digest = self._scrubber.request(original), hashlib.sha256(original.key()).digest()
+        if self._originals.setdefault(request.key(), digest) != digest:
+            raise SandboxError(
+                f"Two requests to {request.url} differ only in a redacted value, so one could get "
+                'the other\'s answer. Keep the values distinct with redact=[Pseudonym("field")], '
+                "or give each its own Secret(name, value)."
+            )
+        return request
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except SandboxError as error:
+            if str(error) not in self._reported:  # an SDK's retries are one miss
+                self._reported.add(str(error))
+                self._report(error)
+            raise
+
+    def _redacted_again(self) -> list[Exchange]:
+        """Take the secrets that were learned later out of the earlier exchanges."""
+        with self._lock:
+            made = list(self._made)
+        redacted = [self._scrubber.exchange(exchange) for exchange in made]
+        for was, now in zip(made, redacted, strict=True):
+            if was.request != now.request:
+                warnings.warn(
+                    f"A request to {now.request.url} held a value that only later proved secret. "
+                    "It is redacted, so replay will miss it. Name it with Secret(name, value).",
+                    SandboxWarning,
+                    stacklevel=2,
+                )
+                break
+        return redacted
+
+
+def _may_pass(response: Response) -> bool:
+    """A bad key or an outage, which `extend` would otherwise serve for ever."""
+    return response.status in (401, 402, 403, 408, 429) or response.status >= 500

@@ -1,0 +1,125 @@
+"""Between vcrpy's requests and responses, and what the file holds of them."""
+
+import importlib
+import io
+import re
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from http.client import responses
+from typing import Any
+
+import msgspec
+
+from sandbox._http.file import Message, Request, Response, too_deep
+from sandbox._values.errors import UnstorableValue
+
+# Any other header may hold a credential, or differs from one recording to the next.
+_REQUEST_HEADERS = ("anthropic-beta", "anthropic-version", "openai-beta", "range", "x-amz-target")
+_RESPONSE_HEADERS = (
+    "content-range",
+    "content-type",
+    "link",
+    "location",
+    "retry-after",
+    "retry-after-ms",
+    "x-should-retry",
+)
+_BOUNDARY = re.compile(r'multipart/.*boundary="?([^";]+)', re.IGNORECASE)
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+
+
+def headers_of(headers: Any) -> dict[str, str]:
+    """vcrpy's stubs give a mapping or pairs, of text, bytes or lists."""
+    pairs = headers.items() if isinstance(headers, Mapping) else headers
+    return {_text(name).lower(): _text(value) for name, value in pairs}
+
+
+def request_from(sent: Any) -> Request:
+    headers, body = headers_of(sent.headers), sent.body_bytes or b""
+    if isinstance(body, dict | list):  # aiohttp's, not yet serialized
+        body = msgspec.json.encode(body, enc_hook=str)
+    body = _decompressed(body.encode() if isinstance(body, str) else bytes(body), headers)
+    if boundary := _BOUNDARY.match(headers.get("content-type", "")):
+        body = body.replace(f"--{boundary[1]}".encode(), b"--boundary")  # it is random
+    kept = {name: headers[name] for name in _REQUEST_HEADERS if name in headers}
+    return Request(sent.method.upper(), sent.uri, headers=kept, **_stored(body))
+
+
+def response_from(received: dict[str, Any]) -> Response:
+    headers = headers_of(received["headers"])
+    body = _decompressed(received["body"].get("string") or b"", headers)
+    kept = {name: headers[name] for name in _RESPONSE_HEADERS if name in headers}
+    return Response(received["status"]["code"], headers=kept, **_stored(body))
+
+
+def for_vcr(response: Response, url: str) -> dict[str, Any]:
+    body = _bytes(response)
+    headers = {**response.headers, "content-length": str(len(body))}
+    return {
+        "status": {"code": response.status, "message": responses.get(response.status, "")},
+        "headers": {name: [value] for name, value in headers.items()},
+        "body": {"string": body},
+        "url": url,
+    }
+
+
+def json_in(text: str) -> Any:
+    """The object or list that `text` spells, else `None`."""
+    with suppress(ValueError, RecursionError):
+        tree = msgspec.json.decode(text)
+        if type(tree) in (dict, list) and not too_deep(tree):
+            return tree
+    return None
+
+
+def _stored(body: bytes) -> dict[str, Any]:
+    try:
+        text = body.decode()
+    except UnicodeDecodeError:
+        return {"base64": body}
+    return {"text": text} if (tree := json_in(text)) is None else {"json": tree}
+
+
+def _bytes(message: Message) -> bytes:
+    if message.json is None:
+        return message.base64 or message.text.encode()
+    return msgspec.json.encode(message.json)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_text, value))
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
+
+
+def _decompressed(body: bytes, headers: dict[str, str]) -> bytes:
+    """Some clients have decoded the body by now, which each decoder allows for."""
+    from vcr.filters import AVAILABLE_DECOMPRESSORS
+
+    decoders = {**AVAILABLE_DECOMPRESSORS, "zstd": _from_zstd, "identity": bytes}
+    for encoding in reversed(re.findall(r"[\w-]+", headers.get("content-encoding", "").lower())):
+        if body and encoding not in decoders:
+            raise _undecodable(encoding)
+        body = body and decoders[encoding](body)
+        if encoding == "deflate":
+            with suppress(zlib.error):  # some servers leave out zlib's header
+                body = zlib.decompress(body, -zlib.MAX_WBITS)
+    return body
+
+
+def _from_zstd(body: bytes) -> bytes:
+    if not body.startswith(_ZSTD_MAGIC):
+        return body
+    # A client asks for zstd only if it has found one of these.
+    for name in "compression.zstd", "backports.zstd", "zstandard":
+        with suppress(ImportError), importlib.import_module(name).open(io.BytesIO(body)) as file:
+            return bytes(file.read())
+    raise _undecodable("zstd")
+
+
+def _undecodable(encoding: str) -> UnstorableValue:
+    return UnstorableValue(
+        f"A body with Content-Encoding {encoding!r} can't be decoded, so it can't be checked for "
+        'secrets. Give the client the header "Accept-Encoding: gzip", and send plain bodies.'
+    )

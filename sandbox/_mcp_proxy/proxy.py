@@ -1,0 +1,184 @@
+"""The server that clients talk to. It sends each request through the sandbox."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mcp import Client, MCPError, types
+from mcp.server.lowlevel import Server
+from pydantic import BaseModel
+
+from sandbox._adapters.mcp import results
+from sandbox._adapters.mcp.tools import Tools, answer_to, list_all
+from sandbox._core.sandbox import Sandbox
+from sandbox._core.tools import Options
+from sandbox._mcp_proxy.injections import Injection
+from sandbox._trace import Trace
+from sandbox._values.errors import CassetteError, CassetteMiss, SandboxError
+from sandbox._values.gate import Args, Gate
+
+Handler = Callable[[Any, Any], Awaitable[Any]]
+
+# By capability: each method, its parameters, and the Client's method that sends it.
+_READS: dict[str, list[tuple[str, type[BaseModel], str]]] = {
+    "resources": [
+        ("resources/list", types.PaginatedRequestParams, "list_resources"),
+        ("resources/templates/list", types.PaginatedRequestParams, "list_resource_templates"),
+        ("resources/read", types.ReadResourceRequestParams, "read_resource"),
+    ],
+    "prompts": [
+        ("prompts/list", types.PaginatedRequestParams, "list_prompts"),
+        ("prompts/get", types.GetPromptRequestParams, "get_prompt"),
+    ],
+}
+_LISTING = "tools/list"
+_NOT_A_TOOL = {"\0request": True}  # marks the calls that no fault may hit
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    writes: Sequence[str] | None = None
+    ignore: Sequence[str] = ()
+    injections: Sequence[Injection] = ()
+
+
+class Proxy:
+    """`real` is `None` in replay. `complain` hears of each error at once, as clients hide them."""
+
+    def __init__(self, box: Sandbox, real: Client | None, complain: Callable[[str], None]) -> None:
+        self._box, self._real, self._complain = box, real, complain
+        self._reads = self._gate(Options((), (), (), None, (), None, None))
+
+    async def server(self, settings: Settings) -> Server[Any]:
+        description = await self._describe()
+        try:
+            info = types.Implementation.model_validate(description["server"])
+            listing = types.ListToolsResult.model_validate({"tools": description["tools"]})
+            reads = [read for name in description["serves"] for read in _READS[name]]
+        except (ValueError, LookupError, TypeError) as error:
+            raise CassetteError(
+                f"The cassette's {_LISTING} line does not describe a server ({error!r}). "
+                "Record again with --mode record."
+            ) from None
+        options = Options(settings.writes, (), settings.ignore, None, (), None, None)
+        tools = Tools(self._gate(options))
+        tools.declare(listing.tools)
+        self._inject(settings.injections, [tool.name for tool in listing.tools])
+
+        async def list_tools(context: object, params: object) -> types.ListToolsResult:
+            return listing
+
+        async def call_tool(context: object, params: types.CallToolRequestParams) -> BaseModel:
+            name, arguments = params.name, params.arguments
+            meta: Any = results.own_meta(params.meta) or None
+            return await tools.call(
+                name, arguments, lambda: self._client.call_tool(name, arguments, meta=meta), {}
+            )
+
+        server = Server(
+            **dict(info),
+            instructions=description.get("instructions"),
+            on_list_tools=list_tools,
+            on_call_tool=self._loud(call_tool),
+        )
+        for method, params, sender in reads:
+            server.add_request_handler(method, params, self._loud(self._reader(method, sender)))
+        return server
+
+    @property
+    def _client(self) -> Client:
+        assert self._real is not None, "replay runs no recorded call"
+        return self._real
+
+    def _gate(self, options: Options) -> Gate:
+        with self._box._run.gate(options) as gate:
+            return gate
+
+    async def _describe(self) -> Any:
+        """Asked once, before any write, so that clients may list tools in any state."""
+
+        async def describe() -> Any:
+            client, tools = self._client, []
+            if client.server_capabilities.tools is not None:
+                tools = await list_all(lambda cursor: client.list_tools(cursor=cursor))
+            info = client.server_info or types.Implementation(name="unnamed", version="")
+            offered = client.server_capabilities
+            found = {
+                "server": results.dump(info),
+                "instructions": client.instructions,
+                "serves": [name for name in _READS if getattr(offered, name) is not None],
+                "tools": list(map(results.dump, tools)),
+            }
+            return _renamed(found, shield)
+
+        def shield(name: str) -> str:
+            # A schema names fields but holds none, so --redact must not match its keys.
+            return f".{name}" if self._box._run.redactor.has_fields or name[:1] == "." else name
+
+        try:
+            description = await self._read(_LISTING, {}, describe)
+        except CassetteMiss:
+            self._box.errors.clear()
+            raise CassetteError(
+                f"{self._box._run.path} holds no MCP server. Check the path, or record it first: "
+                "sandbox mcp --mode record --cassette FILE -- COMMAND..."
+            ) from None
+        return _renamed(description, lambda name: name.removeprefix("."))
+
+    async def _read(self, method: str, args: Args, ask: Callable[[], Awaitable[Args]]) -> Args:
+        answer: Args = await self._reads.acall(
+            method, lambda *_: answer_to(method, ask), args, _NOT_A_TOOL
+        )
+        return answer
+
+    def _reader(self, method: str, sender: str) -> Handler:
+        async def read(context: object, params: BaseModel) -> Args:
+            args = params.model_dump(
+                include={"cursor", "uri", "name", "arguments"}, exclude_none=True
+            )
+
+            async def ask() -> Args:
+                return results.dump(await getattr(self._client, sender)(**args))
+
+            return await self._read(method, args, ask)
+
+        return read
+
+    def _inject(self, injections: Sequence[Injection], names: list[str]) -> None:
+        for one in injections:
+            self._box.inject(
+                one.tool,
+                one.fault,
+                calls=one.calls,
+                rate=one.rate,
+                where=lambda args: args.keys().isdisjoint(_NOT_A_TOOL),
+            )
+        for error in self._box._run.engine.plan.unknown_tools(names):
+            raise error
+
+    def _loud(self, handler: Handler) -> Handler:
+        """A protocol error, since a model would read an error result and carry on."""
+
+        async def handle(context: object, params: object) -> Any:
+            try:
+                return await handler(context, params)
+            except SandboxError as error:
+                message = f"{type(error).__name__}: {error}"
+                if isinstance(error, CassetteMiss):
+                    message += "\n  With `sandbox mcp`, these are --mode and --writes."
+                self._complain(message)
+                raise MCPError(types.INTERNAL_ERROR, message) from None
+
+        return handle
+
+
+def agents_trace(box: Sandbox) -> Trace:
+    """The trace, less the proxy's own first call."""
+    steps = [step for step in box.trace if step.tool != _LISTING]
+    return Trace._of_run(lambda: steps, box._run.coder, box._run.redactor)
+
+
+def _renamed(node: Any, rename: Callable[[str], str]) -> Any:
+    if type(node) is dict:
+        return {rename(name): _renamed(item, rename) for name, item in node.items()}
+    return [_renamed(item, rename) for item in node] if type(node) is list else node

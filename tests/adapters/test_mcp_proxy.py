@@ -1,0 +1,251 @@
+"""`sandbox mcp`: as a process where that matters, and otherwise in memory."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from sandbox import CassetteError, CassetteMiss, Pseudonym, Sandbox, SandboxError, Trace
+from sandbox._cli import app
+from sandbox._mcp_proxy.injections import parse
+from tests.values import planted
+
+mcp = pytest.importorskip("mcp")
+
+from sandbox._mcp_proxy.proxy import Proxy, Settings  # noqa: E402
+from sandbox._mcp_proxy.session import serve  # noqa: E402
+from tests.adapters.mcp_shop import shop  # noqa: E402
+
+PROXY = [sys.executable, "-m", "sandbox", "mcp"]
+SHOP = [sys.executable, str(Path(__file__).with_name("mcp_shop.py"))]
+ECHO = [sys.executable, "-S", str(Path(__file__).with_name("mcp_echo.py"))]
+
+
+async def visit(client):
+    return [
+        (client.server_info.name, client.instructions),
+        (await client.call_tool("search", {"query": "ba"})).content,
+        (await client.call_tool("pay", {"amount": 30})).structured_content,
+        (await client.call_tool("balance")).structured_content,
+        (await client.list_tools()).tools,
+        (await client.list_resources()).resources,
+        (await client.read_resource("shop://funds")).contents,
+        (await client.get_prompt("greet", {"name": "Asha"})).messages,
+    ]
+
+
+async def connect(server, talk, **options):
+    async with mcp.Client(server, **options) as client:
+        return await talk(client)
+
+
+def test_the_official_client_works_through_the_proxy_with_the_server_and_without(cassette):
+    def proxy(*arguments):
+        arguments = [*PROXY[1:], "--cassette", str(cassette), *arguments]
+        return mcp.StdioServerParameters(command=PROXY[0], args=arguments)
+
+    async def visit_with_faults(client):
+        emptied = await client.call_tool("search", {"query": "ba"})
+        cut = await client.call_tool("search", {"query": "ba"})
+        assert emptied.structured_content == {"result": []}
+        assert cut.structured_content == {"result": [{"name": "bat", "price": 90}]}
+        assert (await client.call_tool("pay", {"amount": 30})).is_error
+        return await visit(client)
+
+    direct = asyncio.run(connect(shop(), visit))
+    assert asyncio.run(connect(proxy("--mode", "record", "--", *SHOP), visit)) == direct
+
+    injected = ["search:empty(calls=1)", "search:truncate(60, calls=2)", "pay:error(calls=[1])"]
+    absent = proxy(*(f"--inject={text}" for text in injected), "--", "no-such-server")
+    assert asyncio.run(connect(absent, visit_with_faults, mode="legacy")) == direct
+
+
+def start(*arguments, **environment):
+    """A proxy process, after the handshake of a client with no SDK."""
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    process = subprocess.Popen(
+        [*PROXY, *map(str, arguments)],
+        env=os.environ | environment,
+        text=True,
+        start_new_session=True,
+        **pipes,
+    )
+    info = {"name": "test", "version": "1"}
+    send(process, "initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=info)
+    process.stdin.write('{"jsonrpc":"2.0","method":"notifications/initialized"}\n')
+    return process
+
+
+def send(process, method, **params):
+    request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+    print(json.dumps(request), file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline())
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)
+def test_a_redacted_recording_is_saved_when_the_client_ends_it_by_a_signal(ending, cassette):
+    trace = cassette.with_name("trace.jsonl")
+    arguments = ["--cassette", cassette, "--mode=record", "--trace", trace, "--ignore=nonce"]
+    arguments += ["--redact=api_key", "--secret=TOKEN", "--", *ECHO]
+    with start(*arguments, TOKEN=planted.PASSWORD) as process:
+        said = {"api_key": planted.API_KEY, "db": planted.DATABASE_URL, "nonce": 7}
+        reply = send(process, "tools/call", name="echo", arguments=said)
+        assert json.loads(reply["result"]["content"][0]["text"]) == [said, planted.PASSWORD]
+        os.killpg(process.pid, ending)
+        assert process.stderr.read() == ""  # it closes when every process has ended
+        assert process.wait(10) == (0 if ending == signal.SIGTERM else -ending)
+    assert sorted(cassette.parent.iterdir()) == [cassette, trace]
+    lines = [json.loads(line) for line in cassette.read_text("utf-8").splitlines()[1:]]
+    assert [(line["tool"], list(line["args"])) for line in lines] == [
+        ("tools/list", []),
+        ("echo", ["api_key", "db"]),
+    ]
+    assert [step.tool for step in Trace.load(trace)] == ["echo"]
+    planted.assert_clean(cassette.parent)
+
+
+def test_a_server_that_dies_fails_the_session_and_is_not_recorded(cassette):
+    with start("--cassette", cassette, "--mode=record", "--", *ECHO) as process:
+        assert "no usable answer" in send(process, "tools/call", name="exit")["error"]["message"]
+        _, complaints = process.communicate(timeout=10)
+    assert (process.returncode, cassette.exists()) == (1, False)
+    assert "no usable answer to exit" in complaints
+
+
+def through(box, talk, complaints=None, server=shop, **settings):
+    async def run(real):
+        complain = print if complaints is None else complaints.append
+        return await connect(await Proxy(box, real, complain).server(Settings(**settings)), talk)
+
+    with box:
+        return asyncio.run(run(None) if box.mode == "replay" else connect(server(), run))
+
+
+def test_a_miss_is_a_protocol_error_a_complaint_and_a_failed_session(cassette):
+    async def stray(client):
+        with pytest.raises(mcp.MCPError, match='query: recorded "ba", now "pads"'):
+            await client.call_tool("search", {"query": "pads"})
+
+    through(Sandbox(cassette, mode="record"), visit)
+    complaints = []
+    with pytest.raises(CassetteMiss):
+        through(Sandbox(cassette), stray, complaints)
+    assert ["--mode" in complaint for complaint in complaints] == [True]
+
+
+def test_extend_adds_a_read(cassette):
+    through(Sandbox(cassette, mode="record"), visit)
+    for mode in "extend", "replay":
+        result = through(Sandbox(cassette, mode=mode), lambda client: client.call_tool("balance"))
+        assert result.structured_content == {"result": 100}
+
+
+def test_recording_twice_gives_the_same_bytes(cassette):
+    versions = set()
+    for _ in range(2):
+        through(Sandbox(cassette, mode="record"), visit)
+        versions.add(cassette.read_bytes())
+    assert len(versions) == 1
+
+
+def test_with_no_hints_only_the_recorded_order_replays_until_writes_is_given(cassette):
+    def unhinted():
+        return mcp.StdioServerParameters(command=ECHO[0], args=ECHO[1:])
+
+    def echo(*numbers):
+        async def talk(client):
+            assert [tool.name for tool in (await client.list_tools()).tools] == ["echo", "exit"]
+            return [await client.call_tool("echo", {"n": n}) for n in numbers]
+
+        return talk
+
+    async def out_of_order(client):
+        with pytest.raises(mcp.MCPError, match="--writes"):
+            await echo(2)(client)
+
+    recorded = through(Sandbox(cassette, mode="record"), echo(1, 2), server=unhinted)
+    with pytest.raises(CassetteMiss):
+        through(Sandbox(cassette), out_of_order)
+    assert through(Sandbox(cassette), echo(2, 1), writes=[]) == recorded[::-1]
+
+
+def test_redacting_a_field_leaves_the_schemas_that_name_it(cassette):
+    rules = ["query", Pseudonym("name")]
+    recorded, replayed = (
+        through(Sandbox(cassette, mode=mode, redact=rules), lambda client: client.list_tools())
+        for mode in ("record", "replay")
+    )
+    assert replayed == recorded
+
+
+def test_a_fault_on_every_tool_spares_the_other_requests():
+    async def talk(client):
+        assert (await client.call_tool("balance")).content[0].text == "down"
+        return (await client.read_resource("shop://funds")).contents[0].text
+
+    assert through(Sandbox(), talk, injections=[parse("*:error('down')")]) == "100 left"
+
+
+def test_a_wrong_start_is_refused_before_any_request(cassette):
+    with pytest.raises(CassetteError, match="--mode record"):
+        through(Sandbox(cassette), visit)
+    through(Sandbox(cassette, mode="record"), visit)
+    with pytest.raises(SandboxError, match="nearest is 'search'"):
+        through(Sandbox(cassette), visit, injections=[parse("serch:empty")])
+    with pytest.raises(SandboxError, match="Did you mean 'pay'"):
+        through(Sandbox(cassette), visit, writes=["payy"])
+
+
+@pytest.mark.parametrize("command", [["no-such-server"], [sys.executable, "-S", "-c", ""]])
+def test_a_command_that_is_no_server_is_named(command, cassette):
+    with pytest.raises(SandboxError, match="did not start as a stdio MCP server"):
+        asyncio.run(serve(Sandbox(cassette, mode="record"), command, Settings(), print))
+
+
+@pytest.mark.parametrize(
+    ("text", "parsed"),
+    [
+        ("a:b: empty", ("a:b", "faults.empty()", None, None)),
+        ('*:empty({"a:b": null}, rate=0.5)', ("*", "faults.empty({'a:b': None})", None, 0.5)),
+        (
+            "pay:timeout(after=true, calls=[1, 2])",
+            ("pay", "faults.timeout(after=True)", [1, 2], None),
+        ),
+    ],
+)
+def test_a_fault_is_typed_as_in_python(text, parsed):
+    found = parse(text)
+    assert (found.tool, repr(found.fault), found.calls, found.rate) == parsed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--inject", "search"], "TOOL:FAULT"),
+        (["--inject", "search:emtpy"], "one of delay, empty"),
+        (["--inject", "search:truncate"], "one of chars="),
+        (["--inject", "search:empty(calls=0)"], "from 1"),
+        (["--inject", "search:error(print('x'))"], "not a number, quoted text or JSON"),
+        (["--inject", "search:error(no such)"], "For example"),
+        (["--mode", "replya"], "replay, record"),
+        (["--mode", "record", "--cassette", "a"], "name the real server"),
+        (["--cassette", "a", "--trace", "a"], "overwrite the cassette"),
+    ],
+)
+def test_a_wrong_call_says_what_is_wrong(arguments, message):
+    result = CliRunner().invoke(app, ["mcp", *arguments])
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_without_the_extra_the_command_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    result = CliRunner().invoke(app, ["mcp", "--cassette", "a"])
+    assert result.exit_code == 2
+    assert 'pip install "tool-sandbox[mcp]"' in result.stderr

@@ -1,0 +1,30 @@
+"""Plain requests, for tests that need no SDK."""
+
+import json
+import urllib.request
+
+from sandbox import Sandbox
+
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def fetch(url, body=None, headers=()):
+    data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+    with _OPENER.open(urllib.request.Request(url, data, dict(headers)), timeout=10) as reply:
+        return reply.read()
+
+
+def ask(stub, *turns):
+    body = {"model": "scripted", "messages": [{"role": "user", "content": t} for t in turns]}
+    reply = json.loads(fetch(f"{stub.url}/v1/chat/completions", body))
+    return reply["choices"][0]["message"]["content"]
+
+
+def offline(cassette, mode="replay", test=None, **options):
+    box = Sandbox(cassette, mode=mode, http=True, **options)
+    box._run.test = test
+    return box
+
+
+def http_file(cassette):
+    return cassette.with_name(f"{cassette.name}.http")

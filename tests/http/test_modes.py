@@ -1,0 +1,241 @@
+import itertools
+import urllib.error
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from sandbox import CassetteError, CassetteMiss, Sandbox, SandboxError
+from sandbox._http.file import merge_into
+from tests.http.clients import ask, fetch, http_file, offline
+from tests.http.stub import Raw
+
+
+@pytest.fixture
+def sampler(stub):
+    """A model that never gives the same answer twice."""
+    numbers = itertools.count(1)
+    stub.answer = lambda request: f"answer {next(numbers)}"
+    return stub
+
+
+def record(cassette, stub, *prompts, mode="record", **options):
+    with offline(cassette, mode, **options):
+        return [ask(stub, prompt) for prompt in prompts]
+
+
+def replay(cassette, stub, *prompts, **options):
+    sent = len(stub.requests)
+    try:
+        return record(cassette, stub, *prompts, mode="replay", **options)
+    finally:
+        assert len(stub.requests) == sent
+
+
+def test_recording_twice_gives_the_same_bytes_whatever_the_order_of_threads(stub, cassette):
+    stub.answer = lambda request: request.json["messages"][0]["content"].upper()
+    prompts, versions = [f"prompt {n}" for n in range(16)], []
+    for order in prompts, prompts[::-1]:
+        http_file(cassette).unlink(missing_ok=True)
+        with offline(cassette, "record"), ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda prompt: ask(stub, prompt), order))
+        versions.append(http_file(cassette).read_bytes())
+    assert versions[0] == versions[1]
+    assert replay(cassette, stub, *prompts) == [prompt.upper() for prompt in prompts]
+
+
+def test_recording_again_drops_a_request_that_is_no_longer_made(stub, cassette):
+    record(cassette, stub, "a", "b")
+    record(cassette, stub, "a")
+    with pytest.raises(CassetteMiss):
+        replay(cassette, stub, "b")
+    record(cassette, stub)
+    assert not http_file(cassette).exists()
+
+
+def test_a_failed_recording_leaves_the_file_as_it_was(sampler, cassette):
+    record(cassette, sampler, "a")
+    with suppress(KeyError), offline(cassette, "record"):
+        assert ask(sampler, "a") == "answer 2"
+        raise KeyError
+    assert replay(cassette, sampler, "a") == ["answer 1"]
+
+
+def test_extend_sends_only_new_requests_and_keeps_them_if_the_run_fails(sampler, cassette):
+    record(cassette, sampler, "a")
+    with suppress(KeyError), offline(cassette, "extend"):
+        assert [ask(sampler, "a"), ask(sampler, "b")] == ["answer 1", "answer 2"]
+        raise KeyError
+    assert replay(cassette, sampler, "b", "a") == ["answer 2", "answer 1"]
+
+
+@pytest.mark.parametrize("status", [401, 429, 503])
+def test_extend_does_not_keep_the_refusal_that_failed_a_run(status, stub, cassette):
+    stub.answer = lambda request: Raw({"error": "not now"}, status)
+    with pytest.raises(urllib.error.HTTPError):
+        record(cassette, stub, "a", mode="extend")
+    stub.answer = lambda request: "fine"
+    assert record(cassette, stub, "a", mode="extend") == ["fine"]
+
+
+def test_an_error_that_the_agent_handled_replays(stub, cassette):
+    stub.answer = lambda request: Raw({"error": "slow down"}, 429, {"Retry-After": "3"})
+    for mode in "record", "replay":
+        with offline(cassette, mode), pytest.raises(urllib.error.HTTPError) as refusal:
+            ask(stub, "a")
+        assert (refusal.value.code, refusal.value.headers["retry-after"]) == (429, "3")
+    assert len(stub.requests) == 1
+
+
+def test_live_mode_neither_serves_nor_writes(sampler, cassette):
+    record(cassette, sampler, "a")
+    assert record(cassette, sampler, "a", mode="live") == ["answer 2"]
+    assert replay(cassette, sampler, "a") == ["answer 1"]
+
+
+def test_answers_that_vary_replay_in_order_and_then_miss(sampler, cassette):
+    record(cassette, sampler, "a", "a", "b")
+    assert replay(cassette, sampler, *"abab") == ["answer 1", "answer 3", "answer 2", "answer 3"]
+    with pytest.raises(CassetteMiss, match=r"2 recorded answers .* used up"):
+        replay(cassette, sampler, *"aaa")
+    record(cassette, sampler, *"aaa", mode="extend")
+    assert replay(cassette, sampler, *"aaa") == ["answer 1", "answer 2", "answer 4"]
+
+
+def test_each_trial_has_its_own_answers(sampler, cassette):
+    for trial in range(2):
+        record(cassette, sampler, "a", mode="extend", trial=trial)
+    assert replay(cassette, sampler, "a", trial=1) == ["answer 2"]
+    with pytest.raises(CassetteMiss, match="trial 2 has none"):
+        replay(cassette, sampler, "a", trial=2)
+
+
+def test_tests_that_share_a_cassette_keep_their_own_answers(sampler, cassette):
+    record(cassette, sampler, "a", "old", test="first")
+    record(cassette, sampler, "a", test="second")
+    record(cassette, sampler, "a", test="first")
+    assert replay(cassette, sampler, "a", test="first") == ["answer 4"]
+    assert replay(cassette, sampler, "a", test="second") == ["answer 3"]
+    assert replay(cassette, sampler, "a", test="renamed") == ["answer 4"]
+    assert "old" not in http_file(cassette).read_text()
+
+
+def test_extend_merges_with_what_another_run_saved_meanwhile(sampler, cassette, tmp_path):
+    other = tmp_path / "other.jsonl"
+    record(other, sampler, "a", "b")
+    with offline(cassette, "extend"):
+        assert [ask(sampler, p) for p in "aac"] == ["answer 3", "answer 4", "answer 5"]
+        merge_into(http_file(cassette), http_file(other))
+    assert replay(cassette, sampler, *"aabc") == ["answer 1", "answer 1", "answer 2", "answer 5"]
+
+
+def test_a_miss_shows_how_the_same_turn_differs_and_the_fix(stub, cassette):
+    with offline(cassette, "record"):
+        ask(stub, "Who?")
+        ask(stub, "Who?", "152 runs")
+        ask(stub, "Who?", "152 runs", "Sure?")
+    with pytest.raises(CassetteMiss) as miss, offline(cassette):
+        ask(stub, "Who?", "no runs")
+    _, _, difference, fix = str(miss.value).splitlines()
+    assert difference.strip() == 'messages[1].content: recorded "152 runs", now "no runs"'
+    assert "--sandbox-mode=extend" in fix
+
+
+@pytest.mark.parametrize("change", [{"url": "/b"}, {"headers": {"anthropic-beta": "new"}}])
+def test_the_url_and_the_apis_version_are_part_of_the_match(change, stub, cassette):
+    stub.answer = lambda request: Raw({})
+    with offline(cassette, "record"):
+        fetch(stub.url + "/a")
+    with pytest.raises(CassetteMiss, match=r"url: rec|anthropic-beta"), offline(cassette):
+        fetch(stub.url + change.get("url", "/a"), headers=change.get("headers", ()))
+
+
+@pytest.mark.parametrize("library", ["requests", "httpx", "httpx2"])
+def test_uploads_redirects_and_binary_replies_replay(library, stub, cassette):
+    client = pytest.importorskip(library)
+    options = {} if library == "requests" else {"follow_redirects": True}
+    moved, audio = Raw(b"", 303, {"Location": "/audio"}), Raw(bytes(range(256)))
+    stub.answer = lambda request: audio if request.path == "/audio" else moved
+    for mode in "record", "replay":
+        with offline(cassette, mode):
+            reply = client.post(stub.url, files={"file": b"\xff\x00"}, **options)
+        assert reply.content == audio.body
+    assert len(stub.requests) == 2
+
+
+def test_a_request_inside_a_tool_is_neither_recorded_nor_blocked(sampler, cassette):
+    def search(query):
+        return ask(sampler, query)
+
+    with offline(cassette, "record") as box:
+        box.wrap(search, writes=[])("a")
+    assert not http_file(cassette).exists()
+
+    class World:
+        state = "seed"
+
+        def reset(self):
+            self.state = "seed"
+
+        def fingerprint(self):
+            return self.state
+
+    def save():
+        world.state = str(len(ask(sampler, "b")))
+
+    world = World()
+    for mode in "record", "replay":
+        with offline(cassette, mode, world=world) as box:
+            box.wrap(save)()
+            box.catch_up()
+    assert len(sampler.requests) == 3
+
+
+def test_overlapping_uses_raise_and_leave_the_first_working(stub, cassette, tmp_path):
+    with offline(cassette, "record"):
+        with pytest.raises(SandboxError, match="processes"), offline(tmp_path / "other.jsonl"):
+            pass
+        with Sandbox(tmp_path / "tools-only.jsonl"):
+            ask(stub, "a")
+    assert replay(cassette, stub, "a") == ["Rao made 152."]
+    assert ask(stub, "after the exit") == "Rao made 152."
+
+
+DAMAGE = {
+    "line 2: a merge conflict": lambda text: text.replace(b"\n", b"\n<<<<<<< ours\n", 1),
+    "line 2: .*truncated": lambda text: text[:-20],
+    "line 1: .*http": lambda text: text.partition(b"\n")[2],
+    "line 1: .*UTF-8": lambda text: text.decode().encode("utf-16"),
+    "format 2.*upgrade": lambda text: text.replace(b'"format":1', b'"format":2'),
+    "only one of": lambda text: text.replace(b'"status"', b'"text":"x","status"'),
+    "nested": lambda text: text.replace(b'"scripted"', b"[" * 200 + b"]" * 200),
+    "recursion": lambda text: text.replace(b'"scripted"', b"[" * 200_000),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_file_is_named_and_never_overwritten(message, stub, cassette):
+    record(cassette, stub, "a")
+    damaged = DAMAGE[message](http_file(cassette).read_bytes())
+    http_file(cassette).write_bytes(damaged)
+    with pytest.raises(CassetteError, match=message):
+        record(cassette, stub, "a")
+    assert http_file(cassette).read_bytes() == damaged
+
+
+def test_a_file_saved_on_windows_reads_the_same(stub, cassette):
+    record(cassette, stub, "a")
+    path = http_file(cassette)
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    assert replay(cassette, stub, "a") == ["Rao made 152."]
+
+
+def test_format_1_is_frozen(stub, cassette):
+    stub.answer = lambda request: Raw({"said": "é"})
+    with offline(cassette, "record", test="t", trial=1):
+        fetch(stub.url + "/a?b=c", b"\xff")
+    assert http_file(cassette).read_text("utf-8").replace(stub.url, "").splitlines() == [
+        '{"http":"tool-sandbox","format":1}',
+        '{"request":{"method":"POST","url":"/a?b=c","base64":"/w=="},"response":{"status":200,'
+        '"headers":{"content-type":"application/json"},"json":{"said":"é"}},"test":"t","trial":1}',
+    ]
