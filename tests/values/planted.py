@@ -39,7 +39,7 @@ ACCOUNT = "ACCT-{}-{}".format(*_MARKS["ACCOUNT"])  # named by a pattern
 PROVIDER_KEY = "sk-" + "0a1b2c3d".join(_MARKS["PROVIDER_KEY"])
 BEARER = ".".join(_MARKS["BEARER"])
 URL_PASSWORD = "-".join(_MARKS["URL_PASSWORD"])
-PRIVATE_KEY = "-----BEGIN {0}-----\n{1}\n{2}\n-----END {0}-----".format(
+PRIVATE_KEY = "-----BEGIN {0}-----\n{1}0a1b2c3d4e5f\n{2}\n-----END {0}-----".format(
     "PRIVATE KEY", *_MARKS["PRIVATE_KEY"]
 )
 DATABASE_URL = f"postgres://app:{URL_PASSWORD}@db.example/shop"
@@ -115,12 +115,13 @@ WRITES = ["send"]
 
 
 def agent(tools, api_key=API_KEY):
-    """A scripted agent. It calls each tool once, and quotes all that it saw."""
+    """A scripted agent. It calls each tool once, quotes all that it saw, and replays."""
     seen = [tools["log_in"]("app", api_key)]
     session = seen[0]["auth"][0]["session"]
     person = tools["profile"](session)
-    seen += [person, tools["settings"]()]
-    seen.append(tools["send"](person.email, f"Use {PASSWORD} or {PROVIDER_KEY} for {ACCOUNT}"))
+    found = tools["settings"]()
+    text = f"Use {PASSWORD} or {next(iter(found['keys']))}: {person.note}"
+    seen += [person, found, tools["send"](person.email, text)]
     with suppress(Denied):
         tools["deny"](api_key)
     with suppress(ConnectionError):

@@ -16,25 +16,31 @@ _KEYS = (
     r"glpat-[\w-]{20,}",
     r"hf_[A-Za-z0-9]{30,}",
     r"xox[abeprs]-\d+-[A-Za-z0-9-]{8,}",
-    r"A[KS]IA[A-Z0-9]{16}(?!\w)",
+    r"(?:AKIA[A-Z0-9]{16}|ASIA(?=[A-Z]{0,15}[2-7])[A-Z2-7]{16})(?!\w)",
     r"AIza[\w-]{35,}",
     r"eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}",
 )
 _TOKEN = r"[\w.~+/%-]"
+_TEMPLATE = r"(?:\$?\{[^@]{0,256}\}|\$[A-Z_]{1,256}|%s|\*{1,256})@"  # where a password would go
 _PATTERNS = (
     rf"{_START}(?P<secret>{'|'.join(_KEYS)})",
     # Prose has bearers too, so a token needs a digit, great length or its header's name.
     rf"[Bb]earer(?: |%20|\+)(?P<secret>(?:(?={_TOKEN}{{0,32}}\d){_TOKEN}{{15,}}|{_TOKEN}{{31,}})"
     r"[\w+/-]=*)",
     rf"(?i:authorization)\W{{1,6}}[Bb]earer (?P<secret>{_TOKEN}*[\w+/-]=*)",
+    # Code and manuals quote the first line too, so a key's body must follow it.
     r"(?P<secret>-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
+    r"(?=(?:\s|\\{1,8}[nr]){0,64}(?:[A-Za-z0-9+/]{16}|Proc-Type:|Version:|Comment:))"
     r"(?:[\w\s+/=:,\\]|-(?!----))*(?:-----END [A-Z ]{0,40}-----)?)",
-    r"://[^\s/:@\"']{0,256}:(?P<secret>[^\s/?#\"'<>,]{1,256})@",
+    # Digits and then a separator are a port, in a row that goes on to an email address.
+    r"://[^\s/:@\"',|]{0,256}:(?!\d{1,5}[,;|')\]])"
+    rf"(?!{_TEMPLATE})(?P<secret>[^\s/?#\"<>]{{1,256}})@",
 )
+BEARER_HEADER = re.compile(rf"(?P<scheme>[Bb]earer )(?P<secret>{_TOKEN}+=*)", re.ASCII)
 _BASIC = re.compile(r"Basic ([A-Za-z0-9+/]{6,}={0,2})")
 
-# Each pattern above holds one of these. A one-byte search is far quicker than a longer one, so
-# the rarest byte of each group is tried first.
+# Each pattern above, and a stored SecretStr, holds one of these. A one-byte search is far quicker
+# than a longer one, so the rarest byte of each group is tried first.
 _SIGNS = (
     (b"-", (b"sk-", b"glpat-", b"xox", b"-----BEGIN")),
     (b"_", (b"k_live_", b"k_test_", b"ghp_", b"gho_", b"ghu_", b"ghs_", b"ghr_", b"_pat_", b"hf_")),
@@ -43,15 +49,18 @@ _SIGNS = (
     (b"B", (b"Basic ",)),
     (b"@", (b"://",)),
     (b"r", (b"earer",)),
+    (b"!", (b"!pydantic.secret",)),
 )
+# Searching for an int, and with `find`, avoids the slow path that `bytes in bytes` takes.
+_SIGNS_BY_BYTE = tuple((byte[0], signs) for byte, signs in _SIGNS)
 
 
 def may_hold_credential(raw: bytes) -> bool:
     """A quick look, so that the patterns run on almost nothing."""
-    for byte, signs in _SIGNS:
+    for byte, signs in _SIGNS_BY_BYTE:
         if byte in raw:
             for sign in signs:
-                if sign in raw:
+                if raw.find(sign) >= 0:
                     return True
     return False
 
@@ -68,8 +77,9 @@ def basic_logins(text: str) -> Iterator[tuple[tuple[int, int], str]]:
     """Each Basic header's value, where it really decodes to `user:password`."""
     for match in _BASIC.finditer(text):
         with suppress(ValueError):
-            login = base64.b64decode(match[1]).decode()
-            if ":" in login and login.isprintable():
+            # Some clients send a letter such as é in Latin-1, which leaves a few bytes unread.
+            login = base64.b64decode(match[1]).decode(errors="replace")
+            if ":" in login and login.isprintable() and login.count("\ufffd") <= len(login) // 10:
                 yield match.span(1), login
 
 

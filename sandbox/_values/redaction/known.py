@@ -1,13 +1,14 @@
 """Finding the secrets that are already known inside longer text, however they were escaped."""
 
 import base64
-import html
 import json
 import re
 from collections.abc import Iterator
-from urllib.parse import quote, quote_plus
 
 from sandbox._values.calls import CUT_MARKER
+from sandbox._values.redaction import escapes
+
+Span = tuple[int, int, str]  # start, end and placeholder
 
 _HEAD = 4
 _FEW = 200  # up to here one search per spelling beats one pass in Python
@@ -15,75 +16,79 @@ _WHOLE_WORD = 8  # a shorter secret inside a longer word is taken for chance
 
 
 class Known:
-    """Maps every spelling of every secret to its placeholder."""
+    """Maps each secret, as it reads once unescaped, to its placeholder."""
 
     def __init__(self) -> None:
-        self.placeholders: dict[str, str] = {}
+        self._placeholders: dict[str, str] = {}
         self._lengths: dict[str, set[int]] = {}  # by a spelling's first characters
+        self._head_sizes: set[int] = set()
 
     def add(self, secret: str, placeholder: str) -> None:
         for spelling in _spellings(secret):
-            self.placeholders.setdefault(spelling, placeholder)
+            self._placeholders.setdefault(spelling, placeholder)
             self._lengths.setdefault(spelling[:_HEAD], set()).add(len(spelling))
+            self._head_sizes.add(min(len(spelling), _HEAD))
 
-    def find(self, text: str) -> Iterator[tuple[int, int, str]]:
-        """The start, end and placeholder of each secret in `text`."""
+    def placeholder_for(self, text: str) -> str | None:
+        """The placeholder of the secret that the whole of `text` spells."""
+        return next(filter(None, map(self._placeholders.get, escapes.layers(text))), None)
+
+    def find(self, text: str) -> list[Span]:
+        """Each secret in `text`. One may be listed twice, with and without its escapes."""
+        spans: list[Span] = []
+        if self._placeholders:
+            for layer in reversed(escapes.layers(text)):
+                if spans:
+                    places = escapes.origins(layer)
+                    spans = [(places[start], places[end], held) for start, end, held in spans]
+                spans += self._whole(layer)
+                if CUT_MARKER in layer:
+                    spans += self._fragments(layer)
+        return spans
+
+    def _whole(self, text: str) -> Iterator[Span]:
         for start, spelling in self._occurrences(text):
             end = start + len(spelling)
             if len(spelling) >= _WHOLE_WORD or _is_whole_word(text, start, end):
-                yield start, end, self.placeholders[spelling]
-        if self.placeholders and CUT_MARKER in text:
-            yield from self._fragments(text)
+                yield start, end, self._placeholders[spelling]
 
     def _occurrences(self, text: str) -> Iterator[tuple[int, str]]:
-        if len(self.placeholders) <= _FEW:
-            for spelling in self.placeholders:
+        if len(self._placeholders) <= _FEW:
+            for spelling in self._placeholders:
                 start = text.find(spelling)
                 while start >= 0:
                     yield start, spelling
                     start = text.find(spelling, start + len(spelling))
             return
-        for start in range(len(text)):
-            for size in range(1, _HEAD + 1):
+        for size in self._head_sizes:
+            for start in range(len(text) - size + 1):
                 for length in self._lengths.get(text[start : start + size], ()):
-                    if (spelling := text[start : start + length]) in self.placeholders:
+                    if (spelling := text[start : start + length]) in self._placeholders:
                         yield start, spelling
 
-    def _fragments(self, text: str) -> Iterator[tuple[int, int, str]]:
+    def _fragments(self, text: str) -> Iterator[Span]:
         """The start of a secret whose end a truncation cut off."""
         for marker in re.finditer(re.escape(CUT_MARKER), text):
-            end = marker.start()
-            for spelling, placeholder in self.placeholders.items():
-                start = text.find(spelling[:_HEAD], max(0, end - len(spelling)), end)
-                while start >= 0 and not spelling.startswith(text[start:end]):
-                    start = text.find(spelling[:_HEAD], start + 1, end)
-                if start >= 0:
-                    yield start, end, placeholder
+            for end in {marker.start(), escapes.before_unfinished(text, marker.start())}:
+                for spelling, placeholder in self._placeholders.items():
+                    start = text.find(spelling[:_HEAD], max(0, end - len(spelling)), end)
+                    while start >= 0 and not spelling.startswith(text[start:end]):
+                        start = text.find(spelling[:_HEAD], start + 1, end)
+                    if start >= 0:
+                        yield start, marker.start(), placeholder
 
 
 def _is_whole_word(text: str, start: int, end: int) -> bool:
-    before = text[max(0, start - 3) : start]
-    opens = not before[-1:].isalnum() or re.search(r"(%[0-9A-Fa-f]{2}|\\[nrt])$", before)
-    return bool(opens) and not text[end : end + 1].isalnum()
+    return not (text[start - 1 : start].isalnum() or text[end : end + 1].isalnum())
 
 
 def _spellings(secret: str) -> set[str]:
     data = secret.encode(errors="surrogatepass")
-    in_url = {quote(data), quote(data, safe=""), quote_plus(data), quote(data, safe="!*'()")}
-    in_json = {json.dumps(secret, ensure_ascii=only)[1:-1] for only in (True, False)}
-    found = {
-        secret,
-        data.decode("latin-1"),  # as stored bytes read
-        repr(secret)[1:-1],
-        repr(data)[2:-1],
-        html.escape(secret),
-        *in_url,
-        *(re.sub("%[0-9A-F]{2}", lambda code: code[0].lower(), text) for text in in_url),
-        *(quote(text, safe="") for text in in_url),
-        *in_json,
-        *(text.replace("/", "\\/") for text in in_json),
-        *(json.dumps(text)[1:-1] for text in in_json),
-    }
+    # As text, as bytes, and as the surrogate pairs that JSON writes for an emoji.
+    forms = {secret, data.decode("latin-1"), escapes.layers(json.dumps(secret)[1:-1])[:2][-1]}
+    forms |= {form.replace(" ", "+") for form in forms}
+    # A secret may itself look escaped, and is then unescaped along with the text around it.
+    found = {layer for form in forms for layer in escapes.layers(form)}
     if len(secret) >= _WHOLE_WORD:
         found.add(base64.b64encode(data).decode().rstrip("="))
     return found

@@ -5,7 +5,7 @@ import re
 
 from sandbox._values.redaction.credentials import basic_logins
 
-PLACEHOLDER = re.compile(r"~(?:redacted|pseudonym)\.[\w-]+(?P<suffix>\.[0-9a-f]+)?~", re.ASCII)
+PLACEHOLDER = re.compile(r"~(?:redacted\.[\w-]+(?:\.[0-9a-f]+)?|pseudonym\.[0-9a-f]+)~", re.ASCII)
 _SUFFIXED = re.compile(rb"~redacted\.[\w-]+(?:\.[0-9a-f]+)?~")
 
 
@@ -19,14 +19,23 @@ def own(name: str, origin: bytes) -> str:
     return f"~redacted.{_label(name)}.{hashlib.sha256(origin).hexdigest()[:12]}~"
 
 
-def pseudonym(name: str, value: str) -> str:
+def pseudonym(value: str) -> str:
+    """Stands for one value under any name, so an agent may move it from one field to another."""
     digest = hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()
-    return f"~pseudonym.{_label(name)}.{digest[:16]}~"
+    return f"~pseudonym.{digest[:16]}~"
 
 
-def distinct(text: str) -> str:
-    """The placeholders in `text` that each stand for one value."""
-    return "".join(match[0] for match in PLACEHOLDER.finditer(text) if match["suffix"])
+def is_own(placeholder: str) -> bool:
+    return placeholder.count(".") == 2
+
+
+def is_distinct(placeholder: str) -> bool:
+    """Whether it stands for one value only."""
+    return is_own(placeholder) or placeholder.startswith("~pseudonym")
+
+
+def spans(text: str) -> list[tuple[int, int, str]]:
+    return [(*match.span(), match[0]) for match in PLACEHOLDER.finditer(text)]
 
 
 def find_placeholder(raw: bytes) -> str | None:

@@ -1,7 +1,6 @@
 """Redacting stored trees and text, and remembering each secret so that it is found again."""
 
 import json
-import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -10,16 +9,15 @@ from urllib.parse import unquote_plus
 
 import msgspec
 
+from sandbox._values.errors import CassetteError
 from sandbox._values.redaction import placeholders
 from sandbox._values.redaction.credentials import credentials, may_hold_credential
-from sandbox._values.redaction.known import Known
-from sandbox._values.redaction.rules import Field, Rule, Rules
+from sandbox._values.redaction.known import Known, Span
+from sandbox._values.redaction.placeholders import PLACEHOLDER
+from sandbox._values.redaction.rules import CREDENTIAL, PATTERN, Field, Rule, Rules, Secret
+from sandbox._values.redaction.walk import Walk
 from sandbox._values.stored import parse
 
-Span = tuple[int, int, str]
-
-_CREDENTIAL = Field("credential")
-_PATTERN = Field("pattern")
 _SHORTEST = 4  # a shorter value is redacted in its field, but not hunted for elsewhere
 
 
@@ -41,7 +39,12 @@ class Redactor:
         self.has_fields = bool(self._rules.fields)
         self._eager = self.has_fields or bool(self._rules.patterns)
         for secret in self._rules.secrets:
-            if secret.value:
+            self.add(secret)
+
+    def add(self, secret: Secret) -> None:
+        """Hunt for one more literal. A value that has a placeholder keeps it."""
+        with self._lock:
+            if secret.value and secret.value not in self._seen:
                 self._learn(secret.value, placeholders.shared(secret.name), hunt=True)
 
     def json(self, raw: bytes, origin: bytes | None = None) -> bytes:
@@ -59,81 +62,60 @@ class Redactor:
         return str(self.tree(text))
 
     def tree(self, tree: Any, origin: bytes | None = None) -> Any:
+        walk = Walk(self._rules, self._hide, self._scrub)
         with self._lock:
-            self._origin, self._given_out, learned = origin, 0, self.learned
-            redacted = self._walk(tree)
-            # A secret that was met late may stand, unnamed, earlier in the same value.
-            return redacted if self.learned == learned else self._walk(tree)
+            self._origin, self._given_out = origin, 0
+            try:
+                if self.has_fields:
+                    # Names come before looks: a dummy does not look like what it stands for.
+                    Walk(self._rules, self._hide, str).visit(tree)
+                learned = self.learned
+                redacted = walk.visit(tree)
+                # A secret that was met late may stand, unnamed, earlier in the same value.
+                return redacted if self.learned == learned else walk.visit(tree)
+            except RecursionError:
+                raise CassetteError("A value nests too deeply to be redacted.") from None
 
-    def _walk(self, node: Any) -> Any:
-        if type(node) is str:
-            return self._scrub(node)
-        if type(node) is list:
-            return [self._walk(item) for item in node]
-        if type(node) is dict:
-            if type(pairs := node.get("!dict")) is list and all(map(_is_pair, pairs)):
-                return {"!dict": [[self._walk(k), self._under(k, v)] for k, v in pairs]}
-            return {self._key(name): self._under(name, item) for name, item in node.items()}
-        if type(node) is int and abs(node) > 99_999:  # a smaller number recurs by chance
-            return self._known.placeholders.get(str(node), node)
-        return node
-
-    def _key(self, name: str) -> str:
-        return name if name.startswith("!") or self._rules.field(name) else self._scrub(name)
-
-    def _under(self, name: object, node: Any) -> Any:
-        field = self._rules.field(name)
-        return self._walk(node) if field is None else self._hide(node, field)
-
-    def _hide(self, node: Any, field: Field) -> Any:
-        """Redact the whole of a named field, keeping the shape of plain lists and dicts."""
-        if node is None or type(node) is bool or (node == "" and self._origin is not None):
-            return node
-        if type(node) is list:
-            return [self._hide(item, field) for item in node]
-        if type(node) is dict:
-            tag, payload = next(iter(node.items()), ("", None))
-            if not tag.startswith("!"):
-                return {self._key(name): self._hide(item, field) for name, item in node.items()}
-            if type(payload) is list:
-                self._hide([item for item in payload if not _is_class_name(item)], field)
-            node = payload if type(payload) is str else json.dumps(payload)
-        return self._named(str(node), field)
-
-    def _named(self, value: str, field: Field) -> str:
-        if field.pseudonym and not placeholders.PLACEHOLDER.fullmatch(value):
+    def _hide(self, value: str, field: Field) -> str:
+        """The placeholder for the whole of a named field's value."""
+        brought = self._origin is None
+        if PLACEHOLDER.fullmatch(value) or not (value or brought):
+            return value
+        if placeholders.is_distinct(seen := self._seen.get(value, "")):
+            return seen
+        if field.pseudonym:
             return self._conceal(value, field)
         # A token that a tool gave out stays distinct, also inside "Bearer <token>".
-        held = placeholders.distinct(value) or "".join(
-            placeholders.distinct(placeholder) for *_, placeholder in self._known.find(value)
-        )
-        if held:
-            return placeholders.distinct(self._seen.get(value, "")) or held
-        if placeholders.PLACEHOLDER.search(value):
-            return value if placeholders.PLACEHOLDER.fullmatch(value) else _shared(field)
+        if (brought or value.startswith("Bearer ")) and (held := self._given_out_in(value)):
+            return held
+        if PLACEHOLDER.search(value):
+            return placeholders.shared(field.name)
         placeholder = self._conceal(value, field)
         for start, end in credentials(value):
-            self._conceal(value[start:end], _CREDENTIAL)
-        # By the field, not the value: CI may pass one dummy for several secrets.
-        brought = self._origin is None and not placeholders.distinct(placeholder)
-        return _shared(field) if brought else placeholder
+            self._conceal(value[start:end], CREDENTIAL)
+        if brought and field is not CREDENTIAL and not placeholders.is_distinct(placeholder):
+            # By the field, not the value: CI may pass one dummy for several secrets.
+            return placeholders.shared(field.name)
+        return placeholder
+
+    def _given_out_in(self, value: str) -> str:
+        spans = _outermost([*placeholders.spans(value), *self._known.find(value)])
+        return "".join(held for *_, held in spans if placeholders.is_own(held))
 
     def _conceal(self, value: str, field: Field) -> str:
         """The placeholder for `value`, made the first time that it is met."""
         if field.pseudonym:
-            placeholder = placeholders.pseudonym(field.name, value)
-        elif found := self._seen.get(value) or self._known.placeholders.get(value):
+            placeholder = placeholders.pseudonym(value)
+        elif found := self._seen.get(value) or self._known.placeholder_for(value):
             return found
         elif self._origin is None:
-            placeholder = _shared(field)
+            placeholder = placeholders.shared(field.name)
         else:
             self._given_out += 1
             placeholder = placeholders.own(field.name, b"%b %d" % (self._origin, self._given_out))
         if value not in self._seen:
             # A URL's password may be a plain word, which elsewhere is ordinary data.
-            word = field is _CREDENTIAL and (
-                len(value) < 8 or (value.isalpha() and len(value) < 16)
-            )
+            word = field is CREDENTIAL and (len(value) < 8 or (value.isalpha() and len(value) < 16))
             self._learn(value, placeholder, hunt=len(value) >= _SHORTEST and not word)
         return placeholder
 
@@ -145,17 +127,18 @@ class Redactor:
             self.learned += 1
 
     def _scrub(self, text: str) -> str:
-        standing = [(*match.span(), match[0]) for match in placeholders.PLACEHOLDER.finditer(text)]
-        # Blanked, so that no pattern matches in or across a placeholder.
-        bare = placeholders.PLACEHOLDER.sub(lambda match: " " * len(match[0]), text)
+        standing, bare = [], text
+        if "~" in text:
+            standing = placeholders.spans(text)
+            # Blanked, so that no pattern matches in or across a placeholder.
+            bare = PLACEHOLDER.sub(lambda match: " " * len(match[0]), text)
         spans = [*self._fields_in(text), *self._matches_in(bare), *self._known.find(bare)]
         if not spans:
             return text
         pieces, done = [], 0
-        for start, end, placeholder in sorted(spans + standing, key=lambda s: (s[0], -s[1])):
-            if end > done:
-                pieces += [text[done:start], placeholder]
-                done = end
+        for start, end, placeholder in _outermost(spans + standing):
+            pieces += [text[done:start], placeholder]
+            done = end
         return "".join([*pieces, text[done:]])
 
     def _matches_in(self, text: str) -> Iterator[Span]:
@@ -163,38 +146,38 @@ class Redactor:
             group = "secret" if "secret" in pattern.groupindex else 0
             for match in pattern.finditer(text):
                 if (match[group] or "").strip():
-                    yield *match.span(group), self._conceal(match[group], _PATTERN)
+                    yield *match.span(group), self._conceal(match[group], PATTERN)
         for start, end in credentials(text):
-            yield start, end, self._conceal(text[start:end], _CREDENTIAL)
+            yield start, end, self._conceal(text[start:end], CREDENTIAL)
 
     def _fields_in(self, text: str) -> Iterator[Span]:
         if self._rules.field_in_text is None:
             return
-        if text.startswith(("{", "[")):
+        if text.lstrip().startswith(("{", "[")):
             with suppress(ValueError, RecursionError):
-                self._walk(msgspec.json.decode(text))  # to learn what lies under nested fields
+                # To learn what lies under nested fields, and in JSON text within this.
+                Walk(self._rules, self._hide, self._scrub).visit(msgspec.json.decode(text))
         for match in self._rules.field_in_text.finditer(text):
-            field, form = self._rules.field(match["key"] or match["parameter"]), match.lastgroup
-            if field and form:
-                placeholder = self._named(_unescape(match[form], form), field)
+            name = match["key"] or match["keyword"] or match["parameter"]
+            if (field := self._rules.field((name,))) and (form := match.lastgroup):
+                placeholder = self._hide(_unescape(match[form], form), field)
                 yield *match.span(form), f'"{placeholder}"' if form == "number" else placeholder
 
 
-def _shared(field: Field) -> str:
-    return placeholders.shared(field.name)
+def _outermost(spans: list[Span]) -> Iterator[Span]:
+    """In order, less those that lie inside another."""
+    done = 0
+    for span in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if span[1] > done:
+            yield span
+            done = span[1]
 
 
 def _unescape(value: str, form: str) -> str:
-    if form == "json":
-        with suppress(ValueError):
-            return str(json.loads(f'"{value}"'))
-    return unquote_plus(value) if form == "query" else value
-
-
-def _is_pair(item: object) -> bool:
-    return type(item) is list and len(item) == 2
-
-
-def _is_class_name(item: object) -> bool:
-    module, colon, _ = item.partition(":") if type(item) is str else ("", "", "")
-    return bool(colon) and module in sys.modules
+    if form == "query":
+        return unquote_plus(value)
+    if form == "quoted":
+        value = value.replace("\\'", "'").replace('"', '\\"')
+    with suppress(ValueError):
+        return str(json.loads(f'"{value}"'))
+    return value

@@ -37,6 +37,12 @@ class Field:
     pseudonym: bool = False
 
 
+CREDENTIAL = Field("credential")
+PATTERN = Field("pattern")
+
+Path = tuple[object, ...]  # the keys that lead to a value
+
+
 class Rules:
     """The rules, sorted by kind."""
 
@@ -60,10 +66,16 @@ class Rules:
                         "re.compile(text), Secret(name, text) or Pseudonym(field)."
                     )
         self.field_in_text = _field_in_text(self.fields) if self.fields else None
+        self._dots = max((name.count(".") for name in self.fields), default=0)
 
-    def field(self, name: object) -> Field | None:
-        """The rule for a key, however it is spelled: `api_key`, `apiKey` or `API-Key`."""
-        return self.fields.get(_fold(name)) if self.fields and isinstance(name, str) else None
+    def field(self, path: Path) -> Field | None:
+        """The rule for the last key of `path`, however spelled: `api_key`, `apiKey`, `API-Key`."""
+        if not self.fields or type(path[-1]) is not str:
+            return None
+        found = self.fields.get(name := _fold(path[-1]))
+        for parent in path[-2 : -2 - self._dots : -1]:
+            found = self.fields.get(name := f"{_fold(str(parent))}.{name}", found)
+        return found
 
 
 def _fold(name: str) -> str:
@@ -71,11 +83,13 @@ def _fold(name: str) -> str:
 
 
 def _field_in_text(fields: Iterable[str]) -> re.Pattern[str]:
-    """Finds a field's value in JSON text, a printed dict or a query string."""
+    """Finds a field's value in JSON text, a printed dict or object, a query string or a cookie."""
     name = "|".join("[_-]?".join(map(re.escape, field)) for field in fields)
     return re.compile(
         rf"""(?:["'](?P<key>{name})["']\s*:\s*"""
-        r"""(?:"(?P<json>(?:[^"\\]|\\.)+)|'(?P<quoted>(?:[^'\\]|\\.)+)|(?P<number>-?\d[\d.]*)))"""
-        rf"""|(?:(?<![^?&])(?P<parameter>{name})=(?P<query>[^&#\s"']+))""",
+        # A quote with a separator after it closes a string, as in "?key=", and opens none.
+        rf"""|(?<![\w-])(?P<keyword>{name})=(?=b?["'][^\s,:)}}\]]))"""
+        r"""(?:b?"(?P<json>(?:[^"\\]+|\\.)+)|b?'(?P<quoted>(?:[^'\\]+|\\.)+)|(?P<number>-?\d[\d.]*))"""
+        rf"""|(?:(?<![^?&])|(?<=; ))(?P<parameter>{name})=(?P<query>(?:[^&#;\s"']+|;(?=\S))+)""",
         re.IGNORECASE,
     )
