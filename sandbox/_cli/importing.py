@@ -11,7 +11,7 @@ from sandbox._cli import options, targets
 from sandbox._cli.output import AsJson, count, plain, say, say_json, stdout_aside
 from sandbox._core.sandbox import Sandbox
 from sandbox._transcripts import Settings, import_transcripts
-from sandbox._values.errors import UnstorableValue
+from sandbox._values.errors import SandboxError, UnstorableValue
 
 
 def import_(
@@ -82,6 +82,8 @@ def _defaults(tools: Any, writes: list[str] | None) -> dict[str, dict[str, Any]]
         box.wrap(tools, writes=writes)
     defaults: dict[str, dict[str, Any]] = {}
     for tool in box._run.engine.registry.tools.values():
+        if tool.adapted:
+            raise SandboxError(f"--tools takes plain functions. Pass the one behind {tool.name}.")
         for name, value in tool.defaults.items():
             with suppress(UnstorableValue):
                 box._run.coder.encode(value)

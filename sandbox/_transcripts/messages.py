@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from sandbox._transcripts.transcript import (
     LoggedCall,
@@ -23,7 +23,7 @@ _TEXTS = ("text", "input_text", "output_text")
 
 
 class _Call(Struct):
-    name: str
+    name: Annotated[str, Meta(min_length=1)]
     id: str | int | None = None
     call_id: str | int | None = None
     arguments: Any = None
@@ -97,6 +97,8 @@ def _parts(item: Any, place: str) -> Iterator[tuple[str, Any]]:
     if message.role is None:
         yield message.type or "", item
         return
+    if message.role not in _ROLES:
+        raise TranscriptError(f"{place}: the role {message.role!r} is none of {', '.join(_ROLES)}.")
     blocks = message.content if isinstance(message.content, list) else [message.content]
     texts = [text for block in blocks if (text := _text(block))]
     if texts:

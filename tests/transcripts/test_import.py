@@ -220,8 +220,10 @@ def test_a_secret_stays_out_of_a_file_name():
         (b'[{"role": "assistant", "tool_calls": [{"name": "f"}]}]', 'no "function"'),
         (b'[{"type": "function_call"}]', "missing required field `name`"),
         (b'{"traceId": "a", "spanId": "b"}', "span 1 has no 'startTimeUnixNano'"),
+        (b'[{"type": "function_call", "name": ""}]', "at `$.name`"),
+        (b'[{"role": "user"}, {"role": "model"}]', "message 2: the role 'model' is none of"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_an_unreadable_file_gets_a_message_that_names_the_cause(data, message):
     Path("run.json").write_bytes(data)
