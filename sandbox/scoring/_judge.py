@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, cast
+from typing import Any, Literal, cast, get_args
 
 from sandbox._values.calls import Step
 from sandbox.scoring._json_block import json_block
@@ -27,10 +27,11 @@ Reply with one JSON object, the reason first:
 {{"reason": "<one sentence>", "label": "<yes, no or unknown>"}}
 Say unknown if the run does not show enough to decide."""
 
+_JSON_LINE = re.compile(r"^[ \t]*(?:\{|```)", re.MULTILINE)
 # A label stands alone: "No errors were made" is not a no.
 _LEADING_LABEL = re.compile(
     r"[\s*#]*(?:(?:label|verdict|answer)[*:\s]+)?(yes|no|unknown)\**[ \t]*"
-    r"(?:$|[\n.,:;!\u2013\u2014]|- )(.*)",
+    r"(?:$|[\r\n.,:;!\u2013\u2014]|- )(.*)",
     re.IGNORECASE | re.DOTALL,
 )
 
@@ -95,13 +96,18 @@ def _as_json(value: Any) -> str:
 
 
 def _read(reply: str) -> Judgement:
-    # The plain form goes first, as its reason may quote a JSON label from the run being judged.
+    said = _json_reply(reply)
+    if (word := str(said.get("label")).strip().lower()) in get_args(Label):
+        return Judgement(cast(Label, word), str(said.get("reason", "")))
     if match := _LEADING_LABEL.match(reply):
-        return Judgement(cast(Label, match[1].lower()), match[2].strip("* \n"))
-    with suppress(ValueError):
-        block = json_block(reply)
-        if isinstance(block, dict):
-            said = str(block.get("label")).strip().lower()
-            if said in ("yes", "no", "unknown"):
-                return Judgement(cast(Label, said), str(block.get("reason", "")))
+        return Judgement(cast(Label, match[1].lower()), match[2].lstrip("*").strip())
     return Judgement("unknown", f"its reply gave no label: {reply}")
+
+
+def _json_reply(reply: str) -> dict[str, Any]:
+    # JSON in the middle of a sentence may be a quote from the run that is being judged.
+    if _JSON_LINE.search(reply):
+        with suppress(ValueError):
+            if isinstance(block := json_block(reply), dict):
+                return block
+    return {}

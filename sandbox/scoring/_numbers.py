@@ -14,7 +14,7 @@ _DIGITS = re.compile(
     | (?<!\d)(?P<year>\d{{4}})-\d\d-\d\d          # a date gives only its year
     | (?<!\d)\d\d?(?::\d\d)+(?!\d)                # a time
     | (?<![\d.])\d+(?:\.\d+){{2,}}                # a version or an address
-    | (?:(?<![\w)%])(?<![-+])(?P<minus>[-\u2212\u2013])[$€£₹¥]?)?
+    | (?:(?<![\w)%])(?<![-+])(?P<minus>[-\u2212\u2013])[$€£₹¥]? | \b(?P<negative>[Nn]egative)\s)?
       (?P<digits>
           (?: \d{{1,3}}(?:{_SEPARATOR}\d{{3}})+(?!\d)
             | \d\d?(?:,\d\d)+,\d{{3}}(?!\d)       # lakhs and crores
@@ -43,7 +43,8 @@ _UNDER_100 = (
 _UNDER_1000 = rf"{_UNDER_100}(?: hundred\b(?: (?:and )?{_UNDER_100})?)?"
 _SPELLED = re.compile(
     rf"""\b(?:(?:no|the|this|that|which|any|each|every)[- ]one\b(?! hundred)|one (?:of|another)\b"""
-    rf"""|(?P<words>(?:{_UNDER_1000} (?:{"|".join(_SCALES)})\b(?:,? (?:and )?)?){{1,4}}"""
+    rf"""|(?P<negative>negative )?"""
+    rf"""(?P<words>(?:{_UNDER_1000} (?:{"|".join(_SCALES)})\b(?:,? (?:and )?)?){{1,4}}"""
     rf"""(?:{_UNDER_1000})?|{_UNDER_1000}))"""
 )
 
@@ -57,11 +58,12 @@ def numbers_in(text: str) -> Iterator[Decimal]:
             yield _from_digits(match)
     for match in _SPELLED.finditer(text.lower()):
         if match["words"]:
-            yield Decimal(_from_words(match["words"]))
+            yield Decimal(_from_words(match["words"]) * (-1 if match["negative"] else 1))
 
 
 def _from_digits(match: re.Match[str]) -> Decimal:
-    number = Decimal(("-" if match["minus"] else "") + re.sub(_SEPARATOR, "", match["digits"]))
+    sign = "-" if match["minus"] or match["negative"] else ""
+    number = Decimal(sign + re.sub(_SEPARATOR, "", match["digits"]))
     power = _SCALES.get((match["scale"] or "").lower()) or _SUFFIXES.get(match["suffix"])
     return number.scaleb(power) if power else number
 

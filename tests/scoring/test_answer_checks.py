@@ -1,0 +1,228 @@
+import json
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sandbox.scoring import Verdict, checks
+from tests.scoring.steps import said
+
+
+@dataclass
+class Totals:
+    runs: int
+
+
+HAS = {
+    2075: [
+        *["2,075 runs.", "2075", "**2,075**", "`2075`", "_2075_", "(2,075)", "$2,075.00", "2075.0"],
+        *["2\u202f075", "2\u00a0075", "2'075", r"$\boxed{2{,}075}$", r"2\,075", "2.075e3"],
+        *["2.075k", "runs=2075", "| A. Rao | 2075 |", "152,2075", "2075, 152", "- 2075 runs"],
+        *["total\u20142,075", "152-2075", "152\u20132075", "共2075分", "\uff12\uff10\uff17\uff15"],
+        *["Two thousand and seventy-five", "two thousand seventy five", "so...2075", "Rs.2075"],
+        *["total--2075", "2075."],
+    ],
+    152: ["152*", "152/3", "the 152nd", "152kg", "one hundred and fifty-two", "1. 152", "152."],
+    -5: ["-5", "is \u22125", "is \u20135", "-$5", "$-5", "(-5)", "negative five", "negative 5"],
+    0: ["0 wickets", "zero wickets", "0.00"],
+    1: ["just one wicket", "1."],
+    3: ["Three wickets", "1,2,3", "3/24"],
+    17: ["seventeen"],
+    60: ["sixty"],
+    100: ["the one hundred club"],
+    0.5: ["0.5", ".5", "0.50%", "5e-1"],
+    2026: ["on 2026-05-12"],
+    150_000: ["1,50,000", "150K", "one hundred fifty thousand"],
+    1_200_000: ["1.2 million", "1.2 Million", "$1.2M", "one million, two hundred thousand"],
+    2**70: [f"{2**70:,}"],
+    Decimal("1.10"): ["1.1"],
+    "2,075": ["2075 runs"],
+    "A. Rao": ["a. rao", "**A.**\u00a0Rao's best", "A.\nRao", "Ａ. Rao"],  # noqa: RUF001
+    "can't": ["I can\u2019t"],
+    "refund": ["Refunded."],
+    "Café": ["cafe\u0301"],
+    "退款": ["已经退款了"],
+    "$5": ["US$5.", "$5.00", "$5, then"],
+    "INV-204": ["inv\u2011204, paid"],
+    "007": ["agent 007"],
+}
+LACKS = {
+    2075: [
+        "12075",
+        "20750",
+        "2,075.5",
+        "2,075,000",
+        "1.2075",
+        "-2075",
+        "2075k",
+        "id_2075",
+        "A2075",
+    ],
+    75: ["2,075", "0.75", "two thousand and seventy-five"],
+    5: ["-5", "2026-05-12", "at 10:05", "5:30", "v1.5.2", "5.1.2", "5 million", "twenty-five"],
+    12: ["2026-05-12", "2026-05-01T12:00"],
+    1: ["1. Rao\n2. Khan", "no one", "One of them", "someone", "the one who"],
+    2: ["1) Rao\n2) Khan", "network"],
+    6: ["sixteen", "sixes"],
+    -5: ["10-5", "INV-5", "- 5", "ten minus five", "10 minus 5"],
+    2**70: [str(2**70 + 1)],
+    "152": ["1152", "152.5"],
+    "valid": ["invalid"],
+    "Rao": ["Khan", "", None],
+    "None": [None],
+    "$5": ["$50", "$5.25", "$5,000"],
+    "5 runs": ["15 runs", "1.5 runs"],
+    "INV-204": ["INV-2041"],
+    "007": ["7"],
+    "a.c": ["abc"],
+}
+
+
+def pairs(table):
+    return [(value, answer) for value, answers in table.items() for answer in answers]
+
+
+@pytest.mark.parametrize(("value", "answer"), pairs(HAS))
+def test_a_value_is_found_however_a_model_writes_it(value, answer):
+    assert checks.answer_has(value)(said(answer))
+    assert not checks.answer_lacks(value)(said(answer))
+
+
+@pytest.mark.parametrize(("value", "answer"), pairs(LACKS))
+def test_a_value_is_not_found_inside_another(value, answer):
+    assert not checks.answer_has(value)(said(answer))
+    assert checks.answer_lacks(value)(said(answer))
+
+
+@given(st.integers(), st.integers(), st.sampled_from(["It is {}.", "**{:,}** runs", "({:.2f})"]))
+def test_an_answer_has_the_number_written_in_it_and_no_other(written, other, form):
+    answer = said(form.format(Decimal(written)))
+    assert checks.answer_has(written)(answer)
+    assert checks.answer_has(other)(answer).passed == (other == written)
+
+
+def test_a_tolerance_allows_for_rounding():
+    answer = said("He averages 45.67.")
+    assert not checks.answer_has(137 / 3)(answer)
+    assert checks.answer_has(137 / 3, tolerance=0.005)(answer)
+    near = [
+        checks.answer_has(n, tolerance=0.1)(answer).passed for n in (45.56, 45.57, 45.77, 45.78)
+    ]
+    assert near == [False, True, True, False]
+    assert not checks.answer_lacks(45.7, tolerance=0.1)(answer)
+    assert checks.answer_has(45.67, tolerance=0)(answer)
+
+
+def test_the_reason_names_the_values_that_decided_it():
+    answer, values = said("Rao: 152"), ("Rao", lambda: 152, 2075, re.compile("k+"))
+    assert checks.answer_has(*values)(answer) == Verdict(False, "the answer lacks 2075, /k+/")
+    assert checks.answer_lacks(*values)(answer) == Verdict(False, "the answer has 'Rao', 152")
+    assert checks.answer_has(re.compile(r"\d+$"))(answer) == Verdict(True, r"the answer has /\d+$/")
+    assert checks.answer_lacks(1, 2)(answer) == Verdict(True, "the answer lacks 1, 2")
+
+
+def test_in_an_answer_that_is_data_the_values_count_and_the_keys_do_not():
+    answer = said({"error": None, "scores": [100, 200], "totals": Totals(2075)})
+    assert checks.answer_has(100, 200, 2075)(answer)
+    assert checks.answer_lacks("error", "runs", 100200)(answer)
+
+
+@pytest.mark.parametrize("value", ["", " ", None, True, [1], float("nan"), b"x"])
+def test_a_value_that_no_answer_could_be_searched_for_is_refused(value):
+    with pytest.raises(TypeError, match="can't be searched for"):
+        checks.answer_has(value)
+    with pytest.raises(TypeError, match="can't be searched for"):
+        checks.answer_lacks(lambda: value)(said("text"))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (checks.answer_has, "answer_has takes at least one"),
+        (checks.answer_lacks, "answer_lacks takes at least one"),
+        (lambda: checks.answer_has(lambda run: 1), "function of no arguments"),
+        (lambda: checks.answer_json("a", lambda run: 1), "function of no arguments"),
+        (lambda: checks.answer_has(1, tolerance=-1), "tolerance= takes a number"),
+        (lambda: checks.answer_json("a", 1, tolerance="1"), "tolerance= takes a number"),
+        (lambda: checks.answer_json({"a": 1}, 1), "path first"),
+    ],
+)
+def test_a_check_that_makes_no_sense_is_refused_when_it_is_made(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '{"runs": 2075}',
+        'Here you go:\n```json\n{\n  "runs": 2075\n}\n```\nAnything else?',
+        '```JSON\r\n{"runs": 2075.0}\r\n```',
+        '```\n{"runs": 2075}\n```',
+        '```json {"runs": 2075}```',
+        '```json\n{"runs": 2075}',
+        '<answer>{ "runs": 2075 }</answer>',
+        'He\'s 6" tall {sic} [1]. So: {"runs": 2075}. Done }',
+        '```json\n{"runs": 1}\n```\nCorrection:\n```json\n{"runs": 2075}\n```',
+        '{"runs": 1}, or rather {"runs": 2075}',
+        '```json\n{"runs": 2075}\n```\nI used the filter {"runs": 1}.',
+        '```json\n{"runs": 2075}\n```\n```python\nprint({"runs": 1})\n```',
+        '```json\n{"runs": 2075}\n```\n[1] The scorebook',
+        '```json\n{"runs": 2075}\n```\n\n[Source](scorebook)',
+        '{"note": "a } and a \\" and\na line", "runs": 2075, "best": {"runs": 152}}',
+        '```json\n{"runs": 2075, "note": "``` {} ```"}\n```',
+        {"runs": 2075},
+        Totals(2075),
+    ],
+)
+def test_the_json_block_is_found_wherever_a_model_puts_it(answer):
+    assert checks.answer_json("runs", 2075)(said(answer))
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        ("He has 2075 runs.", "the answer has no JSON block"),
+        (None, "the answer has no JSON block"),
+        ('{"runs": 152}', "runs is 152, not 2075"),
+        ('{"runs": "2075"}', "runs is '2075', not 2075"),
+        ('{"runs": NaN}', "runs is nan, not 2075"),
+        ('{"best": {"runs": 2075}}', "the answer's JSON block has no runs"),
+        ('So: [{"runs": 2075}]', "the answer's JSON block has no runs"),
+        ('{"runs": 2075,}', "the answer's JSON block is not valid: "),
+        ("```json\n{'runs': 2075}\n```", "the answer's JSON block is not valid: "),
+        ('{"best": {"runs": 2075}, "ru', "the answer's JSON block is not valid: "),
+        ('{"runs": 2075} No, wait: {"runs": ', "the answer's JSON block is not valid: "),
+        pytest.param('{"a":' * 20_000, "the answer's JSON block is not valid: ", id="deep"),
+    ],
+)
+def test_a_wrong_missing_or_broken_block_fails_with_its_reason(answer, reason):
+    verdict = checks.answer_json("runs", 2075)(said(answer))
+    assert verdict.passed is False
+    assert verdict.reason.startswith(reason)
+
+
+def test_a_path_reaches_into_objects_and_lists():
+    answer = said('[{"top": [1, 45.67, true], "2024": null}]')
+    assert checks.answer_json("0.top.-1", True)(answer) == Verdict(True, "0.top.-1 is True")
+    assert checks.answer_json("0.2024", None)(answer)
+    assert checks.answer_json("0.top.1", lambda: 137 / 3, tolerance=0.01)(answer)
+    assert not checks.answer_json("0.top.2", 1)(answer)
+    assert not checks.answer_json("0.top.3", None)(answer)
+    assert not checks.answer_json("0.top.0.x", None)(answer)
+    assert checks.answer_json("", [1])(said("[1]")) == Verdict(True, "the JSON block is [1]")
+
+
+JSON = st.recursive(
+    st.none() | st.integers() | st.text('a"\\{}[]` '),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("a{`"), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(JSON, st.sampled_from(["{}", "So:\n```json\n{}\n```\nBye.", "It is {} I think."]))
+def test_any_block_is_read_back_as_it_was_written(value, form):
+    assert checks.answer_json("v", value)(said(form.format(json.dumps({"v": value}))))

@@ -1,0 +1,122 @@
+import sqlite3
+from collections import namedtuple
+from contextlib import closing
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sandbox.scoring import Run, Verdict, checks
+from sandbox.worlds import MongoWorld
+
+Pair = namedtuple("Pair", "a b")
+
+
+@dataclass
+class Shop:
+    orders: list
+
+
+class Unhashable:
+    def __init__(self, n):
+        self.n = n
+
+    def __eq__(self, other):
+        return self.n == other.n
+
+
+def compare(found, expected):
+    return checks.state(lambda world: found, expected)(Run(world="world"))
+
+
+ROWS = st.lists(st.dictionaries(st.sampled_from("ab"), st.integers(0, 2)), max_size=5)
+
+
+@given(ROWS, ROWS, st.randoms())
+def test_two_end_states_are_equal_when_they_hold_the_same_rows_in_any_order(rows, others, random):
+    def in_order(rows):
+        return sorted(sorted(row.items()) for row in rows)
+
+    assert compare(rows, random.sample(rows, len(rows)))
+    assert compare(rows, others).passed == (in_order(rows) == in_order(others))
+
+
+@pytest.mark.parametrize(
+    ("found", "expected"),
+    [
+        ({"shop": {"orders": [1, 2]}}, {"shop": {"orders": [2, 1]}}),
+        (Shop([1, 2]), {"orders": [2, 1]}),
+        ([Shop([1])], [{"orders": [1]}]),
+        (((1, 2), (3, 4)), [[3, 4], [1, 2]]),
+        ([1, 2], (2, 1)),
+        ({1, 2}, [2, 1]),
+        (Pair(1, 2), (1, 2)),
+        ([Unhashable(1), Unhashable(2)], [Unhashable(2), Unhashable(1)]),
+        ([1], lambda: [1]),
+        (70, 70.0),
+    ],
+)
+def test_rows_may_be_held_in_any_kind_of_container(found, expected):
+    assert compare(found, expected) == Verdict(True, "the end state is as expected")
+
+
+@pytest.mark.parametrize(
+    ("found", "expected", "reason"),
+    [
+        (["a", "a"], ["a"], "unexpected row 'a'"),
+        ([(1, 2)], [(2, 1)], "missing row [2, 1]; unexpected row [1, 2]"),
+        ((1, 2), (2, 1), "found [1, 2], not [2, 1]"),
+        (
+            [{"l": [1, 2]}],
+            [{"l": [2, 1]}],
+            "missing row {'l': [2, 1]}; unexpected row {'l': [1, 2]}",
+        ),
+        ({"a": {"b": [1]}}, {"a": {"b": []}}, "a.b: unexpected row 1"),
+        ({"a": 1}, {"b": 1}, "b is missing; a is unexpected"),
+        ({"paid": 1}, {"paid": True}, "paid: found 1, not True"),
+        ("ab", "ba", "found 'ab', not 'ba'"),
+        (None, [], "found None, not []"),
+        ([], {}, "found [], not {}"),
+        ({}, [], "found {}, not []"),
+        ([], [1, 2, 3], "missing row 1; missing row 2; missing row 3"),
+        ([], [1, 2, 3, 4], "missing row 1; missing row 2; missing row 3; and 1 more"),
+    ],
+)
+def test_a_difference_is_named(found, expected, reason):
+    assert compare(found, expected) == Verdict(False, reason)
+
+
+def test_unhashable_values_are_told_apart():
+    assert not compare([Unhashable(1)], [Unhashable(2)])
+
+
+def test_cursors_are_read_as_rows():
+    with MongoWorld({"t": [{"n": 1}, {"n": 2}]}) as world:
+        check = checks.state(lambda w: w.db.t.find({}, {"_id": 0}), [{"n": 2}, {"n": 1}])
+        assert check(Run(world=world))
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.row_factory = sqlite3.Row
+        assert compare(db.execute("VALUES (1, 2), (3, 4)"), [(3, 4), (1, 2)])
+        assert compare(db.execute("VALUES (1, 2)"), []).reason == "unexpected row [1, 2]"
+
+
+def test_an_expected_generator_serves_every_run():
+    check = checks.state(lambda world: world, (n for n in [1]))
+    assert [check(Run(world=rows)).passed for rows in ([1], [1], [])] == [True, True, False]
+
+
+def test_arrays_are_rows_and_a_data_frame_is_refused():
+    numpy, pandas = pytest.importorskip("numpy"), pytest.importorskip("pandas")
+    assert compare(numpy.array([[1, 2], [3, 4]]), [[3, 4], [1, 2]])
+    with pytest.raises(TypeError, match="to_dict"):
+        compare(pandas.DataFrame({"a": [1]}), pandas.DataFrame({"a": [2]}))
+
+
+def test_a_state_check_says_what_it_lacks():
+    with pytest.raises(ValueError, match=r"world=box\.catch_up\(\)"):
+        checks.state(len, 0)(Run())
+    with pytest.raises(TypeError, match="function of the world first"):
+        checks.state([], len)
+    with pytest.raises(TypeError, match="function of no arguments"):
+        checks.state(len, lambda world: 0)

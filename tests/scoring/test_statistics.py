@@ -1,0 +1,95 @@
+import itertools
+import json
+import math
+from collections import Counter
+from statistics import mean
+
+import pytest
+
+from sandbox.scoring import (
+    Agreement,
+    Judgement,
+    agreement,
+    cohen_kappa,
+    pass_at_k,
+    pass_hat_k,
+    wilson,
+)
+
+
+def test_the_worked_examples():
+    assert (pass_at_k(4, 2, 2), pass_hat_k(4, 2, 2)) == (5 / 6, 1 / 6)
+    assert wilson(14, 15) == pytest.approx((0.70, 0.99), abs=0.005)
+
+
+def test_both_estimates_equal_a_count_of_every_draw():
+    for n in range(1, 7):
+        for c, k in itertools.product(range(n + 1), range(1, n + 1)):
+            draws = list(itertools.combinations([True] * c + [False] * (n - c), k))
+            assert pass_at_k(n, c, k) == sum(map(any, draws)) / len(draws)
+            assert pass_hat_k(n, c, k) == sum(map(all, draws)) / len(draws)
+
+
+def test_many_trials_do_not_overflow():
+    assert pass_at_k(2000, 1, 1000) == pass_hat_k(2000, 1999, 1000) == 0.5
+
+
+def test_the_tau_bench_airline_runs_give_the_published_rows(shared_data):
+    lines = (shared_data / "tau-airline-calls.jsonl").read_text(encoding="utf-8").splitlines()
+    passes = Counter()
+    for trial in map(json.loads, lines):
+        passes[trial["task"]] += trial["success"]
+
+    def row(estimate):
+        return [round(mean(estimate(4, c, k) for c in passes.values()), 3) for k in (1, 2, 3, 4)]
+
+    assert row(pass_hat_k) == [0.420, 0.273, 0.220, 0.200]
+    assert row(pass_at_k) == [0.420, 0.567, 0.660, 0.720]
+
+
+@pytest.mark.parametrize("estimate", [pass_at_k, pass_hat_k])
+@pytest.mark.parametrize("counts", [(4, 2, 5), (4, 2, 0), (4, 5, 1), (4, -1, 1), (0, 0, 1)])
+def test_impossible_counts_are_refused(estimate, counts):
+    with pytest.raises(ValueError, match="trials run"):
+        estimate(*counts)
+
+
+@pytest.mark.parametrize(("passes", "n"), [(1, 2), (14, 15), (3, 100)])
+def test_each_end_of_the_interval_is_196_standard_errors_from_the_rate(passes, n):
+    distances = [(passes / n - p) / math.sqrt(p * (1 - p) / n) for p in wilson(passes, n)]
+    assert distances == pytest.approx([1.959964, -1.959964])
+
+
+def test_the_interval_stays_within_zero_and_one():
+    assert {(wilson(0, n)[0], wilson(n, n)[1]) for n in range(50)} == {(0, 1)}
+    with pytest.raises(ValueError, match="trials run"):
+        wilson(3, 2)
+
+
+def test_kappa_discounts_chance():
+    # They agree on 70%, where chance gives 50%.
+    assert cohen_kappa("y" * 25 + "n" * 25, "y" * 20 + "n" * 5 + "y" * 10 + "n" * 15) == 0.4
+    assert (cohen_kappa("abc", "abc"), cohen_kappa("ab", "ba")) == (1, -1)
+    assert math.isnan(cohen_kappa("yy", "yy"))
+
+
+@pytest.mark.parametrize(("a", "b"), [("y", "yn"), ("", "")])
+def test_kappa_needs_pairs(a, b):
+    with pytest.raises(ValueError, match="two labels for each item"):
+        cohen_kappa(a, b)
+
+
+def test_an_unknown_is_right_for_neither_rate():
+    judged = ["yes", True, " Yes", None, Judgement("no", ""), "unknown"]
+    assert agreement(judged, ["yes"] * 4 + [False, "no"]) == Agreement(0.75, 0.5, 10 / 22, 2, 6)
+
+
+def test_a_rate_with_no_reference_labels_of_its_kind_is_nan():
+    assert math.isnan(agreement([True], [True]).true_negative_rate)
+
+
+def test_a_label_that_is_not_one_is_refused():
+    with pytest.raises(ValueError, match="not 'maybe'"):
+        agreement(["maybe"], ["yes"])
+    with pytest.raises(ValueError, match="index 1 is unknown"):
+        agreement(["yes", "no"], ["yes", "unknown"])
