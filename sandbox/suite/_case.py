@@ -1,0 +1,89 @@
+"""What a user gives a suite, and what their agent gives back."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from sandbox._values.world import World
+from sandbox.scoring import Chain
+
+WorldFactory = Callable[[], World]
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """One task: the `input` that the agent gets, and the `chain` that scores what it does.
+
+    `tags` select subsets, and a case tagged `"holdout"` runs only when asked for. One failed trial
+    of a `critical` case fails the gate. `world` is a factory that replaces the suite's.
+    """
+
+    id: str
+    input: Any
+    chain: Chain
+    _: KW_ONLY
+    category: str = "general"
+    tags: Collection[str] = ()
+    critical: bool = False
+    world: WorldFactory | None = None
+    meta: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.id, str) or not self.id.strip():
+            raise TypeError(f'A case\'s id is some text, such as "refund-1", not {self.id!r}.')
+        where = f"Case {self.id!r}"
+        if not isinstance(self.chain, Chain):
+            raise TypeError(
+                f'{where} needs a Chain(Checkpoint("name", check)), not {self.chain!r}.'
+            )
+        tags = as_names(self.tags)
+        if not all(isinstance(name, str) for name in (self.category, *tags)):
+            raise TypeError(f"{where}: the category and each tag must be text.")
+        check_factory(self.world, where)
+        object.__setattr__(self, "tags", tags)
+        object.__setattr__(self, "critical", bool(self.critical))
+        object.__setattr__(self, "meta", as_meta(self.meta, where))
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """An answer with what it took. `abstained` means that the agent said it could not answer."""
+
+    answer: Any
+    _: KW_ONLY
+    abstained: bool = False
+    tokens: int | None = None
+    cost: float | None = None
+    turns: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "abstained", bool(self.abstained))
+        for name, kind in (("tokens", int), ("cost", float), ("turns", int)):
+            if (given := getattr(self, name)) is None:
+                continue
+            if not hasattr(given, "__float__") or not 0 <= float(given) < math.inf:
+                raise ValueError(f"A Reply's {name} is a number, 0 or more, not {given!r}.")
+            object.__setattr__(self, name, kind(given))
+
+
+def as_names(names: str | Collection[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def as_meta(meta: Mapping[str, Any] | None, where: str) -> dict[str, Any]:
+    if meta is None:
+        return {}
+    if not isinstance(meta, Mapping) or not all(isinstance(name, str) for name in meta):
+        raise TypeError(
+            f'{where}: meta= takes a dict with text keys, such as {{"model": "small"}}.'
+        )
+    return dict(meta)
+
+
+def check_factory(factory: object, where: str) -> None:
+    if factory is not None and not callable(factory):
+        raise TypeError(
+            f"{where}: world= takes a function that builds a world, so that trials which run at "
+            f"once each get their own. Write world=lambda: {type(factory).__name__}(...)."
+        )

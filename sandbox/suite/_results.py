@@ -1,0 +1,186 @@
+"""The trials of a run, with what they were run from."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sandbox._values.codec import Codec, Coder
+from sandbox._values.errors import CassetteMiss, SandboxError
+from sandbox._values.redaction import Redactor
+from sandbox.scoring import pass_at_k, pass_hat_k
+from sandbox.suite import _files
+from sandbox.suite._saved import Count, SavedTrial, load_meta, load_trial, save_again, save_meta
+from sandbox.suite._summary import Summary, mean_over_cases, rate_text, summarize, tally
+from sandbox.suite._text import counted, listed, printable, table
+from sandbox.suite._trial import Trial
+
+_FIELDS = ("case", "category", "critical", "outcome", "passed", "tags", "trial")
+_FAILURES_SHOWN = 20
+
+
+class Header(msgspec.Struct):
+    """`meta` holds stored trees, and `cases` each case's hash, in the order of the suite."""
+
+    suite: str
+    cases: dict[str, str]
+    trials_per_case: Count | None = None
+    mode: str | None = None
+    commit: str | None = None
+    seed: str | None = None
+    started: str | None = None
+    meta: dict[str, Any] = {}
+
+
+@dataclass(frozen=True, repr=False)
+class Results:
+    """A run's `trials`, by case and then by number. `print(results)` gives its figures.
+
+    The rest says what was run: the `commit`, the user's `meta`, a hash of each of the `cases`, and
+    one of the `seed`, which covers the worlds, `now` and `fault_seed`.
+    """
+
+    trials: Sequence[Trial]
+    _: KW_ONLY
+    suite: str = ""
+    meta: Mapping[str, Any] = field(default_factory=dict)
+    commit: str | None = None
+    mode: str | None = None
+    started: str | None = None
+    seed: str | None = None
+    cases: Mapping[str, str] = field(default_factory=dict)
+    trials_per_case: int | None = None
+
+    def __post_init__(self) -> None:
+        trials = list(self.trials)
+        cases = {**self.cases, **{t.case: "" for t in trials if t.case not in self.cases}}
+        places = {case: place for place, case in enumerate(cases)}
+        trials.sort(key=lambda trial: (places[trial.case], trial.trial))
+        object.__setattr__(self, "trials", trials)
+        object.__setattr__(self, "cases", cases)
+
+    @property
+    def missing(self) -> int:
+        """How many of the planned trials are absent, as after a run was killed."""
+        planned = self.trials_per_case or 0
+        return planned * len(self.cases) - sum(trial.trial < planned for trial in self.trials)
+
+    @property
+    def pass_rate(self) -> float:
+        """The share of trials that passed, or 0 if there are none."""
+        return sum(trial.passed for trial in self.trials) / (len(self.trials) or 1)
+
+    def pass_at(self, k: int) -> float:
+        """The chance that at least one of `k` trials of a case passes, as a mean over cases."""
+        return mean_over_cases(pass_at_k, tally(self.trials), k)
+
+    def pass_hat(self, k: int) -> float:
+        """The chance that all of `k` trials of a case pass, as a mean over cases."""
+        return mean_over_cases(pass_hat_k, tally(self.trials), k)
+
+    def summary(self) -> Summary:
+        """Every figure of these trials."""
+        return summarize(self.trials)
+
+    def by(self, field: str) -> dict[Any, "Results"]:
+        """Split the trials by one of their fields, such as `"category"`, or a key of their `meta`.
+
+        By `"tags"`, a trial is in the part for each tag that it has.
+        """
+        keys = dict.fromkeys(key for trial in self.trials for key in trial.meta)
+        if self.trials and field not in _FIELDS and field not in keys:
+            raise SandboxError(f"Trials have no {field!r}. Use {', '.join([*_FIELDS, *keys])}.")
+        parts: dict[Any, list[Trial]] = {}
+        for trial in self.trials:
+            value = getattr(trial, field) if field in _FIELDS else trial.meta.get(field)
+            for item in value if isinstance(value, tuple | list) else [value]:
+                parts.setdefault(item, []).append(trial)
+        return {value: self._part(trials) for value, trials in parts.items()}
+
+    def failed_calls(self, **labels: Any) -> list[tuple[str, int]]:
+        """Rank cases by their empty or failed calls to tools that have these `labels`.
+
+        `failed_calls(tier="fallback")` tells which tools are worth building next. Injected faults
+        and misses don't count.
+        """
+        return Counter(
+            trial.case
+            for trial in self.trials
+            for step in trial.trace
+            if step.status != "ok"
+            and not (step.faults or isinstance(step.error, CassetteMiss))
+            and labels.items() <= step.labels.items()
+        ).most_common()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a results file, as `suite.run(out=...)` does."""
+        fields = {name: getattr(self, name) for name in Header.__struct_fields__}
+        header = Header(**fields | {"meta": save_meta(self.meta, Coder(), Redactor())})
+        _files.write(Path(path), "results", header, map(save_again, self.trials))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, types: Iterable[Codec | type] = ()) -> "Results":
+        """Read a results file. A value whose class is not at hand stays as tagged JSON."""
+        return results_of(*read_results(Path(path)), Coder(types))
+
+    def __repr__(self) -> str:
+        passes = sum(trial.passed for trial in self.trials)
+        return f"<Results of {self.suite!r}: {passes} of {len(self.trials)} trials passed>"
+
+    def __str__(self) -> str:
+        facts = [counted(len(self.cases), "case"), self.mode, self.commit and self.commit[:10]]
+        facts += [f"{name}={value}" for name, value in self.meta.items()]
+        title = f"{printable(self.suite or 'Results')}: {listed(filter(None, facts))}"
+        if self.missing:
+            title += f"\nUnfinished: it lacks {counted(self.missing, 'trial')}."
+        parts = [title, str(self.summary()), self._categories(), self._failures()]
+        return "\n\n".join(filter(None, parts))
+
+    def _part(self, trials: list[Trial]) -> "Results":
+        cases = {trial.case: self.cases[trial.case] for trial in trials}
+        return replace(self, trials=trials, cases=cases, trials_per_case=None)
+
+    def _categories(self) -> str:
+        summaries = {name: part.summary() for name, part in self.by("category").items()}
+        rows = [
+            [name, f"{s.passes}/{s.trials}", rate_text(s), f"{s.mean_reward:.3f}"]
+            for name, s in summaries.items()
+        ]
+        return table([["category", "passed", "rate", "reward"], *rows]) if len(rows) > 1 else ""
+
+    def _failures(self) -> str:
+        first = {trial.case: trial for trial in reversed(self.trials) if not trial.passed}
+        rows = [
+            [case, f"{passes}/{count}", first[case].outcome, first[case].reason]
+            for case, (passes, count) in tally(self.trials).items()
+            if case in first
+        ]
+        if not rows:
+            return ""
+        text = table([["case", "passed", "first failure", ""], *rows[:_FAILURES_SHOWN]])
+        more = len(rows) - _FAILURES_SHOWN
+        return f"{text}\nand {more:,} more" if more > 0 else text
+
+
+def read_results(path: Path) -> tuple[Header, list[SavedTrial]]:
+    header, saved = _files.read(path, "results", Header, msgspec.json.Decoder(SavedTrial).decode)
+    for (case, trial), count in Counter((row.case, row.trial) for row in saved).most_common(1):
+        if count > 1:
+            raise SandboxError(
+                f"{path} holds trial {trial} of {case!r} {count} times, which would skew every "
+                "figure. Give each run a file of its own."
+            )
+    return header, saved
+
+
+def results_of(header: Header, saved: Iterable[SavedTrial], coder: Coder) -> Results:
+    return with_trials(header, [load_trial(row, coder) for row in saved], coder)
+
+
+def with_trials(header: Header, trials: Sequence[Trial], coder: Coder) -> Results:
+    fields = msgspec.structs.asdict(header) | {"meta": load_meta(header.meta, coder)}
+    return Results(trials, **fields)

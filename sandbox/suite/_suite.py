@@ -1,0 +1,258 @@
+"""A suite: an agent, its cases, and the ways to run them."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Executor
+from contextlib import closing, contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from sandbox import _clock
+from sandbox._core.run import Mode, resolve_mode
+from sandbox._core.sandbox import Sandbox
+from sandbox._values.errors import SandboxError
+from sandbox.faults import Fault
+from sandbox.suite import _files
+from sandbox.suite._budget_sweep import Budget, sweep_budget
+from sandbox.suite._case import Case, WorldFactory, as_meta, as_names, check_factory
+from sandbox.suite._fault_sweep import as_faults, sweep_faults
+from sandbox.suite._play import Setup
+from sandbox.suite._progress import Watcher, reporting
+from sandbox.suite._results import Results
+from sandbox.suite._running import run_trials
+from sandbox.suite._shelf import Shelf, file_name
+from sandbox.suite._stage import Stage
+from sandbox.suite._sweep import Sweep, Unit
+from sandbox.suite._sweeping import Passing, Sweeper
+from sandbox.suite._text import listed
+
+HOLDOUT = "holdout"
+
+File = str | os.PathLike[str]
+Names = str | Collection[str]
+
+
+class Suite:
+    """Cases to run many times, each time in a fresh sandbox.
+
+    `run(case, box)` plays one trial, sync or async, and returns the answer or a `Reply`. `world`
+    is a factory, and the suite closes what it builds. `cassettes` is a folder with one cassette a
+    case. `meta` (a model, a prompt version) goes into the results. The rest goes to `Sandbox`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        run: Callable[[Case, Sandbox], Any],
+        cases: Iterable[Case],
+        *,
+        world: WorldFactory | None = None,
+        cassettes: File | None = None,
+        meta: Mapping[str, Any] | None = None,
+        **sandbox_options: Any,
+    ) -> None:
+        if not isinstance(name, str) or not callable(run):
+            raise TypeError("A suite takes its name, then a function run(case, box), then cases.")
+        check_factory(world, f"Suite {name!r}")
+        self.name = name
+        self.cases = _checked_cases(cases)
+        self.cassettes = None if cassettes is None else Path(cassettes)
+        self.meta = as_meta(meta, f"Suite {name!r}")
+        self._run, self._world = run, world
+        self._mode: str | None = sandbox_options.pop("mode", None)
+        self._options = _checked_options(sandbox_options)
+
+    def run(
+        self,
+        trials: int = 1,
+        *,
+        mode: Mode | str | None = None,
+        executor: Executor | None = None,
+        out: File | None = None,
+        resume: bool = False,
+        tags: Names = (),
+        ids: Names = (),
+        meta: Mapping[str, Any] | None = None,
+        progress: Watcher = None,
+    ) -> Results:
+        """Run each case `trials` times, here or on `executor`.
+
+        Each trial is written to `out` as it ends, and `resume` runs only those that it lacks.
+        `tags` and `ids` select cases, and `meta` adds to the suite's. `progress` is a function of
+        a `Progress`, or `False` for none of the counter that a terminal gets.
+        """
+        _require_positive("trials", trials)
+        if resume and out is None:
+            raise SandboxError("resume needs the file to resume from. Pass out= too.")
+        cases = self._select(tags, ids)
+        with closing(self._stage(executor, meta)) as stage:
+            return run_trials(
+                self.name,
+                stage,
+                cases,
+                self._cassettes(cases),
+                count=trials,
+                mode=resolve_mode(mode or self._mode, has_cassette=self.cassettes is not None),
+                out=None if out is None else Path(out).absolute(),
+                resume=resume,
+                progress=progress,
+            )
+
+    def sweep(
+        self,
+        faults: Iterable[Fault] | None = None,
+        *,
+        mode: Mode | str | None = None,
+        executor: Executor | None = None,
+        out: File | None = None,
+        tags: Names = (),
+        ids: Names = (),
+        tries: int = 3,
+        progress: Watcher = None,
+    ) -> Sweep:
+        """Break each call of each case's first passing run, in `tries`, with each fault in turn.
+
+        The default faults are an empty result, an error, a timeout and a cut to 100 characters. A
+        write also has its reply lost. A case with a world is swept in `extend` mode, on a copy: a
+        sweep never changes a cassette.
+        """
+        chosen = as_faults(faults)
+        with self._sweeping(mode, executor, out, tags, ids, tries, progress) as started:
+            sweeper, runs, skipped = started
+            cells = sweep_faults(sweeper, runs, chosen)
+        return _saved(Sweep(self.name, _trials(runs), tuple(cells), (), skipped), out)
+
+    def sweep_budget(
+        self,
+        unit: Unit = "chars",
+        *,
+        tool: str = "*",
+        count: Callable[[str], int] | None = None,
+        mode: Mode | str | None = None,
+        executor: Executor | None = None,
+        out: File | None = None,
+        tags: Names = (),
+        ids: Names = (),
+        tries: int = 3,
+        progress: Watcher = None,
+    ) -> Sweep:
+        """Find the size, in `unit`, that `tool`'s results can be cut to before each case fails.
+
+        `"tokens"` needs your `count(text)`. The other options are those of `sweep`.
+        """
+        budget = Budget(tool, unit, count)
+        with self._sweeping(mode, executor, out, tags, ids, tries, progress) as started:
+            sweeper, runs, skipped = started
+            thresholds, unsettled = sweep_budget(sweeper, runs, budget)
+        passing = _trials(run for run in runs if run.case.id not in unsettled)
+        return _saved(Sweep(self.name, passing, (), tuple(thresholds), skipped | unsettled), out)
+
+    def __repr__(self) -> str:
+        return f"<Suite {self.name!r} of {len(self.cases)} cases>"
+
+    def _select(self, tags: Names, ids: Names) -> list[Case]:
+        tags, ids = as_names(tags), as_names(ids)
+        _require_known("tag", tags, {tag for case in self.cases for tag in case.tags})
+        _require_known("id", ids, {case.id for case in self.cases})
+        cases = [
+            case
+            for case in self.cases
+            if (not ids or case.id in ids)
+            and (not tags or any(tag in case.tags for tag in tags))
+            and (HOLDOUT not in case.tags or HOLDOUT in tags or ids)
+        ]
+        if not cases:
+            raise SandboxError(
+                f"Suite {self.name!r} selects no case of its {len(self.cases)}, so it would prove "
+                f"nothing. Cases tagged {HOLDOUT} run only when that tag or their id is given."
+            )
+        return cases
+
+    def _stage(self, executor: Executor | None, meta: Mapping[str, Any] | None = None) -> Stage:
+        meta = self.meta | as_meta(meta, f"Suite {self.name!r}")
+        return Stage(Setup(self._run, self._world, self._options, meta), executor)
+
+    def _cassettes(self, cases: Iterable[Case]) -> dict[str, Path]:
+        folder = self.cassettes
+        return {case.id: folder / file_name(case.id) for case in cases} if folder else {}
+
+    @contextmanager
+    def _sweeping(
+        self,
+        mode: str | None,
+        executor: Executor | None,
+        out: File | None,
+        tags: Names,
+        ids: Names,
+        tries: int,
+        progress: Watcher,
+    ) -> Iterator[tuple[Sweeper, list[Passing], dict[str, str]]]:
+        _require_positive("tries", tries)
+        if out is not None:
+            _files.check_replaceable(Path(out), "sweep")
+        cases = self._select(tags, ids)
+        paths = self._cassettes(cases)
+
+        def shelf(case: Case) -> Shelf:
+            # Without a world, extend would reach real systems, so that has to be asked for.
+            default = "extend" if paths and (case.world or self._world) else self._mode
+            return Shelf(
+                paths.get(case.id), resolve_mode(mode or default, has_cassette=bool(paths))
+            )
+
+        with closing(self._stage(executor)) as stage, reporting(progress, None) as report:
+            sweeper = Sweeper(stage, report)
+            yield sweeper, *sweeper.find_passing(((case, shelf(case)) for case in cases), tries)
+
+
+def _checked_cases(given: Iterable[Case]) -> tuple[Case, ...]:
+    if isinstance(given, str | os.PathLike):
+        raise TypeError(f"A suite takes cases, not their file. Pass load_cases({str(given)!r}).")
+    cases, seen = tuple(given), dict[str, str]()
+    for case in cases:
+        if not isinstance(case, Case):
+            raise TypeError(f"A suite takes a Case for each task, not a {type(case).__name__}.")
+        name = file_name(case.id).lower()  # as some file systems see it
+        if name in seen:
+            raise SandboxError(
+                f"The cases {seen[name]!r} and {case.id!r} would share a cassette. Rename one."
+            )
+        seen[name] = case.id
+    return cases
+
+
+def _checked_options(options: dict[str, Any]) -> dict[str, Any]:
+    allowed = set(inspect.signature(Sandbox).parameters) - {"cassette", "trial"}
+    if unknown := set(options) - allowed:
+        names = ", ".join(sorted(allowed | {"cassettes", "meta"}))
+        raise TypeError(f"A suite has no option {min(unknown)}=. It has {names}.")
+    options = {n: tuple(v) if isinstance(v, Iterator) else v for n, v in options.items()}
+    if options.get("now") is not None:
+        options["now"] = _clock.normalize(options["now"])
+    Sandbox(**options)  # so that a wrong option fails here, not in every trial
+    return options
+
+
+def _require_positive(name: str, number: object) -> None:
+    if type(number) is not int or number < 1:
+        raise SandboxError(f"{name} takes a whole number, 1 or more, not {number!r}.")
+
+
+def _require_known(noun: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            nearest = get_close_matches(str(name), known, 3, cutoff=0)
+            hint = f" The nearest: {listed(nearest)}." if nearest else ""
+            raise SandboxError(f"The {noun} {name!r} selects no case.{hint}")
+
+
+def _trials(runs: Iterable[Passing]) -> dict[str, Any]:
+    return {run.case.id: run.trial for run in runs}
+
+
+def _saved(sweep: Sweep, out: File | None) -> Sweep:
+    if out is not None:
+        sweep.save(out)
+    return sweep

@@ -1,0 +1,147 @@
+"""The figures of a set of trials."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from sandbox.scoring import pass_at_k, pass_hat_k, wilson
+from sandbox.suite._text import counted, listed, table
+from sandbox.suite._trial import OUTCOMES, Outcome, Trial
+
+Tally = dict[str, tuple[int, int]]  # each case's passes and trials
+Estimator = Callable[[int, int, int], float]
+
+_LARGEST_K = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Spread:
+    """One measure over the `count` trials that reported it. Percentiles are by nearest rank."""
+
+    count: int
+    total: float
+    p50: float
+    p99: float
+    max: float
+
+
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    """A tool's `calls`, and how many were `empty`, were `errors` or were `faulted`."""
+
+    calls: int
+    empty: int
+    errors: int
+    faulted: int
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """The figures of a run, or of a part of one. Every trial is in every denominator.
+
+    `interval` is the 95% Wilson interval of `pass_rate`. `pass_at` and `pass_hat` go by k, up to
+    10. `unstable` cases both passed and failed. `first_breaks` counts failed trials by the
+    checkpoint or rule that failed first. A spread is `None` if no trial reported that measure.
+    """
+
+    cases: int
+    trials: int
+    passes: int
+    pass_rate: float
+    interval: tuple[float, float]
+    pass_at: Mapping[int, float]
+    pass_hat: Mapping[int, float]
+    mean_reward: float
+    outcomes: Mapping[Outcome, int]
+    unstable: tuple[str, ...]
+    first_breaks: Mapping[str, int]
+    steps: Spread | None
+    tokens: Spread | None
+    cost: Spread | None
+    seconds: Spread | None
+    tools: Mapping[str, ToolUse]
+
+    def __str__(self) -> str:
+        spreads = {name: getattr(self, name) for name in ("steps", "tokens", "cost", "seconds")}
+        outcomes = {"confidently wrong" if o == "wrong" else o: n for o, n in self.outcomes.items()}
+        rows = {
+            "passed": f"{self.passes:,} of {counted(self.trials, 'trial')}, {rate_text(self)}",
+            "pass@k": "  ".join(f"{k}: {value:.3f}" for k, value in self.pass_at.items()),
+            "pass^k": "  ".join(f"{k}: {value:.3f}" for k, value in self.pass_hat.items()),
+            "mean reward": f"{self.mean_reward:.3f}",
+            "outcomes": listed(f"{n:,} {outcome}" for outcome, n in outcomes.items() if n),
+            "unstable": listed(self.unstable),
+            "breaks first at": listed(f"{name} ({n})" for name, n in self.first_breaks.items()),
+            **{name: _spread_text(spread) for name, spread in spreads.items() if spread},
+            "tools": listed(f"{name} ({use.calls:,})" for name, use in self.tools.items()),
+        }
+        return table(row for row in rows.items() if row[1])
+
+
+def summarize(trials: Sequence[Trial]) -> Summary:
+    cases, outcomes = tally(trials), Counter(trial.outcome for trial in trials)
+    fewest = min((count for _, count in cases.values()), default=0)
+    ks = range(1, min(fewest, _LARGEST_K) + 1)
+    replies = [trial.reply for trial in trials if trial.reply]
+    breaks = Counter(t.score.first_failed for t in trials if t.score and t.score.first_failed)
+    return Summary(
+        cases=len(cases),
+        trials=len(trials),
+        passes=outcomes["correct"],
+        pass_rate=outcomes["correct"] / (len(trials) or 1),
+        interval=wilson(outcomes["correct"], len(trials)),
+        pass_at={k: mean_over_cases(pass_at_k, cases, k) for k in ks},
+        pass_hat={k: mean_over_cases(pass_hat_k, cases, k) for k in ks},
+        mean_reward=math.fsum(trial.reward for trial in trials) / (len(trials) or 1),
+        outcomes={outcome: outcomes[outcome] for outcome in OUTCOMES},
+        unstable=tuple(case for case, (passes, count) in cases.items() if 0 < passes < count),
+        first_breaks=dict(breaks.most_common()),
+        steps=_spread(len(trial.trace) for trial in trials),
+        tokens=_spread(reply.tokens for reply in replies),
+        cost=_spread(reply.cost for reply in replies),
+        seconds=_spread(trial.seconds for trial in trials),
+        tools=_tool_use(trials),
+    )
+
+
+def tally(trials: Iterable[Trial]) -> Tally:
+    cases: Tally = {}
+    for trial in trials:
+        passes, count = cases.get(trial.case, (0, 0))
+        cases[trial.case] = (passes + trial.passed, count + 1)
+    return cases
+
+
+def mean_over_cases(estimator: Estimator, cases: Tally, k: int) -> float:
+    if not cases:
+        raise ValueError("There is no trial to estimate from.")
+    return fmean(estimator(count, passes, k) for passes, count in cases.values())
+
+
+def rate_text(summary: Summary) -> str:
+    return "{:.1%} ({:.0%} to {:.0%})".format(summary.pass_rate, *summary.interval)
+
+
+def _spread(reported: Iterable[float | None]) -> Spread | None:
+    values = sorted(value for value in reported if value is not None)
+    if not values:
+        return None
+    p50, p99 = (values[math.ceil(len(values) * rank / 100) - 1] for rank in (50, 99))
+    return Spread(len(values), math.fsum(values), p50, p99, values[-1])
+
+
+def _spread_text(spread: Spread) -> str:
+    figures = {name: getattr(spread, name) for name in ("p50", "p99", "max", "total")}
+    return ", ".join(f"{name} {x:{',.0f' if x >= 1000 else '.3g'}}" for name, x in figures.items())
+
+
+def _tool_use(trials: Iterable[Trial]) -> dict[str, ToolUse]:
+    steps = [step for trial in trials for step in trial.trace]
+    statuses = Counter((step.tool, step.status) for step in steps)
+    faulted = Counter(step.tool for step in steps if step.faults)
+    return {
+        tool: ToolUse(calls, statuses[tool, "empty"], statuses[tool, "error"], faulted[tool])
+        for tool, calls in Counter(step.tool for step in steps).most_common()
+    }

@@ -1,0 +1,203 @@
+"""What a sweep found, in memory and on disk."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from sandbox._values.codec import Codec, Coder
+from sandbox.suite import _files
+from sandbox.suite._saved import Count, SavedTrial, load_trial, save_again
+from sandbox.suite._text import counted, listed, printable, table
+from sandbox.suite._trial import Trial
+
+CellOutcome = Literal[
+    "recovered",
+    "gave up",
+    "no effect",
+    "confidently wrong",
+    "repeated a write",
+    "crashed",
+    "miss",
+    "broken",
+]
+Unit = Literal["chars", "bytes", "tokens", "items"]
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    """What came of one `fault`, given as its code, on one call of a passing run.
+
+    The call is that run's step number `step`, from 0, and the `call`-th to its `tool`, from 1.
+    `inject` is the line that does it again, and `trial` is the run with the fault.
+    """
+
+    case: str
+    step: int
+    tool: str
+    call: int
+    fault: str
+    outcome: CellOutcome
+    inject: str
+    trial: Trial
+
+    @property
+    def failed(self) -> bool:
+        """Whether this needs a fix. Giving up, and saying so, does not."""
+        return self.outcome not in ("recovered", "gave up", "no effect")
+
+
+@dataclass(frozen=True, slots=True)
+class Threshold:
+    """A case passes with results cut to `passes_at` of `unit`, and fails at `fails_at`, one less.
+
+    `inject` is the line that gives the failing `trial`. For a case that passes even at 0, those
+    two and `fails_at` are `None`.
+    """
+
+    case: str
+    unit: Unit
+    passes_at: int
+    fails_at: int | None = None
+    inject: str | None = None
+    trial: Trial | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    """A fault sweep's `cells` or a budget sweep's `thresholds`. `print(sweep)` gives the table.
+
+    `runs` holds each case's passing run, and `skipped` says why the other cases were not swept.
+    """
+
+    suite: str
+    runs: Mapping[str, Trial] = field(default_factory=dict)
+    cells: tuple[Cell, ...] = ()
+    thresholds: tuple[Threshold, ...] = ()
+    skipped: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def failures(self) -> list[Cell]:
+        """The cells that failed."""
+        return [cell for cell in self.cells if cell.failed]
+
+    @property
+    def faults(self) -> list[str]:
+        """The table's columns."""
+        return list(dict.fromkeys(cell.fault for cell in self.cells))
+
+    @property
+    def passed(self) -> bool:
+        """Whether something was swept, no case was skipped and no cell failed."""
+        return bool(self.cells or self.thresholds) and not (self.skipped or self.failures)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a sweep file, as `suite.sweep(out=...)` does."""
+        records = [
+            *(_SavedRun(save_again(trial)) for trial in self.runs.values()),
+            *(_SavedCell(**_saved(cell)) for cell in self.cells),
+            *(_SavedThreshold(**_saved(threshold)) for threshold in self.thresholds),
+        ]
+        _files.write(Path(path), "sweep", _Header(self.suite, dict(self.skipped)), records)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, types: Iterable[Codec | type] = ()) -> "Sweep":
+        """Read a sweep file. A value whose class is not at hand stays as tagged JSON."""
+        coder, decoder = (
+            Coder(types),
+            msgspec.json.Decoder(_SavedRun | _SavedCell | _SavedThreshold),
+        )
+        header, records = _files.read(Path(path), "sweep", _Header, decoder.decode)
+
+        def loaded(kind: type) -> Iterator[dict[str, Any]]:
+            for record in records:
+                if type(record) is kind:
+                    trial = record.trial and load_trial(record.trial, coder)
+                    yield msgspec.structs.asdict(record) | {"trial": trial}
+
+        return cls(
+            header.suite,
+            {run["trial"].case: run["trial"] for run in loaded(_SavedRun)},
+            tuple(Cell(**cell) for cell in loaded(_SavedCell)),
+            tuple(Threshold(**threshold) for threshold in loaded(_SavedThreshold)),
+            header.skipped,
+        )
+
+    def __repr__(self) -> str:
+        return f"<Sweep of {self.suite!r}: {self._totals()}>"
+
+    def __str__(self) -> str:
+        parts = [
+            f"{printable(self.suite)}: {self._totals()}",
+            self._cell_table() if self.cells else "",
+            "\n".join(map(_reproduction, self.failures)),
+            table(map(_threshold_row, self.thresholds)),
+            "\n".join(printable(f"Skipped {case}: {why}") for case, why in self.skipped.items()),
+        ]
+        return "\n\n".join(filter(None, parts))
+
+    def _totals(self) -> str:
+        outcomes = Counter(cell.outcome for cell in self.cells).most_common()
+        swept = f"{counted(len(self.runs), 'case')} swept"
+        return f"{swept}; {listed(f'{n} {name}' for name, n in outcomes)}" if outcomes else swept
+
+    def _cell_table(self) -> str:
+        faults = self.faults
+        rows: dict[tuple[str, str], dict[str, str]] = {}
+        for cell in self.cells:
+            row = rows.setdefault((cell.case, f"{cell.step + 1}. {cell.tool}"), {})
+            row[cell.fault] = cell.outcome.upper() if cell.failed else cell.outcome
+        head = ["case", "call", *(fault.removeprefix("faults.") for fault in faults)]
+        body = [[*call, *(row.get(fault, "-") for fault in faults)] for call, row in rows.items()]
+        return table([head, *body])
+
+
+def _reproduction(cell: Cell) -> str:
+    where = f"{cell.case}, trial {cell.trial.trial}" if cell.trial.trial else cell.case
+    reason = f" ({cell.trial.reason})" if cell.trial.reason else ""
+    return f"{printable(f'{where}: {cell.outcome}{reason}')}\n    {printable(cell.inject)}"
+
+
+def _threshold_row(found: Threshold) -> list[str]:
+    if found.trial is None:
+        return [found.case, f"passes even at 0 {found.unit}", ""]
+    text = f"needs {found.passes_at:,} {found.unit}, else {found.trial.outcome}"
+    return [found.case, text, found.inject or ""]
+
+
+def _saved(record: Cell | Threshold) -> dict[str, Any]:
+    values = {item.name: getattr(record, item.name) for item in fields(record)}
+    return values | {"trial": record.trial and save_again(record.trial)}
+
+
+class _Header(msgspec.Struct):
+    suite: str
+    skipped: dict[str, str] = {}
+
+
+class _SavedRun(msgspec.Struct, tag_field="kind", tag="run"):
+    trial: SavedTrial
+
+
+class _SavedCell(msgspec.Struct, tag_field="kind", tag="cell"):
+    case: str
+    step: Count
+    tool: str
+    call: Count
+    fault: str
+    outcome: CellOutcome
+    inject: str
+    trial: SavedTrial
+
+
+class _SavedThreshold(msgspec.Struct, tag_field="kind", tag="threshold"):
+    case: str
+    unit: Unit
+    passes_at: Count
+    fails_at: Count | None = None
+    inject: str | None = None
+    trial: SavedTrial | None = None
