@@ -3,6 +3,7 @@
 import asyncio
 import datetime as dt
 import itertools
+import secrets
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -127,6 +128,28 @@ def test_a_write_is_run_again_with_this_runs_ignored_context(cassette, till):
         with Sandbox(cassette, mode=mode, world=till.world) as box:
             box.wrap(pay, ignore=["context"])(till, 30)
             assert mode == "record" or box.wrap(till.balance)() == 70
+
+
+def test_a_dispatchers_writes_are_observed_and_caught_up(cassette, till):
+    def dispatch(name, args):
+        return getattr(till, name)(**args)
+
+    for mode in "record", "extend":
+        with Sandbox(cassette, mode=mode, world=till.world) as box:
+            call = box.wrap_dispatcher(dispatch)
+            call("pay", {"amount": 30})
+            assert mode == "record" or call("balance", {}) == 70
+
+
+def test_a_secret_in_a_writes_reply_does_not_pass_for_a_divergence(cassette, till):
+    def log_in():
+        till.pay(1)
+        return {"token": secrets.token_hex()}
+
+    for mode in "record", "extend":
+        with Sandbox(cassette, mode=mode, world=till.world, redact=["token"]) as box:
+            box.wrap(log_in)()
+            assert mode == "record" or box.wrap(till.balance)() == 99
 
 
 def test_a_write_that_raised_is_run_again_and_does_not_raise_twice(cassette, till):
