@@ -17,7 +17,7 @@ _DIGITS = re.compile(
     | (?:(?<![\w)%])(?<![-+])(?P<minus>[-\u2212\u2013])[$€£₹¥]? | \b(?P<negative>[Nn]egative)\s)?
       (?P<digits>
           (?: \d{{1,3}}(?:{_SEPARATOR}\d{{3}})+(?!\d)
-            | \d\d?(?:,\d\d)+,\d{{3}}(?!\d)       # lakhs and crores
+            | \d\d?(?:,\d\d){{1,8}},\d{{3}}(?!\d) # lakhs and crores
             | \d+
           )(?:\.\d+)?(?:[eE][-+]?\d{{1,3}}(?!\w))?
         | (?<![\w.])\.\d+
