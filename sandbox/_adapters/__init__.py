@@ -36,6 +36,7 @@ _NO_ADAPTER = (
 _REFUSALS = {
     "langchain_core": _LANGCHAIN,
     "langchain": _LANGCHAIN,
+    "langchain_mcp_adapters": _LANGCHAIN,
     "langgraph": _LANGCHAIN,
     "agents": (
         "Of the OpenAI Agents SDK, pass function tools, and give the agent the rest as they are. "

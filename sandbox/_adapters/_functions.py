@@ -40,7 +40,7 @@ def returns_of(fn: Any) -> Any:
     """The return annotation, or `...`."""
     try:
         return typing.get_type_hints(fn).get("return", ...)
-    except (NameError, TypeError):
+    except (AttributeError, NameError, TypeError):
         return ...
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -11,11 +12,13 @@ from typing import Any
 from agents import FunctionTool, ToolOutputText
 from agents.agent_tool_state import get_agent_tool_state_scope, peek_agent_tool_run_result
 from agents.tool import (
+    _DEFAULT_FAILURE_HANDLED_ATTR,
     _FailureHandlingFunctionToolInvoker,
     maybe_invoke_function_tool_failure_error_function,
 )
 
 from sandbox._adapters._functions import returns_of
+from sandbox._values.calls import CUT_MARKER
 from sandbox._values.errors import SandboxError
 from sandbox._values.gate import Args, Gate
 
@@ -45,7 +48,7 @@ def _gated(tool: FunctionTool, real: Invoke, gate: Gate, *, stock: bool) -> Invo
     defaults = {key: field["default"] for key, field in properties.items() if "default" in field}
     gate.declare(
         name,
-        source=function or real,
+        source=function or inspect.unwrap(real),
         returns=str if tool._is_agent_tool else returns_of(function or real),
         content=_content,
         with_content=_with_content,
@@ -62,16 +65,31 @@ def _gated(tool: FunctionTool, real: Invoke, gate: Gate, *, stock: bool) -> Invo
         args = defaults | _parse(arguments)
         failed = None if stock else _Injected
         result = await gate.acall(name, run, args, {"context": context}, failed=failed)
-        if not isinstance(result, _Injected):
-            return result
-        message = await maybe_invoke_function_tool_failure_error_function(
-            function_tool=tool, context=context, error=result.error
-        )
-        if message is None:
-            raise result.error
-        return message
+        if isinstance(result, _Injected):
+            return await _report(tool, context, result.error)
+        if _broken_by_fault(tool, result):
+            setattr(context, _DEFAULT_FAILURE_HANDLED_ATTR, True)  # lets it past the schema
+        return result
 
     return invoke
+
+
+async def _report(tool: FunctionTool, context: Any, error: Exception) -> str:
+    """An injected error, as the stock invoker would word it."""
+    message = await maybe_invoke_function_tool_failure_error_function(
+        function_tool=tool, context=context, error=error
+    )
+    if message is None:
+        raise error
+    return message
+
+
+def _broken_by_fault(tool: FunctionTool, result: Any) -> bool:
+    """Whether a fault left something that the tool's output schema would end the run on."""
+    if result is None:
+        return tool._output_type_adapter is not None  # which has checked every real result
+    is_cut = type(result) is str and (result.endswith(CUT_MARKER) or CUT_MARKER.startswith(result))
+    return is_cut and tool.output_json_schema is not None
 
 
 def _parse(arguments: str) -> Args:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import typing
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
@@ -83,6 +84,8 @@ def _known_tools(toolset: AbstractToolset[Any]) -> dict[str, Tool[Any]]:
 
 def _declare(gate: Gate, name: str, source: object) -> None:
     returns = returns_of(source)
+    if typing.get_origin(returns) is ToolReturn:
+        (returns,) = typing.get_args(returns)
     gate.declare(name, source=source, returns=returns, content=_content, with_content=_with_content)
 
 

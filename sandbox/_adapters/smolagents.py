@@ -5,7 +5,7 @@ import functools
 import inspect
 from typing import Any, NoReturn
 
-from smolagents import Tool
+from smolagents import Tool  # type: ignore[import-untyped]
 
 from sandbox._adapters._functions import bind, defaults_of, refuse_detours, returns_of
 from sandbox._values.errors import SandboxError

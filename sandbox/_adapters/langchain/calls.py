@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from langchain_core.messages import ToolMessage
+from langchain_core.messages.base import TextAccessor
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
 from langchain_core.tools import BaseTool, ToolException
 from langchain_core.tools.base import _get_runnable_config_param
@@ -25,6 +26,7 @@ class Seam:
 
     def __init__(self, tool: BaseTool, fn: Callable[..., Any], paused: Paused) -> None:
         self.tool, self.fn, self.paused = tool, fn, paused
+        self.name = tool.name  # as the options know it, even if the copy is renamed
         self.signature = inspect.signature(fn)
         self.config_name = _get_runnable_config_param(fn)
         schema = tool.args_schema
@@ -41,7 +43,7 @@ class Seam:
 
 class ToolCall:
     def __init__(self, seam: Seam, positional: tuple[Any, ...], keywords: Args) -> None:
-        self.name = seam.tool.name
+        self.name = seam.name
         self._seam = seam
         self._id: str | None = keywords.pop(CALL_ID, None)
         self._config = ensure_config()
@@ -66,6 +68,8 @@ class ToolCall:
                 var_child_runnable_config.reset(token)
 
     def stored(self, result: Any) -> Any:
+        if isinstance(result, TextAccessor):  # `message.text`, as a tool that asks a model returns
+            return str(result)
         return readdressed(result, self._id, THIS_CALL)
 
     def delivered(self, result: Any) -> Any:
@@ -79,7 +83,7 @@ class ToolCall:
         if self._id is None:  # called with bare arguments, so there is no message to reply with
             raise error
         text = f"Error: {describe(error)}"
-        reply = ToolMessage(text, name=self.name, tool_call_id=self._id, status="error")
+        reply = ToolMessage(text, name=tool.name, tool_call_id=self._id, status="error")
         return (reply, None) if tool.response_format == "content_and_artifact" else reply
 
     def _hidden_under(self, config: Any) -> Args:

@@ -1,0 +1,221 @@
+"""Every framework's real agent loop, held to the same promises."""
+
+import functools
+import importlib
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from sandbox import CassetteMiss, Sandbox, SandboxError, faults
+from sandbox.worlds import ObjectWorld
+
+LOOPS = [
+    ("langgraph", False),
+    ("langgraph", True),
+    ("openai_agents", False),
+    ("openai_agents", True),
+    ("pydantic_ai", False),
+    ("pydantic_ai", True),
+    ("pydantic_ai_toolset", True),
+    ("smolagents", False),
+    ("smolagents_code", False),
+]
+FIND = ("find", {"colour": "red"})
+STOCK = ("stock", {"item": "kettle"})
+SELL = ("sell", {"item": "kettle", "count": 2})
+RED = ["red kettle", "red teapot", "red mug"]
+
+
+class Shop:
+    """Once it is `closed`, a tool that really runs fails the test."""
+
+    def __init__(self):
+        self.world = ObjectWorld(lambda: {"kettle": 5})
+        self.ran = []
+        self.closed = False
+
+    def functions(self):
+        def enter(name):
+            self.ran.append(name)
+            assert not self.closed, "a real tool ran"
+
+        def find(colour: str, limit: int = 3) -> list[str]:
+            """List what the shop sells.
+
+            Args:
+                colour: The colour wanted.
+                limit: How many at most.
+            """
+            enter("find")
+            return [f"{colour} {item}" for item in ("kettle", "teapot", "mug")][:limit]
+
+        def stock(item: str) -> int:
+            """Count an item.
+
+            Args:
+                item: Its name.
+            """
+            enter("stock")
+            return self.world.state[item]
+
+        def sell(item: str, count: int) -> str:
+            """Sell an item.
+
+            Args:
+                item: Its name.
+                count: How many.
+            """
+            enter("sell")
+            self.world.state[item] -= count
+            return "sold"
+
+        return [find, stock, sell]
+
+
+def as_async(function):
+    @functools.wraps(function)
+    async def twin(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return twin
+
+
+@dataclass
+class Rig:
+    shop: Shop
+    tools: list
+    loop: functools.partial
+    cassette: object
+
+    def box(self, mode):
+        self.shop.closed, self.shop.ran = mode == "replay", []
+        return Sandbox(self.cassette, mode=mode, world=self.shop.world)
+
+    def run(self, mode, calls, *injections):
+        with self.box(mode) as self.last:
+            tools = self.last.wrap(self.tools, writes=["sell"])
+            for tool, fault in injections:
+                self.last.inject(tool, fault, calls=[1])
+            seen = self.loop(tools, calls)
+        assert not (mode == "replay" and self.shop.ran)
+        return seen
+
+
+@pytest.fixture(params=LOOPS, ids=lambda loop: loop[0] + "-async" * loop[1])
+def rig(request, tmp_path):
+    name, asynchronous = request.param
+    loop, shop = importlib.import_module(f"tests.adapters.loops.{name}"), Shop()
+    functions = map(as_async, shop.functions()) if asynchronous else shop.functions()
+    run = functools.partial(loop.run, asynchronous=asynchronous)
+    return Rig(shop, [loop.make(function) for function in functions], run, tmp_path / "shop.jsonl")
+
+
+def test_the_model_sees_the_same_unwrapped_recorded_and_replayed(rig):
+    calls = [FIND, STOCK, SELL, STOCK]
+    bare = rig.loop(rig.tools, calls)
+    assert bare.texts[1:] == ["5", "sold", "3"]
+    assert "The colour wanted." in str(bare.schemas)
+
+    assert rig.run("record", calls) == bare
+    recording = rig.cassette.read_bytes()
+    assert rig.run("replay", calls) == bare
+    assert [(step.tool, step.args, step.result) for step in rig.last.trace] == [
+        ("find", {"colour": "red", "limit": 3}, RED),
+        (*STOCK, 5),
+        (*SELL, "sold"),
+        (*STOCK, 3),
+    ]
+    assert rig.run("record", calls) == bare
+    assert rig.cassette.read_bytes() == recording
+
+
+def test_the_original_tools_are_unchanged(rig):
+    with rig.box("live") as box:
+        wrapped = box.wrap(rig.tools)
+        box.inject("*", faults.error())
+        assert rig.loop(rig.tools, [STOCK]).replies == [("5", False)]
+        assert not box.trace
+        assert rig.loop(wrapped, [STOCK]).replies[0][1]
+
+
+def test_faults_reach_the_model_and_the_retry_is_served(rig):
+    (whole,) = rig.run("record", [FIND]).replies
+
+    def first_reply(fault):
+        broken, retried = rig.run("replay", [FIND, FIND], ("find", fault)).replies
+        assert retried == whole
+        return broken
+
+    assert first_reply(faults.empty()) in [("[]", False), ("", False)]
+    assert rig.last.trace[0].status == "empty"
+    assert first_reply(faults.truncate(chars=20)) == ('["red ...[truncated]', False)
+    text, failed = first_reply(faults.truncate(items=1))
+    assert (failed, "kettle" in text, "teapot" in text) == (False, True, False)
+    text, failed = first_reply(faults.error(ConnectionError("no route")))
+    assert (failed, "no route" in text) == (True, True)
+    assert isinstance(rig.last.trace[0].error, ConnectionError)
+
+
+def test_errors_in_a_row_do_not_end_the_run(rig):
+    with rig.box("live") as box:
+        box.inject("find", faults.timeout())
+        seen = rig.loop(box.wrap(rig.tools), [FIND] * 3)
+    assert [failed for _, failed in seen.replies] == [True] * 3
+
+
+def test_empty_takes_its_shape_from_the_annotation_when_nothing_is_recorded(rig):
+    rig.run("live", [FIND], ("find", faults.empty()))
+    assert (rig.last.trace[0].result, rig.shop.ran) == ([], [])
+
+
+def test_a_tools_own_failure_is_the_same_unwrapped_recorded_and_replayed(rig):
+    calls = [("stock", {"item": "piano"})]
+
+    def ending(run):
+        try:
+            return run(calls).replies
+        except KeyError as error:
+            return repr(error)
+
+    bare = ending(functools.partial(rig.loop, rig.tools))
+    assert "piano" in str(bare)
+    for mode in "record", "replay":
+        with rig.box(mode) as box:
+            assert ending(functools.partial(rig.loop, box.wrap(rig.tools))) == bare
+    assert (rig.shop.ran, type(box.trace[0].error)) == ([], KeyError)
+
+
+def test_a_miss_fails_the_run_even_where_the_framework_swallows_it(rig):
+    rig.run("record", [STOCK])
+    with pytest.raises(CassetteMiss, match="sell"):
+        rig.run("replay", [SELL])
+    assert not rig.shop.ran
+
+
+def test_extend_catches_up_on_a_replayed_write(rig):
+    rig.run("record", [SELL])
+    assert rig.run("extend", [SELL, STOCK]).texts == ["sold", "3"]
+    assert [step.source for step in rig.last.trace] == ["cassette", "live"]
+    assert rig.shop.ran == ["sell", "stock"]
+
+    assert rig.run("replay", [SELL, STOCK]).texts == ["sold", "3"]
+    rig.shop.closed = False
+    rig.shop.world.reset()
+    assert rig.last.catch_up().state == {"kettle": 3}
+    assert [json.loads(line).get("tool") for line in rig.cassette.read_text().splitlines()] == [
+        None,
+        "sell",
+        "stock",
+    ]
+
+
+def test_a_lost_reply_leaves_its_write_in_the_world(rig):
+    seen = rig.run("live", [SELL, SELL, STOCK], ("sell", faults.timeout(after=True)))
+    assert [failed for _, failed in seen.replies] == [True, False, False]
+    assert seen.texts[2] == "1"
+
+
+def test_a_misspelled_write_is_refused_at_once(rig):
+    with rig.box("live") as box, pytest.raises(SandboxError, match="Did you mean 'sell'"):
+        box.wrap(rig.tools, writes=["sel"])
