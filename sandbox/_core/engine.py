@@ -52,6 +52,8 @@ class Engine:
         """The outcome, if there is nothing to wait for; otherwise the job that will give it."""
         tool = attempt.tool
         self.require_open(tool)
+        if self.registry.unchecked:
+            self._check_names()
         number = next(tool.numbers)
         if self.mode != "replay" or self.plan.injections or tool.passthrough:
             return self._call(attempt, number)
@@ -105,6 +107,13 @@ class Engine:
             if entry.source == "cassette":
                 tally["missed" if isinstance(entry.error, CassetteMiss) else "replayed"] += 1
         return tally
+
+    def _check_names(self) -> None:
+        try:
+            with self.answers.lock:
+                self.registry.check_names()
+        except SandboxError as error:
+            raise self.report(error) from None
 
     def _finished(self, start: int = 0) -> Iterator[Entry]:
         for entry in self._entries[start:]:

@@ -4,14 +4,15 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from sandbox import _clock
 from sandbox._cassette import journal, saving
 from sandbox._cassette.format import Cassette, Header, Seed
 from sandbox._cassette.recording import Recording
-from sandbox._core import opening
+from sandbox._core import opening, wrapping
 from sandbox._core.capture import Capture
 from sandbox._core.engine import Engine
 from sandbox._core.gate import Gate
@@ -72,6 +73,7 @@ class Run:
         self.undo = ExitStack()
         self.test: str | None = None  # whose calls these are, in a cassette that tests share
         self.faults_must_fire = True
+        self._patches: list[tuple[object, dict[str, Any]]] = []
         self._http = http
         self._entered = False
         self._clean = False
@@ -131,9 +133,13 @@ class Run:
         gate = Gate(self.engine, options, self._admit)
         yield gate
         if gate.tools:
-            options.check_names(gate.tools)
+            self.engine.registry.unchecked.append(options)
         if options in self.engine.registry.dispatchers:
             self._check_declarations()
+
+    def patch(self, target: object, shells: dict[str, Any]) -> None:
+        wrapping.patch(target, shells, self.undo)
+        self._patches.append((target, shells))
 
     def unused(self) -> list[Call]:
         lines = self.cassette.lines if self.mode in ("replay", "extend") else []
@@ -149,7 +155,10 @@ class Run:
         if not self._entered:
             raise SandboxError("catch_up() comes after the run's calls, not before its `with`.")
         try:
-            with _clock.pinned(self.now):
+            with _clock.pinned(self.now), ExitStack() as undo:
+                # After the exit too, a write that runs again must not reach a bare external tool.
+                for target, shells in () if self.engine.open else self._patches:
+                    wrapping.patch(target, shells, undo)
                 finish(self._catch_up(), self.coder)
         except SandboxError as error:
             self.engine.report(error)
@@ -192,10 +201,10 @@ class Run:
             self._record_http(self.path)
 
     def _seed(self) -> Seed:
-        seed = self.engine.keeper.seed()
-        if self.mode in ("replay", "extend"):
-            opening.check_seed(self.cassette, seed)
-        return seed
+        serves = self.mode in ("replay", "extend")
+        return self.engine.keeper.seed(
+            partial(opening.check_seed, self.cassette) if serves else None
+        )
 
     def _record_http(self, path: Path) -> None:
         from sandbox._http import HttpRecorder

@@ -170,7 +170,7 @@ class Sandbox:
         """Wrap tools in place on a dict, module or object, until exit. No `names` means all."""
         options = Options(writes, external, ignore, vary, passthrough, status, labels)
         with self._run.gate(options) as gate:
-            wrapping.patch(target, names, gate, self._run.undo)
+            self._run.patch(target, wrapping.shells_for(target, names, gate))
 
     def inject(
         self,

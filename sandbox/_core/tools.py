@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -86,18 +86,6 @@ class Options:
             labels={key: value for group in labels for key, value in group.items()},
         )
 
-    def check_names(self, names: Collection[str]) -> None:
-        """A misspelled write would pass for a read, and replay would be wrong in silence."""
-        effects = (*(self.writes or ()), *self.external)
-        undeclared = [name for name in names if not _matches(name, effects)]
-        for pattern in effects:
-            if any(_matches(name, [pattern]) for name in names):
-                continue
-            stray = f"{pattern!r} is declared as a write, but matches none of these tools"
-            if close := get_close_matches(pattern, undeclared, 1, cutoff=0.65):
-                raise SandboxError(f"{stray}. Did you mean {close[0]!r}? Correct or remove it.")
-            warnings.warn(f"{stray}. Was it renamed?", SandboxWarning, stacklevel=4)
-
 
 class Registry:
     """One sandbox's tools, by name. A dispatcher's are made when first named."""
@@ -105,6 +93,7 @@ class Registry:
     def __init__(self) -> None:
         self.tools: dict[str, Tool] = {}
         self.dispatchers: list[Options] = []
+        self.unchecked: list[Options] = []
 
     def add(self, tool: Tool) -> Tool:
         known = self.tools.setdefault(tool.name, tool)
@@ -121,6 +110,23 @@ class Registry:
             )
         tool.numbers = known.numbers
         return tool
+
+    def check_names(self) -> None:
+        """A misspelled write would pass for a read, and replay would be wrong in silence.
+
+        This waits for the next call, as several wraps may share one list of writes.
+        """
+        reads = [tool.name for tool in self.tools.values() if not tool.writes]
+        declared = (name for o in self.unchecked for name in (*(o.writes or ()), *o.external))
+        for pattern in dict.fromkeys(declared):
+            if any(_matches(name, [pattern]) for name in self.tools):
+                continue
+            stray = f"{pattern!r} is declared as a write, but matches no wrapped tool"
+            alike = [name for name in reads if name[:1] == pattern[:1]]  # not get_x for set_x
+            if close := get_close_matches(pattern, alike, 1, cutoff=0.8):
+                raise SandboxError(f"{stray}. Did you mean {close[0]!r}? Correct or remove it.")
+            warnings.warn(f"{stray}. Was it renamed?", SandboxWarning, stacklevel=1)
+        self.unchecked.clear()
 
     def declared(self, name: str) -> Tool | None:
         """What this run says of a recorded tool, which it may not have called."""

@@ -33,21 +33,29 @@ def wrap(tools: Any, gate: Gate) -> Any:
     return _Proxy(tools, methods)
 
 
-def patch(target: Any, patterns: tuple[str, ...], gate: Gate, undo: ExitStack) -> None:
+def shells_for(target: Any, patterns: tuple[str, ...], gate: Gate) -> dict[str, Any]:
+    """The wrapped tools that are to replace a dict's, module's or object's own."""
     if isinstance(target, MutableMapping):
-        for name in _select(patterns, list(target), lambda name: name in target, target):
-            original, target[name] = target[name], _wrap_one(target[name], name, gate)
-            undo.callback(target.__setitem__, name, original)
-        return
+        names = _select(patterns, list(target), target.__contains__, target)
+        return {name: _wrap_one(target[name], name, gate) for name in names}
     if inspect.isclass(target):
         raise SandboxError(f"patch takes an instance of {target.__name__}, not the class itself.")
     exists = functools.partial(hasattr, target)
-    for name in _select(patterns, list(_public_tools(target)), exists, target):
+    names = _select(patterns, list(_public_tools(target)), exists, target)
+    return {name: _wrap_one(getattr(target, name), name, gate) for name in names}
+
+
+def patch(target: Any, shells: dict[str, Any], undo: ExitStack) -> None:
+    for name, shell in shells.items():
+        if isinstance(target, MutableMapping):
+            undo.callback(target.__setitem__, name, target[name])
+            target[name] = shell
+            continue
         # A method lives on the class, so undoing it means deleting our attribute.
         inherited = hasattr(target, "__dict__") and name not in vars(target)
         original = getattr(target, name)
         try:
-            setattr(target, name, _wrap_one(original, name, gate))
+            setattr(target, name, shell)
         except (AttributeError, ValueError) as error:
             raise SandboxError(f"Can't patch {name}: {error}. Use wrap instead.") from None
         if inherited and name in vars(target):

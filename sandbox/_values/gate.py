@@ -37,7 +37,7 @@ class Gate(Protocol):
         """
 
     def check_names(self) -> None:
-        """Look for a misspelled write, once tools that `wrap` could not list are all declared."""
+        """Say that tools which `wrap` could not list are all declared, so a stray name is a typo."""
 
     def call(
         self,

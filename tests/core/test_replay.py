@@ -249,11 +249,27 @@ def test_a_passthrough_tool_always_runs_and_its_inner_calls_are_recorded(cassett
     assert (runs, bank._calls, len(lines(cassette))) == (["record", "replay"], 1, 1)
 
 
-def test_a_misspelt_write_is_refused_and_a_stray_one_is_warned_of():
-    with Sandbox() as box, pytest.raises(SandboxError, match="Did you mean 'pay'"):
-        box.wrap(Bank(), writes=["pays"])
-    with Sandbox() as box, pytest.warns(SandboxWarning, match="'refund' is declared as a write"):
-        box.wrap(Bank(), writes=["refund"])
+def test_a_misspelt_write_stops_every_call_and_a_stray_one_is_warned_of(cassette):
+    def careless(tools):
+        for _ in range(2):
+            with suppress(Exception):
+                tools.pay(1)
+
+    bank = Bank()
+    with pytest.raises(SandboxError, match="Did you mean 'pay'"):
+        record(cassette, bank, careless, writes=["pays"])
+    assert bank._calls == 0
+    with pytest.warns(SandboxWarning, match="'refund' is declared as a write"):
+        record(cassette, bank, careless, writes=["pay", "refund"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_several_wraps_may_share_one_list_of_writes():
+    bank = Bank()
+    with Sandbox() as box:
+        balance, pay = (box.wrap(tool, writes=["pay"]) for tool in (bank.balance, bank.pay))
+        balance(), pay(1)
+    assert [step.write for step in box.trace] == [False, True]
 
 
 def test_the_mode_comes_from_the_argument_then_the_environment(cassette, monkeypatch):

@@ -1,0 +1,103 @@
+"""Record and replay beside the peers: python -m benchmarks.peers [CALLS...]"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.contenders import LIBRARIES
+
+SIZES = (1_000, 10_000, 100_000)
+ROUNDS = 5
+PATIENCE = 120  # seconds for one job, past which a library is not tried at a larger size
+SLOW = 10  # seconds for one round, past which it is not repeated
+
+
+@dataclass(frozen=True)
+class Figures:
+    """The best of the rounds, in seconds and bytes."""
+
+    record: float
+    open: float
+    replay: float
+    record_memory: int
+    replay_memory: int
+    size: int
+
+
+def run(library, job, calls, folder):
+    command = [sys.executable, "-m", "benchmarks.contenders", library, job, str(calls), folder]
+    return json.loads(subprocess.check_output(command, timeout=PATIENCE))
+
+
+def one_round(library, calls):
+    with tempfile.TemporaryDirectory() as folder:
+        record, replay = (run(library, job, calls, folder) for job in ("record", "replay"))
+        size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+    seconds = record["open"] + record["calls"], replay["open"], replay["calls"]
+    return *seconds, record["memory"], replay["memory"], size
+
+
+def measure(libraries, calls):
+    """Rounds take the libraries in turn, so that a slow spell of the machine hits them all."""
+    rounds = {library: [] for library in libraries}
+    for _ in range(ROUNDS):
+        for library, done in list(rounds.items()):
+            try:
+                if not done or sum(done[0][:3]) < SLOW:
+                    done.append(one_round(library, calls))
+            except subprocess.TimeoutExpired:
+                del rounds[library]
+    return {name: Figures(*map(min, zip(*done, strict=True))) for name, done in rounds.items()}
+
+
+def import_seconds(module):
+    code = f"from time import perf_counter as t; s = t(); import {module}; print(t() - s)"
+    return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(15))
+
+
+def print_table(results):
+    print("| calls | library | record, µs a call | open, ms | replay, µs a call |", end="")
+    print(" record, MB | replay, MB | file, MB |\n|--:|---|--:|--:|--:|--:|--:|--:|")
+    for calls, figures in results.items():
+        for library in LIBRARIES:
+            if not (f := figures.get(library)):
+                cells = [f"over {PATIENCE} s", *[""] * 5]
+            elif library == "floor":
+                cells = ["", "", f"{f.replay / calls * 1e6:.1f}", "", "", ""]
+            else:
+                times = f.record / calls * 1e6, f.open * 1e3, f.replay / calls * 1e6
+                sizes = f.record_memory / 1e6, f.replay_memory / 1e6, f.size / 1e6
+                cells = [f"{figure:,.1f}" for figure in times + sizes]
+            print(f"| {calls:,} | {library} | {' | '.join(cells)} |")
+
+
+def print_ratios(results):
+    for calls, figures in results.items():
+        ours = figures["tool-sandbox"]
+        print(
+            f"{calls:,} calls: replay takes {ours.replay / figures['floor'].replay:.1f}x the floor"
+        )
+        for peer in ("agenttape", "toolsnap", "vcrpy"):
+            if theirs := figures.get(peer):
+                replay = (theirs.open + theirs.replay) / (ours.open + ours.replay)
+                record = theirs.record / ours.record
+                print(f"  against {peer}: record {record:.1f}x, open plus replay {replay:.1f}x")
+
+
+def main(sizes):
+    libraries, results = list(LIBRARIES), {}
+    for calls in sizes:
+        results[calls] = measure(libraries, calls)
+        libraries = list(results[calls])
+    print_table(results)
+    print()
+    print_ratios(results)
+    ours, theirs = import_seconds("sandbox"), import_seconds("vcr")
+    print(f"import sandbox: {ours * 1e3:.0f} ms; import vcr: {theirs * 1e3:.0f} ms")
+
+
+if __name__ == "__main__":
+    main([int(calls) for calls in sys.argv[1:]] or SIZES)
