@@ -2,12 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from bson import ObjectId
+import bson
+from bson import CodecOptions, DatetimeConversion, ObjectId
 
 from sandbox._values.errors import SandboxError
 from sandbox.worlds._mongo.seed import Seed
+from sandbox.worlds._mongo.table import digest
+
+Contents = tuple[str, Iterable[bytes]]  # a collection's description, and its documents' BSON
+_LOSSLESS: CodecOptions[Any] = CodecOptions(datetime_conversion=DatetimeConversion.DATETIME_MS)
 
 
 class Ledger:
@@ -45,12 +51,12 @@ class Ledger:
         """The collections that may differ from the seed."""
         return self.stale | {name for name, _ in self.digests.items() ^ self.seed.digests.items()}
 
-    def fingerprint(self, digest: Callable[[str], str | None]) -> str:
-        """Digest the world. `digest` digests one collection, or gives None if there is none."""
+    def fingerprint(self, read: Callable[[str], Contents | None]) -> str:
+        """Digest the world. `read` gives a collection's contents, or None if there is none."""
         if self.pending:
             raise self.pending
         if self.stale:
-            fresh = self.digests | {name: digest(name) for name in self.stale}
+            fresh = self.digests | {name: self._digest(name, read(name)) for name in self.stale}
             self.digests = {name: value for name, value in fresh.items() if value}
             self._documents = Seed.combine(self.digests)
             self.stale = set()
@@ -58,6 +64,21 @@ class Ledger:
 
     def seed_hash(self) -> str:
         return _fingerprint(self.seed.digest, 0, 0)
+
+    def _digest(self, name: str, contents: Contents | None) -> str | None:
+        if contents is None:
+            return None
+        (description, raws), seeded = contents, self.seed.raws.get(name, frozenset())
+        return digest(description, (raw if raw in seeded else _unordered(raw) for raw in raws))
+
+
+def _unordered(raw: bytes) -> bytes:
+    """A written document with its fields sorted, as a server shuffles them in an upsert."""
+
+    def ordered(doc: dict[str, Any]) -> dict[str, Any]:
+        return {k: ordered(v) if isinstance(v, dict) else v for k, v in sorted(doc.items())}
+
+    return bson.encode({"": ordered(bson.decode(raw, _LOSSLESS))}, codec_options=_LOSSLESS)
 
 
 def _fingerprint(*state: str | int) -> str:

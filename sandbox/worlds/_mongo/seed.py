@@ -20,12 +20,13 @@ from pymongo import IndexModel
 from sandbox.worlds._mongo import seed_files
 from sandbox.worlds._mongo.errors import Refused, Rejected, SeedError
 from sandbox.worlds._mongo.seed_files import Located, SeedFile
-from sandbox.worlds._mongo.table import CODEC, Row, Table, clean_index
+from sandbox.worlds._mongo.table import CODEC, Row, Table, clean_index, digest
 
 Source = str | os.PathLike[str] | Mapping[str, Iterable[Mapping[str, Any]]]
 Indexes = Mapping[str, Iterable[IndexModel | Mapping[str, Any]]]
 
 _FIRST_ID = 0x5E0BE100 << 64  # an ObjectId made at the start of 2020
+_BAD_VALUE = (BSONError, ValueError, TypeError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Seed:
     """The collections that a world starts with. Nothing may change them."""
 
     tables: Mapping[str, Table]
+    raws: Mapping[str, frozenset[bytes]]
     digests: Mapping[str, str]
     digest: str
     next_id: int
@@ -132,8 +134,9 @@ def _build(drafts: dict[str, _Draft]) -> Seed:
                 f"The seed has a collection named {name!r}, which MongoDB reserves or forbids."
             )
     tables = {name: _table(name, drafts[name], counter) for name in sorted(drafts)}
-    digests = {name: table.digest() for name, table in tables.items()}
-    return Seed(tables, digests, Seed.combine(digests), next(counter))
+    digests = {name: digest(table.description(), table.raws()) for name, table in tables.items()}
+    raws = {name: frozenset(table.raws()) for name, table in tables.items()}
+    return Seed(tables, raws, digests, Seed.combine(digests), next(counter))
 
 
 def _table(name: str, draft: _Draft, counter: Iterator[int]) -> Table:
@@ -172,14 +175,6 @@ def _object_id(number: int) -> ObjectId:
 def _blaming(where: str) -> Iterator[None]:
     try:
         yield
-    except (
-        Refused,
-        Rejected,
-        BSONError,
-        ValueError,
-        TypeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except (Refused, Rejected, *_BAD_VALUE) as error:
         reason = error.args[0] if isinstance(error, Refused) else error
         raise SeedError(f"{where}: can't be seeded: {reason}.") from None

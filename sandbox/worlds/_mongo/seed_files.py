@@ -21,6 +21,7 @@ from sandbox.worlds._mongo.table import CODEC
 Located = tuple[str, Any]  # where a value is, for an error to say, and the value
 
 _NAME = re.compile(r"(?P<name>.+?)(?P<kind>\.metadata\.json|\.(?:jsonl?|ndjson|bson))(\.gz)?", re.I)
+_SKIPPED = re.compile(r"\..*|prelude\.json(\.gz)?")  # hidden files, and mongodump's own version
 _SPACE = re.compile(r"\s*")
 
 
@@ -50,15 +51,16 @@ def read(seed: Path) -> tuple[SeedFile, ...]:
         files = tuple(
             SeedFile(path, match["name"], match["kind"].lower(), path.read_bytes())
             for path in paths
-            # mongodump leaves its own version in prelude.json.
-            if (match := _NAME.fullmatch(path.name)) and not path.name.startswith((".", "prelude."))
+            if (match := _NAME.fullmatch(path.name)) and not _SKIPPED.fullmatch(path.name)
         )
     except OSError as error:
         raise SeedError(f"Can't read the seed {error.filename}: {error.strerror}.") from None
+    if table := next((path for path in paths if path.suffix.lower() == ".csv"), None):
+        raise SeedError(f"{table}: CSV has no types, so it can't be a seed. Export it as JSON.")
     if not files:
         inner = next((path for path in paths if path.is_dir() and path.name[0] != "."), None)
         raise SeedError(
-            f"{seed} holds no collection. Name each file after one, ending in .json, .jsonl or .bson"
+            f"{seed} holds no collection. Name a file after each, ending in .json, .jsonl or .bson"
             + (f", or pass the folder of one database, such as {inner}." if inner else ".")
         )
     return files
@@ -115,8 +117,9 @@ class _Scanner:
         except json.JSONDecodeError as error:
             start = f" (the document starts on line {self._line})" * (error.lineno != self._line)
             raise SeedError(
-                f"{self._path}, line {error.lineno}, column {error.colno}: {error.msg}{start}. A seed "
-                'is strict JSON: no comments or trailing commas, and {"$oid": "..."} for an ObjectId.'
+                f"{self._path}, line {error.lineno}, column {error.colno}: {error.msg}{start}. "
+                "A seed is strict JSON: no comments or trailing commas, "
+                'and {"$oid": "..."} for an ObjectId.'
             ) from None
         except RecursionError:
             raise SeedError(f"{where}: the document is nested over 100 levels deep.") from None
@@ -146,12 +149,5 @@ def _extended_json(pairs: list[tuple[str, Any]]) -> Any:
         raise ValueError(f"the field {twice!r} appears twice in one object. Keep one.")
     try:
         return json_util.object_hook(doc)
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        ArithmeticError,
-        AttributeError,
-        BSONError,
-    ) as error:
+    except Exception as error:  # each type's constructor fails in its own way
         raise ValueError(f"{doc!r} is not valid Extended JSON ({error}).") from None

@@ -6,7 +6,7 @@ import secrets
 import threading
 from typing import Any
 
-from bson.raw_bson import RawBSONDocument
+from bson.raw_bson import DEFAULT_RAW_BSON_OPTIONS, RawBSONDocument
 from pymongo import ReadPreference, WriteConcern
 from pymongo.database import Database
 from pymongo.errors import ConfigurationError, PyMongoError
@@ -14,10 +14,10 @@ from pymongo.read_concern import ReadConcern
 
 from sandbox._values.errors import SandboxError
 from sandbox.worlds._mongo.errors import SeedError
-from sandbox.worlds._mongo.ledger import Ledger
+from sandbox.worlds._mongo.ledger import Contents, Ledger
 from sandbox.worlds._mongo.server_client import Client
 from sandbox.worlds._mongo.server_writes import WriteListener
-from sandbox.worlds._mongo.table import CODEC, Table, clean_index, describe, digest
+from sandbox.worlds._mongo.table import CODEC, Table, clean_index, describe
 
 
 class Server:
@@ -43,7 +43,7 @@ class Server:
 
     def fingerprint(self) -> str:
         self._note_unknown_writes()
-        return self._ledger.fingerprint(self._digest)
+        return self._ledger.fingerprint(self._contents)
 
     def reset(self) -> None:
         if self._seeded:
@@ -117,21 +117,20 @@ class Server:
 
     def _describe(self, name: str) -> str | None:
         for entry in self._own.list_collections(filter={"name": name}):
-            indexes = [] if entry["type"] == "view" else self._own[name].list_indexes()
+            indexes: Any = [] if entry["type"] == "view" else self._own[name].list_indexes()
             return describe(map(clean_index, indexes), entry["options"])
         return None
 
-    def _digest(self, name: str) -> str | None:
+    def _contents(self, name: str) -> Contents | None:
         if (description := self._describe(name)) is None:
             return None
         # The server spells out defaults, of a text index for one, that the seed left unsaid.
         if description == self._as_seeded.get(name):
-            table = self._ledger.seed.tables[name]
-            description = describe(table.indexes.values(), table.options)
+            description = self._ledger.seed.tables[name].description()
         if '"viewOn"' in description:
-            return digest(description, [])
-        batches: Any = self._own[name].find_raw_batches(hint=[("$natural", 1)])
-        return digest(description, batches)
+            return description, []
+        collection = self._own.get_collection(name, DEFAULT_RAW_BSON_OPTIONS)
+        return description, (bytes(doc.raw) for doc in collection.find(hint=[("$natural", 1)]))
 
     def _note_unknown_writes(self) -> None:
         if self._writes.anywhere:

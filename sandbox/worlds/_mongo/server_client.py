@@ -2,18 +2,21 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pymongo
 import pymongo.collection
 import pymongo.cursor
 import pymongo.database
-from pymongo.errors import OperationFailure
+from pymongo.errors import ConnectionFailure, OperationFailure
 from pymongo.monitoring import CommandListener
 
+from sandbox._values.errors import SandboxError
 from sandbox.worlds._mongo.errors import outside
 from sandbox.worlds._mongo.ids import RepeatableIds
 from sandbox.worlds._mongo.ledger import Ledger
+from sandbox.worlds._mongo.server_writes import output_of
 from sandbox.worlds._mongo.table import DATABASE
 
 
@@ -75,6 +78,9 @@ def _with_stable_errors(*methods: str) -> Callable[[type[Any]], type[Any]]:
                 if isinstance(error.details, dict):
                     error.details.update(_renamed(error.details, name))
                 raise
+            except ConnectionFailure as error:  # no answer of the tool's, so not to be recorded
+                problem = SandboxError(f"MongoWorld lost the server at its uri: {error}")
+                raise _client_of(self)._ledger.stop(problem) from error
 
         return stable
 
@@ -128,6 +134,12 @@ class Collection(RepeatableIds, pymongo.collection.Collection[Any]):
 
     def find(self, *args: Any, **options: Any) -> Cursor:
         return Cursor(self, *args, **options)
+
+    def aggregate(self, pipeline: Any, *args: Any, **options: Any) -> Any:
+        with suppress(LookupError, TypeError, AttributeError):  # the server will say what is wrong
+            for database, _ in output_of(pipeline, self.database.name):
+                self.database.client.get_database(database)  # raises, if it is another
+        return super().aggregate(pipeline, *args, **options)
 
 
 @_with_stable_errors("command", "create_collection")

@@ -73,19 +73,22 @@ class WriteListener(monitoring.CommandListener):
         if name in _WRITES_TO_ONE and isinstance(subject, str):
             return [(database, subject)]
         if name == "renamecollection":
-            return [_namespace(subject), _namespace(command["to"])]
+            return [_namespace(str(subject)), _namespace(command["to"])]
         if name == "bulkwrite":
             self.anywhere = True
             return [_namespace(entry["ns"]) for entry in command["nsInfo"]]
-        if name == "aggregate" and command["pipeline"]:
-            last = command["pipeline"][-1]
-            if into := last.get("$out") or last.get("$merge"):
-                into = into if isinstance(into, str) else into.get("into", into)
-                if isinstance(into, str):
-                    return [(database, into)]
-                return [(into.get("db", database), into["coll"])]
+        if name == "aggregate":
+            return output_of(command["pipeline"], database)
         self.anywhere |= name not in _READS
         return []
+
+
+def output_of(pipeline: Any, database: str) -> list[tuple[str, str]]:
+    """The database and collection that a pipeline's `$out` or `$merge` writes to, if it has one."""
+    if not pipeline or not (into := pipeline[-1].get("$out") or pipeline[-1].get("$merge")):
+        return []
+    into = into if isinstance(into, str) else into.get("into", into)
+    return [(database, into) if isinstance(into, str) else (into.get("db", database), into["coll"])]
 
 
 def _namespace(name: str) -> tuple[str, str]:

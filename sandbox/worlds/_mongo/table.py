@@ -16,6 +16,7 @@ from sandbox.worlds._mongo.corrections.values import (
     Document,
     Rank,
     index_keys,
+    meets_array,
     rank,
     reach,
     split,
@@ -42,7 +43,7 @@ class Row(NamedTuple):
         if len(raw) > _MAX_BYTES or _is_deeper(stored, _MAX_DEPTH):
             raise Refused(f"a document over 16 MB or {_MAX_DEPTH} levels")
         if isinstance(stored["_id"], list | Regex) or filters.is_operators(stored["_id"]):
-            raise Rejected(53, f"The '_id' value cannot be {stored['_id']!r}")
+            raise Refused(f"the _id {stored['_id']!r}, which MongoDB forbids")
         return cls(stored, raw)
 
 
@@ -62,9 +63,11 @@ class Table:
         twin._owners = {name: dict(owners) for name, owners in self._owners.items()}
         return twin
 
-    def digest(self) -> str:
-        raws = (row.raw for row in self.rows.values())
-        return digest(describe(self.indexes.values(), self.options), raws)
+    def description(self) -> str:
+        return describe(self.indexes.values(), self.options)
+
+    def raws(self) -> list[bytes]:
+        return [row.raw for row in self.rows.values()]
 
     def put(self, row: Row, *, replacing: bool = False) -> None:
         """Store `row`, unless an index forbids it."""
@@ -94,10 +97,6 @@ class Table:
         self.indexes[index["name"]] = index
         if index.get("unique"):
             self._owners[index["name"]] = owners
-
-    def drop_index(self, name: str) -> None:
-        del self.indexes[name]
-        self._owners.pop(name, None)
 
     def _release(self, key: Rank) -> None:
         for name, owners in self._owners.items():
@@ -156,14 +155,10 @@ def _keys(index: Document, doc: Document) -> set[Rank]:
     partial = index.get("partialFilterExpression")
     if partial and not filters.matcher(partial)(doc):
         return set()
-    if not index.get("unique") and len({parts[0] for parts in paths if _has_array(doc, parts)}) < 2:
+    arrays = {parts[0] for parts in paths if meets_array(doc, parts)}
+    if not index.get("unique") and len(arrays) < 2:
         return set()
     return set(itertools.product(*index_keys(doc, paths)))
-
-
-def _has_array(doc: Document, parts: list[str]) -> bool:
-    prefixes = (parts[:end] for end in range(1, len(parts) + 1))
-    return any(isinstance(value, list) for prefix in prefixes for value in reach(doc, prefix))
 
 
 def _is_deeper(value: Any, limit: int) -> bool:

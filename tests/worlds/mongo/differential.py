@@ -1,6 +1,12 @@
-"""Running one operation on the embedded Mongo and on a real one, and comparing the outcomes."""
+"""Running one operation on the embedded Mongo and on a real one, and comparing the outcomes.
 
+python -m tests.worlds.mongo.differential [--seed N] [--count N]
+"""
+
+import argparse
 import copy
+import random
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -9,6 +15,7 @@ from pymongo.errors import BulkWriteError, PyMongoError
 
 from sandbox.worlds import MongoWorld
 from sandbox.worlds._mongo.errors import Refused
+from tests import mongod
 from tests.worlds.mongo.generated import Generator
 
 PER_SEED = 100  # operations on one set of documents
@@ -46,8 +53,11 @@ def outcome(world, name, method, args, options):
     """The answer and the end state, as text that tells 1 from 1.0, Int64(1) and True."""
     world.reset()
     args, options = copy.deepcopy((args, options))
+    # A server orders the fields of a pipeline's result, and of an upsert, as it likes.
+    loose = method in ("aggregate", "bulk_write") or options.get("upsert", False)
     try:
-        answer = _text(_answer(method, args, getattr(world.db[name], method)(*args, **options)))
+        result = getattr(world.db[name], method)(*args, **options)
+        answer = _text(_answer(method, args, result), loose)
     except BulkWriteError as error:
         errors = [(each["index"], each["code"] == 11000) for each in error.details["writeErrors"]]
         answer = f"raised BulkWriteError {error.details | {'writeErrors': errors}}"
@@ -55,14 +65,14 @@ def outcome(world, name, method, args, options):
         answer = f"raised {type(error).__name__}"
     if world.fingerprint() == world.seed_hash():
         return answer, "unchanged", ""
-    return answer, world.fingerprint(), _text(list(world.db[name].find()))
+    return answer, world.fingerprint(), _text(list(world.db[name].find()), loose)
 
 
 def _answer(method, args, result):
     if method == "distinct":
         return sorted(map(_text, _as_doubles(result)))
     if method == "aggregate" and "$group" in args[0][-1]:
-        return sorted(_text(_group(doc)) for doc in result)
+        return sorted(_text(_group(doc), loose=True) for doc in result)
     if method in ("find", "aggregate"):
         return list(result)
     if method == "bulk_write":
@@ -86,5 +96,29 @@ def _as_doubles(value):
     return value + 0.0 if isinstance(value, int | float) and not isinstance(value, bool) else value
 
 
-def _text(value):
-    return json_util.dumps(value, json_options=json_util.CANONICAL_JSON_OPTIONS)
+def _text(value, loose=False):
+    return json_util.dumps(value, json_options=json_util.CANONICAL_JSON_OPTIONS, sort_keys=loose)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seed", type=int, default=random.randrange(10**9))
+    parser.add_argument("--count", type=int, default=2000)
+    options = parser.parse_args()
+    if not mongod.installed():
+        sys.exit(f"This {mongod.MISSING}.")
+    with mongod.running() as uri:
+        tally = compare(uri, options.seed, options.count)
+    for operation, ours, theirs, documents in tally.differed:
+        print(f"{operation}\n  embedded: {ours}\n  real:     {theirs}\n  seed: {documents}\n")
+    for construct, times in tally.refused.most_common(10):
+        print(f"{times:5} refused: {construct:.100}")
+    print(
+        f"Seed {options.seed}: {tally.agreed.total()} agree ({tally.failed_alike} by failing alike)"
+        f", {tally.refused.total()} refused, {len(tally.differed)} differ."
+    )
+    sys.exit(bool(tally.differed) or tally.refused.total() > options.count / 10)
+
+
+if __name__ == "__main__":
+    main()

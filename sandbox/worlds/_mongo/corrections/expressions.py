@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from bson import DBRef
 from mongomock import aggregate
 
 from sandbox.worlds._mongo.corrections.operators import OPERATORS
@@ -16,7 +14,7 @@ from sandbox.worlds._mongo.corrections.values import (
     MISSING,
     Document,
     compile_regex,
-    nullish,
+    kind,
     or_null,
     split,
     truthy,
@@ -32,12 +30,12 @@ _NAMED = {
     "$let": ({"vars", "in"}, set()),
     "$map": ({"input", "in"}, {"as"}),
     "$filter": ({"input", "cond"}, {"as"}),
-    "$reduce": ({"input", "initialValue", "in"}, set()),
     "$regexMatch": ({"input", "regex"}, {"options"}),
     "$dateToString": ({"date", "format"}, {"timezone"}),
 }
 # Those that mongomock runs as they are, and that may leave operands unevaluated.
 _LAZY = {"$and": range(1000), "$or": range(1000), "$cond": range(3, 4), "$ifNull": range(2, 1000)}
+_STOP_AT_NULL = {"$add", "$multiply", "$concat", "$concatArrays", "$setUnion"}
 
 
 def evaluator(expression: Any, variables: Document) -> Evaluate:
@@ -70,9 +68,7 @@ def field(value: Any, parts: list[str]) -> Any:
     """The value of a field path, which maps over arrays and knows no positions."""
     if not parts:
         return value
-    if isinstance(value, DBRef):
-        raise Refused("a path into a DBRef")
-    if isinstance(value, list):
+    if kind(value) == "array":
         if any(isinstance(item, list) for item in value):
             raise Refused("a field path through an array of arrays")
         return [found for item in value if (found := field(item, parts)) is not MISSING]
@@ -124,16 +120,13 @@ def _check_named(name: str, argument: Document, scope: Collection[str]) -> bool:
     outer, bound = dict(argument), []
     match name:
         case "$switch":
-            branches = outer.pop("branches")
+            branches = outer["branches"]
             if not branches or any(branch.keys() != {"case", "then"} for branch in branches):
                 raise Refused("a $switch with a malformed branch")
-            outer["branches"] = branches
         case "$let":
             bound = list(outer["vars"])
         case "$map" | "$filter":
             bound = [outer.pop("as", "this")]
-        case "$reduce":
-            bound = ["this", "value"]
         case "$regexMatch":
             if str(outer["regex"]).startswith("$"):
                 raise Refused("$regexMatch with a computed regex")
@@ -196,9 +189,9 @@ class _Parser(aggregate._Parser):
 
     def _operate(self, name: str, argument: Any) -> Any:
         if name in OPERATORS:
-            if name in ("$add", "$multiply", "$concat", "$concatArrays", "$setUnion"):
-                return OPERATORS[name].apply(name, self._until_null(name, _operands(argument)))
-            return OPERATORS[name].apply(name, list(map(self.value, _operands(argument))))
+            with unless_optimised(name) if name in _STOP_AT_NULL else nullcontext():
+                operands = list(map(self.value, _operands(argument)))
+            return OPERATORS[name].apply(name, operands)
         match name:
             case "$literal":
                 return argument
@@ -211,54 +204,30 @@ class _Parser(aggregate._Parser):
                 with unless_optimised(name):
                     bound = {key: self.value(item) for key, item in argument["vars"].items()}
                 return self._with(argument["in"], bound)
-            case "$map" | "$filter" | "$reduce":
+            case "$map" | "$filter":
                 return self._over_array(name, argument)
             case "$regexMatch":
                 pattern = compile_regex(argument["regex"], argument.get("options", ""))
-                text = self._typed(name, argument["input"], str)
+                text = self._typed(name, argument["input"], "string")
                 return text is not None and bool(pattern.search(text))
             case "$dateToString":
-                date = self._typed(name, argument["date"], datetime)
+                date = self._typed(name, argument["date"], "date")
                 return date and _format_date(date, argument["format"], argument.get("timezone"))
         try:
             return super().parse({name: argument})  # type: ignore[no-untyped-call]
         except KeyError:
             return MISSING
 
-    def _until_null(self, name: str, operands: list[Any]) -> list[Any]:
-        """MongoDB may stop at a null, and never meet an error in another operand."""
-        values = []
-        failure = None
-        for operand in operands:
-            try:
-                values.append(self.value(operand))
-            except Rejected as error:
-                failure = error
-        if failure and any(map(nullish, values)):
-            with unless_optimised(name):
-                raise failure
-        if failure:
-            raise failure
-        return values
-
     def _over_array(self, name: str, argument: Document) -> Any:
-        items, this = self._typed(name, argument["input"], list), argument.get("as", "this")
-        if items is None:
-            return None
-        each = partial(self._with, argument.get("in", argument.get("cond")))
+        items, this = self._typed(name, argument["input"], "array"), argument.get("as", "this")
         if name == "$map":
-            return [or_null(each({this: item})) for item in items]
-        if name == "$filter":
-            return [item for item in items if truthy(each({this: item}))]
-        value = self.value(argument["initialValue"])
-        for item in items:
-            value = each({"this": item, "value": value})
-        return value
+            return items and [or_null(self._with(argument["in"], {this: v})) for v in items]
+        return items and [v for v in items if truthy(self._with(argument["cond"], {this: v}))]
 
-    def _typed(self, name: str, expression: Any, kind: type) -> Any:
+    def _typed(self, name: str, expression: Any, wanted: str) -> Any:
         value = or_null(self.value(expression))
-        if value is not None and type(value) is not kind:
-            raise Refused(f"{name} on {value!r}")
+        if kind(value) not in ("null", wanted):
+            raise Refused(f"{name} on a value of type {kind(value)}")
         return value
 
     def _with(self, expression: Any, bound: Document) -> Any:

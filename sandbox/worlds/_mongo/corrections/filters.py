@@ -14,16 +14,18 @@ from mongomock import filtering
 
 from sandbox.worlds._mongo.corrections import expressions
 from sandbox.worlds._mongo.corrections.values import (
+    KINDS,
     MISSING,
     NAN,
-    NUMBER,
-    TYPE_NAMES,
+    NUMERIC,
     Document,
     Rank,
     compile_regex,
+    kind,
     or_null,
     rank,
     reach,
+    remainder,
     split,
     truthy,
     whole,
@@ -43,10 +45,10 @@ def matcher(query: Any, variables: Document | None = None) -> Test:
 
 def item_matcher(condition: Document) -> Test:
     """Whether an array's item meets `condition`, as `$elemMatch` and `$pull` read one."""
-    if "$expr" in condition:
-        raise Refused("$expr on the items of an array")
-    of_value = is_operators(condition) and next(iter(condition)) not in _LOGIC
-    matches = matcher({"item": condition} if of_value else condition)
+    if has_expr(condition) or "$all" in condition:
+        raise Refused("$expr or $all on the items of an array")
+    query = on_item(condition)
+    matches, of_value = matcher(query), query is not condition
 
     def test(item: Any) -> bool:
         if isinstance(item, list):
@@ -56,8 +58,18 @@ def item_matcher(condition: Document) -> Test:
     return test
 
 
+def on_item(condition: Document) -> Document:
+    """`condition` as a filter: on the item's fields, or on the item itself, under a name."""
+    of_value = is_operators(condition) and next(iter(condition)) not in _LOGIC
+    return {"item": condition} if of_value else condition
+
+
 def is_operators(value: Any) -> bool:
     return isinstance(value, dict) and next(iter(value), "").startswith("$")
+
+
+def has_expr(query: Document) -> bool:
+    return "$expr" in query or any(has_expr(q) for key in _LOGIC for q in query.get(key, []))
 
 
 def conjuncts(query: Document) -> Iterator[tuple[str, Any]]:
@@ -113,9 +125,9 @@ def _rewrite(query: Any, variables: Document) -> Any:
             clauses.append({key: [_rewrite(clause, variables) for clause in value]})
         elif key == "$expr":
             clauses.append(expressions.condition(value, variables))
-        elif key.startswith("$") and key != "$comment":
+        elif key.startswith("$"):
             raise Refused(f"the query operator {key}")
-        elif key != "$comment":
+        else:
             clauses.append(_field(key, value))
     return _all_of(clauses)
 
@@ -143,9 +155,7 @@ def _clause(path: str, name: str, argument: Any) -> Any:
             return {"$nor": [_field(path, argument)]}
         case "$exists" if not truthy(argument):
             return {"$nor": [_clause(path, name, True)]}
-        case "$all" if not any(map(is_operators, argument)) or all(
-            isinstance(item, dict) and list(item) == ["$elemMatch"] for item in argument
-        ):
+        case "$all" if not any(map(is_operators, argument)):
             return _all_of([_field(path, item) for item in argument] or [lambda _: False])
     test, parts = _test(name, argument), split(path)
     if len(parts) == 1:
@@ -182,9 +192,8 @@ def _item_test(name: str, argument: Any) -> Test:
             return partial(_is_among, set(), [argument])
         case "$gt" | "$gte" | "$lt" | "$lte":
             return partial(_is_ordered, _ORDERS[name], rank(argument))
-        case "$type":
-            kinds = _types(argument if isinstance(argument, list) else [argument])
-            return lambda value: type(value) in kinds
+        case "$type" if argument in ("number", "date", *KINDS.values()) and argument != "missing":
+            return lambda value: kind(value) in (NUMERIC if argument == "number" else [argument])
         case "$mod" if isinstance(argument, list) and len(argument) == 2 and argument[0]:
             return partial(_has_remainder, *(whole(n, "an argument of $mod") for n in argument))
     raise Refused(f"the query operator {name} (given {argument!r})")
@@ -201,16 +210,5 @@ def _is_ordered(order: Callable[[Rank, Rank], bool], bound: Rank, value: Any) ->
     return own[0] == bound[0] and (own == NAN) == (bound == NAN) and order(own, bound)
 
 
-def _has_remainder(divisor: int, remainder: int, value: Any) -> bool:
-    if type(value) not in NUMBER or rank(value) == NAN:
-        return False
-    number = int(rank(value)[2])
-    return abs(number) % abs(divisor) * (-1 if number < 0 else 1) == remainder
-
-
-def _types(names: list[Any]) -> set[type]:
-    known = {"number", *TYPE_NAMES.values()} - {"missing"}
-    if not names or not all(isinstance(name, str) and name in known for name in names):
-        raise Refused(f"$type {names!r}")
-    kinds = {kind for kind, name in TYPE_NAMES.items() if name in names}
-    return kinds | set(NUMBER) if "number" in names else kinds
+def _has_remainder(divisor: int, wanted: int, value: Any) -> bool:
+    return kind(value) in NUMERIC and remainder(int(rank(value)[2]), divisor) == wanted

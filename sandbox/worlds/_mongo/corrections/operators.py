@@ -10,7 +10,7 @@ import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import partial, reduce
 from typing import Any
 
@@ -20,10 +20,12 @@ from mongomock import aggregate
 from sandbox.worlds._mongo.corrections.values import (
     MISSING,
     NUMBER,
-    TYPE_NAMES,
+    NUMERIC,
     arithmetic,
+    kind,
     nullish,
     rank,
+    remainder,
     total,
     truthy,
     unique,
@@ -32,6 +34,7 @@ from sandbox.worlds._mongo.corrections.values import (
 from sandbox.worlds._mongo.errors import Refused, Rejected
 
 _PARSER: Any = aggregate._Parser({})  # type: ignore[no-untyped-call]
+_ON_DECIMALS = {"$add", "$subtract", "$multiply", "$divide"}
 _MANY = range(1, 1000)
 
 
@@ -41,18 +44,18 @@ class Operator:
 
     compute: Callable[..., Any]
     arity: range
-    types: tuple[tuple[type, ...], ...] = ()  # by position; the last also serves for the rest
+    types: tuple[tuple[str, ...], ...] = ()  # by position; the last also serves for the rest
 
     def apply(self, name: str, operands: list[Any]) -> Any:
         if not self.types:
             return self.compute(*operands)
         wrong = [
-            TYPE_NAMES[type(value)]
+            kind(value)
             for at, value in enumerate(operands)
-            if not nullish(value) and type(value) not in self.types[min(at, len(self.types) - 1)]
+            if not nullish(value) and kind(value) not in self.types[min(at, len(self.types) - 1)]
         ]
         null = any(map(nullish, operands))
-        if wrong and (null or {"objectId", "timestamp"} & set(wrong)):
+        if wrong and (null or "objectId" in wrong):
             raise Refused(f"{name} on a value of type {wrong[0]}")
         if wrong:
             raise Rejected(14, f"{name} does not support a value of type {wrong[0]}")
@@ -71,17 +74,13 @@ def _mongomock(name: str, *operands: Any) -> Any:
 def _numeric(name: str, *numbers: Any) -> Any:
     if name in ("$divide", "$mod") and not truthy(numbers[1]):
         raise Rejected(2, f"can't {name} by zero")
-    if name not in ("$add", "$subtract", "$multiply", "$divide") and Decimal128 in map(
-        type, numbers
-    ):
+    if name not in _ON_DECIMALS and Decimal128 in map(type, numbers):
         raise Refused(f"{name} on a decimal")
     if name in ("$ceil", "$floor") and type(numbers[0]) is float:
         finite = math.isfinite(numbers[0])
         return math.copysign(_mongomock(name, *numbers), numbers[0]) if finite else numbers[0]
-    if name == "$sqrt" and numbers[0] < 0:
-        raise Rejected(28714, "$sqrt's argument must be greater than or equal to 0")
     if name == "$mod" and float not in map(type, numbers):
-        return arithmetic(lambda a, b: abs(a) % abs(b) * (-1 if a < 0 else 1), list(numbers))
+        return arithmetic(remainder, list(numbers))
     if name == "$pow" and float not in map(type, numbers):
         if not 0 <= numbers[1] < 64:
             raise Refused("$pow with a negative or huge whole exponent")
@@ -92,22 +91,20 @@ def _numeric(name: str, *numbers: Any) -> Any:
 
 
 def _add(*values: Any) -> Any:
-    dates = [value for value in values if type(value) is datetime]
+    dates = [value for value in values if kind(value) == "date"]
     if not dates:
         return _numeric("$add", *values)
-    if len(dates) > 1:
-        raise Rejected(16612, "only one date allowed in an $add expression")
-    if not {int, Int64, datetime}.issuperset(map(type, values)):
-        raise Refused("adding a fraction to a date")
+    if len(dates) > 1 or not {"int", "long", "date"}.issuperset(map(kind, values)):
+        raise Refused("adding anything but whole milliseconds to a date")
     return dates[0] + timedelta(milliseconds=sum(v for v in values if v is not dates[0]))
 
 
 def _subtract(left: Any, right: Any) -> Any:
-    if type(right) is datetime:
-        if type(left) is not datetime:
+    if kind(right) == "date":
+        if kind(left) != "date":
             raise Rejected(14, "can't $subtract a date from a number")
         return Int64((left - right) // timedelta(milliseconds=1))
-    if type(left) is datetime:
+    if kind(left) == "date":
         return _add(left, _numeric("$multiply", right, -1))
     return _numeric("$subtract", left, right)
 
@@ -136,8 +133,7 @@ def _merge(*values: Any) -> Any:
 
 def _size(array: Any) -> int:
     if not isinstance(array, list):
-        kind = TYPE_NAMES[type(array)]
-        raise Rejected(17124, f"The argument to $size must be an array, but was of type: {kind}")
+        raise Rejected(17124, f"The argument to $size must be an array, not of type {kind(array)}")
     return len(array)
 
 
@@ -163,7 +159,7 @@ def slice_of(array: list[Any], *bounds: Any) -> list[Any]:
 
 def _text(value: Any) -> str:
     if not (nullish(value) or type(value) in (str, int, Int64)):
-        raise Refused(f"a string operator on a value of type {TYPE_NAMES[type(value)]}")
+        raise Refused(f"a string operator on a value of type {kind(value)}")
     return "" if nullish(value) else _to_string(value)
 
 
@@ -181,8 +177,8 @@ def _length(text: Any) -> int:
 
 
 def _to_string(value: Any) -> str:
-    if type(value) is datetime:
-        return value.isoformat(timespec="milliseconds") + "Z"
+    if kind(value) == "date":
+        return f"{value.isoformat(timespec='milliseconds')}Z"
     if type(value) is float and (value == 0 or 1e-4 <= abs(value) < 1e15):
         return repr(value).removesuffix(".0")
     if type(value) not in (str, bool, int, Int64, ObjectId, Decimal128):
@@ -190,17 +186,17 @@ def _to_string(value: Any) -> str:
     return str(_mongomock("$toString", int(value) if type(value) is Int64 else value))
 
 
-def _to_number(kind: type, value: Any) -> Any:
+def _to_number(to: type, value: Any) -> Any:
     if type(value) is Decimal128:
         value = value.to_decimal()
     elif type(value) is str:
-        if not re.fullmatch(r"-?[0-9]+(\.[0-9]+)?" if kind is float else "-?[0-9]+", value):
+        if not re.fullmatch(r"-?[0-9]+(\.[0-9]+)?" if to is float else "-?[0-9]+", value):
             raise Refused(f"converting {value!r} to a number")
     elif type(value) not in (bool, int, Int64, float):
-        raise Refused(f"converting a value of type {TYPE_NAMES[type(value)]} to a number")
-    if kind is not float and not abs(float(value)) < (2**31 if kind is int else 2**63):
+        raise Refused(f"converting a value of type {kind(value)} to a number")
+    if to is not float and not abs(float(value)) < (2**31 if to is int else 2**63):
         raise Refused(f"converting {value!r} to an integer")
-    return kind(value)
+    return to(value)
 
 
 def _or_null(compute: Callable[[Any], Any]) -> Operator:
@@ -234,32 +230,33 @@ SUMMARIES: dict[str, Callable[[list[Any]], Any]] = {
     "$mergeObjects": lambda values: _merge(*values),
 }
 
-_ARRAY, _STRING = (list,), (str,)
+_ARRAY, _STRING = ("array",), ("string",)
+_DATE_PARTS = "$year $month $week $dayOfYear $dayOfMonth $dayOfWeek $hour $minute $second"
 OPERATORS: dict[str, Operator] = {
     **{name: _over_operands(summarise) for name, summarise in SUMMARIES.items()},
     **{name: _comparison(name) for name in ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte", "$cmp")},
     **{
-        name: Operator(partial(_numeric, name), _exactly(count), (NUMBER,))
+        name: Operator(partial(_numeric, name), _exactly(count), (NUMERIC,))
         for count, names in [(1, "$abs $ceil $floor $sqrt"), (2, "$divide $mod $pow")]
         for name in names.split()
     },
-    "$add": Operator(_add, _MANY, ((*NUMBER, datetime),)),
-    "$subtract": Operator(_subtract, _exactly(2), ((*NUMBER, datetime),)),
-    "$multiply": Operator(partial(_numeric, "$multiply"), _MANY, (NUMBER,)),
-    "$round": Operator(partial(_round, decimal.ROUND_HALF_EVEN), range(1, 3), (NUMBER,)),
-    "$trunc": Operator(partial(_round, decimal.ROUND_DOWN), range(1, 3), (NUMBER,)),
+    "$add": Operator(_add, _MANY, ((*NUMERIC, "date"),)),
+    "$subtract": Operator(_subtract, _exactly(2), ((*NUMERIC, "date"),)),
+    "$multiply": Operator(partial(_numeric, "$multiply"), _MANY, (NUMERIC,)),
+    "$round": Operator(partial(_round, decimal.ROUND_HALF_EVEN), range(1, 3), (NUMERIC,)),
+    "$trunc": Operator(partial(_round, decimal.ROUND_DOWN), range(1, 3), (NUMERIC,)),
     "$not": Operator(lambda value: not truthy(value), _exactly(1)),
     "$in": Operator(_contains, _exactly(2)),
     "$size": Operator(_size, _exactly(1)),
-    "$arrayElemAt": Operator(_item, _exactly(2), (_ARRAY, NUMBER)),
+    "$arrayElemAt": Operator(_item, _exactly(2), (_ARRAY, NUMERIC)),
     "$first": Operator(partial(_item, at=0), _exactly(1), (_ARRAY,)),
     "$last": Operator(partial(_item, at=-1), _exactly(1), (_ARRAY,)),
-    "$slice": Operator(slice_of, range(2, 4), (_ARRAY, NUMBER)),
+    "$slice": Operator(slice_of, range(2, 4), (_ARRAY, NUMERIC)),
     "$concatArrays": Operator(partial(_mongomock, "$concatArrays"), _MANY, (_ARRAY,)),
     "$setUnion": Operator(
         lambda *arrays: sorted(unique(v for a in arrays for v in a), key=rank), _MANY, (_ARRAY,)
     ),
-    "$objectToArray": Operator(partial(_mongomock, "$objectToArray"), _exactly(1), ((dict,),)),
+    "$objectToArray": Operator(partial(_mongomock, "$objectToArray"), _exactly(1), (("object",),)),
     "$concat": Operator(partial(_mongomock, "$concat"), _MANY, (_STRING,)),
     "$split": Operator(partial(_mongomock, "$split"), _exactly(2), (_STRING,)),
     # MongoDB changes the case of ASCII letters only, as bytes do.
@@ -273,21 +270,11 @@ OPERATORS: dict[str, Operator] = {
     "$toLong": _or_null(partial(_to_number, Int64)),
     "$toDouble": _or_null(partial(_to_number, float)),
     "$toBool": _or_null(truthy),
-    "$type": Operator(lambda value: TYPE_NAMES[type(value)], _exactly(1)),
+    "$type": Operator(lambda value: kind(value), _exactly(1)),
     "$isArray": Operator(lambda value: isinstance(value, list), _exactly(1)),
     "$isNumber": Operator(lambda value: type(value) in NUMBER, _exactly(1)),
     **{
-        f"${part}": Operator(partial(_mongomock, f"${part}"), _exactly(1), ((datetime,),))
-        for part in [
-            "year",
-            "month",
-            "week",
-            "dayOfYear",
-            "dayOfMonth",
-            "dayOfWeek",
-            "hour",
-            "minute",
-            "second",
-        ]
+        name: Operator(partial(_mongomock, name), _exactly(1), (("date",),))
+        for name in _DATE_PARTS.split()
     },
 }

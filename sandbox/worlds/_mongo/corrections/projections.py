@@ -7,10 +7,18 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from sandbox.worlds._mongo.corrections.expressions import evaluator, field
+from sandbox.worlds._mongo.corrections.expressions import evaluator
 from sandbox.worlds._mongo.corrections.filters import is_operators, item_matcher
 from sandbox.worlds._mongo.corrections.operators import slice_of
-from sandbox.worlds._mongo.corrections.values import MISSING, NUMBER, Document, split, truthy
+from sandbox.worlds._mongo.corrections.values import (
+    MISSING,
+    NUMBER,
+    Document,
+    kind,
+    split,
+    spread,
+    truthy,
+)
 from sandbox.worlds._mongo.errors import Refused, Rejected
 
 Reshape = Callable[[Document], Document]
@@ -47,29 +55,25 @@ def find_projector(spec: Document) -> Reshape:
     plain, cuts = dict(spec), {}
     for path, leaf in _leaves(spec):
         if isinstance(leaf, dict) and leaf.keys() & {"$slice", "$elemMatch"}:
-            if path not in plain or "." in path or len(leaf) > 1:
-                raise Refused(f"$slice or $elemMatch in the projection of the nested {path}")
+            if "." in path or len(leaf) > 1 or any(key.startswith(f"{path}.") for key in spec):
+                raise Refused(f"$slice or $elemMatch in a projection with the nested {path}")
             cuts[path] = _cut(plain.pop(path))
-    if any(path.partition(".")[0] in cuts for path in plain):
-        raise Rejected(31250, "Path collision in a projection")
     picked = [path for path in cuts if "$elemMatch" in spec[path]]
-    flags = [leaf for path, leaf in _leaves(plain) if path != "_id" or truthy(leaf)]
-    if picked and not all(map(truthy, flags)):
+    keeps = [truthy(v) or v is None for path, v in _leaves(plain) if path != "_id" or truthy(v)]
+    if picked and not all(keeps):
         raise Refused("$elemMatch in a projection that excludes fields")
-    if picked or (flags and all(truthy(leaf) or leaf is None for leaf in flags)):
+    if picked or (keeps and all(keeps)):
         plain |= dict.fromkeys(cuts, 1)
     project = projector(plain, {}) if plain else dict
 
     def reshape(doc: Document) -> Document:
         doc = project(doc)
-        for path in (path for path in cuts if path in doc):
-            # MongoDB puts what $elemMatch picked last.
-            doc = with_field(
-                doc, [path], cuts[path](doc.pop(path) if path in picked else doc[path])
-            )
+        for path in [path for path in cuts if path in doc]:
+            old = doc.pop(path) if path in picked else doc[path]  # MongoDB puts a pick last
+            doc = with_field(doc, [path], cuts[path](old))
         return doc
 
-    return reshape if cuts else project
+    return reshape
 
 
 def with_field(value: Any, parts: list[str], new: Any) -> Document:
@@ -82,16 +86,14 @@ def with_field(value: Any, parts: list[str], new: Any) -> Document:
 
 
 def _cut(spec: Document) -> Callable[[Any], Any]:
-    if "$slice" in spec:
-        bounds = spec["$slice"] if isinstance(spec["$slice"], list) else [spec["$slice"]]
-        if isinstance(spec["$slice"], list) and len(bounds) != 2:
-            raise Refused(f"the projection {spec!r}")
-        slice_of([], *bounds)
-        return lambda value: slice_of(value, *bounds) if isinstance(value, list) else value
-    matches = item_matcher(spec["$elemMatch"])
-    return lambda value: (
-        next(([v] for v in value if matches(v)), MISSING) if isinstance(value, list) else MISSING
-    )
+    if "$elemMatch" in spec:
+        matches = item_matcher(spec["$elemMatch"])
+        return lambda v: (isinstance(v, list) and list(filter(matches, v))[:1]) or MISSING
+    bounds = spread([spec["$slice"]])
+    if isinstance(spec["$slice"], list) and len(bounds) != 2:
+        raise Refused(f"the projection {spec!r}")
+    slice_of([], *bounds)  # refuses bad bounds, whatever the documents
+    return lambda v: slice_of(v, *bounds) if isinstance(v, list) else v
 
 
 def _leaves(spec: Document, prefix: str = "", *, empty: bool = False) -> Iterator[tuple[str, Any]]:
@@ -122,8 +124,6 @@ def _tree(leaves: list[tuple[str, Any]]) -> Tree:
 def _include(tree: Tree, value: Any) -> Any:
     if isinstance(value, list):
         return [_include(tree, item) for item in value if _descends(tree, item)]
-    if not isinstance(value, dict):
-        return MISSING
     return {
         key: item if node is True else _include(node, item)
         for key, item in value.items()
@@ -132,18 +132,15 @@ def _include(tree: Tree, value: Any) -> Any:
 
 
 def _descends(tree: Tree, value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return True
-    if _computes(tree) and not (value is None or value is MISSING):
+    if kind(value) not in ("object", "array", "null") and _computes(tree):
         raise Refused("a nested computed field in $project, over a value that is no document")
-    field(value, ["_"])
-    return False
+    return isinstance(value, dict | list)
 
 
 def _exclude(tree: Tree, value: Any) -> Any:
     if isinstance(value, list):
         return [_exclude(tree, item) for item in value]
-    if not isinstance(value, dict):
+    if kind(value) != "object":
         return value
     return {
         key: _exclude(node, item) if isinstance(node, dict) else item

@@ -106,9 +106,6 @@ def _stage(name: str, spec: Any, context: Context) -> Stage:
             return _lookup(source, split(target), options, context)
         case "$unionWith", str():
             return lambda docs: docs + context.read(spec)
-        case "$unionWith", {"coll": str(source), **options} if options.keys() <= {"pipeline"}:
-            branch = _inner(name, options.get("pipeline", []), context)
-            return lambda docs: docs + branch(context.read(source))
         case "$facet", dict() if spec and all(split(key) == [key] and spec[key] for key in spec):
             facets = {key: _inner(name, stages, context) for key, stages in spec.items()}
             return lambda docs: [{key: facet(docs) for key, facet in facets.items()}]
@@ -137,7 +134,7 @@ def _new_root(evaluate: expressions.Evaluate, doc: Document) -> Document:
     return root
 
 
-def _group(key: expressions.Evaluate, fields: Document, variables: Document) -> Stage:
+def _group(key: expressions.Evaluate, fields: Any, variables: Document) -> Stage:
     accumulators = {name: _accumulator(name, spec, variables) for name, spec in fields.items()}
 
     def run(docs: list[Document]) -> list[Document]:
@@ -169,7 +166,7 @@ def _accumulator(name: str, spec: Any, variables: Document) -> Callable[[list[Do
     return lambda docs: _ACCUMULATORS[operator](list(map(evaluate, docs)))
 
 
-def _unwind(parts: list[str], options: Document) -> Stage:
+def _unwind(parts: list[str], options: Any) -> Stage:
     preserve = options.pop("preserveNullAndEmptyArrays", False)
     index = split(options.pop("includeArrayIndex")) if "includeArrayIndex" in options else None
     if options or not isinstance(preserve, bool):
@@ -190,7 +187,7 @@ def _unwind(parts: list[str], options: Document) -> Stage:
     ]
 
 
-def _lookup(source: str, target: list[str], options: Document, context: Context) -> Stage:
+def _lookup(source: str, target: list[str], options: Any, context: Context) -> Stage:
     joins = options.keys() - {"let", "pipeline"}
     if joins not in (set(), {"localField", "foreignField"}) or not (
         "pipeline" in options or (joins and "let" not in options)

@@ -6,13 +6,14 @@ that a path leads to, once that is known to suit the operator.
 
 import copy
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from functools import reduce
 from itertools import pairwise
 from typing import Any
 
 import mongomock
-from bson import Regex
 
 from sandbox.worlds._mongo.corrections import filters, stages
 from sandbox.worlds._mongo.corrections.projections import Reshape, with_field
@@ -21,8 +22,8 @@ from sandbox.worlds._mongo.corrections.values import (
     NUMBER,
     Document,
     arithmetic,
+    kind,
     rank,
-    sorter,
     split,
     unique,
     whole,
@@ -40,7 +41,7 @@ _CREATE_NOTHING = {"$unset", "$pop", "$pull", "$pullAll"}
 class Update:
     """A checked update: operators, a pipeline or a replacement."""
 
-    def __init__(self, query: Document, spec: Any, array_filters: list[Document]) -> None:
+    def __init__(self, query: Document, spec: Any) -> None:
         self._query = query
         self._rewrite: Reshape | None = None
         self._changes: list[tuple[list[str], str, Change]] = []
@@ -55,7 +56,9 @@ class Update:
         else:
             self._changes = [change for name in spec for change in _changes(name, spec[name])]
         _check_conflicts([parts for parts, _, _ in self._changes])
-        self._item_filters = _item_filters(array_filters, [p for p, _, _ in self._changes])
+        # A push counts as a modification, even if its $slice cuts the new items off again.
+        pushed = spec.get("$push", {}).values() if self._changes else []
+        self.pushes = any(isinstance(how, dict) and how.get("$each") for how in pushed)
 
     def apply(self, old: Document, *, inserting: bool = False) -> Document:
         """The document that `old` becomes."""
@@ -70,6 +73,8 @@ class Update:
 
     def upsert(self) -> Document:
         """The document to insert when nothing matches."""
+        if _may_be_simplified(self._query):
+            raise Refused("an upsert that inserts, with $or, $nor, $not or a test that can't hold")
         fixed = list(filters.equalities(self._query))
         if self._replaces:
             fixed = [(path, value) for path, value in fixed if split(path)[0] == "_id"]
@@ -77,44 +82,29 @@ class Update:
             _check_conflicts([split(path) for path, _ in fixed])
         except Rejected:
             raise Refused("an upsert whose filter fixes one field twice") from None
-        start = Update({}, {"$set": dict(fixed)}, []).apply({})
+        start = Update({}, {"$set": dict(fixed)}).apply({})
         return self.apply(start, inserting=True)
 
     def _apply_operators(self, old: Document, inserting: bool) -> Document:
         steps = [
-            (path, name, change)
+            (self._resolve(old, parts), name, change)
             for parts, name, change in self._changes
             if inserting or name != "$setOnInsert"
-            for path in self._resolve(old, parts, [])
         ]
         _check_conflicts([path for path, _, _ in steps])
         new = copy.deepcopy(old)
         # MongoDB adds new fields in the order of their names.
         for path, name, change in sorted(steps, key=lambda step: step[0]):
-            if name == "$rename" and (source := change(old)) is not MISSING:
-                new[path[0]] = source
-            elif name != "$rename":
-                _change_at(new, path, change, creates=name not in _CREATE_NOTHING)
+            _change_at(new, path, change, creates=name not in _CREATE_NOTHING)
         return new
 
-    def _resolve(self, doc: Document, parts: list[str], done: list[str]) -> Iterator[list[str]]:
-        """The plain paths that one with `$`, `$[]` or `$[name]` stands for."""
-        at = next((at for at, part in enumerate(parts) if part.startswith("$")), None)
-        if at is None:
-            yield done + parts
-            return
-        path, array = done + parts[:at], doc
-        for part in path:
-            array = _child(array, part)
-        if parts[at] == "$":
-            positions = [self._matched_position(doc, path, array)]
-        elif isinstance(array, list):
-            test = self._item_filters[parts[at]]
-            positions = [position for position, item in enumerate(array) if test(item)]
-        else:
-            raise Rejected(2, f"Cannot apply array updates to the non-array {'.'.join(path)}")
-        for position in positions:
-            yield from self._resolve(doc, parts[at + 1 :], [*path, str(position)])
+    def _resolve(self, doc: Document, parts: list[str]) -> list[str]:
+        """`parts`, with the position that the filter matched in place of a `$`."""
+        if "$" not in parts:
+            return parts
+        at = parts.index("$")
+        position = self._matched_position(doc, parts[:at], reduce(_child, parts[:at], doc))
+        return [*parts[:at], str(position), *parts[at + 1 :]]
 
     def _matched_position(self, doc: Document, path: list[str], array: Any) -> int:
         clauses = list(filters.conjuncts(self._query))
@@ -136,6 +126,24 @@ class Update:
         raise Refused("the positional $, unless the filter has one plain condition on one array")
 
 
+def _may_be_simplified(query: Document) -> bool:
+    """MongoDB takes an upsert's fields from the filter as its optimiser has rewritten it."""
+    tests = [
+        (path, name, argument)
+        for path, test in filters.conjuncts(query)
+        for name, argument in (test if filters.is_operators(test) else {"$eq": test}).items()
+    ]
+    per_path = Counter(path for path, _, _ in tests)
+    return any(
+        path.startswith("$")
+        or name == "$not"
+        or (name in ("$in", "$all") and not argument)
+        or (name in ("$ne", "$nin", "$exists") and per_path[path] > 1)
+        or (name == "$elemMatch" and _may_be_simplified(filters.on_item(argument)))
+        for path, name, argument in tests
+    )
+
+
 def _is_one_positive_test(condition: Document) -> bool:
     positive = {"$elemMatch", "$eq", "$in", "$gt", "$gte", "$lt", "$lte", "$regex"}
     return len(condition) == 1 and condition.keys() <= positive
@@ -148,21 +156,6 @@ def _check_conflicts(paths: list[list[str]]) -> None:
             raise Rejected(40, f"Updating the path '{path}' would create a conflict at '{at}'")
 
 
-def _item_filters(array_filters: list[Document], paths: list[list[str]]) -> dict[str, filters.Test]:
-    def test(query: Document) -> tuple[str, filters.Test]:
-        names = {split(path)[0] for path in query}
-        if len(names) != 1:
-            raise Refused(f"the array filter {query!r}")
-        name, matches = names.pop(), filters.matcher(query)
-        return f"$[{name}]", lambda item: matches({name: item})
-
-    tests = dict(map(test, array_filters))
-    used = {part for parts in paths for part in parts if part.startswith("$")} - {"$", "$[]"}
-    if used != tests.keys() or len(tests) != len(array_filters):
-        raise Refused("array_filters that do not pair up with the update's $[names]")
-    return tests | {"$[]": lambda _: True}
-
-
 def _child(parent: Any, part: str) -> Any:
     if isinstance(parent, list) and part.isdecimal() and int(part) < len(parent):
         return parent[int(part)]
@@ -171,7 +164,7 @@ def _child(parent: Any, part: str) -> Any:
 
 def _change_at(parent: Any, path: list[str], change: Change, *, creates: bool) -> None:
     part, old = path[0], _child(parent, path[0])
-    if not (isinstance(parent, dict) or (isinstance(parent, list) and part.isdecimal())):
+    if not (kind(parent) == "object" or (isinstance(parent, list) and part.isdecimal())):
         if creates or change is not _unset:
             raise Rejected(28, f"Cannot create field '{part}' in element {parent!r}")
         return
@@ -200,21 +193,12 @@ def _unset(_: Any) -> Any:
 def _changes(name: str, fields: Any) -> Iterator[tuple[list[str], str, Change]]:
     if not isinstance(fields, dict):
         raise Rejected(9, f"Modifiers operate on fields, but {name} was given {fields!r}")
-    for path, argument in fields.items() or [(None, None)][: name not in _KNOWN]:
-        if name == "$rename":
-            if split(path) != [path] or split(argument) != [argument] or path == argument:
-                raise Refused("$rename with a dotted path, or onto itself")
-            yield [path], "$unset", _unset
-            yield [argument], name, operator.methodcaller("get", path, MISSING)
-            continue
+    if not fields and name not in ("$set", "$setOnInsert", "$unset", "$inc", *_ON_ARRAYS):
+        raise Refused(f"the update operator {name} with no field")
+    for path, argument in fields.items():
         change = _array_change(name, argument) if name in _ON_ARRAYS else _change(name, argument)
-        parts = path.split(".")
-        if not all(parts) or path[0] == "$" or parts.count("$") > 1:
-            raise Refused(f"updating the path {path!r}")
-        yield parts, name, change
-
-
-_KNOWN = {*_ON_ARRAYS, "$set", "$setOnInsert", "$unset", "$inc", "$mul", "$min", "$max"}
+        split(path.replace(".$.", ".", 1) if ".$." in path else path.removesuffix(".$"))
+        yield path.split("."), name, change
 
 
 def _mongomock(name: str, argument: Any, old: Any) -> Any:
@@ -263,41 +247,19 @@ def _array_change(name: str, argument: Any) -> Change:
 def _on_array(name: str, argument: Any) -> Change:
     each = argument if filters.is_operators(argument) else {"$each": [argument]}
     match name, each:
-        case "$push", {"$each": list(), **modifiers}:
-            return _push(each["$each"], modifiers)
+        case "$push", {"$each": list(items), **rest} if rest.keys() <= {"$slice", "$position"}:
+            counts = {key: whole(count, f"the {key} of a $push") for key, count in rest.items()}
+            return lambda old: _mongomock(name, {"$each": items, **counts}, old)
         case "$addToSet", {"$each": list(items)} if len(each) == 1:
             return lambda old: old + unique(old + items)[len(unique(old)) :]
         case "$pop", _ if whole(argument, "the argument of $pop") in (1, -1):
             return lambda old: _mongomock(name, argument, old)
-        case "$pull", _ if isinstance(argument, dict | Regex):
-            test = filters.item_matcher(
-                argument if isinstance(argument, dict) else {"$regex": argument}
-            )
+        case "$pull", _ if isinstance(argument, dict):
+            if "$not" in argument:
+                raise Refused("$pull with $not")
+            test = filters.item_matcher(argument)
             return lambda old: [item for item in old if not test(item)]
         case "$pull" | "$pullAll", _ if name == "$pull" or isinstance(argument, list):
             unwanted = set(map(rank, [argument] if name == "$pull" else argument))
             return lambda old: [item for item in old if rank(item) not in unwanted]
     raise Refused(f"the update operator {name} (given {argument!r})")
-
-
-def _push(items: list[Any], modifiers: Document) -> Change:
-    order = modifiers.pop("$sort", MISSING)
-    counts = {key: whole(count, key) for key, count in modifiers.items()}
-    if counts.keys() - {"$slice", "$position"}:
-        raise Refused(f"$push with {', '.join(counts)}")
-    by_fields = sorter(order) if isinstance(order, dict) and order else None
-    if not by_fields and order is not MISSING and whole(order, "$sort") not in (1, -1):
-        raise Refused(f"$push with a $sort of {order!r}")
-    cut = {"$slice": counts.pop("$slice")} if "$slice" in counts else {}
-
-    def push(old: list[Any]) -> Any:
-        new = _mongomock("$push", {"$each": items, **counts}, old)
-        if by_fields:
-            if not all(isinstance(v, dict) and list not in map(type, v.values()) for v in new):
-                raise Refused("$push with a $sort by field, unless the items are flat documents")
-            new = by_fields(new)
-        elif order is not MISSING:
-            new.sort(key=rank, reverse=order < 0)
-        return _mongomock("$push", {"$each": [], **cut}, new)
-
-    return push

@@ -10,7 +10,7 @@ from functools import partial, reduce
 from typing import Any
 from uuid import UUID
 
-from bson import Binary, DBRef, Decimal128, Int64, ObjectId, Regex, Timestamp
+from bson import Decimal128, Int64, ObjectId, Regex
 from bson.decimal128 import create_decimal128_context
 from mongomock import filtering
 
@@ -21,9 +21,10 @@ Rank = tuple[Any, ...]
 
 MISSING: Any = filtering.NOTHING  # type: ignore[attr-defined]
 NUMBER = (int, Int64, float, Decimal128)
+NUMERIC = ("int", "long", "double", "decimal")
 NAN: Rank = (2, 0)
 
-TYPE_NAMES: dict[type, str] = {
+KINDS: dict[type, str] = {
     type(MISSING): "missing",
     type(None): "null",
     bool: "bool",
@@ -33,43 +34,41 @@ TYPE_NAMES: dict[type, str] = {
     Decimal128: "decimal",
     str: "string",
     dict: "object",
-    DBRef: "object",
     list: "array",
     bytes: "binData",
-    Binary: "binData",
     UUID: "binData",
     ObjectId: "objectId",
-    datetime: "date",
-    Timestamp: "timestamp",
-    Regex: "regex",
 }
 
-_RANKS: dict[type, Callable[[Any], Rank]] = {
-    type(MISSING): lambda _: (0,),
-    type(None): lambda _: (1,),
-    int: lambda n: (2, 1, n),
-    Int64: lambda n: (2, 1, n),
-    float: lambda n: NAN if math.isnan(n) else (2, 1, n),
-    Decimal128: lambda n: NAN if n.to_decimal().is_nan() else (2, 1, n.to_decimal()),
-    str: lambda text: (3, text),
-    dict: lambda doc: (4, *((r[0], k, r) for k, v in doc.items() for r in [rank(v)])),
-    DBRef: lambda ref: rank(dict(ref.as_doc())),
-    list: lambda items: (5, *map(rank, items)),
-    bytes: lambda data: (6, len(data), 0, data),
-    Binary: lambda data: (6, len(data), data.subtype, bytes(data)),
-    UUID: lambda uuid: (6, 16, 4, uuid.bytes),
-    ObjectId: lambda oid: (7, oid.binary),
-    bool: lambda flag: (8, flag),
-    datetime: lambda date: (9, date),
-    Timestamp: lambda stamp: (10, stamp.time, stamp.inc),
+_RANKS: dict[str, Callable[[Any], Rank]] = {
+    "missing": lambda _: (0,),
+    "null": lambda _: (1,),
+    "int": lambda n: (2, 1, n),
+    "long": lambda n: (2, 1, n),
+    "double": lambda n: NAN if math.isnan(n) else (2, 1, n),
+    "decimal": lambda n: NAN if n.to_decimal().is_nan() else (2, 1, n.to_decimal()),
+    "string": lambda text: (3, text),
+    "object": lambda doc: (4, *((r[0], k, r) for k, v in doc.items() for r in [rank(v)])),
+    "array": lambda items: (5, *map(rank, items)),
+    "binData": lambda b: (6, 16, 4, b.bytes) if isinstance(b, UUID) else (6, len(b), 0, b),
+    "objectId": lambda oid: (7, oid.binary),
+    "bool": lambda flag: (8, flag),
+    "date": lambda date: (9, date),
 }
+
+
+def kind(value: Any) -> str:
+    """MongoDB's name for the type of `value`."""
+    if name := KINDS.get(type(value)):
+        return name
+    if isinstance(value, datetime):  # not in the table, as freezegun swaps the class
+        return "date"
+    raise Refused(f"a query over a value of type {type(value).__name__}")
 
 
 def rank(value: Any) -> Rank:
     """A key that hashes, equals and sorts as `value` does in MongoDB. It starts with the type."""
-    if type(value) not in _RANKS:
-        raise Refused(f"comparing a {type(value).__name__}")
-    return _RANKS[type(value)](value)
+    return _RANKS[kind(value)](value)
 
 
 def unique(values: Iterable[Any]) -> list[Any]:
@@ -115,6 +114,11 @@ def arithmetic(compute: Callable[..., Any], numbers: list[Any]) -> Any:
     if abs(result) >= 2**63:
         raise Refused("arithmetic that overflows a 64-bit integer")
     return Int64(result) if Int64 in kinds or not -(2**31) <= result < 2**31 else int(result)
+
+
+def remainder(dividend: int, divisor: int) -> int:
+    """It has the dividend's sign, where Python's has the divisor's."""
+    return abs(dividend) % abs(divisor) * (-1 if dividend < 0 else 1)
 
 
 def total(numbers: list[Any]) -> Any:
@@ -164,9 +168,7 @@ def reach(value: Any, parts: list[str], *, gaps: bool = False) -> Iterator[Any]:
         yield value
     elif isinstance(value, dict):
         yield from reach(value.get(parts[0], MISSING), parts[1:], gaps=gaps)
-    elif isinstance(value, DBRef):
-        raise Refused("a path into a DBRef")
-    elif not isinstance(value, list):
+    elif kind(value) != "array":
         yield MISSING
     elif parts[0].isdecimal():
         if any(isinstance(v, list) or (isinstance(v, dict) and parts[0] in v) for v in value):
@@ -177,7 +179,7 @@ def reach(value: Any, parts: list[str], *, gaps: bool = False) -> Iterator[Any]:
             yield MISSING
     else:
         for item in value or [None]:
-            if isinstance(item, dict | DBRef):
+            if kind(item) == "object":
                 yield from reach(item, parts, gaps=gaps)
             elif gaps:
                 yield MISSING
@@ -190,17 +192,17 @@ def spread(values: Iterable[Any]) -> list[Any]:
 
 def index_keys(doc: Document, paths: list[list[str]]) -> list[list[Rank]]:
     """For each path, the keys that an index or a sort gives `doc`."""
-    columns = [
+    arrays = [parts for parts in paths if meets_array(doc, parts)]
+    if len(arrays) > 1 or any(part.isdecimal() for parts in arrays for part in parts[:-1]):
+        raise Refused("a sort or an index on two arrays at once, or through a position in one")
+    return [
         # An empty array comes before null.
         [rank(v) for v in spread([MISSING] if v == [] else or_null(v) for v in found)]
         for found in (reach(doc, parts, gaps=True) for parts in paths)
     ]
-    if len(paths) > 1 and sum(_meets_array(doc, parts) for parts in paths) > 1:
-        raise Refused("a sort or an index on two array fields at once")
-    return columns
 
 
-def _meets_array(value: Any, parts: list[str]) -> bool:
+def meets_array(value: Any, parts: list[str]) -> bool:
     while parts and isinstance(value, dict):
         value, parts = value.get(parts[0]), parts[1:]
     return isinstance(value, list)

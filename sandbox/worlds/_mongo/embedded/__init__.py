@@ -14,7 +14,7 @@ class Embedded:
         self.db = Client(self._store).get_database()
 
     def fingerprint(self) -> str:
-        return self._ledger.fingerprint(self._store.digest)
+        return self._ledger.fingerprint(self._store.contents)
 
     def reset(self) -> None:
         self._store.reset()

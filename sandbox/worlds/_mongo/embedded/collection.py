@@ -13,10 +13,10 @@ from pymongo.results import (
     InsertOneResult,
     UpdateResult,
 )
+from pymongo.write_concern import validate_boolean
 
 from sandbox.worlds._mongo.corrections.expressions import unless_optimised
 from sandbox.worlds._mongo.corrections.projections import find_projector
-from sandbox.worlds._mongo.corrections.updates import Update
 from sandbox.worlds._mongo.corrections.values import (
     MISSING,
     Document,
@@ -26,7 +26,6 @@ from sandbox.worlds._mongo.corrections.values import (
     spread,
     unique,
 )
-from sandbox.worlds._mongo.embedded import catalog
 from sandbox.worlds._mongo.embedded.cursor import CommandCursor, Cursor, projection_of, sort_of
 from sandbox.worlds._mongo.embedded.handle import Handle
 from sandbox.worlds._mongo.embedded.writes import Batch
@@ -49,15 +48,6 @@ class _Collection(Handle):
         return type(self)(self.database, f"{self.name}.{name}", self.codec_options)
 
     _child = __getitem__
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Collection) and (self.database, self.name) == (
-            other.database,
-            other.name,
-        )
-
-    def __hash__(self) -> int:
-        return hash(self.full_name)
 
     def __repr__(self) -> str:
         return f"Collection({self.database!r}, {self.name!r})"
@@ -168,27 +158,25 @@ class _Collection(Handle):
         sort: Any = None,
         upsert: bool = False,
         return_document: bool = False,
-        array_filters: Any = None,
         **options: Any,
     ) -> Any:
         common.validate_is_mapping("filter", filter)
-        common.validate_boolean("upsert", upsert)
+        validate_boolean("upsert", upsert)
         if not isinstance(return_document, bool):
             raise ValueError(
                 "return_document must be ReturnDocument.BEFORE or ReturnDocument.AFTER"
             )
-        query, spec, projection, sort, array_filters = self._send(
-            [filter, spec, projection_of(projection), sort and sort_of(sort), array_filters or []]
+        query, spec, projection, sort = self._send(
+            [filter, spec, projection_of(projection), sort and sort_of(sort)]
         )
         with self._store.serving(options):
-            project = find_projector(projection)
+            project = unless_optimised("a projection")(find_projector)(projection)
             targets = self._store.targets(self.name, query, sort, many=False)
             doc = targets[0] if targets else None
             if spec is None:
                 self._store.delete(self.name, targets)
             else:
-                update = Update(query, spec, array_filters)
-                _, new = self._store.update(self.name, update, targets, upsert=upsert)
+                _, new = self._store.update(self.name, query, spec, targets, upsert=upsert)
                 doc = new if return_document else doc
             doc = None if doc is None else unless_optimised("a projection")(project)(doc)
         return None if doc is None else self._receive(doc)
@@ -197,12 +185,6 @@ class _Collection(Handle):
 
     def drop(self, **options: Any) -> None:
         self.database.drop_collection(self.name, **options)
-
-    def rename(self, new_name: str, *, dropTarget: bool = False, **options: Any) -> Document:
-        target = self.database[new_name].name
-        with self._store.serving(options):
-            catalog.rename(self._store, self.name, target, overwrite=dropTarget)
-        return {"ok": 1.0}
 
     def create_index(
         self, keys: Any, session: Any = None, comment: Any = None, **index: Any
@@ -213,24 +195,15 @@ class _Collection(Handle):
         common.validate_list("indexes", indexes)
         definitions = self._send([index.document for index in indexes])
         with self._store.serving(options):
-            catalog.create_indexes(self._store, self.name, definitions)
+            self._store.create_indexes(self.name, definitions)
         return [definition["name"] for definition in definitions]
-
-    def drop_index(self, index_or_name: Any, **options: Any) -> None:
-        if isinstance(index_or_name, list):
-            index_or_name = IndexModel(index_or_name).document["name"]
-        with self._store.serving(options):
-            catalog.drop_index(self._store, self.name, index_or_name)
-
-    def drop_indexes(self, **options: Any) -> None:
-        self.drop_index("*", **options)
 
     def list_indexes(self, **options: Any) -> CommandCursor:
         with self._store.serving(options):
-            return CommandCursor(self, catalog.list_indexes(self._store, self.name))
+            return CommandCursor(self, self._store.list_indexes(self.name))
 
     def index_information(self, **options: Any) -> Document:
-        indexes = [
+        indexes: list[Document] = [
             dict(index, key=list(index["key"].items())) for index in self.list_indexes(**options)
         ]
         return {index.pop("name"): index for index in indexes}

@@ -1,10 +1,9 @@
 """Cursors over the embedded Mongo's answers."""
 
-import copy
 from collections import deque
 from collections.abc import Iterable, Mapping
 from itertools import islice
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pymongo.command_cursor
 import pymongo.cursor
@@ -20,7 +19,7 @@ from sandbox.worlds._mongo.embedded.handle import Handle
 class CommandCursor(Handle):
     """An answer, read once."""
 
-    _stands_for: Any = pymongo.command_cursor.CommandCursor
+    _stands_for: ClassVar[type] = pymongo.command_cursor.CommandCursor
 
     def __init__(self, owner: Handle, docs: Iterable[Document] | None) -> None:
         super().__init__(owner._store, owner.codec_options)
@@ -85,7 +84,7 @@ class Cursor(CommandCursor):
         validate_is_mapping("filter", self._filter)
         self._projection = projection_of(projection)
         self._sort = sort_of(sort) if sort else None
-        self._options, self._empty = options, False
+        self._options = options
         self.skip(skip).limit(limit)
 
     def sort(self, key_or_list: Any, direction: Any = None) -> Self:
@@ -106,54 +105,20 @@ class Cursor(CommandCursor):
         self._check_unread()
         if not isinstance(limit, int):
             raise TypeError(f"limit must be an integer, not {type(limit)}")
-        self._limit, self._empty = abs(limit), False
+        self._limit = abs(limit)
         return self
 
     def max_time_ms(self, max_time_ms: int | None) -> Self:
         return self
 
-    def allow_disk_use(self, allow_disk_use: bool) -> Self:
-        return self
-
-    def comment(self, comment: Any) -> Self:
-        return self
-
-    def rewind(self) -> Self:
-        self._docs = None
-        return self
-
-    def clone(self) -> Self:
-        return copy.copy(self).rewind()
-
-    def distinct(self, key: str) -> Any:
-        return self.collection.distinct(key, self._filter, **self._options)
-
-    def __getitem__(self, index: int | slice) -> Any:
-        self._check_unread()
-        if isinstance(index, slice):
-            start = index.start or 0
-            if (
-                index.step is not None
-                or start < 0
-                or (index.stop is not None and index.stop < start)
-            ):
-                raise IndexError("Cursor instances do not support steps or negative indices")
-            self.skip(start).limit(0 if index.stop is None else index.stop - start)
-            self._empty = index.stop == start
-            return self
-        if index < 0:
-            raise IndexError("Cursor instances do not support negative indices")
-        for doc in self.clone().skip(self._skip + index).limit(1):
-            return doc
-        raise IndexError("no such item for Cursor instance")
+    def __getitem__(self, index: Any) -> Any:
+        raise self._store.refuse("indexing a cursor (use skip and limit)")
 
     def _check_unread(self) -> None:
         if self._docs is not None:
             raise InvalidOperation("cannot set options after executing query")
 
     def _run(self) -> list[Document]:
-        if self._empty:
-            return []
         query, projection, sort = self._send([self._filter, self._projection, self._sort])
         with self._store.serving(self._options):
             project = find_projector(projection)

@@ -6,11 +6,10 @@ import pymongo
 import pymongo.database
 from pymongo.errors import CollectionInvalid
 
-from sandbox.worlds._mongo.corrections import filters
 from sandbox.worlds._mongo.corrections.values import Document
 from sandbox.worlds._mongo.embedded.collection import Collection
 from sandbox.worlds._mongo.embedded.handle import Handle
-from sandbox.worlds._mongo.errors import Refused, outside
+from sandbox.worlds._mongo.errors import outside
 from sandbox.worlds._mongo.table import DATABASE
 
 
@@ -32,29 +31,16 @@ class Database(Handle):
 
     __getitem__ = _child = get_collection
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Database) and (self.client, self.name) == (
-            other.client,
-            other.name,
-        )
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
     def __repr__(self) -> str:
         return f"Database(embedded, {self.name!r})"
 
     def with_options(self, codec_options: Any = None, **preferences: Any) -> "Database":
         return Database(self.client, self.name, self._codec(codec_options, preferences))
 
-    def list_collection_names(self, *, filter: Any = None, **options: Any) -> list[str]:
+    def list_collection_names(self, **options: Any) -> list[str]:
         self._check_own()
-        query = self._send(filter or {})
         with self._store.serving(options):
-            if query.keys() - {"name"}:
-                raise Refused("listing collections by anything but name")
-            matches = filters.matcher(query)
-            return sorted(name for name in self._store.tables if matches({"name": name}))
+            return sorted(self._store.tables)
 
     def create_collection(self, name: str, **options: Any) -> Collection:
         collection = self[name]
@@ -99,11 +85,6 @@ class Client(Handle):
 
     def get_default_database(self, default: str | None = None, **options: Any) -> Database:
         return self.get_database(**options)
-
-    def drop_database(self, name_or_database: Any) -> None:
-        database = self[getattr(name_or_database, "name", name_or_database)]
-        for name in database.list_collection_names():
-            database.drop_collection(name)
 
     def start_session(self, *args: Any, **options: Any) -> Any:
         raise self._store.refuse("sessions and transactions (start_session)")

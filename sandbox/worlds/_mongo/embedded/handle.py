@@ -31,7 +31,7 @@ class Handle:
             raise self._store.refuse(f"{self._stands_for.__name__}.{name}")
         return self._child(name)
 
-    def _child(self, name: str) -> Any:
+    def _child(self, name: str, /) -> Any:
         raise AttributeError(f"{self._stands_for.__name__!r} object has no attribute {name!r}")
 
     def _send(self, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The embedded Mongo's collections, and the reads and writes on them."""
 
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -9,10 +10,10 @@ from pymongo.errors import DuplicateKeyError, OperationFailure, PyMongoError, Wr
 
 from sandbox.worlds._mongo.corrections import filters, stages
 from sandbox.worlds._mongo.corrections.updates import Update
-from sandbox.worlds._mongo.corrections.values import Document, rank, sorter
+from sandbox.worlds._mongo.corrections.values import Document, rank, sorter, split
 from sandbox.worlds._mongo.errors import Refused, Rejected
-from sandbox.worlds._mongo.ledger import Ledger
-from sandbox.worlds._mongo.table import ID_INDEX, Row, Table, is_plain
+from sandbox.worlds._mongo.ledger import Contents, Ledger
+from sandbox.worlds._mongo.table import ID_INDEX, Row, Table, clean_index, describe, is_plain
 
 # Options that change how an answer travels, and never what it is.
 _HARMLESS = {
@@ -28,13 +29,15 @@ class Store:
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
+        self._lock = threading.RLock()
         self.reset()
 
     def reset(self) -> None:
         self.tables = dict(self.ledger.seed.tables)
 
-    def digest(self, name: str) -> str | None:
-        return self.tables[name].digest() if name in self.tables else None
+    def contents(self, name: str) -> Contents | None:
+        table = self.tables.get(name)
+        return (table.description(), table.raws()) if table else None
 
     def refuse(self, construct: str) -> Exception:
         return self.ledger.stop(Refused(construct))
@@ -47,7 +50,8 @@ class Store:
             for option, value in options.items():
                 if value is not None and option not in _HARMLESS:
                     raise Refused(f"the option {option}")
-            yield
+            with self._lock:
+                yield
         except Rejected as error:
             code = error.details["code"]
             kind: Any = (
@@ -93,8 +97,6 @@ class Store:
             rows = [row] if (row := table.rows.get(rank(fixed["_id"]))) else []
         else:
             rows = list(table.rows.values())
-        if sort and sort.keys() == {"$natural"} and sort["$natural"] in (1, -1):
-            return filter(matches, (row.doc for row in rows[:: int(sort["$natural"])]))
         found = filter(matches, (row.doc for row in rows))
         if sort:
             return sorter(sort)(found)
@@ -102,8 +104,6 @@ class Store:
 
     def aggregate(self, name: str, pipeline: list[Any]) -> list[Document]:
         match pipeline:
-            case [*before, {"$out": str(target), **extra}] if not extra:
-                return self._write_out(target, self.aggregate(name, before))
             case [{"$match": dict(query), **extra}, *rest] if not extra:
                 pass
             case _:
@@ -117,46 +117,64 @@ class Store:
         return row.doc
 
     def update(
-        self, name: str, update: Update, targets: Iterable[Document], *, upsert: bool
+        self, name: str, query: Document, spec: Any, targets: list[Document], *, upsert: bool
     ) -> tuple[Document, Document | None]:
-        """Apply `update`. Return the counts, as a server reports them, and the last new document."""
-        matched = modified = 0
-        new = None
-        for old in list(targets):
+        """Update `targets`. Return the counts, as a server gives them, and the last document."""
+        if upsert and filters.has_expr(query):
+            raise Refused("$expr in the filter of an upsert")
+        if upsert and not targets:
+            new = self._upsert(name, query, spec)
+            return {"n": 1, "upserted": [{"index": 0, "_id": new["_id"]}], "nModified": 0}, new
+        update, modified, row = Update(query, spec), 0, None
+        for old in targets:
             row = Row.of(update.apply(old))
-            matched, new = matched + 1, row.doc
-            if row.raw != self.tables[name].rows[rank(old["_id"])].raw:
+            if update.pushes or row.raw != self.tables[name].rows[rank(old["_id"])].raw:
                 self.writable(name).put(row, replacing=True)
                 modified += 1
-        if matched or not upsert:
-            return {"n": matched, "nModified": modified}, new
-        new = self.insert(name, update.upsert())
-        return {"n": 1, "upserted": [{"index": 0, "_id": new["_id"]}], "nModified": 0}, new
+        return {"n": len(targets), "nModified": modified}, row.doc if row else None
 
-    def delete(self, name: str, targets: Iterable[Document]) -> int:
-        docs = list(targets)
-        for doc in docs:
+    def _upsert(self, name: str, query: Document, spec: Any) -> Document:
+        try:
+            return self.insert(name, Update(query, spec).upsert())
+        except Rejected as error:
+            if name in self.tables:
+                raise
+            raise Refused(f"a failed upsert that may create its collection ({error})") from None
+
+    def delete(self, name: str, targets: list[Document]) -> int:
+        for doc in targets:
             self.writable(name).remove(doc)
-        return len(docs)
+        return len(targets)
 
     def targets(
         self, name: str, query: Document, sort: Document | None, *, many: bool
     ) -> list[Document]:
         return list(islice(self.select(name, query, sort), None if many else 1))
 
-    def _write_out(self, name: str, docs: list[Document]) -> list[Document]:
-        table = Table(name)
-        for index in self.readable(name).indexes.values():
-            table.add_index(index)
-        for doc in docs:
-            table.put(Row.of(doc if "_id" in doc else _refuse_random_id()))
+    def create_indexes(self, name: str, definitions: list[Document]) -> None:
+        table = self.readable(name).copy()  # so that it is all of them or none
+        for index in map(clean_index, definitions):
+            if not is_plain(index) or index.keys() - {"key", "name", "unique", "sparse"}:
+                raise Refused(f"creating the index {index}")
+            for path in index["key"]:
+                split(path)
+            rivals = [
+                other
+                for other in (ID_INDEX, *table.indexes.values())
+                if other["name"] == index["name"] or other["key"] == index["key"]
+            ]
+            if not rivals:
+                table.add_index(index)
+            elif describe(rivals, {}) != describe([index], {}):
+                raise Refused(f"the index {index['name']}, whose name or key another index has")
         self.writable(name)
         self.tables[name] = table
-        return []
 
-
-def _refuse_random_id() -> Document:
-    raise Refused("$out of documents that have no _id, for which a server makes random ones")
+    def list_indexes(self, name: str) -> list[Document]:
+        indexes = [ID_INDEX, *self.readable(name).indexes.values()] if name in self.tables else []
+        if not all(map(is_plain, indexes)):
+            raise Refused("listing a text, geospatial or wildcard index")
+        return [{"v": 2, "key": None} | index for index in indexes]
 
 
 def _in_index_order(table: Table, query: Document, found: Iterable[Document]) -> Iterable[Document]:

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from pymongo import common
 from pymongo.errors import BulkWriteError, InvalidOperation, WriteError
+from pymongo.write_concern import validate_boolean
 
-from sandbox.worlds._mongo.corrections.updates import Update
 from sandbox.worlds._mongo.corrections.values import Document
-from sandbox.worlds._mongo.embedded.cursor import sort_of
+from sandbox.worlds._mongo.embedded.store import Store
 
 # Unless a batch is ordered, pymongo sends its writes by kind, in this order.
 _COUNTERS = ("nInserted", "nMatched", "nRemoved")
@@ -27,7 +27,8 @@ class Batch:
     """Writes to one collection. pymongo's request classes call the `add_` methods."""
 
     def __init__(self, collection: Any) -> None:
-        self._collection, self._name, self._store = collection, collection.name, collection._store
+        self._collection, self._name = collection, collection.name
+        self._store: Store = collection._store
         self._writes: list[_Write] = []
 
     def add_insert(self, document: Any) -> Self:
@@ -93,17 +94,12 @@ class Batch:
         self, query: Any, spec: Any, multi: bool, upsert: Any, options: Document
     ) -> Self:
         common.validate_is_mapping("filter", query)
-        upsert = upsert is not None and common.validate_boolean("upsert", upsert)
-        sort = options.pop("sort", None)
-        query, spec, sort, array_filters = self._collection._send(
-            [query, spec, sort and sort_of(sort), options.pop("array_filters", None) or []]
-        )
+        upsert = upsert is not None and validate_boolean("upsert", upsert)
+        query, spec = self._collection._send([query, spec])
 
         def run() -> Document:
-            targets = self._store.targets(self._name, query, sort, many=multi)
-            update = Update(query, spec, array_filters)
-            reply: Document = self._store.update(self._name, update, targets, upsert=upsert)[0]
-            return reply
+            targets = self._store.targets(self._name, query, None, many=multi)
+            return self._store.update(self._name, query, spec, targets, upsert=upsert)[0]
 
         sent = {"q": query, "u": spec, "multi": multi, "upsert": upsert}
         return self._add(_Write("nMatched", sent, options, run))
