@@ -19,16 +19,31 @@ from sandbox._values.gate import Args, Gate
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
 
-# By capability: each method, its parameters, and the Client's method that sends it.
-_READS: dict[str, list[tuple[str, type[BaseModel], str]]] = {
+
+@dataclass(frozen=True, slots=True)
+class _Read:
+    method: str
+    sender: str  # the Client's method
+    result: type[BaseModel]
+    params: type[BaseModel] = types.PaginatedRequestParams
+
+
+_READS = {
     "resources": [
-        ("resources/list", types.PaginatedRequestParams, "list_resources"),
-        ("resources/templates/list", types.PaginatedRequestParams, "list_resource_templates"),
-        ("resources/read", types.ReadResourceRequestParams, "read_resource"),
+        _Read("resources/list", "list_resources", types.ListResourcesResult),
+        _Read(
+            "resources/templates/list", "list_resource_templates", types.ListResourceTemplatesResult
+        ),
+        _Read(
+            "resources/read",
+            "read_resource",
+            types.ReadResourceResult,
+            types.ReadResourceRequestParams,
+        ),
     ],
     "prompts": [
-        ("prompts/list", types.PaginatedRequestParams, "list_prompts"),
-        ("prompts/get", types.GetPromptRequestParams, "get_prompt"),
+        _Read("prompts/list", "list_prompts", types.ListPromptsResult),
+        _Read("prompts/get", "get_prompt", types.GetPromptResult, types.GetPromptRequestParams),
     ],
 }
 _LISTING = "tools/list"
@@ -81,8 +96,8 @@ class Proxy:
             on_list_tools=list_tools,
             on_call_tool=self._loud(call_tool),
         )
-        for method, params, sender in reads:
-            server.add_request_handler(method, params, self._loud(self._reader(method, sender)))
+        for read in reads:
+            server.add_request_handler(read.method, read.params, self._loud(self._reader(read)))
         return server
 
     @property
@@ -131,18 +146,18 @@ class Proxy:
         )
         return answer
 
-    def _reader(self, method: str, sender: str) -> Handler:
-        async def read(context: object, params: BaseModel) -> Args:
+    def _reader(self, read: _Read) -> Handler:
+        async def handle(context: object, params: BaseModel) -> BaseModel:
             args = params.model_dump(
                 include={"cursor", "uri", "name", "arguments"}, exclude_none=True
             )
 
             async def ask() -> Args:
-                return results.dump(await getattr(self._client, sender)(**args))
+                return results.dump(await getattr(self._client, read.sender)(**args))
 
-            return await self._read(method, args, ask)
+            return read.result.model_validate(await self._read(read.method, args, ask))
 
-        return read
+        return handle
 
     def _inject(self, injections: Sequence[Injection], names: list[str]) -> None:
         for one in injections:
