@@ -1,4 +1,4 @@
-"""The `sandbox` command. Each subcommand is a typer function in a module of its own."""
+"""The `sandbox` command. Each subcommand is a typer function."""
 
 import io
 import sys
@@ -11,9 +11,14 @@ from sandbox._cli.importing import import_
 from sandbox._cli.mcp import mcp
 from sandbox._cli.recover import recover
 from sandbox._cli.show import show
+from sandbox._cli.suite_commands import gate, report, run, sweep
 from sandbox._cli.verify import verify
 
 _COMMANDS: dict[str, Callable[..., None]] = {
+    "run": run,
+    "sweep": sweep,
+    "gate": gate,
+    "report": report,
     "show": show,
     "verify": verify,
     "import": import_,

@@ -25,9 +25,7 @@ def import_(
             help="The real tools, read for the defaults that the model left out. None is run.",
         ),
     ] = None,
-    ignore: Annotated[
-        list[str] | None, typer.Option(metavar="ARGUMENT,...", help="Arguments to leave out.")
-    ] = None,
+    ignore: options.Ignore = None,
     error_prefix: Annotated[
         list[str] | None,
         typer.Option(metavar="TEXT", help="A result that starts so has the status error."),

@@ -14,6 +14,10 @@ Writes = Annotated[
         metavar="TOOL,...", help="The tools that change state, by name or glob; '' for none."
     ),
 ]
+Ignore = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ARGUMENT,...", help="Arguments that are left out of key and file."),
+]
 Redact = Annotated[
     list[str] | None, typer.Option("--redact", metavar="FIELD,...", help="Fields to redact.")
 ]

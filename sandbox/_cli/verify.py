@@ -28,6 +28,8 @@ def verify(
     external: Annotated[
         list[str] | None, typer.Option(metavar="TOOL,...", help="Writes that must never run again.")
     ] = None,
+    ignore: options.Ignore = None,
+    vary: Annotated[str | None, _target("The vary function that it was recorded with.")] = None,
     supply: Annotated[
         list[str] | None,
         typer.Option(
@@ -51,6 +53,7 @@ def verify(
         "dispatcher": dispatcher,
         "supply": dict(map(_supplied, supply or ())),
         "writes": None if writes is None else options.names(writes),
+        "ignore": options.names(ignore),
         "external": options.names(external),
         "redact": options.rules(redact, pattern, secret, pseudonym),
     }
@@ -58,6 +61,7 @@ def verify(
         place = _world(world, bool(make_tools), stack) if world else None
         real = targets.call(make_tools, place) if make_tools else targets.load(str(tools))
         settings["types"] = targets.load(types) if types else ()
+        settings["vary"] = targets.load(vary) if vary else None
         drifts = {path: sandbox.verify(path, real, place, **settings) for path in cassettes}
     passed = all(drifts.values())
     if as_json:

@@ -1,0 +1,1 @@
+"""Results and sweeps as an HTML page, JUnit XML and Markdown."""

@@ -1,0 +1,102 @@
+"""The report as JUnit XML: a test case for each trial, each cell of a sweep, and the gate."""
+
+from collections.abc import Iterable, Iterator
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from sandbox.suite import GateResult, Results, Sweep, Trial
+from sandbox.suite._report.report import Report
+from sandbox.suite._report.text import arguments, clip, ending, printable
+from sandbox.suite._text import counted
+
+_AGENT_ANSWERED = ("correct", "wrong", "abstained")
+
+
+def render(report: Report, *, gate_only: bool = False) -> str:
+    root = Element("testsuites", name=printable(report.title))
+    if report.results is not None and not gate_only:
+        _add_suite(root, report.title, _trials(report.title, report.results))
+    for sweep in report.sweeps:
+        _add_suite(root, f"{sweep.suite}.sweep", _cells(sweep))
+    if report.gate is not None:
+        _add_suite(root, f"{report.title}.gate", [_gate(report.title, report.gate)])
+    _count(root)
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n'
+
+
+def _trials(title: str, results: Results) -> Iterator[Element]:
+    for trial in results.trials:
+        case = _case(f"{title}.{trial.category}", f"{trial.case}[{trial.trial}]", trial.seconds)
+        if not trial.passed:
+            _mark(case, _tag(trial), trial.outcome, trial.reason or "", _story(trial))
+        yield case
+    if results.missing or not results.trials:
+        case = _case(title, "the run is complete")
+        problem = f"lacks {counted(results.missing, 'trial')}" if results.missing else "is empty"
+        yield _mark(case, "error", "unfinished", f"The run {problem}.")
+
+
+def _cells(sweep: Sweep) -> Iterator[Element]:
+    for cell in sweep.cells:
+        name = f"step {cell.step + 1} {cell.tool}: {cell.fault}"
+        case = _case(f"{sweep.suite}.sweep.{cell.case}", name, cell.trial.seconds)
+        if cell.failed:
+            message = f"{cell.outcome}: {cell.inject}"
+            _mark(case, _tag(cell.trial), cell.outcome, message, _story(cell.trial))
+        yield case
+    for found in sweep.thresholds:
+        case = _case(f"{sweep.suite}.sweep.{found.case}", f"budget in {found.unit}")
+        SubElement(case, "system-out").text = printable(f"passes at {found.passes_at} {found.unit}")
+        yield case
+    for name, why in sweep.skipped.items():
+        yield _mark(_case(f"{sweep.suite}.sweep.{name}", "swept"), "error", "not swept", why)
+    if not (sweep.cells or sweep.thresholds or sweep.skipped):
+        case = _case(f"{sweep.suite}.sweep", "the sweep is complete")
+        yield _mark(case, "error", "unfinished", "There was no call to break.")
+
+
+def _gate(title: str, gate: GateResult) -> Element:
+    case = _case(title, "gate")
+    return case if gate.passed else _mark(case, "failure", "gate", gate.reasons[0], str(gate))
+
+
+def _tag(trial: Trial) -> str:
+    return "failure" if trial.outcome in _AGENT_ANSWERED else "error"
+
+
+def _story(trial: Trial) -> str:
+    lines = []
+    for number, step in enumerate(trial.trace, 1):
+        faults = "".join(f" [fault: {name}]" for name in step.faults)
+        call = f"{step.tool}({arguments(step.args)})"
+        lines.append(f"{number}. {call}{faults} -> {clip(ending(step), 300)}")
+    if trial.reply:
+        lines.append(f"Answer: {clip(str(trial.reply.answer))}")
+    lines += [clip(str(part)) for part in (trial.score, trial.error) if part is not None]
+    return "\n".join(lines)
+
+
+def _case(group: str, name: str, seconds: float = 0.0) -> Element:
+    return Element(
+        "testcase", classname=printable(group), name=printable(name), time=f"{seconds:.3f}"
+    )
+
+
+def _mark(case: Element, tag: str, kind: str, message: str, details: str = "") -> Element:
+    problem = SubElement(case, tag, message=printable(clip(message, 1000)), type=kind)
+    problem.text = printable(details)
+    return case
+
+
+def _add_suite(root: Element, name: str, cases: Iterable[Element]) -> None:
+    suite = SubElement(root, "testsuite", name=printable(name))
+    suite.extend(list(cases))
+    _count(suite)
+
+
+def _count(group: Element) -> None:
+    cases = group.findall(".//testcase")
+    group.set("tests", str(len(cases)))
+    for tag in ("failure", "error"):
+        group.set(f"{tag}s", str(len(group.findall(f".//{tag}"))))
+    group.set("time", f"{sum(float(case.attrib['time']) for case in cases):.3f}")

@@ -1,0 +1,99 @@
+"""The report as GitHub-flavored Markdown, short enough for a job summary or a comment."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from sandbox.suite import GateResult, Results, Sweep, compare
+from sandbox.suite._report import figures
+from sandbox.suite._report.report import Report, call_rows, case_rows
+from sandbox.suite._report.text import OUTCOME_WORDS, clip, interval, percent, printable, trend
+from sandbox.suite._text import counted
+
+_MOST_ROWS = 50
+
+
+def render(report: Report) -> str:
+    blocks = [f"## {_code(report.title)}"]
+    if report.gate is not None:
+        blocks += _gate(report.gate)
+    if report.results is not None:
+        blocks += _results(report, report.results)
+    for sweep in report.sweeps:
+        blocks += _sweep(sweep)
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _gate(gate: GateResult) -> Iterator[str]:
+    yield f"**The gate {'passed' if gate.passed else 'failed'}.** {trend(gate) or ''}".rstrip()
+    yield _list([*map(_code, gate.reasons), *(f"Improved: {_code(c)}" for c in gate.improvements)])
+
+
+def _results(report: Report, results: Results) -> Iterator[str]:
+    summary, comparison = results.summary(), compare(report.runs)
+    if results.missing:
+        yield f"**This run is unfinished: it lacks {counted(results.missing, 'trial')}.**"
+    yield _list([f"{f.name}: **{f.value}** ({f.note})" for f in figures.headline(summary)])
+    yield ", ".join(f"{n:,} {OUTCOME_WORDS[name]}" for name, n in summary.outcomes.items() if n)
+    parts = [(_code(name), part) for name, part in comparison.categories.items()]
+    rates = [
+        [label]
+        + [
+            f"{percent(s.pass_rate)} ({s.passes}/{s.trials}, {interval(s)})" if s else "no cases"
+            for s in map(part.get, comparison.names)
+        ]
+        for label, part in [("**all**", comparison.overall), *parts]
+    ]
+    yield _table(["category", *map(_code, comparison.names)], rates)
+    yield _list(list(map(_code, comparison.notes)))
+    failing = [
+        [_code(row.case), f"{row.passes}/{len(row.trials)}", _code(row.failure.reason)]
+        for row in sorted(case_rows(results), key=lambda row: row.passes / len(row.trials))
+        if row.failure
+    ]
+    yield _table(["failing case", "passed", "first failure"], failing)
+
+
+def _sweep(sweep: Sweep) -> Iterator[str]:
+    yield f"### {'Budget' if sweep.thresholds else 'Fault'} sweep"
+    rows = [
+        [_code(row.case), f"{row.step + 1}. {_code(row.tool)}"]
+        + [(f"**{c.outcome}**" if c.failed else c.outcome) if c else "" for c in row.cells]
+        for row in call_rows(sweep)
+    ]
+    yield _table(["case", "call", *map(_code, sweep.faults)], rows)
+    yield _list([f"{_code(c.case)}, {c.outcome}: {_code(c.inject)}" for c in sweep.failures])
+    budgets = [
+        [
+            _code(t.case),
+            str(t.passes_at),
+            "never" if t.fails_at is None else str(t.fails_at),
+            t.unit,
+        ]
+        for t in sweep.thresholds
+    ]
+    yield _table(["case", "passes at", "fails at", "unit"], budgets)
+    yield _list([f"Skipped {_code(case)}: {_code(why)}" for case, why in sweep.skipped.items()])
+
+
+def _code(value: object) -> str:
+    """A code span, the one place where no link, mention, emoji or HTML is read."""
+    text = printable(clip(str(value), 300), line=True)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    space = " " if "`" in text or not text else ""
+    return f"{fence}{space}{text}{space}{fence}"
+
+
+def _list(items: Sequence[str]) -> str:
+    return "\n".join(f"- {item}" for item in items[:_MOST_ROWS]) + _rest(items)
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    def line(cells: Iterable[str]) -> str:
+        return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+    lines = map(line, [header, ["---"] * len(header), *rows[:_MOST_ROWS]])
+    return "\n".join(lines) + _rest(rows) if rows else ""
+
+
+def _rest(items: Sequence[object]) -> str:
+    return f"\n\nAnd {len(items) - _MOST_ROWS:,} more." if len(items) > _MOST_ROWS else ""
