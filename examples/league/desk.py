@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import dataclass
-from random import Random
 from typing import Any
 
 from examples.league.tools import Tools
@@ -21,12 +20,12 @@ class CutShort(NothingFound):
 
 @dataclass(frozen=True)
 class Desk:
-    """One conversation's tools and temperament. `luck` seeds its slips and detours."""
+    """One conversation's tools, and how the agent behaves in it."""
 
     tools: Tools
     careful: bool
-    slip_rate: float
-    luck: str | None
+    slips: bool = False  # makes the question's typical mistake
+    wanders: bool = False  # takes a harmless detour, as a model does from run to run
 
     def call(self, tool: str, **args: Any) -> Any:
         """A careful agent tries again after an error or an empty result."""
@@ -42,18 +41,6 @@ class Desk:
             if result:
                 return result
         raise NothingFound(tool)
-
-    def slips(self) -> bool:
-        """Whether the agent makes this question's typical mistake."""
-        return self._draw("slip") < self.slip_rate
-
-    def wanders(self) -> bool:
-        """Whether the agent takes a harmless detour, as a model does from run to run."""
-        return self._draw("wander") < 0.5
-
-    def _draw(self, choice: str) -> float:
-        # Every agent gets the same draw, so a lower rate slips only where a higher one does too.
-        return 1.0 if self.luck is None else Random(f"{self.luck}/{choice}").random()
 
 
 def _whole_rows(text: str) -> list[Any]:

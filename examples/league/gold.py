@@ -25,16 +25,20 @@ def rows(collection: str, **equal: Any) -> list[Row]:
     return [row for row in _league()[collection] if equal.items() <= row.items()]
 
 
+def count(collection: str, **equal: Any) -> int:
+    return len(rows(collection, **equal))
+
+
 def total(collection: str, field: str, **equal: Any) -> int:
     return sum(row[field] for row in rows(collection, **equal))
 
 
-def leader(collection: str, field: str, by: str = "player", **equal: Any) -> tuple[Any, int]:
-    """Who or what has the highest total of `field`, and that total."""
+def leader(collection: str, field: str, by: str = "player", **equal: Any) -> Any:
+    """Who or what has the highest total of `field`."""
     totals = Counter[Any]()
     for row in rows(collection, **equal):
         totals[row[by]] += row[field]
-    return totals.most_common(1)[0]
+    return totals.most_common(1)[0][0]
 
 
 def best_innings(**equal: Any) -> Row:
@@ -51,6 +55,10 @@ def record_holder() -> str:
 
 def scores_of_at_least(runs: int, player: str) -> int:
     return sum(innings["runs"] >= runs for innings in rows("batting", player=player))
+
+
+def ducks() -> int:
+    return count("batting", runs=0) - count("batting", runs=0, out="not out")
 
 
 def average(player: str) -> float:
@@ -80,6 +88,6 @@ def champions(season: int) -> str:
     def record(team: Row) -> tuple[int, int]:
         home = total("matches", "home_runs", season=season, home_id=team["_id"])
         away = total("matches", "away_runs", season=season, away_id=team["_id"])
-        return len(rows("matches", season=season, winner_id=team["_id"])), home + away
+        return count("matches", season=season, winner_id=team["_id"]), home + away
 
     return str(max(rows("teams"), key=record)["name"])

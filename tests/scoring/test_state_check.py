@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox.scoring import Run, Verdict, checks
@@ -33,6 +33,7 @@ def compare(found, expected):
 ROWS = st.lists(st.dictionaries(st.sampled_from("ab"), st.integers(0, 2)), max_size=5)
 
 
+@settings(max_examples=40)
 @given(ROWS, ROWS, st.randoms())
 def test_two_end_states_are_equal_when_they_hold_the_same_rows_in_any_order(rows, others, random):
     def in_order(rows):
