@@ -216,6 +216,7 @@ def test_a_lost_reply_leaves_its_write_in_the_world(rig):
     assert seen.texts[2] == "1"
 
 
-def test_a_misspelled_write_is_refused_at_once(rig):
-    with rig.box("live") as box, pytest.raises(SandboxError, match="Did you mean 'sell'"):
-        box.wrap(rig.tools, writes=["sel"])
+def test_a_misspelled_write_is_refused_before_it_runs(rig):
+    with pytest.raises(SandboxError, match="Did you mean 'sell'"), rig.box("record") as box:
+        rig.loop(box.wrap(rig.tools, writes=["sel"]), [SELL])
+    assert not rig.shop.ran

@@ -10,6 +10,7 @@ from tests.adapters.loops.openai_agents import CONFIG, build, run, seen_by
 
 # isort: split
 from agents import (
+    Agent,
     FunctionTool,
     RunContextWrapper,
     Runner,
@@ -18,6 +19,7 @@ from agents import (
     function_tool,
     tool_namespace,
 )
+from agents.testing import ScriptedModel, assistant_message, function_call
 
 PAY = ("pay", {"amount": 5})
 
@@ -132,8 +134,13 @@ def test_namespaces_keep_tools_of_one_name_apart():
         tool_namespace(name=name, description=name, tools=[function_tool(pay)])[0]
         for name in ("card", "cash")
     ]
-    with Sandbox() as box, pytest.raises(SandboxError, match=r"Did you mean 'cash\.pay'"):
-        box.wrap(tools, writes=["cash.pey"])
+    turns = [[function_call(*PAY, call_id=name, namespace=name)] for name in ("card", "cash")]
+    model = ScriptedModel([*turns, [assistant_message("done")]])
+    with Sandbox() as box:
+        agent = Agent("clerk", model=model, tools=box.wrap(tools, writes=["cash.pay"]))
+        asyncio.run(Runner.run(agent, "go", run_config=CONFIG))
+    steps = [(step.tool, step.write) for step in box.trace]
+    assert steps == [("card.pay", False), ("cash.pay", True)]
 
 
 def test_a_delay_trips_the_tools_timeout():

@@ -143,8 +143,6 @@ def test_options_use_the_names_that_the_model_sees():
     with Sandbox() as box:
         assert run([box.wrap(toolset, writes=["card_pay"])], calls) == run([toolset], calls)
     assert [(step.tool, step.write) for step in box.trace] == [("card_pay", True), ("tip", False)]
-    with Sandbox() as box, pytest.raises(SandboxError, match="Did you mean 'card_pay'"):
-        box.wrap(toolset, writes=["cardpay"])
 
 
 def test_tools_that_appear_during_the_run_are_wrapped(cassette):
