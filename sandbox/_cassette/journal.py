@@ -24,9 +24,9 @@ class Journal:
 
     def append(self, text: bytes) -> None:
         try:
-            written = os.write(self._file.fileno(), text)
+            written = self._file.write(text)
             while written < len(text):
-                written += os.write(self._file.fileno(), text[written:])
+                written += self._file.write(text[written:])
         except OSError:
             with files.writing(self.path):
                 self._file.truncate(self._size)  # half a line would spoil the next one

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from msgspec import Raw
+
 from sandbox._cassette.format import Cassette, Line
 from sandbox._values.errors import CassetteError
 from sandbox._values.ignore import Paths
@@ -48,10 +50,21 @@ class Matcher:
     def slot(self, tool: Declaration, key: bytes) -> list[int] | None:
         slots = self._slots.get(tool.name)
         if slots is None:
-            slots = self._slots[tool.name] = {}
+            slots = {}
             for index in self.in_state(tool.name):
                 slots.setdefault(self.key(index, tool), []).append(index)
+            self._slots[tool.name] = slots  # only once whole, for `take_read`
         return slots.get(key)
+
+    def take_read(self, tool: str, key: bytes) -> Raw | None:
+        """The result of a read that is recorded once and already indexed. It needs no lock."""
+        slots = self._slots.get(tool)
+        if slots and (slot := slots.get(key)) and len(slot) == 1:
+            line = self.cassette.lines[slot[0]]
+            if line.effect is None and line.result:
+                self.used[slot[0]] = 1
+                return line.result
+        return None
 
     def take(self, slot: list[int]) -> int | None:
         """Use up the slot's next recording, and move on if it is a write."""

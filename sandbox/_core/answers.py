@@ -143,7 +143,8 @@ class Answers:
             runner.mark_write(attempt)
         world = None
         try:
-            outcome = yield from self._run(attempt)
+            run = self._run_past_served if self._mode == "extend" else runner.run
+            outcome = yield from run(attempt)
             world = self._keeper.observe()
             effect: Effect | None = None
             if attempt.write or world:
@@ -164,16 +165,14 @@ class Answers:
         finally:
             runner.unwatch(attempt)
 
-    def _run(self, attempt: Attempt) -> Job[Outcome]:
-        if self._mode != "extend":
-            return (yield from self._runner.run(attempt))
+    def _run_past_served(self, attempt: Attempt) -> Job[Outcome]:
+        """A poll that starts over is moved past the answers that this run was already given."""
         with self.lock:
             slot = self.matcher.slot(attempt.tool, attempt.key) or []
             just_ran_out = slot and self.matcher.served(slot) == len(slot) + 1
             served = slot if just_ran_out and self.matcher.varies(slot) else []
         spare = attempt.for_later() if served else attempt
         outcome = yield from self._runner.run(attempt)
-        # A poll that starts over is moved past the answers that this run has already been given.
         for index in served:
             if any(self._capture.changes(self.matcher.cassette.lines[index], attempt, outcome)):
                 break

@@ -65,7 +65,7 @@ class Capture:
         return stored, copy
 
     def holds_secret(self, stored: Stored) -> bool:
-        return any(self.redactor.may_change(bytes(raw)) for raw in stored.parts().values())
+        return self.redactor.may_change(b"".join(stored.parts().values()))
 
     def redact(self, stored: Stored, origin: bytes) -> dict[str, Raw]:
         parts = stored.parts()

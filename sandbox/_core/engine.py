@@ -44,7 +44,7 @@ class Engine:
         self.keeper = Keeper(world, self.runner, capture)
         self.matcher = Matcher(cassette, self.registry.declared)
         self.answers = Answers(mode, self.matcher, capture, self.runner, self.keeper)
-        self._entries: list[Entry | list[Entry]] = []  # a list holds the place of a slower call
+        self.entries: list[Entry | list[Entry]] = []  # a list holds the place of a slower call
         self._steps: list[Step] = []
         self._settled = 0
 
@@ -63,7 +63,7 @@ class Engine:
             outcome = self.answers.replay(attempt)
         except SandboxError as error:
             outcome = Outcome(error=self.report(error))
-        self._entries.append(self._entry(attempt, outcome, started))
+        self.entries.append(self._entry(attempt, outcome, started))
         return outcome
 
     def wrong_call(self, tool: Tool, keywords: dict[str, Any], error: TypeError) -> None:
@@ -71,7 +71,7 @@ class Engine:
         self.require_open(tool)
         next(tool.numbers)
         args = without(keywords, tool.ignored)
-        self._entries.append(Entry(tool, args, None, error, "live", 0.0, False))
+        self.entries.append(Entry(tool, args, None, error, "live", 0.0, False))
 
     def require_open(self, tool: Tool) -> None:
         if not self.open:
@@ -90,7 +90,7 @@ class Engine:
     def steps(self) -> list[Step]:
         """The finished calls. Those before the first one still under way are built only once."""
         with self.answers.lock:
-            while self._settled < len(self._entries) and (entry := self._entries[self._settled]):
+            while self._settled < len(self.entries) and (entry := self.entries[self._settled]):
                 entry = entry[0] if isinstance(entry, list) else entry
                 self._steps.append(to_step(entry, self.coder))
                 self._settled += 1
@@ -116,13 +116,13 @@ class Engine:
             raise self.report(error) from None
 
     def _finished(self, start: int = 0) -> Iterator[Entry]:
-        for entry in self._entries[start:]:
+        for entry in self.entries[start:]:
             yield from entry if isinstance(entry, list) else [entry]
 
     def _call(self, attempt: Attempt, number: int) -> Job[Outcome]:
         started, outcome, place = time.perf_counter(), Outcome(), list[Entry]()
         fired: list[str] = []
-        self._entries.append(place)
+        self.entries.append(place)
         try:
             self._identify(attempt)
             if self.plan.injections:

@@ -10,6 +10,7 @@ from sandbox._core.attempt import Attempt
 from sandbox._core.binding import Kind, function_of, signature_of
 from sandbox._core.engine import Engine
 from sandbox._core.jobs import afinish, finish
+from sandbox._core.shortcut import NOT_TAKEN, shortcut_for
 from sandbox._values.calls import Outcome
 
 __tracebackhide__ = True  # pytest shows the user's frames and the message, not ours
@@ -35,14 +36,20 @@ def deliver(outcome: Outcome) -> Any:
 
 
 def make_shell(engine: Engine, fn: Any, kind: Kind, start: Start, name: str) -> Any:
+    shortcut = shortcut_for(engine)
+
     def sync(*args: Any, **kwargs: Any) -> Any:
         if (attempt := start(args, kwargs)) is None:
             return fn(*args, **kwargs)
+        if (result := shortcut(attempt)) is not NOT_TAKEN:
+            return result
         return deliver(outcome_of(engine, attempt))
 
     async def asynchronous(*args: Any, **kwargs: Any) -> Any:
         if (attempt := start(args, kwargs)) is None:
             return await fn(*args, **kwargs)
+        if (result := shortcut(attempt)) is not NOT_TAKEN:
+            return result
         return deliver(await aoutcome_of(engine, attempt))
 
     def stream(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:

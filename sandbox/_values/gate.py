@@ -37,7 +37,7 @@ class Gate(Protocol):
         """
 
     def check_names(self) -> None:
-        """Say that tools which `wrap` could not list are all declared, so a stray name is a typo."""
+        """Say that the tools which `wrap` could not list are all declared by now."""
 
     def call(
         self,

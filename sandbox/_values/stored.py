@@ -20,6 +20,8 @@ class Stored(msgspec.Struct, kw_only=True, gc=False):
 
     def parts(self) -> dict[str, Raw]:
         """The fields that are present."""
+        if self.result:  # which then stands alone
+            return {"result": self.result}
         return {name: raw for name in Stored.__struct_fields__ if (raw := getattr(self, name))}
 
     def same_outcome(self, other: "Stored") -> bool:

@@ -1,0 +1,68 @@
+from contextlib import suppress
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sandbox import Sandbox, SandboxError, faults
+from sandbox._core import shells, shortcut
+from tests.core.bank import Bank, record
+
+QUERIES = [
+    1,
+    True,
+    (1,),
+    {"a": 1, "b": 2},
+    {"b": 2, "a": 1},
+    "sk-" + "a1" * 12,
+    "sk-" + "b2" * 12,
+    object(),
+]
+calls = st.lists(st.sampled_from([*QUERIES, "pay", "balance", "inject"]), max_size=12)
+
+
+def play(box, script):
+    bank = box.wrap(Bank(), writes=["pay"])
+    for call in script:
+        with suppress(SandboxError):
+            if call == "inject":
+                box.inject("find", faults.empty(), calls=[3])
+            elif call in ("pay", "balance"):
+                bank.pay(1) if call == "pay" else bank.balance()
+            else:
+                bank.find(call)
+
+
+def everything_seen(path, script):
+    box = Sandbox(path)
+    with suppress(SandboxError), box:
+        play(box, script)
+    steps = [(repr(s.args), repr(s.result), repr(s.error), s.source, s.write) for s in box.trace]
+    return steps, box.unused, list(map(str, box.errors))
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    path = tmp_path_factory.mktemp("shortcut") / "calls.jsonl"
+    with Sandbox(path, mode="record") as box:
+        play(box, ["balance", *QUERIES[:6], "pay", "balance", "balance", *QUERIES[:4], "pay"])
+    return path
+
+
+@settings(max_examples=150)
+@given(calls)
+def test_the_shortcut_gives_what_the_engine_would(recorded, script):
+    with mock.patch.object(shells, "shortcut_for", lambda engine: lambda _: shortcut.NOT_TAKEN):
+        expected = everything_seen(recorded, script)
+    assert everything_seen(recorded, script) == expected
+
+
+def test_the_shortcut_is_taken_once_a_tool_is_indexed(cassette):
+    record(cassette, Bank(), lambda b: [b.find(n) for n in range(5)], writes=[])
+    with (
+        Sandbox(cassette) as box,
+        mock.patch.object(shells, "outcome_of", wraps=shells.outcome_of) as engine,
+    ):
+        list(map(box.wrap(Bank()).find, range(5)))
+    assert (engine.call_count, len(box.trace)) == (1, 5)
