@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from sandbox.suite import Summary
+from sandbox.suite import Results, Summary
 from sandbox.suite._report.text import interval, percent
 from sandbox.suite._text import counted
+
+_MOST_CASES = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +59,18 @@ def tables(summary: Summary) -> list[Table]:
         Table("Per trial", ["Measure", "p50", "p99", "Max", "Total"], spreads),
         Table("Repeated trials", ["k", "pass@k", "pass^k"], repeats if len(repeats) > 1 else []),
     ]
+
+
+def failed_calls(results: Results) -> Table:
+    """For each label that tools carry, the cases where those tools failed most."""
+    steps = (step for trial in results.trials for step in trial.trace if step.status != "ok")
+    labels = {f"{k}: {v}": {str(k): v} for step in steps for k, v in step.labels.items()}
+    rows = [
+        [case, name, calls]
+        for name, label in labels.items()
+        for case, calls in results.failed_calls(**label)[:_MOST_CASES]
+    ]
+    return Table("Failed calls by tool label", ["Case", "Label", "Failed calls"], rows)
 
 
 def _amount(cost: float) -> str:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -91,14 +92,15 @@ def render(report: Report) -> str:
 def _about(report: Report, results: Results) -> dict[str, Any]:
     summary, gate = results.summary(), report.gate
     grid = {category: case_rows(part) for category, part in results.by("category").items()}
-    facts = {"mode": results.mode, "commit": results.commit, "started": results.started}
+    commit = results.commit and re.sub(r"^([0-9a-f]{10})[0-9a-f]+", r"\1", results.commit)
+    facts = {"mode": results.mode, "commit": commit, "started": results.started}
     regressed = {f"Regressed: {change}." for change in gate.regressions} if gate is not None else ()
     return {
         "results": results,
         "summary": summary,
         "facts": [(k, v) for k, v in [*results.meta.items(), *facts.items()] if v is not None],
         "figures": figures.headline(summary),
-        "tables": figures.tables(summary),
+        "tables": [*figures.tables(summary), figures.failed_calls(results)],
         "grid": grid,
         "telling": {r.case: r.failure or r.trials[0] for rows in grid.values() for r in rows},
         "comparison": compare(report.runs),

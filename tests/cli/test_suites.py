@@ -1,0 +1,290 @@
+"""The commands that take a suite or its results: run, sweep, gate and report."""
+
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from typer.testing import CliRunner
+
+from sandbox._cli import app
+from sandbox.suite import Results
+from tests.cli.command import as_json, refusal, sandbox, write
+from tests.values import planted
+
+BANK = """
+from functools import partial
+
+from sandbox.scoring import Chain, Checkpoint, checks
+from sandbox.suite import Case, Reply, Suite
+from sandbox.worlds import ObjectWorld
+
+calls = []
+stop_at = None
+
+def agent(slips, case, box):
+    '''Scripted: it retries a timeout blindly, and slips in the trials given.'''
+    if len(calls) == stop_at:
+        raise KeyboardInterrupt
+    calls.append((case.id, box.trial))
+    print("chatter")
+    state = box.world.state
+
+    def note():
+        return "the code is 4711"
+
+    def pay():
+        state["paid"] += 1
+        return "done"
+
+    tools = box.wrap({"note": note, "pay": pay})
+    if case.id == "read":
+        return Reply("[/b] \\x1b[2J" if box.trial in slips else tools["note"](), cost=1)
+    try:
+        return Reply(tools["pay"](), cost=1)
+    except TimeoutError:
+        return Reply(tools["pay"](), cost=1)
+
+PAID = Chain(Checkpoint("once", checks.state(lambda world: world.state["paid"], 1)))
+CASES = [
+    Case("read", "?", Chain(Checkpoint("[/code]", checks.answer_has(4711))), tags=["smoke"]),
+    Case("pay", "!", PAID, category="writes"),
+]
+
+def make(slips=()):
+    world = lambda: ObjectWorld(lambda: {"paid": 0})
+    return Suite("bank", partial(agent, slips), CASES, world=world)
+
+suite = make()
+weaker = make(slips=(0, 2))
+count_words = lambda text: len(text.split())
+"""
+
+
+@pytest.fixture(autouse=True)
+def _bank(project):
+    write("bank.py", BANK)
+
+
+@pytest.fixture
+def results():
+    sandbox("run", "bank.py", "--trials", 3, "--out", "better.jsonl")
+    sandbox("run", "bank.py:weaker", "--trials", 3, "--out", "weaker.jsonl", status=1)
+
+
+@pytest.mark.parametrize("target", ["bank.py", "bank.py:suite", "bank:suite", "bank", "bank:make"])
+def test_a_suite_is_named_by_file_or_module(target):
+    assert "PASS 2 of 2 trials passed." in sandbox("run", target).stdout
+
+
+@pytest.mark.parametrize("name", ["evals/deep/mine.py", "my evals/v1.2.py", "evals/json.py"])
+def test_a_suite_file_may_lie_anywhere_and_import_its_neighbors(name):
+    write(Path(name).with_name("neighbor.py"), "from bank import weaker")
+    write(name, "from neighbor import weaker")
+    assert as_json("run", name, status=1)["runs"][0]["suite"] == "bank"
+
+
+def test_a_file_in_a_package_may_import_relatively():
+    write("pkg/__init__.py", "from bank import suite")
+    write("pkg/evals.py", "from . import suite")
+    sandbox("run", "pkg/evals.py")
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "message"),
+    [
+        ("", "gone.py", "There is no file gone.py"),
+        ("", "gone:suite", "No module named 'gone'"),
+        ("", "cases/all.json", "is not file.py, file.py:name or module:name"),
+        ("", "bank.py:weeker", "Did you mean weaker?"),
+        ("", "bank.py:CASES", "gives a list, not a Suite"),
+        ("", "bank.py:agent", "Calling bank.py:agent failed"),
+        ("", "other.py", "no Suite at its top level"),
+        ("from bank import *\na, b = suite, weaker\ndel suite", "other.py", "several suites"),
+        ("\nundefined", "other.py", "other.py, line 2: NameError"),
+        ("def (", "other.py", "SyntaxError"),
+        ("raise SystemExit(0)", "other.py", "SystemExit"),
+    ],
+)
+def test_a_suite_that_cannot_be_loaded_gets_a_message(source, target, message):
+    write("other.py", source)
+    assert message in refusal("run", target)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("run bank.py --trials 0", "--trials"),
+        ("run bank.py --mode replya", "The modes are"),
+        ("run bank.py --tags smok", "selects no case"),
+        ("run bank.py --resume", "it needs --out"),
+        ("run bank.py --meta model", "NAME=VALUE"),
+        ("run bank.py --min-pass-rate 80", "--min-pass-rate"),
+        ("run bank.py --baseline gone.jsonl", "Can't read gone.jsonl"),
+        ("run bank.py --out same --junit same", "would be overwritten"),
+        ("run bank.py --html .", "is a folder"),
+        ("sweep bank.py --fault explode", "is not a fault"),
+        ("sweep bank.py --fault empty --budget chars", "give --fault, or else --budget"),
+        ("sweep bank.py --budget lines", "one of chars"),
+        ("sweep bank.py --budget tokens", "--count"),
+        ("gate gone.jsonl", "Can't read gone.jsonl"),
+        ("report bank.py", "bank.py, line"),
+    ],
+)
+def test_a_wrong_call_is_refused_before_any_trial(call, message):
+    output = refusal(*call.split())
+    assert message in output
+    assert "chatter" not in output
+
+
+def test_any_failed_trial_fails_a_run_unless_a_rate_or_a_baseline_is_given(results):
+    weaker = ["run", "bank.py:weaker", "--trials", 3]
+    shown = sandbox(*weaker, status=1).stdout
+    assert "FAIL 4 of 6 trials passed." in shown
+    assert "[/code]" in shown
+    assert "\x1b" not in shown
+    sandbox(*weaker, "--max-cost", 100, status=1)
+    sandbox(*weaker, "--min-pass-rate", 0.6)
+    sandbox(*weaker, "--min-pass-rate", 0.7, status=1)
+    sandbox(*weaker, "--baseline", "weaker.jsonl")
+    assert "Regressed: read" in sandbox(*weaker, "--baseline", "better.jsonl", status=1).stdout
+    assert "over the budget" in sandbox("run", "bank.py", "--max-cost", 1, status=1).stdout
+
+
+def test_json_is_all_that_reaches_stdout():
+    options = ["--trials", 3, "--tags", "smoke", "--meta", "model=small=fast"]
+    found = as_json("run", "bank.py:weaker", *options, status=1)
+    (run,) = found["runs"]
+    assert (found["passed"], run["meta"]) == (False, {"model": "small=fast"})
+    assert [(case["case"], case["outcomes"]) for case in run["cases"]] == [
+        ("read", ["wrong", "correct", "wrong"])
+    ]
+    assert run["summary"]["pass_at"]["3"] == 1
+
+
+@pytest.mark.parametrize("workers", [["--workers", 3], ["--processes"]])
+def test_workers_give_the_same_trials(workers, capfd):
+    write("my evals/v1.2.py", BANK)  # no other process could import it by name
+    command = ["run", "my evals/v1.2.py:weaker", "--trials", 3]
+    sandbox(*command, "--out", "serial.jsonl", status=1)
+    as_json(*command, *workers, "--out", "parallel.jsonl", status=1)
+    assert Results.load("parallel.jsonl").trials == Results.load("serial.jsonl").trials
+    assert "chatter" not in capfd.readouterr().out
+
+
+def test_an_interrupted_run_says_how_to_resume_and_repeats_no_trial():
+    sandbox("run", "bank.py", "--case", "read")
+    import bank
+
+    bank.calls.clear()
+    bank.stop_at = 4
+    command = ["run", "bank.py", "--trials", 3, "--out", "run.jsonl"]
+    assert "--resume" in sandbox(*command, status=130).stderr
+    assert "unfinished" in sandbox("gate", "run.jsonl", status=1).stdout
+    bank.stop_at = None
+    assert "6 of 6" in sandbox(*command, "--resume", "--progress").stderr
+    assert len(bank.calls) == len(set(bank.calls)) == 6
+
+
+def test_an_agent_that_exits_with_0_does_not_pass_the_run():
+    write(
+        "quits.py", "import sys, bank\nsuite = bank.Suite('s', lambda *_: sys.exit(0), bank.CASES)"
+    )
+    assert CliRunner().invoke(app, ["run", "quits.py"]).exit_code in (1, 2)
+
+
+def test_the_gate_names_the_regressed_case_and_passes_the_other_way(results):
+    against = ["gate", "weaker.jsonl", "--baseline", "better.jsonl"]
+    assert "Regressed: read: 3/3 to 1/3" in sandbox(*against, status=1).stdout
+    assert as_json(*against, status=1)["gate"]["regressions"] == [
+        {"case": "read", "before": [3, 3], "after": [1, 3]}
+    ]
+    sandbox(*against, "--max-drop", 0.7)
+    sandbox("gate", "better.jsonl", "--baseline", "weaker.jsonl")
+
+
+def test_a_gate_that_passes_writes_no_failure_into_junit(results):
+    sandbox("gate", "weaker.jsonl", "--junit", "ci/gate.xml", "--markdown", "ci/gate.md")
+    counts = ElementTree.parse("ci/gate.xml").getroot().attrib
+    assert (counts["tests"], counts["failures"]) == ("1", "0")
+    assert "The gate passed" in Path("ci/gate.md").read_text()
+
+
+def test_results_with_no_trial_never_pass(results):
+    write("none.jsonl", Path("better.jsonl").read_text().partition("\n")[0])
+    assert "holds no trial" in sandbox("gate", "none.jsonl", "--html", "a.html", status=1).stdout
+    assert "is empty" in refusal("gate", write("empty.jsonl", ""))
+
+
+def test_a_sweep_prints_the_line_that_reproduces_each_failure():
+    command = ["sweep", "bank.py", "--case", "pay", "--fault", "timeout"]
+    line = 'box.inject("pay", faults.timeout(after=True), calls=[1])'
+    assert line in sandbox(*command, status=1).stdout
+    cells = as_json(*command, status=1)["sweeps"][0]["cells"]
+    assert [(cell["outcome"], cell["failed"]) for cell in cells] == [
+        ("recovered", False),
+        ("repeated a write", True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "size"), [(["chars"], 16), (["tokens", "--count", "bank:count_words"], 4)]
+)
+def test_a_budget_sweep_finds_the_size_that_a_case_needs(options, size):
+    (sweep,) = as_json("sweep", "bank.py", "--tags", "smoke", "--budget", *options)["sweeps"]
+    assert [found["passes_at"] for found in sweep["thresholds"]] == [size]
+
+
+def test_a_report_compares_runs_by_category_and_ends_with_its_path(results):
+    sandbox("sweep", "bank.py", "--out", "sweep.jsonl", status=1)
+    lines = sandbox("report", "weaker.jsonl", "sweep.jsonl", "better.jsonl").stdout.splitlines()
+    assert lines[0].split() == ["weaker", "better"]
+    assert re.match(r"general +33.3% .* 100.0% ", lines[1])
+    assert "repeated a write" in Path(lines[-1]).read_text("utf-8")
+    assert as_json("report", "sweep.jsonl", "--out", "sweep.html")["page"] == "sweep.html"
+
+
+def test_no_output_overwrites_an_input_or_other_results(results):
+    before = Path("better.jsonl").read_bytes()
+    refusal("report", "weaker.jsonl", "--out", "better.jsonl")
+    refusal("run", "bank.py", "--baseline", "better.jsonl", "--out", "./better.jsonl")
+    assert Path("better.jsonl").read_bytes() == before
+
+
+def test_planted_secrets_are_in_no_report_and_no_output():
+    write(
+        "leaky.py",
+        """
+        from sandbox.scoring import Chain, Checkpoint, Verdict, checks
+        from sandbox.suite import Case, Suite
+        from tests.values import planted
+
+        def run(case, box):
+            answer = planted.agent(box.wrap(planted.TOOLS, writes=planted.WRITES))
+            if case.id == "crashes":
+                raise RuntimeError(answer)
+            return answer
+
+        def quotes(run):
+            return Verdict(not any(step.faults for step in run.trace), run.answer)
+
+        chains = {
+            "fails": Chain(Checkpoint("quotes", lambda run: Verdict(False, run.answer))),
+            "crashes": Chain(rules=[checks.never("send", {"text": planted.PASSWORD})]),
+            "passes": Chain(Checkpoint("quotes", quotes)),
+        }
+        cases = [Case(id, planted.PASSWORD, chain, critical=True) for id, chain in chains.items()]
+        suite = Suite("leaky", run, cases, redact=planted.REDACT, meta={"db": planted.DATABASE_URL})
+        """,
+    )
+    calls = {
+        "run": ["run", "leaky.py", "--out", "out/run.jsonl"],
+        "sweep": ["sweep", "leaky.py", "--tries=1", "--fault=truncate(chars=60)", "--out=out/s"],
+        "gate": ["gate", "out/run.jsonl"],
+    }
+    for name, call in calls.items():
+        files = [f"--{kind}=out/{name}.{kind}" for kind in ("html", "junit", "markdown")]
+        planted.assert_clean(sandbox(*call, *files, status=1).output)
+        planted.assert_clean(sandbox(*call, "--json", status=1).output)
+    assert "~redacted.api_key~" in Path("out/run.html").read_text("utf-8")
+    planted.assert_clean(Path("out"))
