@@ -53,7 +53,7 @@ def recorded(tmp_path_factory):
 @settings(max_examples=150)
 @given(calls)
 def test_the_shortcut_gives_what_the_engine_would(recorded, script):
-    with mock.patch.object(shells, "shortcut_for", lambda engine: lambda _: shortcut.NOT_TAKEN):
+    with mock.patch.object(shells, "shortcut_for", return_value=lambda _: shortcut.NOT_TAKEN):
         expected = everything_seen(recorded, script)
     assert everything_seen(recorded, script) == expected
 
