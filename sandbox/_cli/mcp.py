@@ -18,7 +18,7 @@ from sandbox._values.errors import SandboxError
 def mcp(
     command: Annotated[
         list[str] | None,
-        typer.Argument(metavar="-- COMMAND...", help="The real server. Replay never starts it."),
+        typer.Argument(metavar="-- COMMAND", help="The real server. Replay never starts it."),
     ] = None,
     cassette: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Without one, the mode is live.")

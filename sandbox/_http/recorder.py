@@ -46,7 +46,7 @@ class HttpRecorder:
         self._asked: Counter[bytes] = Counter()
         self._originals: dict[bytes, bytes] = {}  # a digest of each request before redaction
         self._reported: set[str] = set()
-        self._made: list[Exchange] = []
+        self._made: list[tuple[int, Exchange]] = []  # each with how many secrets were known
         self._has_new = False
 
     def start(self) -> None:
@@ -90,7 +90,8 @@ class HttpRecorder:
             answers, asked = self._answers.get(key, []), self._asked[key]
             self._asked[key] += 1
             if asked < len(answers):
-                self._made.append(Exchange(request, answers[asked], self._test, self._trial))
+                served = Exchange(request, answers[asked], self._test, self._trial)
+                self._made.append((0, served))
                 return wire.for_vcr(answers[asked], sent.uri)
             if self._mode != "replay":
                 return None
@@ -102,6 +103,7 @@ class HttpRecorder:
 
     def _keep(self, sent: Any, received: dict[str, Any]) -> None:
         with self._lock, self._reporting():
+            learned = self._redactor.learned
             request = self._scrubber.request(wire.request_from(sent))
             response = self._scrubber.response(wire.response_from(received), request)
             exchange = Exchange(request, response, self._test, self._trial)
@@ -110,7 +112,7 @@ class HttpRecorder:
                     f"{request.method} {request.url} takes {size:,} bytes with its response, and a "
                     f"line may hold {MAX_LINE_BYTES:,}. Make that request before the sandbox opens."
                 )
-            self._made.append(exchange)
+            self._made.append((learned, exchange))
             self._has_new = True
 
     def _identify(self, sent: Any) -> Request:
@@ -139,8 +141,11 @@ class HttpRecorder:
         """Take the secrets that were learned later out of the earlier exchanges."""
         with self._lock:
             made = list(self._made)
-        redacted = [self._scrubber.exchange(exchange) for exchange in made]
-        for was, now in zip(made, redacted, strict=True):
+        redacted = [
+            exchange if learned == self._redactor.learned else self._scrubber.exchange(exchange)
+            for learned, exchange in made
+        ]
+        for (_, was), now in zip(made, redacted, strict=True):
             if was.request != now.request:
                 warnings.warn(
                     f"A request to {now.request.url} held a value that only later proved secret. "

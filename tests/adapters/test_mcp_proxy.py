@@ -92,11 +92,14 @@ def send(process, method, **params):
 def test_a_redacted_recording_is_saved_when_the_client_ends_it_by_a_signal(ending, cassette):
     trace = cassette.with_name("trace.jsonl")
     arguments = ["--cassette", cassette, "--mode=record", "--trace", trace, "--ignore=nonce"]
-    arguments += ["--redact=api_key", "--secret=TOKEN", "--", *ECHO]
-    with start(*arguments, TOKEN=planted.PASSWORD) as process:
+    arguments += ["--redact=api_key", "--secret=TOKEN", "--inject=echo:delay(600, calls=2)"]
+    with start(*arguments, "--", *ECHO, TOKEN=planted.PASSWORD) as process:
         said = {"api_key": planted.API_KEY, "db": planted.DATABASE_URL, "nonce": 7}
         reply = send(process, "tools/call", name="echo", arguments=said)
         assert json.loads(reply["result"]["content"][0]["text"]) == [said, planted.PASSWORD]
+        late = {"jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": {"name": "echo"}}
+        print(json.dumps(late), file=process.stdin)
+        send(process, "ping")  # so that call is still under way when the signal comes
         os.killpg(process.pid, ending)
         assert process.stderr.read() == ""  # it closes when every process has ended
         assert process.wait(10) == (0 if ending == signal.SIGTERM else -ending)
@@ -106,7 +109,7 @@ def test_a_redacted_recording_is_saved_when_the_client_ends_it_by_a_signal(endin
         ("tools/list", []),
         ("echo", ["api_key", "db"]),
     ]
-    assert [step.tool for step in Trace.load(trace)] == ["echo"]
+    assert [step.tool for step in Trace.load(trace)] == ["echo", "echo"]
     planted.assert_clean(cassette.parent)
 
 

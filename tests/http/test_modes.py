@@ -191,6 +191,13 @@ def test_a_request_inside_a_tool_is_neither_recorded_nor_blocked(sampler, casset
     assert len(sampler.requests) == 3
 
 
+def test_a_passthrough_tool_that_asks_the_model_replays(sampler, cassette):
+    for mode in "record", "replay":
+        with offline(cassette, mode) as box:
+            tools = box.wrap({"sub_agent": lambda: ask(sampler, "a")}, passthrough=["sub_agent"])
+            assert tools["sub_agent"]() == "answer 1"
+
+
 def test_overlapping_uses_raise_and_leave_the_first_working(stub, cassette, tmp_path):
     with offline(cassette, "record"):
         with pytest.raises(SandboxError, match="processes"), offline(tmp_path / "other.jsonl"):

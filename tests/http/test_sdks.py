@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import ssl
 from contextlib import suppress
 
 import pytest
@@ -15,6 +16,7 @@ openai = pytest.importorskip("openai")
 anthropic = pytest.importorskip("anthropic")
 
 KEY = "opaque-0123456789-key"  # of no shape that a pattern knows
+NO_CERTS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def _chat(client, prompt, stream):
@@ -43,7 +45,12 @@ APIS = {
 def seen(api, url, prompt, *, stream, asynchronous=False, key=KEY):
     """Everything that the SDK hands over, as data."""
     send, *kinds = APIS[api]
-    client = kinds[asynchronous](base_url=url, api_key=key, max_retries=0)
+    sdk = anthropic if api == "anthropic" else openai
+    # Loading certificates would take most of these tests' time, and the stub speaks plain HTTP.
+    http = (sdk.DefaultAsyncHttpxClient if asynchronous else sdk.DefaultHttpxClient)(
+        verify=NO_CERTS
+    )
+    client = kinds[asynchronous](base_url=url, api_key=key, max_retries=0, http_client=http)
 
     async def receive():
         async with client:

@@ -39,6 +39,15 @@ def test_a_credential_and_its_echo_are_left_out_and_a_dummy_matches(carrier, stu
     planted.assert_clean(cassette.parent)
 
 
+def test_a_login_in_the_url_is_left_out(stub, cassette):
+    httpx = pytest.importorskip("httpx")
+    stub.answer = lambda request: Raw({})
+    for mode, login in ("record", f"app:{OPAQUE}"), ("replay", "ci:dummy"):
+        with offline(cassette, mode):
+            assert httpx.get(stub.url.replace("://", f"://{login}@")).json() == {}
+    planted.assert_clean(cassette.parent)
+
+
 COMPRESSORS = {
     "gzip": gzip.compress,
     "deflate": zlib.compress,
