@@ -33,3 +33,8 @@ def outside(database: str) -> SandboxError:
         f"A tool reached for the database {database!r}, which is outside its MongoWorld, so no "
         "reset would undo a write there. Use world.db, or client[world.db.name]."
     )
+
+
+def lost(error: Exception) -> SandboxError:
+    """The error for a server that stops answering, which is no answer of the tool's."""
+    return SandboxError(f"MongoWorld lost the server at its uri: {error}")

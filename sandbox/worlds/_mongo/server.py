@@ -9,11 +9,11 @@ from typing import Any
 from bson.raw_bson import DEFAULT_RAW_BSON_OPTIONS, RawBSONDocument
 from pymongo import ReadPreference, WriteConcern
 from pymongo.database import Database
-from pymongo.errors import ConfigurationError, PyMongoError
+from pymongo.errors import ConfigurationError, ConnectionFailure, PyMongoError
 from pymongo.read_concern import ReadConcern
 
 from sandbox._values.errors import SandboxError
-from sandbox.worlds._mongo.errors import SeedError
+from sandbox.worlds._mongo.errors import SeedError, lost
 from sandbox.worlds._mongo.ledger import Contents, Ledger
 from sandbox.worlds._mongo.server_client import Client
 from sandbox.worlds._mongo.server_writes import WriteListener
@@ -59,6 +59,8 @@ class Server:
                 self._seeded = True
                 self._end_transactions()
                 self._own.command("dropDatabase")
+        except ConnectionFailure as error:
+            raise lost(error) from error
         finally:
             self._client.disconnect()
             self._ledger.closed = True

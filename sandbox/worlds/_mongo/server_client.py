@@ -12,8 +12,7 @@ import pymongo.database
 from pymongo.errors import ConnectionFailure, OperationFailure
 from pymongo.monitoring import CommandListener
 
-from sandbox._values.errors import SandboxError
-from sandbox.worlds._mongo.errors import outside
+from sandbox.worlds._mongo.errors import lost, outside
 from sandbox.worlds._mongo.ids import RepeatableIds
 from sandbox.worlds._mongo.ledger import Ledger
 from sandbox.worlds._mongo.server_writes import output_of
@@ -78,9 +77,8 @@ def _with_stable_errors(*methods: str) -> Callable[[type[Any]], type[Any]]:
                 if isinstance(error.details, dict):
                     error.details.update(_renamed(error.details, name))
                 raise
-            except ConnectionFailure as error:  # no answer of the tool's, so not to be recorded
-                problem = SandboxError(f"MongoWorld lost the server at its uri: {error}")
-                raise _client_of(self)._ledger.stop(problem) from error
+            except ConnectionFailure as error:
+                raise _client_of(self)._ledger.stop(lost(error)) from error
 
         return stable
 

@@ -127,12 +127,13 @@ def _include(tree: Tree, value: Any) -> Any:
     return {
         key: item if node is True else _include(node, item)
         for key, item in value.items()
-        if (node := tree.get(key)) is True or (isinstance(node, dict) and _descends(node, item))
+        if (node := tree.get(key)) is True
+        or (isinstance(node, dict) and item is not None and _descends(node, item))
     }
 
 
 def _descends(tree: Tree, value: Any) -> bool:
-    if kind(value) not in ("object", "array", "null") and _computes(tree):
+    if kind(value) not in ("object", "array") and _computes(tree):
         raise Refused("a nested computed field in $project, over a value that is no document")
     return isinstance(value, dict | list)
 

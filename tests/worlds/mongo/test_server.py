@@ -1,0 +1,167 @@
+"""What is particular to a world on a real server."""
+
+import socket
+
+import pymongo
+import pytest
+from pymongo import IndexModel, WriteConcern
+
+from sandbox import Sandbox, SandboxError
+from sandbox.worlds import MongoWorld
+from tests import mongod
+
+SEED = {"players": [{"_id": 1, "name": "Asha Rao"}], "teams": [{"_id": 1}]}
+
+
+@pytest.fixture
+def outsider(mongo_uri):
+    with pymongo.MongoClient(mongo_uri) as client:
+        yield client
+
+
+@pytest.fixture
+def world(mongo_uri):
+    with MongoWorld(SEED, mongo_uri) as world:
+        yield world
+
+
+@pytest.fixture
+def silent_port():
+    """A port of ours on which nothing answers."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        yield server
+
+
+def uri_of(server):
+    port = server.getsockname()[1]
+    return f"mongodb://127.0.0.1:{port}/?serverSelectionTimeoutMS=50&connectTimeoutMS=50"
+
+
+def test_it_creates_and_drops_its_own_database_and_leaves_the_uris_alone(mongo_uri, outsider):
+    outsider.precious.players.insert_one({"_id": "mine"})
+    before = set(outsider.list_database_names())
+    with MongoWorld(SEED, mongo_uri.replace("/?", "/precious?")) as world:
+        assert set(outsider.list_database_names()) == before
+        world.db.client.get_default_database().players.delete_many({})
+        assert set(outsider.list_database_names()) - before == {world.db.name}
+        world.reset()
+    assert set(outsider.list_database_names()) == before
+    assert list(outsider.precious.players.find()) == [{"_id": "mine"}]
+
+
+@pytest.mark.parametrize(
+    "reach",
+    [
+        lambda db: db.players.aggregate([{"$out": {"db": "next_door", "coll": "kept"}}]),
+        lambda db: db.players.aggregate(
+            [{"$merge": {"into": {"db": "next_door", "coll": "kept"}}}]
+        ),
+        lambda db: db.client.drop_database("next_door"),
+    ],
+)
+def test_a_write_to_another_database_is_stopped_before_it_is_sent(world, outsider, reach):
+    outsider.next_door.kept.replace_one({"_id": "mine"}, {}, upsert=True)
+    with pytest.raises(SandboxError, match="next_door"):
+        reach(world.db)
+    assert list(outsider.next_door.kept.find()) == [{"_id": "mine"}]
+
+
+def test_the_seed_hash_and_a_reset_connect_to_nothing(silent_port):
+    with MongoWorld(SEED, uri_of(silent_port)) as world:
+        world.db.players.find()
+        world.reset()
+        assert world.fingerprint() == world.seed_hash() == MongoWorld(SEED).seed_hash()
+    with pytest.raises(BlockingIOError):
+        silent_port.accept()
+
+
+def test_a_server_that_does_not_answer_is_not_recorded_as_the_tools_answer(silent_port, cassette):
+    with MongoWorld(SEED, uri_of(silent_port)) as world:
+        box = Sandbox(cassette, mode="record", world=world)
+        with pytest.raises(SandboxError, match="could not seed"), box:
+            box.wrap({"one": lambda: world.db.players.find_one()})["one"]()
+    assert not cassette.exists()
+
+
+def test_losing_the_server_stops_the_run():
+    if not mongod.installed():
+        pytest.skip(mongod.MISSING)
+    with mongod.running() as uri:
+        world = MongoWorld(SEED, f"{uri}&serverSelectionTimeoutMS=1000&retryReads=false")
+        world.db.players.find_one()
+    for step in (world.db.players.find_one, world.fingerprint, world.close):
+        with pytest.raises(SandboxError, match="lost the server"):
+            step()
+
+
+def test_a_bad_uri_is_named():
+    with pytest.raises(SandboxError, match="can't use its uri"):
+        MongoWorld(SEED, "http://127.0.0.1")
+
+
+def test_reads_and_a_reset_after_them_send_nothing_of_the_worlds_own(world, outsider):
+    def operations():
+        totals = outsider.admin.command("top")["totals"]
+        return sum(totals[f"{world.db.name}.{name}"]["total"]["count"] for name in SEED)
+
+    world.db.players.find_one()
+    before = operations()
+    world.db.players.find_one()
+    world.fingerprint()
+    world.reset()
+    assert operations() == before + 1
+
+
+def test_writes_that_only_a_server_has_are_seen_and_undone(world):
+    db = world.db
+    writes = [
+        lambda: db.players.aggregate([{"$out": "teams"}]),
+        lambda: db.players.aggregate([{"$merge": {"into": "copy"}}]),
+        lambda: db.players.rename("people"),
+        lambda: db.command("insert", "teams", documents=[{"_id": 2}]),
+        lambda: db.command("collMod", "teams", validator={"name": {"$exists": True}}),
+        lambda: db.create_collection("names", viewOn="players", pipeline=[]),
+        lambda: db.client.drop_database(db.name),
+    ]
+    for at, write in enumerate(writes):
+        write()
+        assert world.fingerprint() != world.seed_hash(), at
+        world.reset()
+        names = set(db.list_collection_names()) - {"system.views"}
+        assert {name: list(db[name].find()) for name in names} == SEED, at
+        assert db.teams.options() == {}
+
+
+def test_a_transaction_counts_when_it_commits(world):
+    with world.db.client.start_session() as session:
+        for end in (session.abort_transaction, session.commit_transaction):
+            session.start_transaction()
+            world.db.players.delete_one({}, session=session)
+            assert world.fingerprint() == world.seed_hash()
+            end()
+    assert world.fingerprint() != world.seed_hash()
+
+
+def test_a_reset_ends_an_abandoned_transaction(world):
+    with world.db.client.start_session() as session:
+        session.start_transaction()
+        world.db.players.delete_one({}, session=session)
+        world.reset()
+        assert world.db.players.delete_one({}).deleted_count == 1
+
+
+def test_an_unacknowledged_write_stops_the_run(world):
+    world.db.players.with_options(write_concern=WriteConcern(w=0)).delete_one({"_id": 9})
+    with pytest.raises(SandboxError, match="w=0"):
+        world.fingerprint()
+
+
+def test_a_seeded_text_index_works_and_leaves_the_fingerprints_equal(mongo_uri):
+    indexes = {"players": [IndexModel([("name", "text")])]}
+    with MongoWorld(SEED, mongo_uri, indexes=indexes) as real:
+        assert real.db.players.count_documents({"$text": {"$search": "rao"}}) == 1
+        embedded = MongoWorld(SEED, indexes=indexes)
+        for world in (real, embedded):
+            world.db.players.insert_one({"name": "Bo"})
+        assert real.fingerprint() == embedded.fingerprint()
