@@ -23,6 +23,7 @@ from sandbox import (
 )
 from tests.values import planted
 from tests.values.planted import REDACT, TOOLS, WRITES, assert_clean
+from tests.values.specimens import raised
 
 
 def run_planted(cassette, mode, **options):
@@ -105,6 +106,20 @@ class TestNoWriterLeaks:
                 box.inject("read", faults.truncate(chars), where=lambda a, n=chars: a["part"] == n)
                 tool(planted.API_KEY, chars)
         assert planted.leaks(str([step.result for step in box.trace]))
+        box.trace.save(cassette.with_name("trace.jsonl"))
+        assert_clean(cassette.parent)
+
+    def test_a_validation_error_that_abridges_its_input(self, cassette):
+        def check(api_key):
+            pydantic.TypeAdapter(int).validate_python(["ab", api_key, api_key, "cd"])
+
+        def quote(api_key):
+            return f"Error: {raised(check, api_key)}"
+
+        with Sandbox(cassette, mode="record", redact=REDACT) as box:
+            tools = box.wrap([check, quote], writes=[])
+            assert re.search(r"input_value=.*\.\.\.", tools[1](planted.API_KEY))
+            raised(tools[0], planted.API_KEY)
         box.trace.save(cassette.with_name("trace.jsonl"))
         assert_clean(cassette.parent)
 

@@ -92,7 +92,7 @@ _decode_line = msgspec.json.Decoder(Line).decode
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
-def render(record: Header | Line) -> bytes:
+def render(record: msgspec.Struct) -> bytes:
     text = _encode(record) + b"\n"
     if len(text) > MAX_LINE_BYTES:
         raise UnstorableValue(

@@ -33,7 +33,7 @@ def shortcut_for(engine: Engine) -> Callable[[Attempt], Any]:
         started, tool = perf_counter(), attempt.tool
         if tool.ignored or tool.vary or tool.passthrough:
             return NOT_TAKEN
-        if injections or unchecked or redactor._eager or not engine.open:
+        if injections or unchecked or redactor.eager or not engine.open:
             return NOT_TAKEN
         try:
             # A recorded key holds no credential, so a call with one finds nothing here.

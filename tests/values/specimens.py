@@ -195,7 +195,7 @@ SPECIMENS = [
     _regular(),
     Page[Pet](rows=[Pet(petName="Tom")]),
     Scores([1, 2]),
-    [pydantic.SecretStr("open sesame"), pydantic.SecretBytes(b"\x01")],
+    [pydantic.SecretStr(""), pydantic.SecretBytes(b"")],  # any other content is redacted
     [pydantic.HttpUrl("https://example.com/a?b=1"), pydantic.MongoDsn("mongodb://a:1,b:2/db")],
     [pydantic.NameEmail("Support", "support@example.com"), pydantic.ByteSize(1024)],
     raised(Dog, tricks="many"),

@@ -21,7 +21,7 @@ from sandbox import Pseudonym, Secret
 from sandbox._values.calls import CUT_MARKER
 from sandbox._values.codec import MAX_DEPTH, Coder
 from sandbox._values.redaction import Redactor
-from tests.values.specimens import SPECIMENS, TYPES, Colour, Order, Point, assert_same
+from tests.values.specimens import SPECIMENS, TYPES, Colour, Dog, Order, Point, assert_same, raised
 
 BODY = "a1B2c3D4e5" * 4  # the invented part of each credential below
 KEY = "-----{} RSA PRIVATE KEY-----"
@@ -150,6 +150,12 @@ class TestNamedFields:
     def test_text_that_gives_the_field_no_value_is_untouched(self, text):
         assert redacted(text, "pin") == text
 
+    def test_a_validation_error_loses_the_input_of_that_field_alone(self):
+        error = raised(Dog, tricks="many")
+        assert_same(redacted(error, "pet_name"), error)
+        inputs = [line["input"] for line in redacted(error, "tricks").errors()]
+        assert inputs == [{"tricks": "~redacted.tricks~"}, "~redacted.tricks~"]
+
     def test_json_text_stays_json(self):
         def text(pin, nested):
             return json.dumps({"pin": pin, "body": json.dumps({"pin": [nested]})})
@@ -272,7 +278,7 @@ HOSTILE = [
         "~redacted.a",
     ),
     *("\\", "%25", "&amp;", "&#", '"pin":', '"pin": "\\', "pin='", "?pin=;", " ", "a", "["),
-    f"aaaa{CUT_MARKER}",
+    *(f"aaaa{CUT_MARKER}", "input_value=aaaa...aaab"),
 ]
 
 

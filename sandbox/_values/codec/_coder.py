@@ -15,6 +15,7 @@ from sandbox._values.codec._writer import Writer
 from sandbox._values.errors import CassetteError
 
 _JSON_TYPES = (str, int, float, bool, type(None), list, dict)
+_BANG, _BACKSLASH = b"!\\"
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +81,7 @@ class Coder:
         except (msgspec.DecodeError, ValueError) as error:
             raise CassetteError(f"A stored value is not valid JSON: {error}. {REPAIR}") from None
         # A search for one byte is several times faster than for two, and usually settles it.
-        tagged = (b"!" in raw and b'"!' in raw) or (b"\\" in raw and b"\\u0021" in raw)
+        tagged = (_BANG in raw and b'"!' in raw) or (_BACKSLASH in raw and b"\\u0021" in raw)
         return self._reader.value(tree) if tagged else tree
 
 

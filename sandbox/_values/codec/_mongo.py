@@ -37,7 +37,7 @@ TAGS = (
     _bson("MinKey", (), lambda _: ()),
     _bson("MaxKey", (), lambda _: ()),
     _bson("Timestamp", (int, int), lambda stamp: (stamp.time, stamp.inc)),
-    _bson("Regex", (str | bytes, int), lambda regex: (regex.pattern, int(regex.flags))),
+    _bson("Regex", (str | bytes, int), lambda regex: (regex.pattern, regex.flags)),
     _bson("Code", (str, dict | None), lambda code: (str(code), code.scope)),
     _bson("DBRef", (str, object, str | None, dict | None), _split_dbref),
     _bson(

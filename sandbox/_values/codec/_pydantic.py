@@ -46,8 +46,10 @@ def _build_url(cls: Any, text: str) -> Any:
 
 
 def _split_line(line: Any) -> list[Any]:
-    # The input sits under its field's name, where redaction by name looks for it.
-    given = {str(line["loc"][-1]) if line["loc"] else "": line["input"]}
+    # The input sits under its field's name, where redaction by name looks for it. That of a
+    # missing field is the object around it.
+    is_the_fields = line["loc"] and not line["type"].startswith("missing")
+    given = {str(line["loc"][-1]) if is_the_fields else "": line["input"]}
     own_message = None if "url" in line else line["msg"]  # only pydantic's own errors have a URL
     return [line["type"], list(line["loc"]), given, line.get("ctx"), own_message]
 

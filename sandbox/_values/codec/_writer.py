@@ -57,7 +57,7 @@ class Writer:
             raise UnstorableValue(refusal.message()) from refusal.__cause__
 
     def _write(self, value: Any, level: int, depth: int) -> Any:
-        cls = type(value)
+        cls: type = type(value)
         if cls is str:
             plain = value.isascii() or is_plain_text(value)
             return value if plain else self._tagged(STR, value, 0, depth)

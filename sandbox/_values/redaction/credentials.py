@@ -39,29 +39,28 @@ _PATTERNS = (
 BEARER_HEADER = re.compile(rf"(?P<scheme>[Bb]earer )(?P<secret>{_TOKEN}+=*)", re.ASCII)
 _BASIC = re.compile(r"Basic ([A-Za-z0-9+/]{6,}={0,2})")
 
-# Each pattern above, and a stored SecretStr, holds one of these. A one-byte search is far quicker
-# than a longer one, so the rarest byte of each group is tried first.
-_SIGNS = (
-    (b"-", (b"sk-", b"glpat-", b"xox", b"-----BEGIN")),
-    (b"_", (b"k_live_", b"k_test_", b"ghp_", b"gho_", b"ghu_", b"ghs_", b"ghr_", b"_pat_", b"hf_")),
-    (b"I", (b"AKIA", b"ASIA", b"AIza")),
-    (b"J", (b"eyJ",)),
-    (b"B", (b"Basic ",)),
-    (b"@", (b"://",)),
-    (b"r", (b"earer",)),
-    (b"!", (b"!pydantic.secret",)),
+# Each pattern above, and a stored SecretStr, holds one of these signs. Every call is searched for
+# them, so a sign is tried only where its rarest byte occurs, and looks behind from a literal.
+_SIGNS = tuple(
+    (ord(rarest), re.compile(sign).search)
+    for rarest, sign in (
+        ("-", rb"-(?:(?<=sk-)|(?<=glpat-)|(?<=xox.-)|BEGIN)"),
+        ("_", rb"_(?:(?<=gh[pousr]_)|(?<=hf_)|(?<=k_)(?:live|test)_|pat_)"),
+        ("I", rb"I(?:(?<=A[KS]I)A|za)"),
+        ("J", rb"J(?<=eyJ)"),
+        ("B", rb"Basic "),
+        ("@", rb"/(?<=:/)/"),
+        ("r", rb"earer"),
+        ("!", rb"!pydantic\.secret"),
+    )
 )
-# Searching for an int, and with `find`, avoids the slow path that `bytes in bytes` takes.
-_SIGNS_BY_BYTE = tuple((byte[0], signs) for byte, signs in _SIGNS)
 
 
 def may_hold_credential(raw: bytes) -> bool:
     """A quick look, so that the patterns run on almost nothing."""
-    for byte, signs in _SIGNS_BY_BYTE:
-        if byte in raw:
-            for sign in signs:
-                if raw.find(sign) >= 0:
-                    return True
+    for byte, search in _SIGNS:  # noqa: SIM110 (a generator is slower)
+        if byte in raw and search(raw):
+            return True
     return False
 
 

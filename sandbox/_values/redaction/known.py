@@ -13,6 +13,9 @@ Span = tuple[int, int, str]  # start, end and placeholder
 _HEAD = 4
 _FEW = 200  # up to here one search per spelling beats one pass in Python
 _WHOLE_WORD = 8  # a shorter secret inside a longer word is taken for chance
+_CUT = re.compile(re.escape(CUT_MARKER))
+_ABRIDGED = re.compile(r"input_value=.{0,25}(\.\.\.)")  # in pydantic's error messages
+_ABRIDGED_TAIL = 24
 
 
 class Known:
@@ -42,7 +45,7 @@ class Known:
                     places = escapes.origins(layer)
                     spans = [(places[start], places[end], held) for start, end, held in spans]
                 spans += self._whole(layer)
-                if CUT_MARKER in layer:
+                if "..." in layer:
                     spans += self._fragments(layer)
         return spans
 
@@ -67,15 +70,28 @@ class Known:
                         yield start, spelling
 
     def _fragments(self, text: str) -> Iterator[Span]:
-        """The start of a secret whose end a truncation cut off."""
-        for marker in re.finditer(re.escape(CUT_MARKER), text):
-            for end in {marker.start(), escapes.before_unfinished(text, marker.start())}:
-                for spelling, placeholder in self._placeholders.items():
-                    start = text.find(spelling[:_HEAD], max(0, end - len(spelling)), end)
-                    while start >= 0 and not spelling.startswith(text[start:end]):
-                        start = text.find(spelling[:_HEAD], start + 1, end)
-                    if start >= 0:
-                        yield start, marker.start(), placeholder
+        """What is left of a secret that was cut."""
+        for cut in _CUT.finditer(text):
+            yield from self._heads(text, cut.start())
+        for gap in _ABRIDGED.finditer(text):
+            yield from self._heads(text, gap.start(1))
+            yield from self._tails(text, gap.end())
+
+    def _heads(self, text: str, cut: int) -> Iterator[Span]:
+        for end in {cut, escapes.before_unfinished(text, cut)}:
+            for spelling, placeholder in self._placeholders.items():
+                start = text.find(spelling[:_HEAD], max(0, end - len(spelling)), end)
+                while start >= 0 and not spelling.startswith(text[start:end]):
+                    start = text.find(spelling[:_HEAD], start + 1, end)
+                if start >= 0:
+                    yield start, cut, placeholder
+
+    def _tails(self, text: str, start: int) -> Iterator[Span]:
+        last = min(start + _ABRIDGED_TAIL, len(text))
+        tails = tuple(text[start:end] for end in range(start + _HEAD, last + 1))
+        for spelling, placeholder in self._placeholders.items():
+            if spelling.endswith(tails):
+                yield start, start + max(len(t) for t in tails if spelling.endswith(t)), placeholder
 
 
 def _is_whole_word(text: str, start: int, end: int) -> bool:

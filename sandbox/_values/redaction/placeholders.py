@@ -7,6 +7,7 @@ from sandbox._values.redaction.credentials import basic_logins
 
 PLACEHOLDER = re.compile(r"~(?:redacted\.[\w-]+(?:\.[0-9a-f]+)?|pseudonym\.[0-9a-f]+)~", re.ASCII)
 _SUFFIXED = re.compile(rb"~redacted\.[\w-]+(?:\.[0-9a-f]+)?~")
+_TILDE, _B = b"~B"  # as ints, which are the quickest to search for
 
 
 def shared(name: str) -> str:
@@ -40,7 +41,7 @@ def spans(text: str) -> list[tuple[int, int, str]]:
 
 def find_placeholder(raw: bytes) -> str | None:
     """The first placeholder in some JSON, even one that was encoded into a Basic header."""
-    if b"~" not in raw and b"Basic " not in raw:
+    if _TILDE not in raw and (_B not in raw or b"Basic " not in raw):
         return None
     text = raw.decode()
     match = PLACEHOLDER.search(" ".join([text, *(login for _, login in basic_logins(text))]))

@@ -37,7 +37,7 @@ class Redactor:
         self._given_out = 0
         self.learned = 0  # grows with each secret that is hunted for
         self.has_fields = bool(self._rules.fields)
-        self._eager = self.has_fields or bool(self._rules.patterns)
+        self.eager = self.has_fields or bool(self._rules.patterns)  # any value may change
         for secret in self._rules.secrets:
             self.add(secret)
 
@@ -56,7 +56,7 @@ class Redactor:
         return raw if redacted == tree else msgspec.json.encode(redacted)
 
     def may_change(self, raw: bytes) -> bool:
-        return self._eager or may_hold_credential(raw)
+        return self.eager or may_hold_credential(raw)
 
     def text(self, text: str) -> str:
         return str(self.tree(text))
@@ -123,7 +123,7 @@ class Redactor:
         self._seen[value] = placeholder
         if hunt:
             self._known.add(value, placeholder)
-            self._eager = True
+            self.eager = True
             self.learned += 1
 
     def _scrub(self, text: str) -> str:
