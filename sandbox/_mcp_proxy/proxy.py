@@ -78,6 +78,7 @@ class Proxy:
         options = Options(settings.writes, (), settings.ignore, None, (), None, None)
         tools = Tools(self._gate(options))
         tools.declare(listing.tools)
+        self._box._run.engine.registry.check_names()  # now, since no other wrap will follow
         self._inject(settings.injections, [tool.name for tool in listing.tools])
 
         async def list_tools(context: object, params: object) -> types.ListToolsResult:

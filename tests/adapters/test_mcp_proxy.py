@@ -196,13 +196,16 @@ def test_a_fault_on_every_tool_spares_the_other_requests():
 
 
 def test_a_wrong_start_is_refused_before_any_request(cassette):
+    async def never(client):
+        pytest.fail("the proxy started")
+
     with pytest.raises(CassetteError, match="--mode record"):
-        through(Sandbox(cassette), visit)
+        through(Sandbox(cassette), never)
     through(Sandbox(cassette, mode="record"), visit)
     with pytest.raises(SandboxError, match="nearest is 'search'"):
-        through(Sandbox(cassette), visit, injections=[parse("serch:empty")])
+        through(Sandbox(cassette), never, injections=[parse("serch:empty")])
     with pytest.raises(SandboxError, match="Did you mean 'pay'"):
-        through(Sandbox(cassette), visit, writes=["payy"])
+        through(Sandbox(cassette), never, writes=["payy"])
 
 
 @pytest.mark.parametrize("command", [["no-such-server"], [sys.executable, "-S", "-c", ""]])
