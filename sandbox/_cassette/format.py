@@ -195,6 +195,8 @@ def _explain(error: Exception, text: bytes) -> str:
         return "a merge conflict is unresolved. Keep one side, or delete the file and record again."
     if isinstance(error, UnicodeDecodeError) or b"\0" in text:
         return "the text is not UTF-8. Save the file as UTF-8."
+    if b"\r" in text.strip():
+        return "the lines end in CR alone. Save the file with LF or CRLF line endings."
     if isinstance(error, msgspec.ValidationError):
         return f"{error}. Correct the line, or delete the file and record again."
     return (

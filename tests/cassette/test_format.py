@@ -103,6 +103,7 @@ REFUSED = {
     "a bad time": (HEADER.replace(b"}", b',"now":"noon"}'), 1, "not a time"),
     "UTF-16": ((HEADER + READ).decode().encode("utf-16"), 1, "not UTF-8"),
     "Windows-1252": (HEADER + READ.replace(b"done", b"caf\xe9"), 2, "not UTF-8"),
+    "CR line endings": ((HEADER + READ).replace(b"\n", b"\r"), 1, "CR alone"),
     "a merge conflict": (HEADER + READ + b"<<<<<<< HEAD\n" + READ, 3, "merge conflict"),
     "a cut line": (HEADER + b"\n" + READ[:-5], 3, "cut short"),
     "pretty-printed": (HEADER + READ.replace(b",", b",\n  "), 2, "stays on one line"),
@@ -141,14 +142,15 @@ def test_brackets_in_text_are_not_nesting(cassette):
         assert box.wrap(frozen.poll)()[0] == text
 
 
-def test_a_line_past_the_size_limit_is_neither_written_nor_read(cassette):
+def test_a_line_past_the_size_limit_is_neither_written_nor_read(cassette, monkeypatch):
+    for module in (files, format):
+        monkeypatch.setattr(module, "MAX_LINE_BYTES", 4096)
     too_long = "x" * format.MAX_LINE_BYTES
     with (
-        pytest.raises(CassetteError, match="a line may hold 67,108,864"),
+        pytest.raises(CassetteError, match="a line may hold 4,096"),
         Sandbox(cassette, mode="record") as box,
     ):
-        box.wrap({"dump": lambda: too_long})["dump"]()
+        box.wrap({"dump": lambda: too_long}, writes=[])["dump"]()
     cassette.write_bytes(HEADER + too_long.encode() + READ)
     with pytest.raises(CassetteError, match="line 2: the line is longer"), Sandbox(cassette):
         pass
-    cassette.unlink()

@@ -216,6 +216,7 @@ SPECIMENS = [
     Refused(code=402, detail={"due": Decimal("1.10")}),
     ExceptionGroup("two failed", [_noted(), ExceptionGroup("inner", [TimeoutError()])]),
     Money(Decimal("9.99")),
+    raised(Decimal, "ten"),
 ]
 
 

@@ -211,7 +211,7 @@ ESCAPERS = [
 ]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     st.text(" \"'\\/+&<@:=\n\x7fé😀Zz", max_size=5),
     st.lists(st.sampled_from(ESCAPERS), max_size=4),

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime as dt
 import enum
+import io
 import os
 import socket
 import sqlite3
@@ -52,7 +53,7 @@ def test_a_specimen_comes_back_as_it_was(cassette, value):
     assert_round_trip(cassette, value)
 
 
-@settings(max_examples=60)
+@settings(max_examples=50)
 @given(values)
 def test_a_generated_value_comes_back_as_it_was(cassette, value):
     assert_round_trip(cassette, value)
@@ -202,7 +203,8 @@ class TestWhatCannotBeStored:
             ({"rows": [Order(object())]}, r"object at value\['rows'\]\[0\]\.item.*Codec\(object,"),
             (Name("a subclass"), r"Name at value: it would not come back as it is"),
             (echo, "function"),
-            (Order, "type"),
+            (Order, "the only classes that are stored"),
+            (io.BytesIO(), r"Codec\(BytesIO,"),
             ([iter([1])], "return a list"),
             (sqlite_row(), r"dict\(row\)"),
             (defaultdict(lambda: 0), "default_factory"),

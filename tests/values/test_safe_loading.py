@@ -177,6 +177,7 @@ def test_a_module_that_loads_its_names_on_demand_is_not_asked(load, monkeypatch)
     [
         ({"!custom": [name(function), 1]}, "a Codec that this sandbox lacks"),
         ({"!defaultdict": [{}, name(function)]}, "its factory must be one of"),
+        ({"!decimal.signal": "Decimal"}, "the only classes that are stored"),
         ({"!pickle": "..."}, "unknown.*upgrade"),
         ({"!tuple": [], "a": 1}, "not alone in its object"),
         ({"!tuple": {"!range": [0, 10**12, 1]}}, "range in place of list"),

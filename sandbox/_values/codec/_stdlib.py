@@ -74,6 +74,21 @@ def _fraction_terms(numerator: int, denominator: int) -> tuple[int, int]:
     return numerator, denominator
 
 
+def _signal(name: str) -> type:
+    import decimal
+
+    signal: Any = vars(decimal).get(name)
+    if type(signal) is not type or not issubclass(signal, decimal.DecimalException):
+        raise Unfit("the only classes that are stored are the decimal module's signals")
+    return signal
+
+
+def _split_signal(cls: type) -> str:
+    if _signal(cls.__name__) is not cls:
+        raise Unfit("it is not the decimal module's signal of that name")
+    return cls.__name__
+
+
 def _pattern_parts(pattern: Any, flags: int) -> tuple[Any, int]:
     if len(pattern) > MAX_PATTERN_LENGTH:
         raise Unfit(f"it is past the limit of {MAX_PATTERN_LENGTH:,} characters")
@@ -131,6 +146,7 @@ TAGS = (
         lambda number: str(number).replace("e", "E"),  # the thread's context picks the case
         lazy("decimal", "Decimal"),
     ),
+    Tag("!decimal.signal", "builtins:type", str, _split_signal, _signal),  # in its errors' args
     Tag(
         "!fraction",
         "fractions:Fraction",

@@ -1,5 +1,6 @@
 """Walk a value into a tree, or say exactly which part of it can't be stored."""
 
+import io
 import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, MappingView
@@ -139,7 +140,9 @@ class Writer:
         cls = type(value)
         if issubclass(cls, Awaitable):
             raise _Refusal(value, "it was never awaited", "Make the tool async def, and await it")
-        if issubclass(cls, Iterator | AsyncIterator | MappingView):
+        if issubclass(cls, Iterator | AsyncIterator | MappingView) and not issubclass(
+            cls, io.IOBase
+        ):
             fix = "Make the tool return a list, or make it a generator function"
             raise _Refusal(value, "it yields items that it does not hold", fix)
         if label_of(cls) == "sqlite3:Row":

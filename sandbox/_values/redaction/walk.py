@@ -19,7 +19,7 @@ _TAG = re.compile(r"![a-z][a-z0-9.]*")
 # These hold names from the program, and no data.
 _NAMES = _tags(
     "enum flag float timezone zoneinfo pydantic.tz bson.tz dateutil.offset dateutil.zone "
-    "pytz.offset pytz.zone"
+    "pytz.offset pytz.zone decimal.signal"
 )
 # No placeholder fits inside these, so one stands for the whole value or for none of it.
 _SCALARS = _tags(
