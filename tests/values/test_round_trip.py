@@ -60,9 +60,13 @@ def test_a_generated_value_comes_back_as_it_was(cassette, value):
 
 
 def test_values_come_back_under_freezegun(cassette):
-    with freezegun.freeze_time("2020-05-01 12:00"):
+    # freezegun takes seconds to patch every framework that other tests have loaded.
+    ours = {"sandbox", "tests", "bson", "dateutil", "pytz", *sys.stdlib_module_names}
+    others = {f"{name.partition('.')[0]}." for name in sys.modules} - {f"{name}." for name in ours}
+    with freezegun.freeze_time("2020-05-01 12:00", ignore=list(others)):
         assert_round_trip(cassette, SPECIMENS)
         frozen = [dt.datetime.now(), dt.date.today(), dt.datetime.now(dt.UTC)]
+        assert type(frozen[0]).__name__ == "FakeDatetime"
         record(cassette, echo, frozen)
         assert replay(cassette, never, frozen) == frozen
     real = [dt.datetime(2020, 5, 1, 12), dt.date(2020, 5, 1)]
