@@ -86,8 +86,8 @@ def _nearest(matcher: Matcher, tool: Signed, call: Line, recorded: list[int]) ->
         return len(diffs[index]), index not in here
 
     def unlikeness(index: int) -> float:
-        texts = (bytes(line.args)[:500] for line in (lines[index], call))
-        return -SequenceMatcher(None, *texts).ratio()
+        recorded_args, called_args = (bytes(line.args)[:500] for line in (lines[index], call))
+        return -SequenceMatcher(None, recorded_args, called_args).ratio()
 
     least = min(map(distance, recorded))
     index = min([i for i in recorded if distance(i) == least][:1000], key=unlikeness)
