@@ -117,7 +117,8 @@ def pytest_runtest_makereport(
     return report
 
 
-def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+# Quoted, as pytest exports that class only from 8.4.
+def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
     reports = (report for group in terminalreporter.stats.values() for report in group)
     tallies = [Counter(getattr(report, _TALLY)) for report in reports if hasattr(report, _TALLY)]
     if not tallies:
