@@ -138,9 +138,9 @@ def run(db, step, **session):
     if method == "transaction":
         with db.client.start_session() as started:
             started.start_transaction()
-            results = [run(db, inner, session=started) for inner in step["steps"]]
-            started.abort_transaction()
-        return results
+            for inner in step["steps"]:
+                run(db, inner, session=started)
+            return started.abort_transaction()
     if method == "bulk_write":
         args = [[getattr(pymongo, name)(*rest) for name, *rest in args[0]]]
     if method == "create_index" and isinstance(args[0], list):
