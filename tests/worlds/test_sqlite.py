@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from sandbox._values.errors import SandboxError
 from sandbox.worlds import SqliteWorld
-from sandbox.worlds._sqlite_digest import Digest
+from sandbox.worlds._sqlite.digest import Digest
 
 SEED = """\
 -- A semicolon here; and an apostrophe: it's a comment.

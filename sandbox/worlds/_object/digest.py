@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sandbox._values.errors import SandboxError
-from sandbox.worlds._object_parts import SCALARS, Attribute, attributes, constant, contents
+from sandbox.worlds._object.parts import SCALARS, Attribute, attributes, constant, contents
 
 _COMMON = {cls: SCALARS[f"builtins.{cls.__name__}"] for cls in (str, int, float, bool, type(None))}
 _NO_IDENTITY = (tuple, frozenset, types.MethodType, types.BuiltinFunctionType)

@@ -11,10 +11,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from sandbox._values.errors import SandboxError
-from sandbox.worlds._sqlite_connection import WatchedConnection
-from sandbox.worlds._sqlite_digest import Digest, digest, pragma
-from sandbox.worlds._sqlite_functions import Functions
-from sandbox.worlds._sqlite_seed import load_seed
+from sandbox.worlds._sqlite.connection import WatchedConnection
+from sandbox.worlds._sqlite.digest import Digest, digest, pragma
+from sandbox.worlds._sqlite.functions import Functions
+from sandbox.worlds._sqlite.seed import load_seed
 
 _LOCKED = (
     "Another connection to world.path holds a lock on the database: it has an uncommitted write, "

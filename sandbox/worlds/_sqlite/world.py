@@ -13,7 +13,7 @@ from uuid import UUID
 
 from sandbox._values.errors import SandboxError
 from sandbox.worlds._ids import seeded_uuid
-from sandbox.worlds._sqlite_database import Database
+from sandbox.worlds._sqlite.database import Database
 
 
 class SqliteWorld:

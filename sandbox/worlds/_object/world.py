@@ -12,8 +12,8 @@ from uuid import UUID
 
 from sandbox._values.errors import SandboxError
 from sandbox.worlds._ids import seeded_uuid
-from sandbox.worlds._object_digest import Found, digest
-from sandbox.worlds._object_parts import attributes, constant, instance_dict, native_base, slots
+from sandbox.worlds._object.digest import Found, digest
+from sandbox.worlds._object.parts import attributes, constant, instance_dict, native_base, slots
 
 State = TypeVar("State")
 

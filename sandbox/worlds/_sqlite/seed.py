@@ -10,7 +10,7 @@ from datetime import datetime
 from pathlib import Path
 
 from sandbox._values.errors import SandboxError
-from sandbox.worlds._sqlite_functions import Functions
+from sandbox.worlds._sqlite.functions import Functions
 
 _MAGIC = b"SQLite format 3\0"
 _COMMENT = r"--[^\n]*|/\*.*?(?:\*/|\Z)"
