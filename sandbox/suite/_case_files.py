@@ -18,6 +18,7 @@ from pydantic import (
 from sandbox._values.errors import SandboxError
 from sandbox.scoring import Chain, Checkpoint, Run, Verdict, checks
 from sandbox.scoring._check import Ready
+from sandbox.scoring._run import Check
 from sandbox.suite._case import Case
 from sandbox.suite._case_syntax import entries
 from sandbox.suite._text import printable
@@ -142,7 +143,7 @@ def _chain(expected: _Expected) -> Chain:
         f"says {text}": checks.answer_has(text) for text in expected.output_must_contain
     }
     limits = {"tokens": expected.max_tokens, "turns": expected.max_turns}
-    rules = [
+    rules: list[Check] = [
         *map(checks.never, expected.must_not_call_tools),
         *map(checks.answer_lacks, expected.output_must_not_contain),
         *(

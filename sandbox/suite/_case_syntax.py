@@ -77,7 +77,10 @@ def _numbered(documents: list[Any]) -> Entries:
     items = []
     for document in documents:
         if isinstance(document, dict) and "cases" in document:
-            document = document["cases"]
+            for name, value in document.items():
+                if name != "cases" and isinstance(value, dict | list):
+                    raise ValueError(f"{name!r} stands beside the cases, where it has no effect")
+            document = document["cases"] or []
         items += document if isinstance(document, list) else [document]
     return ((f"entry {number}", item) for number, item in enumerate(items, 1))
 

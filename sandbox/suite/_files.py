@@ -69,9 +69,9 @@ def write(path: Path, kind: Kind, header: msgspec.Struct, records: Iterable[obje
             draft.unlink(missing_ok=True)
 
 
-def append(path: Path, record: bytes) -> None:
+def append(path: Path, record: object) -> None:
     with _explaining("write", path), path.open("ab") as file:
-        file.write(record + b"\n")
+        file.write(_encode(record) + b"\n")
 
 
 def is_blank(path: Path) -> bool:

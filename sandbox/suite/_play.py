@@ -26,7 +26,7 @@ from sandbox.faults import Fault
 from sandbox.scoring import Score
 from sandbox.scoring._run import Lazy
 from sandbox.suite._case import Case, Reply, WorldFactory
-from sandbox.suite._saved import save_meta, save_text, save_trial
+from sandbox.suite._saved import SavedTrial, save_meta, save_text, save_trial
 from sandbox.suite._shelf import Recordings
 from sandbox.suite._trial import Outcome, Trial
 from sandbox.suite._turns import process_turn
@@ -71,7 +71,7 @@ class Job:
 class Played:
     """Plain data, so that none of the user's classes has to travel back."""
 
-    trial: bytes
+    trial: SavedTrial
     recordings: Recordings | None  # None if the trial saved nothing
     inject: str  # the injection's line, redacted
     end_state: str | None  # None if no world was watched
@@ -174,7 +174,7 @@ def _pack(box: Sandbox, setup: Setup, job: Job, ending: _Ending, path: Path | No
     writes = run.engine.matcher.path
     external = {tool.name for tool in run.engine.registry.tools.values() if tool.external}
     return Played(
-        trial,
+        msgspec.json.decode(trial, type=SavedTrial),
         Recordings.read(path) if path and saved else None,
         save_text(str(job.injection or ""), run.redactor),
         _end_state(box),

@@ -3,7 +3,7 @@
 import datetime as dt
 import hashlib
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,14 @@ from sandbox._trace import save_value
 from sandbox._values.codec import Coder, key
 from sandbox._values.errors import SandboxError
 from sandbox._values.redaction import Redactor
-from sandbox.suite._case import Case
+from sandbox.suite._case import Case, WorldFactory
 from sandbox.suite._gate import describe_changes
+from sandbox.suite._play import Setup
 from sandbox.suite._results import Header
 from sandbox.suite._saved import save_meta, save_text
 from sandbox.suite._stage import Stage
 from sandbox.suite._text import listed
+from sandbox.suite._worlds import Worlds
 
 
 def make_header(name: str, stage: Stage, cases: Sequence[Case], trials: int, mode: Mode) -> Header:
@@ -70,16 +72,23 @@ def _case_hash(case: Case, coder: Coder, redactor: Redactor) -> str:
 def _seed_hash(stage: Stage, cases: Sequence[Case], mode: Mode) -> str:
     options = stage.setup.options
     factories = {stage.world_key(case): case.world or stage.setup.world for case in cases}
+    seeds = stage.call(_seeds, factories, mode)
+    by_case = {case.id: seeds[stage.world_key(case)] for case in cases}
+    return _digest([by_case, options.get("now"), repr(options.get("fault_seed", 0))])
+
+
+def _seeds(
+    setup: Setup, worlds: Worlds, factories: Mapping[int, WorldFactory | None], mode: Mode
+) -> dict[int, str | None]:
     seeds: dict[int, str | None] = {}
-    with _clock.pinned(options.get("now")):
+    with _clock.pinned(setup.options.get("now")):
         for world_key, factory in factories.items():
-            with stage.worlds.lend(world_key, factory) as world:
+            with worlds.lend(world_key, factory) as world:
                 seed = None if world is None else known_seed(world)
                 if seed is None and world is not None and mode != "replay":  # replay needs no world
                     seed = to_seed(world)
-                seeds[world_key] = seed and seed.seed
-    by_case = {case.id: seeds[stage.world_key(case)] for case in cases}
-    return _digest([by_case, options.get("now"), repr(options.get("fault_seed", 0))])
+                seeds[world_key] = seed.seed if seed else None
+    return seeds
 
 
 def _digest(tree: Any) -> str:

@@ -119,13 +119,14 @@ class Results:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a results file, as `suite.run(out=...)` does."""
         fields = {name: getattr(self, name) for name in Header.__struct_fields__}
-        header = Header(**fields | {"meta": save_meta(self.meta, Coder(), Redactor())})
-        _files.write(Path(path), "results", header, map(save_again, self.trials))
+        fields["meta"] = save_meta(self.meta, Coder(), Redactor())
+        _files.write(Path(path), "results", Header(**fields), map(save_again, self.trials))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, types: Iterable[Codec | type] = ()) -> "Results":
         """Read a results file. A value whose class is not at hand stays as tagged JSON."""
-        return results_of(*read_results(Path(path)), Coder(types))
+        (header, saved), coder = read_results(Path(path)), Coder(types)
+        return with_trials(header, [load_trial(row, coder) for row in saved], coder)
 
     def __repr__(self) -> str:
         passes = sum(trial.passed for trial in self.trials)
@@ -177,10 +178,7 @@ def read_results(path: Path) -> tuple[Header, list[SavedTrial]]:
     return header, saved
 
 
-def results_of(header: Header, saved: Iterable[SavedTrial], coder: Coder) -> Results:
-    return with_trials(header, [load_trial(row, coder) for row in saved], coder)
-
-
 def with_trials(header: Header, trials: Sequence[Trial], coder: Coder) -> Results:
-    fields = msgspec.structs.asdict(header) | {"meta": load_meta(header.meta, coder)}
+    fields = msgspec.structs.asdict(header)
+    fields["meta"] = load_meta(header.meta, coder)
     return Results(trials, **fields)

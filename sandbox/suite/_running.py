@@ -33,15 +33,13 @@ def run_trials(
     earlier = _start(out, header, resume=resume) if out else []
     trials = [load_trial(saved, stage.coder) for saved in earlier]
     done = {(trial.case, trial.trial) for trial in trials}
-    # Their cassettes were replaced before those trials were written.
-    recorded = {trial.case for trial in trials if trial.reply and trial.outcome != "broken"}
+    recorded = {saved.case for saved in earlier if saved.recorded}
 
     def strands(report: Callable[[Trial], object]) -> Iterator[Strand[Played]]:
         for case in cases:
             if not (left := [number for number in range(count) if (case.id, number) not in done]):
                 continue
-            goes_on = mode == "record" and case.id in recorded
-            shelf = Shelf(cassettes.get(case.id), "extend" if goes_on else mode)
+            shelf = Shelf(cassettes.get(case.id), "extend" if case.id in recorded else mode)
             if mode in ("record", "extend"):
                 # In order, each from what the last recorded: no real call is made twice, and any
                 # executor gives the same cassette.
@@ -56,8 +54,9 @@ def run_trials(
             if shelf.mode == "extend" and mode == "record":
                 shelf.require_known_effects()
             played = yield stage.task(case, number, shelf)
-            trial = stage.trial(played)
+            trial = load_trial(played.trial, stage.coder)
             shelf.save(played.recordings, crashed=trial.reply is None)
+            played.trial.recorded = mode == "record" and not shelf.replaces
             if out:
                 _files.append(out, played.trial)
             trials.append(trial)

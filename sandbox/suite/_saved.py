@@ -59,6 +59,7 @@ class SavedTrial(msgspec.Struct, omit_defaults=True):
     score: SavedScore | None = None
     error: str | None = None
     trace: list[SavedStep] = []
+    recorded: bool = False  # `record` had replaced the case's cassette, so a resumed run must not
 
 
 def save_trial(trial: Trial, coder: Coder, redactor: Redactor) -> SavedTrial:
@@ -77,8 +78,8 @@ def load_trial(saved: SavedTrial, coder: Coder) -> Trial:
         saved.trial,
         saved.outcome,
         category=saved.category,
-        score=saved.score and _load_score(saved.score),
-        reply=reply and _load_reply(reply, coder),
+        score=_load_score(saved.score) if saved.score else None,
+        reply=_load_reply(reply, coder) if reply else None,
         trace=Trace._of_run(lambda: steps, coder, _ALREADY_REDACTED),
         seconds=saved.seconds,
         error=saved.error,
@@ -122,8 +123,8 @@ def _save_trial(trial: Trial, coder: Coder, redactor: Redactor) -> SavedTrial:
         trace=save_steps(trial.trace, coder, redactor),
         meta=save_meta(trial.meta, coder, redactor),
         input=redactor.tree(save_value(trial.input, coder)),
-        reply=trial.reply and _save_reply(trial.reply, coder, redactor),
-        score=trial.score and _save_score(trial.score, redactor),
+        reply=_save_reply(trial.reply, coder, redactor) if trial.reply else None,
+        score=_save_score(trial.score, redactor) if trial.score else None,
         error=trial.error and save_text(trial.error, redactor),
     )
 

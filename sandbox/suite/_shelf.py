@@ -52,7 +52,7 @@ class Recordings:
         """The clock that a sandbox would adopt. It reports a damaged header itself."""
         with suppress(CassetteError):
             header = parse_cassette(Path(), [self.calls[: self.calls.find(b"\n") + 1]]).header
-            return header and header.now
+            return header.now if header else None
         return None
 
 
@@ -63,7 +63,7 @@ class Shelf:
         self.path = path
         self.mode = mode
         self.recordings = Recordings.read(path) if path else Recordings()
-        self._replaces = mode == "record"
+        self.replaces = mode == "record"  # until it has
         self._has_old = bool(self.recordings.calls)
 
     def hold(self, recordings: Recordings | None) -> None:
@@ -78,9 +78,9 @@ class Shelf:
         if self.path is None or self.mode != "extend":
             return
         # An agent that can't even start must not wipe out good recordings.
-        if self._replaces and not (crashed and self._has_old):
+        if self.replaces and not (crashed and self._has_old):
             self._replace(self.path)
-        elif grew and not self._replaces:
+        elif grew and not self.replaces:
             self._extend(self.path)
 
     def require_known_effects(self) -> None:
@@ -101,7 +101,7 @@ class Shelf:
             saving.replace(path, cassette.header, cassette.lines)
             if self.recordings.requests or http.path_beside(path).exists():
                 http.replace(http.path_beside(path), http.read(http.path_beside(copy)), "")
-        self._replaces = False
+        self.replaces = False
 
     def _extend(self, path: Path) -> None:
         with self.recordings.on_disk() as copy:

@@ -6,25 +6,24 @@ import os
 import pickle
 import threading
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import cloudpickle
-import msgspec
 
 from sandbox._values.codec import Coder
 from sandbox._values.errors import SandboxError
 from sandbox.suite._case import Case
+from sandbox.suite._child import in_child
 from sandbox.suite._play import Injection, Job, Played, Setup, play
-from sandbox.suite._saved import SavedTrial, load_trial
-from sandbox.suite._shelf import Recordings, Shelf
-from sandbox.suite._trial import Trial
+from sandbox.suite._shelf import Shelf
 from sandbox.suite._worlds import Worlds
 
-_decode_trial = msgspec.json.Decoder(SavedTrial).decode
+T = TypeVar("T")
 
 
 class Stage:
-    """Turns trials into functions for the executor, and what they return into trials."""
+    """Turns trials into functions that the executor can run."""
 
     def __init__(self, setup: Setup, executor: Executor | None) -> None:
         if executor is not None and not hasattr(executor, "submit"):
@@ -46,15 +45,27 @@ class Stage:
     def task(
         self, case: Case, trial: int, shelf: Shelf, injection: Injection | None = None
     ) -> Callable[[], Played]:
-        cassette = shelf.path and str(shelf.path)
+        cassette = str(shelf.path) if shelf.path else None
         job = Job(case, trial, shelf.mode, self.world_key(case), cassette, injection)
         if self._shipped is None:
             return functools.partial(play, self.setup, self.worlds, job, shelf.recordings)
-        pickled = _pickled(job, f"Case {case.id!r}")
-        return functools.partial(_play_shipped, self._shipped, pickled, shelf.recordings)
+        pickled = _pickled((play, job, shelf.recordings), f"Case {case.id!r}")
+        return self._ship(self._shipped, pickled, shelf.recordings.now())
 
-    def trial(self, played: Played) -> Trial:
-        return load_trial(_decode_trial(played.trial), self.coder)
+    def call(self, fn: Callable[..., T], *args: object) -> T:
+        """Run `fn(setup, worlds, *args)` where the trials will run, and wait for it."""
+        if self._shipped is None or self.executor is None:
+            return fn(self.setup, self.worlds, *args)
+        job = self._ship(self._shipped, _pickled((fn, *args), "The suite"), None)
+        result: T = self.executor.submit(job).result()
+        return result
+
+    def _ship(self, run: bytes, pickled: bytes, recorded_now: str | None) -> Callable[[], Any]:
+        job = functools.partial(_unpack_and_call, run, pickled)
+        stops_clock = self.setup.options.get("now") or recorded_now
+        if stops_clock and not isinstance(self.executor, ProcessPoolExecutor):
+            return functools.partial(in_child, run, job)
+        return job
 
     def close(self) -> None:
         self.worlds.close()
@@ -70,18 +81,29 @@ def _pickled(value: object, subject: str) -> bytes:
         ) from error
 
 
+def _unpickled(pickled: bytes) -> Any:
+    try:
+        return pickle.loads(pickled)
+    except (ImportError, AttributeError) as error:
+        raise SandboxError(
+            f"A worker can't load the suite: {error}. Every worker must be able to import the "
+            "same modules as the caller: install them there, or put them on its PYTHONPATH."
+        ) from error
+
+
 _lock = threading.Lock()
 _current: dict[bytes, tuple[Setup, Worlds]] = {}  # the run that this worker last served
 
 
-def _play_shipped(shipped: bytes, job: bytes, recordings: Recordings) -> Played:
+def _unpack_and_call(run: bytes, pickled: bytes) -> Any:
     with _lock:
-        if shipped not in _current:
+        if run not in _current:
             for _, worlds in _current.values():
                 worlds.close()
             _current.clear()
-            _current[shipped] = (pickle.loads(shipped)[1], Worlds())
+            _current[run] = (_unpickled(run)[1], Worlds())
             # A pool's workers end without running atexit hooks.
-            multiprocessing.util.Finalize(None, _current[shipped][1].close, exitpriority=0)
-        setup, worlds = _current[shipped]
-    return play(setup, worlds, pickle.loads(job), recordings)
+            multiprocessing.util.Finalize(None, _current[run][1].close, exitpriority=0)
+        setup, worlds = _current[run]
+    fn, *args = _unpickled(pickled)
+    return fn(setup, worlds, *args)

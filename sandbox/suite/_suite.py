@@ -27,6 +27,7 @@ from sandbox.suite._stage import Stage
 from sandbox.suite._sweep import Sweep, Unit
 from sandbox.suite._sweeping import Passing, Sweeper
 from sandbox.suite._text import listed
+from sandbox.suite._trial import Trial
 
 HOLDOUT = "holdout"
 
@@ -248,7 +249,7 @@ def _require_known(noun: str, names: Iterable[str], known: Collection[str]) -> N
             raise SandboxError(f"The {noun} {name!r} selects no case.{hint}")
 
 
-def _trials(runs: Iterable[Passing]) -> dict[str, Any]:
+def _trials(runs: Iterable[Passing]) -> dict[str, Trial]:
     return {run.case.id: run.trial for run in runs}
 
 

@@ -113,10 +113,12 @@ class Sweep:
         )
         header, records = _files.read(Path(path), "sweep", _Header, decoder.decode)
 
-        def loaded(kind: type) -> Iterator[dict[str, Any]]:
+        def loaded(
+            kind: "type[_SavedRun | _SavedCell | _SavedThreshold]",
+        ) -> Iterator[dict[str, Any]]:
             for record in records:
-                if type(record) is kind:
-                    trial = record.trial and load_trial(record.trial, coder)
+                if isinstance(record, kind):
+                    trial = load_trial(record.trial, coder) if record.trial else None
                     yield msgspec.structs.asdict(record) | {"trial": trial}
 
         return cls(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sandbox.suite._case import Case
 from sandbox.suite._play import Injection, Played
+from sandbox.suite._saved import load_trial
 from sandbox.suite._schedule import Strand, drive
 from sandbox.suite._shelf import Shelf
 from sandbox.suite._stage import Stage
@@ -57,6 +58,6 @@ class Sweeper:
 
     def _play(self, case: Case, number: int, shelf: Shelf, injection: Injection | None) -> Attempt:
         played = yield self.stage.task(case, number, shelf, injection)
-        trial = self.stage.trial(played)
+        trial = load_trial(played.trial, self.stage.coder)
         self.report(trial)
         return trial, played

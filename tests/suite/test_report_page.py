@@ -134,7 +134,7 @@ def test_a_sweeps_cell_opens_the_line_that_reproduces_it(page):
         "confidently wrong",
         "3 chars",
     ]
-    page.locator(".sweep .failed").first.click()
+    page.locator(".sweep .failed").nth(1).click()
     assert 'box.inject("lookup", faults.empty(' in opened(page).inner_text()
 
 

@@ -120,9 +120,9 @@ def _panels(report: Report) -> Iterator[_Panel]:
             subtitle = f"{cell.fault} at step {cell.step + 1}"
             yield _Panel(cell.trial, subtitle, cell.outcome, _tone(cell), cell.inject)
         for found in sweep.thresholds:
-            if trial := found.trial:
-                subtitle, word = f"{found.fails_at} {found.unit}", text.OUTCOME_WORDS[trial.outcome]
-                yield _Panel(trial, subtitle, word, trial.outcome, found.inject)
+            if cut := found.trial:
+                subtitle, word = f"{found.fails_at} {found.unit}", text.OUTCOME_WORDS[cut.outcome]
+                yield _Panel(cut, subtitle, word, cut.outcome, found.inject)
 
 
 def _tone(cell: Cell) -> str:

@@ -21,7 +21,7 @@ class Report:
 
     @property
     def title(self) -> str:
-        suites = [part.suite for part in (*self.runs.values(), *self.sweeps)]
+        suites = [run.suite for run in self.runs.values()] + [sweep.suite for sweep in self.sweeps]
         return next(filter(None, suites), "Results")
 
 

@@ -1,0 +1,174 @@
+import datetime as dt
+import importlib
+import os
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+import pytest
+
+from sandbox import SandboxError, faults
+from sandbox.scoring import Chain, Checkpoint
+from sandbox.suite import Case, Results, Suite
+from sandbox.worlds import ObjectWorld
+from tests.suite import bank
+
+
+def unreliable(case, box):
+    box.inject("balance", faults.empty(), rate=0.3)
+    return bank.erratic(case, box)
+
+
+def everything(folder, executor):
+    """What a record, a replay and both sweeps give, with `folder` as the working directory."""
+    folder.mkdir()
+    os.chdir(folder)
+    suite = bank.suite(unreliable, cassettes="cassettes", now=bank.NOW, fault_seed=7)
+    return (
+        suite.run(4, mode="record", executor=executor).trials,
+        bank.contents(Path("cassettes")),
+        suite.run(6, executor=executor).trials,
+        suite.sweep([faults.error()], executor=executor, tries=4, ids="pay-30"),
+        suite.sweep_budget(executor=executor, tries=4, ids="pay-30"),
+    )
+
+
+@pytest.fixture
+def serial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, _, replayed, sweep, budget = found = everything(tmp_path / "serial", None)
+    assert {trial.outcome for trial in replayed} >= {"correct", "wrong", "error", "miss"}
+    assert any(step.faults for trial in replayed for step in trial.trace)
+    assert sweep.cells
+    assert budget.thresholds
+    return found
+
+
+@pytest.mark.parametrize("pool", [ThreadPoolExecutor, ProcessPoolExecutor])
+def test_threads_and_processes_give_what_a_serial_run_does(tmp_path, serial, pool):
+    with pool(3) as executor:
+        assert everything(tmp_path / "pool", executor) == serial
+
+
+@pytest.fixture(scope="module")
+def dask(tmp_path_factory):
+    distributed = pytest.importorskip("distributed")
+    with distributed.Client(
+        n_workers=1,
+        threads_per_worker=2,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        worker_dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+        local_directory=tmp_path_factory.mktemp("dask"),
+    ) as client:
+        yield client
+
+
+def test_dask_workers_give_the_same_without_seeing_the_cassettes_folder(tmp_path, serial, dask):
+    elsewhere = tmp_path / "worker"
+    elsewhere.mkdir()
+    dask.run(os.chdir, elsewhere)
+    assert everything(tmp_path / "caller", dask.get_executor()) == serial
+    assert list(elsewhere.iterdir()) == []
+
+
+def test_a_clock_from_a_cassette_is_not_stopped_in_the_dask_worker_itself(tmp_path, dask):
+    def run(case, box):
+        print("chatter", flush=True)
+        return os.getpid(), dt.datetime.now(dt.UTC).year
+
+    cases = [Case("a", None, Chain(Checkpoint("answer", lambda run: True)))]
+    Suite("s", run, cases, cassettes=tmp_path, now="2001-06-01").run(mode="record")
+    [trial] = Suite("s", run, cases, cassettes=tmp_path).run(executor=dask.get_executor()).trials
+    pid, year = trial.reply.answer
+    assert year == 2001
+    assert pid not in (os.getpid(), *dask.run(os.getpid).values())
+
+
+@pytest.mark.parametrize("now", [None, bank.NOW])
+def test_a_worker_that_cannot_import_the_suite_says_so(tmp_path, monkeypatch, dask, now):
+    (tmp_path / "only_here.py").write_text("def run(case, box): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    suite = bank.suite(importlib.import_module("only_here").run, now=now)
+    with pytest.raises(SandboxError, match="can't load the suite: No module named 'only_here'"):
+        suite.run(executor=dask.get_executor(), out=tmp_path / "out.jsonl")
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_a_trial_that_kills_its_process_on_dask_stops_the_run(dask):
+    with pytest.raises(SandboxError, match="process died"):
+        bank.suite(lambda case, box: os._exit(1), [bank.payment(10)], now=bank.NOW).run(
+            executor=dask.get_executor()
+        )
+
+
+def test_trials_do_overlap_on_threads():
+    together = threading.Barrier(3)
+
+    def run(case, box):
+        together.wait(10)
+        return bank.careful(case, box)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert bank.suite(run, now=bank.NOW).run(executor=pool).pass_rate == 1
+
+
+def test_cassettes_with_different_clocks_take_turns_on_threads(tmp_path):
+    def run(case, box):
+        time.sleep(0.01)
+        return dt.datetime.now(dt.UTC).year
+
+    chain = Chain(Checkpoint("answer", lambda run: True))
+    cases = [Case(str(year), None, chain) for year in (2001, 2002)]
+    for case in cases:
+        Suite("s", run, [case], cassettes=tmp_path, now=f"{case.id}-06-01").run(mode="record")
+    with ThreadPoolExecutor(4) as pool:
+        results = Suite("s", run, cases, cassettes=tmp_path).run(2, executor=pool)
+    assert [trial.reply.answer for trial in results.trials] == [2001, 2001, 2002, 2002]
+
+
+def test_a_factory_that_shares_one_world_between_threads_is_refused():
+    shared = bank.make_world()
+    with ThreadPoolExecutor(2) as pool:
+        suite = bank.suite(lambda case, box: time.sleep(0.2), world=lambda: shared)
+        with pytest.raises(SandboxError, match="one world to two trials"):
+            suite.run(executor=pool)
+
+
+def test_a_worker_builds_one_world_and_closes_it_when_it_ends(tmp_path):
+    def note(word):
+        with (tmp_path / str(os.getpid())).open("a") as file:
+            file.write(f"{word} ")
+
+    class Noting(ObjectWorld):
+        def __init__(self):
+            super().__init__(lambda: {"balance": 100, "payments": []})
+            note("built")
+
+        def close(self):
+            note("closed")
+
+    with ProcessPoolExecutor(1) as pool:
+        assert bank.suite(world=Noting).run(3, executor=pool).pass_rate == 1
+    assert list(bank.contents(tmp_path).values()) == [b"built closed "]
+
+
+def test_a_worker_that_dies_stops_the_run_and_keeps_the_finished_trials(tmp_path):
+    def run(case, box):
+        return os._exit(1) if case.id == "pay-30" else bank.careful(case, box)
+
+    with ProcessPoolExecutor(1) as pool, pytest.raises(BrokenProcessPool):
+        bank.suite(run).run(executor=pool, out=tmp_path / "out.jsonl")
+    assert [trial.case for trial in Results.load(tmp_path / "out.jsonl").trials] == [
+        "pay-10",
+        "pay-20",
+    ]
+
+
+def test_a_suite_that_cannot_be_pickled_says_what_to_do():
+    lock = threading.Lock()
+    with ProcessPoolExecutor(1) as pool, pytest.raises(SandboxError, match=r"inside run\(\)"):
+        bank.suite(lambda case, box: lock.locked()).run(executor=pool)

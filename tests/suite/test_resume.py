@@ -1,0 +1,134 @@
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from sandbox import SandboxError
+from sandbox.scoring import Chain, Checkpoint, checks
+from sandbox.suite import Results, gate
+from sandbox.worlds import ObjectWorld
+from tests.suite import bank
+
+STALLS = """
+import sys, time
+from tests.suite import bank
+
+def run(case, box):
+    answer = bank.erratic(case, box)
+    if (case.id, box.trial) == ("pay-20", 2):
+        print("stalled", flush=True)
+        time.sleep(60)
+    return answer
+
+bank.suite(run, cassettes=sys.argv[1]).run(4, mode="record", out=sys.argv[2])
+"""
+
+
+def counting(ran, agent=bank.erratic):
+    def run(case, box):
+        ran.append((case.id, box.trial))
+        return agent(case, box)
+
+    return run
+
+
+def test_a_run_killed_midway_and_resumed_repeats_and_loses_nothing(tmp_path, request, monkeypatch):
+    folder, out = tmp_path / "killed", tmp_path / "out.jsonl"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    command = [sys.executable, "-c", STALLS, folder, out]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "stalled\n"
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert gate(Results.load(out)).reasons == [
+        "The run is unfinished: it lacks 6 trials. Resume it."
+    ]
+
+    ran = []
+    resumed = bank.suite(counting(ran), cassettes=folder).run(
+        4, mode="record", out=out, resume=True
+    )
+    whole = bank.suite(counting([]), cassettes=tmp_path / "whole").run(4, mode="record")
+    assert ran == [("pay-20", 2), ("pay-20", 3), *(("pay-30", n) for n in range(4))]
+    assert [replace(t, error=None) for t in resumed.trials] == [
+        replace(t, error=None) for t in whole.trials
+    ]
+    assert Results.load(out) == resumed
+    assert bank.contents(folder) == bank.contents(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("lost", "again"), [(1, []), (2, ["pay-30"]), (200, ["pay-30"])])
+def test_a_torn_last_line_costs_only_that_trial(tmp_path, lost, again):
+    out, ran = tmp_path / "out.jsonl", []
+    whole = bank.suite().run(out=out)
+    out.write_bytes(out.read_bytes()[:-lost])
+    bank.suite(counting(ran, bank.careful)).run(out=out, resume=True)
+    assert [case for case, _ in ran] == again
+    assert Results.load(out) == whole
+
+
+def test_resuming_starts_a_missing_file_and_can_add_trials(tmp_path):
+    out, ran, told = tmp_path / "new" / "out.jsonl", [], []
+    suite = bank.suite(counting(ran), [bank.payment(10)])
+    suite.run(1, out=out, resume=True)
+    suite.run(3, out=out, resume=True, progress=lambda at: told.append((at.done, at.total)))
+    assert (ran, told) == ([("pay-10", n) for n in range(3)], [(2, 3), (3, 3)])
+    assert (len(Results.load(out).trials), Results.load(out).missing) == (3, 0)
+
+
+def richer():
+    return ObjectWorld(lambda: {"balance": 101, "payments": []})
+
+
+EASIER = replace(bank.payment(10), chain=Chain(Checkpoint("answer", checks.answer_has("left"))))
+
+
+@pytest.mark.parametrize(
+    ("changed", "trials", "message"),
+    [
+        ({"meta": {"model": "large"}}, 2, r"meta changed \(model\)"),
+        ({"cases": [bank.payment(10), bank.payment(5)]}, 2, "added: pay-5"),
+        ({"cases": [replace(bank.payment(10), input={"amount": 9})]}, 2, "edited: pay-10"),
+        ({"cases": [EASIER]}, 2, "edited: pay-10"),
+        ({"world": richer}, 2, "the seed changed"),
+        ({"fault_seed": 1}, 2, "the seed changed"),
+        ({"now": bank.NOW}, 2, "the seed changed"),
+        ({"cassettes": "nowhere"}, 2, "the mode changed from live to replay"),
+        ({}, 1, "started with trials=2"),
+    ],
+)
+def test_resuming_after_a_change_is_refused(tmp_path, monkeypatch, changed, trials, message):
+    monkeypatch.chdir(tmp_path)
+    out, options = tmp_path / "out.jsonl", {"cases": [bank.payment(10)], "meta": {"model": "small"}}
+    bank.suite(**options).run(2, out=out)
+    before = out.read_bytes()
+    with pytest.raises(SandboxError, match=message):
+        bank.suite(**options | changed).run(trials, out=out, resume=True)
+    assert out.read_bytes() == before
+
+
+def test_resuming_at_another_commit_is_refused(tmp_path, monkeypatch):
+    def git(*args):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        return subprocess.check_output(["git", *identity, *args], text=True).strip()
+
+    monkeypatch.chdir(tmp_path)
+    git("init", "-q")
+    git("commit", "-q", "--allow-empty", "-m", "One")
+    assert bank.suite().run(out="out.jsonl").commit == git("rev-parse", "HEAD")
+    git("commit", "-q", "--allow-empty", "-m", "Two")
+    with pytest.raises(SandboxError, match="the commit changed"):
+        bank.suite().run(out="out.jsonl", resume=True)
+
+
+def test_a_file_of_another_kind_is_never_overwritten(tmp_path):
+    out = tmp_path / "cases.jsonl"
+    out.write_text('{"id": "precious"}\n')
+    for start in bank.suite().run, bank.suite().sweep:
+        with pytest.raises(SandboxError, match="left alone"):
+            start(out=out)
+    assert out.read_text() == '{"id": "precious"}\n'
