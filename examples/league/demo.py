@@ -3,6 +3,8 @@
 python -m examples.league.demo
 """
 
+import subprocess
+import sys
 import textwrap
 from collections import Counter
 from pathlib import Path
@@ -10,10 +12,12 @@ from tempfile import TemporaryDirectory
 
 from examples.league.agents import careful, careless
 from examples.league.chains import FIFTIES, LONG_QUESTION, QUESTION, RECORD_HOLDER
+from examples.league.suite import TRIALS, better, weaker
 from examples.league.tools import LABELS, make_tools
-from examples.league.world import NOW, make_world
+from examples.league.world import NOW, ROOT, make_world
 from sandbox import Sandbox, Step, faults
 from sandbox.scoring import Chain
+from sandbox.suite import compare, gate
 from sandbox.worlds import MongoWorld
 
 AGENTS = {"careful": careful, "careless": careless}
@@ -53,6 +57,28 @@ def hold_to_a_budget(cassette: Path, league: MongoWorld) -> None:
         )
 
 
+def run_the_suites(results: Path) -> None:
+    heading(f"6. Two agents, {len(better.cases)} cases, {TRIALS} trials each, all replayed")
+    before = better.run(TRIALS, mode="replay", out=results / "better.jsonl", progress=False)
+    after = weaker.run(TRIALS, mode="replay", out=results / "weaker.jsonl", progress=False)
+    print(compare({"better": before, "weaker": after}))
+
+    heading("7. Gate the weaker agent against the better one's baseline")
+    print(gate(after, before))
+
+    heading("8. Sweep the weaker agent: break each call of a passing run in turn")
+    each = [faults.empty(), faults.truncate(chars=100)]
+    print(weaker.sweep(each, ids="record-holder", out=results / "sweep.jsonl", progress=False))
+
+
+def write_the_report(results: Path) -> None:
+    heading("9. Every trial's trace, in one HTML page")
+    sys.stdout.flush()
+    files = [results / "weaker.jsonl", results / "sweep.jsonl"]
+    options = ["--baseline", results / "better.jsonl", "--out", results / "report.html"]
+    subprocess.run([sys.executable, "-m", "sandbox", "report", *files, *options], check=True)
+
+
 def heading(title: str, question: str | None = None) -> None:
     print(f"\n{title}\n{'=' * len(title)}")
     if question:
@@ -76,7 +102,7 @@ def outcome(step: Step) -> str:
     return f"{step.status} (injected)" if step.faults else step.status
 
 
-def main() -> None:
+def main(results: Path = ROOT / "results" / "league") -> None:
     print("The league is invented, and its agents are scripted: no model is called.")
     with TemporaryDirectory() as folder, make_world() as league:
         cassette = Path(folder, "record-holder.jsonl")
@@ -86,6 +112,8 @@ def main() -> None:
         heading("4. The first call raises an error")
         break_the_first_call(cassette, faults.error())
         hold_to_a_budget(Path(folder, "fifties.jsonl"), league)
+    run_the_suites(results)
+    write_the_report(results)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""The right answers, worked out from the database's documents without the tools."""
+"""The right answers, worked out from the database's documents without the tools.
+
+Every trial asks again, so the ones that scan a collection are cached.
+"""
 
 from collections import Counter
 from functools import cache
@@ -20,6 +23,7 @@ def _league() -> dict[str, list[Row]]:
     return league
 
 
+@cache
 def rows(collection: str, **equal: Any) -> list[Row]:
     """The documents that have these values."""
     return [row for row in _league()[collection] if equal.items() <= row.items()]
@@ -29,10 +33,12 @@ def count(collection: str, **equal: Any) -> int:
     return len(rows(collection, **equal))
 
 
+@cache
 def total(collection: str, field: str, **equal: Any) -> int:
     return sum(row[field] for row in rows(collection, **equal))
 
 
+@cache
 def leader(collection: str, field: str, by: str = "player", **equal: Any) -> Any:
     """Who or what has the highest total of `field`."""
     totals = Counter[Any]()
@@ -41,10 +47,12 @@ def leader(collection: str, field: str, by: str = "player", **equal: Any) -> Any
     return totals.most_common(1)[0][0]
 
 
+@cache
 def best_innings(**equal: Any) -> Row:
     return max(rows("batting", **equal), key=lambda innings: innings["runs"])
 
 
+@cache
 def best_spell() -> Row:
     return max(rows("bowling"), key=lambda spell: (spell["wickets"], -spell["runs"]))
 
@@ -84,6 +92,7 @@ def wins(winner: str, loser: str) -> int:
     return sum(team(name=loser)["_id"] in (match["home_id"], match["away_id"]) for match in won)
 
 
+@cache
 def champions(season: int) -> str:
     def record(team: Row) -> tuple[int, int]:
         home = total("matches", "home_runs", season=season, home_id=team["_id"])
