@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from sandbox._values.calls import Outcome
-from sandbox.faults._fault import Fault, Target, code
+from sandbox.faults._fault import Fault, Target, code, require_seconds
+
+_Raised = BaseException | Callable[[], BaseException]
 
 
 class RateLimitError(Exception):
@@ -23,7 +25,7 @@ class RateLimitError(Exception):
 
 @dataclass(frozen=True, repr=False)
 class _Error(Fault):
-    exc: BaseException | Callable[[], BaseException]
+    exc: _Raised
 
     def _apply(self, outcome: Outcome, target: Target) -> Outcome:
         # One instance raised again would drag its old traceback along.
@@ -37,22 +39,34 @@ def error(exc: BaseException | type[BaseException] | None = None, *, after: bool
     With `after=True` the tool's effect happens first: the write lands and the reply is lost.
     """
     if exc is None:
-        make = partial(RuntimeError, "The tool failed: service unavailable.")
-        return _Error("error", code(after=after), make, _replaces=not after)
-    if not isinstance(exc() if isinstance(exc, type) else exc, BaseException):
+        return _raising(
+            "error", partial(RuntimeError, "The tool failed: service unavailable."), after
+        )
+    try:
+        example = exc() if isinstance(exc, type) else exc
+    except TypeError:
+        raise TypeError(f"error takes an instance, as {code(exc)} needs arguments.") from None
+    if not isinstance(example, BaseException):
         raise TypeError(f"error takes an exception, such as RuntimeError({exc!r}).")
-    return _Error("error", code(exc, after=after), exc, _replaces=not after)
+    return _raising("error", exc, after, exc)
 
 
 def timeout(after: bool = False) -> Fault:
     """The call raises `TimeoutError` at once. With `after=True` its effect happens first."""
-    make = partial(TimeoutError, "The tool timed out.")
-    return _Error("timeout", code(after=after), make, _replaces=not after)
+    return _raising("timeout", partial(TimeoutError, "The tool timed out."), after)
 
 
 def rate_limit(retry_after: float = 1.0, *, after: bool = False) -> Fault:
     """The call raises `RateLimitError`, which carries `retry_after`."""
+    require_seconds("rate_limit", retry_after)
     make = partial(RateLimitError, retry_after)
-    return _Error(
-        "rate_limit", code(retry_after=retry_after, after=after), make, _replaces=not after
-    )
+    return _raising("rate_limit", make, after, retry_after=retry_after)
+
+
+def _raising(name: str, exc: _Raised, after: bool, *values: object, **named: object) -> Fault:
+    if not isinstance(after, bool):  # `timeout(5)` would let the write land
+        raise TypeError(
+            f"{name} takes after=True or False, not {after!r}. To make a call slow, inject "
+            "faults.delay(seconds)."
+        )
+    return _Error(name, code(*values, **named, after=after), exc, _replaces=not after)

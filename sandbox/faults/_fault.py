@@ -1,7 +1,10 @@
 """What every fault is, and the two that need nothing more."""
 
 import copy
+import inspect
+import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -47,13 +50,22 @@ def code(*values: object, **named: object) -> str:
 
 
 def _spell(value: object) -> str:
-    return getattr(value, "__name__", repr(value)) if callable(value) else repr(value)
+    return getattr(value, "__name__", repr(value))
+
+
+def require_seconds(owner: str, seconds: object) -> None:
+    if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+        raise ValueError(f"{owner} takes a number of seconds, 0 or more, not {seconds!r}.")
+
+
+def require_function(owner: str, fn: object) -> None:
+    if not callable(fn) or inspect.iscoroutinefunction(fn):
+        raise TypeError(f"{owner} takes a function that is not async, not {fn!r}.")
 
 
 def delay(seconds: float) -> Fault:
     """The call takes `seconds` longer. An async tool sleeps without blocking its loop."""
-    if not isinstance(seconds, int | float) or not 0 <= seconds < float("inf"):
-        raise ValueError(f"delay takes a number of seconds, 0 or more, not {seconds!r}.")
+    require_seconds("delay", seconds)
     return Fault("delay", code(seconds), _seconds=seconds)
 
 
@@ -73,17 +85,17 @@ class _Rewrite(Fault):
                 f"{self!r} raised {error!r} on a result of {target.tool}. Fix that function; "
                 "to make the call fail, inject faults.error()."
             ) from error
-        same = type(result) is type(outcome.result) and _same(result, outcome.result)
-        return outcome if same else replace(outcome, result=result)
+        return outcome if _same(result, outcome.result) else replace(outcome, result=result)
 
 
 def _same(ours: Any, theirs: Any) -> bool:
-    # Arrays compare element by element, and `1 == True`.
-    return repr(ours) == repr(theirs) and (ours == theirs) is True
+    with suppress(ValueError):  # an array's `==` has no single truth
+        # `1 == True`, but they don't print alike.
+        return type(ours) is type(theirs) and repr(ours) == repr(theirs) and bool(ours == theirs)
+    return False
 
 
 def rewrite(fn: Callable[[Any], Any]) -> Fault:
     """The agent sees `fn(result)`. For a stream, `fn` gets and gives the list of items."""
-    if not callable(fn):
-        raise TypeError(f"rewrite takes a function of the result, not {fn!r}.")
+    require_function("rewrite", fn)
     return _Rewrite("rewrite", code(fn), fn)

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from sandbox._values.errors import SandboxError
-from sandbox.faults._fault import Fault
+from sandbox.faults._fault import Fault, require_function
 
 Where = Callable[[Mapping[str, Any]], object]
 
@@ -58,10 +58,14 @@ class Plan:
             raise TypeError(f"inject takes a tool's name or a glob first, not {tool!r}.")
         if not isinstance(fault, Fault):
             raise TypeError(f"inject takes a fault, such as faults.empty(), not {fault!r}.")
-        numbers = None if calls is None else frozenset([calls] if isinstance(calls, int) else calls)
+        numbers = (
+            None if calls is None else frozenset(calls if isinstance(calls, Iterable) else [calls])
+        )
         if numbers is not None and not (numbers and all(type(n) is int and n > 0 for n in numbers)):
             raise ValueError(f"calls counts a tool's calls from 1, as in calls=[1]; got {calls!r}.")
-        if rate is not None and not 0 <= rate <= 1:
+        if where is not None:
+            require_function("where=", where)
+        if rate is not None and not (isinstance(rate, int | float) and 0 <= rate <= 1):
             raise ValueError(f"rate is a share of calls from 0 to 1, not {rate!r}.")
         place = sum(injection.rate is not None for injection in self.injections)
         self.injections.append(_Injection(tool, fault, numbers, where, rate, place))

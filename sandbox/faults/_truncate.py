@@ -2,14 +2,17 @@
 
 import enum
 import json
+import operator
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from sandbox._values.calls import CUT_MARKER, Cut, Outcome
+from sandbox._values.errors import SandboxError
 from sandbox._values.shapes import fields_of, from_json_text, is_rows, with_fields
-from sandbox.faults._fault import Fault, Target, code
+from sandbox.faults._fault import Fault, Target, code, require_function
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,22 +22,20 @@ class _CutText(Fault):
     size: Callable[[str], int]
 
     def _apply(self, outcome: Outcome, target: Target) -> Outcome:
-        result = outcome.result
         if outcome.error is not None and not target.stream:
             return outcome
-        if target.stream and all(isinstance(item, str) for item in result):
-            result = "".join(result)
+        result = _joined(outcome.result) if target.stream else outcome.result
         binary = isinstance(result, bytes | bytearray)
-        text = result.decode("latin-1") if binary else _text(result)
-        size = len if binary and self.unit == "bytes" else self.size
+        text = result.decode(errors="surrogateescape") if binary else _text(result)
+        size = _binary_size if binary and self.unit == "bytes" else self.size
         total = size(text)
         if total <= self.budget:
             return outcome
         marker = self._longest(CUT_MARKER, "", size)
-        kept = self._longest(text, marker, size) if marker == CUT_MARKER else ""
-        seen = (kept + marker).encode("latin-1") if binary else kept + marker
-        cut = Cut(self.unit, total, size(kept) if kept else 0)
-        return replace(outcome, result=[seen] if target.stream else seen, cut=cut)
+        kept = self._longest(text, marker, size)
+        seen = (kept + marker).encode(errors="surrogateescape") if binary else kept + marker
+        shown = size(kept) if kept else 0  # a tokenizer may count a token for no text
+        return _with_cut(outcome, [seen] if target.stream else seen, Cut(self.unit, total, shown))
 
     def _longest(self, text: str, ending: str, size: Callable[[str], int]) -> str:
         """The longest start of `text` that fits with `ending`. It never splits a character."""
@@ -53,7 +54,7 @@ class _CutItems(Fault):
         cut = Cut("items", sum(lengths), sum(min(length, self.budget) for length in lengths))
         if not cut.unseen:
             return outcome
-        return replace(outcome, result=result if parsed is None else _text(result), cut=cut)
+        return _with_cut(outcome, result if parsed is None else _text(result), cut)
 
     def _cut(self, value: Any, lengths: list[int]) -> Any:
         if is_rows(value):
@@ -87,14 +88,43 @@ def truncate(
     if items is not None:
         return _CutItems("truncate", typed, budget)
     if count is not None:
-        return _CutText("truncate", typed, "tokens", budget, count)
+        require_function("count=", count)
+        return _CutText("truncate", typed, "tokens", budget, partial(_tokens, count))
     if bytes is not None:
         return _CutText("truncate", typed, "bytes", budget, _utf8_size)
     return _CutText("truncate", typed, "chars", budget, len)
 
 
+def _with_cut(outcome: Outcome, result: Any, cut: Cut) -> Outcome:
+    if outcome.cut and outcome.cut.unit == cut.unit:  # what an earlier budget hid stays unseen
+        cut = replace(cut, total=outcome.cut.total)
+    return replace(outcome, result=result, cut=cut)
+
+
+def _tokens(count: Callable[[str], int], text: str) -> int:
+    try:
+        return operator.index(count(text))
+    except Exception as error:  # the agent would take it for the tool's own
+        raise SandboxError(
+            f"faults.truncate({code(count=count)}) could not count a text: {error!r}. count= must "
+            "give a whole number, as lambda text: len(encode(text)) does."
+        ) from error
+
+
+def _binary_size(text: str) -> int:
+    return len(text.encode(errors="surrogateescape"))
+
+
 def _utf8_size(text: str) -> int:
     return len(text.encode(errors="surrogatepass"))
+
+
+def _joined(items: list[Any]) -> Any:
+    """A stream of text or of bytes is measured as one."""
+    for nothing in "", b"":
+        if all(isinstance(item, type(nothing)) for item in items):
+            return nothing.join(items)
+    return items
 
 
 def _text(result: Any) -> str:

@@ -1,4 +1,6 @@
 import asyncio
+import datetime as dt
+import functools
 import json
 import pickle
 import time
@@ -48,6 +50,7 @@ class Listing(pydantic.BaseModel):
         (Page([1], 1), Page([], 0)),
         (Pair([1], "Rao"), Pair([], "")),
         (Listing(rows=[1]), Listing(rows=[])),
+        ({"rows": [1], "on": dt.date(2026, 5, 1)}, {"rows": [], "on": None}),
         (152, None),
     ],
 )
@@ -88,6 +91,8 @@ def test_empty_learns_its_shape_from_an_earlier_live_call():
         ("dict[str, int]", {}),
         (str, ""),
         (Page | None, None),
+        (None | list[int], []),
+        (list[int] | str | None, []),
         (None, None),
     ],
 )
@@ -108,23 +113,42 @@ def test_empty_asks_for_a_value_when_it_cannot_tell():
     assert broken([1], faults.empty(None)).status == "empty"
 
 
+@pytest.mark.parametrize("annotation", [Page, Page | int])
+def test_an_annotation_with_no_empty_form_asks_for_a_value(annotation):
+    def tool() -> annotation: ...
+
+    with Sandbox() as box:
+        box.inject("tool", faults.empty())
+        with pytest.raises(SandboxError, match="Give a value"):
+            box.wrap(tool)()
+        box.errors.clear()
+
+
 def test_each_empty_result_is_a_fresh_one():
     with Sandbox() as box:
-        box.inject("balance", faults.empty([]))
+        box.inject("balance", faults.empty({"rows": []}))
         bank = box.wrap(Bank())
-        bank.balance().append("mine")
-        assert bank.balance() == []
+        bank.balance()["rows"].append("mine")
+        assert bank.balance() == {"rows": []}
 
 
 @pytest.mark.parametrize("mode", ["replay", "record", "extend", "live"])
-@pytest.mark.parametrize("fault", [faults.empty(""), faults.error(), faults.timeout()], ids=repr)
-def test_a_replaced_call_has_no_effect_and_its_retry_is_served(cassette, mode, fault):
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda: faults.empty(""), id="empty"),
+        pytest.param(lambda: faults.error(RuntimeError("mine")), id="own-error"),
+        *[faults.error, faults.timeout, faults.rate_limit],
+    ],
+)
+def test_a_replaced_call_has_no_effect_and_its_retry_is_served(cassette, mode, make):
+    fault = make()
     record(cassette, Bank(), lambda b: [b.pay(30), b.balance()], writes=["pay"])
     truth = cassette.read_bytes()
     with Sandbox(cassette, mode=mode) as box:
         box.inject("pay", fault, calls=[1])
         bank = box.wrap(Bank(), writes=["pay"])
-        with suppress(RuntimeError, TimeoutError):
+        with suppress(RuntimeError, TimeoutError, faults.RateLimitError):
             bank.pay(30)
         assert [bank.pay(30), bank.balance()] == ["paid", 70]
     assert [(step.faults, step.write) for step in box.trace] == [
@@ -136,7 +160,15 @@ def test_a_replaced_call_has_no_effect_and_its_retry_is_served(cassette, mode, f
 
 
 @pytest.mark.parametrize("mode", ["replay", "record", "extend", "live"])
-@pytest.mark.parametrize("make", [faults.error, faults.timeout, faults.rate_limit])
+@pytest.mark.parametrize(
+    "make",
+    [
+        faults.error,
+        functools.partial(faults.error, RuntimeError),
+        faults.timeout,
+        faults.rate_limit,
+    ],
+)
 def test_a_lost_reply_leaves_the_write_done(cassette, mode, make):
     record(cassette, Bank(), lambda b: [b.pay(30), b.balance()], writes=["pay"])
     truth = cassette.read_bytes()
@@ -170,6 +202,33 @@ def test_the_errors_are_what_agents_catch():
     assert (limited.retry_after, "after 2.5 seconds" in str(limited)) == (2.5, True)
 
 
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [(faults.error, "failed"), (faults.timeout, "timed out"), (faults.rate_limit, "after 1 sec")],
+)
+def test_a_ready_made_error_tells_a_model_what_happened(make, words):
+    assert words in str(broken(1, make()).error)
+
+
+def test_a_rate_limit_keeps_its_wait_on_the_way_to_another_process():
+    errors = faults.RateLimitError(), faults.RateLimitError(30)
+    assert [repr(pickle.loads(pickle.dumps(error))) for error in errors] == [
+        "RateLimitError(1.0)",
+        "RateLimitError(30)",
+    ]
+
+
+def test_a_rewrite_may_change_a_nested_part_in_place():
+    step = broken({"rows": [1, 2]}, faults.rewrite(lambda page: page["rows"].clear() or page))
+    assert (step.result, step.faults) == ({"rows": []}, ("rewrite",))
+
+
+def test_a_result_that_holds_an_array_can_be_rewritten():
+    numpy = pytest.importorskip("numpy")
+    step = broken({"scores": numpy.arange(3)}, faults.rewrite(dict))
+    assert (step.error, list(step.result["scores"])) == (None, [0, 1, 2])
+
+
 def test_rewrite_counts_only_where_it_changed_something():
     assert broken([1], faults.rewrite(lambda rows: rows)).faults == ()
     assert broken([1], faults.rewrite(lambda rows: [True])).faults == ("rewrite",)
@@ -184,6 +243,10 @@ def test_delay_sleeps_and_leaves_the_result(monkeypatch):
     monkeypatch.setattr(time, "sleep", slept.append)
     step = broken("late", faults.delay(30))
     assert (slept, step.result, step.faults) == ([30], "late", ("delay",))
+
+
+def test_no_delay_is_no_fault():
+    assert broken("now", faults.delay(0)).faults == ()
 
 
 def test_delay_lets_an_async_agent_time_out():
@@ -222,11 +285,34 @@ def test_faults_break_streams_too(fault, items):
 
 
 @pytest.mark.parametrize(
+    ("fault", "items"),
+    [
+        (faults.empty(), []),
+        (faults.truncate(bytes=19), ["éé...[truncated]"]),
+        (faults.truncate(items=2), ["é", "é"]),
+    ],
+    ids=repr,
+)
+def test_faults_break_async_streams_too(fault, items):
+    async def stream():
+        for letter in "é" * 30:
+            yield letter
+
+    async def read(tool):
+        return [item async for item in tool()]
+
+    with Sandbox() as box:
+        box.inject("stream", fault)
+        assert asyncio.run(read(box.wrap(stream))) == items
+
+
+@pytest.mark.parametrize(
     "code",
     [
         "faults.empty()",
         "faults.empty({'rows': []})",
         "faults.error()",
+        "faults.error(after=True)",
         "faults.error(KeyError('k'), after=True)",
         "faults.error(KeyError)",
         "faults.timeout(after=True)",
@@ -249,10 +335,15 @@ def test_a_fault_prints_as_its_own_code_and_can_travel_to_a_worker(code):
     [
         lambda: faults.error("down"),
         lambda: faults.error(dict),
+        lambda: faults.error(json.JSONDecodeError),
+        lambda: faults.timeout(5),
+        lambda: faults.rate_limit("1"),
         lambda: faults.delay(-1),
         lambda: faults.delay("1"),
         lambda: faults.delay(float("inf")),
         lambda: faults.rewrite("x"),
+        lambda: faults.rewrite(asyncio.sleep),
+        lambda: faults.truncate(tokens=1, count=4),
         lambda: faults.truncate(),
         lambda: faults.truncate(chars=-1),
         lambda: faults.truncate(chars=1.5),

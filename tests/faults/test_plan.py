@@ -1,3 +1,4 @@
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -56,6 +57,12 @@ def test_a_retry_draws_afresh():
     assert 20 < len(hits(script=lambda t: [t["put"](1) for _ in range(100)], rate=0.5)) < 80
 
 
+def test_tools_with_the_same_arguments_draw_independently():
+    drawn = hits(script=lambda t: [(t["get_a"](n), t["get_b"](n)) for n in range(30)], rate=0.5)
+    a, b = ([n for tool, n in drawn if tool == name] for name in ("get_a", "get_b"))
+    assert a != b
+
+
 def test_two_rates_draw_independently():
     with Sandbox() as box:
         box.inject("put", faults.rewrite(str), rate=0.5)
@@ -84,6 +91,8 @@ def test_the_first_fault_that_replaces_a_call_wins():
 def test_a_fault_aimed_at_an_unknown_tool_names_the_nearest():
     with pytest.raises(SandboxError, match=r"aimed at 'gett_a'.*The nearest is 'get_a'"):
         hits("gett_a")
+    with pytest.raises(SandboxError, match="The nearest is 'put'"):
+        hits("upload")
     with pytest.raises(SandboxError, match="Wrap it first"), Sandbox() as box:
         box.inject("put", faults.error())
 
@@ -117,10 +126,16 @@ def test_a_dispatchers_recorded_tool_is_known_though_never_called(cassette):
         ("put", faults.error(), {"calls": [0]}),
         ("put", faults.error(), {"calls": []}),
         ("put", faults.error(), {"calls": "1"}),
+        ("put", faults.error(), {"calls": 1.5}),
+        ("put", faults.error(), {"where": {"n": 1}}),
+        ("put", faults.error(), {"where": asyncio.sleep}),
+        ("put", faults.error(), {"rate": "0.5"}),
         ("put", faults.error(), {"rate": 1.01}),
         ("put", faults.error(), {"rate": -0.01}),
     ],
 )
 def test_an_aim_that_makes_no_sense_is_refused_at_once(tool, fault, aim):
-    with pytest.raises((TypeError, ValueError), match=r"inject takes|calls counts|rate is"):
+    with pytest.raises(
+        (TypeError, ValueError), match=r"(inject|where=) takes|calls counts|rate is"
+    ):
         Sandbox().inject(tool, fault, **aim)

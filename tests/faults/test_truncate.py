@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandbox import faults
+from sandbox import Sandbox, SandboxError, faults
 from tests.faults.broken import broken
 
 MARKER = "...[truncated]"
@@ -50,6 +50,62 @@ def test_a_byte_budget_keeps_every_whole_character_that_fits(text, budget):
 def test_bytes_stay_bytes():
     assert broken(b"\xff" * 20, faults.truncate(bytes=16)).result == b"\xff\xff" + MARKER.encode()
     assert broken(b"\xff" * 16, faults.truncate(bytes=16)).faults == ()
+
+
+def test_bytes_that_are_utf8_are_cut_between_characters():
+    step = broken(("é" * 20).encode(), faults.truncate(bytes=17))
+    assert (step.result.decode(), step.cut.shown, step.cut.total) == ("é" + MARKER, 2, 40)
+    assert broken(("é" * 20).encode(), faults.truncate(chars=20)).faults == ()
+
+
+@pytest.mark.parametrize(
+    ("items", "seen"),
+    [
+        (["ab", "cd" * 20], "abcd" + MARKER),
+        ([b"ab", b"cd" * 20], b"abcd" + MARKER.encode()),
+        ([1, "cd" * 20], "[1, " + MARKER),
+    ],
+)
+def test_a_stream_is_cut_as_one_text(items, seen):
+    def stream():
+        yield from items
+
+    with Sandbox() as box:
+        box.inject("stream", faults.truncate(bytes=18))
+        assert list(box.wrap(stream)()) == [seen]
+
+
+@pytest.mark.parametrize(
+    ("unit", "whole", "shown"), [("chars", "x" * 100, 6), ("items", [0] * 100, 20)]
+)
+def test_under_two_budgets_the_step_counts_what_both_hid(unit, whole, shown):
+    with Sandbox() as box:
+        box.inject("tool", faults.truncate(**{unit: 50}))
+        box.inject("*", faults.truncate(**{unit: 20}))
+        box.wrap({"tool": lambda: whole})["tool"]()
+    assert (box.trace[0].cut.total, box.trace[0].cut.shown) == (100, shown)
+
+
+def test_under_budgets_in_two_units_the_step_counts_the_last():
+    with Sandbox() as box:
+        box.inject("tool", faults.truncate(items=10))
+        box.inject("tool", faults.truncate(chars=20))
+        box.wrap({"tool": lambda: [0] * 100})["tool"]()
+    assert (box.trace[0].cut.unit, box.trace[0].cut.total) == ("chars", len(str([0] * 10)))
+
+
+def test_a_set_is_cut_alike_in_every_run():
+    assert broken({*"hgfedcba", 1}, faults.truncate(items=3)).result == {"a", "b", "c"}
+
+
+def test_a_count_that_fails_is_not_taken_for_the_tools_error():
+    with pytest.raises(SandboxError, match=r"count=split\) could not count.*'list'"):
+        broken("one two three", faults.truncate(tokens=2, count=str.split))
+
+
+def test_a_start_token_is_not_counted_as_shown():
+    step = broken("x" * 30, faults.truncate(tokens=15, count=lambda text: len(text) + 1))
+    assert (step.result, step.cut.shown) == (MARKER, 0)
 
 
 def test_a_token_budget_uses_the_users_count():
