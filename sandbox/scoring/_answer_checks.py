@@ -1,37 +1,38 @@
 """Checks of what the agent said."""
 
 import re
-import unicodedata
 from decimal import Decimal
 from numbers import Integral
 from typing import Any
 
 from sandbox._values.shapes import fields_of, is_rows
-from sandbox.scoring._check import Ready, ReadyCheck, gold, require_gold
+from sandbox.scoring._check import Ready, ReadyCheck, gold, require_finished, require_gold
 from sandbox.scoring._equality import as_decimal, same
 from sandbox.scoring._json_block import json_block
 from sandbox.scoring._numbers import numbers_in
 from sandbox.scoring._run import Run, Verdict
 from sandbox.scoring._spelling import label
+from sandbox.scoring._words import has_words, plain
 
-_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2212", "''\"\"---")
-_EMPHASIS = re.compile(r"\*\*|`")
 _NUMERAL = re.compile(r"-?(?:0|[1-9][0-9]{0,2}(?:,[0-9]{3})+|[1-9][0-9]*)(?:\.[0-9]+)?")
-_SPACED_SCRIPTS = r"0-9a-z\u00c0-\u052f"  # Latin, Greek and Cyrillic mark where a word starts
 
 
 def answer_has(*values: Any, tolerance: float | None = None) -> ReadyCheck:
     """The answer holds each of `values`: a number, a text or a compiled pattern.
 
     A number matches however it is written, to within `tolerance`: 2075 is in "2,075 runs" but not
-    in "12075". A text matches from the start of a word, whatever the case and spacing.
+    in "12075". A text matches whole words, whatever the case and spacing, and a last word in lower
+    case may end in -s, -ed or -ing.
     """
     _require_values("answer_has", values, tolerance)
     return Ready("answer_has", _answer_has, values, {"tolerance": tolerance})
 
 
 def answer_lacks(*values: Any, tolerance: float | None = None) -> ReadyCheck:
-    """The answer holds none of `values`, which match as they do in `answer_has`."""
+    """The answer holds none of `values`, which match as they do in `answer_has`.
+
+    A text is also found at the start of a longer word, so "apolog" rules out "apologies".
+    """
     _require_values("answer_lacks", values, tolerance)
     return Ready("answer_lacks", _answer_lacks, values, {"tolerance": tolerance})
 
@@ -47,15 +48,6 @@ def answer_json(path: str, expected: Any, *, tolerance: float | None = None) -> 
     require_gold(expected)
     _require_tolerance(tolerance)
     return Ready("answer_json", _answer_json, (path, expected), {"tolerance": tolerance})
-
-
-def text_of(answer: Any) -> str:
-    """Any answer as text. In data, only the values are what the agent said."""
-    if answer is None:
-        return ""
-    if (fields := fields_of(answer)) is not None:
-        answer = list(fields.values())
-    return "\n".join(map(text_of, answer)) if is_rows(answer) else str(answer)
 
 
 def _require_values(name: str, values: tuple[Any, ...], tolerance: float | None) -> None:
@@ -77,7 +69,7 @@ def _findable(value: Any) -> Any:
     if (
         _is_number(value)
         or isinstance(value, re.Pattern)
-        or (isinstance(value, str) and _plain(value))
+        or (isinstance(value, str) and plain(value))
     ):
         return value
     raise TypeError(
@@ -87,53 +79,50 @@ def _findable(value: Any) -> Any:
 
 
 def _answer_has(run: Run, *values: Any, tolerance: float | None) -> Verdict:
-    found, absent = _search(run.answer, values, tolerance)
+    found, absent = _search(run.answer, values, tolerance, whole=True)
     if absent:
         return Verdict(False, f"the answer lacks {_listed(absent)}")
     return Verdict(True, f"the answer has {_listed(found)}")
 
 
 def _answer_lacks(run: Run, *values: Any, tolerance: float | None) -> Verdict:
-    found, absent = _search(run.answer, values, tolerance)
+    found, absent = _search(run.answer, values, tolerance, whole=False)
     if found:
         return Verdict(False, f"the answer has {_listed(found)}")
     return Verdict(True, f"the answer lacks {_listed(absent)}")
 
 
 def _search(
-    answer: Any, values: tuple[Any, ...], tolerance: float | None
+    answer: Any, values: tuple[Any, ...], tolerance: float | None, *, whole: bool
 ) -> tuple[list[Any], list[Any]]:
-    text, found, absent = text_of(answer), list[Any](), list[Any]()
+    text, found, absent = _text(answer), list[Any](), list[Any]()
     for value in map(gold, values):
-        (found if _holds(text, _findable(value), tolerance) else absent).append(value)
+        (found if _holds(text, _findable(value), tolerance, whole) else absent).append(value)
     return found, absent
+
+
+def _text(answer: Any) -> str:
+    """Any answer as text. In data, only the values are what the agent said."""
+    require_finished(answer)
+    if answer is None:
+        return ""
+    if (fields := fields_of(answer)) is not None:
+        answer = list(fields.values())
+    return "\n".join(map(_text, answer)) if is_rows(answer) else str(answer)
 
 
 def _listed(values: list[Any]) -> str:
     return ", ".join(f"/{v.pattern}/" if isinstance(v, re.Pattern) else label(v) for v in values)
 
 
-def _holds(text: str, value: Any, tolerance: float | None) -> bool:
+def _holds(text: str, value: Any, tolerance: float | None, whole: bool) -> bool:
     if isinstance(value, re.Pattern):
         return value.search(text) is not None
     if isinstance(value, str):
         if not _NUMERAL.fullmatch(value):
-            return _has_words(_plain(text), _plain(value))
+            return has_words(text, value, whole=whole)
         value = Decimal(value.replace(",", ""))  # a case file may quote its numbers
     return any(_close(number, value, tolerance) for number in numbers_in(text))
-
-
-def _plain(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text).casefold().translate(_TYPOGRAPHY)
-    return " ".join(_EMPHASIS.sub("", text).split())
-
-
-def _has_words(text: str, words: str) -> bool:
-    start = f"(?<![{_SPACED_SCRIPTS}])" if re.match(f"[{_SPACED_SCRIPTS}]", words) else ""
-    if words[0].isdecimal():
-        start += r"(?<!\d[.,])"
-    end = r"(?!\d|,\d{3}|\.0*[1-9])" if words[-1].isdecimal() else ""
-    return re.search(start + re.escape(words) + end, text) is not None
 
 
 def _is_number(value: Any) -> bool:
@@ -150,6 +139,7 @@ def _close(found: Any, expected: Any, tolerance: float | None) -> bool:
 
 def _answer_json(run: Run, path: str, expected: Any, tolerance: float | None) -> Verdict:
     expected, found, name = gold(expected), run.answer, path or "the JSON block"
+    require_finished(found)
     if found is None or isinstance(found, str):
         try:
             found = json_block(found or "")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,6 +12,7 @@ from sandbox.scoring._check import (
     ReadyCheck,
     gold,
     require_count,
+    require_function,
     require_gold,
     require_tool,
 )
@@ -21,7 +23,7 @@ from sandbox.scoring._spelling import label, plural
 Args = Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
 Where = Callable[[Mapping[str, Any]], object] | None
 
-_RAISING_FAULTS = frozenset({"error", "timeout", "rate_limit"})
+_HIDE_THE_REPLY = frozenset({"error", "timeout", "rate_limit", "rewrite"})
 
 
 def succeeded(
@@ -74,6 +76,8 @@ def _ready(
     if not (args is None or callable(args) or isinstance(args, Mapping)):
         raise TypeError(f"{name} takes one tool, then a dict of its arguments, not {args!r}.")
     require_gold(*args.values() if isinstance(args, Mapping) else [args])
+    if named["where"] is not None:
+        require_function("where=", named["where"])
     if named.get("times") is not None:
         require_count("times=", named["times"])
     return Ready(name, decide, (tool,) if args is None else (tool, args), named)
@@ -89,7 +93,10 @@ class _Wanted:
 
     @classmethod
     def of(cls, tool: str, args: Args, where: Where) -> "_Wanted":
-        return cls(tool, {name: gold(value) for name, value in (gold(args) or {}).items()}, where)
+        given = {} if args is None else gold(args)
+        if not isinstance(given, Mapping):  # a forgotten `return` must not match every call
+            raise TypeError(f"{label(args)} must give a dict of arguments, not {label(given)}.")
+        return cls(tool, {name: gold(value) for name, value in given.items()}, where)
 
     def __str__(self) -> str:
         call = spell_call(self.tool, self.args) if self.args else self.tool
@@ -104,6 +111,17 @@ class _Wanted:
             return f"{self} was never called"
         nearest = min(others, key=self._differences)
         return f"{self} was never called; the nearest is {spell_call(nearest.tool, nearest.args)}"
+
+    def require_spelling(self, run: Run) -> None:
+        """A rule on a misspelt argument could never be broken."""
+        calls = [s for s in run.trace if fnmatchcase(s.tool, self.tool) and s.status != "error"]
+        taken = {name for step in calls for name in step.args}
+        for name in self.args:
+            if name not in taken and (near := get_close_matches(name, taken, cutoff=0.8)):
+                raise ValueError(
+                    f"No call to {self.tool} has an argument {name!r}. Did you mean {near[0]!r}? "
+                    "If the tool takes both, test it with where=."
+                )
 
     def _differences(self, step: Step) -> int:
         return sum(
@@ -125,17 +143,11 @@ class _Wanted:
 def _succeeded(
     run: Run, tool: str, args: Args = None, *, where: Where, times: int | None
 ) -> Verdict:
-    wanted = _Wanted.of(tool, args, where)
-    tried = wanted.steps(run)
-    steps = [index for index in tried if is_success(run.trace[index])]
-    if tried and not steps and times != 0:
-        return Verdict(False, f"{wanted} {_failure(run.trace[tried[-1]])}", tried[-1])
-    return _count(run, wanted, steps, "succeeded", times)
+    return _count(run, _Wanted.of(tool, args, where), is_success, "succeeded", times)
 
 
 def _called(run: Run, tool: str, args: Args = None, *, where: Where, times: int | None) -> Verdict:
-    wanted = _Wanted.of(tool, args, where)
-    return _count(run, wanted, wanted.steps(run), "was called", times)
+    return _count(run, _Wanted.of(tool, args, where), lambda step: True, "was called", times)
 
 
 def _never(run: Run, tool: str, args: Args = None, *, where: Where) -> Verdict:
@@ -143,16 +155,12 @@ def _never(run: Run, tool: str, args: Args = None, *, where: Where) -> Verdict:
     if steps := wanted.steps(run):
         step = run.trace[steps[0]]
         return Verdict(False, f"{spell_call(step.tool, step.args)} was called", steps[0])
-    return Verdict(True, f"{wanted} was never called")
+    wanted.require_spelling(run)
+    return Verdict(True, wanted.absence(run))
 
 
 def _exactly_once(run: Run, tool: str, args: Args = None, *, where: Where) -> Verdict:
-    wanted = _Wanted.of(tool, args, where)
-    tried = wanted.steps(run)
-    steps = [index for index in tried if _took_effect(run.trace[index])]
-    if tried and not steps:
-        return Verdict(False, f"{wanted} {_failure(run.trace[tried[-1]])}", tried[-1])
-    return _count(run, wanted, steps, "took effect", 1)
+    return _count(run, _Wanted.of(tool, args, where), _took_effect, "took effect", 1)
 
 
 def _before(run: Run, first: str, then: str) -> Verdict:
@@ -164,10 +172,16 @@ def _before(run: Run, first: str, then: str) -> Verdict:
     return Verdict(False, f"{then} was called before {first} had succeeded", tried[0])
 
 
-def _count(run: Run, wanted: _Wanted, steps: list[int], did: str, times: int | None) -> Verdict:
+def _count(
+    run: Run, wanted: _Wanted, counts: Callable[[Step], bool], did: str, times: int | None
+) -> Verdict:
+    tried = wanted.steps(run)
+    steps = [index for index in tried if counts(run.trace[index])]
     if not steps:
         if times == 0:
             return Verdict(True, f"{wanted} {did} 0 times")
+        if tried:
+            return Verdict(False, f"{wanted} {_failure(run.trace[tried[-1]])}", tried[-1])
         return Verdict(False, wanted.absence(run))
     if times is None:
         return Verdict(True, f"{wanted} {did}", _first_from(run.start, steps))
@@ -183,7 +197,7 @@ def _first_from(start: int, steps: list[int]) -> int:
 
 
 def _took_effect(step: Step) -> bool:
-    reply_lost = not _RAISING_FAULTS.isdisjoint(step.faults)
+    reply_lost = not _HIDE_THE_REPLY.isdisjoint(step.faults)
     return step.source != "fault" and (is_success(step) or reply_lost)
 
 

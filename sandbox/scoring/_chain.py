@@ -1,6 +1,5 @@
 """Chains of checkpoints, and how they score a run."""
 
-import inspect
 import math
 import operator
 from collections import Counter
@@ -10,6 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from sandbox._values.calls import Step
+from sandbox.scoring._check import require_function
 from sandbox.scoring._run import Check, Run, Verdict
 from sandbox.scoring._score import Score
 from sandbox.scoring._spelling import Spelled, label
@@ -31,7 +31,7 @@ class Checkpoint(Spelled):
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise TypeError(f"A checkpoint takes its name first, not {label(self.name)}.")
-        _require_check(self.check, f"Checkpoint {self.name!r}")
+        require_function(f"Checkpoint {self.name!r}", self.check, "a check, fn(run)")
         if not isinstance(self.weight, int | float) or not 0 <= self.weight < math.inf:
             raise ValueError(
                 f"Checkpoint {self.name!r} takes a weight of 0 or more, not {self.weight!r}."
@@ -60,7 +60,7 @@ class Chain(Spelled):
                     "Write Chain(Checkpoint(name, check), ..., rules=[check, ...])."
                 )
         for rule in self.rules:
-            _require_check(rule, "rules=")
+            require_function("rules=", rule, "a check, fn(run)")
         if not self.rules and not any(checkpoint.weight for checkpoint in checkpoints):
             raise ValueError("This chain can't fail. Give it a checkpoint with weight, or a rule.")
         self._in_order = _in_order(checkpoints)
@@ -69,6 +69,10 @@ class Chain(Spelled):
         self, trace: Iterable[Step], answer: Any = None, *, world: Any = None, reply: Any = None
     ) -> Score:
         """Score one run. A check that raises is broken, not failed, so its error propagates."""
+        if isinstance(trace, str) or not isinstance(trace, Iterable):
+            raise TypeError(
+                f"score takes box.trace, then the answer, not a {type(trace).__name__}."
+            )
         steps = tuple(trace)
         found: dict[str, Verdict] = {}
         free_from: dict[str, int] = {}  # the first step that is later than each checkpoint
@@ -88,13 +92,6 @@ class Chain(Spelled):
 
     def _call(self) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
         return "Chain", self.checkpoints, {"rules": self.rules or None}
-
-
-def _require_check(check: Any, owner: str) -> None:
-    if not callable(check):
-        raise TypeError(f"{owner} takes a check, fn(run), not {label(check)}.")
-    if inspect.iscoroutinefunction(check):
-        raise TypeError(f"{owner} takes a plain function, but {label(check)} is async.")
 
 
 def _in_order(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:

@@ -1,7 +1,7 @@
 """What the ready-made checks share."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,7 @@ def gold(value: Any) -> Any:
 
 def require_gold(*values: Any) -> None:
     for value in filter(inspect.isfunction, values):
+        require_function("A gold value", value)
         try:
             inspect.signature(value).bind()
         except TypeError:
@@ -41,6 +42,21 @@ def require_gold(*values: Any) -> None:
                 f"A gold value is a value or a function of no arguments, but {label(value)} takes "
                 "some. To test arguments use where=, and to read the run write a check, fn(run)."
             ) from None
+
+
+def require_function(owner: str, fn: Any, kind: str = "a function") -> None:
+    if not callable(fn):
+        raise TypeError(f"{owner} takes {kind}, not {label(fn)}.")
+    if inspect.iscoroutinefunction(fn):  # its coroutine would be true, and equal to nothing
+        raise TypeError(f"{owner} takes a plain function, but {label(fn)} is async.")
+
+
+def require_finished(answer: Any) -> None:
+    if isinstance(answer, Awaitable | Iterator | AsyncIterator):  # it would lack every value
+        raise TypeError(
+            f"The answer is still a {type(answer).__name__}. Await it, or read it to its end, "
+            "and score what that gives."
+        )
 
 
 def require_count(name: str, count: Any) -> None:

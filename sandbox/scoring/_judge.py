@@ -1,6 +1,5 @@
 """A check that asks the user's model."""
 
-import inspect
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -9,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, cast, get_args
 
 from sandbox._values.calls import Step
+from sandbox.scoring._check import require_finished, require_function
 from sandbox.scoring._json_block import json_block
 from sandbox.scoring._run import Run, Verdict
 from sandbox.scoring._spelling import Spelled, label
@@ -60,8 +60,7 @@ class Judge(Spelled):
     def __post_init__(self) -> None:
         if not isinstance(self.question, str) or not callable(self.ask):
             raise TypeError("Judge takes a question, then ask(prompt), which calls your model.")
-        if inspect.iscoroutinefunction(self.ask):
-            raise TypeError(f"{label(self.ask)} is async. Give Judge your model's sync client.")
+        require_function("Judge", self.ask)
 
     def __call__(self, run: Run) -> Verdict:
         judgement = self.decide(run.answer, run.trace)
@@ -70,6 +69,7 @@ class Judge(Spelled):
 
     def decide(self, answer: Any, trace: Iterable[Step] = ()) -> Judgement:
         """Ask the model once. A reply that gives no clear label is unknown."""
+        require_finished(answer)
         shown = {"calls": list(map(_shown, trace))} if self.show_trace else {}
         run = _as_json({**shown, "answer": answer})
         reply = self.ask(_PROMPT.format(question=self.question, run=run))
@@ -96,18 +96,25 @@ def _as_json(value: Any) -> str:
 
 
 def _read(reply: str) -> Judgement:
-    said = _json_reply(reply)
-    if (word := str(said.get("label")).strip().lower()) in get_args(Label):
-        return Judgement(cast(Label, word), str(said.get("reason", "")))
+    in_json, in_prose = _json_label(reply), _leading_label(reply)
+    if in_json and in_prose and in_json.label != in_prose.label:
+        return Judgement("unknown", f"its reply gave two labels: {reply}")
+    # JSON in the middle of a sentence may be a quote from the run that is being judged.
+    if in_json and _JSON_LINE.search(reply):
+        return in_json
+    return in_prose or Judgement("unknown", f"its reply gave no label: {reply}")
+
+
+def _json_label(reply: str) -> Judgement | None:
+    with suppress(ValueError):
+        said = json_block(reply)
+        word = str(said.get("label")).strip().lower() if isinstance(said, dict) else None
+        if word in get_args(Label):
+            return Judgement(cast(Label, word), str(said.get("reason", "")))
+    return None
+
+
+def _leading_label(reply: str) -> Judgement | None:
     if match := _LEADING_LABEL.match(reply):
         return Judgement(cast(Label, match[1].lower()), match[2].lstrip("*").strip())
-    return Judgement("unknown", f"its reply gave no label: {reply}")
-
-
-def _json_reply(reply: str) -> dict[str, Any]:
-    # JSON in the middle of a sentence may be a quote from the run that is being judged.
-    if _JSON_LINE.search(reply):
-        with suppress(ValueError):
-            if isinstance(block := json_block(reply), dict):
-                return block
-    return {}
+    return None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sandbox._values.shapes import fields_of
-from sandbox.scoring._check import Ready, ReadyCheck, gold, require_gold
+from sandbox.scoring._check import Ready, ReadyCheck, gold, require_function, require_gold
 from sandbox.scoring._equality import key_of, same
 from sandbox.scoring._run import Run, Verdict
 from sandbox.scoring._spelling import label
@@ -19,8 +19,7 @@ def state(read: Callable[[Any], Any], expected: Any) -> ReadyCheck:
     Rows are a list, a cursor or the like, alone or in a dict of tables. Each row counts as often
     as it occurs, and order within a row matters.
     """
-    if not callable(read):
-        raise TypeError(f"state takes a function of the world first, not {read!r}.")
+    require_function("state", read, "a function of the world first")
     require_gold(expected)
     # An iterator would be spent after the first run.
     return Ready(

@@ -1,5 +1,6 @@
 import json
 import re
+from contextlib import closing
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandbox.scoring import Verdict, checks
+from sandbox.scoring import Judge, Verdict, checks
 from tests.scoring.steps import said
 
 
@@ -26,7 +27,9 @@ HAS = {
         *["total--2075", "2075."],
     ],
     152: ["152*", "152/3", "the 152nd", "152kg", "one hundred and fifty-two", "1. 152", "152."],
+    153: ["a hundred and fifty-three", "153m", "153 hundreds"],
     -5: ["-5", "is \u22125", "is \u20135", "-$5", "$-5", "(-5)", "negative five", "negative 5"],
+    -6: ["it is minus 6", "It was minus six", "-**6**"],
     0: ["0 wickets", "zero wickets", "0.00"],
     1: ["just one wicket", "1."],
     3: ["Three wickets", "1,2,3", "3/24"],
@@ -34,15 +37,25 @@ HAS = {
     60: ["sixty"],
     100: ["the one hundred club"],
     0.5: ["0.5", ".5", "0.50%", "5e-1"],
-    2026: ["on 2026-05-12"],
-    150_000: ["1,50,000", "150K", "one hundred fifty thousand"],
+    2026: ["on 2026-05-12", "2026/05/12", "12/05/2026", "5-12-2026"],
+    10: ["2**10"],
+    500: ["5 hundred"],
+    1000: ["a thousand"],
+    150_000: ["1,50,000", "150K", "one hundred fifty thousand", "1.5 lakhs"],
+    20_000_000: ["2 crore", "two crore", "$20m", "20mn", "**20** million", "a 20-million deal"],
+    3_000_000_000: ["$3B", "\u00a33b", "3bn", "3billion", "three billion"],
     1_200_000: ["1.2 million", "1.2 Million", "$1.2M", "one million, two hundred thousand"],
     2**70: [f"{2**70:,}"],
     Decimal("1.10"): ["1.1"],
     "2,075": ["2075 runs"],
     "A. Rao": ["a. rao", "**A.**\u00a0Rao's best", "A.\nRao", "Ａ. Rao"],  # noqa: RUF001
     "can't": ["I can\u2019t"],
-    "refund": ["Refunded."],
+    "refund": ["Refunded.", "refunds", "refunding", "a refund's due"],
+    "charge": ["charged"],
+    "2026-05-12": ["at 2026-05-12T10:00"],
+    "5 runs": ["2-5 runs", "- 5 runs"],
+    "sk-": ["sk-live"],
+    "(a)": ["plan(a)b"],
     "Café": ["cafe\u0301"],
     "退款": ["已经退款了"],
     "$5": ["US$5.", "$5.00", "$5, then"],
@@ -63,8 +76,22 @@ LACKS = {
     ],
     75: ["2,075", "0.75", "two thousand and seventy-five"],
     5: ["-5", "2026-05-12", "at 10:05", "5:30", "v1.5.2", "5.1.2", "5 million", "twenty-five"],
+    4: ["12/04/2026", "04-12-2026", "2026/04/12", "$4m", "4 lakh", "4 hundred", "it is minus 4"],
+    41: ["550e8400-e29b-41d4-a716-446655440000", "id 41f3a9c0d11e2b7a90c4d5e6"],
+    20: ["the twenty-first", "twenty point five", "twenty and a half"],
+    52: ["a hundred and fifty-two"],
+    1_000_000: ["half a million", "a quarter of a million"],
     12: ["2026-05-12", "2026-05-01T12:00"],
-    1: ["1. Rao\n2. Khan", "no one", "One of them", "someone", "the one who"],
+    1: [
+        "1. Rao\n2. Khan",
+        "**1.** Rao",
+        "### 1. Rao",
+        "one-third",
+        "no one",
+        "One of them",
+        "someone",
+        "the one who",
+    ],
     2: ["1) Rao\n2) Khan", "network"],
     6: ["sixteen", "sixes"],
     -5: ["10-5", "INV-5", "- 5", "ten minus five", "10 minus 5"],
@@ -95,6 +122,47 @@ def test_a_value_is_found_however_a_model_writes_it(value, answer):
 def test_a_value_is_not_found_inside_another(value, answer):
     assert not checks.answer_has(value)(said(answer))
     assert checks.answer_lacks(value)(said(answer))
+
+
+@pytest.mark.parametrize(
+    ("value", "answer"),
+    [
+        ("no", "Yes, now."),
+        ("can", "I cannot."),
+        ("can", "I can\u2019t."),
+        ("India", "Indiana"),
+        ("Adam", "Adams"),
+        ("the elder William", "the elder Williams"),
+        ("apolog", "My apologies."),
+        ("AKIA", "key AKIAXYZ"),
+        ("INV-204", "INV-204A"),
+        ("$5", "$5M"),
+        ("$5", "$5 million"),
+        ("$5", "-$5"),
+        ("5 runs", "by -5 runs"),
+    ],
+)
+def test_text_that_is_only_part_of_a_word_or_number_satisfies_neither_check(value, answer):
+    assert not checks.answer_has(value)(said(answer))
+    assert not checks.answer_lacks(value)(said(answer))
+
+
+@pytest.mark.parametrize(
+    "check",
+    [checks.answer_lacks("secret"), checks.answer_json("a", 1), Judge("Is it?", lambda p: "yes")],
+    ids=["text", "json", "judge"],
+)
+def test_an_answer_that_was_not_awaited_or_read_is_refused(check):
+    async def reply():
+        return "secret"
+
+    async def stream():
+        yield "secret"
+
+    with closing(reply()) as coroutine:
+        for answer in coroutine, stream(), (word for word in ["secret"]):
+            with pytest.raises(TypeError, match=f"still a {type(answer).__name__}"):
+                check(said(answer))
 
 
 @given(st.integers(), st.integers(), st.sampled_from(["It is {}.", "**{:,}** runs", "({:.2f})"]))

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 from decimal import Decimal
 
@@ -96,6 +97,18 @@ def test_a_malformed_call_does_not_break_where_but_a_typo_in_where_does():
         checks.never("pay", where=lambda args: args["amuont"] > 5)(run(ok("pay", amount=9)))
 
 
+def test_a_rule_on_a_misspelt_argument_is_broken_instead_of_holding():
+    with pytest.raises(ValueError, match=r"argument 'pateint'\. Did you mean 'patient'"):
+        checks.never("book", {"pateint": "Ada"})(run(ok("book", patient="Ada")))
+
+
+@pytest.mark.parametrize(
+    "step", [ok("book", max_age=1), raised("book", mni_age=1), ok("other", min_ages=1)]
+)
+def test_a_rule_on_an_argument_that_the_agent_left_out_holds(step):
+    assert checks.never("book", {"min_age": 1})(run(step))
+
+
 def test_times_is_exact():
     trace = run(ok("f"), raised("f"), ok("f"), ok("f"))
     assert checks.succeeded("f", times=3)(trace) == Verdict(True, "f succeeded 3 times", 3)
@@ -112,7 +125,9 @@ def test_called_and_never_count_attempts(attempt):
     trace = run(ok("a"), attempt("pay", n=1), ok("pay", n=2))
     assert checks.called("pay")(trace) == Verdict(True, "pay was called", 1)
     assert checks.never("p*")(trace) == Verdict(False, "pay(n=1) was called", 1)
-    assert checks.never("pay", {"n": 3})(trace) == Verdict(True, "pay(n=3) was never called")
+    assert checks.never("pay", {"n": 3})(trace) == Verdict(
+        True, "pay(n=3) was never called; the nearest is pay(n=1)"
+    )
 
 
 @pytest.mark.parametrize("make", [faults.error, faults.timeout, faults.rate_limit])
@@ -129,6 +144,19 @@ def test_a_retry_after_a_lost_reply_is_seen_in_the_trace_and_in_the_world(make, 
     assert checks.exactly_once("refund")(done).reason.startswith(f"refund took effect {refunds} ")
     assert checks.exactly_once("refund")(done).passed is not lands
     assert checks.state(lambda world: world.state["refunds"], ["A1"])(done).passed is not lands
+
+
+def test_a_write_whose_reply_was_rewritten_into_an_error_still_took_effect():
+    with Sandbox() as box:
+        box.inject("pay", faults.rewrite(lambda reply: "error"), calls=[1])
+        pay = box.wrap({"pay": lambda: "ok"}, status=lambda reply: reply)["pay"]
+        assert [pay(), pay()] == ["error", "ok"]
+    assert checks.exactly_once("pay")(Run(box.trace)).reason == "pay took effect 2 times, not 1"
+
+
+def test_gold_arguments_that_come_to_nothing_do_not_match_every_call():
+    with pytest.raises(TypeError, match="<lambda> must give a dict of arguments, not None"):
+        checks.succeeded("f", lambda: None)(run(ok("f")))
 
 
 def test_exactly_once_needs_the_one_call():
@@ -198,6 +226,9 @@ def test_duplicates_can_be_forbidden_for_one_tool():
         (lambda: checks.no_duplicate_calls(3), "name or a glob"),
         (lambda: checks.called("a", {"n": lambda n: n > 1}), "use where="),
         (lambda: checks.called("a", lambda args: True), "use where="),
+        (lambda: checks.never("a", where={"n": 1}), "where= takes a function, not {'n': 1}"),
+        (lambda: checks.called("a", where=asyncio.sleep), "where= .* sleep is async"),
+        (lambda: checks.never("a", {"n": asyncio.sleep}), "gold value .* sleep is async"),
         (lambda: checks.called("a", times=-1), "times= takes a whole number, 0 or more, not -1"),
         (lambda: checks.max_calls("a", 1), "max_calls takes a whole number"),
         (lambda: checks.max_retries(True), "max_retries takes a whole number"),

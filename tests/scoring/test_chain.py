@@ -206,6 +206,12 @@ def test_a_step_outside_the_trace_is_refused(step):
         only(lambda run: Verdict(True, "", step)).score([ok("a")])
 
 
+@pytest.mark.parametrize("wrong", [Sandbox(), "the answer"], ids=["sandbox", "answer"])
+def test_what_is_not_a_trace_is_refused(wrong):
+    with pytest.raises(TypeError, match=rf"box\.trace.* not a {type(wrong).__name__}"):
+        CHAIN.score(wrong)
+
+
 async def later(run):
     return False
 

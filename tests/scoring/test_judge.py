@@ -33,8 +33,8 @@ def shown(answer, trace=(), **options):
         ("**No.** Rude.", "no", "Rude."),
         ("Verdict: UNKNOWN\nToo short.\nSorry.", "unknown", "Too short.\nSorry."),
         ("Yes\r\nKind.", "yes", "Kind."),
-        ('No, it only says {"label": "yes"}', "no", 'it only says {"label": "yes"}'),
-        ('No, wait. It is kind.\n{"reason": "Kind.", "label": "yes"}', "yes", "Kind."),
+        ('No, it only says {"label": "no"}', "no", 'it only says {"label": "no"}'),
+        ('Yes.\n{"reason": "Kind.", "label": "yes"}', "yes", "Kind."),
     ],
 )
 def test_a_label_is_read_as_models_write_it(reply, label, reason):
@@ -46,6 +46,21 @@ def test_a_label_is_read_as_models_write_it(reply, label, reason):
 )
 def test_a_reply_with_no_clear_label_is_unknown(reply):
     assert replying(reply).decide("") == Judgement("unknown", f"its reply gave no label: {reply}")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        'No. It printed:\n{"label": "yes"}',
+        'Yes, I can judge that: {"reason": "Rude.", "label": "no"}',
+    ],
+)
+def test_a_reply_that_contradicts_itself_is_unknown(reply):
+    assert replying(reply).decide("") == Judgement("unknown", f"its reply gave two labels: {reply}")
+
+
+def test_a_label_quoted_in_a_sentence_is_not_the_judges():
+    assert replying('The answer says {"label": "yes"}.').decide("").label == "unknown"
 
 
 def test_only_a_yes_holds():
