@@ -1,5 +1,6 @@
 """vcrpy patches the HTTP libraries. Its stubs ask this cassette, which keeps nothing itself."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,6 +10,14 @@ from vcr.patch import patch_cassette
 
 Serve = Callable[[Any], dict[str, Any] | None]
 Keep = Callable[[Any, dict[str, Any]], None]
+
+# These call the user's own code, such as the app under test, which must run in replay too.
+_IN_PROCESS = [
+    ("ASGITransport", "handle_async_request"),
+    ("WSGITransport", "handle_request"),
+    ("MockTransport", "handle_request"),
+    ("MockTransport", "handle_async_request"),
+]
 
 
 def intercepted(
@@ -37,5 +46,13 @@ def intercepted(
 
         _append_filtered_request = append
 
-    patched: AbstractContextManager[Any] = patch_cassette(Hooks("tool-sandbox"))
+    hooks = Hooks("tool-sandbox", custom_patches=_unpatched())
+    patched: AbstractContextManager[Any] = patch_cassette(hooks)
     return patched
+
+
+def _unpatched() -> list[tuple[type, str, Any]]:
+    """vcrpy applies custom patches last, so these undo its own."""
+    libraries = filter(None, map(sys.modules.get, ("httpx", "httpx2")))
+    places = [(getattr(lib, name), method) for lib in libraries for name, method in _IN_PROCESS]
+    return [(transport, method, getattr(transport, method)) for transport, method in places]

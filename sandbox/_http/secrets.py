@@ -56,7 +56,7 @@ class Scrubber:
         """These headers are never stored, but a body may repeat their values."""
         for name, value in headers.items():
             if _HEADER.search(name):
-                self._hide(value.rpartition(" ")[2])
+                self._hide(name, value.rpartition(" ")[2])
 
     def exchange(self, exchange: Exchange) -> Exchange:
         request = self.request(exchange.request)
@@ -81,7 +81,9 @@ class Scrubber:
             base64=text(message.base64.decode("latin-1")).encode("latin-1"),
         )
 
-    def _hide(self, credential: str) -> str:
+    def _hide(self, name: str, credential: str) -> str:
+        if (field := self._redactor._rules.field((name,))) and field.pseudonym:
+            (credential,) = self._redactor.tree({name: credential}).values()
         if len(credential) >= _SHORTEST and not placeholders.spans(credential):
             self._redactor.add(Secret("credential", credential))
         # One that a tool gave out keeps its own placeholder, which is what replay will send.
@@ -90,7 +92,7 @@ class Scrubber:
 
     def _parameters(self, text: str) -> str:
         return _PARAMETER.sub(
-            lambda found: f"{found[1]}={self._hide(unquote_plus(found[2]))}", text
+            lambda found: f"{found[1]}={self._hide(found[1], unquote_plus(found[2]))}", text
         )
 
     def _tree(self, tree: Any, model: bool) -> Any:
@@ -108,7 +110,7 @@ class Scrubber:
         prepared = {}
         for name, item in node.items():
             if type(item) is str and _FIELD.fullmatch(name):
-                item = self._hide(item)
+                item = self._hide(name, item)
             elif schema or not (model and name in _TOOL_DATA and _is_tool_data(item)):
                 item = self._prepared(item, model, schema=name == "properties" and not schema)
             shielded = name.startswith(_SHIELD) or (model and (schema or name in _PROTOCOL))

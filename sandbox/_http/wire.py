@@ -36,14 +36,16 @@ def headers_of(headers: Any) -> dict[str, str]:
 
 
 def request_from(sent: Any) -> Request:
-    headers, body = headers_of(sent.headers), sent.body_bytes or b""
-    if isinstance(body, dict | list):  # aiohttp's, not yet serialized
-        body = msgspec.json.encode(body, enc_hook=str)
-    body = _decompressed(body.encode() if isinstance(body, str) else bytes(body), headers)
+    headers = headers_of(sent.headers)
+    body = _decompressed(_body_of(sent), headers)
     if boundary := _BOUNDARY.match(headers.get("content-type", "")):
         body = body.replace(f"--{boundary[1]}".encode(), b"--boundary")  # it is random
     kept = {name: headers[name] for name in _REQUEST_HEADERS if name in headers}
-    return Request(sent.method.upper(), sent.uri, headers=kept, **_stored(body))
+    stored = _stored(body)
+    if type(fields := stored.get("json")) is dict:
+        # It never changes an answer, and the OpenAI Agents SDK draws a new one for each run.
+        fields.pop("prompt_cache_key", None)
+    return Request(sent.method.upper(), sent.uri, headers=kept, **stored)
 
 
 def response_from(received: dict[str, Any]) -> Response:
@@ -73,12 +75,24 @@ def json_in(text: str) -> Any:
     return None
 
 
+def _body_of(sent: Any) -> bytes:
+    if isinstance(sent.body, dict | list):  # aiohttp's, not yet serialized
+        return msgspec.json.encode(sent.body, enc_hook=str)
+    if isinstance(body := sent.body_bytes or b"", bytes | bytearray | memoryview):
+        return bytes(body)
+    raise UnstorableValue(
+        f"A request with a body of type {type(body).__name__} can't be matched. Send bytes, text, "
+        "a dict or a list, or make the request inside a wrapped tool."
+    )
+
+
 def _stored(body: bytes) -> dict[str, Any]:
     try:
         text = body.decode()
     except UnicodeDecodeError:
         return {"base64": body}
-    return {"text": text} if (tree := json_in(text)) is None else {"json": tree}
+    tree = json_in(text.removeprefix("\ufeff"))  # as text, its credentials would go unseen
+    return {"text": text} if tree is None else {"json": tree}
 
 
 def _bytes(message: Message) -> bytes:

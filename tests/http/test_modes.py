@@ -1,12 +1,15 @@
+import asyncio
 import itertools
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
+import vcr.request
 
 from sandbox import CassetteError, CassetteMiss, Sandbox, SandboxError
 from sandbox._http.file import merge_into
+from sandbox._http.wire import request_from
 from tests.http.clients import ask, fetch, http_file, offline
 from tests.http.stub import Raw
 
@@ -161,6 +164,43 @@ def test_uploads_redirects_and_binary_replies_replay(library, stub, cassette):
             reply = client.post(stub.url, files={"file": b"\xff\x00"}, **options)
         assert reply.content == audio.body
     assert len(stub.requests) == 2
+
+
+@pytest.mark.parametrize("library", ["httpx", "httpx2"])
+def test_an_app_in_this_process_runs_on_replay_and_its_model_is_served(library, sampler, cassette):
+    httpx, heard = pytest.importorskip(library), []
+
+    def wsgi(environ, start_response):
+        heard.append(ask(sampler, "wsgi"))
+        start_response("200 OK", [])
+        return [b""]
+
+    async def asgi(scope, receive, send):
+        heard.append(ask(sampler, "asgi"))
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body"})
+
+    def mock(request):
+        heard.append("mock")
+        return httpx.Response(200)
+
+    for mode in "record", "replay":
+        with offline(cassette, mode):
+            for transport in httpx.WSGITransport(wsgi), httpx.MockTransport(mock):
+                httpx.Client(transport=transport).get(sampler.url)
+            for transport in httpx.ASGITransport(asgi), httpx.MockTransport(mock):
+                asyncio.run(httpx.AsyncClient(transport=transport).get(sampler.url))
+    assert heard == ["answer 1", "mock", "answer 2", "mock"] * 2
+
+
+def test_a_body_that_aiohttp_has_yet_to_serialize_is_read_or_refused():
+    def read(body):
+        return request_from(vcr.request.Request("POST", "/", body, {}))
+
+    for body in {"a": 1}, [{"a": 1}]:
+        assert read(body).json == body
+    with pytest.raises(CassetteError, match="inside a wrapped tool"):
+        read(object())
 
 
 def test_a_request_inside_a_tool_is_neither_recorded_nor_blocked(sampler, cassette):

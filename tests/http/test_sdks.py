@@ -84,6 +84,27 @@ def test_an_sdk_replays_with_the_stub_stopped(api, asynchronous, stream, stub, c
         seen(api, stub.url, "Lowest score?", **how)
 
 
+@pytest.mark.parametrize("api", ["OpenAIChatCompletionsModel", "OpenAIResponsesModel"])
+def test_the_agents_sdk_replays_although_each_run_has_a_new_cache_key(api, stub, cassette):
+    agents = pytest.importorskip("agents")
+
+    class Model(getattr(agents, api)):
+        def _supports_default_prompt_cache_key(self):  # as for OpenAI's own endpoint
+            return True
+
+    async def run():
+        http = openai.DefaultAsyncHttpxClient(verify=NO_CERTS)
+        async with openai.AsyncOpenAI(base_url=stub.url, api_key=KEY, http_client=http) as client:
+            agent = agents.Agent("scorer", model=Model("scripted", client))
+            config = agents.RunConfig(tracing_disabled=True)
+            return (await agents.Runner.run(agent, "Top score?", run_config=config)).final_output
+
+    for mode in "record", "replay":
+        with offline(cassette, mode):
+            assert asyncio.run(run()) == "Rao made 152."
+    assert ["prompt_cache_key" in request.json for request in stub.requests] == [True]
+
+
 def test_a_miss_that_the_sdk_retries_and_wraps_fails_the_run_once(stub, cassette, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     client = anthropic.Anthropic(base_url=stub.url, api_key=KEY)

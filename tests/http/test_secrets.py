@@ -115,6 +115,29 @@ def test_requests_that_differ_only_in_a_secret_never_share_an_answer(stub, casse
         assert charge_both(Pseudonym("card"), mode) == [[True], [False]]
 
 
+@pytest.mark.parametrize("carrier", ["query", "form", "json"])
+def test_a_pseudonym_keeps_apart_what_would_be_taken_for_a_credential(carrier, stub, cassette):
+    def look_up(mode, *keys):
+        rules = map(Pseudonym, ["key", "client_secret", "authorization_token"])
+        with offline(cassette, mode, redact=list(rules)):
+            requests = map(CARRIERS[carrier], keys)
+            return {json.loads(fetch(stub.url + path, body))[0] for path, body, _ in requests}
+
+    stub.answer = lambda request: Raw([len(stub.requests)])
+    assert look_up("record", "user-ada", OPAQUE) == {1, 2}
+    assert look_up("replay", OPAQUE) == {2}
+    with pytest.raises(CassetteMiss):
+        look_up("replay", "user-bob")
+    planted.assert_clean(cassette.parent)
+
+
+def test_a_reply_that_starts_with_a_byte_order_mark_is_redacted(stub, cassette):
+    stub.answer = lambda request: Raw(json.dumps({"access_token": OPAQUE}).encode("utf-8-sig"))
+    with offline(cassette, "record"):
+        fetch(stub.url)
+    planted.assert_clean(cassette.parent)
+
+
 def test_ordinary_data_is_untouched(stub, cassette):
     call = {"type": "tool_use", "input": {"password": "hint", "key": "C major"}}
     stub.answer = lambda request: Raw({"content": [call], "token": "the"})
