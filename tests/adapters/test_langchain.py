@@ -79,12 +79,13 @@ def test_every_way_to_call_a_tool_is_the_same_call(cassette):
     assert [step.source for step in box.trace] == ["cassette"] * 5
 
 
-def test_arguments_that_a_json_schema_does_not_list_stay_in_the_key(cassette):
+@pytest.mark.parametrize("name", ["colour", "callbacks"])
+def test_arguments_that_a_json_schema_does_not_list_stay_in_the_key(name, cassette):
     echo = StructuredTool(name="echo", args_schema={"type": "object"}, func=lambda **args: args)
     with Sandbox(cassette, mode="record") as box:
-        box.wrap(echo).invoke({"colour": 1})
+        box.wrap(echo).invoke({name: 1})
     with pytest.raises(CassetteMiss), Sandbox(cassette) as box:
-        box.wrap(echo).invoke({"colour": 2})
+        box.wrap(echo).invoke({name: 2})
 
 
 def test_injected_context_is_seen_by_vary_and_stays_out_of_the_file(cassette):

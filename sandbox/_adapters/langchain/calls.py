@@ -10,7 +10,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.messages.base import TextAccessor
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
 from langchain_core.tools import BaseTool, ToolException
-from langchain_core.tools.base import _get_runnable_config_param
+from langchain_core.tools.base import FILTERED_ARGS, _get_runnable_config_param
 
 from sandbox._adapters._functions import bind, defaults_of, describe
 from sandbox._adapters.langchain.interrupts import Dialogue, Paused, answering
@@ -33,6 +33,8 @@ class Seam:
         fields = schema.get("properties", ()) if isinstance(schema, dict) else tool.args
         self._shown = [name for name in fields if name != self.config_name]
         self._defaults = defaults_of(self.signature, self._shown)
+        # LangChain injects these only where a parameter asks, so in **kwargs they are the model's.
+        self._shown += [name for name in FILTERED_ARGS if name not in self.signature.parameters]
 
     def split(self, given: Args) -> tuple[Args, Args]:
         """The model's arguments and the injected ones. One that may be either is the model's."""

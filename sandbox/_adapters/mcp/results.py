@@ -9,6 +9,7 @@ from mcp import MCPError
 from mcp.types import CallToolResult, Tool
 from pydantic import BaseModel
 
+from sandbox._adapters._functions import describe
 from sandbox._adapters.mcp.fitting import Fitter
 from sandbox._values.calls import CUT_MARKER, Status
 from sandbox._values.errors import SandboxError
@@ -37,7 +38,7 @@ def failure(error: Exception) -> Wire:
     """An injected error, as a server reports a tool's failure."""
     if isinstance(error, MCPError):
         raise error
-    return {"content": [_text(str(error) or type(error).__name__)], "isError": True}
+    return {"content": [_text(describe(error))], "isError": True}
 
 
 def status(wire: Wire) -> Status:
