@@ -161,8 +161,10 @@ def _parse_header(text: bytes) -> Header:
 
 
 def _add(cassette: Cassette, line: Line, number: int, partial: bool) -> None:
-    if bool(line.result) == bool(line.items or line.error) or (line.returned and not line.items):
+    if bool(line.result) == bool(line.items or line.error):
         raise CassetteError('a call needs one of "result", "error" and "items".')
+    if line.returned and (line.error or not line.items):
+        raise CassetteError('"returned" goes only with the "items" of a stream that did not fail.')
     if memoryview(line.args)[0] != ord("{"):
         raise CassetteError('"args" must be an object of arguments by name.')
     if line.after is not None and line.after not in cassette.writes and not partial:

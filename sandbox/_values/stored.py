@@ -70,4 +70,7 @@ def revive(stored: Stored, coder: Coder) -> Outcome:
         outcome.error = coder.loads(bytes(stored.error))
         if not isinstance(outcome.error, Exception):
             raise CassetteError('"error" must be a stored exception. Record this call again.')
+        if stored.items and isinstance(outcome.error, StopIteration | StopAsyncIteration):
+            name = type(outcome.error).__name__
+            raise CassetteError(f"A stream can't fail with {name}, which only marks its end.")
     return outcome

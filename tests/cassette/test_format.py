@@ -115,6 +115,11 @@ REFUSED = {
     "positional arguments": (HEADER + call(result=1, args=[1]), 2, "arguments by name"),
     "no outcome": (HEADER + call(), 2, "needs one of"),
     "two outcomes": (HEADER + call(result=1, items=[]), 2, "needs one of"),
+    "a stream that fails and returns": (
+        HEADER + call(items=[], error=1, returned=1),
+        2,
+        "not fail",
+    ),
     "a write moved down": (HEADER + call(result=1, after="w1") + WRITE, 2, "no earlier line"),
     "a write with no id": (HEADER + call(result=1, effect="write"), 2, 'an "id" of its own'),
     "an id used twice": (HEADER + WRITE + WRITE.replace(b":1}", b":2}"), 3, "another write"),
@@ -133,6 +138,14 @@ def test_a_damaged_file_is_refused_with_its_line_and_cause_and_kept(cassette, da
     ):
         pass
     assert cassette.read_bytes() == content
+
+
+@pytest.mark.parametrize("name", ["StopIteration", "StopAsyncIteration"])
+def test_the_mark_of_a_streams_end_is_refused_as_its_error(cassette, name):
+    error = {"!exception": [f"builtins:{name}", [], {}]}
+    cassette.write_bytes(HEADER + call(tool="rows", args={"fail": True}, items=[], error=error))
+    with pytest.raises(CassetteError, match=f"line 2: .*{name}"), Sandbox(cassette) as box:
+        list(box.wrap(frozen.rows)(True))
 
 
 def test_brackets_in_text_are_not_nesting(cassette):
