@@ -1,6 +1,5 @@
 """Steps as redacted JSON, for trace files and results files."""
 
-import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -40,7 +39,7 @@ def save_steps(steps: Iterable[Step], coder: Coder, redactor: Redactor) -> list[
             "args": {name: save_value(value, coder) for name, value in step.args.items()},
             "result": save_value(step.result, coder),
             "error": save_value(step.error, coder),
-            "error_text": step.error and _text_of(step.error),
+            "error_text": None if step.error is None else _text_of(step.error),
             "labels": save_value(dict(step.labels), coder),
         }
         for step in steps
@@ -100,5 +99,12 @@ def load_value(tree: Any, coder: Coder) -> Any:
 def _text_of(error: BaseException) -> str:
     if isinstance(error, SavedError):
         return str(error)
-    text = "".join(traceback.format_exception_only(error)).strip()
+    # Not the traceback module, which trusts a SyntaxError's fields and varies between Pythons.
+    cls = type(error)
+    name = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
+    try:
+        first = f"{name}: {error}" if str(error) else name
+        text = "\n".join([first, *getattr(error, "__notes__", ())])
+    except Exception:  # its class is the user's
+        text = name
     return text.encode(errors="backslashreplace").decode()
