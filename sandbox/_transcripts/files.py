@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from sandbox._transcripts.messages import is_message, read_messages
 from sandbox._transcripts.spans import is_span, read_spans
@@ -87,7 +87,7 @@ def _runs(node: Any, fields: Mapping[str, Any], spans: list[dict[str, Any]]) -> 
                 yield from _runs(value, fields, spans)
 
 
-def _is_run(node: object) -> bool:
+def _is_run(node: object) -> TypeGuard[list[Any]]:
     return isinstance(node, list) and any(map(is_message, node))
 
 

@@ -97,7 +97,9 @@ def _attributes(pairs: Iterable[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _value(wrapped: dict[str, Any]) -> Any:
-    kind, value = next(iter(wrapped.items()), ("", None))
+    if not wrapped:
+        return None
+    kind, value = next(iter(wrapped.items()))
     if kind == "arrayValue":
         return [_value(item) for item in value.get("values", ())]
     if kind == "kvlistValue":
