@@ -59,6 +59,10 @@ def basic(login, encoding="utf-8"):
         ('"{}"', f"{KEY.format('BEGIN')}\\n{BODY}\\n{KEY.format('END')}"),
         ("{}", f"{KEY.format('BEGIN')}\nProc-Type: 4,ENCRYPTED\n\n{BODY}"),
         ("mongodb://app:{}@db.example:27017/shop", "pw"),
+        ("smtp://ann@example.com:{}@mail.example", "pw"),
+        ("mssql://CORP\\nick:{}@db", "pw"),
+        ("Authorization: Bearer {}", "token-1"),
+        ("{}", f"sk-our-test-key-{BODY}"),
         ("redis://:{}@cache", "p@ss,it's;1"),
     ],
 )
@@ -72,6 +76,14 @@ def test_an_unmistakable_credential_goes_by_default(text, secret):
         "task-1234567890123456789012345",
         "sk-learn-is-a-library-for-machine-learning",
         "the bearer certificate is due, and Bearer bonds too",
+        "https://news.example/sk-telecom-internationalization-plan-q3-2026",
+        "Torchbearer 2024/08/12/paris-games and standard-bearer 2024-08-12T00-00-00",
+        "Missing Authorization: Bearer header. Invalid authorization. Bearer token required",
+        "Authorization: Bearer YOUR_API_KEY",
+        "docker://alpine:3.19@sha256:c5b1261d",
+        "<a href=https://example.com>mail:ann@example.com</a>",
+        "[us](https://example.com)mail:ann@example.com https://example.com;to:ann@example.com",
+        json.dumps("https://example.com\nEmail:ann@example.com http://localhost:3000\nann@x.org"),
         "Authorization: Bearer <token>",
         {"Authorization": "Bearer ${TOKEN}"},
         "Basic economy, Basic information, Basic Training",
@@ -86,6 +98,11 @@ def test_an_unmistakable_credential_goes_by_default(text, secret):
 )
 def test_ordinary_data_is_never_altered_by_default(value):
     assert redacted(value) == value
+
+
+@pytest.mark.parametrize("name", ["Authorization", "AUTHORIZATION", "Proxy-Authorization"])
+def test_any_token_in_a_header_goes_by_default(name):
+    assert redacted({name: "Bearer x"}) == {name: "Bearer ~redacted.credential~"}
 
 
 def test_a_plain_word_that_is_a_urls_password_is_not_hunted_elsewhere():
@@ -111,6 +128,10 @@ class TestNamedFields:
     @pytest.mark.parametrize("name", ["api_key", "apiKey", "API-Key", "APIKEY"])
     def test_case_and_separators_do_not_count(self, name):
         assert redacted([{"a": {name: "x"}}], "api_key") == [{"a": {name: "~redacted.api_key~"}}]
+
+    def test_a_key_that_is_bytes_or_an_enum_names_a_field_too(self):
+        expected = {b"pin": b"~redacted.pin~", Colour.GREEN: "~redacted.green~"}
+        assert redacted({b"pin": b"x", Colour.GREEN: "y"}, "pin", "green") == expected
 
     def test_dots_name_a_field_inside_another(self):
         value = {"rows": [{"user": Order(item="x"), "item": "y", "user.item": "z"}]}
@@ -138,6 +159,13 @@ class TestNamedFields:
             'Login(pin=b"%s")',
             "https://example.com/?user=al&pin=%s#top",
             "theme=dark; pin=%s; Path=/",
+            "https://example.com/#pin=%s",
+            "<a href='/?user=al&amp;pin=%s'>",
+            "Server=db;Pin=%s",
+            "host=db pin=%s port=5432",
+            "USER=al\nPIN=%s\n",
+            '{"dsn": "host=db pin=%s"}',
+            "pin = '%s'",
             '{"user": "al", "pin": "%s',
         ],
     )
@@ -145,7 +173,14 @@ class TestNamedFields:
         assert redacted(text % "x", "pin") == text % "~redacted.pin~"
 
     @pytest.mark.parametrize(
-        "text", ['["/?pin=", "b"]', "spin='x' pin_size='x' pin=x", '{"pin": null, "a": "pin"}']
+        "text",
+        [
+            '["/?pin=", "b"]',
+            "spin='x' pin_size='x' spin=x",
+            '{"pin": null, "a": "pin"}',
+            "user='al' pin=None pin=Secret('**') pin=<hidden>",
+            "log_in(user, pin=pin)\nlog_in(\n    pin=pin,\n)",
+        ],
     )
     def test_text_that_gives_the_field_no_value_is_untouched(self, text):
         assert redacted(text, "pin") == text
@@ -162,6 +197,7 @@ class TestNamedFields:
 
         hidden = "~redacted.pin~"
         assert redacted(text(42, 'a"b-é'), "pin") == text(hidden, hidden)
+        assert redacted(json.dumps(text("1234", None)), "pin") == json.dumps(text(hidden, None))
 
     def test_a_value_is_hunted_elsewhere_unless_it_is_too_short_to_tell(self):
         value = ["abc abcd abcde xlong-enoughx", {"pin": ["abc", "abcd", "long-enough"]}]
@@ -194,7 +230,9 @@ def test_keys_that_share_a_placeholder_both_stay():
 
 def test_many_secrets_are_found_as_a_few_are():
     rows = [{"email": f"user{number}@example.com"} for number in range(300)]
-    *rows, text = redacted([*rows, "to user7%40example.com"], Pseudonym("email"))
+    value = [*rows, "to user7%40example.com", f"to user8@exa{CUT_MARKER}"]
+    *rows, text, cut = redacted(value, Pseudonym("email"))
+    assert cut == f"to {rows[8]['email']}{CUT_MARKER}"
     assert len({row["email"] for row in rows}) == 300
     assert text == f"to {rows[7]['email']}"
 
@@ -237,6 +275,15 @@ class TestWhatIsRedactedStillLoads:
         assert row["copy"] == row["id"]
         assert row["id"].startswith("~pseudonym.")
 
+    def test_a_url_that_no_longer_parses_becomes_text(self):
+        url = "https://example.com:8443/hook"
+        for secret, expected in {
+            "hook": pydantic.HttpUrl("https://example.com:8443/~redacted.it~"),
+            "8443": "https://example.com:~redacted.it~/hook",
+            url: "~redacted.it~",
+        }.items():
+            assert_same(redacted(pydantic.HttpUrl(url), Secret("it", secret)), expected)
+
     def test_the_programs_own_names_and_parts_of_dates_are_not_taken_for_a_secret(self):
         value = [
             Order(Point(1)),
@@ -252,10 +299,8 @@ class TestWhatIsRedactedStillLoads:
                 assert list(redacted({"held": value}, "held", origin=b"a result")) == ["held"]
 
     def test_every_specimen_with_each_word_in_it_made_a_secret(self):
-        # A library parses these again, so a placeholder can't stand everywhere in them.
-        parsed = re.compile(rb'"!pydantic\.(url|error)"')
         for value in SPECIMENS:
-            if not parsed.search(Coder(TYPES).dumps(value)):
+            if not isinstance(value, pydantic.ValidationError):  # pydantic checks its error types
                 assert len(redacted([value], re.compile(r"\w+"), origin=b"a result")) == 1
 
     def test_the_deepest_value_that_can_be_stored(self):
@@ -278,6 +323,7 @@ HOSTILE = [
         "~redacted.a",
     ),
     *("\\", "%25", "&amp;", "&#", '"pin":', '"pin": "\\', "pin='", "?pin=;", " ", "a", "["),
+    *(" pin=", " pin=a,", "sk-a-", "://a.", "://a@"),
     *(f"aaaa{CUT_MARKER}", "input_value=aaaa...aaab"),
 ]
 

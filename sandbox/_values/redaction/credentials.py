@@ -8,8 +8,9 @@ from functools import cache
 
 # A key starts a word, or follows an escape such as \n or %20.
 _START = r"(?:(?<![\w-])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
+_SLUG = r"(?:[a-z]{0,22}\d{0,4}-){2,32}[a-z]{0,22}\d{0,4}(?![\w-])"
 _KEYS = (
-    r"sk-(?=[\w-]{0,200}?[A-Za-z0-9]{16})[\w-]{20,}",  # the unbroken run rules out slugs
+    rf"sk-(?=[\w-]{{0,200}}?[A-Za-z0-9]{{16}})(?!{_SLUG})[\w-]{{20,}}",
     r"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}",
     r"gh[pousr]_[A-Za-z0-9]{30,}",
     r"github_pat_\w{30,}",
@@ -21,20 +22,22 @@ _KEYS = (
     r"eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}",
 )
 _TOKEN = r"[\w.~+/%-]"
+# What error messages and manuals write in a token's place.
+_NO_TOKEN = r"(?:(?i:token|header|scheme|auth[a-z]{0,11})|YOUR_[A-Z_]{1,32})(?![\w~+/%=-]|\.\w)"
 _TEMPLATE = r"(?:\$?\{[^@]{0,256}\}|\$[A-Z_]{1,256}|%s|\*{1,256})@"  # where a password would go
 _PATTERNS = (
     rf"{_START}(?P<secret>{'|'.join(_KEYS)})",
     # Prose has bearers too, so a token needs a digit, great length or its header's name.
-    rf"[Bb]earer(?: |%20|\+)(?P<secret>(?:(?={_TOKEN}{{0,32}}\d){_TOKEN}{{15,}}|{_TOKEN}{{31,}})"
-    r"[\w+/-]=*)",
-    rf"(?i:authorization)\W{{1,6}}[Bb]earer (?P<secret>{_TOKEN}*[\w+/-]=*)",
+    rf"(?:Bearer|{_START}bearer)(?: |%20|\+)"
+    rf"(?P<secret>(?:(?={_TOKEN}{{0,32}}\d){_TOKEN}{{15,}}|{_TOKEN}{{31,}})[\w+/-]=*)",
+    rf"(?i:authorization)\W{{1,6}}[Bb]earer (?!{_NO_TOKEN})(?P<secret>{_TOKEN}*[\w+/-]=*)",
     # Code and manuals quote the first line too, so a key's body must follow it.
     r"(?P<secret>-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
     r"(?=(?:\s|\\{1,8}[nr]){0,64}(?:[A-Za-z0-9+/]{16}|Proc-Type:|Version:|Comment:))"
     r"(?:[\w\s+/=:,\\]|-(?!----))*(?:-----END [A-Z ]{0,40}-----)?)",
-    # Digits and then a separator are a port, in a row that goes on to an email address.
-    r"://[^\s/:@\"',|]{0,256}:(?!\d{1,5}[,;|')\]])"
-    rf"(?!{_TEMPLATE})(?P<secret>[^\s/?#\"<>]{{1,256}})@",
+    # Not a host or port in text that goes on to an email address, and not an image's digest.
+    r"://(?![\w.-]{1,256}\.[a-z]{2,24}\\[nrt])[^\s/:\"',|;<>()]{0,256}:(?!\d{1,5}[,;|')\]\\])"
+    rf"(?!{_TEMPLATE})(?P<secret>[^\s/?#\"<>]{{1,256}})@(?!sha256:)",
 )
 BEARER_HEADER = re.compile(rf"(?P<scheme>[Bb]earer )(?P<secret>{_TOKEN}+=*)", re.ASCII)
 _BASIC = re.compile(r"Basic ([A-Za-z0-9+/]{6,}={0,2})")

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 
 from sandbox._values.calls import CUT_MARKER
@@ -25,12 +26,19 @@ class Known:
         self._placeholders: dict[str, str] = {}
         self._lengths: dict[str, set[int]] = {}  # by a spelling's first characters
         self._head_sizes: set[int] = set()
+        # Sorted, to find a spelling from either end of it.
+        self._forwards: list[str] = []
+        self._backwards: list[str] = []
+        self._longest = 0
 
     def add(self, secret: str, placeholder: str) -> None:
         for spelling in _spellings(secret):
             self._placeholders.setdefault(spelling, placeholder)
             self._lengths.setdefault(spelling[:_HEAD], set()).add(len(spelling))
             self._head_sizes.add(min(len(spelling), _HEAD))
+            insort(self._forwards, spelling)
+            insort(self._backwards, spelling[::-1])
+            self._longest = max(self._longest, len(spelling))
 
     def placeholder_for(self, text: str) -> str | None:
         """The placeholder of the secret that the whole of `text` spells."""
@@ -79,19 +87,23 @@ class Known:
 
     def _heads(self, text: str, cut: int) -> Iterator[Span]:
         for end in {cut, escapes.before_unfinished(text, cut)}:
-            for spelling, placeholder in self._placeholders.items():
-                start = text.find(spelling[:_HEAD], max(0, end - len(spelling)), end)
-                while start >= 0 and not spelling.startswith(text[start:end]):
-                    start = text.find(spelling[:_HEAD], start + 1, end)
-                if start >= 0:
-                    yield start, cut, placeholder
+            for start in range(max(0, end - self._longest), end - _HEAD + 1):
+                if text[start : start + _HEAD] in self._lengths and (
+                    spelling := _starting_with(text[start:end], self._forwards)
+                ):
+                    yield start, cut, self._placeholders[spelling]
+                    break
 
     def _tails(self, text: str, start: int) -> Iterator[Span]:
-        last = min(start + _ABRIDGED_TAIL, len(text))
-        tails = tuple(text[start:end] for end in range(start + _HEAD, last + 1))
-        for spelling, placeholder in self._placeholders.items():
-            if spelling.endswith(tails):
-                yield start, start + max(len(t) for t in tails if spelling.endswith(t)), placeholder
+        for end in range(min(start + _ABRIDGED_TAIL, len(text)), start + _HEAD - 1, -1):
+            if backwards := _starting_with(text[start:end][::-1], self._backwards):
+                yield start, end, self._placeholders[backwards[::-1]]
+                break
+
+
+def _starting_with(head: str, texts: list[str]) -> str | None:
+    index = bisect_left(texts, head)
+    return texts[index] if index < len(texts) and texts[index].startswith(head) else None
 
 
 def _is_whole_word(text: str, start: int, end: int) -> bool:

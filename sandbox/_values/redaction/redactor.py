@@ -153,12 +153,12 @@ class Redactor:
     def _fields_in(self, text: str) -> Iterator[Span]:
         if self._rules.field_in_text is None:
             return
-        if text.lstrip().startswith(("{", "[")):
+        if text.lstrip().startswith(("{", "[", '"')):
             with suppress(ValueError, RecursionError):
                 # To learn what lies under nested fields, and in JSON text within this.
                 Walk(self._rules, self._hide, self._scrub).visit(msgspec.json.decode(text))
         for match in self._rules.field_in_text.finditer(text):
-            name = match["key"] or match["keyword"] or match["parameter"]
+            name = match["key"] or match["keyword"] or match["parameter"] or match["setting"]
             if (field := self._rules.field((name,))) and (form := match.lastgroup):
                 placeholder = self._hide(_unescape(match[form], form), field)
                 yield *match.span(form), f'"{placeholder}"' if form == "number" else placeholder
@@ -174,6 +174,8 @@ def _outermost(spans: list[Span]) -> Iterator[Span]:
 
 
 def _unescape(value: str, form: str) -> str:
+    if form == "bare":
+        return value
     if form == "query":
         return unquote_plus(value)
     if form == "quoted":

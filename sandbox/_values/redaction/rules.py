@@ -83,13 +83,16 @@ def _fold(name: str) -> str:
 
 
 def _field_in_text(fields: Iterable[str]) -> re.Pattern[str]:
-    """Finds a field's value in JSON text, a printed dict or object, a query string or a cookie."""
+    """Finds a field's value in JSON, a printed dict or object, a URL, a cookie or a setting."""
     name = "|".join("[_-]?".join(map(re.escape, field)) for field in fields)
     return re.compile(
         rf"""(?:["'](?P<key>{name})["']\s*:\s*"""
         # A quote with a separator after it closes a string, as in "?key=", and opens none.
-        rf"""|(?<![\w-])(?P<keyword>{name})=(?=b?["'][^\s,:)}}\]]))"""
+        rf"""|(?<![\w-])(?P<keyword>{name}) ?= ?(?=b?["'][^\s,:)}}\]]))"""
         r"""(?:b?"(?P<json>(?:[^"\\]+|\\.)+)|b?'(?P<quoted>(?:[^'\\]+|\\.)+)|(?P<number>-?\d[\d.]*))"""
-        rf"""|(?:(?<![^?&])|(?<=; ))(?P<parameter>{name})=(?P<query>(?:[^&#;\s"']+|;(?=\S))+)""",
+        rf"""|(?:(?<![^?&#;])|(?<=; ))(?P<parameter>{name})=(?P<query>(?:[^&#;\s"']+|;(?=\S))+)"""
+        # As in a .env file or a log line, but not among the arguments of a printed call.
+        rf"""|(?<=\s)(?<!, )(?P<setting>{name})=(?!(?:none|null|true|false)\b)"""
+        r"""(?P<bare>[^\s"'(<\[{=]+=*)(?<![,)])(?![^\s"'])""",
         re.IGNORECASE,
     )

@@ -44,6 +44,7 @@ _PARTS = {
     "!defaultdict": "dn",
 }
 _LARGEST_BY_CHANCE = 99_999
+_AUTHORIZATION = ("authorization", "proxy-authorization")
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,14 +83,14 @@ class Walk:
         visited: list[list[Any]] = []
         taken = set()
         for name, item in pairs:
-            inner = (*path, name)
+            inner = (*path, label := _label(name))
             named = self.rules.field(inner)
             key = name if fixed or named else self.visit(name)
             if key != name and type(key) is str:
                 if key in taken:  # two secrets can share a placeholder, and both entries must stay
                     key += str(len(visited))
                 taken.add(key)
-            if not (field or named) and (header := _bearer_header(name, item)):
+            if not (field or named) and (header := _bearer_header(label, item)):
                 item = header["scheme"] + self.hide(header["secret"], CREDENTIAL)
             visited.append([key, self.visit(item, inner, field or named)])
         return visited
@@ -114,6 +115,9 @@ class Walk:
             visited = self.visit(payload, path, field)
         if field and tag not in _KEEP_TYPE:
             return self.hide(payload if type(payload) is str else json.dumps(payload), field)
+        match tag, visited:
+            case "!pydantic.url", [_, str(text)] if visited != payload and not _is_url(text):
+                return text
         return {tag: visited}
 
     def _as_a_whole(self, scalar: Any) -> str | None:
@@ -125,7 +129,27 @@ def _is_pair(item: object) -> bool:
     return type(item) is list and len(item) == 2
 
 
+def _label(key: object) -> object:
+    """What a dict's key names. Redis gives its keys as bytes."""
+    match key:
+        case str():
+            return key
+        case {"!bytes": name} | {"!enum": [_, name]}:
+            return name
+    return None
+
+
+def _is_url(text: str) -> bool:
+    from pydantic_core import MultiHostUrl
+
+    try:
+        MultiHostUrl(text)
+    except ValueError:
+        return False
+    return True
+
+
 def _bearer_header(name: object, item: object) -> re.Match[str] | None:
-    if name in ("authorization", "Authorization") and type(item) is str:
+    if type(name) is str and type(item) is str and name.lower() in _AUTHORIZATION:
         return BEARER_HEADER.fullmatch(item)
     return None
