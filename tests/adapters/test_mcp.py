@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from sandbox import CassetteMiss, Sandbox, SandboxError, faults
+from sandbox import CassetteMiss, Sandbox, SandboxError, SandboxWarning, faults
 
 mcp = pytest.importorskip("mcp")
 
@@ -70,6 +70,23 @@ def test_a_wrapped_client_can_be_entered_and_its_session_is_wrapped_too():
     with Sandbox() as box:
         asyncio.run(talk(box))
     assert [(step.tool, step.args) for step in box.trace] == [("balance", {})] * 2
+
+
+@pytest.mark.filterwarnings("error::sandbox.SandboxWarning")
+def test_a_resource_read_after_a_replayed_write_is_not_stale_in_silence(cassette):
+    async def talk(box):
+        async with box.wrap(mcp.Client(shop())) as client:
+            await client.call_tool("balance")
+            await client.read_resource("shop://funds")
+            await client.call_tool("pay", {"amount": 30})
+            if box.mode == "record":
+                return (await client.read_resource("shop://funds")).contents[0].text
+            with pytest.warns(SandboxWarning, match="never got the replayed call to pay"):
+                return (await client.read_resource("shop://funds")).contents[0].text
+
+    for mode, text in ("record", "70 left"), ("replay", "100 left"):
+        with Sandbox(cassette, mode=mode) as box:
+            assert asyncio.run(talk(box)) == text
 
 
 def test_a_protocol_error_is_raised_again_on_replay(cassette):

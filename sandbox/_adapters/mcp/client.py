@@ -2,14 +2,17 @@
 
 import copy
 import inspect
+import warnings
 from typing import Any
 
 from mcp import Client, ClientSession
 from mcp.types import PaginatedRequestParams
 
 from sandbox._adapters.mcp.tools import Tools, list_all
-from sandbox._values.errors import SandboxError
+from sandbox._values.errors import SandboxError, SandboxWarning
 from sandbox._values.gate import Gate
+
+_READS = ("read_resource", "list_resources", "get_prompt")
 
 
 def wrap(client: Any, gate: Gate) -> Any:
@@ -33,6 +36,14 @@ class _Sandboxed:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(vars(self).get("_Sandboxed__client"), name)
+        if name in _READS and self.__tools.unsent:
+            warnings.warn(
+                f"{name} asks the real server, which never got the replayed call to "
+                f"{self.__tools.unsent}, so its answer may be stale. Put `sandbox mcp` before the "
+                "server, which records resources and prompts too.",
+                SandboxWarning,
+                stacklevel=2,
+            )
         return _Sandboxed(found, self.__tools) if name == "session" else found
 
     async def __aenter__(self) -> "_Sandboxed":

@@ -20,6 +20,8 @@ class Tools:
         self._defaults: dict[str, Args] = {}
         self._source: object = None
         self._hinted = False
+        self._read_only: set[str] = set()
+        self.unsent: str | None = None  # a replayed call that may have changed the server
 
     def __contains__(self, name: str) -> bool:
         return name in self._defaults
@@ -45,6 +47,8 @@ class Tools:
             with_content=partial(results.with_payload, tool),
         )
         self._defaults[tool.name] = _defaults(tool)
+        if read_only:
+            self._read_only.add(tool.name)
 
     async def call(
         self,
@@ -53,7 +57,11 @@ class Tools:
         send: Callable[[], Awaitable[object]],
         injected: Mapping[str, Any],
     ) -> CallToolResult:
+        sent = False
+
         async def run(args: Args, injected: Args) -> Args:
+            nonlocal sent
+            sent, self.unsent = True, None  # a real call comes only after catching up
             result = await answer_to(name, send)
             if not isinstance(result, CallToolResult):
                 raise SandboxError(
@@ -67,12 +75,15 @@ class Tools:
         args = {**self._defaults[name], **(arguments or {})}
         stored = await self._gate.acall(name, run, args, injected, results.failure)
         try:
-            return CallToolResult.model_validate(stored)
+            result = CallToolResult.model_validate(stored)
         except ValueError as error:
             raise CassetteError(
                 f"The recording of {name} is not an MCP result. Undo any edit, redact no field "
                 f'named "content" or "type", and record again. {error}'
             ) from None
+        if not (sent or result.is_error or name in self._read_only):
+            self.unsent = name
+        return result
 
 
 async def answer_to(name: str, send: Callable[[], Awaitable[Any]]) -> Any:
