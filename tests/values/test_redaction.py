@@ -161,7 +161,9 @@ class TestNamedFields:
             "theme=dark; pin=%s; Path=/",
             "https://example.com/#pin=%s",
             "<a href='/?user=al&amp;pin=%s'>",
-            "Server=db;Pin=%s",
+            "Server=db;Pin=%s;User Id=al",
+            "https://example.com/?pin=%s;page=2",
+            "POST pin=%s&page=2",
             "host=db pin=%s port=5432",
             "USER=al\nPIN=%s\n",
             '{"dsn": "host=db pin=%s"}',
@@ -184,6 +186,10 @@ class TestNamedFields:
     )
     def test_text_that_gives_the_field_no_value_is_untouched(self, text):
         assert redacted(text, "pin") == text
+
+    @pytest.mark.parametrize("text", ["/?pin=%s&a=1", "a=1 pin=%s b=2"])
+    def test_a_value_in_text_may_hold_a_separator(self, text):
+        assert redacted(text % "x;y,z==", "pin") == text % "~redacted.pin~"
 
     def test_a_validation_error_loses_the_input_of_that_field_alone(self):
         error = raised(Dog, tricks="many")

@@ -40,6 +40,9 @@ class Field:
 CREDENTIAL = Field("credential")
 PATTERN = Field("pattern")
 
+# A value ends at the next setting, or calls that differ only there would share a key.
+_NEXT = r"[\w-][\w -]{0,64}=[^=]"
+
 Path = tuple[object, ...]  # the keys that lead to a value
 
 
@@ -90,9 +93,10 @@ def _field_in_text(fields: Iterable[str]) -> re.Pattern[str]:
         # A quote with a separator after it closes a string, as in "?key=", and opens none.
         rf"""|(?<![\w-])(?P<keyword>{name}) ?= ?(?=b?["'][^\s,:)}}\]]))"""
         r"""(?:b?"(?P<json>(?:[^"\\]+|\\.)+)|b?'(?P<quoted>(?:[^'\\]+|\\.)+)|(?P<number>-?\d[\d.]*))"""
-        rf"""|(?:(?<![^?&#;])|(?<=; ))(?P<parameter>{name})=(?P<query>(?:[^&#;\s"']+|;(?=\S))+)"""
+        rf"""|(?:(?<![^?&#;])|(?<=; ))(?P<parameter>{name})="""
+        rf"""(?P<query>(?:[^&#;\s"']+|;(?=[^\s"'])(?!{_NEXT}))+)"""
         # As in a .env file or a log line, but not among the arguments of a printed call.
         rf"""|(?<=\s)(?<!, )(?P<setting>{name})=(?!(?:none|null|true|false)\b)"""
-        r"""(?P<bare>[^\s"'(<\[{=]+=*)(?<![,)])(?![^\s"'])""",
+        rf"""(?P<bare>[^\s"'(<\[{{=]+?=*)(?<![,)])(?=[\s"']|\Z|[&;,]{_NEXT})""",
         re.IGNORECASE,
     )
