@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import zip_longest
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -15,6 +15,14 @@ _WIDTH = 120
 _MISSING = object()
 
 
+class _Record(NamedTuple):
+    """A stored instance of a user's class, which reads better by its fields."""
+
+    cls: str
+    fields: dict[str, Any]
+    rest: list[Any]
+
+
 def describe(tool: str, args: Any) -> str:
     return f"{tool}({', '.join(f'{name}={brief(value)}' for name, value in args.items())})"
 
@@ -24,12 +32,21 @@ def describe_line(line: Line) -> str:
 
 
 def brief(tree: Any) -> str:
+    if record := _record(tree):
+        fields = (f"{name}={_text(value)}" for name, value in record.fields.items())
+        return _clip(f"{record.cls.rpartition(':')[2]}({', '.join(fields)})")
     return _clip(_text(tree))
 
 
 def differences(recorded: Any, now: Any, path: str = "") -> Iterator[str]:
     """One line for each field that differs."""
-    if type(recorded) is type(now) is dict and _tag(recorded) == _tag(now):
+    ours, theirs = _record(recorded), _record(now)
+    if ours and theirs and ours.cls == theirs.cls and key(ours.fields) != key(theirs.fields):
+        yield from differences(ours.fields, theirs.fields, path)
+    elif ours and theirs and ours.cls == theirs.cls and key(recorded) != key(now):
+        was, became = _text(ours.rest), _text(theirs.rest)
+        yield _clip(f"{path or 'value'} (fields unset, and extras): recorded {was}, now {became}")
+    elif type(recorded) is type(now) is dict and _tag(recorded) == _tag(now):
         for name in recorded | now:
             inner = path if name.startswith("!") else f"{path}.{name}".removeprefix(".")
             yield from differences(recorded.get(name, _MISSING), now.get(name, _MISSING), inner)
@@ -42,6 +59,14 @@ def differences(recorded: Any, now: Any, path: str = "") -> Iterator[str]:
         skip = max(0, len(commonprefix(texts)) - _WIDTH // 2)  # noqa: RUF071
         was, became = (_clip("..." * bool(skip) + text[skip:]) for text in texts)
         yield f"{path or 'value'}: recorded {was}, now {became}"
+
+
+def _record(tree: Any) -> _Record | None:
+    if type(tree) is dict and (tag := _tag(tree)) in ("!model", "!dataclass", "!namedtuple"):
+        match tree[tag]:
+            case [str(cls), dict(fields), *rest]:
+                return _Record(cls, fields, rest)
+    return None
 
 
 def _tag(tree: dict[str, Any]) -> str | None:

@@ -118,15 +118,19 @@ class Answers:
 
     def _serve_or_refuse(self, attempt: Attempt) -> Outcome | None:
         with self.lock:
-            obstacle = self._keeper.obstacle()
-            assert self.recording is not None
-            if self.recording.header.world and self._keeper.world is None:
-                obstacle = "the cassette was recorded against a world, and this run has no world="
-            outcome = self._serve(attempt, repeat=obstacle is not None)
-            if outcome is None and obstacle:
-                fix = f"extend can't add it, as {obstacle}. Record with {run_with('record')}."
+            fix = self._why_not_extend()
+            outcome = self._serve(attempt, repeat=fix is not None)
+            if outcome is None and fix:
                 raise self._miss(attempt, fix)
             return outcome
+
+    def _why_not_extend(self) -> str | None:
+        assert self.recording is not None
+        if self.recording.header.world and self._keeper.world is None:
+            return "pass world= to the sandbox, as extend needs the cassette's world to add it."
+        if obstacle := self._keeper.obstacle():
+            return f"extend can't add it, as {obstacle}. Record with {run_with('record')}."
+        return None
 
     def _miss(self, attempt: Attempt, fix: str | None = None) -> CassetteMiss:
         call = self._capture.line(attempt, {})
@@ -159,8 +163,8 @@ class Answers:
             attempt.stored, outcome = self._capture.snapshot(attempt, outcome)
             self._record(attempt, order, effect, world)
             return outcome
-        except BaseException:
-            self._after_unrecorded(attempt, unknown, world)
+        except BaseException as error:
+            self._after_unrecorded(attempt, error, unknown, world)
             raise
         finally:
             runner.unwatch(attempt)
@@ -219,7 +223,9 @@ class Answers:
             )
         _warn(f"{call} overlapped a write, so it is not recorded and its replay may miss.")
 
-    def _after_unrecorded(self, attempt: Attempt, unknown: bool, world: str | None) -> None:
+    def _after_unrecorded(
+        self, attempt: Attempt, error: BaseException, unknown: bool, world: str | None
+    ) -> None:
         """A call ended with no answer to record. If it may have written, the state is unknown."""
         if attempt.source != "live":
             return
@@ -234,6 +240,11 @@ class Answers:
             _warn(
                 f"{self._capture.describe(attempt)} may have written but left no answer to record, "
                 "so the calls after it are not recorded either."
+            )
+        elif self.recording and not isinstance(error, Exception | KeyboardInterrupt | SystemExit):
+            _warn(
+                f"{self._capture.describe(attempt)} was cancelled, so it is not recorded and its "
+                "replay will miss. To test a timeout, inject faults.timeout() or faults.delay()."
             )
 
 

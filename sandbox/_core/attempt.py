@@ -11,7 +11,7 @@ import msgspec
 from sandbox._cassette.format import MAX_LINE_BYTES
 from sandbox._core.binding import Kind
 from sandbox._core.tools import Tool
-from sandbox._values.calls import Outcome, Source
+from sandbox._values.calls import Outcome, Source, Status
 from sandbox._values.codec import Coder
 from sandbox._values.errors import SandboxError, UnstorableValue
 from sandbox._values.ignore import without
@@ -38,6 +38,7 @@ class Attempt(msgspec.Struct, eq=False):
     key: bytes = b""
     source: Source = "cassette"
     stored: Stored | None = None  # the outcome that the agent is given
+    status: Status | None = None  # where a cut hides it
     write: bool = False
     external: bool = False
     running: bool = False

@@ -2,13 +2,25 @@
 
 import functools
 import inspect
+import sys
 import typing
 from collections.abc import Callable
+from contextlib import suppress
 from inspect import Parameter, Signature
+from types import CodeType, SimpleNamespace
 from typing import Any, Literal
 
 from sandbox._values.codec import Coder
 from sandbox._values.errors import UnstorableValue
+
+# From 3.14 annotations are evaluated when read, and one may name what only a type checker imports.
+if sys.version_info >= (3, 14):
+    from annotationlib import Format, get_annotations
+
+    _signature = functools.partial(inspect.signature, annotation_format=Format.FORWARDREF)
+    annotations_of = functools.partial(get_annotations, format=Format.FORWARDREF)
+else:
+    _signature, annotations_of = inspect.signature, inspect.get_annotations
 
 Kind = Literal["sync", "async", "stream", "async stream"]
 Binder = Callable[..., dict[str, Any]]
@@ -35,7 +47,7 @@ def kind_of(fn: Any) -> Kind:
 
 def signature_of(fn: Any, *, follow_wrapped: bool = True) -> Signature:
     try:
-        return inspect.signature(fn, follow_wrapped=follow_wrapped)
+        return _signature(fn, follow_wrapped=follow_wrapped)
     except ValueError:  # some builtins have none
         return _ANYTHING
 
@@ -45,12 +57,13 @@ def hints_of(fn: Any) -> dict[str, Any]:
     function = inspect.unwrap(function_of(fn))
     scope = getattr(function, "__globals__", {})
     hints: dict[str, Any] = {}
-    for name, annotation in getattr(function, "__annotations__", {}).items():
-        holder = type("Holder", (), {"__annotations__": {name: annotation}})
-        try:
-            hints |= typing.get_type_hints(holder, scope)
-        except Exception:
+    for name, annotation in annotations_of(function).items():
+        if type(annotation) is type:
+            hints[name] = annotation
             continue
+        with suppress(Exception):
+            holder = SimpleNamespace(__annotations__={name: annotation})
+            hints |= typing.get_type_hints(holder, scope)
     return hints
 
 
@@ -58,12 +71,12 @@ def defaults_of(signature: Signature) -> dict[str, Any]:
     return {p.name: p.default for p in signature.parameters.values() if p.default is not p.empty}
 
 
-def make_binder(name: str, fn: Any, coder: Coder) -> Binder:
+def make_binder(name: str, fn: Any, coder: Coder, signature: Signature | None = None) -> Binder:
     """A function with the tool's signature that returns its arguments by name."""
-    bind = _compile(name, signature_of(fn), coder)
+    bind = _binder(name, signature or signature_of(fn), coder)
     if not hasattr(fn, "__wrapped__"):
         return bind
-    outer = _compile(name, signature_of(fn, follow_wrapped=False), coder)
+    outer = _binder(name, signature_of(fn, follow_wrapped=False), coder)
 
     def bind_either(*args: Any, **kwargs: Any) -> dict[str, Any]:
         try:
@@ -74,35 +87,38 @@ def make_binder(name: str, fn: Any, coder: Coder) -> Binder:
     return bind_either
 
 
-def _compile(name: str, signature: Signature, coder: Coder) -> Binder:
-    """Generated, as dataclasses do, since `Signature.bind` costs as much as a whole replay.
-
-    Only parameter names go into the source, and `inspect` has checked that they are identifiers.
-    """
+def _binder(name: str, signature: Signature, coder: Coder) -> Binder:
     defaults = defaults_of(signature)
     parameters = signature.parameters.values()
-    bare = [
-        p.replace(annotation=p.empty, default=None if p.name in defaults else p.empty)
-        for p in parameters
-    ]
-    named = ", ".join(f"{p.name!r}: {p.name}" for p in parameters if p.kind is not p.VAR_KEYWORD)
-    body = f"{{{named}}}"
-    for p in parameters:
-        if p.kind is p.VAR_KEYWORD:
-            body = f"__flatten__({body}, {p.name})"
-    if sentinels := {k: v for k, v in defaults.items() if not _storable(v, coder)}:
-        body = f"__drop__({body})"
+    sentinels = {k: v for k, v in defaults.items() if not _storable(v, coder)}
     scope: dict[str, Any] = {
         "__flatten__": _flatten,
         "__drop__": lambda args: {k: v for k, v in args.items() if v is not sentinels.get(k, args)},
     }
-    exec(f"def bind{Signature(bare)}: return {body}", scope)
+    exec(_code(tuple((p.name, p.kind) for p in parameters), bool(sentinels)), scope)
     bind = scope["bind"]
     keyword_only = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
     bind.__defaults__ = tuple(v for k, v in defaults.items() if k not in keyword_only)
     bind.__kwdefaults__ = {k: v for k, v in defaults.items() if k in keyword_only}
     bind.__qualname__ = name  # for the TypeError of a wrong call
     return typing.cast(Binder, bind)
+
+
+@functools.lru_cache(maxsize=1024)  # each trial wraps its tools afresh
+def _code(kinds: tuple[tuple[str, Any], ...], has_sentinels: bool) -> CodeType:
+    """Generated, as dataclasses do, since `Signature.bind` costs as much as a whole replay.
+
+    Only parameter names go into the source, and `inspect` has checked that they are identifiers.
+    """
+    named = ", ".join(f"{name!r}: {name}" for name, kind in kinds if kind != Parameter.VAR_KEYWORD)
+    body = f"{{{named}}}"
+    for name, kind in kinds:
+        if kind == Parameter.VAR_KEYWORD:
+            body = f"__flatten__({body}, {name})"
+    if has_sentinels:
+        body = f"__drop__({body})"
+    signature = Signature([Parameter(name, kind) for name, kind in kinds])
+    return compile(f"def bind{signature}: return {body}", "<binder>", "exec")
 
 
 def _flatten(named: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:

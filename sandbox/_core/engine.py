@@ -136,7 +136,7 @@ class Engine:
             raise
         finally:
             entry = self._entry(attempt, outcome, started)
-            entry.faults, entry.cut = tuple(fired), outcome.cut
+            entry.faults, entry.cut, entry.status = tuple(fired), outcome.cut, attempt.status
             place.append(entry)
         return outcome
 
@@ -177,6 +177,9 @@ class Engine:
                 attempt.stored, seen = None, altered
         if seen is whole:
             return true
+        if tool.status and set(fired) <= {"truncate", "delay"}:
+            with suppress(Exception):  # a failure that is cut short is a failure still
+                attempt.status = "error" if tool.status(true.result) == "error" else None
         if seen.error is None:
             seen.result = tool.with_content(true.result, seen.result)
         return seen

@@ -40,7 +40,8 @@ class Gate:
         if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
             tool.parameters = frozenset(signature.parameters)
         self.tools[name] = self._admit(tool)
-        bind, is_inner = binding.make_binder(name, fn, engine.coder), engine.runner.is_inner
+        bind = binding.make_binder(name, fn, engine.coder, signature)
+        is_inner = engine.runner.is_inner
 
         def start(positional: tuple[Any, ...], keywords: dict[str, Any]) -> Attempt | None:
             if is_inner(tool):

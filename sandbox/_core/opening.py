@@ -7,7 +7,6 @@ from sandbox import _clock
 from sandbox._cassette import files, journal
 from sandbox._cassette.format import Cassette, Seed
 from sandbox._cassette.misses import run_with
-from sandbox._core.tools import Tool
 from sandbox._values.errors import CassetteError, SandboxWarning
 
 
@@ -33,9 +32,10 @@ def clock_for(cassette: Cassette, now: str | None, mode: str) -> str | None:
     except ValueError as error:
         raise CassetteError(f"{cassette.path}, line 1: {error}") from None
     if now is not None and now != recorded:
+        adopt = ", or leave now= out to adopt the cassette's" if recorded else ""
         raise CassetteError(
             f"{cassette.path} was recorded with now={recorded!r}, and this run has now={now!r}. "
-            f"Leave now= out to adopt the cassette's, or record again with {run_with('record')}."
+            f"Record again with {run_with('record')}{adopt}."
         )
     return recorded
 
@@ -54,28 +54,3 @@ def check_seed(cassette: Cassette, seed: Seed) -> None:
     else:
         return
     raise CassetteError(f"{cassette.path} {problem}. Record again with {run_with('record')}.")
-
-
-def first_reads(cassette: Cassette) -> dict[str, int]:
-    """Where each tool is first recorded as a read."""
-    reads: dict[str, int] = {}
-    for index, line in enumerate(cassette.lines):
-        if line.effect is None:
-            reads.setdefault(line.tool, index)
-    return reads
-
-
-def check_declaration(cassette: Cassette, tool: Tool, first_read: int | None) -> None:
-    if tool.writes and first_read is not None:
-        raise CassetteError(
-            f"{cassette.where(first_read)}: {tool.name} is declared a write, but was recorded as a "
-            "read, so the answers after it can't be trusted. "
-            f"Record again with {run_with('record')}."
-        )
-
-
-def refuse_unknown_effects(tool: str) -> CassetteError:
-    return CassetteError(
-        f"extend needs to know which calls change state, and the effects of {tool} are unknown. "
-        "Pass world= to the sandbox, or writes=[...] to wrap (writes=[] if no tool writes)."
-    )

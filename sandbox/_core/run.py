@@ -1,6 +1,7 @@
 """The life of a run: opening its cassette, clock and world, and saving what it recorded."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,15 +15,16 @@ from sandbox._cassette.format import Cassette, Header, Seed
 from sandbox._cassette.recording import Recording
 from sandbox._core import opening, wrapping
 from sandbox._core.capture import Capture
+from sandbox._core.declarations import Declarations
 from sandbox._core.engine import Engine
 from sandbox._core.gate import Gate
 from sandbox._core.jobs import Job, finish
 from sandbox._core.keeper import known_seed
-from sandbox._core.tools import Options, Tool
+from sandbox._core.tools import Options
 from sandbox._trace import Trace, load_value
 from sandbox._values.calls import Call
 from sandbox._values.codec import Codec, Coder
-from sandbox._values.errors import SandboxError, WorldDiverged
+from sandbox._values.errors import SandboxError, SandboxWarning, WorldDiverged
 from sandbox._values.redaction import Redactor, Rule
 from sandbox._values.stored import parse
 from sandbox._values.world import World
@@ -72,13 +74,13 @@ class Run:
         self.trace = Trace._of_run(self.engine.steps, self.coder, self.redactor)
         self.undo = ExitStack()
         self.test: str | None = None  # whose calls these are, in a cassette that tests share
-        self.faults_must_fire = True
+        self.lenient = False  # a suite's trial may leave faults unfired and tools uncalled
         self._patches: list[tuple[object, dict[str, Any]]] = []
+        self._declarations = Declarations(self.engine)
         self._http = http
         self._entered = False
         self._clean = False
         self._saved = False
-        self._first_reads: dict[str, int] | None = None
 
     @property
     def cassette(self) -> Cassette:
@@ -102,6 +104,8 @@ class Run:
         with self.undo:
             self._save()
         self.check(failure)
+        if self._clean and not self.lenient:
+            self._warn_if_bypassed()
 
     def abandon(self) -> None:
         """End a run whose failure has been reported already."""
@@ -130,12 +134,12 @@ class Run:
     def gate(self, options: Options) -> Iterator[Gate]:
         if self._entered and not self.engine.open:
             raise SandboxError("This sandbox has exited. Wrap tools inside its `with` block.")
-        gate = Gate(self.engine, options, self._admit)
+        gate = Gate(self.engine, options, self._declarations.admit)
         yield gate
         if gate.tools:
             self.engine.registry.unchecked.append(options)
         if options in self.engine.registry.dispatchers:
-            self._check_declarations()
+            self._declarations.check_all()
 
     def patch(self, target: object, shells: dict[str, Any]) -> None:
         wrapping.patch(target, shells, self.undo)
@@ -193,7 +197,7 @@ class Run:
             seed = self._seed()
         elif self.world is not None and header and header.world:
             opening.check_seed(self.cassette, known_seed(self.world) or header.world)
-        self._check_declarations()
+        self._declarations.cassette_loaded()
         if self.path and self.mode in ("record", "extend"):
             header = Header(now=self.now, world=seed)
             self.engine.answers.recording = Recording(self.path, header, self.redactor, self.test)
@@ -222,39 +226,17 @@ class Run:
         recorder.start()
         self.undo.callback(lambda: recorder.stop(clean=self._clean))
 
-    def _admit(self, tool: Tool) -> Tool:
-        if self.mode == "extend" and self.world is None and tool.writes is None:
-            header = self.cassette.header
-            if self.engine.open and not (header and header.world):
-                raise opening.refuse_unknown_effects(tool.name)
-        with self.engine.answers.lock:
-            is_new = tool.name not in self.engine.registry.tools
-            self.engine.registry.add(tool)
-            if is_new:
-                self.engine.matcher.redeclare()
-        self._check_declaration(tool)
-        return tool
-
-    def _check_declarations(self) -> None:
-        """Every recorded tool counts, called or not: a hidden write spoils the reads after it."""
-        registry, header = self.engine.registry, self.cassette.header
-        if not (registry.tools or registry.dispatchers):
-            return
-        self.engine.matcher.redeclare()
-        for name in {line.tool for line in self.cassette.lines}:
-            if tool := registry.declared(name):
-                self._check_declaration(tool)
-        if self.mode == "extend" and self.world is None and not (header and header.world):
-            unknown = [tool.name for tool in registry.tools.values() if tool.writes is None]
-            unknown += ["the dispatcher's tools" for o in registry.dispatchers if o.writes is None]
-            if unknown and self._entered:
-                raise opening.refuse_unknown_effects(unknown[0])
-
-    def _check_declaration(self, tool: Tool) -> None:
-        if tool.writes and self.mode in ("replay", "extend") and self.cassette.header:
-            if self._first_reads is None:
-                self._first_reads = opening.first_reads(self.cassette)
-            opening.check_declaration(self.cassette, tool, self._first_reads.get(tool.name))
+    def _warn_if_bypassed(self) -> None:
+        """An agent that was handed the original tools would run them for real, unnoticed."""
+        serves = self.mode in ("replay", "extend") and self.cassette.lines and not self.test
+        uncalled = self.engine.registry.tools and not self.engine.entries
+        if uncalled and (serves or self.mode == "record"):
+            warnings.warn(
+                "Tools were wrapped, but none was called. Unless the agent needed none, hand it "
+                "what box.wrap(tools) returns: the originals are not changed.",
+                SandboxWarning,
+                stacklevel=4,
+            )
 
     def _errors(self, failure: BaseException | None) -> list[SandboxError]:
         errors = self.engine.errors
@@ -270,13 +252,10 @@ class Run:
         if registry.dispatchers:
             known |= {line.tool for line in self.cassette.lines}
         # A dispatcher may hold a tool that this run never named.
-        lenient = not self.faults_must_fire
-        errors = [] if lenient and registry.dispatchers else list(plan.unknown_tools(known))
-        return (
-            errors
-            if errors or lenient
-            else list(plan.calls_that_never_came(self.engine.calls_made()))
-        )
+        errors = [] if self.lenient and registry.dispatchers else list(plan.unknown_tools(known))
+        if errors or self.lenient:
+            return errors
+        return list(plan.calls_that_never_came(self.engine.calls_made()))
 
     def _save(self) -> None:
         recording = self.engine.answers.recording

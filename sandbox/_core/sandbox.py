@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class Sandbox:
-    """One run of an agent's tools, as a context manager.
+    """One run of an agent's tools, as a context manager, sync or async.
 
     `mode` is `"replay"`, `"record"`, `"extend"` or `"live"`. Without a cassette it is `live`. With
     one, `None` takes `--sandbox-mode` or `TOOL_SANDBOX_MODE`, else `replay`.
@@ -69,6 +69,17 @@ class Sandbox:
         return self
 
     def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        failure: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._run.close(failure)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(
         self,
         kind: type[BaseException] | None,
         failure: BaseException | None,

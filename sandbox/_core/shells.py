@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import Any
 
 from sandbox._core.attempt import Attempt
-from sandbox._core.binding import Kind, function_of, signature_of
+from sandbox._core.binding import Kind, annotations_of, function_of, signature_of
 from sandbox._core.engine import Engine
 from sandbox._core.jobs import afinish, finish
 from sandbox._core.shortcut import NOT_TAKEN, shortcut_for
@@ -26,7 +26,17 @@ def outcome_of(engine: Engine, attempt: Attempt) -> Outcome:
 
 async def aoutcome_of(engine: Engine, attempt: Attempt) -> Outcome:
     begun = engine.begin(attempt)
-    return begun if isinstance(begun, Outcome) else await afinish(begun, engine.coder)
+    outcome = begun if isinstance(begun, Outcome) else await afinish(begun, engine.coder)
+    await _let_others_run()
+    return outcome
+
+
+async def _let_others_run() -> None:
+    """After every async call, served or real, so that tasks interleave alike in every mode."""
+    import asyncio  # slow to import, and sync users never need it
+
+    if asyncio._get_running_loop():  # None under another event loop
+        await asyncio.sleep(0)
 
 
 def deliver(outcome: Outcome) -> Any:
@@ -49,6 +59,7 @@ def make_shell(engine: Engine, fn: Any, kind: Kind, start: Start, name: str) -> 
         if (attempt := start(args, kwargs)) is None:
             return await fn(*args, **kwargs)
         if (result := shortcut(attempt)) is not NOT_TAKEN:
+            await _let_others_run()
             return result
         return deliver(await aoutcome_of(engine, attempt))
 
@@ -86,6 +97,6 @@ def _dress(shell: Any, fn: Any, name: str) -> Any:
     shell.__name__ = shell.__qualname__ = getattr(fn, "__name__", name)
     shell.__signature__ = signature
     shown = {*signature.parameters, "return"}
-    annotations = getattr(function, "__annotations__", {})
+    annotations = annotations_of(function)
     shell.__annotations__ = {k: annotation for k, annotation in annotations.items() if k in shown}
     return shell

@@ -126,7 +126,20 @@ class Registry:
             if close := get_close_matches(pattern, alike, 1, cutoff=0.8):
                 raise SandboxError(f"{stray}. Did you mean {close[0]!r}? Correct or remove it.")
             warnings.warn(f"{stray}. Was it renamed?", SandboxWarning, stacklevel=1)
+        for options in self.unchecked:
+            self._warn_of_typos("passthrough", options.passthrough)
+            self._warn_of_typos("ignore", options.ignore)
+            self._warn_of_typos("labels", options.labels)
         self.unchecked.clear()
+
+    def _warn_of_typos(self, option: str, patterns: Iterable[str]) -> None:
+        for pattern in patterns:
+            known = pattern in self.tools or any(_matches(name, [pattern]) for name in self.tools)
+            if not known and (close := get_close_matches(pattern, self.tools, 1, cutoff=0.75)):
+                message = (
+                    f"{option}= names {pattern!r}, which is no wrapped tool. Is it {close[0]!r}?"
+                )
+                warnings.warn(message, SandboxWarning, stacklevel=1)
 
     def declared(self, name: str) -> Tool | None:
         """What this run says of a recorded tool, which it may not have called."""

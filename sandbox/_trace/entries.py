@@ -33,6 +33,7 @@ class Entry(msgspec.Struct):
     write: bool
     faults: tuple[str, ...] = ()
     cut: Cut | None = None
+    status: Status | None = None  # where a cut hides it
 
 
 def to_step(entry: Entry, coder: Coder) -> Step:
@@ -45,7 +46,7 @@ def to_step(entry: Entry, coder: Coder) -> Step:
         args=args,
         result=result,
         error=entry.error,
-        status=_status(entry, result),
+        status=entry.status or _status(entry, result),
         source=entry.source,
         faults=entry.faults,
         labels=dict(entry.tool.labels),

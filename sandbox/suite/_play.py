@@ -106,7 +106,7 @@ def play(setup: Setup, worlds: Worlds, job: Job, recordings: Recordings) -> Play
 
 
 def _run_in(box: Sandbox, setup: Setup, job: Job) -> _Ending:
-    box._run.faults_must_fire = False
+    box._run.lenient = True
     if injection := job.injection:
         calls = None if injection.call is None else [injection.call]
         box.inject(injection.tool, injection.fault, calls=calls)

@@ -10,6 +10,7 @@ import pytest
 
 from sandbox import CassetteMiss, Sandbox, SandboxError, SandboxWarning
 from sandbox._core import turns
+from sandbox.worlds import ObjectWorld
 from tests.core.bank import Bank, lines, record, replay
 
 
@@ -159,3 +160,33 @@ def test_8_processes_extending_one_cassette_lose_and_duplicate_nothing(cassette)
     expected = [100 * me + turn for me in range(9) for turn in range(10)]
     assert sorted(line["args"]["n"] for line in lines(cassette)) == expected
     assert list(cassette.parent.iterdir()) == [cassette]
+
+
+@pytest.mark.parametrize("waits", [0, 1, 3])
+@pytest.mark.parametrize("observed", [True, False])
+def test_tasks_that_each_read_and_then_write_replay_as_they_were_recorded(
+    cassette, waits, observed
+):
+    world = ObjectWorld(list)
+
+    async def look(name):
+        for _ in range(waits):
+            await asyncio.sleep(0)
+        return len(world.state)
+
+    async def book(name):
+        await look(name)
+        world.state.append(name)
+
+    async def run(mode):
+        async with Sandbox(cassette, mode=mode, world=world if observed else None) as box:
+            tools = box.wrap({"look": look, "book": book}, writes=["book"])
+
+            async def task(name):
+                seen = await tools["look"](name)
+                await tools["book"](name)
+                return seen
+
+            return await asyncio.gather(*map(task, "abc"))
+
+    assert asyncio.run(run("record")) == asyncio.run(run("replay")) == [0, 0, 0]

@@ -306,7 +306,7 @@ def test_unknown_effects_are_refused(cassette, till):
 
 def test_a_worlds_cassette_is_served_but_not_extended_without_the_world(paid, till):
     with run(paid, "extend", till, world=None) as box:
-        with pytest.raises(CassetteMiss, match="this run has no world="):
+        with pytest.raises(CassetteMiss, match="Fix: pass world="):
             till.balance()
         assert till.pay(30) == "paid"
         box.errors.clear()

@@ -1,3 +1,4 @@
+import pydantic
 import pytest
 
 from sandbox import CassetteMiss, Sandbox
@@ -77,3 +78,19 @@ def test_a_long_value_is_shown_where_it_differs(cassette):
 def test_a_missing_cassette_says_to_record(cassette):
     with pytest.raises(CassetteMiss, match=r"(?s)does not exist yet.*--sandbox-mode=record"):
         replay(cassette, Bank(), lambda b: b.balance())
+
+
+def test_it_shows_a_models_fields_by_name(cassette):
+    class Slot(pydantic.BaseModel):
+        day: int
+        hour: int = 9
+
+    def miss(slot):
+        with pytest.raises(CassetteMiss) as caught:
+            replay(cassette, Bank(), lambda bank: bank.find(slot))
+        return str(caught.value)
+
+    record(cassette, Bank(), lambda bank: bank.find(Slot(day=1)), writes=[])
+    assert "Slot(day=2, hour=9), limit=10) has no recording" in miss(Slot(day=2))
+    assert "query.day: recorded 1, now 2" in miss(Slot(day=2))
+    assert 'query (fields unset, and extras): recorded [["hour"]]' in miss(Slot(day=1, hour=9))

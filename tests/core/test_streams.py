@@ -61,6 +61,7 @@ def test_a_stream_that_fails_midway_fails_there_on_replay(cassette, tool):
 
 
 @both_kinds
+@pytest.mark.filterwarnings("ignore:Tools were wrapped")
 def test_a_stream_that_is_never_read_is_no_call(cassette, tool):
     record(cassette, tool, lambda t: t(3))
     assert lines(cassette) == []
@@ -89,6 +90,7 @@ def test_a_tool_that_became_a_generator_misses(cassette):
         replay(cassette, count, lambda t: read(t(1)))
 
 
+@pytest.mark.filterwarnings("ignore:.* was cancelled")
 def test_a_cancelled_call_is_not_recorded(cassette):
     async def slow():
         await asyncio.sleep(60)

@@ -68,3 +68,13 @@ def test_a_damaged_trace_names_its_line(tmp_path):
     path.write_bytes(path.read_bytes()[:-5])
     with pytest.raises(SandboxError, match=r"trace\.jsonl, line 2"):
         Trace.load(path)
+
+
+@pytest.mark.parametrize("reply", ["Error: " + "x" * 50, {"error": "x" * 50}])
+def test_a_failure_that_is_cut_short_is_still_an_error(reply):
+    with Sandbox() as box:
+        box.inject("tool", faults.truncate(chars=16))
+        box.wrap({"tool": lambda: reply}, status=lambda r: "error" if r == reply else "ok")[
+            "tool"
+        ]()
+    assert (box.trace[0].status, box.trace[0].faults) == ("error", ("truncate",))

@@ -1,12 +1,13 @@
 import asyncio
 import functools
 import inspect
+import sys
 import types
 from collections import OrderedDict
 
 import pytest
 
-from sandbox import CassetteMiss, Sandbox, SandboxError
+from sandbox import CassetteMiss, Sandbox, SandboxError, faults
 from tests.core.bank import Bank, lines, record, replay
 
 
@@ -179,3 +180,13 @@ def test_a_dispatchers_other_arguments_are_part_of_the_key(cassette):
         asyncio.run(box.wrap_dispatcher(dispatch, writes=[])("orders", {}, "ann"))
     with pytest.raises(CassetteMiss), Sandbox(cassette) as box:
         asyncio.run(box.wrap_dispatcher(dispatch)("orders", {}, "bob"))
+
+
+def test_an_annotation_may_name_what_only_a_type_checker_imports():
+    scope = {}
+    unknown = "Unknown" if sys.version_info >= (3, 14) else "'Unknown'"
+    exec(f"def find(context: {unknown}, query: str) -> list[str]: ...", scope)
+    for tool in (scope["find"], functools.partial(scope["find"], query="rent")):
+        with Sandbox() as box:
+            box.inject("find", faults.empty())
+            assert box.wrap(tool)(None, query="rent") == []
