@@ -54,8 +54,11 @@ def measure(libraries, calls):
 
 
 def import_seconds(module):
+    """With bytecode cached, as it is after an install."""
     code = f"from time import perf_counter as t; s = t(); import {module}; print(t() - s)"
-    return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(15))
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-E", "-X", f"pycache_prefix={cache}", "-c", code]
+        return min(float(subprocess.check_output(command)) for _ in range(25))
 
 
 def print_table(results):
