@@ -71,11 +71,12 @@ def ducks() -> int:
 
 def average(player: str) -> float:
     outs = sum(innings["out"] != "not out" for innings in rows("batting", player=player))
-    return total("batting", "runs", player=player) / outs
+    return round(total("batting", "runs", player=player) / outs, 2)
 
 
 def economy(player: str) -> float:
-    return 6 * total("bowling", "runs", player=player) / total("bowling", "balls", player=player)
+    runs, balls = (total("bowling", field, player=player) for field in ("runs", "balls"))
+    return round(6 * runs / balls, 2)
 
 
 def team(**equal: Any) -> Row:

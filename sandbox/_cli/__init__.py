@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -35,8 +36,20 @@ app = typer.Typer(
 )
 
 
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"tool-sandbox {version('tool-sandbox')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Record, replay, break and score the tools of an LLM agent.
 
     The exit status is 0 for success, 1 for a failed check, and 2 for a wrong call or unreadable

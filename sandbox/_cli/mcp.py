@@ -28,10 +28,7 @@ def mcp(
         typer.Option(help="replay, record, extend or live. Else TOOL_SANDBOX_MODE, else replay."),
     ] = None,
     writes: options.Writes = None,
-    ignore: Annotated[
-        list[str] | None,
-        typer.Option(metavar="ARGUMENT,...", help="Arguments to leave out of key and file."),
-    ] = None,
+    ignore: options.Ignore = None,
     inject: Annotated[
         list[str] | None,
         typer.Option(
@@ -48,7 +45,7 @@ def mcp(
     secrets: options.Secrets = None,
     pseudonyms: options.Pseudonyms = None,
 ) -> None:
-    """Stand in for a stdio MCP server: record it, replay it without it, and inject faults."""
+    """Record, replay and break a stdio MCP server."""
     if find_spec("mcp") is None:
         raise SandboxError('`sandbox mcp` needs the MCP SDK: pip install "tool-sandbox[mcp]"')
     rules = options.rules(redact, patterns, secrets, pseudonyms)

@@ -13,7 +13,7 @@ def recover(
     cassette: Annotated[Path, typer.Argument(help="The cassette, not its .partial file.")],
     as_json: AsJson = False,
 ) -> None:
-    """Add the calls that an unfinished recording left behind to its cassette."""
+    """Add an unfinished recording's calls to its cassette."""
     if cassette.suffix == ".partial":
         raise typer.BadParameter(f"name the cassette, {cassette.with_suffix('').with_suffix('')}")
     partials = journal.abandoned(cassette)

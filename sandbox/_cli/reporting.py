@@ -96,9 +96,12 @@ def tally(found: Results | Sweep) -> str:
     if isinstance(found, Results):
         passes = sum(trial.passed for trial in found.trials)
         return f"{passes:,} of {counted(len(found.trials), 'trial')} passed."
-    swept = f"{len(found.failures):,} of {counted(len(found.cells), 'cell')} failed"
-    swept = f"{counted(len(found.thresholds), 'threshold')} found" if found.thresholds else swept
-    return f"{swept}, {counted(len(found.skipped), 'case')} skipped."
+    parts = [
+        found.cells and f"{len(found.failures):,} of {counted(len(found.cells), 'cell')} failed",
+        found.thresholds and f"{counted(len(found.thresholds), 'threshold')} found",
+        found.skipped and f"{counted(len(found.skipped), 'case')} skipped",
+    ]
+    return f"{', '.join(str(part) for part in parts if part) or 'There was no call to break'}."
 
 
 def as_data(report: Report) -> dict[str, Any]:

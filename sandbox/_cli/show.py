@@ -20,7 +20,7 @@ _DIM, _BOLD, _RED = Style(dim=True), Style(bold=True), Style(color="red")
 
 
 def show(
-    cassette: Annotated[Path, typer.Argument()],
+    cassette: Annotated[Path, typer.Argument(help="The cassette to show.")],
     full: Annotated[bool, typer.Option("--full", help="Do not shorten values.")] = False,
     as_json: AsJson = False,
 ) -> None:

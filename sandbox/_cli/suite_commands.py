@@ -16,11 +16,13 @@ from sandbox._core.run import MODES
 Target = Annotated[
     str, typer.Argument(metavar="SUITE", help="file.py, file.py:name or module:name.")
 ]
-Mode = Annotated[str | None, typer.Option(metavar="|".join(MODES), help="The sandbox's mode.")]
+Mode = Annotated[str | None, typer.Option(metavar="|".join(MODES), help="Else the suite's own.")]
 Tags = Annotated[
     list[str] | None, typer.Option("--tags", metavar="TAG,...", help="Cases with any of these.")
 ]
-Cases = Annotated[list[str] | None, typer.Option("--case", metavar="ID", help="Only this case.")]
+Cases = Annotated[
+    list[str] | None, typer.Option("--case", metavar="ID", help="Only this case; repeatable.")
+]
 Workers = Annotated[int, typer.Option(min=1, help="How many trials run at once.")]
 Processes = Annotated[
     bool, typer.Option("--processes", help="The workers are processes, not threads.")
@@ -174,13 +176,15 @@ def gate(
     files = reporting.Files(html, junit, markdown)
     files.check(results, baseline)
     limits = reporting.Limits(reporting.load_results(baseline), min_pass_rate, max_drop, max_cost)
-    found = limits.report({results.stem: Results.load(results)}, gated=True)
+    judged = Results.load(results)
+    found = limits.report({results.stem: judged}, gated=True)
     assert found.gate is not None
     files.write(found, gate_only=True)
     if as_json:
         say_json({"passed": found.gate.passed, **reporting.as_data(found)})
     else:
-        say(verdict(found.gate.passed, str(found.gate)), *files.written())
+        ending = verdict(found.gate.passed, reporting.tally(judged))
+        say(str(found.gate), "", ending, *files.written())
     exit_unless(found.gate.passed)
 
 

@@ -3,29 +3,26 @@
 from sandbox.suite._case import Case, Reply
 from sandbox.suite._case_files import load_cases
 from sandbox.suite._compare import Comparison, compare
-from sandbox.suite._gate import Change, GateResult, gate
+from sandbox.suite._gate import GateResult, gate
 from sandbox.suite._progress import Progress
 from sandbox.suite._results import Results
 from sandbox.suite._suite import Suite
-from sandbox.suite._summary import Spread, Summary, ToolUse
+from sandbox.suite._summary import Summary
 from sandbox.suite._sweep import Cell, Sweep, Threshold
 from sandbox.suite._trial import Trial
 
 __all__ = [
     "Case",
     "Cell",
-    "Change",
     "Comparison",
     "GateResult",
     "Progress",
     "Reply",
     "Results",
-    "Spread",
     "Suite",
     "Summary",
     "Sweep",
     "Threshold",
-    "ToolUse",
     "Trial",
     "compare",
     "gate",

@@ -119,7 +119,8 @@ def _problems(error: ValidationError) -> Iterator[str]:
         elif found["type"] == "model_type":
             text = f"this should be an object with fields, not a {type(found['input']).__name__}"
         elif found["type"] == "string_type":
-            text = "this should be text. Put it in quotes"
+            blank = found["input"] is None
+            text = f"this should be text{', and is blank' if blank else '. Put it in quotes'}"
         yield f"{field}: {text}" if field else text
 
 

@@ -23,7 +23,10 @@ def entries(path: Path) -> list[tuple[str, Any]]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"a case file may hold {MAX_BYTES:,} bytes. Split it")
-        found = list(parse(path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        if text.lstrip().startswith("```"):
+            raise ValueError("it starts with a Markdown fence. Delete the lines with ```")
+        found = list(parse(text))
         for place, entry in found:
             _check_size(entry, place)
         return found
@@ -38,6 +41,8 @@ def entries(path: Path) -> list[tuple[str, Any]]:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         problem = f"{line}this is not valid YAML: {error.problem}"
+        if ":\xa0" in text or "-\xa0" in text:
+            problem += ". It has a no-break space where YAML needs a plain one"
     except (ValueError, yaml.YAMLError) as error:
         problem = str(error)
     raise SandboxError(f"{path}: {problem}.")
@@ -48,6 +53,8 @@ def _from_json(text: str) -> Entries:
 
 
 def _from_json_lines(text: str) -> Entries:
+    if text.lstrip().startswith("["):
+        raise ValueError("it holds a JSON list, not one case a line. Rename it to end in .json")
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             try:

@@ -31,6 +31,7 @@ class Comparison:
         rows = [["", *self.names]]
         rows += [row(name, parts, rate_text) for name, parts in self.categories.items()]
         rows += [row(label, self.overall, show) for label, show in _OVERALL.items()]
+        rows = [cells for cells in rows if set(cells[1:]) != {"-"}]
         return "\n".join([table(rows), *map(printable, self.notes)])
 
 

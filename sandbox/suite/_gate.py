@@ -10,7 +10,7 @@ from typing import Literal
 from sandbox._values.errors import SandboxError
 from sandbox.suite._results import Results
 from sandbox.suite._summary import tally
-from sandbox.suite._text import counted, listed, printable
+from sandbox.suite._text import counted, listed, percent, printable
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -61,17 +61,23 @@ class GateResult:
         return self.passed
 
     def __str__(self) -> str:
-        lines = [f"The gate {'passed' if self else 'failed'}. Pass rate {self.pass_rate:.1%}."]
-        if self.change is not None and self.noise_floor is not None:
-            lines.append(
-                f"Baseline {self.baseline_pass_rate:.1%}: {self.change * 100:+.1f} points, with a "
-                f"noise floor of {self.noise_floor * 100:.1f}. That is "
-                f"{'within the noise' if self.trend == 'noise' else f'a {self.trend}'}."
-            )
+        verdict = "passed" if self else "failed"
+        lines = [f"The gate {verdict}. Pass rate {percent(self.pass_rate)}.", trend_text(self)]
         lines += [f"- {reason}" for reason in self.reasons]
         if self.improvements:
             lines.append(f"Improved: {listed(self.improvements)}.")
-        return "\n".join(lines)
+        return "\n".join(filter(None, lines))
+
+
+def trend_text(found: GateResult) -> str:
+    if found.change is None or found.noise_floor is None or found.baseline_pass_rate is None:
+        return ""
+    meaning = "within the noise" if found.trend == "noise" else f"a {found.trend}"
+    return (
+        f"Baseline {percent(found.baseline_pass_rate)}. The cases in both runs moved "
+        f"{found.change * 100:+.1f} points, with a noise floor of {found.noise_floor * 100:.1f}: "
+        f"{meaning}."
+    )
 
 
 def gate(
@@ -92,7 +98,8 @@ def gate(
     reasons = [*_gaps(results, "The run"), *_failed_trials(results)]
     if min_pass_rate is not None and results.pass_rate < min_pass_rate:
         reasons.append(
-            f"The pass rate is {results.pass_rate:.1%}, under the minimum of {min_pass_rate:.1%}."
+            f"The pass rate is {percent(results.pass_rate)}, under the minimum of "
+            f"{percent(min_pass_rate)}."
         )
     if max_cost is not None:
         reasons += _over_budget(results, max_cost)
@@ -196,4 +203,4 @@ def _noise_floor(changes: list[Change]) -> float:
         rate = (change.before[0] + change.after[0]) / trials
         steps.append(1 / change.before[1] + 1 / change.after[1])  # one pass changing sides
         variance += rate * (1 - rate) * steps[-1] * trials / (trials - 1)
-    return (_Z * math.sqrt(variance) + fmean(steps) / 2) / len(changes)
+    return min((_Z * math.sqrt(variance) + fmean(steps) / 2) / len(changes), 1.0)

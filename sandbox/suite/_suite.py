@@ -165,9 +165,16 @@ class Suite:
             and (HOLDOUT not in case.tags or HOLDOUT in tags or ids)
         ]
         if not cases:
+            hint = (
+                "A case must have one of the ids and also one of the tags."
+                if tags and ids
+                else f"Cases tagged {HOLDOUT} run only when that tag or their id is given."
+                if self.cases
+                else "Give it some."
+            )
             raise SandboxError(
                 f"Suite {self.name!r} selects no case of its {len(self.cases)}, so it would prove "
-                f"nothing. Cases tagged {HOLDOUT} run only when that tag or their id is given."
+                f"nothing. {hint}"
             )
         return cases
 

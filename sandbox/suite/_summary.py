@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from sandbox.scoring import pass_at_k, pass_hat_k, wilson
-from sandbox.suite._text import counted, listed, table
+from sandbox.suite._text import counted, listed, percent, table
 from sandbox.suite._trial import OUTCOMES, Outcome, Trial
 
 Tally = dict[str, tuple[int, int]]  # each case's passes and trials
@@ -120,8 +120,12 @@ def mean_over_cases(estimator: Estimator, cases: Tally, k: int) -> float:
     return fmean(estimator(count, passes, k) for passes, count in cases.values())
 
 
+def interval_text(summary: Summary) -> str:
+    return "{:.0%} to {:.0%}".format(*summary.interval)
+
+
 def rate_text(summary: Summary) -> str:
-    return "{:.1%} ({:.0%} to {:.0%})".format(summary.pass_rate, *summary.interval)
+    return f"{percent(summary.pass_rate)} ({interval_text(summary)})"
 
 
 def _spread(reported: Iterable[float | None]) -> Spread | None:

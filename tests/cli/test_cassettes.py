@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -164,3 +165,7 @@ def test_the_module_runs_as_a_program_even_on_an_ascii_pipe(bank, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     command = [sys.executable, "-m", "sandbox", "show", "bank.jsonl"]
     assert b"balance() -> 95" in subprocess.run(command, capture_output=True, check=True).stdout
+
+
+def test_the_version_is_the_installed_one():
+    assert sandbox("--version").stdout == f"tool-sandbox {version('tool-sandbox')}\n"

@@ -117,6 +117,7 @@ def test_a_suite_that_cannot_be_loaded_gets_a_message(source, target, message):
         ("run bank.py --trials 0", "--trials"),
         ("run bank.py --mode replya", "The modes are"),
         ("run bank.py --tags smok", "selects no case"),
+        ("run bank.py --tags smoke --case pay", "and also one of the tags"),
         ("run bank.py --resume", "it needs --out"),
         ("run bank.py --meta model", "NAME=VALUE"),
         ("run bank.py --min-pass-rate 80", "--min-pass-rate"),

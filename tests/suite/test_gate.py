@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 
 from sandbox import SandboxError
-from sandbox.suite import Change, Reply, Results, Trial, gate
+from sandbox.suite import Reply, Results, Trial, gate
+from sandbox.suite._gate import Change
 from tests.suite import bank
 
 LETTERS = {"+": "correct", "-": "wrong", "a": "abstained", "e": "error", "m": "miss", "b": "broken"}
@@ -105,7 +106,7 @@ def test_an_empty_results_file_never_passes(tmp_path):
 def test_one_more_pass_in_twenty_is_not_a_gain():
     found = gate(singles(15), singles(14))
     assert (found.passed, found.trend) == (True, "noise")
-    assert "+5.0 points, with a noise floor of 14.8. That is within the noise." in str(found)
+    assert "+5.0 points, with a noise floor of 14.8: within the noise." in str(found)
 
 
 def test_the_noise_floor_agrees_with_an_exact_sign_test():

@@ -9,6 +9,7 @@ from sandbox import Step, Trace
 from sandbox.suite import Cell, Reply, Results, Sweep, Threshold, Trial, gate
 from sandbox.suite._report import junit, markdown, text
 from sandbox.suite._report.report import Report
+from sandbox.suite._text import percent
 
 ODD = "<b>]]>&amp; | \\| `` [a](http://x.example) @team *x*\n# h \x00\x1b[2J\ud800 `"
 AS_SHOWN = "<b>]]>&amp; | \\| `` [a](http://x.example) @team *x*\n# h \\x00\\x1b[2J\\ud800 `"
@@ -81,7 +82,9 @@ def test_markdown_lists_the_worst_cases_first_and_counts_the_rest():
 
 
 def test_a_run_with_a_failure_is_never_rounded_to_100_percent():
-    assert (text.percent(2499 / 2500), text.percent(1)) == ("99.9%", "100.0%")
+    assert (percent(2499 / 2500), percent(1)) == ("99.9%", "100.0%")
+    results = Results([Trial("a", n, "correct" if n else "wrong") for n in range(2500)])
+    assert "100.0%" not in f"{results} {gate(results, results, min_pass_rate=0.5)}"
 
 
 def test_a_long_value_says_how_much_is_left_out():

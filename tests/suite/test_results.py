@@ -2,7 +2,8 @@ import pytest
 
 from sandbox import SandboxError, Step, Trace, faults
 from sandbox.scoring import Chain, Checkpoint, checks
-from sandbox.suite import Case, Reply, Results, Spread, Suite, ToolUse, Trial, compare
+from sandbox.suite import Case, Reply, Results, Suite, Trial, compare
+from sandbox.suite._summary import Spread, ToolUse
 
 CHAIN = Chain(
     Checkpoint("looked", checks.succeeded("look")),

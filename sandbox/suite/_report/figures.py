@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from sandbox.suite import Results, Summary
-from sandbox.suite._report.text import interval, percent
-from sandbox.suite._text import counted
+from sandbox.suite._summary import interval_text
+from sandbox.suite._text import counted, percent
 
 _MOST_CASES = 5
 
@@ -25,7 +25,7 @@ class Table:
 
 
 def headline(summary: Summary) -> Iterator[Figure]:
-    yield Figure("Pass rate", percent(summary.pass_rate), f"95% CI {interval(summary)}")
+    yield Figure("Pass rate", percent(summary.pass_rate), f"95% CI {interval_text(summary)}")
     if (k := max(summary.pass_hat, default=1)) > 1:
         yield Figure(f"pass^{k}", percent(summary.pass_hat[k]), f"all {k} trials pass")
         yield Figure(f"pass@{k}", percent(summary.pass_at[k]), f"any of {k} passes")
@@ -35,7 +35,7 @@ def headline(summary: Summary) -> Iterator[Figure]:
         yield Figure("Cost", _amount(cost.total), f"{_amount(cost.total / cost.count)} a trial")
 
 
-def tables(summary: Summary) -> list[Table]:
+def tables(results: Results, summary: Summary) -> list[Table]:
     measures: list[tuple[str, Callable[[float], str]]] = [
         ("steps", "{:,.0f}".format),
         ("tokens", "{:,.0f}".format),
@@ -55,13 +55,14 @@ def tables(summary: Summary) -> list[Table]:
             ["Checkpoint or rule", "Trials"],
             [*summary.first_breaks.items()],
         ),
-        Table("Tool use", ["Tool", "Calls", "Empty", "Errors", "Faulted"], uses),
         Table("Per trial", ["Measure", "p50", "p99", "Max", "Total"], spreads),
         Table("Repeated trials", ["k", "pass@k", "pass^k"], repeats if len(repeats) > 1 else []),
+        _failed_calls(results),
+        Table("Tool use", ["Tool", "Calls", "Empty", "Errors", "Faulted"], uses),
     ]
 
 
-def failed_calls(results: Results) -> Table:
+def _failed_calls(results: Results) -> Table:
     """For each label that tools carry, the cases where those tools failed most."""
     steps = (step for trial in results.trials for step in trial.trace if step.status != "ok")
     labels = {f"{k}: {v}": {str(k): v} for step in steps for k, v in step.labels.items()}

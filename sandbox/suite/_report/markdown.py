@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from sandbox.suite import GateResult, Results, Sweep, compare
+from sandbox.suite import GateResult, Results, Sweep
+from sandbox.suite._gate import trend_text
 from sandbox.suite._report import figures
 from sandbox.suite._report.report import Report, call_rows, case_rows
-from sandbox.suite._report.text import OUTCOME_WORDS, clip, interval, percent, printable, trend
-from sandbox.suite._text import counted
+from sandbox.suite._report.text import OUTCOME_WORDS, clip
+from sandbox.suite._summary import interval_text
+from sandbox.suite._text import counted, percent, printable
 
 _MOST_ROWS = 50
 
@@ -24,12 +26,12 @@ def render(report: Report) -> str:
 
 
 def _gate(gate: GateResult) -> Iterator[str]:
-    yield f"**The gate {'passed' if gate.passed else 'failed'}.** {trend(gate) or ''}".rstrip()
+    yield f"**The gate {'passed' if gate.passed else 'failed'}.** {trend_text(gate)}".rstrip()
     yield _list([*map(_code, gate.reasons), *(f"Improved: {_code(c)}" for c in gate.improvements)])
 
 
 def _results(report: Report, results: Results) -> Iterator[str]:
-    summary, comparison = results.summary(), compare(report.runs)
+    summary, comparison = results.summary(), report.comparison()
     if results.missing:
         yield f"**This run is unfinished: it lacks {counted(results.missing, 'trial')}.**"
     yield _list([f"{f.name}: **{f.value}** ({f.note})" for f in figures.headline(summary)])
@@ -38,7 +40,7 @@ def _results(report: Report, results: Results) -> Iterator[str]:
     rates = [
         [label]
         + [
-            f"{percent(s.pass_rate)} ({s.passes}/{s.trials}, {interval(s)})" if s else "no cases"
+            f"{percent(s.pass_rate)} ({s.passes}/{s.trials}, {interval_text(s)})" if s else "none"
             for s in map(part.get, comparison.names)
         ]
         for label, part in [("**all**", comparison.overall), *parts]
@@ -77,7 +79,7 @@ def _sweep(sweep: Sweep) -> Iterator[str]:
 
 def _code(value: object) -> str:
     """A code span, the one place where no link, mention, emoji or HTML is read."""
-    text = printable(clip(str(value), 300), line=True)
+    text = printable(clip(str(value), 300))
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     space = " " if "`" in text or not text else ""
     return f"{fence}{space}{text}{space}{fence}"

@@ -16,11 +16,12 @@ from markupsafe import Markup
 
 from sandbox._values.calls import Step
 from sandbox.scoring import Verdict
-from sandbox.suite import Cell, Results, Trial, compare
+from sandbox.suite import Cell, Results, Trial
+from sandbox.suite._gate import trend_text
 from sandbox.suite._report import figures, text
 from sandbox.suite._report.report import Report, call_rows, case_rows
-from sandbox.suite._summary import tally
-from sandbox.suite._text import counted
+from sandbox.suite._summary import interval_text, tally
+from sandbox.suite._text import counted, escaped, percent
 
 # A sweep's outcomes borrow the colors of a trial's.
 _TONES = {
@@ -100,12 +101,12 @@ def _about(report: Report, results: Results) -> dict[str, Any]:
         "summary": summary,
         "facts": [(k, v) for k, v in [*results.meta.items(), *facts.items()] if v is not None],
         "figures": figures.headline(summary),
-        "tables": [*figures.tables(summary), figures.failed_calls(results)],
+        "tables": figures.tables(results, summary),
         "grid": grid,
         "telling": {r.case: r.failure or r.trials[0] for rows in grid.values() for r in rows},
-        "comparison": compare(report.runs),
+        "comparison": report.comparison(),
         "before": None if report.baseline is None else tally(report.baseline.trials),
-        "trend": None if gate is None else text.trend(gate),
+        "trend": None if gate is None else trend_text(gate),
         "other_reasons": [] if gate is None else [r for r in gate.reasons if r not in regressed],
     }
 
@@ -141,7 +142,7 @@ def _tags(step: Step) -> Iterator[tuple[str, str]]:
 
 
 def _finalize(value: object) -> object:
-    return value if isinstance(value, Markup) else text.printable(str(value))
+    return value if isinstance(value, Markup) else escaped(str(value))
 
 
 def _environment() -> jinja2.Environment:
@@ -153,6 +154,6 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    shared = (text.arguments, text.clip, text.ending, text.interval, text.percent, text.shown)
-    environment.filters |= {fn.__name__: fn for fn in (*shared, counted)} | {"tags": _tags}
+    shared = (text.arguments, text.clip, text.ending, text.shown, counted, interval_text, percent)
+    environment.filters |= {fn.__name__: fn for fn in shared} | {"tags": _tags}
     return environment

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sandbox.suite import Cell, GateResult, Results, Sweep, Trial
+from sandbox.suite import Cell, Comparison, GateResult, Results, Sweep, Trial, compare
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +23,13 @@ class Report:
     def title(self) -> str:
         suites = [run.suite for run in self.runs.values()] + [sweep.suite for sweep in self.sweeps]
         return next(filter(None, suites), "Results")
+
+    def comparison(self) -> Comparison:
+        """The runs, and the baseline too unless it is one of them."""
+        runs = dict(self.runs)
+        if self.baseline is not None and self.baseline not in runs.values():
+            runs.setdefault("baseline", self.baseline)
+        return compare(runs)
 
 
 @dataclass(frozen=True, slots=True)
