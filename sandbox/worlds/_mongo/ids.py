@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import bson
@@ -39,19 +39,11 @@ class RepeatableIds:
             documents = list(map(self._identified, documents))
         return self._base.insert_many(documents, *args, **options)
 
-    def update_one(
-        self, filter: Any, update: Any, upsert: bool = False, *args: Any, **options: Any
-    ) -> Any:
-        with self._offering(options) as offer:
-            update = _with_id(filter, update, upsert, offer)
-            return self._base.update_one(filter, update, upsert, *args, **options)
+    def update_one(self, *args: Any, **options: Any) -> Any:
+        return self._update_with_id("update_one", *args, **options)
 
-    def update_many(
-        self, filter: Any, update: Any, upsert: bool = False, *args: Any, **options: Any
-    ) -> Any:
-        with self._offering(options) as offer:
-            update = _with_id(filter, update, upsert, offer)
-            return self._base.update_many(filter, update, upsert, *args, **options)
+    def update_many(self, *args: Any, **options: Any) -> Any:
+        return self._update_with_id("update_many", *args, **options)
 
     def replace_one(
         self, filter: Any, replacement: Any, upsert: bool = False, *args: Any, **options: Any
@@ -100,6 +92,13 @@ class RepeatableIds:
             requests = [_request_with_id(request, offer) for request in requests]
             return self._base.bulk_write(requests, *args, **options)
 
+    def _update_with_id(
+        self, method: str, filter: Any, update: Any, upsert: Any = False, *args: Any, **options: Any
+    ) -> Any:
+        with self._offering(options) as offer:
+            update = _with_id(filter, update, upsert, offer)
+            return getattr(self._base, method)(filter, update, upsert, *args, **options)
+
     def _identified(self, document: Any) -> Any:
         if isinstance(document, RawBSONDocument) and "_id" not in document:
             document = dict(document)
@@ -112,6 +111,7 @@ class RepeatableIds:
         offered: list[ObjectId] = []
 
         def offer() -> ObjectId:
+            held.enter_context(self._ledger.drawing)
             offered.append(self._ledger.seed.object_id(self._ledger.object_ids + len(offered)))
             return offered[-1]
 
@@ -119,14 +119,15 @@ class RepeatableIds:
             used = [at for at, oid in enumerate(offered, 1) if oid in taken]
             self._ledger.object_ids += max(used, default=0)
 
-        try:
-            yield offer
-        except BulkWriteError as error:
-            draw([upserted["_id"] for upserted in error.details["upserted"]])
-            raise
-        if offered:
-            query = {"_id": {"$in": offered}}
-            draw(self._base.distinct("_id", query, session=options.get("session")))
+        with ExitStack() as held:
+            try:
+                yield offer
+            except BulkWriteError as error:
+                draw([upserted["_id"] for upserted in error.details["upserted"]])
+                raise
+            if offered:
+                query = {"_id": {"$in": offered}}
+                draw(self._base.distinct("_id", query, session=options.get("session")))
 
 
 def _lacks_id(query: Any, fields: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -22,6 +23,7 @@ class Ledger:
     def __init__(self, seed: Seed) -> None:
         self.seed = seed
         self.closed = False
+        self.drawing = threading.RLock()  # so that no two threads get the same id
         self.clear()
 
     def clear(self) -> None:
@@ -44,8 +46,9 @@ class Ledger:
         return error
 
     def draw_object_id(self) -> ObjectId:
-        self.object_ids += 1
-        return self.seed.object_id(self.object_ids - 1)
+        with self.drawing:
+            self.object_ids += 1
+            return self.seed.object_id(self.object_ids - 1)
 
     def changed(self) -> set[str]:
         """The collections that may differ from the seed."""

@@ -1,6 +1,7 @@
 """pymongo's own classes, kept to the world's database and made to answer repeatably."""
 
 import functools
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -11,12 +12,18 @@ import pymongo.cursor
 import pymongo.database
 from pymongo.errors import ConnectionFailure, OperationFailure
 from pymongo.monitoring import CommandListener
+from pymongo.results import DeleteResult, UpdateResult
 
+from sandbox._values.errors import SandboxError
 from sandbox.worlds._mongo.errors import lost, outside
 from sandbox.worlds._mongo.ids import RepeatableIds
 from sandbox.worlds._mongo.ledger import Ledger
-from sandbox.worlds._mongo.server_writes import output_of
+from sandbox.worlds._mongo.server_writes import targets
 from sandbox.worlds._mongo.table import DATABASE
+
+# What a replica set adds to each reply, and the ids in the error of a failed index build.
+_CLOCKS = ("$clusterTime", "operationTime", "opTime", "electionId")
+_BUILD_IDS = re.compile(r"Index build failed: [-\w]{36}: Collection \S+ \( [-\w]{36} \)")
 
 
 class Client(pymongo.MongoClient[Any]):
@@ -53,6 +60,21 @@ class Client(pymongo.MongoClient[Any]):
     ) -> "Database":
         return self.get_database(None, *args, **options)
 
+    def bulk_write(self, models: Any, *args: Any, **options: Any) -> Any:
+        raise self._ledger.stop(
+            SandboxError(
+                "A MongoWorld can't give repeatable ids to MongoClient.bulk_write, or keep it to "
+                "one database. Call bulk_write on each collection."
+            )
+        )
+
+    def _keep_inside(self, command: Any, database: str) -> None:
+        """Stop a write to another database before it is sent. The listener hears too late."""
+        with suppress(LookupError, TypeError, AttributeError, StopIteration):  # it is malformed
+            for target, _ in targets(command, database):
+                if target != self._world_database:
+                    raise self._ledger.stop(outside(target))
+
     def close(self) -> None:
         """Do nothing: the world owns this client, and the next trial needs it."""
 
@@ -62,23 +84,28 @@ class Client(pymongo.MongoClient[Any]):
         self._before_use = self._ledger.check_open
 
 
-def _with_stable_errors(*methods: str) -> Callable[[type[Any]], type[Any]]:
-    """Take the database's random name out of errors, which are recorded and compared."""
+def _repeatable(*methods: str) -> Callable[[type[Any]], type[Any]]:
+    """Take what differs on every run out of replies and errors, which are recorded and compared."""
 
     def wrap(method: Any) -> Any:
         @functools.wraps(method)
         def stable(self: Any, *args: Any, **options: Any) -> Any:
             try:
-                return method(self, *args, **options)
+                result = method(self, *args, **options)
             except OperationFailure as error:
-                name = _client_of(self)._world_database
-                error.args = _renamed(error.args, name)
-                error._message = _renamed(error._message, name)
-                if isinstance(error.details, dict):
-                    error.details.update(_renamed(error.details, name))
+                message, marker, _ = str(error).partition(", full error: ")
+                _steady(error.details, self)
+                message = _renamed(message, _client_of(self)._world_database)
+                error._message = message + (marker and f"{marker}{error.details}")
+                error.args = (error._message,)
                 raise
             except ConnectionFailure as error:
                 raise _client_of(self)._ledger.stop(lost(error)) from error
+            if isinstance(result, UpdateResult | DeleteResult):
+                _steady(result.raw_result, self)
+            elif isinstance(self, Database):  # a collection's dicts are the user's documents
+                _steady(result, self)
+            return result
 
         return stable
 
@@ -96,24 +123,34 @@ def _client_of(handle: Any) -> Any:
     return (handle.database if isinstance(handle, Collection) else handle).client
 
 
+def _steady(reply: Any, handle: Any) -> None:
+    if isinstance(reply, dict):
+        for key in _CLOCKS:
+            reply.pop(key, None)
+        reply.update(_renamed(reply, _client_of(handle)._world_database))
+
+
 def _renamed(value: Any, name: str) -> Any:
-    if isinstance(value, dict):
+    if type(value) is dict:
         return {key: _renamed(item, name) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_renamed(item, name) for item in value)
-    return value.replace(name, DATABASE) if type(value) is str else value
+    if type(value) is str:
+        return _BUILD_IDS.sub("Index build failed", value.replace(name, DATABASE))
+    return value
 
 
-@_with_stable_errors("next", "to_list")
+@_repeatable("next", "to_list")
 class Cursor(pymongo.cursor.Cursor[Any]):
     """A find on the real server."""
 
 
-@_with_stable_errors(
+@_repeatable(
     *("insert_one", "insert_many", "update_one", "update_many", "replace_one", "bulk_write"),
     *("delete_one", "delete_many", "find_one_and_update", "find_one_and_replace"),
     *("find_one_and_delete", "aggregate", "count_documents", "distinct", "rename"),
-    *("create_index", "create_indexes", "drop_index"),
+    *("create_index", "create_indexes", "drop_index", "drop_indexes", "list_indexes"),
+    *("estimated_document_count", "drop"),
 )
 class Collection(RepeatableIds, pymongo.collection.Collection[Any]):
     """A collection on the real server."""
@@ -122,6 +159,8 @@ class Collection(RepeatableIds, pymongo.collection.Collection[Any]):
     def of(cls, plain: Any) -> "Collection":
         collection = cls(plain.database, plain.name, False, *_options(plain))
         collection._ledger = plain.database.client._ledger
+        if plain.database.name == "admin" and not plain.name.startswith("$cmd"):
+            raise collection._ledger.stop(outside("admin"))
         return collection
 
     def __getitem__(self, name: str) -> "Collection":
@@ -134,13 +173,12 @@ class Collection(RepeatableIds, pymongo.collection.Collection[Any]):
         return Cursor(self, *args, **options)
 
     def aggregate(self, pipeline: Any, *args: Any, **options: Any) -> Any:
-        with suppress(LookupError, TypeError, AttributeError):  # the server will say what is wrong
-            for database, _ in output_of(pipeline, self.database.name):
-                self.database.client.get_database(database)  # raises, if it is another
+        command = {"aggregate": self.name, "pipeline": pipeline}
+        _client_of(self)._keep_inside(command, self.database.name)
         return super().aggregate(pipeline, *args, **options)
 
 
-@_with_stable_errors("command", "create_collection")
+@_repeatable("command", "create_collection", "drop_collection", "list_collections")
 class Database(pymongo.database.Database[Any]):
     """The world's database on the real server."""
 
@@ -150,8 +188,14 @@ class Database(pymongo.database.Database[Any]):
     def get_collection(self, *args: Any, **options: Any) -> Collection:
         return Collection.of(super().get_collection(*args, **options))
 
-    def create_collection(self, *args: Any, **options: Any) -> Collection:
-        return Collection.of(super().create_collection(*args, **options))
+    def create_collection(self, name: str, *args: Any, **options: Any) -> Collection:
+        _client_of(self)._keep_inside({"create": name}, self.name)
+        return Collection.of(super().create_collection(name, *args, **options))
+
+    def command(self, command: Any, value: Any = 1, *args: Any, **options: Any) -> Any:
+        spelled = {command: value} if isinstance(command, str) else command
+        _client_of(self)._keep_inside({**spelled, **options}, self.name)
+        return super().command(command, value, *args, **options)
 
     def with_options(self, *args: Any, **options: Any) -> Any:
         return Database(self.client, self.name, *_options(super().with_options(*args, **options)))

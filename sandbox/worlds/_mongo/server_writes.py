@@ -52,8 +52,9 @@ class WriteListener(monitoring.CommandListener):
             _, written = self._transactions.pop(bytes(command["lsid"]["id"]), (None, set()))
             self._ledger.stale |= written
             return
+        self.anywhere |= name not in {*_READS, *_WRITES_TO_ONE, "renamecollection"}
         written = set()
-        for target, collection in self._targets(name, command, database):
+        for target, collection in targets(command, database):
             if target == self._database:
                 written.add(collection)
             else:
@@ -66,25 +67,21 @@ class WriteListener(monitoring.CommandListener):
             problem = "An unacknowledged write (w=0) may land at any time. Use w=1 in a MongoWorld."
             self._ledger.stop(SandboxError(problem))
 
-    def _targets(
-        self, name: str, command: Mapping[str, Any], database: str
-    ) -> list[tuple[str, str]]:
-        subject = next(iter(command.values()), None)
-        if name in _WRITES_TO_ONE and isinstance(subject, str):
-            return [(database, subject)]
-        if name == "renamecollection":
+
+def targets(command: Mapping[str, Any], database: str) -> list[tuple[str, str]]:
+    """Each database and collection that `command` names as one to write to."""
+    name, subject = next(iter(command.items()))
+    match name.lower():
+        case "renamecollection":
             return [_namespace(str(subject)), _namespace(command["to"])]
-        if name == "bulkwrite":
-            self.anywhere = True
+        case "bulkwrite":
             return [_namespace(entry["ns"]) for entry in command["nsInfo"]]
-        if name == "aggregate":
-            return output_of(command["pipeline"], database)
-        self.anywhere |= name not in _READS
-        return []
+        case "aggregate":
+            return _output_of(command["pipeline"], database)
+    return [(database, str(subject))] if name.lower() in _WRITES_TO_ONE else []
 
 
-def output_of(pipeline: Any, database: str) -> list[tuple[str, str]]:
-    """The database and collection that a pipeline's `$out` or `$merge` writes to, if it has one."""
+def _output_of(pipeline: Any, database: str) -> list[tuple[str, str]]:
     if not pipeline or not (into := pipeline[-1].get("$out") or pipeline[-1].get("$merge")):
         return []
     into = into if isinstance(into, str) else into.get("into", into)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import bson
-from bson import CodecOptions, ObjectId, Regex, UuidRepresentation, json_util
+from bson import CodecOptions, ObjectId, Regex, Timestamp, UuidRepresentation, json_util
 
 from sandbox.worlds._mongo.corrections import filters
 from sandbox.worlds._mongo.corrections.values import (
@@ -42,8 +42,10 @@ class Row(NamedTuple):
         stored = bson.decode(raw, CODEC)
         if len(raw) > _MAX_BYTES or _is_deeper(stored, _MAX_DEPTH):
             raise Refused(f"a document over 16 MB or {_MAX_DEPTH} levels")
-        if isinstance(stored["_id"], list | Regex) or filters.is_operators(stored["_id"]):
+        if isinstance(stored["_id"], list | Regex) or _has_dollar_field(stored["_id"]):
             raise Refused(f"the _id {stored['_id']!r}, which MongoDB forbids")
+        if any(type(v) is Timestamp and not (v.time or v.inc) for v in stored.values()):
+            raise Refused("an empty Timestamp, which MongoDB fills in from its own clock")
         return cls(stored, raw)
 
 
@@ -164,6 +166,12 @@ def _keys(index: Document, doc: Document) -> set[Rank]:
 def _is_deeper(value: Any, limit: int) -> bool:
     items = value.values() if isinstance(value, dict) else value
     return limit == 0 or any(_is_deeper(v, limit - 1) for v in items if type(v) in (dict, list))
+
+
+def _has_dollar_field(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(key.startswith("$") or _has_dollar_field(v) for key, v in value.items())
+    return isinstance(value, list) and any(map(_has_dollar_field, value))
 
 
 def _show(value: Any) -> str:

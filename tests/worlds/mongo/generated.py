@@ -301,6 +301,7 @@ class Generator:
             lambda: self.pick(None, 0, "all"),
             lambda: f"${self.path()}",
             lambda: f"${self.path()}",
+            lambda: {"a": f"${self.path()}"},
             lambda: {"a": f"${self.path()}", "b": self.expression("flag", 1)},
         )
         group = {"_id": key, "count": self.pick({"$sum": 1}, {"$count": {}})}

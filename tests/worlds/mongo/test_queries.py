@@ -6,6 +6,8 @@ from datetime import datetime
 import pymongo
 import pytest
 from bson import json_util
+from pymongo.cursor import Cursor
+from pymongo.database import Database
 from pymongo.errors import OperationFailure, PyMongoError, WriteError
 
 from sandbox import SandboxError
@@ -69,11 +71,16 @@ def value(expression, of):
         ([NOTHING, {"$lookup": JOIN}], []),
         ([{"$group": {"_id": "$age"}}, {"$count": "n"}], [{"n": 3}]),
         ([{"$group": {"_id": 0, "v": {"$avg": "$age"}}}], [{"_id": 0, "v": 1.0}]),
+        (
+            [{"$group": {"_id": {"a": "$age"}, "n": {"$sum": 1}}}, {"$match": {"n": 2}}],
+            [{"_id": {"a": None}, "n": 2}],
+        ),
         ([{"$sortByCount": "$home"}, {"$limit": 1}], [{"_id": "a", "count": 2}]),
         ([{"$lookup": JOIN}, *value("$v._id", of=3)], [{"v": ["a", "b"]}]),
         ([{"$unwind": "$sizes"}, *value("$sizes", of=4)], [{"v": 1}, {"v": 2}]),
         ([{"$replaceRoot": {"newRoot": {"v": "$home"}}}, {"$skip": 3}], [{}]),
         (value({"$round": ["$weight", 2]}, of=4), [{"v": 2.67}]),
+        (value({"$divide": [2**53 + 1, "$_id"]}, of=3), [{"v": 2.0**53 / 3}]),
         (value({"$add": ["$absent", 1]}, of=3), [{"v": None}]),
         (value(["$home", "$absent"], of=3), [{"v": ["b", None]}]),
         (value({"$substr": ["$home", 0, 5]}, of=3), [{"v": "b"}]),
@@ -90,6 +97,22 @@ def test_a_cursor_sorts_skips_and_limits(pets):
     assert pets.count_documents({}, skip=1) == pets.estimated_document_count() - 1 == 3
 
 
+def test_handles_behave_as_pymongos(pets, world):
+    assert isinstance(world.db, Database)
+    assert isinstance(pets.find(), Cursor)
+    assert len({pets, world.db["pets"], world.db.homes}) == 2
+    with pytest.raises(NotImplementedError, match="compare with None"):
+        bool(world.db)
+    with pytest.raises(TypeError, match="list of"):
+        pets.find_one(sort="age")
+    assert world.db.drop_collection("pets") == {"nIndexesWas": 1, "ns": "sandbox.pets", "ok": 1.0}
+
+
+def test_new_fields_are_added_in_the_order_of_their_names(pets):
+    pets.update_one({"_id": 4}, {"$set": {"by.b": 0, "by.10": 0, "by.9": 0}})
+    assert list(pets.find_one(4)["by"]) == ["9", "10", "b"]
+
+
 def test_a_push_that_is_sliced_away_still_counts_as_a_modification(pets):
     push = {"$push": {"sizes": {"$each": [3], "$slice": 2}}}
     assert pets.update_one({"_id": 4}, push).modified_count == 1
@@ -101,6 +124,8 @@ def test_a_query_that_is_at_fault_gets_pymongos_error_and_the_run_goes_on(pets, 
         pets.update_one({"_id": 3}, {"$set": {"age": 0}, "$inc": {"age": 1}})
     with pytest.raises(OperationFailure, match="by zero"):
         pets.aggregate(value({"$divide": ["$age", 0]}, of=3))
+    with pytest.raises(OperationFailure, match="inclusion-style"):
+        pets.aggregate([{"$group": {"_id": {"age": 1}}}])
     assert world.fingerprint() == world.seed_hash()
 
 

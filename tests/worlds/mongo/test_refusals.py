@@ -1,6 +1,7 @@
 """What the embedded Mongo can't vouch for stops the run."""
 
 import pytest
+from bson import Timestamp
 from pymongo import WriteConcern
 
 from sandbox import Sandbox, SandboxError
@@ -17,12 +18,20 @@ def update(change, **options):
     return lambda players: players.update_one({}, change, **options)
 
 
+def upsert(query, change):
+    return lambda players: players.update_one(query, change, upsert=True)
+
+
 REFUSED = {
     "$text": lambda players: players.find_one({"$text": {"$search": "Asha"}}),
     "$where": lambda players: players.count_documents({"$where": "true"}),
     "$near": lambda players: players.find_one({"at": {"$near": [0, 0]}}),
     "$natural": lambda players: players.find_one(sort=[("$natural", -1)]),
     "[[:alpha:]]": lambda players: players.find_one({"name": {"$regex": "[[:alpha:]]"}}),
+    "an empty line": lambda players: players.find_one({"name": {"$regex": "(?m)^$"}}),
+    "non-ASCII": lambda players: players.find_one({"name": {"$regex": r"(?i)\xe9\s"}}),
+    "maxTimeMS": lambda players: players.find_one(maxTimeMS=5),
+    "batch_size": lambda players: players.aggregate([], batch_size=5),
     "collation": lambda players: players.find_one(collation={"locale": "en"}),
     "Cursor.hint": lambda players: players.find().hint("_id_"),
     "indexing a cursor": lambda players: players.find()[0],
@@ -32,6 +41,17 @@ REFUSED = {
     "$dateDiff": project({"$cond": [False, {"$dateDiff": {}}, 0]}),
     "$$NOW": project("$$NOW"),
     "timezone": project({"$month": {"date": "$on", "timezone": "Asia/Kolkata"}}),
+    "+05:30": project({"$dateToString": {"date": "$on", "format": "%H", "timezone": "+05:30"}}),
+    "$sqrt": project({"$sqrt": -1}),
+    "$switch": project({"$switch": {"branches": [{"case": False, "then": 1}]}}),
+    "a constant": project({"$size": {"$cond": [False, "$scores", 0]}}),
+    "$each": update({"$push": {"scores": {"by": 1, "$each": [2]}}}),
+    "an upsert": upsert({"n": {"$in": [1, 1.0]}}, {"$set": {"m": 1}}),
+    "drops _id": upsert({"n": 1}, [{"$unset": "_id"}]),
+    "starts with $": lambda players: players.replace_one({}, {"n": 1, "$set": {"n": 2}}),
+    "forbids": lambda players: players.insert_one({"_id": {"n": {"$gt": 1}}}),
+    "Timestamp": lambda players: players.insert_one({"at": Timestamp(0, 0)}),
+    "_id_-1": lambda players: players.create_index([("_id", -1)]),
     "$rename": update({"$rename": {"name": "who"}}),
     "$sort": update({"$push": {"scores": {"$each": [2], "$sort": 1}}}),
     "$[]": update({"$set": {"scores.$[]": 0}}),
@@ -56,6 +76,21 @@ def test_a_refusal_names_the_construct_and_the_fix_until_a_reset(construct, coll
     assert again.value is refusal.value
     world.reset()
     assert world.fingerprint() == world.seed_hash()
+
+
+@pytest.mark.parametrize("path", ["scores.01", "scores.\N{ARABIC-INDIC DIGIT ONE}"])
+def test_a_position_that_only_python_reads_as_a_number_is_refused(path):
+    players = MongoWorld(SEED).db.players
+    with pytest.raises(SandboxError, match="array position"):
+        players.find_one({path: 1})
+    with pytest.raises(SandboxError, match="array position"):
+        players.update_one({}, {"$set": {path: 0}})
+
+
+def test_a_lookups_variable_is_a_constant_that_may_fail_with_no_document_to_join():
+    join = {"from": "none", "let": {"v": "$name"}, "pipeline": [{"$set": {"n": {"$size": "$$v"}}}]}
+    with pytest.raises(SandboxError, match="a constant"):
+        MongoWorld(SEED).db.players.aggregate([{"$lookup": join | {"as": "joined"}}])
 
 
 @pytest.mark.parametrize("mode", ["record", "extend", "live"])

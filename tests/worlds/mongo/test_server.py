@@ -5,6 +5,7 @@ import socket
 import pymongo
 import pytest
 from pymongo import IndexModel, WriteConcern
+from pymongo.errors import OperationFailure
 
 from sandbox import Sandbox, SandboxError
 from sandbox.worlds import MongoWorld
@@ -58,13 +59,41 @@ def test_it_creates_and_drops_its_own_database_and_leaves_the_uris_alone(mongo_u
             [{"$merge": {"into": {"db": "next_door", "coll": "kept"}}}]
         ),
         lambda db: db.client.drop_database("next_door"),
+        lambda db: db.client.admin.command(
+            "renameCollection", f"{db.name}.players", to="next_door.kept", dropTarget=True
+        ),
+        lambda db: db.client.bulk_write([pymongo.DeleteMany({}, namespace="next_door.kept")]),
     ],
 )
 def test_a_write_to_another_database_is_stopped_before_it_is_sent(world, outsider, reach):
     outsider.next_door.kept.replace_one({"_id": "mine"}, {}, upsert=True)
-    with pytest.raises(SandboxError, match="next_door"):
+    with pytest.raises(SandboxError, match=r"next_door|one database"):
         reach(world.db)
     assert list(outsider.next_door.kept.find()) == [{"_id": "mine"}]
+
+
+def test_the_admin_database_takes_no_writes(world, outsider):
+    with pytest.raises(SandboxError, match="'admin', which is outside"):
+        world.db.client.admin.notes.insert_one({})
+    assert "notes" not in outsider.admin.list_collection_names()
+
+
+def test_replies_and_errors_repeat_though_a_replica_set_stamps_them(mongo_uri):
+    def answers(db):
+        yield repr(db.players.update_one({}, {"$set": {"n": 1}}))
+        yield repr(db.teams.delete_one({}))
+        yield repr(db.command("insert", "teams", documents=[{"_id": 2}, {"_id": 3}]))
+        for failing in (
+            lambda: db.players.find_one({"name": {"$in": "Asha"}}),
+            lambda: db.players.aggregate([{"$set": {"n": {"$size": "$name"}}}]),
+            lambda: db.teams.create_index("name", unique=True),
+        ):
+            with pytest.raises(OperationFailure) as caught:
+                failing()
+            yield str(caught.value), caught.value.details
+
+    with MongoWorld(SEED, mongo_uri) as first, MongoWorld(SEED, mongo_uri) as second:
+        assert list(answers(first.db)) == list(answers(second.db))
 
 
 def test_the_seed_hash_and_a_reset_connect_to_nothing(silent_port):

@@ -189,6 +189,14 @@ def test_a_tools_threads_lose_no_update():
     assert players.find_one(1)["runs"] == 410
 
 
+def test_a_tools_threads_upsert_under_different_ids(world):
+    def upsert(n):
+        return world.db.notes.update_one({"n": n}, {"$set": {"m": 1}}, upsert=True).upserted_id
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(upsert, range(40)))) == 40
+
+
 def test_another_process_that_loads_the_world_under_freezegun_agrees():
     pytest.importorskip("freezegun")
     script = """

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from mongomock import aggregate
+from pymongo.errors import OperationFailure
 
 from sandbox.worlds._mongo.corrections.operators import OPERATORS
 from sandbox.worlds._mongo.corrections.values import (
@@ -17,11 +18,13 @@ from sandbox.worlds._mongo.corrections.values import (
     kind,
     or_null,
     split,
+    spread,
     truthy,
 )
 from sandbox.worlds._mongo.errors import Refused, Rejected
 
 Evaluate = Callable[[Document], Any]
+UNKNOWN: Any = object()  # the document, or a variable, while an expression is only being checked
 
 # The operators that take named arguments: those that they need, and those that they allow.
 _NAMED = {
@@ -40,7 +43,7 @@ _STOP_AT_NULL = {"$add", "$multiply", "$concat", "$concatArrays", "$setUnion"}
 
 def evaluator(expression: Any, variables: Document) -> Evaluate:
     """Check `expression`, and return a function from a document to its value or MISSING."""
-    _check(expression, variables.keys())
+    _check(expression, variables)
     return lambda doc: _Parser(doc, variables).value(expression)
 
 
@@ -75,37 +78,36 @@ def field(value: Any, parts: list[str]) -> Any:
     return field(value.get(parts[0], MISSING), parts[1:]) if isinstance(value, dict) else MISSING
 
 
-def _check(expression: Any, scope: Collection[str]) -> bool:
-    """Refuse what is unknown or malformed, and tell whether `expression` is a constant."""
+def _check(expression: Any, scope: Document) -> None:
+    """Refuse what is unknown or malformed."""
     if isinstance(expression, str) and expression.startswith("$"):
         head = split(expression.removeprefix("$").removeprefix("$"))[0]
         if expression.startswith("$$") and head not in {"ROOT", "CURRENT", "REMOVE", *scope}:
             raise Refused(f"the variable $${head}")
-        return False
-    if isinstance(expression, list):
-        return sum(not _check(item, scope) for item in expression) == 0
-    if not isinstance(expression, dict):
-        return True
-    if not any(key.startswith("$") for key in expression):
+    elif isinstance(expression, list):
+        for item in expression:
+            _check(item, scope)
+    elif not isinstance(expression, dict):
+        return
+    elif not any(key.startswith("$") for key in expression):
         if any(split(key) != [key] for key in expression):
             raise Refused("a dotted name in an object expression")
-        return _check(list(expression.values()), scope)
-    if len(expression) > 1:
+        _check(list(expression.values()), scope)
+    elif len(expression) > 1:
         raise Rejected(15983, "an expression specification must contain exactly one field")
-    [(name, argument)] = expression.items()
-    constant = name == "$literal" or _check_operator(name, argument, scope)
-    if constant:  # MongoDB folds these first, so they fail even where they are never reached.
-        with unless_optimised("a constant"):
-            _Parser({}, {}).value(expression)
-    return constant
+    elif "$literal" not in expression:
+        _check_operator(*next(iter(expression.items())), scope)
+        # MongoDB first folds what needs no document, so that fails even if it is never reached.
+        with suppress(_NeedsDocument), unless_optimised("a constant"):
+            _Parser(UNKNOWN, scope).value(expression)
 
 
-def _check_operator(name: str, argument: Any, scope: Collection[str]) -> bool:
+def _check_operator(name: str, argument: Any, scope: Document) -> None:
     if name in _NAMED and isinstance(argument, dict):
         return _check_named(name, argument, scope)
     if name not in OPERATORS and name not in _LAZY:
         raise Refused(f"the expression operator {name}")
-    operands = _operands(argument)
+    operands = spread([argument])
     if len(operands) not in (_LAZY.get(name) or OPERATORS[name].arity):
         raise Refused(f"{name} with {len(operands)} arguments")
     if isinstance(argument, dict) and "date" in argument and not name.endswith("Objects"):
@@ -113,7 +115,7 @@ def _check_operator(name: str, argument: Any, scope: Collection[str]) -> bool:
     return _check(operands, scope)
 
 
-def _check_named(name: str, argument: Document, scope: Collection[str]) -> bool:
+def _check_named(name: str, argument: Document, scope: Document) -> None:
     needed, allowed = _NAMED[name]
     if not needed <= argument.keys() <= needed | allowed:
         raise Refused(f"{name} with the arguments {', '.join(argument)}")
@@ -132,10 +134,10 @@ def _check_named(name: str, argument: Document, scope: Collection[str]) -> bool:
                 raise Refused("$regexMatch with a computed regex")
             compile_regex(outer.pop("regex"), outer.pop("options", ""))
         case "$dateToString":
-            _format_date(datetime(2000, 1, 1), outer.pop("format"), outer.pop("timezone", None))
+            _format_date(datetime(2000, 1, 1), outer.pop("format"), outer.pop("timezone", "UTC"))
     check_variables(bound)
-    body = outer.pop("in", outer.pop("cond", None))
-    return _check(body, {*scope, *bound}) & _check(list(outer.values()), scope)
+    _check(outer.pop("in", outer.pop("cond", None)), scope | dict.fromkeys(bound, UNKNOWN))
+    _check(list(outer.values()), scope)
 
 
 def check_variables(names: Collection[str]) -> None:
@@ -144,17 +146,19 @@ def check_variables(names: Collection[str]) -> None:
             raise Refused(f"the variable name {name!r}")
 
 
-def _operands(argument: Any) -> list[Any]:
-    return argument if isinstance(argument, list) else [argument]
-
-
-def _format_date(date: datetime, form: str, zone: str | None) -> str:
-    if not re.fullmatch(r"(?!\$)(%[YmdHMSLjuVGU%]|[^%])*", form) or date.year < 1000:
-        raise Refused(f"$dateToString with the format {form!r} on {date}")
-    if zone is not None:
+def _format_date(date: datetime, form: str, zone: str) -> str:
+    if not re.fullmatch(r"(?!\$)(%[YmdHMSLjuVGU%]|[^%])*", str(form)) or date.year < 1000:
+        raise Refused(f"$dateToString with the format {form!r}, or before the year 1000")
+    if not re.fullmatch(r"UTC|[A-Z]\w+/.+", str(zone)):
+        raise Refused(f"the timezone {zone!r}, which is not a name like 'Asia/Kolkata'")
+    if zone != "UTC":
         date = date.replace(tzinfo=UTC).astimezone(ZoneInfo(zone))
     millis = f"{date.microsecond // 1000:03}"
     return re.sub("%.", lambda m: millis if m[0] == "%L" else date.strftime(m[0]), form)
+
+
+class _NeedsDocument(Exception):
+    """An expression is not a constant."""
 
 
 class _Parser(aggregate._Parser):
@@ -172,12 +176,13 @@ class _Parser(aggregate._Parser):
         return truthy(self.value(expression))
 
     def value(self, expression: Any) -> Any:
-        if isinstance(expression, str) and expression.startswith("$$"):
-            name, *parts = expression[2:].split(".")
-            known = {"ROOT": self._doc, "CURRENT": self._doc, "REMOVE": MISSING} | self._variables
-            return field(known[name], parts)
         if isinstance(expression, str) and expression.startswith("$"):
-            return field(self._doc, expression[1:].split("."))
+            path = expression[2:] if expression.startswith("$$") else f"ROOT.{expression[1:]}"
+            name, *parts = path.split(".")
+            known = {"ROOT": self._doc, "CURRENT": self._doc, "REMOVE": MISSING} | self._variables
+            if known[name] is UNKNOWN:
+                raise _NeedsDocument
+            return field(known[name], parts)
         if isinstance(expression, list):
             return [or_null(self.value(item)) for item in expression]
         if not isinstance(expression, dict):
@@ -190,7 +195,7 @@ class _Parser(aggregate._Parser):
     def _operate(self, name: str, argument: Any) -> Any:
         if name in OPERATORS:
             with unless_optimised(name) if name in _STOP_AT_NULL else nullcontext():
-                operands = list(map(self.value, _operands(argument)))
+                operands = list(map(self.value, spread([argument])))
             return OPERATORS[name].apply(name, operands)
         match name:
             case "$literal":
@@ -198,7 +203,7 @@ class _Parser(aggregate._Parser):
             case "$and" | "$or":
                 with unless_optimised(name):
                     return (all if name == "$and" else any)(
-                        map(self._parse_to_bool, _operands(argument))
+                        map(self._parse_to_bool, spread([argument]))
                     )
             case "$let":
                 with unless_optimised(name):
@@ -212,11 +217,14 @@ class _Parser(aggregate._Parser):
                 return text is not None and bool(pattern.search(text))
             case "$dateToString":
                 date = self._typed(name, argument["date"], "date")
-                return date and _format_date(date, argument["format"], argument.get("timezone"))
+                zone = argument.get("timezone", "UTC")
+                return date and _format_date(date, argument["format"], zone)
         try:
             return super().parse({name: argument})  # type: ignore[no-untyped-call]
         except KeyError:
             return MISSING
+        except OperationFailure:
+            raise Refused(f"a {name} that finds no branch to take") from None
 
     def _over_array(self, name: str, argument: Document) -> Any:
         items, this = self._typed(name, argument["input"], "array"), argument.get("as", "this")

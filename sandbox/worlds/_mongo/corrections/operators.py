@@ -47,19 +47,21 @@ class Operator:
     types: tuple[tuple[str, ...], ...] = ()  # by position; the last also serves for the rest
 
     def apply(self, name: str, operands: list[Any]) -> Any:
-        if not self.types:
-            return self.compute(*operands)
+        typed = operands if self.types else []
         wrong = [
             kind(value)
-            for at, value in enumerate(operands)
+            for at, value in enumerate(typed)
             if not nullish(value) and kind(value) not in self.types[min(at, len(self.types) - 1)]
         ]
-        null = any(map(nullish, operands))
+        null = any(map(nullish, typed))
         if wrong and (null or "objectId" in wrong):
             raise Refused(f"{name} on a value of type {wrong[0]}")
         if wrong:
             raise Rejected(14, f"{name} does not support a value of type {wrong[0]}")
-        return None if null else self.compute(*operands)
+        try:
+            return None if null else self.compute(*operands)
+        except (ArithmeticError, ValueError):
+            raise Refused(f"{name} on {operands!r:.100}") from None
 
 
 def _mongomock(name: str, *operands: Any) -> Any:
@@ -76,6 +78,8 @@ def _numeric(name: str, *numbers: Any) -> Any:
         raise Rejected(2, f"can't {name} by zero")
     if name not in _ON_DECIMALS and Decimal128 in map(type, numbers):
         raise Refused(f"{name} on a decimal")
+    if name == "$divide" and Decimal128 not in map(type, numbers):
+        numbers = tuple(map(float, numbers))  # Python would divide huge integers exactly
     if name in ("$ceil", "$floor") and type(numbers[0]) is float:
         finite = math.isfinite(numbers[0])
         return math.copysign(_mongomock(name, *numbers), numbers[0]) if finite else numbers[0]
@@ -270,7 +274,7 @@ OPERATORS: dict[str, Operator] = {
     "$toLong": _or_null(partial(_to_number, Int64)),
     "$toDouble": _or_null(partial(_to_number, float)),
     "$toBool": _or_null(truthy),
-    "$type": Operator(lambda value: kind(value), _exactly(1)),
+    "$type": Operator(kind, _exactly(1)),
     "$isArray": Operator(lambda value: isinstance(value, list), _exactly(1)),
     "$isNumber": Operator(lambda value: type(value) in NUMBER, _exactly(1)),
     **{

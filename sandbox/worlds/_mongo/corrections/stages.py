@@ -16,6 +16,7 @@ from sandbox.worlds._mongo.corrections.operators import SUMMARIES
 from sandbox.worlds._mongo.corrections.projections import with_field
 from sandbox.worlds._mongo.corrections.values import (
     MISSING,
+    NUMBER,
     Document,
     Rank,
     nullish,
@@ -94,7 +95,7 @@ def _stage(name: str, spec: Any, context: Context) -> Stage:
         case "$count", str() if split(spec) == [spec] != ["_id"]:
             return lambda docs: docs and _mongomock(name, spec, docs)
         case "$group", {"_id": key, **fields}:
-            return _group(evaluator(key, variables), fields, variables)
+            return _group(_group_key(key, variables), fields, variables)
         case "$sortByCount", _ if filters.is_operators(spec) or str(spec).startswith("$"):
             group = {"$group": {"_id": spec, "count": {"$sum": 1}}}
             return pipeline([group, {"$sort": {"count": -1}}], context)
@@ -102,9 +103,9 @@ def _stage(name: str, spec: Any, context: Context) -> Stage:
             return _stage(name, {"path": spec}, context)
         case "$unwind", {"path": str(path), **options} if path.startswith("$"):
             return _unwind(split(path[1:]), options)
-        case "$lookup", {"from": str(source), "as": str(target), **options}:
+        case "$lookup", {"from": str(source), "as": str(target), **options} if split(source):
             return _lookup(source, split(target), options, context)
-        case "$unionWith", str():
+        case "$unionWith", str() if split(spec):
             return lambda docs: docs + context.read(spec)
         case "$facet", dict() if spec and all(split(key) == [key] and spec[key] for key in spec):
             facets = {key: _inner(name, stages, context) for key, stages in spec.items()}
@@ -134,13 +135,24 @@ def _new_root(evaluate: expressions.Evaluate, doc: Document) -> Document:
     return root
 
 
+def _group_key(spec: Any, variables: Document) -> expressions.Evaluate:
+    """A missing key is null, and so is the missing field of a key that has only that one."""
+    evaluate = evaluator(spec, variables)
+    fields = spec if isinstance(spec, dict) and not filters.is_operators(spec) else {}
+    if any(type(value) in (bool, *NUMBER) for value in fields.values()):
+        raise Rejected(17390, "$group does not support inclusion-style expressions")
+    if len(fields) == 1:
+        return lambda doc: evaluate(doc) or dict.fromkeys(fields)
+    return lambda doc: or_null(evaluate(doc))
+
+
 def _group(key: expressions.Evaluate, fields: Any, variables: Document) -> Stage:
     accumulators = {name: _accumulator(name, spec, variables) for name, spec in fields.items()}
 
     def run(docs: list[Document]) -> list[Document]:
         groups: dict[Rank, tuple[Any, list[Document]]] = {}
         for doc in docs:
-            value = or_null(key(doc))
+            value = key(doc)
             groups.setdefault(rank(value), (value, []))[1].append(doc)
         return [
             {"_id": value} | {name: summarise(members) for name, summarise in accumulators.items()}
@@ -204,7 +216,7 @@ def _lookup(source: str, target: list[str], options: Any, context: Context) -> S
             bound = context.variables | {key: evaluate(doc) for key, evaluate in let.items()}
         return _inner("$lookup", options.get("pipeline", []), replace(context, variables=bound))
 
-    unbound = context.variables | dict.fromkeys(let)
+    unbound = context.variables | dict.fromkeys(let, expressions.UNKNOWN)
     _inner("$lookup", options.get("pipeline", []), replace(context, variables=unbound))
 
     def run(docs: list[Document]) -> list[Document]:

@@ -23,6 +23,7 @@ from sandbox.worlds._mongo.corrections.values import (
     Document,
     arithmetic,
     kind,
+    position,
     rank,
     split,
     unique,
@@ -52,6 +53,8 @@ class Update:
             run = stages.pipeline(spec, stages.Context(lambda _: []))
             self._rewrite = lambda doc: run([doc])[0]
         elif self._replaces:
+            if any(key.startswith("$") for key in spec):
+                raise Refused("a replacement with a field whose name starts with $")
             self._rewrite = lambda _: spec
         else:
             self._changes = [change for name in spec for change in _changes(name, spec[name])]
@@ -83,7 +86,9 @@ class Update:
         except Rejected:
             raise Refused("an upsert whose filter fixes one field twice") from None
         start = Update({}, {"$set": dict(fixed)}).apply({})
-        return self.apply(start, inserting=True)
+        if "_id" not in (new := self.apply(start, inserting=True)):
+            raise Refused("an upsert whose pipeline drops _id")
+        return new
 
     def _apply_operators(self, old: Document, inserting: bool) -> Document:
         steps = [
@@ -93,8 +98,9 @@ class Update:
         ]
         _check_conflicts([path for path, _, _ in steps])
         new = copy.deepcopy(old)
-        # MongoDB adds new fields in the order of their names.
-        for path, name, change in sorted(steps, key=lambda step: step[0]):
+        # MongoDB adds new fields in the order of their names, with 9 before 10.
+        steps.sort(key=lambda step: [p.zfill(20) if p.isdecimal() else p for p in step[0]])
+        for path, name, change in steps:
             _change_at(new, path, change, creates=name not in _CREATE_NOTHING)
         return new
 
@@ -103,8 +109,8 @@ class Update:
         if "$" not in parts:
             return parts
         at = parts.index("$")
-        position = self._matched_position(doc, parts[:at], reduce(_child, parts[:at], doc))
-        return [*parts[:at], str(position), *parts[at + 1 :]]
+        matched = self._matched_position(doc, parts[:at], reduce(_child, parts[:at], doc))
+        return [*parts[:at], str(matched), *parts[at + 1 :]]
 
     def _matched_position(self, doc: Document, path: list[str], array: Any) -> int:
         clauses = list(filters.conjuncts(self._query))
@@ -120,9 +126,9 @@ class Update:
             and (not filters.is_operators(test := own[0][1]) or _is_one_positive_test(test))
         ):
             matches = filters.matcher(dict(own))
-            for position, item in enumerate(array):
+            for at, item in enumerate(array):
                 if matches(with_field(doc, path, [item])) and not isinstance(test, list):
-                    return position
+                    return at
         raise Refused("the positional $, unless the filter has one plain condition on one array")
 
 
@@ -138,6 +144,7 @@ def _may_be_simplified(query: Document) -> bool:
         path.startswith("$")
         or name == "$not"
         or (name in ("$in", "$all") and not argument)
+        or (name == "$in" and len(unique(argument)) < len(argument))
         or (name in ("$ne", "$nin", "$exists") and per_path[path] > 1)
         or (name == "$elemMatch" and _may_be_simplified(filters.on_item(argument)))
         for path, name, argument in tests
@@ -157,7 +164,7 @@ def _check_conflicts(paths: list[list[str]]) -> None:
 
 
 def _child(parent: Any, part: str) -> Any:
-    if isinstance(parent, list) and part.isdecimal() and int(part) < len(parent):
+    if isinstance(parent, list) and part.isdecimal() and position(part) < len(parent):
         return parent[int(part)]
     return parent.get(part, MISSING) if isinstance(parent, dict) else MISSING
 
@@ -245,7 +252,8 @@ def _array_change(name: str, argument: Any) -> Change:
 
 
 def _on_array(name: str, argument: Any) -> Change:
-    each = argument if filters.is_operators(argument) else {"$each": [argument]}
+    spelled_out = isinstance(argument, dict) and any(key.startswith("$") for key in argument)
+    each = argument if spelled_out else {"$each": [argument]}
     match name, each:
         case "$push", {"$each": list(items), **rest} if rest.keys() <= {"$slice", "$position"}:
             counts = {key: whole(count, f"the {key} of a $push") for key, count in rest.items()}

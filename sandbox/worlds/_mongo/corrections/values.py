@@ -135,21 +135,25 @@ def compile_regex(pattern: Any, options: Any = "") -> re.Pattern[str]:
         if options and pattern.flags:
             raise Refused("regex options that are given twice")
         pattern, flags = pattern.pattern, pattern.flags & ~re.UNICODE
-    if not isinstance(pattern, str) or set(options) - set("imsx") or flags & re.LOCALE:
+    if {type(pattern), type(options)} != {str} or set(options) - set("imsx") or flags & re.LOCALE:
         raise Refused(f"the regex {pattern!r} with options {options!r}")
-    if re.search(r"\[:\^?\w+:\]|\{,|\\[ZuUvN]|\(\?[a-zA-Z]*[auL]", pattern):
+    if re.search(r"\0|\[:\^?\w+:\]|\{,|\\[ZuUvN]|\(\?[a-zA-Z]*[auL]", pattern):
         raise Refused(f"the regex {pattern!r}, which Python and MongoDB read differently")
     for option in options:
         flags |= re.RegexFlag[option.upper()]
     # In PCRE, \w, \d, \s and \b know only ASCII, while case is folded for every letter.
     if re.search(r"\\[wWdDsSbB]", pattern):
-        if not pattern.isascii() and (flags & re.IGNORECASE or "(?" in pattern):
+        if re.search(r"[^\0-\x7f]|\\[x23]", pattern) and (flags & re.IGNORECASE or "(?" in pattern):
             raise Refused(f"the regex {pattern!r}, which mixes classes with non-ASCII letters")
         flags |= re.ASCII
     try:
-        return re.compile(pattern, flags)
+        compiled = re.compile(pattern, flags)
     except re.error as error:
         raise Refused(f"the regex {pattern!r} ({error})") from None
+    # PCRE starts no line after a final newline.
+    if compiled.flags & re.MULTILINE and "^" in pattern and compiled.match("\n", 1):
+        raise Refused(f"the multiline regex {pattern!r}, which matches an empty line")
+    return compiled
 
 
 def split(path: Any) -> list[str]:
@@ -157,6 +161,13 @@ def split(path: Any) -> list[str]:
     if not isinstance(path, str) or any(part[:1] in ("", "$") for part in path.split(".")):
         raise Refused(f"the field path {path!r}")
     return path.split(".")
+
+
+def position(part: str) -> int:
+    """The place in an array that a path's numeric part names."""
+    if part != str(int(part)):
+        raise Refused(f"the array position {part!r}")
+    return int(part)
 
 
 def reach(value: Any, parts: list[str], *, gaps: bool = False) -> Iterator[Any]:
@@ -173,7 +184,7 @@ def reach(value: Any, parts: list[str], *, gaps: bool = False) -> Iterator[Any]:
     elif parts[0].isdecimal():
         if any(isinstance(v, list) or (isinstance(v, dict) and parts[0] in v) for v in value):
             raise Refused("a position in an array that holds arrays or numbered fields")
-        if int(parts[0]) < len(value):
+        if position(parts[0]) < len(value):
             yield from reach(value[int(parts[0])], parts[1:], gaps=gaps)
         elif gaps:
             yield MISSING

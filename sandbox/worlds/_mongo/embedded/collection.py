@@ -27,14 +27,13 @@ from sandbox.worlds._mongo.corrections.values import (
     unique,
 )
 from sandbox.worlds._mongo.embedded.cursor import CommandCursor, Cursor, projection_of, sort_of
-from sandbox.worlds._mongo.embedded.handle import Handle
+from sandbox.worlds._mongo.embedded.handle import Named
 from sandbox.worlds._mongo.embedded.writes import Batch
 from sandbox.worlds._mongo.ids import RepeatableIds
 
 
-class _Collection(Handle):
+class _Collection(Named):
     _stands_for = pymongo.collection.Collection
-    __iter__ = None
 
     def __init__(self, database: Any, name: str, codec_options: Any) -> None:
         super().__init__(database._store, codec_options)
@@ -42,7 +41,8 @@ class _Collection(Handle):
             raise TypeError(f"name must be an instance of str, not {type(name)}")
         if not all(name.split(".")) or "$" in name or "\0" in name:
             raise InvalidName(f"{name!r} is not a valid collection name")
-        self.database, self.name, self.full_name = database, name, f"{database.name}.{name}"
+        self.database, self.full_name = database, f"{database.name}.{name}"
+        self.name = name
 
     def __getitem__(self, name: str) -> Self:
         return type(self)(self.database, f"{self.name}.{name}", self.codec_options)
@@ -68,7 +68,9 @@ class _Collection(Handle):
     def aggregate(self, pipeline: Any, session: Any = None, **options: Any) -> CommandCursor:
         common.validate_list("pipeline", pipeline)
         pipeline = self._send(pipeline)
-        with self._store.serving(options | {"session": session}):
+        with self._store.serving(
+            options | {"session": session}, "maxTimeMS", "batchSize", "allowDiskUse"
+        ):
             return CommandCursor(self, self._store.aggregate(self.name, pipeline))
 
     def count_documents(self, filter: Any, **options: Any) -> int:
@@ -77,14 +79,14 @@ class _Collection(Handle):
         return int(next(counts, {"n": 0})["n"])
 
     def estimated_document_count(self, **options: Any) -> int:
-        with self._store.serving(options):
+        with self._store.serving(options, "maxTimeMS"):
             return len(self._store.readable(self.name).rows)
 
     def distinct(self, key: str, filter: Any = None, **options: Any) -> Any:
         if not isinstance(key, str):
             raise TypeError(f"key must be an instance of str, not {type(key)}")
         query = self._send({} if filter is None else filter)
-        with self._store.serving(options):
+        with self._store.serving(options, "maxTimeMS"):
             parts, docs = split(key), self._store.select(self.name, query)
             found = spread(value for doc in docs for value in reach(doc, parts))
             values = sorted(unique(value for value in found if value is not MISSING), key=rank)
@@ -169,7 +171,7 @@ class _Collection(Handle):
         query, spec, projection, sort = self._send(
             [filter, spec, projection_of(projection), sort and sort_of(sort)]
         )
-        with self._store.serving(options):
+        with self._store.serving(options, "maxTimeMS"):
             project = unless_optimised("a projection")(find_projector)(projection)
             targets = self._store.targets(self.name, query, sort, many=False)
             doc = targets[0] if targets else None

@@ -15,6 +15,8 @@ from sandbox.worlds._mongo.corrections.projections import find_projector
 from sandbox.worlds._mongo.corrections.values import Document
 from sandbox.worlds._mongo.embedded.handle import Handle
 
+_HARMLESS = ("batch_size", "max_time_ms", "no_cursor_timeout", "allow_disk_use")
+
 
 class CommandCursor(Handle):
     """An answer, read once."""
@@ -47,6 +49,8 @@ class CommandCursor(Handle):
         return list(islice(self, length))
 
     def batch_size(self, batch_size: int) -> Self:
+        if batch_size < 0:
+            raise ValueError("batch_size must be >= 0")
         return self
 
     def close(self) -> None:
@@ -89,7 +93,9 @@ class Cursor(CommandCursor):
 
     def sort(self, key_or_list: Any, direction: Any = None) -> Self:
         self._check_unread()
-        self._sort = sort_of(key_or_list if direction is None else [(key_or_list, direction)])
+        if direction is not None or isinstance(key_or_list, str):
+            key_or_list = [(key_or_list, 1 if direction is None else direction)]
+        self._sort = sort_of(key_or_list)
         return self
 
     def skip(self, skip: int) -> Self:
@@ -109,6 +115,8 @@ class Cursor(CommandCursor):
         return self
 
     def max_time_ms(self, max_time_ms: int | None) -> Self:
+        if not isinstance(max_time_ms, int | None):
+            raise TypeError(f"max_time_ms must be an integer or None, not {type(max_time_ms)}")
         return self
 
     def __getitem__(self, index: Any) -> Any:
@@ -120,7 +128,7 @@ class Cursor(CommandCursor):
 
     def _run(self) -> list[Document]:
         query, projection, sort = self._send([self._filter, self._projection, self._sort])
-        with self._store.serving(self._options):
+        with self._store.serving(self._options, *_HARMLESS):
             project = find_projector(projection)
             found = self._store.select(self.collection.name, query, sort)
             stop = self._skip + self._limit if self._limit else None
@@ -137,5 +145,7 @@ def projection_of(projection: Any) -> Any:
 
 
 def sort_of(keys: Any) -> Document:
-    """A sort as a document. pymongo takes the same spellings for it as for an index."""
+    """A sort as a document. pymongo takes an index's spellings for it, but for a bare name."""
+    if isinstance(keys, str):
+        raise TypeError(f"must use a dictionary or a list of (key, direction) pairs, not: {keys!r}")
     return dict(IndexModel(keys).document["key"])

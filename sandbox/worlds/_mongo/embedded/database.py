@@ -8,16 +8,15 @@ from pymongo.errors import CollectionInvalid
 
 from sandbox.worlds._mongo.corrections.values import Document
 from sandbox.worlds._mongo.embedded.collection import Collection
-from sandbox.worlds._mongo.embedded.handle import Handle
+from sandbox.worlds._mongo.embedded.handle import Handle, Named
 from sandbox.worlds._mongo.errors import outside
 from sandbox.worlds._mongo.table import DATABASE
 
 
-class Database(Handle):
+class Database(Named):
     """The world's database, or `admin`, which only answers a ping."""
 
     _stands_for = pymongo.database.Database
-    __iter__ = None
 
     def __init__(self, client: "Client", name: str, codec_options: Any) -> None:
         super().__init__(client._store, codec_options)
@@ -53,8 +52,7 @@ class Database(Handle):
     def drop_collection(self, name_or_collection: Any, **options: Any) -> Document:
         name = self[getattr(name_or_collection, "name", name_or_collection)].name
         with self._store.serving(options):
-            self._store.drop(name)
-        return {"ok": 1.0}
+            return self._store.drop(name) | {"ok": 1.0}
 
     def command(self, command: Any, *args: Any, **options: Any) -> Document:
         name = command if isinstance(command, str) else next(iter(command), None)

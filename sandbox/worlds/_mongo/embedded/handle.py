@@ -24,6 +24,11 @@ class Handle:
         self._ledger = store.ledger
         self.codec_options = codec_options
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` goes by, in a tool or in a pydantic model that holds the database."""
+        return self._stands_for
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -47,3 +52,22 @@ class Handle:
         if concern is not None and not concern.acknowledged:
             raise self._store.refuse("unacknowledged writes")
         return codec_options or self.codec_options
+
+
+class Named(Handle):
+    """A database or a collection. Two handles on the same one are equal."""
+
+    name: str
+    __iter__ = None
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and (other._store, repr(other)) == (
+            self._store,
+            repr(self),
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __bool__(self) -> bool:
+        return bool(self._stands_for.__bool__(self))  # type: ignore[attr-defined]  # it raises

@@ -6,22 +6,24 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from pymongo.errors import DuplicateKeyError, OperationFailure, PyMongoError, WriteError
+from pymongo.errors import DuplicateKeyError, OperationFailure, WriteError
 
 from sandbox.worlds._mongo.corrections import filters, stages
 from sandbox.worlds._mongo.corrections.updates import Update
 from sandbox.worlds._mongo.corrections.values import Document, rank, sorter, split
 from sandbox.worlds._mongo.errors import Refused, Rejected
 from sandbox.worlds._mongo.ledger import Contents, Ledger
-from sandbox.worlds._mongo.table import ID_INDEX, Row, Table, clean_index, describe, is_plain
+from sandbox.worlds._mongo.table import (
+    DATABASE,
+    ID_INDEX,
+    Row,
+    Table,
+    clean_index,
+    describe,
+    is_plain,
+)
 
-# Options that change how an answer travels, and never what it is.
-_HARMLESS = {
-    *("comment", "batch_size", "batchSize", "max_time_ms", "maxTimeMS", "no_cursor_timeout"),
-    *("allow_disk_use", "allowDiskUse", "bypass_document_validation"),
-}
 _VALIDATION = {"validator", "validationLevel", "validationAction"}
-_INDEXED = {"$eq", "$in", "$gt", "$gte", "$lt", "$lte", "$regex", "$ne", "$nin"}
 
 
 class Store:
@@ -43,12 +45,15 @@ class Store:
         return self.ledger.stop(Refused(construct))
 
     @contextmanager
-    def serving(self, options: Document, *, write: bool = False) -> Iterator[None]:
-        """Do a server's work. Only an error that MongoDB would give comes out as pymongo's."""
+    def serving(self, options: Document, *harmless: str, write: bool = False) -> Iterator[None]:
+        """Do a server's work. Only an error that MongoDB would give comes out as pymongo's.
+
+        A `harmless` option changes how an answer travels, and never what it is.
+        """
         self.ledger.check_open()
         try:
             for option, value in options.items():
-                if value is not None and option not in _HARMLESS:
+                if value is not None and option not in ("comment", *harmless):
                     raise Refused(f"the option {option}")
             with self._lock:
                 yield
@@ -63,8 +68,7 @@ class Store:
             raise self.ledger.stop(error) from None
         except Exception as error:
             # Also mongomock's OperationFailure, which blames the query for what mongomock lacks.
-            reason = error.args[0] if isinstance(error, PyMongoError) else repr(error)
-            raise self.refuse(f"an operation that it failed to run ({reason})") from error
+            raise self.refuse(f"an operation that it failed to run ({error!r})") from error
 
     def readable(self, name: str) -> Table:
         table = self.tables.get(name) or Table(name)
@@ -74,8 +78,10 @@ class Store:
 
     def writable(self, name: str) -> Table:
         table = self.readable(name)
-        if table.options or name.startswith("system."):
-            raise Refused(f"writing to {name!r}, which has a validator or is a system collection")
+        if table.options:
+            raise Refused(f"writing to {name!r}, which has a validator")
+        if name.startswith("system.") or len(name.encode()) > 200:
+            raise Refused(f"writing to {name!r}, a name that is reserved or very long")
         for index in table.indexes.values():
             if index.get("unique") and "collation" in index:
                 raise Refused(f"writing to {name!r}, whose unique index has a collation")
@@ -83,9 +89,10 @@ class Store:
         self.tables[name] = table.copy() if table is self.ledger.seed.tables.get(name) else table
         return self.tables[name]
 
-    def drop(self, name: str) -> None:
+    def drop(self, name: str) -> Document:
         self.ledger.stale.add(name)
-        self.tables.pop(name, None)
+        table = self.tables.pop(name, None)
+        return {"nIndexesWas": len(table.indexes) + 1, "ns": f"{DATABASE}.{name}"} if table else {}
 
     def select(
         self, name: str, query: Document, sort: Document | None = None
@@ -154,7 +161,8 @@ class Store:
     def create_indexes(self, name: str, definitions: list[Document]) -> None:
         table = self.readable(name).copy()  # so that it is all of them or none
         for index in map(clean_index, definitions):
-            if not is_plain(index) or index.keys() - {"key", "name", "unique", "sparse"}:
+            special = index.keys() - {"key", "name", "unique", "sparse"} or not is_plain(index)
+            if special or index["name"] in ("", "*") or index["key"].keys() == {"_id"}:
                 raise Refused(f"creating the index {index}")
             for path in index["key"]:
                 split(path)
@@ -182,7 +190,7 @@ def _in_index_order(table: Table, query: Document, found: Iterable[Document]) ->
     bounded = {
         path
         for path, condition in filters.conjuncts(query)
-        if not filters.is_operators(condition) or condition.keys() & _INDEXED
+        if not filters.is_operators(condition) or condition.keys() != {"$size"}
     }
     for index in (ID_INDEX, *table.indexes.values()):
         if is_plain(index) and next(iter(index["key"])) in bounded:

@@ -109,6 +109,6 @@ class Batch:
         return self
 
     def _run(self, write: _Write, options: Document) -> Document:
-        with self._store.serving(write.options | options, write=True):
+        with self._store.serving(write.options | options, "bypass_document_validation", write=True):
             reply = write.run()
         return dict(self._collection._receive(reply))
