@@ -61,7 +61,7 @@ def time_in_browser(path: Path) -> tuple[list[float], list[float]]:
             started = time.perf_counter()
             page.evaluate(f"document.querySelector('.cell.failed').click(), {PAINTED}")
             clicks.append(time.perf_counter() - started)
-            assert page.evaluate("document.querySelector('.trace:target').checkVisibility()")
+            assert page.evaluate("document.querySelector('.trace:target ol').checkVisibility()")
             assert page.evaluate("document.querySelectorAll('.trace').length") == CASES * TRIALS
             page.close()
     return opens, clicks

@@ -13,7 +13,7 @@ from sandbox.suite._report.report import Report
 
 playwright = pytest.importorskip("playwright.sync_api")
 
-SCRIPT = "</pre></script><script>document.title = 'ran'</script><img src=x onerror=alert(1)>"
+SCRIPT = "</noscript></script><script>document.title = 'ran'</script><img src=x onerror=alert(1)>"
 ODD_ID = 'b" onfocus="alert(1)'
 OFFLINE = [
     "--disable-background-networking",
@@ -86,7 +86,7 @@ def page(tab, url):
 
 
 def opened(page):
-    return page.locator(".trace:visible")
+    return page.locator(".trace:visible:has(header)")
 
 
 def expect_open(page, label):

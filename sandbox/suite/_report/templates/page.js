@@ -1,4 +1,4 @@
-// Links and :target open the traces, so the page works without this. It adds the keyboard.
+// Links and :target open the traces, so the page works with scripts off. This adds the keyboard.
 "use strict";
 
 const openTrace = () => document.querySelector(".trace:target");
@@ -20,6 +20,8 @@ function markOpen() {
   document.querySelector("[aria-current]")?.removeAttribute("aria-current");
   const trace = openTrace();
   if (!trace) return;
+  const unparsed = trace.querySelector("noscript"); // the template's own markup, already escaped
+  if (unparsed) trace.innerHTML = unparsed.textContent;
   const cell = cellOf(trace);
   cell.setAttribute("aria-current", "true");
   cell.scrollIntoView({ block: "nearest" });
