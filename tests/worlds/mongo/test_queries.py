@@ -56,6 +56,7 @@ def test_a_filter_matches_as_on_mongodb(pets, query, ids):
 
 
 NOTHING = {"$match": {"age": 99}}
+PRODUCT = {"input": "$sizes", "initialValue": 10, "in": {"$multiply": ["$$value", "$$this"]}}
 JOIN = {"from": "homes", "localField": "tags.k", "foreignField": "_id", "as": "v"}
 
 
@@ -81,6 +82,8 @@ def value(expression, of):
         ([{"$replaceRoot": {"newRoot": {"v": "$home"}}}, {"$skip": 3}], [{}]),
         (value({"$round": ["$weight", 2]}, of=4), [{"v": 2.67}]),
         (value({"$divide": [2**53 + 1, "$_id"]}, of=3), [{"v": 2.0**53 / 3}]),
+        (value({"$reduce": PRODUCT}, of=4), [{"v": 20}]),
+        (value({"$reduce": PRODUCT}, of=3), [{"v": None}]),
         (value({"$add": ["$absent", 1]}, of=3), [{"v": None}]),
         (value(["$home", "$absent"], of=3), [{"v": ["b", None]}]),
         (value({"$substr": ["$home", 0, 5]}, of=3), [{"v": "b"}]),

@@ -2,7 +2,7 @@
 
 import pytest
 from bson import Timestamp
-from pymongo import WriteConcern
+from pymongo import IndexModel, WriteConcern
 
 from sandbox import Sandbox, SandboxError
 from sandbox.worlds import MongoWorld
@@ -85,6 +85,32 @@ def test_a_position_that_only_python_reads_as_a_number_is_refused(path):
         players.find_one({path: 1})
     with pytest.raises(SandboxError, match="array position"):
         players.update_one({}, {"$set": {path: 0}})
+
+
+def test_a_sort_whose_order_a_projection_would_change_is_refused():
+    orders = MongoWorld({"orders": [{"lines": [{"n": 3}, "void"]}]}).db.orders
+    assert orders.find_one(sort=[("lines", 1)])
+    with pytest.raises(SandboxError, match="mixes documents"):
+        orders.find_one(sort=[("lines.n", 1)])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda c: c.distinct("fee", {"team": 1}),
+        lambda c: c.find_one({"team": 1}, {"_id": 0, "team": 1, "fee": 1}),
+        lambda c: list(c.aggregate([{"$match": {"team": 1}}, {"$project": {"_id": 0, "fee": 1}}])),
+    ],
+)
+def test_a_missing_field_that_an_index_would_turn_into_null_is_refused(read, mongo_uri):
+    seed, indexes = {"players": [{"team": 1}]}, {"players": [IndexModel(["team", "fee"])]}
+    with MongoWorld(seed, mongo_uri, indexes=indexes) as real:
+        assert read(real.db.players) != read(MongoWorld(seed).db.players)
+    players = MongoWorld(seed, indexes=indexes).db.players
+    assert players.distinct("team") == [1]
+    assert players.find_one({"team": 1}, {"_id": 0}) == {"team": 1}
+    with pytest.raises(SandboxError, match="covered by the index team_1_fee_1"):
+        read(players)
 
 
 def test_a_lookups_variable_is_a_constant_that_may_fail_with_no_document_to_join():

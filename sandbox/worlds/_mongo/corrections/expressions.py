@@ -33,6 +33,7 @@ _NAMED = {
     "$let": ({"vars", "in"}, set()),
     "$map": ({"input", "in"}, {"as"}),
     "$filter": ({"input", "cond"}, {"as"}),
+    "$reduce": ({"input", "initialValue", "in"}, set()),
     "$regexMatch": ({"input", "regex"}, {"options"}),
     "$dateToString": ({"date", "format"}, {"timezone"}),
 }
@@ -129,6 +130,8 @@ def _check_named(name: str, argument: Document, scope: Document) -> None:
             bound = list(outer["vars"])
         case "$map" | "$filter":
             bound = [outer.pop("as", "this")]
+        case "$reduce":
+            bound = ["this", "value"]
         case "$regexMatch":
             if str(outer["regex"]).startswith("$"):
                 raise Refused("$regexMatch with a computed regex")
@@ -209,7 +212,7 @@ class _Parser(aggregate._Parser):
                 with unless_optimised(name):
                     bound = {key: self.value(item) for key, item in argument["vars"].items()}
                 return self._with(argument["in"], bound)
-            case "$map" | "$filter":
+            case "$map" | "$filter" | "$reduce":
                 return self._over_array(name, argument)
             case "$regexMatch":
                 pattern = compile_regex(argument["regex"], argument.get("options", ""))
@@ -228,6 +231,11 @@ class _Parser(aggregate._Parser):
 
     def _over_array(self, name: str, argument: Document) -> Any:
         items, this = self._typed(name, argument["input"], "array"), argument.get("as", "this")
+        if name == "$reduce":
+            value = None if items is None else self.value(argument["initialValue"])
+            for item in items or ():
+                value = self._with(argument["in"], {"this": item, "value": value})
+            return value
         if name == "$map":
             return items and [or_null(self._with(argument["in"], {this: v})) for v in items]
         return items and [v for v in items if truthy(self._with(argument["cond"], {this: v}))]

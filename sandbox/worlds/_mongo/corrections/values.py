@@ -219,6 +219,13 @@ def meets_array(value: Any, parts: list[str]) -> bool:
     return isinstance(value, list)
 
 
+def _meets_mixed_array(value: Any, parts: list[str]) -> bool:
+    docs = [item for item in spread([value]) if isinstance(item, dict)]
+    if isinstance(value, list) and 0 < len(docs) < len(value):
+        return True
+    return len(parts) > 1 and any(_meets_mixed_array(doc.get(parts[0]), parts[1:]) for doc in docs)
+
+
 def sorter(spec: Document) -> Callable[[Iterable[Document]], list[Document]]:
     """Sort by `spec`. An array counts as its least item going up, and its greatest going down."""
     if not spec:
@@ -230,6 +237,9 @@ def sorter(spec: Document) -> Callable[[Iterable[Document]], list[Document]]:
 
 def _sort(paths: list[list[str]], downward: list[bool], docs: Iterable[Document]) -> list[Document]:
     keyed = [(index_keys(doc, paths), doc) for doc in docs]
+    # Whether the other items count as null depends on whether a projection has moved ahead.
+    if any(_meets_mixed_array(doc, parts) for _, doc in keyed for parts in paths):
+        raise Refused("a sort through an array that mixes documents with other values")
     for column, down in reversed(list(enumerate(downward))):
         keyed.sort(key=lambda pair: (max if down else min)(pair[0][column]), reverse=down)
     return [doc for _, doc in keyed]

@@ -28,6 +28,7 @@ from sandbox.worlds._mongo.corrections.values import (
 )
 from sandbox.worlds._mongo.embedded.cursor import CommandCursor, Cursor, projection_of, sort_of
 from sandbox.worlds._mongo.embedded.handle import Named
+from sandbox.worlds._mongo.embedded.indexes import refuse_if_covered
 from sandbox.worlds._mongo.embedded.writes import Batch
 from sandbox.worlds._mongo.ids import RepeatableIds
 
@@ -87,7 +88,8 @@ class _Collection(Named):
             raise TypeError(f"key must be an instance of str, not {type(key)}")
         query = self._send({} if filter is None else filter)
         with self._store.serving(options, "maxTimeMS"):
-            parts, docs = split(key), self._store.select(self.name, query)
+            parts, docs = split(key), list(self._store.select(self.name, query))
+            refuse_if_covered(self._store.readable(self.name), docs, [query, {key: 1}], {key: 1})
             found = spread(value for doc in docs for value in reach(doc, parts))
             values = sorted(unique(value for value in found if value is not MISSING), key=rank)
         return self._receive({"values": values})["values"]

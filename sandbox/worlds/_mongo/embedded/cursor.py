@@ -14,6 +14,7 @@ from pymongo.errors import InvalidOperation
 from sandbox.worlds._mongo.corrections.projections import find_projector
 from sandbox.worlds._mongo.corrections.values import Document
 from sandbox.worlds._mongo.embedded.handle import Handle
+from sandbox.worlds._mongo.embedded.indexes import refuse_if_covered
 
 _HARMLESS = ("batch_size", "max_time_ms", "no_cursor_timeout", "allow_disk_use")
 
@@ -132,7 +133,11 @@ class Cursor(CommandCursor):
             project = find_projector(projection)
             found = self._store.select(self.collection.name, query, sort)
             stop = self._skip + self._limit if self._limit else None
-            return list(map(project, islice(found, self._skip, stop)))
+            found = list(islice(found, self._skip, stop))
+            if not projection.get("_id", True) and any(projection.values()):
+                table = self._store.readable(self.collection.name)
+                refuse_if_covered(table, found, [query, sort], projection)
+            return list(map(project, found))
 
 
 def projection_of(projection: Any) -> Any:

@@ -61,10 +61,7 @@ class Named(Handle):
     __iter__ = None
 
     def __eq__(self, other: Any) -> bool:
-        return type(other) is type(self) and (other._store, repr(other)) == (
-            self._store,
-            repr(self),
-        )
+        return isinstance(other, Named) and other._store is self._store and str(other) == str(self)
 
     def __hash__(self) -> int:
         return hash(self.name)

@@ -11,6 +11,7 @@ from pymongo.errors import DuplicateKeyError, OperationFailure, WriteError
 from sandbox.worlds._mongo.corrections import filters, stages
 from sandbox.worlds._mongo.corrections.updates import Update
 from sandbox.worlds._mongo.corrections.values import Document, rank, sorter, split
+from sandbox.worlds._mongo.embedded.indexes import in_index_order, refuse_if_covered
 from sandbox.worlds._mongo.errors import Refused, Rejected
 from sandbox.worlds._mongo.ledger import Contents, Ledger
 from sandbox.worlds._mongo.table import (
@@ -23,6 +24,7 @@ from sandbox.worlds._mongo.table import (
     is_plain,
 )
 
+_NARROWING = {"$project", "$group", "$sortByCount", "$replaceRoot", "$replaceWith"}
 _VALIDATION = {"validator", "validationLevel", "validationAction"}
 
 
@@ -107,7 +109,7 @@ class Store:
         found = filter(matches, (row.doc for row in rows))
         if sort:
             return sorter(sort)(found)
-        return _in_index_order(table, query, found)
+        return in_index_order(table, query, found)
 
     def aggregate(self, name: str, pipeline: list[Any]) -> list[Document]:
         match pipeline:
@@ -116,7 +118,10 @@ class Store:
             case _:
                 query, rest = {}, pipeline
         run = stages.pipeline(rest, stages.Context(lambda other: list(self.select(other, {}))))
-        return run(list(self.select(name, query)))
+        found = list(self.select(name, query))
+        if any(stage.keys() & _NARROWING for stage in rest):
+            refuse_if_covered(self.readable(name), found, [query, rest[0].get("$sort")], rest)
+        return run(found)
 
     def insert(self, name: str, doc: Document) -> Document:
         row = Row.of(doc)
@@ -183,16 +188,3 @@ class Store:
         if not all(map(is_plain, indexes)):
             raise Refused("listing a text, geospatial or wildcard index")
         return [{"v": 2, "key": None} | index for index in indexes]
-
-
-def _in_index_order(table: Table, query: Document, found: Iterable[Document]) -> Iterable[Document]:
-    """MongoDB promises no order without a sort, but one that uses an index follows it."""
-    bounded = {
-        path
-        for path, condition in filters.conjuncts(query)
-        if not filters.is_operators(condition) or condition.keys() != {"$size"}
-    }
-    for index in (ID_INDEX, *table.indexes.values()):
-        if is_plain(index) and next(iter(index["key"])) in bounded:
-            return sorter(index["key"])(found)
-    return found
