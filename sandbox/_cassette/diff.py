@@ -1,8 +1,7 @@
 """Calls, and the differences between two stored values, as short text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import msgspec
@@ -56,9 +55,15 @@ def differences(recorded: Any, now: Any, path: str = "") -> Iterator[str]:
     elif recorded is _MISSING or now is _MISSING or key(recorded) != key(now):
         texts = _text(recorded), _text(now)
         # Long texts are shown from just before where they part.
-        skip = max(0, len(commonprefix(texts)) - _WIDTH // 2)  # noqa: RUF071
+        skip = max(0, shared_start(*texts) - _WIDTH // 2)
         was, became = (_clip("..." * bool(skip) + text[skip:]) for text in texts)
         yield f"{path or 'value'}: recorded {was}, now {became}"
+
+
+def shared_start(ours: Sequence[object], theirs: Sequence[object]) -> int:
+    """How many items two sequences have in common before they part."""
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
 
 
 def _record(tree: Any) -> _Record | None:

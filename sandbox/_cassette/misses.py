@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from difflib import SequenceMatcher, get_close_matches
 from typing import Any, Protocol
 
-from sandbox._cassette.diff import describe, describe_line, differences
+from sandbox._cassette.diff import describe, describe_line, differences, shared_start
 from sandbox._cassette.format import Line
 from sandbox._cassette.matching import Declaration, Matcher
 from sandbox._values.ignore import without
@@ -62,8 +62,7 @@ def _other_state(matcher: Matcher, index: int) -> tuple[int, str]:
     """How far a recording's state is from the run's, and where their paths part."""
     cassette, ours = matcher.cassette, matcher.path
     theirs = [w for w in cassette.writes_before(cassette.lines[index]) if matcher.is_write(w)]
-    pairs = enumerate(zip(ours, theirs, strict=False))
-    shared = next((n for n, (a, b) in pairs if a.id != b.id), min(len(ours), len(theirs)))
+    shared = shared_start([write.id for write in ours], [write.id for write in theirs])
     distance = len(ours) + len(theirs) - 2 * shared
     opening = f"It was recorded (line {cassette.numbers[index]}) only"
     if shared < len(theirs):

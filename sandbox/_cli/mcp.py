@@ -11,8 +11,8 @@ from sandbox._cli import options
 from sandbox._cli.errors import exit_unless
 from sandbox._cli.output import say
 from sandbox._core.sandbox import Sandbox
-from sandbox._mcp_proxy import injections
 from sandbox._values.errors import SandboxError
+from sandbox.faults import _typed
 
 
 def mcp(
@@ -50,7 +50,7 @@ def mcp(
         raise SandboxError('`sandbox mcp` needs the MCP SDK: pip install "tool-sandbox[mcp]"')
     rules = options.rules(redact, patterns, secrets, pseudonyms)
     box = Sandbox(cassette, mode=mode, redact=rules, fault_seed=fault_seed)
-    faults = [injections.parse(text) for text in inject or ()]
+    faults = [_typed.parse(text) for text in inject or ()]
     if not command and box.mode != "replay":
         raise SandboxError(
             f"In {box.mode} mode, name the real server: sandbox mcp --cassette FILE -- COMMAND..."

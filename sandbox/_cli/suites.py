@@ -13,9 +13,8 @@ import typer
 
 from sandbox._cli import targets
 from sandbox._cli.output import say, stdout_aside
-from sandbox._mcp_proxy import injections
 from sandbox._values.errors import SandboxError
-from sandbox.faults import Fault
+from sandbox.faults import Fault, _typed
 from sandbox.suite import Suite
 from sandbox.suite._sweep import Unit
 
@@ -67,7 +66,7 @@ def _start_worker(target: str) -> None:
 
 def fault(code: str) -> Fault:
     try:
-        parsed = injections.parse(f"*:{code.removeprefix('faults.')}")
+        parsed = _typed.parse(f"*:{code.removeprefix('faults.')}")
     except SandboxError:
         parsed = None
     if parsed is None or (parsed.calls, parsed.rate) != (None, None):

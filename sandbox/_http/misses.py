@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from os.path import commonprefix
 from pathlib import Path
 
 import msgspec
 
-from sandbox._cassette.diff import differences
+from sandbox._cassette.diff import differences, shared_start
 from sandbox._cassette.misses import run_with
 from sandbox._http.file import Exchange, Request
 
@@ -36,7 +35,7 @@ def _nearest(recorded: Sequence[Request], request: Request) -> list[str]:
 
     def distance(other: Request) -> tuple[int, int]:
         changed = sum(1 for _ in differences(msgspec.to_builtins(other), now))
-        return changed, -len(commonprefix([other.key(), key]))  # noqa: RUF071
+        return changed, -shared_start(other.key(), key)
 
     # A later turn differs from the one before it only by a few messages, so shapes come first.
     alike = [other for other in recorded if _shape(other) == _shape(request)]

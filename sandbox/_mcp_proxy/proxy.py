@@ -12,10 +12,10 @@ from sandbox._adapters.mcp import results
 from sandbox._adapters.mcp.tools import Tools, answer_to, list_all
 from sandbox._core.sandbox import Sandbox
 from sandbox._core.tools import Options
-from sandbox._mcp_proxy.injections import Injection
 from sandbox._trace import Trace
 from sandbox._values.errors import CassetteError, CassetteMiss, SandboxError
 from sandbox._values.gate import Args, Gate
+from sandbox.faults._typed import Injection
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
 

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from sandbox import CassetteError, CassetteMiss, Pseudonym, Sandbox, SandboxError, Trace
 from sandbox._cli import app
-from sandbox._mcp_proxy.injections import parse
+from sandbox.faults._typed import parse
 from tests.values import planted
 
 mcp = pytest.importorskip("mcp")

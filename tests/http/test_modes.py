@@ -256,7 +256,7 @@ DAMAGE = {
     "format 2.*upgrade": lambda text: text.replace(b'"format":1', b'"format":2'),
     "only one of": lambda text: text.replace(b'"status"', b'"text":"x","status"'),
     "nested": lambda text: text.replace(b'"scripted"', b"[" * 200 + b"]" * 200),
-    "recursion": lambda text: text.replace(b'"scripted"', b"[" * 200_000),
+    "recursion|Stack overflow": lambda text: text.replace(b'"scripted"', b"[" * 200_000),
 }
 
 

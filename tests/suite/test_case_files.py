@@ -139,7 +139,7 @@ ALIAS_BOMB = "- a0: &a0 [x]\n" + "".join(
         ("c.json", '[{"id": 1, "id": 2}]', "'id' is given twice"),
         ("c.json", {"defaults": {"tags": []}, "cases": CASES}, "'defaults' stands beside"),
         ("c.json", json.dumps(CASES).encode("utf-16"), "Save the file as UTF-8"),
-        ("c.json", "[" * 5000, "nested 64 levels"),
+        ("c.json", "[" * 5000 + "]" * 5000, "nested 64 levels"),
         ("c.jsonl", json.dumps(HELLO) + '\n{\n"id": 1}', "line 2.*one line"),
         ("c.yaml", "- id: a\n  tags: x\n  tags: y\n", "line 1: the field 'tags' is given twice"),
         ("c.yaml", "- id: a\n\ttags: x\n", "line 2: this is not valid YAML"),
