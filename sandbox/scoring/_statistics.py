@@ -32,7 +32,7 @@ def wilson(passes: int, n: int) -> tuple[float, float]:
         return 0.0, 1.0
     middle = (passes + _Z**2 / 2) / (n + _Z**2)
     reach = _Z * math.sqrt(passes * (n - passes) / n + _Z**2 / 4) / (n + _Z**2)
-    return (middle - reach if passes else 0.0), (middle + reach if passes < n else 1.0)
+    return middle - reach, (middle + reach if passes < n else 1.0)  # rounding may miss 1
 
 
 def cohen_kappa(a: Iterable[Hashable], b: Iterable[Hashable]) -> float:

@@ -134,13 +134,13 @@ class TestASharedCassette:
     def test_a_call_goes_when_its_last_test_stops_making_it(self, run):
         for name in "ab":
             run(name, lambda bank: bank.balance())
-        assert run("a", lambda bank: None) == [("balance", ["b"])]
-        assert run("b", lambda bank: None) == []
+        assert run("a", lambda bank: bank.find("x")) == [("find", ["a"]), ("balance", ["b"])]
+        assert run("b", lambda bank: bank.find("x")) == [("find", ["a", "b"])]
 
     def test_a_call_that_belongs_to_no_test_is_not_claimed_or_erased(self, run, cassette):
         extend(cassette, Bank(), lambda bank: bank.balance())
         run("a", lambda bank: bank.balance(), "extend")
-        assert run("a", lambda bank: None) == [("balance", None)]
+        assert run("a", lambda bank: bank.find("x")) == [("find", ["a"]), ("balance", None)]
 
     def test_a_write_that_changed_takes_only_its_own_branch_with_it(self, run):
         class Declining(Bank):
@@ -218,6 +218,12 @@ class TestASecretThatIsLearnedLate:
                 raise ending
         [left] = cassette.parent.iterdir()
         assert (len(lines(left)), "secret-" in left.read_text()) == (80, False)
+
+    def test_it_leaves_what_an_earlier_call_was_varied_by(self, cassette):
+        with Sandbox(cassette, mode="record", redact=["token"]) as box:
+            box.wrap({"whoami": lambda: "me"}, writes=[], vary=lambda call: token(1))["whoami"]()
+            box.wrap({"login": lambda: {"token": token(1)}}, writes=[])["login"]()
+        assert token(1) not in on_disk(cassette)
 
     def test_one_in_an_earlier_argument_is_warned_of(self, cassette):
         with self.recording(cassette) as tools:

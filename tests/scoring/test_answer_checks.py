@@ -61,6 +61,7 @@ HAS = {
     "$5": ["US$5.", "$5.00", "$5, then"],
     "INV-204": ["inv\u2011204, paid"],
     "007": ["agent 007"],
+    "No.": ["No.7"],
 }
 LACKS = {
     2075: [
@@ -214,6 +215,7 @@ def test_a_value_that_no_answer_could_be_searched_for_is_refused(value):
         (lambda: checks.answer_has(lambda run: 1), "function of no arguments"),
         (lambda: checks.answer_json("a", lambda run: 1), "function of no arguments"),
         (lambda: checks.answer_has(1, tolerance=-1), "tolerance= takes a number"),
+        (lambda: checks.answer_lacks(1, tolerance=-1), "tolerance= takes a number"),
         (lambda: checks.answer_json("a", 1, tolerance="1"), "tolerance= takes a number"),
         (lambda: checks.answer_json({"a": 1}, 1), "path first"),
     ],

@@ -59,6 +59,17 @@ def test_only_the_arguments_given_are_compared_and_by_content(wanted, given, mat
     assert checks.called("f", {"x": wanted})(run(ok("f", x=given, other=0))).passed is matches
 
 
+def test_numpys_values_are_compared_as_plain_ones():
+    numpy = pytest.importorskip("numpy")
+    trace = run(ok("f", x=numpy.array([1, 2]), flag=numpy.True_))
+    assert checks.called("f", {"x": [1, 2], "flag": True})(trace)
+    assert not checks.called("f", {"flag": 1})(trace)
+
+
+def test_a_check_called_by_itself_looks_from_the_first_step():
+    assert checks.called("f")(run(ok("f"), ok("f"))).step == 0
+
+
 def test_an_absent_argument_is_not_none():
     assert not checks.called("f", {"x": None})(run(ok("f")))
 

@@ -60,6 +60,18 @@ def test_a_chain_is_described_alike_in_every_process(tmp_path):
     assert re.search(r"'who': object\}.*<lambda>#\w{8},.*ask#\w{8}\)", first)
 
 
+def test_no_address_and_no_order_of_a_set_or_dict_enters_a_description():
+    class Client:
+        def ask(self, prompt): ...
+
+    args = {"who": object(), "tags": set("edcba"), "note": "fault at 0x10"}
+    assert repr(checks.called("f", args)) == (
+        "called('f', {'note': 'fault at 0x10', 'tags': {'a', 'b', 'c', 'd', 'e'}, 'who': object})"
+    )
+    assert repr(Judge("Is it?", Client().ask)).startswith("Judge('Is it?', ask#")
+    assert repr(Judge("Is it?", functools.partial(max, "a"))) == "Judge('Is it?', max('a'))"
+
+
 def test_the_description_changes_with_a_functions_source_and_constants():
     def closing_over(gold):
         return lambda run: run.answer == gold

@@ -73,6 +73,7 @@ def test_rows_may_be_held_in_any_kind_of_container(found, expected):
             [{"l": [2, 1]}],
             "missing row {'l': [2, 1]}; unexpected row {'l': [1, 2]}",
         ),
+        (Pair([1, 2], 0), Pair([2, 1], 0), "found [[1, 2], 0], not [[2, 1], 0]"),
         ({"a": {"b": [1]}}, {"a": {"b": []}}, "a.b: unexpected row 1"),
         ({"a": 1}, {"b": 1}, "b is missing; a is unexpected"),
         ({"paid": 1}, {"paid": True}, "paid: found 1, not True"),
