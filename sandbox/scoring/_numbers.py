@@ -9,15 +9,16 @@ _POWERS = _SCALES | {"hundred": 2, "k": 3, "m": 6, "mn": 6, "b": 9, "bn": 9}
 SCALE = rf"[\s-]?(?P<scale>(?ai:{'|'.join(_SCALES)}|hundred(?!s)))s?\b"
 _NEGATIVE = r"(?P<negative>[Nn]egative|(?:is|was)\sminus)\s"  # not "ten minus five"
 _BOLD = re.compile(r"(?<!\d)\*\*|\*\*(?!\d)")  # not 2**10
+_HEX = "[0-9a-fA-F]"
 _SEPARATOR = r"(?:,|\{,\}|\\,|[_'\u2019\u00a0\u2009\u202f])"  # `{,}` and `\,` are LaTeX
 
 _DIGITS = re.compile(
     rf"""
       ^[ \t\#>]*\d{{1,2}}[.)][ \t]+(?=\S)         # a list's own numbering
     | (?<!\d)(?P<year>\d{{4}})[-/]\d\d[-/]\d\d    # a date gives only its year
-    | (?<!\d)\d\d?[-/]\d\d?[-/](?=\d{{4}}\b) # wherever that stands
-    | \b[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}\b  # a UUID
-    | \b(?=\d++[a-f])[0-9a-f]{{8,}}+\b            # a hash or an ObjectId
+    | (?<!\d)\d\d?[-/]\d\d?[-/](?=\d{{4}}\b)      # wherever that stands
+    | \b{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}\b  # a UUID
+    | \b(?=\d++{_HEX}){_HEX}{{8,}}+\b             # a hash or an ObjectId
     | (?<!\d)\d\d?(?::\d\d)+(?!\d)                # a time
     | (?<![\d.])\d+(?:\.\d+){{2,}}                # a version or an address
     | (?:(?<![\w)%])(?<![-+])(?P<minus>[-\u2212\u2013]) | \b{_NEGATIVE})?

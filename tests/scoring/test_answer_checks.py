@@ -79,6 +79,7 @@ LACKS = {
     5: ["-5", "2026-05-12", "at 10:05", "5:30", "v1.5.2", "5.1.2", "5 million", "twenty-five"],
     4: ["12/04/2026", "04-12-2026", "2026/04/12", "$4m", "4 lakh", "4 hundred", "it is minus 4"],
     41: ["550e8400-e29b-41d4-a716-446655440000", "id 41f3a9c0d11e2b7a90c4d5e6"],
+    550: ["550E8400-E29B-41D4-A716-446655440000", "550FA9C0"],
     20: ["the twenty-first", "twenty point five", "twenty and a half"],
     52: ["a hundred and fifty-two"],
     1_000_000: ["half a million", "a quarter of a million"],
