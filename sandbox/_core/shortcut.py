@@ -1,4 +1,4 @@
-"""The commonest call, a replayed read with one recorded answer, served in one function.
+"""The commonest call, a replayed read with JSON arguments and one answer, served in one function.
 
 It gives what the engine would, several times sooner, and leaves anything else to the engine.
 """
@@ -7,18 +7,15 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 
 from sandbox._core.attempt import Attempt
 from sandbox._core.engine import Engine
 from sandbox._trace import Entry
-from sandbox._values.codec import key
+from sandbox._values.codec import key, plain_json
 from sandbox._values.errors import CassetteError
 
 NOT_TAKEN: Any = object()
-
-_json = msgspec.json.Encoder().encode
 
 
 def shortcut_for(engine: Engine) -> Callable[[Attempt], Any]:
@@ -26,7 +23,7 @@ def shortcut_for(engine: Engine) -> Callable[[Attempt], Any]:
     if engine.mode != "replay":
         return lambda attempt: NOT_TAKEN
     injections, unchecked = engine.plan.injections, engine.registry.unchecked
-    redactor, encode, loads = engine.capture.redactor, engine.coder.encode, engine.coder.loads
+    redactor, loads = engine.capture.redactor, engine.coder.loads
     take_read, trace = engine.matcher.take_read, engine.entries.append
 
     def serve(attempt: Attempt) -> Any:
@@ -35,17 +32,17 @@ def shortcut_for(engine: Engine) -> Callable[[Attempt], Any]:
             return NOT_TAKEN
         if injections or unchecked or redactor.eager or not engine.open:
             return NOT_TAKEN
+        # A recorded key holds no credential, so a call with one finds nothing here.
+        args = plain_json(attempt.args)
+        if args is None or (stored := take_read(tool.name, key(attempt.args))) is None:
+            return NOT_TAKEN
         try:
-            # A recorded key holds no credential, so a call with one finds nothing here.
-            stored = take_read(tool.name, key(tree := encode(attempt.args)))
-            if stored is None:
-                return NOT_TAKEN
             result = loads(bytes(stored))
         except CassetteError:
             return NOT_TAKEN
         next(tool.numbers)
         seconds = perf_counter() - started
-        trace(Entry(tool, Raw(_json(tree)), stored, None, "cassette", seconds, False))
+        trace(Entry(tool, Raw(args), stored, None, "cassette", seconds, False))
         return result
 
     return serve

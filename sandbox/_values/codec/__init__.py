@@ -5,6 +5,6 @@ docs/values.md lists the tags.
 """
 
 from sandbox._values.codec._coder import Codec, Coder
-from sandbox._values.codec._tree import MAX_DEPTH, MAX_JSON_DEPTH, key
+from sandbox._values.codec._tree import MAX_DEPTH, MAX_JSON_DEPTH, key, plain_json
 
-__all__ = ["MAX_DEPTH", "MAX_JSON_DEPTH", "Codec", "Coder", "key"]
+__all__ = ["MAX_DEPTH", "MAX_JSON_DEPTH", "Codec", "Coder", "key", "plain_json"]

@@ -10,7 +10,7 @@ import msgspec
 
 from sandbox._values.codec._classes import Classes, is_class, name_of
 from sandbox._values.codec._reader import REPAIR, TOO_DEEP, Reader
-from sandbox._values.codec._tree import is_plain
+from sandbox._values.codec._tree import plain_json
 from sandbox._values.codec._writer import Writer
 from sandbox._values.errors import CassetteError
 
@@ -57,12 +57,7 @@ class Coder:
 
     def encode(self, value: Any) -> Any:
         """A tree of JSON's types, or `UnstorableValue`. Plain data is returned, not copied."""
-        try:
-            if is_plain((value,)):
-                return value
-        except RuntimeError:
-            pass  # out of stack, or changed by another thread: the writer says which
-        return Writer(self._classes, self._encoders).tree(value)
+        return value if plain_json(value) else self._tree(value)
 
     def decode(self, tree: Any) -> Any:
         """A value that shares nothing mutable with the tree, or `CassetteError`."""
@@ -70,7 +65,7 @@ class Coder:
 
     def dumps(self, value: Any) -> bytes:
         """The value's tree as JSON."""
-        return msgspec.json.encode(self.encode(value))
+        return plain_json(value) or msgspec.json.encode(self._tree(value))
 
     def loads(self, raw: bytes) -> Any:
         """A fresh value from what `dumps` gave, or `CassetteError`."""
@@ -83,6 +78,9 @@ class Coder:
         # A search for one byte is several times faster than for two, and usually settles it.
         tagged = (_BANG in raw and b'"!' in raw) or (_BACKSLASH in raw and b"\\u0021" in raw)
         return self._reader.value(tree) if tagged else tree
+
+    def _tree(self, value: Any) -> Any:
+        return Writer(self._classes, self._encoders).tree(value)
 
 
 def _sort_out(types: Iterable[Codec | type]) -> tuple[dict[str, Codec], list[Any]]:

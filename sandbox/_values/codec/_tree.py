@@ -14,6 +14,9 @@ MAX_INT = 2**63 - 1
 
 SURROGATE = re.compile("([\ud800-\udfff])")
 
+_BANG = ord("!")
+_TAG_KEY = re.compile(rb'!(?<=[{,]"!)')  # also finds some text in lists, which only costs time
+_json = msgspec.json.Encoder().encode
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 _ORDER_NEEDS_WORK = re.compile(rb'\{"!(?:dict|set|frozenset|ordereddict|bson\.son)":')
 
@@ -32,32 +35,35 @@ def is_plain_key(name: object) -> bool:
     return type(name) is str and name[:1] != "!" and (name.isascii() or is_plain_text(name))
 
 
-def is_plain(items: Any, room: int = MAX_DEPTH) -> bool:
-    """Whether each of `items` is its own tree, within `room` levels.
+def plain_json(value: Any) -> bytes | None:
+    """The JSON of a value that is plainly its own tree. `None` leaves it to the writer."""
+    try:
+        raw = _json(value) if _has_json_types((value,), MAX_DEPTH) else None
+    except (RuntimeError, UnicodeEncodeError):  # out of stack, changed by a thread, or a surrogate
+        return None
+    return None if raw is None or (_BANG in raw and _TAG_KEY.search(raw)) else raw
 
-    Every call passes through here, so scalars are checked inline and the commonest come first.
-    """
+
+def _has_json_types(items: Any, room: int) -> bool:
+    """Every call passes through here, so text is left to be checked in bulk, once it is JSON."""
     for item in items:
         kind = type(item)
         if kind is str:
-            if not (item.isascii() or is_plain_text(item)):
-                return False
-        elif kind is int:
+            continue
+        if kind is int:
             if item.bit_length() > 63:
                 return False
         elif kind is dict:
             for name in item:
-                # '"' follows "!", so one comparison clears nearly every key.
-                usual = type(name) is str and name >= '"' and name.isascii()
-                if not (usual or is_plain_key(name)):
+                if type(name) is not str:
                     return False
-            if not (room and is_plain(item.values(), room - 1)):
-                return False
-        elif kind is list:
-            if not (room and is_plain(item, room - 1)):
+            if not (room and _has_json_types(item.values(), room - 1)):
                 return False
         elif kind is float:
             if item - item:  # NaN, unless the number is finite
+                return False
+        elif kind is list:
+            if not (room and _has_json_types(item, room - 1)):
                 return False
         elif item is not None and kind is not bool:
             return False
