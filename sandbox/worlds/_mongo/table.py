@@ -152,7 +152,8 @@ def _keys(index: Document, doc: Document) -> set[Rank]:
     if not is_plain(index) or not (index.get("unique") or len(index["key"]) > 1):
         return set()
     paths = [split(path) for path in index["key"]]
-    if index.get("sparse") and all(v is MISSING for parts in paths for v in reach(doc, parts)):
+    present = [parts for parts in paths if any(v is not MISSING for v in reach(doc, parts))]
+    if index.get("sparse") and not present:
         return set()
     partial = index.get("partialFilterExpression")
     if partial and not filters.matcher(partial)(doc):
@@ -160,7 +161,8 @@ def _keys(index: Document, doc: Document) -> set[Rank]:
     arrays = {parts[0] for parts in paths if meets_array(doc, parts)}
     if not index.get("unique") and len(arrays) < 2:
         return set()
-    return set(itertools.product(*index_keys(doc, paths)))
+    sparse = present[0] if index.get("sparse") and len(present) == 1 else None
+    return set(itertools.product(*index_keys(doc, paths, sparse)))
 
 
 def _is_deeper(value: Any, limit: int) -> bool:

@@ -83,7 +83,10 @@ def _answer(method, args, result):
 
 
 def _group(doc):
-    """The order of a set is open, and so is which of several equal numbers stands for them."""
+    """MongoDB leaves open a set's order, which equal number is kept, and a sum's last digit."""
+    doc |= {
+        name: float(f"{doc[name]:.13g}") for name in ("sum", "avg") if type(doc.get(name)) is float
+    }
     doc |= {name: _as_doubles(doc[name]) for name in ("_id", "min", "max") if name in doc}
     return doc | {"addToSet": sorted(map(_text, _as_doubles(doc.get("addToSet", []))))}
 

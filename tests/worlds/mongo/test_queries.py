@@ -116,6 +116,18 @@ def test_new_fields_are_added_in_the_order_of_their_names(pets):
     assert list(pets.find_one(4)["by"]) == ["9", "10", "b"]
 
 
+def test_a_push_keeps_the_best_few(pets):
+    best = {"$each": [{"k": "c"}], "$sort": {"k": -1}, "$slice": 2}
+    pets.update_one({"_id": 3}, {"$push": {"tags": best}})
+    assert pets.find_one(3)["tags"] == [{"k": "c"}, {"k": "b"}]
+
+
+def test_a_sparse_unique_index_skips_the_items_that_lack_its_field(pets):
+    pets.create_index("tags.k", unique=True, sparse=True)
+    pets.insert_many([{"tags": [{"k": "c"}, {}]}, {"tags": [{"k": "d"}, {}]}])
+    assert pets.count_documents({"tags": {}}) == 2
+
+
 def test_a_push_that_is_sliced_away_still_counts_as_a_modification(pets):
     push = {"$push": {"sizes": {"$each": [3], "$slice": 2}}}
     assert pets.update_one({"_id": 4}, push).modified_count == 1

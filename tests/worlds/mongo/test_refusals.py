@@ -53,7 +53,7 @@ REFUSED = {
     "Timestamp": lambda players: players.insert_one({"at": Timestamp(0, 0)}),
     "_id_-1": lambda players: players.create_index([("_id", -1)]),
     "$rename": update({"$rename": {"name": "who"}}),
-    "$sort": update({"$push": {"scores": {"$each": [2], "$sort": 1}}}),
+    "$sort": update({"$push": {"scores": {"$each": [2], "$sort": {"a.b": 1}}}}),
     "$[]": update({"$set": {"scores.$[]": 0}}),
     "array_filters": update({"$set": {"scores.$[s]": 0}}, array_filters=[{"s": 1}]),
     "text": lambda players: players.create_index([("name", "text")]),
@@ -111,6 +111,14 @@ def test_a_missing_field_that_an_index_would_turn_into_null_is_refused(read, mon
     assert players.find_one({"team": 1}, {"_id": 0}) == {"team": 1}
     with pytest.raises(SandboxError, match="covered by the index team_1_fee_1"):
         read(players)
+
+
+def test_an_update_that_fails_part_way_through_an_index_is_refused():
+    players = MongoWorld(
+        {"players": [{"_id": 2, "runs": 0}, {"_id": 1, "runs": "none"}]}
+    ).db.players
+    with pytest.raises(SandboxError, match="part way"):
+        players.update_many({"_id": {"$ne": []}}, {"$inc": {"runs": 1}})
 
 
 def test_a_lookups_variable_is_a_constant_that_may_fail_with_no_document_to_join():

@@ -21,6 +21,7 @@ from sandbox.worlds._mongo.corrections.values import (
     MISSING,
     NUMBER,
     Document,
+    Rank,
     arithmetic,
     kind,
     position,
@@ -251,6 +252,20 @@ def _array_change(name: str, argument: Any) -> Change:
     return checked
 
 
+def _item_sorter(order: Any) -> Change:
+    """The `$sort` of a `$push`. Unlike a query's, it takes an array as one value."""
+    [(path, way), *more] = order.items() if isinstance(order, dict) and order else [(None, order)]
+    if more or type(way) is not int or way not in (1, -1) or (path is not None and split(path)[1:]):
+        raise Refused(f"$push with the $sort {order!r}")
+
+    def key(item: Any) -> Rank:
+        if path is not None:
+            item = item.get(path) if kind(item) == "object" else None
+        return rank(item)
+
+    return lambda items: sorted(items, key=key, reverse=way < 0)
+
+
 def _on_array(name: str, argument: Any) -> Change:
     spelled_out = isinstance(argument, dict) and any(key.startswith("$") for key in argument)
     each = argument if spelled_out else {"$each": [argument]}
@@ -258,6 +273,11 @@ def _on_array(name: str, argument: Any) -> Change:
         case "$push", {"$each": list(items), **rest} if rest.keys() <= {"$slice", "$position"}:
             counts = {key: whole(count, f"the {key} of a $push") for key, count in rest.items()}
             return lambda old: _mongomock(name, {"$each": items, **counts}, old)
+        case "$push", {"$each": [_, *_] as items, "$sort": order, **rest} if (
+            "$position" not in rest
+        ):
+            sort, cut = _item_sorter(order), _on_array(name, {"$each": [], **rest})
+            return lambda old: cut(sort(old + items))
         case "$addToSet", {"$each": list(items)} if len(each) == 1:
             return lambda old: old + unique(old + items)[len(unique(old)) :]
         case "$pop", _ if whole(argument, "the argument of $pop") in (1, -1):

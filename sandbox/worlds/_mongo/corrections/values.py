@@ -122,7 +122,7 @@ def remainder(dividend: int, divisor: int) -> int:
 
 
 def total(numbers: list[Any]) -> Any:
-    """`$sum`, which loses no precision along the way."""
+    """`$sum`. It is exact, as one of MongoDB's two engines is; the other may be a digit off."""
     if any(type(n) is float for n in numbers):
         return arithmetic(lambda *terms: math.fsum(terms), numbers)
     return arithmetic(lambda *terms: reduce(operator.add, terms, 0), numbers)
@@ -201,16 +201,18 @@ def spread(values: Iterable[Any]) -> list[Any]:
     return [item for value in values for item in (value if isinstance(value, list) else [value])]
 
 
-def index_keys(doc: Document, paths: list[list[str]]) -> list[list[Rank]]:
-    """For each path, the keys that an index or a sort gives `doc`."""
+def index_keys(doc: Document, paths: list[list[str]], sparse: Any = None) -> list[list[Rank]]:
+    """For each path, the keys that an index or a sort gives `doc`. Gaps in `sparse` give none."""
     arrays = [parts for parts in paths if meets_array(doc, parts)]
     if len(arrays) > 1 or any(part.isdecimal() for parts in arrays for part in parts[:-1]):
         raise Refused("a sort or an index on two arrays at once, or through a position in one")
-    return [
+
+    def keys(parts: list[str]) -> list[Rank]:
+        found = [v for v in reach(doc, parts, gaps=True) if v is not MISSING or parts != sparse]
         # An empty array comes before null.
-        [rank(v) for v in spread([MISSING] if v == [] else or_null(v) for v in found)]
-        for found in (reach(doc, parts, gaps=True) for parts in paths)
-    ]
+        return [rank(v) for v in spread([MISSING] if v == [] else or_null(v) for v in found)]
+
+    return list(map(keys, paths))
 
 
 def meets_array(value: Any, parts: list[str]) -> bool:

@@ -11,7 +11,7 @@ from pymongo.errors import DuplicateKeyError, OperationFailure, WriteError
 from sandbox.worlds._mongo.corrections import filters, stages
 from sandbox.worlds._mongo.corrections.updates import Update
 from sandbox.worlds._mongo.corrections.values import Document, rank, sorter, split
-from sandbox.worlds._mongo.embedded.indexes import in_index_order, refuse_if_covered
+from sandbox.worlds._mongo.embedded.indexes import in_index_order, may_use_index, refuse_if_covered
 from sandbox.worlds._mongo.errors import Refused, Rejected
 from sandbox.worlds._mongo.ledger import Contents, Ledger
 from sandbox.worlds._mongo.table import (
@@ -138,11 +138,17 @@ class Store:
             new = self._upsert(name, query, spec)
             return {"n": 1, "upserted": [{"index": 0, "_id": new["_id"]}], "nModified": 0}, new
         update, modified, row = Update(query, spec), 0, None
-        for old in targets:
-            row = Row.of(update.apply(old))
-            if update.pushes or row.raw != self.tables[name].rows[rank(old["_id"])].raw:
-                self.writable(name).put(row, replacing=True)
-                modified += 1
+        try:
+            for old in targets:
+                row = Row.of(update.apply(old))
+                if update.pushes or row.raw != self.tables[name].rows[rank(old["_id"])].raw:
+                    self.writable(name).put(row, replacing=True)
+                    modified += 1
+        except Rejected as error:
+            # Which documents were written first would depend on the plan that MongoDB chose.
+            if len(targets) > 1 and may_use_index(self.tables[name], query):
+                raise Refused(f"an update by an index that fails part way ({error})") from None
+            raise
         return {"n": len(targets), "nModified": modified}, row.doc if row else None
 
     def _upsert(self, name: str, query: Document, spec: Any) -> Document:
