@@ -291,7 +291,7 @@ def test_faults_break_streams_too(fault, items):
         (faults.truncate(bytes=19), ["éé...[truncated]"]),
         (faults.truncate(items=2), ["é", "é"]),
     ],
-    ids=repr,
+    ids=["empty", "bytes", "items"],
 )
 def test_faults_break_async_streams_too(fault, items):
     async def stream():
