@@ -349,7 +349,7 @@ class Generator:
 
     def target(self):
         """A filter for a write to one document, which must not leave the choice open."""
-        return {"_id": self.random.randrange(11), **self.pick({}, {}, self.query())}
+        return self.pick({}, {}, self.query()) | {"_id": self.random.randrange(11)}
 
     def request(self):
         upsert = self.chance(0.3)

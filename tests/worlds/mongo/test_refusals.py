@@ -45,6 +45,7 @@ REFUSED = {
     "$sqrt": project({"$sqrt": -1}),
     "$switch": project({"$switch": {"branches": [{"case": False, "then": 1}]}}),
     "a constant": project({"$size": {"$cond": [False, "$scores", 0]}}),
+    "$concat does not": project({"$concat": ["$name", "-", 3]}),
     "$each": update({"$push": {"scores": {"by": 1, "$each": [2]}}}),
     "an upsert": upsert({"n": {"$in": [1, 1.0]}}, {"$set": {"m": 1}}),
     "drops _id": upsert({"n": 1}, [{"$unset": "_id"}]),
@@ -92,6 +93,13 @@ def test_a_sort_whose_order_a_projection_would_change_is_refused():
     assert orders.find_one(sort=[("lines", 1)])
     with pytest.raises(SandboxError, match="mixes documents"):
         orders.find_one(sort=[("lines.n", 1)])
+    with pytest.raises(SandboxError, match="by a position"):
+        MongoWorld(SEED).db.players.find_one(sort=[("scores.0", 1)])
+
+
+def test_unsetting_a_null_item_is_refused():
+    with pytest.raises(SandboxError, match="already null"):
+        MongoWorld({"a": [{"list": [None]}]}).db.a.update_one({}, {"$unset": {"list.0": ""}})
 
 
 @pytest.mark.parametrize(

@@ -98,14 +98,19 @@ def _check(expression: Any, scope: Document) -> None:
         raise Rejected(15983, "an expression specification must contain exactly one field")
     elif "$literal" not in expression:
         _check_operator(*next(iter(expression.items())), scope)
-        # MongoDB first folds what needs no document, so that fails even if it is never reached.
-        with suppress(_NeedsDocument), unless_optimised("a constant"):
-            _Parser(UNKNOWN, scope).value(expression)
+        _fold(expression, scope)
+
+
+def _fold(expression: Any, scope: Document) -> None:
+    """MongoDB first computes what needs no document, so that fails even if it is never reached."""
+    with suppress(_NeedsDocument), unless_optimised("a constant"):
+        _Parser(UNKNOWN, scope).value(expression)
 
 
 def _check_operator(name: str, argument: Any, scope: Document) -> None:
     if name in _NAMED and isinstance(argument, dict):
-        return _check_named(name, argument, scope)
+        _check_named(name, argument, scope)
+        return
     if name not in OPERATORS and name not in _LAZY:
         raise Refused(f"the expression operator {name}")
     operands = spread([argument])
@@ -113,7 +118,9 @@ def _check_operator(name: str, argument: Any, scope: Document) -> None:
         raise Refused(f"{name} with {len(operands)} arguments")
     if isinstance(argument, dict) and "date" in argument and not name.endswith("Objects"):
         raise Refused(f"{name} with named arguments, such as a timezone")
-    return _check(operands, scope)
+    _check(operands, scope)
+    for operand in operands if name in _STOP_AT_NULL else ():  # it folds some operands of these
+        _fold({name: [operand]}, scope)
 
 
 def _check_named(name: str, argument: Document, scope: Document) -> None:

@@ -78,8 +78,9 @@ def _numeric(name: str, *numbers: Any) -> Any:
         raise Rejected(2, f"can't {name} by zero")
     if name not in _ON_DECIMALS and Decimal128 in map(type, numbers):
         raise Refused(f"{name} on a decimal")
-    if name == "$divide" and Decimal128 not in map(type, numbers):
-        numbers = tuple(map(float, numbers))  # Python would divide huge integers exactly
+    kinds = set(map(type, numbers))
+    if Decimal128 not in kinds and (name == "$divide" or (name == "$multiply" and float in kinds)):
+        numbers = tuple(map(float, numbers))  # Python would keep the integers exact for longer
     if name in ("$ceil", "$floor") and type(numbers[0]) is float:
         finite = math.isfinite(numbers[0])
         return math.copysign(_mongomock(name, *numbers), numbers[0]) if finite else numbers[0]
@@ -124,9 +125,13 @@ def _round(rounding: str, number: Any, places: Any = 0) -> Any:
     return Decimal128(rounded) if type(number) is Decimal128 else type(number)(rounded)
 
 
-def _average(values: list[Any]) -> Any:
+def _sum(values: list[Any], *, exact: bool = False) -> Any:
+    return total([value for value in values if type(value) in NUMBER], exact=exact)
+
+
+def _average(values: list[Any], *, exact: bool = False) -> Any:
     numbers = [value for value in values if type(value) in NUMBER]
-    return _numeric("$divide", total(numbers), len(numbers)) if numbers else None
+    return _numeric("$divide", total(numbers, exact=exact), len(numbers)) if numbers else None
 
 
 def _merge(*values: Any) -> Any:
@@ -227,8 +232,8 @@ def _exactly(count: int) -> range:
 
 
 SUMMARIES: dict[str, Callable[[list[Any]], Any]] = {
-    "$sum": lambda values: total([v for v in values if type(v) in NUMBER]),
-    "$avg": _average,
+    "$sum": partial(_sum, exact=True),
+    "$avg": partial(_average, exact=True),
     "$min": lambda values: min((v for v in values if not nullish(v)), key=rank, default=None),
     "$max": lambda values: max((v for v in values if not nullish(v)), key=rank, default=None),
     "$mergeObjects": lambda values: _merge(*values),
@@ -238,6 +243,8 @@ _ARRAY, _STRING = ("array",), ("string",)
 _DATE_PARTS = "$year $month $week $dayOfYear $dayOfMonth $dayOfWeek $hour $minute $second"
 OPERATORS: dict[str, Operator] = {
     **{name: _over_operands(summarise) for name, summarise in SUMMARIES.items()},
+    "$sum": _over_operands(_sum),
+    "$avg": _over_operands(_average),
     **{name: _comparison(name) for name in ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte", "$cmp")},
     **{
         name: Operator(partial(_numeric, name), _exactly(count), (NUMERIC,))

@@ -186,6 +186,8 @@ def _change_at(parent: Any, path: list[str], change: Change, *, creates: bool) -
     if isinstance(parent, list):
         if int(part) > len(parent) + 10_000:
             raise Refused(f"padding an array up to position {part}")
+        if old is None and new is MISSING:  # MongoDB counts it as a modification
+            raise Refused("$unset on an array's item that is already null")
         parent.extend([None] * (int(part) + 1 - len(parent)))
         parent[int(part)] = None if new is MISSING else new
     elif new is MISSING:

@@ -121,11 +121,25 @@ def remainder(dividend: int, divisor: int) -> int:
     return abs(dividend) % abs(divisor) * (-1 if dividend < 0 else 1)
 
 
-def total(numbers: list[Any]) -> Any:
-    """`$sum`. It is exact, as one of MongoDB's two engines is; the other may be a digit off."""
-    if any(type(n) is float for n in numbers):
+def total(numbers: list[Any], *, exact: bool) -> Any:
+    """`$sum`. On doubles, a group's is usually exact, and an expression's a last digit off."""
+    if float not in map(type, numbers):
+        return arithmetic(lambda *terms: reduce(operator.add, terms, 0), numbers)
+    if exact or not all(abs(n) < 2**31 for n in numbers if type(n) is not Decimal128):
         return arithmetic(lambda *terms: math.fsum(terms), numbers)
-    return arithmetic(lambda *terms: reduce(operator.add, terms, 0), numbers)
+    return arithmetic(_compensated_sum, numbers)
+
+
+def _compensated_sum(*numbers: float) -> float:
+    """MongoDB carries each rounding error forward, and drops the last. It adds an int in halves."""
+    high = low = 0.0
+    for term in spread(n if type(n) is float else [n, 0] for n in numbers):
+        carried = term + low
+        added = high + carried
+        taken = added - high
+        low = low - (carried - term) + ((high - (added - taken)) + (carried - taken))
+        high = added
+    return high
 
 
 def compile_regex(pattern: Any, options: Any = "") -> re.Pattern[str]:
@@ -239,9 +253,11 @@ def sorter(spec: Document) -> Callable[[Iterable[Document]], list[Document]]:
 
 def _sort(paths: list[list[str]], downward: list[bool], docs: Iterable[Document]) -> list[Document]:
     keyed = [(index_keys(doc, paths), doc) for doc in docs]
-    # Whether the other items count as null depends on whether a projection has moved ahead.
+    # These keys depend on whether MongoDB has moved a projection ahead of the sort.
     if any(_meets_mixed_array(doc, parts) for _, doc in keyed for parts in paths):
         raise Refused("a sort through an array that mixes documents with other values")
+    if any(p[-1].isdecimal() and meets_array(doc, p) for p in paths for _, doc in keyed):
+        raise Refused("a sort by a position in an array")
     for column, down in reversed(list(enumerate(downward))):
         keyed.sort(key=lambda pair: (max if down else min)(pair[0][column]), reverse=down)
     return [doc for _, doc in keyed]
