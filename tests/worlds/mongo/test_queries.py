@@ -84,7 +84,7 @@ def value(expression, of):
         (value({"$divide": [2**53 + 1, "$_id"]}, of=3), [{"v": 2.0**53 / 3}]),
         (value({"$reduce": PRODUCT}, of=4), [{"v": 20}]),
         (value({"$reduce": PRODUCT}, of=3), [{"v": None}]),
-        (value({"$sum": [108.36, "$weight", 111.04]}, of=4), [{"v": 222.075}]),
+        (value({"$sum": [[108.36, "$weight", 111.04]]}, of=4), [{"v": 222.075}]),
         (value({"$multiply": [{"$size": "$tags"}, -4, 2.5]}, of=1), [{"v": -0.0}]),
         (value({"$add": ["$absent", 1]}, of=3), [{"v": None}]),
         (value(["$home", "$absent"], of=3), [{"v": ["b", None]}]),

@@ -131,9 +131,9 @@ def total(numbers: list[Any], *, exact: bool) -> Any:
 
 
 def _compensated_sum(*numbers: float) -> float:
-    """MongoDB carries each rounding error forward, and drops the last. It adds an int in halves."""
+    """MongoDB carries each rounding error forward, and drops the last. It adds a long in halves."""
     high = low = 0.0
-    for term in spread(n if type(n) is float else [n, 0] for n in numbers):
+    for term in spread([n, 0] if type(n) is Int64 else n for n in numbers):
         carried = term + low
         added = high + carried
         taken = added - high
