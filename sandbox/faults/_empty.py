@@ -63,8 +63,6 @@ def _blank(value: Any) -> Any:
 
 def _of_type(annotation: Any) -> Any:
     origin, inner = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    if origin is typing.Annotated:
-        return _of_type(inner[0])
     if origin in (typing.Union, types.UnionType):
         found = [value for value in map(_of_type, inner) if value is not ...]
         return min(found, key=lambda value: value is None, default=...)

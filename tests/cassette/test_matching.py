@@ -42,6 +42,13 @@ class TestStates:
             box.wrap(tools, writes=[])["get"]()
         replay(cassette, tools, fail_twice, writes=[])
 
+    def test_a_tool_that_is_declared_a_read_midway_stops_hiding_what_followed_it(self, cassette):
+        tools = {name: name.upper for name in "abc"}
+        record(cassette, tools, lambda wrapped: [call() for call in wrapped.values()])
+        with Sandbox(cassette) as box:
+            assert box.wrap({"a": tools.pop("a")}, writes=[])["a"]() == "A"
+            assert box.wrap(tools, writes=[])["c"]() == "C"
+
     @pytest.fixture
     def two_payments(self, cassette):
         """Two branches that differ in a request id, and in the reply if it is `declined`."""
@@ -99,6 +106,12 @@ class TestStates:
         cassette.write_text(cassette.read_text().replace('"limit":7', '"limit":1e999'))
         with pytest.raises(CassetteError, match=r"calls\.jsonl, line 3: .*not valid JSON"):
             replay(cassette, Bank(), lambda bank: bank.find("x", 7))
+
+
+def test_a_new_call_is_saved_though_the_run_ends_on_a_served_one(cassette):
+    extend(cassette, Bank(), lambda bank: bank.balance())
+    extend(cassette, Bank(), lambda bank: [bank.find("x"), bank.balance()])
+    assert tools_in(cassette) == ["balance", "find"]
 
 
 def test_new_calls_follow_a_write_by_the_id_that_it_has_in_the_file(cassette):

@@ -225,8 +225,10 @@ def test_a_rewrite_may_change_a_nested_part_in_place():
 
 def test_a_result_that_holds_an_array_can_be_rewritten():
     numpy = pytest.importorskip("numpy")
-    step = broken({"scores": numpy.arange(3)}, faults.rewrite(dict))
-    assert (step.error, list(step.result["scores"])) == (None, [0, 1, 2])
+    # Arrays print to eight digits, so these two print alike.
+    nudge = faults.rewrite(lambda result: {"scores": result["scores"] + 1e-12})
+    step = broken({"scores": numpy.array([0.5, 0.25])}, nudge)
+    assert (step.faults, step.result["scores"][0]) == (("rewrite",), 0.5 + 1e-12)
 
 
 def test_rewrite_counts_only_where_it_changed_something():

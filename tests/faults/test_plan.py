@@ -58,7 +58,11 @@ def test_a_retry_draws_afresh():
 
 
 def test_tools_with_the_same_arguments_draw_independently():
-    drawn = hits(script=lambda t: [(t["get_a"](n), t["get_b"](n)) for n in range(30)], rate=0.5)
+    def in_turn(*names):
+        return hits(script=lambda t: [t[name](n) for name in names for n in range(30)], rate=0.5)
+
+    drawn = in_turn("get_a", "get_b")
+    assert in_turn("get_b", "get_a") == drawn
     a, b = ([n for tool, n in drawn if tool == name] for name in ("get_a", "get_b"))
     assert a != b
 
