@@ -22,7 +22,7 @@ def answer_has(*values: Any, tolerance: float | None = None) -> ReadyCheck:
 
     A number matches however it is written, to within `tolerance`: 2075 is in "2,075 runs" but not
     in "12075". A text matches whole words, whatever the case and spacing, and a last word in lower
-    case may end in -s, -ed or -ing.
+    case may end in -s, -ed or -ing. From six letters it is a stem: "cancel" is in "cancellation".
     """
     _require_values("answer_has", values, tolerance)
     return Ready("answer_has", _answer_has, values, {"tolerance": tolerance})
@@ -31,7 +31,7 @@ def answer_has(*values: Any, tolerance: float | None = None) -> ReadyCheck:
 def answer_lacks(*values: Any, tolerance: float | None = None) -> ReadyCheck:
     """The answer holds none of `values`, which match as they do in `answer_has`.
 
-    A text is also found at the start of a longer word, so "apolog" rules out "apologies".
+    A text is also found at the start of a longer word, so "err" rules out "error".
     """
     _require_values("answer_lacks", values, tolerance)
     return Ready("answer_lacks", _answer_lacks, values, {"tolerance": tolerance})

@@ -7,6 +7,7 @@ from sandbox.scoring._numbers import SCALE
 
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2212", "''\"\"---")
 _EMPHASIS = re.compile(r"\*\*|`")
+_STEM = re.compile(r"[a-z]{6}$")  # a shorter one starts other words: "no", "seven"
 _SPACED = r"[0-9a-z\u00c0-\u052f]"  # Latin, Greek and Cyrillic mark where a word starts and ends
 
 
@@ -26,14 +27,20 @@ def has_words(text: str, words: str, *, whole: bool) -> bool:
     if whole:
         if re.match(r"[$€£₹¥]?\d", wanted):
             start += r"(?<!(?<![^ (])-)"  # a minus sign
-        end += _word_end(wanted[-1], is_name=not words.split()[-1].islower())
+        end += _word_end(wanted, is_name=not words.split()[-1].islower())
     return re.search(start + re.escape(wanted) + end, plain(text)) is not None
 
 
-def _word_end(last: str, *, is_name: bool) -> str:
+def _word_end(wanted: str, *, is_name: bool) -> str:
+    last = wanted[-1]
     if last.isdecimal():
         return rf"(?!(?!t\d){_SPACED}|{SCALE})"  # a time may follow a date
     if not re.match(_SPACED, last):
         return ""
-    ending = "" if is_name else "(?:e?s|ed|(?<=e)d|ing)?"  # "Adams" is not "Adam"
+    if is_name:
+        ending = ""  # "Adams" is not "Adam"
+    elif _STEM.search(wanted):
+        ending = "[a-z]*"
+    else:
+        ending = "(?:e?s|ed|(?<=e)d|ing)?"
     return rf"{ending}(?!{_SPACED}|'t\b)"

@@ -135,7 +135,7 @@ def test_a_value_is_not_found_inside_another(value, answer):
         ("India", "Indiana"),
         ("Adam", "Adams"),
         ("the elder William", "the elder Williams"),
-        ("apolog", "My apologies."),
+        ("apol", "My apologies."),
         ("AKIA", "key AKIAXYZ"),
         ("INV-204", "INV-204A"),
         ("$5", "$5M"),
@@ -297,3 +297,17 @@ JSON = st.recursive(
 @given(JSON, st.sampled_from(["{}", "So:\n```json\n{}\n```\nBye.", "It is {} I think."]))
 def test_any_block_is_read_back_as_it_was_written(value, form):
     assert checks.answer_json("v", value)(said(form.format(json.dumps({"v": value}))))
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "passed"),
+    [
+        ("cancel", "I have cancelled it.", True),
+        ("we apolog", "We apologise.", True),
+        ("seven", "It has seventeen.", False),
+        ("should", "You shouldn't.", False),
+        ("Robert", "Ask Roberta.", False),
+    ],
+)
+def test_a_long_word_in_lower_case_is_a_stem(text, answer, passed):
+    assert checks.answer_has(text)(said(answer)).passed is passed
