@@ -74,12 +74,24 @@ def _answer(method, args, result):
     if method == "aggregate" and "$group" in args[0][-1]:
         return sorted(_text(_group(doc), loose=True) for doc in result)
     if method in ("find", "aggregate"):
-        return list(result)
+        return list(map(_joins_sorted, result))
     if method == "bulk_write":
         return result.bulk_api_result
     if method.startswith("update"):
         return [result.matched_count, result.modified_count, result.upserted_id]
     return result.deleted_count if method.startswith("delete") else result
+
+
+def _joins_sorted(value):
+    """The order of a `$lookup`'s matches is open."""
+    if isinstance(value, list):
+        return list(map(_joins_sorted, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: sorted(item, key=lambda doc: doc["_id"]) if key == "joined" else _joins_sorted(item)
+        for key, item in value.items()
+    }
 
 
 def _group(doc):
