@@ -1,11 +1,11 @@
-"""What a Mongo world costs as its seed grows: python -m benchmarks.mongo_world [--uri URI]"""
+"""What a Mongo world costs as its seed grows: python -m benchmarks.mongo_world"""
 
-import argparse
 import statistics
 import time
 
 from sandbox import Sandbox
 from sandbox.worlds import MongoWorld
+from tests import mongod
 
 SIZES = (1_000, 100_000)
 READS = 1_000
@@ -55,7 +55,7 @@ def measure(size, uri):
     return {name: statistics.median(seconds) for name, seconds in figures.items()}
 
 
-def main(uri=None):
+def print_table(uri=None):
     """Print a Markdown table for the embedded Mongo and, given a `uri`, for that server."""
     backends = {"embedded": None} | ({"real": uri} if uri else {})
     columns = {
@@ -69,7 +69,14 @@ def main(uri=None):
         print(f"| {name} |", " | ".join(f"{c[name] * 1000:,.3f}" for c in columns.values()), "|")
 
 
+def main():
+    if mongod.installed():
+        with mongod.running() as uri:
+            print_table(uri)
+    else:
+        print(f"Measuring a real server {mongod.MISSING}.\n")
+        print_table()
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--uri", help="a MongoDB to measure too")
-    main(parser.parse_args().uri)
+    main()
