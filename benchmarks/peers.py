@@ -53,9 +53,9 @@ def measure(libraries, calls):
     return {name: Figures(*map(min, zip(*done, strict=True))) for name, done in rounds.items()}
 
 
-def import_seconds(module):
+def import_seconds(statement):
     """With bytecode cached, as it is after an install."""
-    code = f"from time import perf_counter as t; s = t(); import {module}; print(t() - s)"
+    code = f"from time import perf_counter as t; s = t(); {statement}; print(t() - s)"
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-E", "-X", f"pycache_prefix={cache}", "-c", code]
         return min(float(subprocess.check_output(command)) for _ in range(25))
@@ -98,8 +98,8 @@ def main(sizes):
     print_table(results)
     print()
     print_ratios(results)
-    ours, theirs = import_seconds("sandbox"), import_seconds("vcr")
-    print(f"import sandbox: {ours * 1e3:.0f} ms; import vcr: {theirs * 1e3:.0f} ms")
+    for statement in ("import sandbox", "from sandbox import Sandbox", "import vcr"):
+        print(f"{statement}: {import_seconds(statement) * 1e3:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,8 @@
 """Record, replay, break and score the tools of an LLM agent."""
 
-from sandbox import faults
-from sandbox._core.sandbox import Sandbox
-from sandbox._core.verify import verify
-from sandbox._trace import Trace
-from sandbox._values.calls import Call, Step
-from sandbox._values.codec import Codec
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from sandbox._values.errors import (
     CassetteError,
     CassetteMiss,
@@ -13,7 +10,15 @@ from sandbox._values.errors import (
     SandboxWarning,
     WorldDiverged,
 )
-from sandbox._values.redaction import Pseudonym, Secret
+
+if TYPE_CHECKING:
+    from sandbox import faults
+    from sandbox._core.sandbox import Sandbox
+    from sandbox._core.verify import verify
+    from sandbox._trace import Trace
+    from sandbox._values.calls import Call, Step
+    from sandbox._values.codec import Codec
+    from sandbox._values.redaction import Pseudonym, Secret
 
 __all__ = [
     "Call",
@@ -31,3 +36,25 @@ __all__ = [
     "faults",
     "verify",
 ]
+
+# On demand, so that code which only scores or catches our errors doesn't pay for loading the core.
+# There is no __dir__: freezegun would load all that it lists, halfway through freezing.
+_HOMES = {
+    "Call": "_values.calls",
+    "Codec": "_values.codec",
+    "Pseudonym": "_values.redaction",
+    "Sandbox": "_core.sandbox",
+    "Secret": "_values.redaction",
+    "Step": "_values.calls",
+    "Trace": "_trace",
+    "verify": "_core.verify",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "faults":
+            return import_module("sandbox.faults")
+        if name in _HOMES:
+            return getattr(import_module(f"sandbox.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

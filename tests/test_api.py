@@ -77,10 +77,18 @@ def test_every_public_name_has_a_docstring():
     assert [name for name, thing in public_names() if lacks_one(thing)] == []
 
 
+def loaded_by(statement):
+    code = f"import sys; old = set(sys.modules); {statement}; print(*set(sys.modules) - old)"
+    return subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+def test_the_core_is_loaded_only_by_code_that_uses_it():
+    assert "sandbox._core" not in loaded_by("import sandbox.scoring; sandbox.CassetteMiss")
+    assert "sandbox._core" in loaded_by("import sandbox; sandbox.faults.empty; sandbox.Sandbox")
+
+
 def test_importing_the_package_loads_no_driver_http_library_framework_or_pytest():
-    code = "import sys; old = set(sys.modules); import sandbox; print(*set(sys.modules) - old)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    packages = {name.partition(".")[0] for name in loaded}
+    packages = {name.partition(".")[0] for name in loaded_by("from sandbox import *")}
     assert packages - sys.stdlib_module_names <= {"sandbox", "msgspec", "typing_extensions"}
     assert not packages & {"asyncio", "http", "sqlite3"}
 

@@ -1,5 +1,7 @@
 import asyncio
 import datetime as dt
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -102,3 +104,25 @@ def test_a_run_under_freezegun_records_and_replays(cassette, now, year):
         seen.append(asyncio.run(box.wrap(today)(dt.date(2019, 1, 1))))
     assert seen[0] == seen[1] == seen[2]
     assert (seen[0]["now"].year, type(seen[2]["now"])) == (year, dt.datetime)
+
+
+def test_a_core_first_loaded_under_freezegun_keeps_none_of_its_fakes(cassette):
+    script = """
+import datetime as dt, sys, time, freezegun, sandbox
+
+def run(mode):
+    def today():
+        time.sleep(0.001)
+        return dt.datetime.now(), dt.date.today()
+
+    with sandbox.Sandbox(sys.argv[1], mode=mode) as box:
+        return box.wrap(today)(), box.trace[0].seconds
+
+with freezegun.freeze_time("2020-02-02"):
+    assert "sandbox._core" not in sys.modules
+    run("record")
+(moment, day), seconds = run("replay")
+assert (type(moment), type(day), day.year) == (dt.datetime, dt.date, 2020)
+assert 0 < seconds < 3600 and 0 < run("record")[1] < 3600
+"""
+    subprocess.run([sys.executable, "-c", script, cassette], check=True)
