@@ -4,20 +4,20 @@ import json
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 from benchmarks.contenders import LIBRARIES
 
 SIZES = (1_000, 10_000, 100_000)
-ROUNDS = 5
+ROUNDS, SLOW_ROUNDS = 15, 3
 PATIENCE = 120  # seconds for one job, past which a library is not tried at a larger size
-SLOW = 10  # seconds for one round, past which it is not repeated
+SLOW = 5  # seconds for one round, past which a library gets fewer
 
 
-@dataclass(frozen=True)
-class Figures:
-    """The best of the rounds, in seconds and bytes."""
+class Figures(NamedTuple):
+    """One round, in seconds and bytes."""
 
     record: float
     open: float
@@ -37,7 +37,7 @@ def one_round(library, calls):
         record, replay = (run(library, job, calls, folder) for job in ("record", "replay"))
         size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
     seconds = record["open"] + record["calls"], replay["open"], replay["calls"]
-    return *seconds, record["memory"], replay["memory"], size
+    return Figures(*seconds, record["memory"], replay["memory"], size)
 
 
 def measure(libraries, calls):
@@ -46,11 +46,11 @@ def measure(libraries, calls):
     for _ in range(ROUNDS):
         for library, done in list(rounds.items()):
             try:
-                if not done or sum(done[0][:3]) < SLOW:
+                if len(done) < SLOW_ROUNDS or sum(done[0][:3]) < SLOW:
                     done.append(one_round(library, calls))
             except subprocess.TimeoutExpired:
                 del rounds[library]
-    return {name: Figures(*map(min, zip(*done, strict=True))) for name, done in rounds.items()}
+    return rounds
 
 
 def import_seconds(statement):
@@ -64,7 +64,8 @@ def import_seconds(statement):
 def print_table(results):
     print("| calls | library | record, µs a call | open, ms | replay, µs a call |", end="")
     print(" record, MB | replay, MB | file, MB |\n|--:|---|--:|--:|--:|--:|--:|--:|")
-    for calls, figures in results.items():
+    for calls, rounds in results.items():
+        figures = {n: Figures(*map(median, zip(*done, strict=True))) for n, done in rounds.items()}
         for library in LIBRARIES:
             if not (f := figures.get(library)):
                 cells = [f"over {PATIENCE} s", *[""] * 5]
@@ -78,16 +79,28 @@ def print_table(results):
 
 
 def print_ratios(results):
-    for calls, figures in results.items():
-        ours = figures["tool-sandbox"]
-        print(
-            f"{calls:,} calls: replay takes {ours.replay / figures['floor'].replay:.1f}x the floor"
+    """Each ratio is taken within a round, which the machine's changes of speed disturb least."""
+
+    def row(name, ratio, theirs):
+        cells = []
+        for rounds in results.values():
+            pairs = zip(rounds["tool-sandbox"], rounds.get(theirs, ()), strict=False)
+            found = [ratio(*pair) for pair in pairs]
+            cells.append(
+                f"{median(found):.1f} ({min(found):.1f} to {max(found):.1f})" if found else ""
+            )
+        print(f"| {name} | {' | '.join(cells)} |")
+
+    print(f"| median (range) | {' | '.join(f'{calls:,} calls' for calls in results)} |")
+    print("|---|" + "--:|" * len(results))
+    for peer in ("agenttape", "toolsnap", "vcrpy"):
+        row(
+            f"open plus replay, times as fast as {peer}",
+            lambda us, them: (them.open + them.replay) / (us.open + us.replay),
+            peer,
         )
-        for peer in ("agenttape", "toolsnap", "vcrpy"):
-            if theirs := figures.get(peer):
-                replay = (theirs.open + theirs.replay) / (ours.open + ours.replay)
-                record = theirs.record / ours.record
-                print(f"  against {peer}: record {record:.1f}x, open plus replay {replay:.1f}x")
+        row(f"record, times as fast as {peer}", lambda us, them: them.record / us.record, peer)
+    row("a replayed call, times the floor", lambda us, floor: us.replay / floor.replay, "floor")
 
 
 def main(sizes):
@@ -98,6 +111,7 @@ def main(sizes):
     print_table(results)
     print()
     print_ratios(results)
+    print()
     for statement in ("import sandbox", "from sandbox import Sandbox", "import vcr"):
         print(f"{statement}: {import_seconds(statement) * 1e3:.0f} ms")
 
