@@ -8,6 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -147,7 +148,19 @@ def _extended_json(pairs: list[tuple[str, Any]]) -> Any:
     if len(doc) < len(pairs):
         [(twice, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the field {twice!r} appears twice in one object. Keep one.")
+    if len(doc) == 1 and isinstance(doc.get("$date"), str):
+        return _date(doc["$date"])
     try:
         return json_util.object_hook(doc)
     except Exception as error:  # each type's constructor fails in its own way
         raise ValueError(f"{doc!r} is not valid Extended JSON ({error}).") from None
+
+
+def _date(text: str) -> datetime:
+    """Any ISO 8601 spelling, where pymongo reads only the one that `mongoexport` writes."""
+    try:
+        return datetime.fromisoformat(text.strip().upper())
+    except ValueError:
+        raise ValueError(
+            f'{text!r} is not an ISO 8601 date. Write it as "2026-05-01" or "2026-05-01T09:00Z".'
+        ) from None

@@ -77,6 +77,20 @@ def test_an_edit_to_a_seed_file_is_noticed(tmp_path):
     assert MongoWorld(folder(tmp_path, {"a.json": '{"n": 2}'})).seed_hash() != first
 
 
+@pytest.mark.parametrize(
+    "text", ["2020-01-02", "2020-01-02 00:00", "2020-01-02t00:00:00.0004z", "2020-01-02T05:30+0530"]
+)
+def test_a_date_reads_in_any_iso_spelling(tmp_path, text):
+    world = MongoWorld(folder(tmp_path, {"days.json": json.dumps({"on": {"$date": text}})}))
+    assert world.db.days.distinct("on") == [datetime(2020, 1, 2)]
+    assert world.seed_hash() == MongoWorld({"days": [{"on": datetime(2020, 1, 2)}]}).seed_hash()
+
+
+def test_an_ambiguous_date_is_refused(tmp_path):
+    with pytest.raises(SandboxError, match="line 1: '01/02/2020' is not an ISO 8601 date"):
+        MongoWorld(folder(tmp_path, {"days.json": '{"on": {"$date": "01/02/2020"}}'}))
+
+
 def test_a_dict_is_neither_changed_nor_watched():
     seed = {"notes": [{"tags": ["a"]}]}
     world = MongoWorld(seed)
