@@ -1,5 +1,6 @@
 """Reading a cassette, and replacing it so that no crash can damage it."""
 
+import functools
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,7 @@ def read(path: Path, *, partial: bool = False) -> Cassette:
     """A missing or empty file gives a cassette with no header; a damaged one raises."""
     try:
         with path.open("rb", buffering=_BUFFER) as file:
-            texts = iter(lambda: file.readline(MAX_LINE_BYTES + 1), b"")
+            texts = iter(functools.partial(file.readline, MAX_LINE_BYTES + 1), b"")
             return parse_cassette(path, texts, partial=partial)
     except FileNotFoundError:
         return Cassette(path)

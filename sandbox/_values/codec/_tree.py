@@ -73,7 +73,7 @@ def _has_json_types(items: Any, room: int) -> bool:
 def key(tree: Any) -> bytes:
     """Bytes that are equal for trees that differ only in an order that `==` ignores."""
     raw = _sorted_json(tree)
-    return _sorted_json(_canonical(tree)) if _ORDER_NEEDS_WORK.search(raw) else raw
+    return _sorted_json(_canonical(tree)) if _BANG in raw and _ORDER_NEEDS_WORK.search(raw) else raw
 
 
 def _canonical(tree: Any) -> Any:
