@@ -38,7 +38,6 @@ __all__ = [
 ]
 
 # On demand, so that code which only scores or catches our errors doesn't pay for loading the core.
-# There is no __dir__: freezegun would load all that it lists, halfway through freezing.
 _HOMES = {
     "Call": "_values.calls",
     "Codec": "_values.codec",
@@ -58,3 +57,6 @@ if not TYPE_CHECKING:
         if name in _HOMES:
             return getattr(import_module(f"sandbox.{_HOMES[name]}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return list({*globals(), *__all__})

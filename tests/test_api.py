@@ -87,6 +87,10 @@ def test_the_core_is_loaded_only_by_code_that_uses_it():
     assert "sandbox._core" in loaded_by("import sandbox; sandbox.faults.empty; sandbox.Sandbox")
 
 
+def test_help_and_completion_see_the_names_that_load_on_demand():
+    assert set(sandbox.__all__) <= set(dir(sandbox))
+
+
 def test_importing_the_package_loads_no_driver_http_library_framework_or_pytest():
     packages = {name.partition(".")[0] for name in loaded_by("from sandbox import *")}
     assert packages - sys.stdlib_module_names <= {"sandbox", "msgspec", "typing_extensions"}

@@ -118,8 +118,8 @@ def run(mode):
     with sandbox.Sandbox(sys.argv[1], mode=mode) as box:
         return box.wrap(today)(), box.trace[0].seconds
 
+assert "sandbox._core" not in sys.modules
 with freezegun.freeze_time("2020-02-02"):
-    assert "sandbox._core" not in sys.modules
     run("record")
 (moment, day), seconds = run("replay")
 assert (type(moment), type(day), day.year) == (dt.datetime, dt.date, 2020)
