@@ -43,6 +43,7 @@ def test_every_way_to_pass_the_arguments_is_the_same_call(cassette):
         assert run_code([box.wrap(Translator())], lines).texts == ["chat"] * 3
 
 
+@pytest.mark.filterwarnings("ignore:Tools were wrapped")
 def test_an_argument_given_twice_is_not_served(cassette):
     with Sandbox(cassette, mode="record") as box:
         box.wrap(Translator())("cat")

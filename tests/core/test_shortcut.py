@@ -51,6 +51,7 @@ def recorded(tmp_path_factory):
 
 
 @settings(max_examples=150)
+@pytest.mark.filterwarnings("ignore:Tools were wrapped")
 @given(calls)
 def test_the_shortcut_gives_what_the_engine_would(recorded, script):
     with mock.patch.object(shells, "shortcut_for", return_value=lambda _: shortcut.NOT_TAKEN):

@@ -343,5 +343,6 @@ def check_against_bare_tools(make_shelf, examples):
 
 
 @pytest.mark.parametrize("make_shelf", [ObjectShelf, SqliteShelf, MongoShelf])
+@pytest.mark.filterwarnings("ignore:Tools were wrapped")
 def test_every_answer_and_end_state_equals_the_bare_tools(make_shelf):
     check_against_bare_tools(make_shelf, examples=20)

@@ -61,6 +61,7 @@ def test_a_stream_that_fails_midway_fails_there_on_replay(cassette, tool):
 
 
 @both_kinds
+@pytest.mark.filterwarnings("ignore:Tools were wrapped")
 def test_a_stream_that_is_never_read_is_no_call(cassette, tool):
     record(cassette, tool, lambda t: t(3))
     assert lines(cassette) == []
