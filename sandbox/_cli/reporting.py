@@ -96,12 +96,14 @@ def tally(found: Results | Sweep) -> str:
     if isinstance(found, Results):
         passes = sum(trial.passed for trial in found.trials)
         return f"{passes:,} of {counted(len(found.trials), 'trial')} passed."
-    parts = [
-        found.cells and f"{len(found.failures):,} of {counted(len(found.cells), 'cell')} failed",
-        found.thresholds and f"{counted(len(found.thresholds), 'threshold')} found",
-        found.skipped and f"{counted(len(found.skipped), 'case')} skipped",
-    ]
-    return f"{', '.join(str(part) for part in parts if part) or 'There was no call to break'}."
+    parts = []
+    if found.cells:
+        parts.append(f"{len(found.failures):,} of {counted(len(found.cells), 'cell')} failed")
+    if found.thresholds:
+        parts.append(f"{counted(len(found.thresholds), 'threshold')} found")
+    if found.skipped:
+        parts.append(f"{counted(len(found.skipped), 'case')} skipped")
+    return f"{', '.join(parts)}." if parts else "There was no call to break."
 
 
 def as_data(report: Report) -> dict[str, Any]:

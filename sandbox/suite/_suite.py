@@ -165,13 +165,12 @@ class Suite:
             and (HOLDOUT not in case.tags or HOLDOUT in tags or ids)
         ]
         if not cases:
-            hint = (
-                "A case must have one of the ids and also one of the tags."
-                if tags and ids
-                else f"Cases tagged {HOLDOUT} run only when that tag or their id is given."
-                if self.cases
-                else "Give it some."
-            )
+            if tags and ids:
+                hint = "A case must have one of the ids and also one of the tags."
+            elif self.cases:
+                hint = f"Cases tagged {HOLDOUT} run only when that tag or their id is given."
+            else:
+                hint = "Give it some."
             raise SandboxError(
                 f"Suite {self.name!r} selects no case of its {len(self.cases)}, so it would prove "
                 f"nothing. {hint}"

@@ -24,7 +24,8 @@ def in_index_order(table: Table, query: Document, found: Iterable[Document]) -> 
 
 def may_use_index(table: Table, query: Document) -> bool:
     first_keys = [next(iter(index["key"])) for index in (ID_INDEX, *table.indexes.values())]
-    return any(key.partition(".")[0] in set(_fields(query)) for key in first_keys)
+    named = set(_fields(query))
+    return any(key.partition(".")[0] in named for key in first_keys)
 
 
 def refuse_if_covered(table: Table, found: list[Document], choice: Any, output: Any) -> None:
