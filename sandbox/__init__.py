@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from sandbox._values.errors import (
+from sandbox._errors import (
     CassetteError,
     CassetteMiss,
     SandboxError,
@@ -13,12 +13,12 @@ from sandbox._values.errors import (
 
 if TYPE_CHECKING:
     from sandbox import faults
+    from sandbox._calls import Call, Step
+    from sandbox._codec import Codec
     from sandbox._core.sandbox import Sandbox
     from sandbox._core.verify import verify
+    from sandbox._redaction import Pseudonym, Secret
     from sandbox._trace import Trace
-    from sandbox._values.calls import Call, Step
-    from sandbox._values.codec import Codec
-    from sandbox._values.redaction import Pseudonym, Secret
 
 __all__ = [
     "Call",
@@ -39,12 +39,12 @@ __all__ = [
 
 # On demand, so that code which only scores or catches our errors doesn't pay for loading the core.
 _HOMES = {
-    "Call": "_values.calls",
-    "Codec": "_values.codec",
-    "Pseudonym": "_values.redaction",
+    "Call": "_calls",
+    "Codec": "_codec",
+    "Pseudonym": "_redaction",
     "Sandbox": "_core.sandbox",
-    "Secret": "_values.redaction",
-    "Step": "_values.calls",
+    "Secret": "_redaction",
+    "Step": "_calls",
     "Trace": "_trace",
     "verify": "_core.verify",
 }

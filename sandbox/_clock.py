@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 
 _lock = threading.Lock()
 _holders: list[str] = []

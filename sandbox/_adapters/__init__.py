@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from sandbox._values.errors import SandboxError
-from sandbox._values.gate import Gate
+from sandbox._errors import SandboxError
+from sandbox._protocols import Router
 
-Adapter = Callable[[Any, Gate], Any]
+Adapter = Callable[[Any, Router], Any]
 
 # A package and one of its classes, to the module here whose `wrap` takes its instances.
 _ADAPTERS = {
@@ -102,10 +102,10 @@ def _package(module: str) -> str:
     return f"google.{rest[0]}" if first == "google" and rest else first
 
 
-def _adapt(module: str, tool: object, gate: Gate) -> Any:
-    return importlib.import_module(f"{__name__}.{module}").wrap(tool, gate)
+def _adapt(module: str, tool: object, router: Router) -> Any:
+    return importlib.import_module(f"{__name__}.{module}").wrap(tool, router)
 
 
-def _refuse(advice: str, tool: object, gate: Gate) -> NoReturn:
+def _refuse(advice: str, tool: object, router: Router) -> NoReturn:
     kind = type(tool)
     raise SandboxError(f"Can't wrap this {kind.__name__} from {kind.__module__}. {advice}")

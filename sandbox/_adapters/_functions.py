@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from sandbox._values.errors import SandboxError
-from sandbox._values.gate import Args
+from sandbox._errors import SandboxError
+from sandbox._protocols import Args
 
 
 @dataclass(frozen=True)

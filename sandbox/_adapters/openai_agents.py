@@ -18,9 +18,9 @@ from agents.tool import (
 )
 
 from sandbox._adapters._functions import returns_of
-from sandbox._values.calls import CUT_MARKER
-from sandbox._values.errors import SandboxError
-from sandbox._values.gate import Args, Gate
+from sandbox._calls import CUT_MARKER
+from sandbox._errors import SandboxError
+from sandbox._protocols import Args, Router
 
 Invoke = Callable[[Any, str], Awaitable[Any]]
 
@@ -30,23 +30,23 @@ class _Injected:
     error: Exception
 
 
-def wrap(tool: FunctionTool, gate: Gate) -> FunctionTool:
+def wrap(tool: FunctionTool, router: Router) -> FunctionTool:
     wrapped = copy.copy(tool)  # with a stock invoker of its own
     invoker = wrapped.on_invoke_tool
     if isinstance(invoker, _FailureHandlingFunctionToolInvoker):
         # It turns exceptions into text, and approvals look for it, so it stays on the outside.
-        invoker._invoke_tool_impl = _gated(wrapped, invoker._invoke_tool_impl, gate, stock=True)
+        invoker._invoke_tool_impl = _gated(wrapped, invoker._invoke_tool_impl, router, stock=True)
     else:
-        wrapped.on_invoke_tool = _gated(wrapped, tool.on_invoke_tool, gate, stock=False)
+        wrapped.on_invoke_tool = _gated(wrapped, tool.on_invoke_tool, router, stock=False)
     return wrapped
 
 
-def _gated(tool: FunctionTool, real: Invoke, gate: Gate, *, stock: bool) -> Invoke:
+def _gated(tool: FunctionTool, real: Invoke, router: Router, *, stock: bool) -> Invoke:
     name, function = tool.qualified_name, getattr(tool, "__wrapped__", None)
     # Only for a decorated function is it certain that the schema's defaults are applied.
     properties = tool.params_json_schema.get("properties", {}) if function else {}
     defaults = {key: field["default"] for key, field in properties.items() if "default" in field}
-    gate.declare(
+    router.declare(
         name,
         source=function or inspect.unwrap(real),
         returns=str if tool._is_agent_tool else returns_of(function or real),
@@ -64,7 +64,7 @@ def _gated(tool: FunctionTool, real: Invoke, gate: Gate, *, stock: bool) -> Invo
 
         args = defaults | _parse(arguments)
         failed = None if stock else _Injected
-        result = await gate.acall(name, run, args, {"context": context}, failed=failed)
+        result = await router.acall(name, run, args, {"context": context}, failed=failed)
         if isinstance(result, _Injected):
             return await _report(tool, context, result.error)
         if _broken_by_fault(tool, result):

@@ -19,22 +19,22 @@ from pydantic_ai.toolsets import (
 )
 
 from sandbox._adapters._functions import describe, returns_of
-from sandbox._values.gate import Args, Gate
+from sandbox._protocols import Args, Router
 
 Real = Callable[[Args, RunContext[Any]], Awaitable[Any]]
 
 
-def wrap(tool: Tool[Any] | AbstractToolset[Any], gate: Gate) -> Any:
+def wrap(tool: Tool[Any] | AbstractToolset[Any], router: Router) -> Any:
     if isinstance(tool, AbstractToolset):
         known = _known_tools(tool)
         for name, member in known.items():
-            _declare(gate, name, member.function)
-        return SandboxedToolset(tool, gate, tool, set(known))
-    _declare(gate, tool.name, tool.function)
+            _declare(router, name, member.function)
+        return SandboxedToolset(tool, router, tool, set(known))
+    _declare(router, tool.name, tool.function)
 
     async def call(args: Args, ctx: RunContext[Any]) -> Any:
         may_ask = tool.takes_ctx and not tool.requires_approval
-        return await _call(gate, tool.name, tool.function_schema.call, args, ctx, may_ask=may_ask)
+        return await _call(router, tool.name, tool.function_schema.call, args, ctx, may_ask=may_ask)
 
     wrapped = copy.copy(tool)
     wrapped.function_schema = copy.copy(tool.function_schema)
@@ -44,7 +44,7 @@ def wrap(tool: Tool[Any] | AbstractToolset[Any], gate: Gate) -> Any:
 
 @dataclasses.dataclass
 class SandboxedToolset(WrapperToolset[Any]):
-    gate: Gate = dataclasses.field(repr=False)
+    router: Router = dataclasses.field(repr=False)
     source: object = dataclasses.field(repr=False)  # `wrapped` may be replaced for each run
     declared: set[str] = dataclasses.field(repr=False)
 
@@ -52,9 +52,9 @@ class SandboxedToolset(WrapperToolset[Any]):
         tools = await super().get_tools(ctx)
         if late := tools.keys() - self.declared:
             for name in late:
-                _declare(self.gate, name, self.source)
+                _declare(self.router, name, self.source)
             self.declared |= late
-            self.gate.check_names()
+            self.router.check_names()
         return tools
 
     async def call_tool(
@@ -64,7 +64,7 @@ class SandboxedToolset(WrapperToolset[Any]):
             return await self.wrapped.call_tool(name, args, ctx, tool)
 
         may_ask = tool.tool_def.kind != "unapproved"
-        return await _call(self.gate, name, real, tool_args, ctx, may_ask=may_ask)
+        return await _call(self.router, name, real, tool_args, ctx, may_ask=may_ask)
 
 
 def _known_tools(toolset: AbstractToolset[Any]) -> dict[str, Tool[Any]]:
@@ -82,22 +82,24 @@ def _known_tools(toolset: AbstractToolset[Any]) -> dict[str, Tool[Any]]:
     return tools
 
 
-def _declare(gate: Gate, name: str, source: object) -> None:
+def _declare(router: Router, name: str, source: object) -> None:
     returns = returns_of(source)
     if typing.get_origin(returns) is ToolReturn:
         (returns,) = typing.get_args(returns)
-    gate.declare(name, source=source, returns=returns, content=_content, with_content=_with_content)
+    router.declare(
+        name, source=source, returns=returns, content=_content, with_content=_with_content
+    )
 
 
 async def _call(
-    gate: Gate, name: str, real: Real, args: Args, ctx: RunContext[Any], *, may_ask: bool
+    router: Router, name: str, real: Real, args: Args, ctx: RunContext[Any], *, may_ask: bool
 ) -> Any:
     async def run(given: Args, injected: Args) -> Any:
         return await real({key: given[key] for key in args}, ctx)
 
     # The call that asks for approval and the approved one must never get each other's outcome.
     approval = {"*approved": True} if may_ask and ctx.tool_call_approved else {}
-    return await gate.acall(name, run, args | approval, {"context": ctx}, failed=_fail)
+    return await router.acall(name, run, args | approval, {"context": ctx}, failed=_fail)
 
 
 def _fail(error: Exception) -> NoReturn:

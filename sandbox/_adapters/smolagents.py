@@ -8,20 +8,20 @@ from typing import Any, NoReturn
 from smolagents import Tool  # type: ignore[import-untyped]
 
 from sandbox._adapters._functions import bind, defaults_of, refuse_detours, returns_of
-from sandbox._values.errors import SandboxError
-from sandbox._values.gate import Args, Gate
+from sandbox._errors import SandboxError
+from sandbox._protocols import Args, Router
 
 _OUTPUT_TYPES = {"string": str, "array": list, "object": dict}
 
 
-def wrap(tool: Any, gate: Gate) -> Any:
+def wrap(tool: Any, router: Router) -> Any:
     refuse_detours(tool, ["__call__"], [Tool], "forward")
     # `@tool` gives its function a `self` that it does not take.
     parameters = inspect.signature(tool.forward).parameters.values()
     signature = inspect.Signature([p for p in parameters if p.name != "self"])
     defaults = defaults_of(signature, tool.inputs)
     returns = returns_of(tool.forward)
-    gate.declare(
+    router.declare(
         tool.name,
         source=inspect.unwrap(tool.forward),
         returns=_OUTPUT_TYPES.get(tool.output_type, ...) if returns is ... else returns,
@@ -36,7 +36,7 @@ def wrap(tool: Any, gate: Gate) -> Any:
                 tool.setup()
             return bound.call(tool.forward, args)
 
-        return gate.call(tool.name, run, defaults | bound.args, {})
+        return router.call(tool.name, run, defaults | bound.args, {})
 
     def to_dict() -> NoReturn:
         raise SandboxError(

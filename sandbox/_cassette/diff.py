@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from sandbox._cassette.format import Line
-from sandbox._values.codec import key
-from sandbox._values.stored import parse
+from sandbox._codec import key
+from sandbox._codec.stored import parse
 
 _WIDTH = 120
 _MISSING = object()

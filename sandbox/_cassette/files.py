@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from sandbox._cassette.format import MAX_LINE_BYTES, Cassette, parse_cassette, render
-from sandbox._values.errors import CassetteError
+from sandbox._errors import CassetteError
 
 _BUFFER = 2**20
 

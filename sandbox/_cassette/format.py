@@ -10,10 +10,10 @@ from typing import Literal
 import msgspec
 from msgspec import Raw
 
-from sandbox._values.codec import MAX_JSON_DEPTH, key
-from sandbox._values.errors import CassetteError, UnstorableValue
-from sandbox._values.ignore import Paths, without
-from sandbox._values.stored import ABSENT, Stored, parse
+from sandbox._codec import MAX_JSON_DEPTH, key
+from sandbox._codec.ignore import Paths, without
+from sandbox._codec.stored import ABSENT, Stored, parse
+from sandbox._errors import CassetteError, UnstorableValue
 
 FORMAT = 1
 MAX_LINE_BYTES = 64 * 2**20

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sandbox._cassette import files
-from sandbox._values.errors import CassetteError
+from sandbox._errors import CassetteError
 
 
 class Journal:

@@ -6,8 +6,8 @@ from typing import Protocol
 from msgspec import Raw
 
 from sandbox._cassette.format import Cassette, Line
-from sandbox._values.errors import CassetteError
-from sandbox._values.ignore import Paths
+from sandbox._codec.ignore import Paths
+from sandbox._errors import CassetteError
 
 
 class Declaration(Protocol):

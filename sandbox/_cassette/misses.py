@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from sandbox._cassette.diff import describe, describe_line, differences, shared_start
 from sandbox._cassette.format import Line
 from sandbox._cassette.matching import Declaration, Matcher
-from sandbox._values.ignore import without
-from sandbox._values.stored import parse
+from sandbox._codec.ignore import without
+from sandbox._codec.stored import parse
 
 _CANDIDATES = 20
 

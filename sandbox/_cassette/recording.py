@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from sandbox._cassette.format import Header, Line, render
 from sandbox._cassette.journal import Journal
-from sandbox._values.errors import SandboxWarning
-from sandbox._values.redaction import Redactor
+from sandbox._errors import SandboxWarning
+from sandbox._redaction import Redactor
 
 # Each new secret costs a pass over the earlier calls, so past this many they wait for the exit.
 _PROMPT_PASSES = 32

@@ -7,7 +7,7 @@ from pathlib import Path
 from sandbox._cassette import files, journal
 from sandbox._cassette.format import Header, Line
 from sandbox._cassette.merge import Merged, merge, release
-from sandbox._values.errors import CassetteError, SandboxWarning
+from sandbox._errors import CassetteError, SandboxWarning
 
 
 def replace(path: Path, header: Header, lines: Sequence[Line]) -> None:

@@ -10,7 +10,7 @@ import typer
 from rich.text import Text
 
 from sandbox._cli.output import plain, say, say_json
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 
 FAILED_CHECK = 1
 WRONG_CALL = 2

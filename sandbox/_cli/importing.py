@@ -10,8 +10,8 @@ from sandbox import _clock
 from sandbox._cli import options, targets
 from sandbox._cli.output import AsJson, count, plain, say, say_json, stdout_aside
 from sandbox._core.sandbox import Sandbox
+from sandbox._errors import SandboxError, UnstorableValue
 from sandbox._transcripts import Settings, import_transcripts
-from sandbox._values.errors import SandboxError, UnstorableValue
 
 
 def import_(

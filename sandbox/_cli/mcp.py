@@ -11,7 +11,7 @@ from sandbox._cli import options
 from sandbox._cli.errors import exit_unless
 from sandbox._cli.output import say
 from sandbox._core.sandbox import Sandbox
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.faults import _typed
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sandbox._values.redaction import Pseudonym, Rule, Secret
+from sandbox._redaction import Pseudonym, Rule, Secret
 
 Writes = Annotated[
     list[str] | None,

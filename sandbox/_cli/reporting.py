@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.suite import Cell, Results, Sweep, Threshold, gate
 from sandbox.suite._report import junit, markdown, page
 from sandbox.suite._report.report import Report, case_rows

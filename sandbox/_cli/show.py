@@ -13,7 +13,7 @@ from sandbox._cassette import files
 from sandbox._cassette.diff import describe_line
 from sandbox._cassette.format import Cassette, Line
 from sandbox._cli.output import AsJson, console, count, plain, printable, say, say_json
-from sandbox._values.stored import parse, parse_parts
+from sandbox._codec.stored import parse, parse_parts
 
 _CLIPPED = 80
 _DIM, _BOLD, _RED = Style(dim=True), Style(bold=True), Style(color="red")

@@ -13,7 +13,7 @@ import typer
 
 from sandbox._cli import targets
 from sandbox._cli.output import say, stdout_aside
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.faults import Fault, _typed
 from sandbox.suite import Suite
 from sandbox.suite._sweep import Unit

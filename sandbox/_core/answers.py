@@ -10,25 +10,25 @@ from typing import Any
 
 from msgspec import Raw
 
+from sandbox._calls import Outcome
 from sandbox._cassette.format import Effect
 from sandbox._cassette.matching import Matcher
 from sandbox._cassette.misses import explain, run_with
 from sandbox._cassette.recording import Recording
+from sandbox._codec.stored import Stored, revive
 from sandbox._core.attempt import Attempt
 from sandbox._core.capture import Capture
 from sandbox._core.jobs import Job
 from sandbox._core.keeper import Keeper
 from sandbox._core.runner import Runner
 from sandbox._core.turns import Turns
-from sandbox._values.calls import Outcome
-from sandbox._values.errors import (
+from sandbox._errors import (
     CassetteError,
     CassetteMiss,
     SandboxError,
     SandboxWarning,
     UnstorableValue,
 )
-from sandbox._values.stored import Stored, revive
 
 __tracebackhide__ = True
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import msgspec
 
+from sandbox._calls import Outcome, Source, Status
 from sandbox._cassette.format import MAX_LINE_BYTES
+from sandbox._codec import Coder
+from sandbox._codec.ignore import without
+from sandbox._codec.stored import Stored
 from sandbox._core.binding import Kind
 from sandbox._core.tools import Tool
-from sandbox._values.calls import Outcome, Source, Status
-from sandbox._values.codec import Coder
-from sandbox._values.errors import SandboxError, UnstorableValue
-from sandbox._values.ignore import without
-from sandbox._values.stored import Stored
+from sandbox._errors import SandboxError, UnstorableValue
 
 __tracebackhide__ = True
 

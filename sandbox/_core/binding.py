@@ -10,8 +10,8 @@ from inspect import Parameter, Signature
 from types import CodeType, SimpleNamespace
 from typing import Any, Literal
 
-from sandbox._values.codec import Coder
-from sandbox._values.errors import UnstorableValue
+from sandbox._codec import Coder
+from sandbox._errors import UnstorableValue
 
 # From 3.14 annotations are evaluated when read, and one may name what only a type checker imports.
 if sys.version_info >= (3, 14):

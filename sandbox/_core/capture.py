@@ -8,15 +8,15 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from sandbox._calls import Call, Outcome
 from sandbox._cassette.diff import describe, differences
 from sandbox._cassette.format import Line
+from sandbox._codec import Coder, key
+from sandbox._codec.ignore import encode_without
+from sandbox._codec.stored import ABSENT, Stored, parse, revive, store
 from sandbox._core.attempt import Attempt
-from sandbox._values.calls import Call, Outcome
-from sandbox._values.codec import Coder, key
-from sandbox._values.errors import CassetteError, SandboxError, UnstorableValue
-from sandbox._values.ignore import encode_without
-from sandbox._values.redaction import Redactor, find_placeholder, without_suffixes
-from sandbox._values.stored import ABSENT, Stored, parse, revive, store
+from sandbox._errors import CassetteError, SandboxError, UnstorableValue
+from sandbox._redaction import Redactor, find_placeholder, without_suffixes
 
 _encode = msgspec.json.Encoder().encode
 

@@ -4,7 +4,7 @@ from sandbox._cassette.format import Cassette
 from sandbox._cassette.misses import run_with
 from sandbox._core.engine import Engine
 from sandbox._core.tools import Tool
-from sandbox._values.errors import CassetteError
+from sandbox._errors import CassetteError
 
 __tracebackhide__ = True
 

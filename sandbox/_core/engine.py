@@ -9,8 +9,10 @@ from typing import Any
 
 from msgspec import Raw
 
+from sandbox._calls import Outcome, Step
 from sandbox._cassette.format import Cassette
 from sandbox._cassette.matching import Matcher
+from sandbox._codec.ignore import without
 from sandbox._core.answers import Answers
 from sandbox._core.attempt import Attempt
 from sandbox._core.capture import Capture
@@ -18,11 +20,9 @@ from sandbox._core.jobs import Job
 from sandbox._core.keeper import Keeper
 from sandbox._core.runner import Runner
 from sandbox._core.tools import Registry, Tool
+from sandbox._errors import CassetteMiss, SandboxError, UnstorableValue
+from sandbox._protocols import World
 from sandbox._trace import Entry, to_step
-from sandbox._values.calls import Outcome, Step
-from sandbox._values.errors import CassetteMiss, SandboxError, UnstorableValue
-from sandbox._values.ignore import without
-from sandbox._values.world import World
 from sandbox.faults._fault import Target
 from sandbox.faults._plan import Plan
 

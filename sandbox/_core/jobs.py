@@ -8,11 +8,11 @@ import time
 from collections.abc import Generator
 from typing import Any, TypeVar, cast
 
+from sandbox._calls import Outcome
+from sandbox._codec import Coder
 from sandbox._core import turns
 from sandbox._core.attempt import Attempt, arun, run
 from sandbox._core.turns import Turn
-from sandbox._values.calls import Outcome
-from sandbox._values.codec import Coder
 
 __tracebackhide__ = True
 

@@ -10,8 +10,8 @@ from sandbox._core.attempt import Attempt
 from sandbox._core.capture import Capture
 from sandbox._core.jobs import Job
 from sandbox._core.runner import Runner
-from sandbox._values.errors import SandboxError, WorldDiverged
-from sandbox._values.world import World
+from sandbox._errors import SandboxError, WorldDiverged
+from sandbox._protocols import World
 
 _seeds: dict[int, str] = {}  # by the id of each live world that has no `seed_hash`
 _SHOWN = 10

@@ -7,15 +7,15 @@ from typing import Any
 import msgspec
 
 from sandbox._cassette.format import Line
+from sandbox._codec import Coder, key
+from sandbox._codec.ignore import without
+from sandbox._codec.stored import parse
 from sandbox._core import binding
 from sandbox._core.attempt import Attempt
 from sandbox._core.capture import Capture
 from sandbox._core.tools import Tool
-from sandbox._values.codec import Coder, key
-from sandbox._values.errors import CassetteError, SandboxError
-from sandbox._values.ignore import without
-from sandbox._values.redaction import find_placeholder
-from sandbox._values.stored import parse
+from sandbox._errors import CassetteError, SandboxError
+from sandbox._redaction import find_placeholder
 
 Args = dict[str, Any]
 _Spread = tuple[tuple[Any, ...], Args]  # positional and keyword arguments

@@ -10,24 +10,24 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from sandbox import _clock
+from sandbox._calls import Call
 from sandbox._cassette import journal, saving
 from sandbox._cassette.format import Cassette, Header, Seed
 from sandbox._cassette.recording import Recording
+from sandbox._codec import Codec, Coder
+from sandbox._codec.stored import parse
 from sandbox._core import opening, wrapping
 from sandbox._core.capture import Capture
 from sandbox._core.declarations import Declarations
 from sandbox._core.engine import Engine
-from sandbox._core.gate import Gate
 from sandbox._core.jobs import Job, finish
 from sandbox._core.keeper import known_seed
+from sandbox._core.router import Router
 from sandbox._core.tools import Options
+from sandbox._errors import SandboxError, SandboxWarning, WorldDiverged
+from sandbox._protocols import World
+from sandbox._redaction import Redactor, Rule
 from sandbox._trace import Trace, load_value
-from sandbox._values.calls import Call
-from sandbox._values.codec import Codec, Coder
-from sandbox._values.errors import SandboxError, SandboxWarning, WorldDiverged
-from sandbox._values.redaction import Redactor, Rule
-from sandbox._values.stored import parse
-from sandbox._values.world import World
 from sandbox.faults._plan import Plan
 
 __tracebackhide__ = True
@@ -131,12 +131,12 @@ class Run:
         return tally
 
     @contextmanager
-    def gate(self, options: Options) -> Iterator[Gate]:
+    def router(self, options: Options) -> Iterator[Router]:
         if self._entered and not self.engine.open:
             raise SandboxError("This sandbox has exited. Wrap tools inside its `with` block.")
-        gate = Gate(self.engine, options, self._declarations.admit)
-        yield gate
-        if gate.tools:
+        router = Router(self.engine, options, self._declarations.admit)
+        yield router
+        if router.tools:
             self.engine.registry.unchecked.append(options)
         if options in self.engine.registry.dispatchers:
             self._declarations.check_all()

@@ -3,12 +3,12 @@
 import threading
 from contextvars import ContextVar
 
+from sandbox._calls import Outcome
 from sandbox._core.attempt import Attempt
 from sandbox._core.capture import Capture
 from sandbox._core.jobs import Job
 from sandbox._core.tools import Tool
-from sandbox._values.calls import Outcome
-from sandbox._values.errors import SandboxError, WorldDiverged
+from sandbox._errors import SandboxError, WorldDiverged
 
 __tracebackhide__ = True
 

@@ -8,15 +8,15 @@ from types import TracebackType
 from typing import Any, Self, TypeVar, cast
 
 from sandbox import _clock
+from sandbox._calls import Call, Status
+from sandbox._codec import Codec
 from sandbox._core import wrapping
 from sandbox._core.run import Mode, Run, resolve_mode
 from sandbox._core.tools import Names, Options
+from sandbox._errors import SandboxError
+from sandbox._protocols import World
+from sandbox._redaction import Rule
 from sandbox._trace import Trace
-from sandbox._values.calls import Call, Status
-from sandbox._values.codec import Codec
-from sandbox._values.errors import SandboxError
-from sandbox._values.redaction import Rule
-from sandbox._values.world import World
 from sandbox.faults import Fault
 
 __tracebackhide__ = True
@@ -146,8 +146,8 @@ class Sandbox:
         - `labels`: `{tool: {"tier": "fallback"}}`, copied to each step.
         """
         options = Options(writes, external, ignore, vary, passthrough, status, labels)
-        with self._run.gate(options) as gate:
-            return cast(T, wrapping.wrap(tools, gate))
+        with self._run.router(options) as router:
+            return cast(T, wrapping.wrap(tools, router))
 
     def wrap_dispatcher(
         self,
@@ -163,8 +163,8 @@ class Sandbox:
     ) -> T:
         """Wrap a registry's one entry point, `fn(name, args)`, treating each name as a tool."""
         options = Options(writes, external, ignore, vary, passthrough, status, labels)
-        with self._run.gate(options) as gate:
-            return cast(T, gate.dispatcher(fn))
+        with self._run.router(options) as router:
+            return cast(T, router.dispatcher(fn))
 
     def patch(
         self,
@@ -180,8 +180,8 @@ class Sandbox:
     ) -> None:
         """Wrap tools in place on a dict, module or object, until exit. No `names` means all."""
         options = Options(writes, external, ignore, vary, passthrough, status, labels)
-        with self._run.gate(options) as gate:
-            self._run.patch(target, wrapping.shells_for(target, names, gate))
+        with self._run.router(options) as router:
+            self._run.patch(target, wrapping.shells_for(target, names, router))
 
     def inject(
         self,

@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator, Callable, Generator
 from contextlib import aclosing
 from typing import Any
 
+from sandbox._calls import Outcome
 from sandbox._core.attempt import Attempt
 from sandbox._core.binding import Kind, annotations_of, function_of, signature_of
 from sandbox._core.engine import Engine
 from sandbox._core.jobs import afinish, finish
 from sandbox._core.shortcut import NOT_TAKEN, shortcut_for
-from sandbox._values.calls import Outcome
 
 __tracebackhide__ = True  # pytest shows the user's frames and the message, not ours
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from msgspec import Raw
 
+from sandbox._codec import key, plain_json
 from sandbox._core.attempt import Attempt
 from sandbox._core.engine import Engine
+from sandbox._errors import CassetteError
 from sandbox._trace import Entry
-from sandbox._values.codec import key, plain_json
-from sandbox._values.errors import CassetteError
 
 NOT_TAKEN: Any = object()
 

@@ -11,9 +11,9 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
-from sandbox._values import ignore
-from sandbox._values.calls import Call, Status
-from sandbox._values.errors import SandboxError, SandboxWarning
+from sandbox._calls import Call, Status
+from sandbox._codec import ignore
+from sandbox._errors import SandboxError, SandboxWarning
 
 Names = str | Iterable[str]
 

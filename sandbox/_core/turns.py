@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from typing import TYPE_CHECKING
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

@@ -6,9 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from sandbox._calls import Call
 from sandbox._cassette import files
 from sandbox._cassette.diff import describe_line
 from sandbox._cassette.format import Cassette, Line
+from sandbox._codec import Codec
 from sandbox._core import opening
 from sandbox._core.attempt import Attempt
 from sandbox._core.engine import Engine
@@ -17,11 +19,9 @@ from sandbox._core.keeper import to_seed
 from sandbox._core.rebuilding import Changed, Skip, rebuild
 from sandbox._core.sandbox import Sandbox
 from sandbox._core.tools import Names
-from sandbox._values.calls import Call
-from sandbox._values.codec import Codec
-from sandbox._values.errors import SandboxError
-from sandbox._values.redaction import Rule
-from sandbox._values.world import World
+from sandbox._errors import SandboxError
+from sandbox._protocols import World
+from sandbox._redaction import Rule
 
 _SHOWN = 10
 

@@ -10,39 +10,39 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from sandbox._adapters import adapter_for, is_tool
-from sandbox._core.gate import Gate
-from sandbox._values.errors import SandboxError
+from sandbox._core.router import Router
+from sandbox._errors import SandboxError
 
 
-def wrap(tools: Any, gate: Gate) -> Any:
+def wrap(tools: Any, router: Router) -> Any:
     if adapter_for(tools) or callable(tools):
-        return _wrap_one(tools, None, gate)
+        return _wrap_one(tools, None, router)
     if isinstance(tools, Mapping):
-        wrapped = {name: _wrap_one(tool, str(name), gate) for name, tool in tools.items()}
+        wrapped = {name: _wrap_one(tool, str(name), router) for name, tool in tools.items()}
         if not isinstance(tools, dict):
             return wrapped
         same_kind = copy.copy(tools)
         same_kind.update(wrapped)
         return same_kind
     if type(tools) in (list, tuple, set, frozenset):
-        return type(tools)(_wrap_one(tool, None, gate) for tool in tools)
+        return type(tools)(_wrap_one(tool, None, router) for tool in tools)
     plain_data = type(tools).__module__ == "builtins" and not inspect.ismodule(tools)
     if plain_data or not (names := list(_public_tools(tools))):
         raise _refusal(tools)
-    methods = {name: _wrap_one(getattr(tools, name), name, gate) for name in names}
+    methods = {name: _wrap_one(getattr(tools, name), name, router) for name in names}
     return _Proxy(tools, methods)
 
 
-def shells_for(target: Any, patterns: tuple[str, ...], gate: Gate) -> dict[str, Any]:
+def shells_for(target: Any, patterns: tuple[str, ...], router: Router) -> dict[str, Any]:
     """The wrapped tools that are to replace a dict's, module's or object's own."""
     if isinstance(target, MutableMapping):
         names = _select(patterns, list(target), target.__contains__, target)
-        return {name: _wrap_one(target[name], name, gate) for name in names}
+        return {name: _wrap_one(target[name], name, router) for name in names}
     if inspect.isclass(target):
         raise SandboxError(f"patch takes an instance of {target.__name__}, not the class itself.")
     exists = functools.partial(hasattr, target)
     names = _select(patterns, list(_public_tools(target)), exists, target)
-    return {name: _wrap_one(getattr(target, name), name, gate) for name in names}
+    return {name: _wrap_one(getattr(target, name), name, router) for name in names}
 
 
 def patch(target: Any, shells: dict[str, Any], undo: ExitStack) -> None:
@@ -78,12 +78,12 @@ def _select(
     return list(dict.fromkeys(names))
 
 
-def _wrap_one(tool: Any, name: str | None, gate: Gate) -> Any:
+def _wrap_one(tool: Any, name: str | None, router: Router) -> Any:
     if adapter := adapter_for(tool):
-        return adapter(tool, gate)
+        return adapter(tool, router)
     if not callable(tool) or inspect.isclass(tool):
         raise _refusal(tool)
-    return gate.function(name or _name_of(tool), tool)
+    return router.function(name or _name_of(tool), tool)
 
 
 def _name_of(tool: Any) -> str:

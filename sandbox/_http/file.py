@@ -9,8 +9,8 @@ import msgspec
 
 from sandbox._cassette import files
 from sandbox._cassette.format import MAX_LINE_BYTES
-from sandbox._values.codec import MAX_DEPTH
-from sandbox._values.errors import CassetteError
+from sandbox._codec import MAX_DEPTH
+from sandbox._errors import CassetteError
 
 FORMAT = 1
 

@@ -12,11 +12,11 @@ from typing import Any
 import msgspec
 
 from sandbox._cassette.format import MAX_LINE_BYTES
+from sandbox._errors import CassetteMiss, SandboxError, SandboxWarning, UnstorableValue
 from sandbox._http import file, misses, wire
 from sandbox._http.file import Exchange, Request, Response
 from sandbox._http.secrets import Scrubber
-from sandbox._values.errors import CassetteMiss, SandboxError, SandboxWarning, UnstorableValue
-from sandbox._values.redaction import Redactor
+from sandbox._redaction import Redactor
 
 _in_use = threading.Lock()
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from sandbox._http.file import Exchange, Message, Request, Response
 from sandbox._http.wire import json_in
-from sandbox._values.redaction import Redactor, Secret, placeholders
+from sandbox._redaction import Redactor, Secret, placeholders
 
 M = TypeVar("M", bound=Message)
 

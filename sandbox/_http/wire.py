@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
+from sandbox._errors import UnstorableValue
 from sandbox._http.file import Message, Request, Response, too_deep
-from sandbox._values.errors import UnstorableValue
 
 # Any other header may hold a credential, or differs from one recording to the next.
 _REQUEST_HEADERS = ("anthropic-beta", "anthropic-version", "openai-beta", "range", "x-amz-target")

@@ -12,9 +12,9 @@ from sandbox._adapters.mcp import results
 from sandbox._adapters.mcp.tools import Tools, answer_to, list_all
 from sandbox._core.sandbox import Sandbox
 from sandbox._core.tools import Options
+from sandbox._errors import CassetteError, CassetteMiss, SandboxError
+from sandbox._protocols import Args, Router
 from sandbox._trace import Trace
-from sandbox._values.errors import CassetteError, CassetteMiss, SandboxError
-from sandbox._values.gate import Args, Gate
 from sandbox.faults._typed import Injection
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
@@ -62,7 +62,7 @@ class Proxy:
 
     def __init__(self, box: Sandbox, real: Client | None, complain: Callable[[str], None]) -> None:
         self._box, self._real, self._complain = box, real, complain
-        self._reads = self._gate(Options((), (), (), None, (), None, None))
+        self._reads = self._router(Options((), (), (), None, (), None, None))
 
     async def server(self, settings: Settings) -> Server[Any]:
         description = await self._describe()
@@ -76,7 +76,7 @@ class Proxy:
                 "Record again with --mode record."
             ) from None
         options = Options(settings.writes, (), settings.ignore, None, (), None, None)
-        tools = Tools(self._gate(options))
+        tools = Tools(self._router(options))
         tools.declare(listing.tools)
         self._box._run.engine.registry.check_names()  # now, since no other wrap will follow
         self._inject(settings.injections, [tool.name for tool in listing.tools])
@@ -106,9 +106,9 @@ class Proxy:
         assert self._real is not None, "replay runs no recorded call"
         return self._real
 
-    def _gate(self, options: Options) -> Gate:
-        with self._box._run.gate(options) as gate:
-            return gate
+    def _router(self, options: Options) -> Router:
+        with self._box._run.router(options) as router:
+            return router
 
     async def _describe(self) -> Any:
         """Asked once, before any write, so that clients may list tools in any state."""

@@ -9,9 +9,9 @@ from mcp import Client, StdioServerParameters, stdio_server
 from mcp.server.lowlevel import Server
 
 from sandbox._core.sandbox import Sandbox
+from sandbox._errors import SandboxError
 from sandbox._mcp_proxy.endings import input_lines
 from sandbox._mcp_proxy.proxy import Proxy, Settings
-from sandbox._values.errors import SandboxError
 
 
 async def serve(

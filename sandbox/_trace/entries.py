@@ -6,10 +6,10 @@ from typing import Any, Protocol, get_args
 import msgspec
 from msgspec import Raw
 
-from sandbox._values.calls import Cut, Source, Status, Step
-from sandbox._values.codec import Coder
-from sandbox._values.errors import SandboxError
-from sandbox._values.shapes import is_empty
+from sandbox._calls import Cut, Source, Status, Step
+from sandbox._codec import Coder
+from sandbox._errors import SandboxError
+from sandbox._shapes import is_empty
 
 
 class Traced(Protocol):

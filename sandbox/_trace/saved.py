@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from sandbox._values.calls import Cut, Source, Status, Step
-from sandbox._values.codec import Coder
-from sandbox._values.errors import CassetteError, UnstorableValue
-from sandbox._values.redaction import Redactor
+from sandbox._calls import Cut, Source, Status, Step
+from sandbox._codec import Coder
+from sandbox._errors import CassetteError, UnstorableValue
+from sandbox._redaction import Redactor
 
 
 class SavedStep(msgspec.Struct, omit_defaults=True):

@@ -7,11 +7,11 @@ from typing import overload
 
 import msgspec
 
+from sandbox._calls import Step
+from sandbox._codec import Codec, Coder
+from sandbox._errors import SandboxError
+from sandbox._redaction import Redactor
 from sandbox._trace.saved import SavedStep, load_step, save_steps
-from sandbox._values.calls import Step
-from sandbox._values.codec import Codec, Coder
-from sandbox._values.errors import SandboxError
-from sandbox._values.redaction import Redactor
 
 _HEADER = {"trace": "tool-sandbox", "format": 1}
 

@@ -9,11 +9,11 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from sandbox._errors import SandboxError, SandboxWarning
+from sandbox._redaction import Redactor
 from sandbox._transcripts.files import read_transcripts
 from sandbox._transcripts.playing import Settings, play
 from sandbox._transcripts.transcript import Transcript, TranscriptError
-from sandbox._values.errors import SandboxError, SandboxWarning
-from sandbox._values.redaction import Redactor
 
 _SUFFIXES = (".jsonl", ".trace.jsonl", ".answer.txt")
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from sandbox._calls import Outcome
 from sandbox._transcripts.transcript import (
     LoggedCall,
     Transcript,
@@ -14,7 +15,6 @@ from sandbox._transcripts.transcript import (
     arguments,
     checked,
 )
-from sandbox._values.calls import Outcome
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _CALLS = ("function_call", "custom_tool_call", "tool_use")

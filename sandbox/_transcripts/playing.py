@@ -7,13 +7,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from sandbox._calls import Outcome, Status, Step
+from sandbox._codec import ignore
 from sandbox._core.sandbox import Sandbox
+from sandbox._redaction import Rule
+from sandbox._shapes import is_empty
 from sandbox._trace import Trace
 from sandbox._transcripts.transcript import LoggedCall, Transcript, TranscriptError, from_json
-from sandbox._values import ignore
-from sandbox._values.calls import Outcome, Status, Step
-from sandbox._values.redaction import Rule
-from sandbox._values.shapes import is_empty
 
 
 @dataclass(frozen=True, slots=True)

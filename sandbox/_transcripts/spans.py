@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from sandbox._calls import Outcome
 from sandbox._transcripts.transcript import (
     LoggedCall,
     Transcript,
@@ -17,7 +18,6 @@ from sandbox._transcripts.transcript import (
     checked,
     from_json,
 )
-from sandbox._values.calls import Outcome
 
 _NAME = "gen_ai.tool.name"
 _ARGUMENTS = "gen_ai.tool.call.arguments"

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from sandbox._values.calls import Outcome
-from sandbox._values.errors import SandboxError
+from sandbox._calls import Outcome
+from sandbox._errors import SandboxError
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ from collections import abc
 from dataclasses import dataclass
 from typing import Any
 
-from sandbox._values.calls import Outcome
-from sandbox._values.errors import SandboxError
-from sandbox._values.shapes import fields_of, from_json_text, has_rows, is_rows, with_fields
+from sandbox._calls import Outcome
+from sandbox._errors import SandboxError
+from sandbox._shapes import fields_of, from_json_text, has_rows, is_rows, with_fields
 from sandbox.faults._fault import Fault, Target, code
 
 

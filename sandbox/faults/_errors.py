@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from sandbox._values.calls import Outcome
+from sandbox._calls import Outcome
 from sandbox.faults._fault import Fault, Target, code, require_seconds
 
 _Raised = BaseException | Callable[[], BaseException]

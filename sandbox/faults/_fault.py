@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sandbox._values.calls import Outcome
-from sandbox._values.errors import SandboxError
+from sandbox._calls import Outcome
+from sandbox._errors import SandboxError
 
 
 @dataclass(frozen=True, slots=True)

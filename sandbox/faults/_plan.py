@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.faults._fault import Fault, require_function
 
 Where = Callable[[Mapping[str, Any]], object]

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from sandbox._values.calls import CUT_MARKER, Cut, Outcome
-from sandbox._values.errors import SandboxError
-from sandbox._values.shapes import fields_of, from_json_text, is_rows, with_fields
+from sandbox._calls import CUT_MARKER, Cut, Outcome
+from sandbox._errors import SandboxError
+from sandbox._shapes import fields_of, from_json_text, is_rows, with_fields
 from sandbox.faults._fault import Fault, Target, code, require_function
 
 

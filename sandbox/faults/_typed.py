@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sandbox import faults
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.faults._plan import Plan
 
 

@@ -5,7 +5,7 @@ from decimal import Decimal
 from numbers import Integral
 from typing import Any
 
-from sandbox._values.shapes import fields_of, is_rows
+from sandbox._shapes import fields_of, is_rows
 from sandbox.scoring._check import Ready, ReadyCheck, gold, require_finished, require_gold
 from sandbox.scoring._equality import as_decimal, same
 from sandbox.scoring._json_block import json_block

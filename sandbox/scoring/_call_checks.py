@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
-from sandbox._values.calls import Step
+from sandbox._calls import Step
 from sandbox.scoring._check import (
     Ready,
     ReadyCheck,

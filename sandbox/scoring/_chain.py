@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from sandbox._values.calls import Step
+from sandbox._calls import Step
 from sandbox.scoring._check import require_function
 from sandbox.scoring._run import Check, Run, Verdict
 from sandbox.scoring._score import Score

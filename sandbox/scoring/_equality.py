@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from sandbox._values.shapes import fields_of
+from sandbox._shapes import fields_of
 
 
 def same(ours: Any, theirs: Any) -> bool:

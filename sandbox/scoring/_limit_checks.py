@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from fnmatch import fnmatchcase
 
-from sandbox._values.calls import Step
+from sandbox._calls import Step
 from sandbox.scoring._call_checks import is_success, spell_call
 from sandbox.scoring._check import Ready, ReadyCheck, require_count, require_tool
 from sandbox.scoring._equality import key_of

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from sandbox._values.shapes import fields_of
+from sandbox._shapes import fields_of
 from sandbox.scoring._check import Ready, ReadyCheck, gold, require_function, require_gold
 from sandbox.scoring._equality import key_of, same
 from sandbox.scoring._run import Run, Verdict

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from typing import Any, get_args
 
 from sandbox import faults
-from sandbox._values.calls import Outcome
-from sandbox._values.errors import SandboxError
+from sandbox._calls import Outcome
+from sandbox._errors import SandboxError
 from sandbox.faults._fault import Target
 from sandbox.suite._play import Injection, Played
 from sandbox.suite._schedule import Strand, drive

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from sandbox._values.world import World
+from sandbox._protocols import World
 from sandbox.scoring import Chain
 
 WorldFactory = Callable[[], World]

@@ -15,7 +15,7 @@ from pydantic import (
     ValidationError,
 )
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.scoring import Chain, Checkpoint, Run, Verdict, checks
 from sandbox.scoring._check import Ready
 from sandbox.scoring._run import Check

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 64

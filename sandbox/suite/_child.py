@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 
 _held = threading.local()  # this thread's `child`, and the `run` that it serves
 

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from sandbox import faults
+from sandbox._calls import Step
+from sandbox._codec import Coder, key
+from sandbox._redaction import Redactor
 from sandbox._trace import save_value
-from sandbox._values.calls import Step
-from sandbox._values.codec import Coder, key
-from sandbox._values.redaction import Redactor
 from sandbox.faults import Fault
 from sandbox.faults._empty import _like
 from sandbox.suite._play import Injection, Played

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 
 FORMAT = 1
 MAX_LINE_BYTES = 256 * 2**20

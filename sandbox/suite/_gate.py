@@ -7,7 +7,7 @@ from fractions import Fraction
 from statistics import NormalDist, fmean
 from typing import Literal
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.suite._results import Results
 from sandbox.suite._summary import tally
 from sandbox.suite._text import counted, listed, percent, printable

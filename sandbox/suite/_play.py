@@ -19,9 +19,9 @@ from sandbox import _clock
 from sandbox._core.keeper import to_seed
 from sandbox._core.run import Mode
 from sandbox._core.sandbox import Sandbox
+from sandbox._errors import CassetteMiss, SandboxError
+from sandbox._protocols import World
 from sandbox._trace import Trace
-from sandbox._values.errors import CassetteMiss, SandboxError
-from sandbox._values.world import World
 from sandbox.faults import Fault
 from sandbox.scoring import Score
 from sandbox.scoring._run import Lazy

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from sandbox import _clock
+from sandbox._codec import Coder, key
 from sandbox._core.keeper import known_seed, to_seed
 from sandbox._core.run import Mode
+from sandbox._errors import SandboxError
+from sandbox._redaction import Redactor
 from sandbox._trace import save_value
-from sandbox._values.codec import Coder, key
-from sandbox._values.errors import SandboxError
-from sandbox._values.redaction import Redactor
 from sandbox.suite._case import Case, WorldFactory
 from sandbox.suite._gate import describe_changes
 from sandbox.suite._play import Setup

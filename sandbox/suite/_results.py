@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from sandbox._values.codec import Codec, Coder
-from sandbox._values.errors import CassetteMiss, SandboxError
-from sandbox._values.redaction import Redactor
+from sandbox._codec import Codec, Coder
+from sandbox._errors import CassetteMiss, SandboxError
+from sandbox._redaction import Redactor
 from sandbox.scoring import pass_at_k, pass_hat_k
 from sandbox.suite import _files
 from sandbox.suite._saved import Count, SavedTrial, load_meta, load_trial, save_again, save_meta

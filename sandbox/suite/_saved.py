@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import msgspec
 
+from sandbox._codec import Coder
+from sandbox._errors import UnstorableValue
+from sandbox._redaction import Redactor
 from sandbox._trace import SavedStep, Trace, load_step, load_value, save_steps, save_value
-from sandbox._values.codec import Coder
-from sandbox._values.errors import UnstorableValue
-from sandbox._values.redaction import Redactor
 from sandbox.scoring import Score, Verdict
 from sandbox.suite._case import Reply
 from sandbox.suite._trial import Outcome, Trial

@@ -14,8 +14,8 @@ from pathlib import Path
 from sandbox._cassette import files, saving
 from sandbox._cassette.format import parse_cassette
 from sandbox._core.run import Mode
+from sandbox._errors import CassetteError, SandboxError
 from sandbox._http import file as http
-from sandbox._values.errors import CassetteError, SandboxError
 
 _PORTABLE = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9_-]{0,79}", re.I | re.A)
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from sandbox._values.codec import Coder
-from sandbox._values.errors import SandboxError
+from sandbox._codec import Coder
+from sandbox._errors import SandboxError
 from sandbox.suite._case import Case
 from sandbox.suite._child import in_child
 from sandbox.suite._play import Injection, Job, Played, Setup, play

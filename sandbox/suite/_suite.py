@@ -12,7 +12,7 @@ from typing import Any
 from sandbox import _clock
 from sandbox._core.run import Mode, resolve_mode
 from sandbox._core.sandbox import Sandbox
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.faults import Fault
 from sandbox.suite import _files
 from sandbox.suite._budget_sweep import Budget, sweep_budget

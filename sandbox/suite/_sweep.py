@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from sandbox._values.codec import Codec, Coder
+from sandbox._codec import Codec, Coder
 from sandbox.suite import _files
 from sandbox.suite._saved import Count, SavedTrial, load_trial, save_again
 from sandbox.suite._text import counted, listed, printable, table

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sandbox._values.errors import SandboxError, SandboxWarning
-from sandbox._values.world import World
+from sandbox._errors import SandboxError, SandboxWarning
+from sandbox._protocols import World
 from sandbox.suite._case import WorldFactory
 
 _KEPT = 2  # for each thread: cases that bring their own world must not pile up

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from sandbox._values.world import World
+from sandbox._protocols import World
 from sandbox.worlds._object import ObjectWorld
 from sandbox.worlds._sqlite import SqliteWorld
 

@@ -29,7 +29,7 @@ from dateutil import tz
 from hypothesis import strategies as st
 from pymongo import results
 
-from sandbox._values.codec import Codec
+from sandbox._codec import Codec
 
 T = TypeVar("T")
 

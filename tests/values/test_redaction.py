@@ -18,9 +18,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox import Pseudonym, Secret
-from sandbox._values.calls import CUT_MARKER
-from sandbox._values.codec import MAX_DEPTH, Coder
-from sandbox._values.redaction import Redactor
+from sandbox._calls import CUT_MARKER
+from sandbox._codec import MAX_DEPTH, Coder
+from sandbox._redaction import Redactor
 from tests.values.specimens import SPECIMENS, TYPES, Colour, Dog, Order, Point, assert_same, raised
 
 BODY = "a1B2c3D4e5" * 4  # the invented part of each credential below

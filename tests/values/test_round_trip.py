@@ -20,7 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox import CassetteError, CassetteMiss, Codec, Sandbox
-from sandbox._values.codec import MAX_DEPTH
+from sandbox._codec import MAX_DEPTH
 from tests.values.specimens import SPECIMENS, TYPES, Money, Order, Refused, assert_same, values
 
 
@@ -95,7 +95,7 @@ def test_plain_data_is_stored_as_plain_json(cassette):
 
 def test_a_set_is_written_the_same_in_every_process():
     code = (
-        "from sandbox._values.codec import Coder;"
+        "from sandbox._codec import Coder;"
         "print(Coder().dumps({frozenset('abcdef'), *'ghijkl', ('m', 1)}))"
     )
     outputs = {

@@ -21,7 +21,7 @@ from typing import Generic, TypeVar
 import pydantic
 import pytest
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.worlds import ObjectWorld
 
 Point = namedtuple("Point", "x y")

@@ -15,18 +15,18 @@ from sandbox._adapters._functions import refuse_detours, returns_of
 from sandbox._adapters.langchain import messages
 from sandbox._adapters.langchain.calls import CALL_ID, Seam, ToolCall
 from sandbox._adapters.langchain.interrupts import Paused
-from sandbox._values.gate import Args, Gate
+from sandbox._protocols import Args, Router
 
 
-def wrap(tool: BaseTool, gate: Gate) -> BaseTool:
+def wrap(tool: BaseTool, router: Router) -> BaseTool:
     refuse_detours(tool, ["invoke", "ainvoke", "run", "arun"], [StructuredTool, Tool], "_run")
     seams = _seams(tool)
-    _declare(tool, next(filter(None, seams.values()), None), gate)
+    _declare(tool, next(filter(None, seams.values()), None), router)
     wrapped = tool.model_copy()
     paused: Paused = {}
     for (name, fn), shell in zip(seams.items(), (_sync, _async), strict=True):
         if fn is not None:
-            vars(wrapped)[name] = functools.wraps(fn)(shell(Seam(wrapped, fn, paused), gate))
+            vars(wrapped)[name] = functools.wraps(fn)(shell(Seam(wrapped, fn, paused), router))
 
     def to_args_and_kwargs(tool_input: Any, tool_call_id: str | None) -> tuple[Any, Args]:
         positional, keywords = tool._to_args_and_kwargs(tool_input, tool_call_id)
@@ -44,7 +44,7 @@ def _seams(tool: BaseTool) -> dict[str, Any]:
     return {"_run": tool._run, "_arun": None if cls._arun is BaseTool._arun else tool._arun}
 
 
-def _declare(tool: BaseTool, fn: Any, gate: Gate) -> None:
+def _declare(tool: BaseTool, fn: Any, router: Router) -> None:
     returns, paired = returns_of(fn), tool.response_format == "content_and_artifact"
     if paired:
         returns = next(iter(typing.get_args(returns)), ...)
@@ -56,7 +56,7 @@ def _declare(tool: BaseTool, fn: Any, gate: Gate) -> None:
         changed = messages.with_content(first(result), shown)
         return (changed, result[1] if _is_pair(result) else None) if paired else changed
 
-    gate.declare(
+    router.declare(
         tool.name,
         source=fn and inspect.unwrap(fn),
         returns=returns,
@@ -70,7 +70,7 @@ def _is_pair(result: Any) -> bool:
     return isinstance(result, tuple) and len(result) == 2
 
 
-def _sync(seam: Seam, gate: Gate) -> Callable[..., Any]:
+def _sync(seam: Seam, router: Router) -> Callable[..., Any]:
     def shell(*positional: Any, **keywords: Any) -> Any:
         call = ToolCall(seam, positional, keywords)
 
@@ -80,13 +80,13 @@ def _sync(seam: Seam, gate: Gate) -> Callable[..., Any]:
 
         while True:
             with call.dialogue.pausing():
-                result = gate.call(call.name, run, call.args(), call.injected, failed=call.failed)
+                result = router.call(call.name, run, call.args(), call.injected, failed=call.failed)
                 return call.delivered(result)
 
     return shell
 
 
-def _async(seam: Seam, gate: Gate) -> Callable[..., Any]:
+def _async(seam: Seam, router: Router) -> Callable[..., Any]:
     async def shell(*positional: Any, **keywords: Any) -> Any:
         call = ToolCall(seam, positional, keywords)
 
@@ -96,7 +96,9 @@ def _async(seam: Seam, gate: Gate) -> Callable[..., Any]:
 
         while True:
             with call.dialogue.pausing():
-                result = gate.acall(call.name, run, call.args(), call.injected, failed=call.failed)
+                result = router.acall(
+                    call.name, run, call.args(), call.injected, failed=call.failed
+                )
                 return call.delivered(await result)
 
     return shell

@@ -15,7 +15,7 @@ from langchain_core.tools.base import FILTERED_ARGS, _get_runnable_config_param
 from sandbox._adapters._functions import bind, defaults_of, describe
 from sandbox._adapters.langchain.interrupts import Dialogue, Paused, answering
 from sandbox._adapters.langchain.messages import THIS_CALL, readdressed
-from sandbox._values.gate import Args
+from sandbox._protocols import Args
 
 CALL_ID = "*tool_call_id"
 _RESUME = "*resume"

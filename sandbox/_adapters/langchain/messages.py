@@ -6,8 +6,8 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 from langchain_core.messages.tool import ToolOutputMixin
 
-from sandbox._values.calls import Status
-from sandbox._values.shapes import fields_of, is_empty, with_fields
+from sandbox._calls import Status
+from sandbox._shapes import fields_of, is_empty, with_fields
 
 # Stands for the call's id in a cassette, since a model makes up a new one on every run.
 THIS_CALL = "<this call>"

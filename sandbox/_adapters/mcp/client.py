@@ -9,19 +9,19 @@ from mcp import Client, ClientSession
 from mcp.types import PaginatedRequestParams
 
 from sandbox._adapters.mcp.tools import Tools, list_all
-from sandbox._values.errors import SandboxError, SandboxWarning
-from sandbox._values.gate import Gate
+from sandbox._errors import SandboxError, SandboxWarning
+from sandbox._protocols import Router
 
 _READS = ("read_resource", "list_resources", "get_prompt")
 
 
-def wrap(client: Any, gate: Gate) -> Any:
+def wrap(client: Any, router: Router) -> Any:
     if not isinstance(client, Client | ClientSession):
         raise SandboxError(
             f"Can't wrap a {type(client).__name__}. Wrap each of its sessions, or put "
             "`sandbox mcp` before each server."
         )
-    return _Sandboxed(client, Tools(gate))
+    return _Sandboxed(client, Tools(router))
 
 
 class _Sandboxed:

@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from sandbox._adapters._functions import describe
 from sandbox._adapters.mcp.fitting import Fitter
-from sandbox._values.calls import CUT_MARKER, Status
-from sandbox._values.errors import SandboxError
-from sandbox._values.shapes import is_empty
+from sandbox._calls import CUT_MARKER, Status
+from sandbox._errors import SandboxError
+from sandbox._shapes import is_empty
 
 Wire = dict[str, Any]
 

@@ -8,15 +8,15 @@ from mcp import ConnectionClosedError, MCPError
 from mcp.types import CallToolResult, ListToolsResult, Tool
 
 from sandbox._adapters.mcp import results
-from sandbox._values.errors import CassetteError, SandboxError
-from sandbox._values.gate import Args, Gate
+from sandbox._errors import CassetteError, SandboxError
+from sandbox._protocols import Args, Router
 
 MAX_PAGES = 1000
 
 
 class Tools:
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, router: Router) -> None:
+        self._router = router
         self._defaults: dict[str, Args] = {}
         self._source: object = None
         self._hinted = False
@@ -33,11 +33,11 @@ class Tools:
         self._hinted |= any(hint is not None for hint in hints)
         for tool in listed:
             self._declare(tool)
-        self._gate.check_names()
+        self._router.check_names()
 
     def _declare(self, tool: Tool) -> None:
         read_only = bool(tool.annotations and tool.annotations.read_only_hint)
-        self._gate.declare(
+        self._router.declare(
             tool.name,
             source=self._source,
             returns=str,
@@ -73,7 +73,7 @@ class Tools:
         if name not in self:  # the server is the judge of a name that it did not list
             self._declare(Tool(name=name, input_schema={}))
         args = {**self._defaults[name], **(arguments or {})}
-        stored = await self._gate.acall(name, run, args, injected, results.failure)
+        stored = await self._router.acall(name, run, args, injected, results.failure)
         try:
             result = CallToolResult.model_validate(stored)
         except ValueError as error:

@@ -14,7 +14,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from sandbox._values.calls import Step
+from sandbox._calls import Step
 from sandbox.scoring import Verdict
 from sandbox.suite import Cell, Results, Trial
 from sandbox.suite._gate import trend_text

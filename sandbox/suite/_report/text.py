@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from sandbox._calls import Step
 from sandbox._trace.saved import SavedError
-from sandbox._values.calls import Step
 
 LONGEST_VALUE = 10_000
 

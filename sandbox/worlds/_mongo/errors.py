@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 
 
 class SeedError(SandboxError):

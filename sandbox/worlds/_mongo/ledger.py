@@ -9,7 +9,7 @@ from typing import Any
 import bson
 from bson import CodecOptions, DatetimeConversion, ObjectId
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.worlds._mongo.seed import Seed
 from sandbox.worlds._mongo.table import digest
 

@@ -12,7 +12,7 @@ from pymongo.database import Database
 from pymongo.errors import ConfigurationError, ConnectionFailure, PyMongoError
 from pymongo.read_concern import ReadConcern
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.worlds._mongo.errors import SeedError, lost
 from sandbox.worlds._mongo.ledger import Contents, Ledger
 from sandbox.worlds._mongo.server_client import Client

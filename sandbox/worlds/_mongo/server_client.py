@@ -14,7 +14,7 @@ from pymongo.errors import ConnectionFailure, OperationFailure
 from pymongo.monitoring import CommandListener
 from pymongo.results import DeleteResult, UpdateResult
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.worlds._mongo.errors import lost, outside
 from sandbox.worlds._mongo.ids import RepeatableIds
 from sandbox.worlds._mongo.ledger import Ledger

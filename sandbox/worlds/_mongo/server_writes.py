@@ -5,7 +5,7 @@ from typing import Any
 
 from pymongo import monitoring
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.worlds._mongo.errors import outside
 from sandbox.worlds._mongo.ledger import Ledger
 

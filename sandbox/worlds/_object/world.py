@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 from uuid import UUID
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.worlds._ids import seeded_uuid
 from sandbox.worlds._object.digest import Found, digest
 from sandbox.worlds._object.parts import attributes, constant, instance_dict, native_base, slots

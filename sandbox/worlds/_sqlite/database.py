@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.worlds._sqlite.connection import WatchedConnection
 from sandbox.worlds._sqlite.digest import Digest, digest, pragma
 from sandbox.worlds._sqlite.functions import Functions

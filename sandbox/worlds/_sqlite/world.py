@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 from uuid import UUID
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 from sandbox.worlds._ids import seeded_uuid
 from sandbox.worlds._sqlite.database import Database
 

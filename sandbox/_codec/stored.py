@@ -3,9 +3,9 @@
 import msgspec
 from msgspec import Raw
 
-from sandbox._values.calls import Outcome
-from sandbox._values.codec import Coder, key
-from sandbox._values.errors import CassetteError
+from sandbox._calls import Outcome
+from sandbox._codec import Coder, key
+from sandbox._errors import CassetteError
 
 ABSENT = Raw()
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from sandbox._values.errors import SandboxError
+from sandbox._errors import SandboxError
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from sandbox._values.codec._objects import attributes, is_inert, native_base, restore, slots
-from sandbox._values.codec._tag import ClassTag, Unfit
+from sandbox._codec._objects import attributes, is_inert, native_base, restore, slots
+from sandbox._codec._tag import ClassTag, Unfit
 
 _ARGS = vars(BaseException)["args"]
 _UNICODE_SUBJECT = {UnicodeDecodeError: bytes, UnicodeEncodeError: str, UnicodeTranslateError: str}

@@ -3,9 +3,9 @@
 from itertools import product
 from typing import Any
 
-from sandbox._values.codec._classes import inherits
-from sandbox._values.codec._objects import attributes, is_bare, require, restore, slots
-from sandbox._values.codec._tag import ClassTag, Tag, Unfit, lazy
+from sandbox._codec._classes import inherits
+from sandbox._codec._objects import attributes, is_bare, require, restore, slots
+from sandbox._codec._tag import ClassTag, Tag, Unfit, lazy
 
 _EXTRA, _PRIVATE, _SET = "__pydantic_extra__", "__pydantic_private__", "__pydantic_fields_set__"
 _CORE_URLS = ("pydantic_core._pydantic_core:Url", "pydantic_core._pydantic_core:MultiHostUrl")

@@ -4,7 +4,7 @@ import dataclasses
 from enum import Enum, Flag
 from typing import Any
 
-from sandbox._values.codec._objects import (
+from sandbox._codec._objects import (
     attributes,
     is_bare,
     is_inert,
@@ -12,7 +12,7 @@ from sandbox._values.codec._objects import (
     require,
     restore,
 )
-from sandbox._values.codec._tag import ClassChanged, ClassTag, Unfit
+from sandbox._codec._tag import ClassChanged, ClassTag, Unfit
 
 MAX_FLAG_BITS = 4_096  # the enum module takes quadratic time over a flag's bits
 

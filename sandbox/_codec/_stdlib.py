@@ -5,8 +5,8 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
-from sandbox._values.codec._tag import Tag, Unfit, lazy
-from sandbox._values.codec._tree import SURROGATE
+from sandbox._codec._tag import Tag, Unfit, lazy
+from sandbox._codec._tree import SURROGATE
 
 # Reducing a fraction and compiling a pattern are slow enough that a short line could stall a run.
 MAX_FRACTION_BITS = 65_536

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from sandbox._values.codec._classes import Classes, is_class, name_of
-from sandbox._values.codec._reader import REPAIR, TOO_DEEP, Reader
-from sandbox._values.codec._tree import plain_json
-from sandbox._values.codec._writer import Writer
-from sandbox._values.errors import CassetteError
+from sandbox._codec._classes import Classes, is_class, name_of
+from sandbox._codec._reader import REPAIR, TOO_DEEP, Reader
+from sandbox._codec._tree import plain_json
+from sandbox._codec._writer import Writer
+from sandbox._errors import CassetteError
 
 _JSON_TYPES = (str, int, float, bool, type(None), list, dict)
 _BANG, _BACKSLASH = b"!\\"

@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from sandbox._values.redaction.credentials import basic_logins
+from sandbox._redaction.credentials import basic_logins
 
 PLACEHOLDER = re.compile(r"~(?:redacted\.[\w-]+(?:\.[0-9a-f]+)?|pseudonym\.[0-9a-f]+)~", re.ASCII)
 _SUFFIXED = re.compile(rb"~redacted\.[\w-]+(?:\.[0-9a-f]+)?~")

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
 
-from sandbox._values.codec._tag import ClassChanged
+from sandbox._codec._tag import ClassChanged
 
 _NOT_DATA = frozenset({"__dict__", "__weakref__", "__orig_class__", "__suppress_context__"})
 

@@ -6,11 +6,11 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, MappingView
 from typing import Any, NoReturn
 
-from sandbox._values.codec._classes import Classes, label_of, name_of
-from sandbox._values.codec._stdlib import DICT, FLOAT, INT, STR
-from sandbox._values.codec._table import CUSTOM, tag_for
-from sandbox._values.codec._tag import ClassTag, Tag, Unfit
-from sandbox._values.codec._tree import (
+from sandbox._codec._classes import Classes, label_of, name_of
+from sandbox._codec._stdlib import DICT, FLOAT, INT, STR
+from sandbox._codec._table import CUSTOM, tag_for
+from sandbox._codec._tag import ClassTag, Tag, Unfit
+from sandbox._codec._tree import (
     MAX_DEPTH,
     MAX_INT,
     MAX_JSON_DEPTH,
@@ -19,7 +19,7 @@ from sandbox._values.codec._tree import (
     is_plain_text,
     key,
 )
-from sandbox._values.errors import UnstorableValue
+from sandbox._errors import UnstorableValue
 
 _MAX_PATH = 200
 _FLATTEN = "Return a flatter value"

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from sandbox._values.codec._objects import attributes
-from sandbox._values.codec._stdlib import items, latin1
-from sandbox._values.codec._tag import Tag, lazy
+from sandbox._codec._objects import attributes
+from sandbox._codec._stdlib import items, latin1
+from sandbox._codec._tag import Tag, lazy
 
 
 def _bson(cls: str, shape: Any, split: Any, build: Any = None) -> Tag:

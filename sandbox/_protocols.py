@@ -1,15 +1,33 @@
-"""All that an adapter knows of the core."""
+"""All that the core knows of a world, and all that an adapter knows of the core."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol
 
-from sandbox._values.calls import Status
+from sandbox._calls import Status
 
 Args = dict[str, Any]
 Failed = Callable[[Exception], Any]
 
 
-class Gate(Protocol):
+class World(Protocol):
+    """The state that tools read and write, able to go back to its seed.
+
+    A world may also have `seed_hash()`: the fingerprint that `reset()` leads to, found without
+    connecting to anything. Replay then notices a changed seed too.
+    """
+
+    def reset(self) -> None:
+        """Go back to the seed."""
+
+    def fingerprint(self) -> str:
+        """Digest the state, the same way in every process.
+
+        It is asked before and after each real call. A world that could not answer a tool
+        truthfully raises a `SandboxError` here until it is reset, which stops the run.
+        """
+
+
+class Router(Protocol):
     """Sends a framework's calls through one sandbox, under the options of one `wrap`.
 
     `run(args, injected)` is the real tool. It may never be called, or be called later, with a

@@ -6,8 +6,8 @@ import re
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 
-from sandbox._values.calls import CUT_MARKER
-from sandbox._values.redaction import escapes
+from sandbox._calls import CUT_MARKER
+from sandbox._redaction import escapes
 
 Span = tuple[int, int, str]  # start, end and placeholder
 

@@ -5,8 +5,8 @@ import re
 from functools import partial
 from typing import Any
 
-from sandbox._values.codec._classes import label_of
-from sandbox._values.codec._tag import Tag, Unfit, lazy
+from sandbox._codec._classes import label_of
+from sandbox._codec._tag import Tag, Unfit, lazy
 
 # No dot and no leading slash: dateutil would open any path that it is given.
 _ZONE_KEY = re.compile(r"[\w+-]+(/[\w+-]+){0,3}", re.ASCII)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from sandbox._values.codec import Coder
-from sandbox._values.errors import UnstorableValue
+from sandbox._codec import Coder
+from sandbox._errors import UnstorableValue
 
 Paths = tuple[tuple[str, ...], ...]
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
-from sandbox._values.codec._classes import Classes
-from sandbox._values.codec._table import BY_NAME, CUSTOM, tag_for
-from sandbox._values.codec._tag import ClassChanged, ClassTag, Unfit
-from sandbox._values.codec._tree import MAX_JSON_DEPTH
-from sandbox._values.errors import CassetteError
+from sandbox._codec._classes import Classes
+from sandbox._codec._table import BY_NAME, CUSTOM, tag_for
+from sandbox._codec._tag import ClassChanged, ClassTag, Unfit
+from sandbox._codec._tree import MAX_JSON_DEPTH
+from sandbox._errors import CassetteError
 
 REPAIR = "Undo the edit, or record the cassette again."
 TOO_DEEP = f"A stored value nests past the limit of {MAX_JSON_DEPTH} levels. {REPAIR}"

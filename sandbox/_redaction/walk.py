@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from sandbox._values.redaction.credentials import BEARER_HEADER
-from sandbox._values.redaction.placeholders import PLACEHOLDER
-from sandbox._values.redaction.rules import CREDENTIAL, Field, Path, Rules
+from sandbox._redaction.credentials import BEARER_HEADER
+from sandbox._redaction.placeholders import PLACEHOLDER
+from sandbox._redaction.rules import CREDENTIAL, Field, Path, Rules
 
 
 def _tags(names: str) -> frozenset[str]:

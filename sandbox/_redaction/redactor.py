@@ -9,14 +9,14 @@ from urllib.parse import unquote_plus
 
 import msgspec
 
-from sandbox._values.errors import CassetteError
-from sandbox._values.redaction import placeholders
-from sandbox._values.redaction.credentials import credentials, may_hold_credential
-from sandbox._values.redaction.known import Known, Span
-from sandbox._values.redaction.placeholders import PLACEHOLDER
-from sandbox._values.redaction.rules import CREDENTIAL, PATTERN, Field, Rule, Rules, Secret
-from sandbox._values.redaction.walk import Walk
-from sandbox._values.stored import parse
+from sandbox._codec.stored import parse
+from sandbox._errors import CassetteError
+from sandbox._redaction import placeholders
+from sandbox._redaction.credentials import credentials, may_hold_credential
+from sandbox._redaction.known import Known, Span
+from sandbox._redaction.placeholders import PLACEHOLDER
+from sandbox._redaction.rules import CREDENTIAL, PATTERN, Field, Rule, Rules, Secret
+from sandbox._redaction.walk import Walk
 
 _SHORTEST = 4  # a shorter value is redacted in its field, but not hunted for elsewhere
 

@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from sandbox._values.codec import _exceptions, _mongo, _pydantic, _records, _stdlib, _times
-from sandbox._values.codec._classes import label_of
-from sandbox._values.codec._tag import ClassTag, Tag
+from sandbox._codec import _exceptions, _mongo, _pydantic, _records, _stdlib, _times
+from sandbox._codec._classes import label_of
+from sandbox._codec._tag import ClassTag, Tag
 
 CUSTOM = "!custom"  # written for a user's Codec
 

@@ -7,17 +7,17 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from sandbox._calls import Outcome, Status
 from sandbox._core import binding
 from sandbox._core.attempt import Attempt
 from sandbox._core.engine import Engine
 from sandbox._core.shells import aoutcome_of, deliver, make_shell, outcome_of
 from sandbox._core.tools import Options, Tool
-from sandbox._values.calls import Outcome, Status
-from sandbox._values.errors import SandboxError
-from sandbox._values.gate import Args, Failed
+from sandbox._errors import SandboxError
+from sandbox._protocols import Args, Failed
 
 
-class Gate:
+class Router:
     """`function` and `dispatcher` serve plain callables; the rest is what adapters use."""
 
     def __init__(self, engine: Engine, options: Options, admit: Callable[[Tool], Tool]) -> None:

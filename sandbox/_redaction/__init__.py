@@ -1,0 +1,7 @@
+"""Swapping secrets for placeholders before anything is keyed, written or shown."""
+
+from sandbox._redaction.placeholders import find_placeholder, without_suffixes
+from sandbox._redaction.redactor import Redactor
+from sandbox._redaction.rules import Pseudonym, Rule, Secret
+
+__all__ = ["Pseudonym", "Redactor", "Rule", "Secret", "find_placeholder", "without_suffixes"]

@@ -1,1 +1,0 @@
-"""The words that every layer shares: errors, calls, stored values and secrets."""
