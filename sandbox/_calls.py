@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 Status = Literal["ok", "empty", "error"]
 Source = Literal["cassette", "live", "fault"]
+
+CUT_MARKER = "...[truncated]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,4 +65,6 @@ class Step:
     write: bool = False
 
 
-CUT_MARKER = "...[truncated]"
+def matches(name: str, *patterns: str) -> bool:
+    """Whether a tool is named by any of the globs. A name such as `get[0]` matches itself."""
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)

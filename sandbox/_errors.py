@@ -28,3 +28,7 @@ class SandboxWarning(UserWarning):
 # Tracebacks and saved traces name a class by its module, which must be the public one.
 for _public in (SandboxError, CassetteMiss, CassetteError, WorldDiverged, SandboxWarning):
     _public.__module__ = "sandbox"
+
+
+def run_with(mode: str) -> str:
+    return f'`pytest --sandbox-mode={mode}` (or TOOL_SANDBOX_MODE={mode}, or mode="{mode}")'

@@ -9,6 +9,7 @@ from sandbox._cassette.format import Line
 from sandbox._cassette.matching import Declaration, Matcher
 from sandbox._codec.ignore import without
 from sandbox._codec.stored import parse
+from sandbox._errors import run_with
 
 _CANDIDATES = 20
 
@@ -18,10 +19,6 @@ class Signed(Declaration, Protocol):
     def parameters(self) -> frozenset[str] | None: ...
     @property
     def defaults(self) -> Mapping[str, Any]: ...
-
-
-def run_with(mode: str) -> str:
-    return f'`pytest --sandbox-mode={mode}` (or TOOL_SANDBOX_MODE={mode}, or mode="{mode}")'
 
 
 def explain(matcher: Matcher, tool: Signed, call: Line, fix: str | None = None) -> str:

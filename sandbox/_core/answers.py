@@ -13,7 +13,7 @@ from msgspec import Raw
 from sandbox._calls import Outcome
 from sandbox._cassette.format import Effect
 from sandbox._cassette.matching import Matcher
-from sandbox._cassette.misses import explain, run_with
+from sandbox._cassette.misses import explain
 from sandbox._cassette.recording import Recording
 from sandbox._codec.stored import Stored, revive
 from sandbox._core.attempt import Attempt
@@ -28,6 +28,7 @@ from sandbox._errors import (
     SandboxError,
     SandboxWarning,
     UnstorableValue,
+    run_with,
 )
 
 __tracebackhide__ = True

@@ -1,10 +1,9 @@
 """Holding what a run declares of its tools against what its cassette recorded."""
 
 from sandbox._cassette.format import Cassette
-from sandbox._cassette.misses import run_with
 from sandbox._core.engine import Engine
 from sandbox._core.tools import Tool
-from sandbox._errors import CassetteError
+from sandbox._errors import CassetteError, run_with
 
 __tracebackhide__ = True
 

@@ -6,8 +6,7 @@ from pathlib import Path
 from sandbox import _clock
 from sandbox._cassette import files, journal
 from sandbox._cassette.format import Cassette, Seed
-from sandbox._cassette.misses import run_with
-from sandbox._errors import CassetteError, SandboxWarning
+from sandbox._errors import CassetteError, SandboxWarning, run_with
 
 
 def load(path: Path, mode: str) -> Cassette:

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from sandbox._cassette.diff import differences, shared_start
-from sandbox._cassette.misses import run_with
+from sandbox._errors import run_with
 from sandbox._http.file import Exchange, Request
 
 _SHOWN = 10
