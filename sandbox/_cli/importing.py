@@ -9,7 +9,7 @@ import typer
 from sandbox import _clock
 from sandbox._cli import options, targets
 from sandbox._cli.output import AsJson, count, plain, say, say_json, stdout_aside
-from sandbox._core.sandbox import Sandbox
+from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._errors import SandboxError, UnstorableValue
 from sandbox._transcripts import Settings, import_transcripts
 
@@ -79,12 +79,12 @@ def _defaults(tools: Any, writes: list[str] | None) -> dict[str, dict[str, Any]]
     with Sandbox() as box:
         box.wrap(tools, writes=writes)
     defaults: dict[str, dict[str, Any]] = {}
-    for tool in box._run.engine.registry.tools.values():
+    for tool in session_of(box).tools.values():
         if tool.adapted:
             raise SandboxError(f"--tools takes plain functions. Pass the one behind {tool.name}.")
         for name, value in tool.defaults.items():
             with suppress(UnstorableValue):
-                box._run.coder.encode(value)
+                session_of(box).coder.encode(value)
                 defaults.setdefault(tool.name, {})[name] = value
     return defaults
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sandbox._cassette import files, journal, saving
+from sandbox._cassette import store
 from sandbox._cli.output import AsJson, count, say, say_json
 
 
@@ -16,10 +16,10 @@ def recover(
     """Add an unfinished recording's calls to its cassette."""
     if cassette.suffix == ".partial":
         raise typer.BadParameter(f"name the cassette, {cassette.with_suffix('').with_suffix('')}")
-    partials = journal.abandoned(cassette)
+    partials = store.abandoned(cassette)
     if not partials:
-        files.read_existing(cassette)  # a mistyped path is not "nothing to recover"
-    added = saving.recover(cassette)
+        store.read_existing(cassette)  # a mistyped path is not "nothing to recover"
+    added = store.recover(cassette)
     if as_json:
         say_json({"cassette": cassette, "partials": partials, "added": added})
     elif partials:

@@ -9,7 +9,7 @@ import typer
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from sandbox._cassette import files
+from sandbox._cassette import store
 from sandbox._cassette.diff import describe_line
 from sandbox._cassette.format import Cassette, Line
 from sandbox._cli.output import AsJson, console, count, plain, printable, say, say_json
@@ -25,7 +25,7 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show a cassette as a tree of states."""
-    recorded = files.read_existing(cassette)
+    recorded = store.read_existing(cassette)
     if as_json:
         say_json({"header": recorded.header, "states": list(_states(recorded))})
         return

@@ -11,7 +11,7 @@ import typer
 from sandbox._cli import options
 from sandbox._cli.errors import exit_unless
 from sandbox._cli.output import AsJson, say, say_json, verdict
-from sandbox._core.run import MODES
+from sandbox._core.session import MODES
 
 Target = Annotated[
     str, typer.Argument(metavar="SUITE", help="file.py, file.py:name or module:name.")

@@ -14,12 +14,12 @@ from sandbox._calls import Outcome
 from sandbox._cassette.format import Effect
 from sandbox._cassette.matching import Matcher
 from sandbox._cassette.misses import explain
-from sandbox._cassette.recording import Recording
+from sandbox._cassette.store import Journal
 from sandbox._codec.stored import Stored, revive
 from sandbox._core.attempt import Attempt
 from sandbox._core.capture import Capture
+from sandbox._core.catch_up import Keeper
 from sandbox._core.jobs import Job
-from sandbox._core.keeper import Keeper
 from sandbox._core.runner import Runner
 from sandbox._core.turns import Turns
 from sandbox._errors import (
@@ -39,7 +39,7 @@ class Answers:
         self, mode: str, matcher: Matcher, capture: Capture, runner: Runner, keeper: Keeper
     ) -> None:
         self.matcher = matcher
-        self.recording: Recording | None = None
+        self.recording: Journal | None = None
         self.turns = Turns()
         self.lock = threading.RLock()  # around the matcher
         self._mode = mode

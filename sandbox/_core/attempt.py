@@ -14,7 +14,7 @@ from sandbox._codec import Coder
 from sandbox._codec.ignore import without
 from sandbox._codec.stored import Stored
 from sandbox._core.binding import Kind
-from sandbox._core.tools import Tool
+from sandbox._core.registry import Tool
 from sandbox._errors import SandboxError, UnstorableValue
 
 __tracebackhide__ = True

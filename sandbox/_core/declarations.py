@@ -2,7 +2,7 @@
 
 from sandbox._cassette.format import Cassette
 from sandbox._core.engine import Engine
-from sandbox._core.tools import Tool
+from sandbox._core.registry import Tool
 from sandbox._errors import CassetteError, run_with
 
 __tracebackhide__ = True

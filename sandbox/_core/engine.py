@@ -16,10 +16,10 @@ from sandbox._codec.ignore import without
 from sandbox._core.answers import Answers
 from sandbox._core.attempt import Attempt
 from sandbox._core.capture import Capture
+from sandbox._core.catch_up import Keeper
 from sandbox._core.jobs import Job
-from sandbox._core.keeper import Keeper
+from sandbox._core.registry import Registry, Tool
 from sandbox._core.runner import Runner
-from sandbox._core.tools import Registry, Tool
 from sandbox._errors import CassetteMiss, SandboxError, UnstorableValue
 from sandbox._protocols import World
 from sandbox._trace import Entry, to_step

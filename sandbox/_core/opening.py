@@ -1,26 +1,8 @@
 """Checking that a run and its cassette belong together."""
 
-import warnings
-from pathlib import Path
-
 from sandbox import _clock
-from sandbox._cassette import files, journal
-from sandbox._cassette.format import Cassette, Seed
-from sandbox._errors import CassetteError, SandboxWarning, run_with
-
-
-def load(path: Path, mode: str) -> Cassette:
-    """Read it even to record over it, so that a damaged file is never overwritten."""
-    cassette = files.read(path)
-    if partials := journal.abandoned(path):
-        otherwise = "a clean recording discards it" if mode == "record" else "delete that file"
-        warnings.warn(
-            f"An earlier run did not finish, and left its calls in {partials[-1]}. "
-            f"`sandbox recover {path}` adds them to the cassette; or else {otherwise}.",
-            SandboxWarning,
-            stacklevel=4,
-        )
-    return cassette
+from sandbox._cassette.format import Cassette, SeedId
+from sandbox._errors import CassetteError, run_with
 
 
 def clock_for(cassette: Cassette, now: str | None, mode: str) -> str | None:
@@ -39,7 +21,7 @@ def clock_for(cassette: Cassette, now: str | None, mode: str) -> str | None:
     return recorded
 
 
-def check_seed(cassette: Cassette, seed: Seed) -> None:
+def check_seed(cassette: Cassette, seed: SeedId) -> None:
     if cassette.header is None:
         return
     recorded = cassette.header.world

@@ -13,7 +13,7 @@ from sandbox._codec.stored import parse
 from sandbox._core import binding
 from sandbox._core.attempt import Attempt
 from sandbox._core.capture import Capture
-from sandbox._core.tools import Tool
+from sandbox._core.registry import Tool
 from sandbox._errors import CassetteError, SandboxError
 from sandbox._redaction import find_placeholder
 

@@ -11,8 +11,8 @@ from sandbox._calls import Outcome, Status
 from sandbox._core import binding
 from sandbox._core.attempt import Attempt
 from sandbox._core.engine import Engine
+from sandbox._core.registry import Options, Tool
 from sandbox._core.shells import aoutcome_of, deliver, make_shell, outcome_of
-from sandbox._core.tools import Options, Tool
 from sandbox._errors import SandboxError
 from sandbox._protocols import Args, Failed
 

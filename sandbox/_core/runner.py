@@ -7,7 +7,7 @@ from sandbox._calls import Outcome
 from sandbox._core.attempt import Attempt
 from sandbox._core.capture import Capture
 from sandbox._core.jobs import Job
-from sandbox._core.tools import Tool
+from sandbox._core.registry import Tool
 from sandbox._errors import SandboxError, WorldDiverged
 
 __tracebackhide__ = True

@@ -11,8 +11,8 @@ from sandbox import _clock
 from sandbox._calls import Call, Status
 from sandbox._codec import Codec
 from sandbox._core import wrapping
-from sandbox._core.run import Mode, Run, resolve_mode
-from sandbox._core.tools import Names, Options
+from sandbox._core.registry import Names, Options
+from sandbox._core.session import Mode, Session, resolve_mode
 from sandbox._errors import SandboxError
 from sandbox._protocols import World
 from sandbox._redaction import Rule
@@ -52,7 +52,7 @@ class Sandbox:
             raise TypeError(
                 f"world= takes an object with reset() and fingerprint(), not {world!r}."
             )
-        self._run = Run(
+        self._session = Session(
             None if cassette is None else Path(cassette).resolve(),
             resolve_mode(mode, has_cassette=cassette is not None),
             world,
@@ -65,7 +65,7 @@ class Sandbox:
         )
 
     def __enter__(self) -> Self:
-        self._run.open()
+        self._session.open()
         return self
 
     def __exit__(
@@ -74,7 +74,7 @@ class Sandbox:
         failure: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._run.close(failure)
+        self._session.close(failure)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -85,40 +85,40 @@ class Sandbox:
         failure: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._run.close(failure)
+        self._session.close(failure)
 
     def __repr__(self) -> str:
-        return f"<Sandbox: {self.mode} {self._run.path or 'with no cassette'}>"
+        return f"<Sandbox: {self.mode} {self._session.path or 'with no cassette'}>"
 
     @property
     def mode(self) -> Mode:
         """The mode in force."""
-        return self._run.mode
+        return self._session.mode
 
     @property
     def world(self) -> Any:
         """The world, or `None`. After replayed writes it is behind the run: see `catch_up`."""
-        return self._run.world
+        return self._session.world
 
     @property
     def trial(self) -> int:
         """Which trial of a suite's case this is, from 0."""
-        return self._run.trial
+        return self._session.trial
 
     @property
     def trace(self) -> Trace:
         """What the agent has seen, one `Step` a call."""
-        return self._run.trace
+        return self._session.trace
 
     @property
     def errors(self) -> list[SandboxError]:
         """The sandbox's own errors so far. The exit raises the first, unless you clear the list."""
-        return self._run.engine.errors
+        return self._session.engine.errors
 
     @property
     def unused(self) -> list[Call]:
         """The recorded calls that this run has not made."""
-        return self._run.unused()
+        return self._session.unused()
 
     def wrap(
         self,
@@ -146,7 +146,7 @@ class Sandbox:
         - `labels`: `{tool: {"tier": "fallback"}}`, copied to each step.
         """
         options = Options(writes, external, ignore, vary, passthrough, status, labels)
-        with self._run.router(options) as router:
+        with self._session.router(options) as router:
             return cast(T, wrapping.wrap(tools, router))
 
     def wrap_dispatcher(
@@ -163,7 +163,7 @@ class Sandbox:
     ) -> T:
         """Wrap a registry's one entry point, `fn(name, args)`, treating each name as a tool."""
         options = Options(writes, external, ignore, vary, passthrough, status, labels)
-        with self._run.router(options) as router:
+        with self._session.router(options) as router:
             return cast(T, router.dispatcher(fn))
 
     def patch(
@@ -180,8 +180,8 @@ class Sandbox:
     ) -> None:
         """Wrap tools in place on a dict, module or object, until exit. No `names` means all."""
         options = Options(writes, external, ignore, vary, passthrough, status, labels)
-        with self._run.router(options) as router:
-            self._run.patch(target, wrapping.shells_for(target, names, router))
+        with self._session.router(options) as router:
+            self._session.patch(target, wrapping.shells_for(target, names, router))
 
     def inject(
         self,
@@ -197,11 +197,15 @@ class Sandbox:
         `calls` counts that tool's calls from 1, `where` is a predicate on the arguments, and
         `rate` is a share of calls, the same ones on every run. With none, every call is hit.
         """
-        self._run.engine.plan.add(tool, fault, calls, where, rate)
+        self._session.engine.plan.add(tool, fault, calls, where, rate)
 
     def catch_up(self) -> Any:
         """Bring the world to the run's state and return it, also after the exit.
 
         This is how to check an end state after replayed writes. It runs them again for real.
         """
-        return self._run.catch_up()
+        return self._session.catch_up()
+
+
+def session_of(box: Sandbox) -> Session:
+    return box._session

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from sandbox._calls import Call
-from sandbox._cassette import files
+from sandbox._cassette import store
 from sandbox._cassette.diff import describe_line
 from sandbox._cassette.format import Cassette, Line
 from sandbox._codec import Codec
 from sandbox._core import opening
 from sandbox._core.attempt import Attempt
+from sandbox._core.catch_up import to_seed
 from sandbox._core.engine import Engine
 from sandbox._core.jobs import finish
-from sandbox._core.keeper import to_seed
 from sandbox._core.rebuilding import Changed, Skip, rebuild
-from sandbox._core.sandbox import Sandbox
-from sandbox._core.tools import Names
+from sandbox._core.registry import Names
+from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._errors import SandboxError
 from sandbox._protocols import World
 from sandbox._redaction import Rule
@@ -84,7 +84,7 @@ def verify(
 
     External writes are never run, nor is any write without a world. The file is untouched.
     """
-    recorded = files.read_existing(cassette)
+    recorded = store.read_existing(cassette)
     now = opening.clock_for(recorded, None, "replay")
     if recorded.header and recorded.header.world and world is None:
         raise SandboxError(f"{cassette} was recorded against a world. Pass it to verify.")
@@ -101,7 +101,9 @@ def verify(
         if not callable(tools) and (isinstance(tools, dict) or hasattr(tools, "__dict__")):
             with suppress(SandboxError):  # frozen; `wrap` has raised any other objection
                 box.patch(tools, **options)  # to stop a tool that now calls an external one
-        walk = _Walk(recorded, box._run.engine, tools if dispatcher else None, dict(supply or {}))
+        walk = _Walk(
+            recorded, session_of(box).engine, tools if dispatcher else None, dict(supply or {})
+        )
         return walk.everything()
 
 

@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from sandbox._cassette import files
+from sandbox import _files
 from sandbox._cassette.format import MAX_LINE_BYTES
 from sandbox._codec import MAX_DEPTH
 from sandbox._errors import CassetteError
 
 FORMAT = 1
+HTTP = _files.Kind("http", "an HTTP file", "record again", MAX_LINE_BYTES, CassetteError)
 
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
@@ -133,14 +134,13 @@ def _parse_exchange(line: str) -> Exchange:
 
 
 def _update(path: Path, change: Callable[[list[Exchange]], list[Exchange]]) -> None:
-    with files.locked(path):
+    with _files.locked(path, CassetteError):
         held = read(path)
         exchanges = sorted(change(held), key=_place)
         if not exchanges:
-            with files.writing(path):
-                path.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
         elif _sorted_json(exchanges) != _sorted_json(held):
-            files.write(path, Header("tool-sandbox", FORMAT), exchanges)
+            _files.write_lines(path, HTTP, None, exchanges)
 
 
 def _place(exchange: Exchange) -> tuple[str, int, int, bytes]:

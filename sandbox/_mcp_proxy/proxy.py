@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from sandbox._adapters.mcp import results
 from sandbox._adapters.mcp.tools import Tools, answer_to, list_all
-from sandbox._core.sandbox import Sandbox
-from sandbox._core.tools import Options
+from sandbox._core.registry import Options
+from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._errors import CassetteError, CassetteMiss, SandboxError
 from sandbox._protocols import Args, Router
 from sandbox._trace import Trace
@@ -78,7 +78,7 @@ class Proxy:
         options = Options(settings.writes, (), settings.ignore, None, (), None, None)
         tools = Tools(self._router(options))
         tools.declare(listing.tools)
-        self._box._run.engine.registry.check_names()  # now, since no other wrap will follow
+        session_of(self._box).check_names()  # now, since no other wrap will follow
         self._inject(settings.injections, [tool.name for tool in listing.tools])
 
         async def list_tools(context: object, params: object) -> types.ListToolsResult:
@@ -107,7 +107,7 @@ class Proxy:
         return self._real
 
     def _router(self, options: Options) -> Router:
-        with self._box._run.router(options) as router:
+        with session_of(self._box).router(options) as router:
             return router
 
     async def _describe(self) -> Any:
@@ -129,15 +129,17 @@ class Proxy:
 
         def shield(name: str) -> str:
             # A schema names fields but holds none, so --redact must not match its keys.
-            return f".{name}" if self._box._run.redactor.has_fields or name[:1] == "." else name
+            return (
+                f".{name}" if session_of(self._box).redactor.has_fields or name[:1] == "." else name
+            )
 
         try:
             description = await self._read(_LISTING, {}, describe)
         except CassetteMiss:
             self._box.errors.clear()
             raise CassetteError(
-                f"{self._box._run.path} holds no MCP server. Check the path, or record it first: "
-                "sandbox mcp --mode record --cassette FILE -- COMMAND..."
+                f"{session_of(self._box).path} holds no MCP server. Check the path, or record "
+                "it first: sandbox mcp --mode record --cassette FILE -- COMMAND..."
             ) from None
         return _renamed(description, lambda name: name.removeprefix("."))
 
@@ -169,8 +171,7 @@ class Proxy:
                 rate=one.rate,
                 where=lambda args: args.keys().isdisjoint(_NOT_A_TOOL),
             )
-        for error in self._box._run.engine.plan.unknown_tools(names):
-            raise error
+        session_of(self._box).check_names(names)
 
     def _loud(self, handler: Handler) -> Handler:
         """A protocol error, since a model would read an error result and carry on."""
@@ -191,7 +192,7 @@ class Proxy:
 def agents_trace(box: Sandbox) -> Trace:
     """The trace, less the proxy's own first call."""
     steps = [step for step in box.trace if step.tool != _LISTING]
-    return Trace._of_run(lambda: steps, box._run.coder, box._run.redactor)
+    return Trace._of_run(lambda: steps, session_of(box).coder, session_of(box).redactor)
 
 
 def _renamed(node: Any, rename: Callable[[str], str]) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
-from sandbox import Sandbox
-from sandbox._core.run import MODE_VARIABLE, MODES
+from sandbox._core.sandbox import Sandbox, session_of
+from sandbox._core.session import MODE_VARIABLE, MODES
 from sandbox._pytest_plugin import paths
 
 __tracebackhide__ = True
@@ -61,16 +61,16 @@ def tool_sandbox(
     options = _options(item, sandbox_options)
     if shared := options.pop("cassette", None):
         box = Sandbox(paths.root_of(item) / shared, **options)
-        box._run.test = paths.name_of(item)
+        session_of(box).test = paths.name_of(item)
     else:
         box = Sandbox(paths.own_cassette(item), **options)
-    box._run.open()
+    session_of(box).open()
     use = item.stash[_USE] = _Use(box)
     yield box
     if use.passed:
-        box._run.close(None)
+        session_of(box).close(None)
     else:
-        box._run.abandon()
+        session_of(box).abandon()
 
 
 def _options(item: pytest.Item, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         raise
     finally:
         if use := item.stash.get(_USE, None):
-            use.box._run.check(failure)
+            session_of(use.box).check(failure)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -112,7 +112,9 @@ def pytest_runtest_makereport(
     if use and call.when == "call":  # once more for each subtest
         use.passed = report.passed and use.passed is not False
     elif use and call.when == "teardown":
-        setattr(report, _TALLY, dict(use.box._run.tally()))  # a report travels from xdist workers
+        setattr(
+            report, _TALLY, dict(session_of(use.box).tally())
+        )  # a report travels from xdist workers
         del item.stash[_USE]
     return report
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from sandbox._calls import Outcome, Status, Step
 from sandbox._codec import ignore
-from sandbox._core.sandbox import Sandbox
+from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._redaction import Rule
 from sandbox._shapes import is_empty
 from sandbox._trace import Trace
@@ -59,7 +59,7 @@ def play(transcript: Transcript, cassette: Path, trace: Path, settings: Settings
             with suppress(Exception):  # the sandbox raises its own errors again at exit
                 dispatch(call.tool, call.args)
         # Before the exit, so that a secret named only in a left-out call leaves the cassette too.
-        coder, redactor = box._run.coder, box._run.redactor
+        coder, redactor = session_of(box).coder, session_of(box).redactor
         redactor.tree([coder.encode(calls[index].args) for index in left_out])
         last_word = transcript.answer and redactor.text(transcript.answer)
         Trace._of_run(lambda: steps, coder, redactor).save(trace)

@@ -16,11 +16,9 @@ from typing import Any
 import msgspec
 
 from sandbox import _clock
-from sandbox._core.keeper import to_seed
-from sandbox._core.run import Mode
-from sandbox._core.sandbox import Sandbox
+from sandbox._core.sandbox import Sandbox, session_of
+from sandbox._core.session import Mode
 from sandbox._errors import CassetteMiss, SandboxError
-from sandbox._protocols import World
 from sandbox._trace import Trace
 from sandbox.faults import Fault
 from sandbox.scoring import Score
@@ -101,12 +99,12 @@ def play(setup: Setup, worlds: Worlds, job: Job, recordings: Recordings) -> Play
         box = Sandbox(path, mode=job.mode, world=world, trial=job.trial, **setup.options)
         ending = _run_in(box, setup, job)
         played = _pack(box, setup, job, ending, path)
-        _tidy(box, world)
+        session_of(box).restore_seed()
         return played
 
 
 def _run_in(box: Sandbox, setup: Setup, job: Job) -> _Ending:
-    box._run.lenient = True
+    session_of(box).lenient = True
     if injection := job.injection:
         calls = None if injection.call is None else [injection.call]
         box.inject(injection.tool, injection.fault, calls=calls)
@@ -164,21 +162,19 @@ def _wait_for(answer: Awaitable[Any]) -> Any:
 
 
 def _pack(box: Sandbox, setup: Setup, job: Job, ending: _Ending, path: Path | None) -> Played:
-    run = box._run
+    run = session_of(box)
     save_meta(setup.meta, run.coder, run.redactor)  # it may name a secret that the trial repeats
     trial = msgspec.json.encode(save_trial(_trial(box, job, ending), run.coder, run.redactor))
     if path and job.cassette:  # a miss names the file, and the scratch copy will be gone
         scratch, real = (msgspec.json.encode(str(name))[1:-1] for name in (path, job.cassette))
         trial = trial.replace(scratch, real)
-    saved = job.mode == "extend" or (job.mode == "record" and run._clean)
-    writes = run.engine.matcher.path
-    external = {tool.name for tool in run.engine.registry.tools.values() if tool.external}
+    saved = job.mode == "extend" or (job.mode == "record" and run.clean)
     return Played(
         msgspec.json.decode(trial, type=SavedTrial),
         Recordings.read(path) if path and saved else None,
         save_text(str(job.injection or ""), run.redactor),
-        _end_state(box),
-        frozenset(external | {line.tool for line in writes if line.effect == "external"}),
+        run.end_state(),
+        run.external_tools(),
     )
 
 
@@ -226,19 +222,3 @@ def _describe(error: BaseException) -> str:
     del report.stack[: own[-1] + 1 if own else 0]
     headline = "".join(traceback.format_exception_only(error)).strip()
     return f"{headline}\n\n{''.join(report.format())}".rstrip()
-
-
-def _end_state(box: Sandbox) -> str | None:
-    run = box._run
-    if box.mode == "live":
-        return run.engine.keeper._expected
-    changes = [line.world for line in run.engine.matcher.path if line.world]
-    watched = box.world is not None or (run.cassette.header and run.cassette.header.world)
-    return changes[-1] if changes else "seed" if watched else None
-
-
-def _tidy(box: Sandbox, world: World | None) -> None:
-    """Replay resets no world on entry, so one that was caught up goes back to its seed now."""
-    if world is not None and box.mode == "replay" and box._run.engine.keeper._expected:
-        with _clock.pinned(box._run.now):
-            to_seed(world)

@@ -9,8 +9,8 @@ from typing import Any
 
 from sandbox import _clock
 from sandbox._codec import Coder, key
-from sandbox._core.keeper import known_seed, to_seed
-from sandbox._core.run import Mode
+from sandbox._core.catch_up import known_seed, to_seed
+from sandbox._core.session import Mode
 from sandbox._errors import SandboxError
 from sandbox._redaction import Redactor
 from sandbox._trace import save_value

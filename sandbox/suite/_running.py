@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from sandbox._core.run import Mode
+from sandbox._core.session import Mode
 from sandbox.suite import _files
 from sandbox.suite._case import Case
 from sandbox.suite._play import Played

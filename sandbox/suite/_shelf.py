@@ -11,9 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandbox._cassette import files, saving
-from sandbox._cassette.format import parse_cassette
-from sandbox._core.run import Mode
+from sandbox._cassette import store
+from sandbox._core.session import Mode
 from sandbox._errors import CassetteError, SandboxError
 from sandbox._http import file as http
 
@@ -50,8 +49,9 @@ class Recordings:
 
     def now(self) -> str | None:
         """The clock that a sandbox would adopt. It reports a damaged header itself."""
-        with suppress(CassetteError):
-            header = parse_cassette(Path(), [self.calls[: self.calls.find(b"\n") + 1]]).header
+        first_line = Recordings(self.calls[: self.calls.find(b"\n") + 1])
+        with suppress(CassetteError), first_line.on_disk() as copy:
+            header = store.read(copy).header
             return header.now if header else None
         return None
 
@@ -86,7 +86,8 @@ class Shelf:
     def require_known_effects(self) -> None:
         if b'"effect":"unknown"' not in self.recordings.calls:
             return
-        lines = parse_cassette(Path(), self.recordings.calls.splitlines()).lines
+        with self.recordings.on_disk() as copy:
+            lines = store.read(copy).lines
         if tool := next((line.tool for line in lines if line.effect == "unknown"), None):
             raise SandboxError(
                 f"The trials of a case share {self.path}, which needs to know which calls change "
@@ -96,18 +97,18 @@ class Shelf:
 
     def _replace(self, path: Path) -> None:
         with self.recordings.on_disk() as copy:
-            cassette = files.read_existing(copy)
+            cassette = store.read_existing(copy)
             assert cassette.header is not None
-            saving.replace(path, cassette.header, cassette.lines)
+            store.replace(path, cassette.header, cassette.lines)
             if self.recordings.requests or http.path_beside(path).exists():
                 http.replace(http.path_beside(path), http.read(http.path_beside(copy)), "")
         self.replaces = False
 
     def _extend(self, path: Path) -> None:
         with self.recordings.on_disk() as copy:
-            cassette = files.read(copy)
+            cassette = store.read(copy)
             if cassette.header is not None:
-                saving.extend(path, cassette.header, cassette.lines)
+                store.extend(path, cassette.header, cassette.lines)
             http.merge_into(http.path_beside(path), http.path_beside(copy))
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sandbox import _clock
-from sandbox._core.run import Mode, resolve_mode
 from sandbox._core.sandbox import Sandbox
+from sandbox._core.session import Mode, resolve_mode
 from sandbox._errors import SandboxError
 from sandbox.faults import Fault
 from sandbox.suite import _files

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from sandbox import Sandbox, SandboxWarning
-from sandbox._cassette.saving import recover
+from sandbox._cassette.store import recover
 from tests.core.bank import Bank, lines, record, replay
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs fork and resource limits")
@@ -120,6 +120,6 @@ def test_running_out_of_room_raises_and_leaves_the_old_cassette(cassette, mode, 
     record(cassette, {"pad": lambda n: "x" * n}, lambda t: t["pad"](2000), writes=[])
     old = cassette.read_bytes()
     command = [sys.executable, "-B", "-c", FULL_DISK, cassette, mode, str(size)]
-    assert "The cassette is as it was" in subprocess.check_output(command, text=True)
+    assert "The file is as it was" in subprocess.check_output(command, text=True)
     assert cassette.read_bytes() == old
     assert {path.suffix for path in cassette.parent.iterdir()} <= {".jsonl", ".partial"}

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandbox import CassetteError, Sandbox
-from sandbox._cassette import files, format
+from sandbox._cassette import format, store
 from sandbox._codec._table import BY_NAME, CUSTOM
 from tests.values import frozen
 from tests.values.specimens import assert_same
@@ -55,13 +55,15 @@ class TestTheFrozenCassette:
 
     def test_it_uses_every_field_and_effect(self):
         header, *lines = map(json.loads, FROZEN.splitlines())
-        assert {name for name in header if header[name]} == set(format.Header.__struct_fields__)
+        assert {name for name in header if header[name]} == set(
+            format.CassetteHeader.__struct_fields__
+        )
         assert {name for line in lines for name in line} == set(format.Line.__struct_fields__)
         assert {line.get("effect") for line in lines} == {None, *format.Effect.__args__}
 
     def test_this_release_writes_the_same_bytes(self, cassette):
-        read = files.read(frozen.PATH)
-        files.write(cassette, read.header, read.lines)
+        read = store.read(frozen.PATH)
+        store.replace(cassette, read.header, read.lines)
         assert cassette.read_bytes() == FROZEN.replace(b"\r\n", b"\n")
 
 
@@ -69,7 +71,7 @@ def test_the_manual_names_every_tag_and_field():
     tags = (DOCS / "values.md").read_text(encoding="utf-8")
     assert set(re.findall(r"`(![\w.]+)`", tags)) == {*BY_NAME, CUSTOM}
     fields = re.findall(r"^\| `(\w+)`", (DOCS / "cassette-format.md").read_text("utf-8"), re.M)
-    assert {*format.Header.__struct_fields__, *format.Line.__struct_fields__} <= set(fields)
+    assert {*format.CassetteHeader.__struct_fields__, *format.Line.__struct_fields__} <= set(fields)
 
 
 def each_line(rewrite):
@@ -98,8 +100,8 @@ def call(**fields):
 REFUSED = {
     "a newer format": (b'{"cassette":"tool-sandbox","format":2,"new":1}\n', 1, "upgrade"),
     "no format": (b'{"cassette":"tool-sandbox"}\n', 1, 'needs "format":1'),
-    "no header": (READ, 1, "not a cassette's header"),
-    "a trace": (b'{"trace":"tool-sandbox","format":1}\n', 1, "not a cassette's header"),
+    "no header": (READ, 1, "not a cassette, which starts"),
+    "a trace": (b'{"trace":"tool-sandbox","format":1}\n', 1, "not a cassette, which starts"),
     "a bad time": (HEADER.replace(b"}", b',"now":"noon"}'), 1, "not a time"),
     "UTF-16": ((HEADER + READ).decode().encode("utf-16"), 1, "not UTF-8"),
     "Windows-1252": (HEADER + READ.replace(b"done", b"caf\xe9"), 2, "not UTF-8"),
@@ -155,12 +157,10 @@ def test_brackets_in_text_are_not_nesting(cassette):
         assert box.wrap(frozen.poll)()[0] == text
 
 
-def test_a_line_past_the_size_limit_is_neither_written_nor_read(cassette, monkeypatch):
-    for module in (files, format):
-        monkeypatch.setattr(module, "MAX_LINE_BYTES", 4096)
+def test_a_line_past_the_size_limit_is_neither_written_nor_read(cassette):
     too_long = "x" * format.MAX_LINE_BYTES
     with (
-        pytest.raises(CassetteError, match="a line may hold 4,096"),
+        pytest.raises(CassetteError, match="a cassette may hold 67,108,864"),
         Sandbox(cassette, mode="record") as box,
     ):
         box.wrap({"dump": lambda: too_long}, writes=[])["dump"]()

@@ -4,6 +4,7 @@ import json
 import urllib.request
 
 from sandbox import Sandbox
+from sandbox._core.sandbox import session_of
 
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -22,7 +23,7 @@ def ask(stub, *turns):
 
 def offline(cassette, mode="replay", test=None, **options):
     box = Sandbox(cassette, mode=mode, http=True, **options)
-    box._run.test = test
+    session_of(box).test = test
     return box
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sandbox._cassette.diff import describe_line
-from sandbox._cassette.format import Line, Seed
+from sandbox._cassette.format import Line, SeedId
 from sandbox._core.attempt import Attempt
 from sandbox._core.capture import Capture
 from sandbox._core.jobs import Job
@@ -17,19 +17,19 @@ _seeds: dict[int, str] = {}  # by the id of each live world that has no `seed_ha
 _SHOWN = 10
 
 
-def known_seed(world: World) -> Seed | None:
+def known_seed(world: World) -> SeedId | None:
     """The world's seed, where that can be told without touching it."""
     tell = getattr(world, "seed_hash", None)
-    return Seed(type(world).__name__, str(tell())) if tell else None
+    return SeedId(type(world).__name__, str(tell())) if tell else None
 
 
-def to_seed(world: World) -> Seed:
+def to_seed(world: World) -> SeedId:
     """Reset the world, unless it is known to be at its seed."""
     known = known_seed(world)
     seed = known.seed if known else _seeds.get(id(world))
     with suppress(SandboxError):  # a refusal that is pending needs the reset too
         if seed is not None and str(world.fingerprint()) == seed:
-            return Seed(type(world).__name__, seed)
+            return SeedId(type(world).__name__, seed)
     world.reset()
     fresh = str(world.fingerprint())
     if known and fresh != known.seed:
@@ -41,7 +41,7 @@ def to_seed(world: World) -> Seed:
         with suppress(TypeError):  # one that takes no weak reference is simply reset each time
             weakref.finalize(world, _seeds.pop, id(world), None)
             _seeds[id(world)] = fresh
-    return Seed(type(world).__name__, fresh)
+    return SeedId(type(world).__name__, fresh)
 
 
 class Keeper:
@@ -63,7 +63,7 @@ class Keeper:
     def seeded(self) -> bool:
         return self._expected is not None
 
-    def seed(self, check: Callable[[Seed], None] | None = None) -> Seed:
+    def seed(self, check: Callable[[SeedId], None] | None = None) -> SeedId:
         """A seed that `check` refuses is not taken up, so the next try is refused too."""
         assert self.world is not None
         seed = to_seed(self.world)

@@ -11,19 +11,19 @@ from typing import Any, Literal, get_args
 
 from sandbox import _clock
 from sandbox._calls import Call
-from sandbox._cassette import journal, saving
-from sandbox._cassette.format import Cassette, Header, Seed
-from sandbox._cassette.recording import Recording
+from sandbox._cassette import store
+from sandbox._cassette.format import Cassette, CassetteHeader, SeedId
+from sandbox._cassette.store import Journal
 from sandbox._codec import Codec, Coder
 from sandbox._codec.stored import parse
 from sandbox._core import opening, wrapping
 from sandbox._core.capture import Capture
+from sandbox._core.catch_up import known_seed, to_seed
 from sandbox._core.declarations import Declarations
 from sandbox._core.engine import Engine
 from sandbox._core.jobs import Job, finish
-from sandbox._core.keeper import known_seed
+from sandbox._core.registry import Options, Tool
 from sandbox._core.router import Router
-from sandbox._core.tools import Options
 from sandbox._errors import SandboxError, SandboxWarning, WorldDiverged
 from sandbox._protocols import World
 from sandbox._redaction import Redactor, Rule
@@ -53,7 +53,9 @@ def resolve_mode(mode: str | None, *, has_cassette: bool) -> Mode:
     return mode
 
 
-class Run:
+class Session:
+    """All that the suite, the plugin and the commands use of a sandbox beyond its public face."""
+
     def __init__(
         self,
         path: Path | None,
@@ -79,12 +81,42 @@ class Run:
         self._declarations = Declarations(self.engine)
         self._http = http
         self._entered = False
-        self._clean = False
+        self.clean = False
         self._saved = False
 
     @property
     def cassette(self) -> Cassette:
         return self.engine.matcher.cassette
+
+    @property
+    def tools(self) -> dict[str, Tool]:
+        return self.engine.registry.tools
+
+    def external_tools(self) -> frozenset[str]:
+        """Those that were declared external, or whose calls on this run's path are."""
+        declared = (tool.name for tool in self.tools.values() if tool.external)
+        seen = (line.tool for line in self.engine.matcher.path if line.effect == "external")
+        return frozenset([*declared, *seen])
+
+    def end_state(self) -> str | None:
+        """What tells two runs' worlds apart, if a world was watched."""
+        if self.mode == "live":
+            return self.engine.keeper._expected
+        changes = [line.world for line in self.engine.matcher.path if line.world]
+        watched = self.world is not None or (self.cassette.header and self.cassette.header.world)
+        return changes[-1] if changes else "seed" if watched else None
+
+    def restore_seed(self) -> None:
+        """Replay resets no world on entry, so one that it caught up is put back for the next."""
+        if self.world is not None and self.mode == "replay" and self.engine.keeper.seeded:
+            with _clock.pinned(self.now):
+                to_seed(self.world)
+
+    def check_names(self, known: Iterable[str] = ()) -> None:
+        """Refuse now a misspelled write, and a fault aimed at none of the `known` tools."""
+        self.engine.registry.check_names()
+        for error in self.engine.plan.unknown_tools([*self.tools, *known]):
+            raise error
 
     def open(self) -> None:
         if self._entered:
@@ -100,11 +132,11 @@ class Run:
     def close(self, failure: BaseException | None) -> None:
         """Save what may be saved, then raise the first error that the agent may have swallowed."""
         self.engine.open = False
-        self._clean = failure is None and not self._errors(failure)
+        self.clean = failure is None and not self._errors(failure)
         with self.undo:
             self._save()
         self.check(failure)
-        if self._clean and not self.lenient:
+        if self.clean and not self.lenient:
             self._warn_if_bypassed()
 
     def abandon(self) -> None:
@@ -187,7 +219,7 @@ class Run:
 
     def _open(self) -> None:
         if self.path and (self.mode != "live" or self.now is None):
-            cassette = opening.load(self.path, self.mode)
+            cassette = store.load(self.path, self.mode)
             self.now = opening.clock_for(cassette, self.now, self.mode)
             self.engine.matcher.load(cassette)
         self.undo.enter_context(_clock.pinned(self.now))
@@ -199,12 +231,12 @@ class Run:
             opening.check_seed(self.cassette, known_seed(self.world) or header.world)
         self._declarations.cassette_loaded()
         if self.path and self.mode in ("record", "extend"):
-            header = Header(now=self.now, world=seed)
-            self.engine.answers.recording = Recording(self.path, header, self.redactor, self.test)
+            header = CassetteHeader(now=self.now, world=seed)
+            self.engine.answers.recording = Journal(self.path, header, self.redactor, self.test)
         if self._http and self.path and self.mode != "live":
             self._record_http(self.path)
 
-    def _seed(self) -> Seed:
+    def _seed(self) -> SeedId:
         serves = self.mode in ("replay", "extend")
         return self.engine.keeper.seed(
             partial(opening.check_seed, self.cassette) if serves else None
@@ -224,7 +256,7 @@ class Run:
             trial=self.trial,
         )
         recorder.start()
-        self.undo.callback(lambda: recorder.stop(clean=self._clean))
+        self.undo.callback(lambda: recorder.stop(clean=self.clean))
 
     def _warn_if_bypassed(self) -> None:
         """An agent that was handed the original tools would run them for real, unnoticed."""
@@ -265,14 +297,13 @@ class Run:
         try:
             lines = recording.finish()
             if self.mode == "extend" and (recording.new or self.test):  # a test claims its calls
-                saving.extend(path, header, lines)
-            elif self.mode == "record" and self._clean:
+                store.extend(path, header, lines)
+            elif self.mode == "record" and self.clean:
                 if self.test:
-                    saving.replace_share(path, header, lines, self.test)
+                    store.replace_share(path, header, lines, self.test)
                 else:
-                    saving.replace(path, header, lines)
-                    journal.discard(journal.abandoned(path))
-            self._saved = self.mode == "extend" or self._clean
+                    store.replace(path, header, lines)
+            self._saved = self.mode == "extend" or self.clean
         finally:
-            self._clean &= self._saved
+            self.clean &= self._saved
             recording.close(saved=self._saved)

@@ -1,0 +1,205 @@
+"""A cassette on disk: reading it, journalling a run's calls beside it, and saving them into it."""
+
+import os
+import re
+import threading
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from operator import itemgetter
+from pathlib import Path
+
+from msgspec import Raw, structs
+
+from sandbox import _files
+from sandbox._cassette.format import CASSETTE, Cassette, CassetteHeader, Line
+from sandbox._cassette.merge import Merged, merge, release
+from sandbox._errors import CassetteError, SandboxWarning
+from sandbox._redaction import Redactor
+
+# Each new secret costs a pass over the earlier calls, so past this many they wait for the exit.
+_PROMPT_PASSES = 32
+
+
+def read(path: Path, *, partial: bool = False) -> Cassette:
+    """A missing or empty file gives a cassette with no header; a damaged one raises."""
+    cassette = Cassette(path, partial=partial)
+    cassette.header = _files.read_lines(path, CASSETTE, CassetteHeader, cassette.add, torn=partial)
+    return cassette
+
+
+def read_existing(path: str | os.PathLike[str]) -> Cassette:
+    cassette = read(Path(path))
+    if cassette.header is None:
+        raise CassetteError(f"There is no cassette at {path}. Check the path, or record it first.")
+    return cassette
+
+
+def load(path: Path, mode: str) -> Cassette:
+    """For a run. It is read even to record over it, so that a damaged file is never overwritten."""
+    cassette = read(path)
+    if mode not in ("replay", "live"):
+        _files.check_writable(path, CASSETTE)
+    if partials := abandoned(path):
+        otherwise = "a clean recording discards it" if mode == "record" else "delete that file"
+        warnings.warn(
+            f"An earlier run did not finish, and left its calls in {partials[-1]}. "
+            f"`sandbox recover {path}` adds them to the cassette; or else {otherwise}.",
+            SandboxWarning,
+            stacklevel=4,
+        )
+    return cassette
+
+
+def replace(path: Path, header: CassetteHeader, lines: Sequence[Line]) -> None:
+    with _files.locked(path, CassetteError):
+        _files.write_lines(path, CASSETTE, header, lines)
+    for partial in abandoned(path):
+        partial.unlink(missing_ok=True)
+
+
+def extend(path: Path, header: CassetteHeader, lines: Sequence[Line]) -> int:
+    """Merge `lines` into the file as it is now, and count those that were new."""
+    with _files.locked(path, CassetteError):
+        current = read(path)
+        if current.header and not current.header.fits(header):
+            raise CassetteError(
+                f"{path} was recorded with another seed or clock than these calls, so they can't "
+                "join it. Delete the cassette first if they should replace it."
+            )
+        merged = merge(current.lines, lines)
+        if merged.lines != current.lines:
+            _files.write_lines(path, CASSETTE, current.header or header, merged.lines)
+    _warn_of_dropped(path, merged, "new")
+    return len(merged.lines) - len(current.lines)
+
+
+def replace_share(path: Path, header: CassetteHeader, lines: Sequence[Line], test: str) -> None:
+    """Replace one test's calls in a cassette that other tests may use too."""
+    with _files.locked(path, CassetteError):
+        current = read(path)
+        others = release(current.lines, test)
+        fits = current.header is None or current.header.fits(header)
+        merged = merge(lines, others) if fits else Merged(list(lines), others)
+        _files.write_lines(path, CASSETTE, header, merged.lines)
+    _warn_of_dropped(path, merged, "older")
+
+
+def recover(path: Path) -> int:
+    """Merge each abandoned journal into its cassette, and count the calls added."""
+    added = 0
+    for partial in reversed(abandoned(path)):
+        found = read(partial, partial=True)
+        if found.header:
+            added += extend(path, found.header, found.lines)
+        partial.unlink(missing_ok=True)
+    return added
+
+
+def abandoned(cassette: Path) -> list[Path]:
+    """The journals of runs that are over, oldest first."""
+    pattern = re.compile(rf"{re.escape(cassette.name)}\.[0-9a-f]{{8}}\.partial")
+    found = []
+    with suppress(OSError, CassetteError):  # no folder yet, or a read-only one
+        for name in filter(pattern.fullmatch, os.listdir(cassette.parent)):  # noqa: PTH208
+            path = cassette.with_name(name)
+            with _files.locked(path, CassetteError, wait=False) as free, suppress(OSError):
+                if free:
+                    found.append((path.stat().st_mtime_ns, path))
+    return [path for _, path in sorted(found)]
+
+
+def _warn_of_dropped(path: Path, merged: Merged, age: str) -> None:
+    if merged.dropped:
+        warnings.warn(
+            f"{path}: two recordings of {merged.dropped[0].tool} disagree, so "
+            f"{len(merged.dropped)} {age} call(s) were left out and a replay of them may miss. "
+            "Make the tool repeatable (now=, world.uuid()), or use separate cassettes.",
+            SandboxWarning,
+            stacklevel=3,
+        )
+
+
+class Journal:
+    """One run's calls, kept in a `.partial` file beside the cassette until they are saved.
+
+    It holds served calls as well as new ones, so that it can be merged into any cassette.
+    """
+
+    def __init__(
+        self, path: Path, header: CassetteHeader, redactor: Redactor, test: str | None
+    ) -> None:
+        self.path = path
+        self.header = header
+        self.new = 0
+        self._redactor = redactor
+        self._tests = (test,) if test else ()
+        self._lines: list[tuple[int, Line]] = []
+        self._file: _files.Appender | None = None
+        self._held = ExitStack()  # the file's lock, which tells other runs that this one is alive
+        self._lock = threading.Lock()
+        self._closed = False
+        self._learned = redactor.learned
+        self._passes = 0
+
+    def add(self, order: int, line: Line, *, new: bool) -> None:
+        """Keep a call. Once there is a new one, all are on disk when this returns."""
+        if self._tests:
+            line = structs.replace(line, tests=self._tests)
+        text = CASSETTE.line(line) if new or self._file else b""
+        with self._lock:
+            if self._closed:
+                return
+            self._lines.append((order, line))
+            self.new += new
+            spoiled = self._passes < _PROMPT_PASSES and self._redact_again()
+            if self._file and not spoiled:
+                self._file.append(text or CASSETTE.line(line))
+            elif self.new:
+                self._start_file(line for _, line in self._lines)
+
+    def finish(self) -> list[Line]:
+        """Stop recording, and give the calls in the order that they began."""
+        with self._lock:
+            self._closed = True
+            if self._redact_again() and self._file:
+                self._start_file(line for _, line in self._lines)
+            return [line for _, line in sorted(self._lines, key=itemgetter(0))]
+
+    def close(self, *, saved: bool) -> None:
+        with self._held:
+            if self._file:
+                self._file.close(sync=not saved)
+                if saved:
+                    self._file.path.unlink(missing_ok=True)
+
+    def _start_file(self, lines: Iterable[Line]) -> None:
+        path = self.path.with_name(f"{self.path.name}.{os.urandom(4).hex()}.partial")
+        self._held.enter_context(_files.locked(path, CassetteError))
+        old, self._file = self._file, _files.Appender(path, CassetteError)
+        self._file.append(b"".join([CASSETTE.header(self.header), *map(CASSETTE.line, lines)]))
+        if old:
+            old.close(sync=False)
+            old.path.unlink(missing_ok=True)
+
+    def _redact_again(self) -> bool:
+        """Take newly learned secrets out of earlier calls, and tell whether there were any."""
+        if self._learned == self._redactor.learned:
+            return False
+        self._learned = self._redactor.learned
+        self._passes += 1
+        changed = False
+        for index, (order, line) in enumerate(self._lines):
+            parts = {"args": line.args, "vary": line.vary, **line.parts()}
+            redacted = {n: Raw(self._redactor.json(bytes(raw))) for n, raw in parts.items() if raw}
+            if any(raw != parts[name] for name, raw in redacted.items()):
+                self._lines[index] = (order, structs.replace(line, **redacted))
+                changed = True
+            if redacted["args"] != line.args:
+                warnings.warn(
+                    f"An argument of {line.tool} held a value that only later proved secret. It "
+                    "is redacted, so replay will miss that call. Name it with Secret(name, value).",
+                    SandboxWarning,
+                    stacklevel=2,
+                )
+        return changed
