@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from sandbox import CassetteError, CassetteMiss, Sandbox, SandboxError, SandboxWarning, faults
+from sandbox._core.sandbox import session_of
 from sandbox.worlds import ObjectWorld
 from tests.core.bank import Bank, lines, record, replay
 
@@ -129,7 +130,7 @@ class TestASharedCassette:
     def run(self, cassette):
         def as_test(name, script, mode="record", bank=Bank):
             box = Sandbox(cassette, mode=mode)
-            box._run.test = name  # as the pytest plugin does
+            session_of(box).test = name  # as the pytest plugin does
             with box:
                 script(box.wrap(bank(), writes=["pay"]))
             return [(line["tool"], line.get("tests")) for line in lines(cassette)]
