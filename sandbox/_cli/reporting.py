@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from sandbox._errors import SandboxError
+from sandbox._text import plural
 from sandbox.suite import Cell, Results, Sweep, Threshold, gate
 from sandbox.suite._report import junit, markdown, page
 from sandbox.suite._report.report import Report, case_rows
-from sandbox.suite._text import counted
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,14 +95,14 @@ def load_all(paths: Sequence[Path]) -> tuple[dict[str, Results], list[Sweep]]:
 def tally(found: Results | Sweep) -> str:
     if isinstance(found, Results):
         passes = sum(trial.passed for trial in found.trials)
-        return f"{passes:,} of {counted(len(found.trials), 'trial')} passed."
+        return f"{passes:,} of {plural(len(found.trials), 'trial')} passed."
     parts = []
     if found.cells:
-        parts.append(f"{len(found.failures):,} of {counted(len(found.cells), 'cell')} failed")
+        parts.append(f"{len(found.failures):,} of {plural(len(found.cells), 'cell')} failed")
     if found.thresholds:
-        parts.append(f"{counted(len(found.thresholds), 'threshold')} found")
+        parts.append(f"{plural(len(found.thresholds), 'threshold')} found")
     if found.skipped:
-        parts.append(f"{counted(len(found.skipped), 'case')} skipped")
+        parts.append(f"{plural(len(found.skipped), 'case')} skipped")
     return f"{', '.join(parts)}." if parts else "There was no call to break."
 
 

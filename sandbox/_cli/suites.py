@@ -1,4 +1,7 @@
-"""Finding the user's suite, and what it is to run on."""
+"""`sandbox run` and `sweep`.
+
+They import `sandbox.suite` only when called, since that doubles the time to start any command.
+"""
 
 import multiprocessing
 import sys
@@ -7,22 +10,168 @@ from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, Th
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from sandbox._cli import targets
-from sandbox._cli.output import say, stdout_aside
+from sandbox._cli import options, targets
+from sandbox._cli.errors import exit_unless
+from sandbox._cli.output import AsJson, say, say_json, stdout_aside, verdict
+from sandbox._cli.verdicts import Baseline, Html, Junit, Markdown, MaxCost, MaxDrop, MinPassRate
+from sandbox._core.session import MODES
 from sandbox._errors import SandboxError
 from sandbox.faults import Fault, _typed
-from sandbox.suite import Suite
-from sandbox.suite._sweep import Unit
+
+if TYPE_CHECKING:
+    from sandbox.suite import Suite
+
+Target = Annotated[
+    str, typer.Argument(metavar="SUITE", help="file.py, file.py:name or module:name.")
+]
+Mode = Annotated[str | None, typer.Option(metavar="|".join(MODES), help="Else the suite's own.")]
+Tags = Annotated[
+    list[str] | None, typer.Option("--tags", metavar="TAG,...", help="Cases with any of these.")
+]
+Cases = Annotated[
+    list[str] | None, typer.Option("--case", metavar="ID", help="Only this case; repeatable.")
+]
+Workers = Annotated[int, typer.Option(min=1, help="How many trials run at once.")]
+Processes = Annotated[
+    bool, typer.Option("--processes", help="The workers are processes, not threads.")
+]
+Progress = Annotated[
+    bool | None,
+    typer.Option("--progress/--no-progress", help="Count trials on stderr; on for a terminal."),
+]
+
+
+def run(
+    target: Target,
+    trials: Annotated[int, typer.Option(min=1, help="How often to run each case.")] = 1,
+    mode: Mode = None,
+    tags: Tags = None,
+    case: Cases = None,
+    workers: Workers = 1,
+    processes: Processes = False,
+    out: Annotated[Path | None, typer.Option(help="Write each trial here as it ends.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Run only what --out lacks.")] = False,
+    meta: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Adds to the suite's meta.")
+    ] = None,
+    progress: Progress = None,
+    baseline: Baseline = None,
+    min_pass_rate: MinPassRate = None,
+    max_drop: MaxDrop = 0.2,
+    max_cost: MaxCost = None,
+    html: Html = None,
+    junit: Junit = None,
+    markdown: Markdown = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a suite's cases.
+
+    Any failed trial fails the run, unless --baseline or --min-pass-rate says how many may fail.
+    """
+    from sandbox._cli import reporting
+
+    added = dict(map(_pair, meta or ()))
+    if resume and out is None:
+        raise typer.BadParameter("it needs --out, the file to resume", param_hint="--resume")
+    files = reporting.Files(html, junit, markdown)
+    files.check(baseline, out=out)
+    limits = reporting.Limits(reporting.load_results(baseline), min_pass_rate, max_drop, max_cost)
+    with _opened(target, workers, processes, resumable=out) as (suite, executor):
+        results = suite.run(
+            trials,
+            mode=mode,
+            executor=executor,
+            out=out,
+            resume=resume,
+            tags=options.names(tags),
+            ids=case or (),
+            meta=added,
+            progress=progress,
+        )
+    tolerant = baseline is not None or min_pass_rate is not None
+    found = limits.report({results.suite: results}, gated=tolerant or max_cost is not None)
+    passed = (found.gate is None or found.gate.passed) and (tolerant or results.pass_rate == 1)
+    files.write(found)
+    if as_json:
+        say_json({"passed": passed, **reporting.as_data(found)})
+    else:
+        gated = [] if found.gate is None else [str(found.gate), ""]
+        say(
+            str(results), "", *gated, verdict(passed, reporting.tally(results)), *files.written(out)
+        )
+    exit_unless(passed)
+
+
+def sweep(
+    target: Target,
+    fault: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CODE", help="Instead of the defaults, as in 'truncate(chars=50)'."),
+    ] = None,
+    budget: Annotated[
+        str | None,
+        typer.Option(
+            metavar="chars|bytes|tokens|items",
+            help="Instead of faults, find the size of result below which each case fails.",
+        ),
+    ] = None,
+    tool: Annotated[str | None, typer.Option(metavar="GLOB", help="What --budget cuts.")] = None,
+    count: Annotated[
+        str | None, typer.Option(metavar="FILE.py:NAME", help="count(text), for --budget tokens.")
+    ] = None,
+    tries: Annotated[int, typer.Option(min=1, help="Trials to find a passing run in.")] = 3,
+    mode: Mode = None,
+    tags: Tags = None,
+    case: Cases = None,
+    workers: Workers = 1,
+    processes: Processes = False,
+    out: Annotated[Path | None, typer.Option(help="Save the sweep here, for `report`.")] = None,
+    progress: Progress = None,
+    html: Html = None,
+    junit: Junit = None,
+    markdown: Markdown = None,
+    as_json: AsJson = False,
+) -> None:
+    """Break each call of a passing run with each fault."""
+    from sandbox._cli import reporting
+    from sandbox.suite._report.report import Report
+
+    if (budget and fault) or (not budget and (tool or count)):
+        raise typer.BadParameter("give --fault, or else --budget with its --tool and --count")
+    faults = [_fault(code) for code in fault] if fault else None
+    files = reporting.Files(html, junit, markdown)
+    files.check(out=out)
+    with _opened(target, workers, processes) as (suite, executor):
+        shared: dict[str, Any] = {"mode": mode, "executor": executor, "out": out, "tries": tries}
+        shared |= {"tags": options.names(tags), "ids": case or (), "progress": progress}
+        if budget:
+            swept = suite.sweep_budget(**_budget(budget, tool or "*", count), **shared)
+        else:
+            swept = suite.sweep(faults, **shared)
+    found = Report(sweeps=[swept])
+    files.write(found)
+    if as_json:
+        say_json({"passed": swept.passed, **reporting.as_data(found)})
+    else:
+        say(str(swept), "", verdict(swept.passed, reporting.tally(swept)), *files.written(out))
+    exit_unless(swept.passed)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise typer.BadParameter(f"{text!r} is not NAME=VALUE", param_hint="--meta")
+    return name, value
 
 
 @contextmanager
-def opened(
+def _opened(
     target: str, workers: int, processes: bool, resumable: Path | None = None
-) -> Iterator[tuple[Suite, Executor | None]]:
+) -> Iterator[tuple["Suite", Executor | None]]:
     kept = f" {resumable} holds the finished trials; go on with --resume." if resumable else ""
     with stdout_aside():
         suite = _find(target)
@@ -36,7 +185,9 @@ def opened(
                 raise SandboxError(f"A worker process died.{kept}") from None
 
 
-def _find(target: str) -> Suite:
+def _find(target: str) -> "Suite":
+    from sandbox.suite import Suite
+
     found = targets.load(target)
     if isinstance(found, ModuleType):
         suites = {name: value for name, value in vars(found).items() if isinstance(value, Suite)}
@@ -64,7 +215,7 @@ def _start_worker(target: str) -> None:
     targets.load(target)  # so that its functions can be unpickled by name
 
 
-def fault(code: str) -> Fault:
+def _fault(code: str) -> Fault:
     try:
         parsed = _typed.parse(f"*:{code.removeprefix('faults.')}")
     except SandboxError:
@@ -78,7 +229,9 @@ def fault(code: str) -> Fault:
     return parsed.fault
 
 
-def budget(unit: str, tool: str, count: str | None) -> dict[str, Any]:
+def _budget(unit: str, tool: str, count: str | None) -> dict[str, Any]:
+    from sandbox.suite._sweep.sweep import Unit
+
     if unit not in get_args(Unit):
         raise typer.BadParameter(f"it is one of {', '.join(get_args(Unit))}", param_hint="--budget")
     if (unit == "tokens") != (count is not None):

@@ -14,20 +14,20 @@ from sandbox._core.sandbox import Sandbox
 from sandbox._core.session import Mode, resolve_mode
 from sandbox._errors import SandboxError
 from sandbox.faults import Fault
-from sandbox.suite import _files
-from sandbox.suite._budget_sweep import Budget, sweep_budget
-from sandbox.suite._case import Case, WorldFactory, as_meta, as_names, check_factory
-from sandbox.suite._fault_sweep import as_faults, sweep_faults
-from sandbox.suite._play import Setup
-from sandbox.suite._progress import Watcher, reporting
-from sandbox.suite._results import Results
-from sandbox.suite._running import run_trials
-from sandbox.suite._shelf import Shelf, file_name
-from sandbox.suite._stage import Stage
-from sandbox.suite._sweep import Sweep, Unit
-from sandbox.suite._sweeping import Passing, Sweeper
+from sandbox.suite._cases.case import Case, WorldFactory, as_meta, as_names, check_factory
+from sandbox.suite._results import files as _files
+from sandbox.suite._results.results import Results
+from sandbox.suite._results.trial import Trial
+from sandbox.suite._running.cassettes import Shelf, file_name
+from sandbox.suite._running.play import Setup
+from sandbox.suite._running.progress import Watcher, reporting
+from sandbox.suite._running.run import run_trials
+from sandbox.suite._running.workers import Stage
+from sandbox.suite._sweep.budget import Budget, sweep_budget
+from sandbox.suite._sweep.faults import as_faults, sweep_faults
+from sandbox.suite._sweep.passing import Passing, Sweeper
+from sandbox.suite._sweep.sweep import Sweep, Unit
 from sandbox.suite._text import listed
-from sandbox.suite._trial import Trial
 
 HOLDOUT = "holdout"
 

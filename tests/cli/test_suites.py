@@ -1,64 +1,15 @@
-"""The commands that take a suite or its results: run, sweep, gate and report."""
+"""`sandbox run` and `sweep`."""
 
-import re
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 from typer.testing import CliRunner
 
 from sandbox._cli import app
 from sandbox.suite import Results
+from tests.cli.bank import BANK
 from tests.cli.command import as_json, refusal, sandbox, write
 from tests.values import planted
-
-BANK = """
-from functools import partial
-
-from sandbox.scoring import Chain, Checkpoint, checks
-from sandbox.suite import Case, Reply, Suite
-from sandbox.worlds import ObjectWorld
-
-calls = []
-stop_at = None
-
-def agent(slips, case, box):
-    '''Scripted: it retries a timeout blindly, and slips in the trials given.'''
-    if len(calls) == stop_at:
-        raise KeyboardInterrupt
-    calls.append((case.id, box.trial))
-    print("chatter")
-    state = box.world.state
-
-    def note():
-        return "the code is 4711"
-
-    def pay():
-        state["paid"] += 1
-        return "done"
-
-    tools = box.wrap({"note": note, "pay": pay})
-    if case.id == "read":
-        return Reply("[/b] \\x1b[2J" if box.trial in slips else tools["note"](), cost=1)
-    try:
-        return Reply(tools["pay"](), cost=1)
-    except TimeoutError:
-        return Reply(tools["pay"](), cost=1)
-
-PAID = Chain(Checkpoint("once", checks.state(lambda world: world.state["paid"], 1)))
-CASES = [
-    Case("read", "?", Chain(Checkpoint("[/code]", checks.answer_has(4711))), tags=["smoke"]),
-    Case("pay", "!", PAID, category="writes"),
-]
-
-def make(slips=()):
-    world = lambda: ObjectWorld(lambda: {"paid": 0})
-    return Suite("bank", partial(agent, slips), CASES, world=world)
-
-suite = make()
-weaker = make(slips=(0, 2))
-count_words = lambda text: len(text.split())
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -194,29 +145,6 @@ def test_an_agent_that_exits_with_0_does_not_pass_the_run():
     assert CliRunner().invoke(app, ["run", "quits.py"]).exit_code in (1, 2)
 
 
-def test_the_gate_names_the_regressed_case_and_passes_the_other_way(results):
-    against = ["gate", "weaker.jsonl", "--baseline", "better.jsonl"]
-    assert "Regressed: read: 3/3 to 1/3" in sandbox(*against, status=1).stdout
-    assert as_json(*against, status=1)["gate"]["regressions"] == [
-        {"case": "read", "before": [3, 3], "after": [1, 3]}
-    ]
-    sandbox(*against, "--max-drop", 0.7)
-    sandbox("gate", "better.jsonl", "--baseline", "weaker.jsonl")
-
-
-def test_a_gate_that_passes_writes_no_failure_into_junit(results):
-    sandbox("gate", "weaker.jsonl", "--junit", "ci/gate.xml", "--markdown", "ci/gate.md")
-    counts = ElementTree.parse("ci/gate.xml").getroot().attrib
-    assert (counts["tests"], counts["failures"]) == ("1", "0")
-    assert "The gate passed" in Path("ci/gate.md").read_text()
-
-
-def test_results_with_no_trial_never_pass(results):
-    write("none.jsonl", Path("better.jsonl").read_text().partition("\n")[0])
-    assert "holds no trial" in sandbox("gate", "none.jsonl", "--html", "a.html", status=1).stdout
-    assert "is empty" in refusal("gate", write("empty.jsonl", ""))
-
-
 def test_a_sweep_prints_the_line_that_reproduces_each_failure():
     command = ["sweep", "bank.py", "--case", "pay", "--fault", "timeout"]
     line = 'box.inject("pay", faults.timeout(after=True), calls=[1])'
@@ -234,22 +162,6 @@ def test_a_sweep_prints_the_line_that_reproduces_each_failure():
 def test_a_budget_sweep_finds_the_size_that_a_case_needs(options, size):
     (sweep,) = as_json("sweep", "bank.py", "--tags", "smoke", "--budget", *options)["sweeps"]
     assert [found["passes_at"] for found in sweep["thresholds"]] == [size]
-
-
-def test_a_report_compares_runs_by_category_and_ends_with_its_path(results):
-    sandbox("sweep", "bank.py", "--out", "sweep.jsonl", status=1)
-    lines = sandbox("report", "weaker.jsonl", "sweep.jsonl", "better.jsonl").stdout.splitlines()
-    assert lines[0].split() == ["weaker", "better"]
-    assert re.match(r"general +33.3% .* 100.0% ", lines[1])
-    assert "repeated a write" in Path(lines[-1]).read_text("utf-8")
-    assert as_json("report", "sweep.jsonl", "--out", "sweep.html")["page"] == "sweep.html"
-
-
-def test_no_output_overwrites_an_input_or_other_results(results):
-    before = Path("better.jsonl").read_bytes()
-    refusal("report", "weaker.jsonl", "--out", "better.jsonl")
-    refusal("run", "bank.py", "--baseline", "better.jsonl", "--out", "./better.jsonl")
-    assert Path("better.jsonl").read_bytes() == before
 
 
 def test_planted_secrets_are_in_no_report_and_no_output():

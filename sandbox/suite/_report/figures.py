@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from sandbox._text import plural
 from sandbox.suite import Results, Summary
-from sandbox.suite._summary import interval_text
-from sandbox.suite._text import counted, percent
+from sandbox.suite._results.summary import interval_text
+from sandbox.suite._text import percent
 
 _MOST_CASES = 5
 
@@ -29,8 +30,8 @@ def headline(summary: Summary) -> Iterator[Figure]:
     if (k := max(summary.pass_hat, default=1)) > 1:
         yield Figure(f"pass^{k}", percent(summary.pass_hat[k]), f"all {k} trials pass")
         yield Figure(f"pass@{k}", percent(summary.pass_at[k]), f"any of {k} passes")
-        yield Figure("Unstable", str(len(summary.unstable)), f"of {counted(summary.cases, 'case')}")
-    yield Figure("Mean reward", f"{summary.mean_reward:.3f}", counted(summary.trials, "trial"))
+        yield Figure("Unstable", str(len(summary.unstable)), f"of {plural(summary.cases, 'case')}")
+    yield Figure("Mean reward", f"{summary.mean_reward:.3f}", plural(summary.trials, "trial"))
     if cost := summary.cost:
         yield Figure("Cost", _amount(cost.total), f"{_amount(cost.total / cost.count)} a trial")
 

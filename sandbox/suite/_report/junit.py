@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from sandbox._text import plural, printable
 from sandbox.suite import GateResult, Results, Sweep, Trial
 from sandbox.suite._report.report import Report
 from sandbox.suite._report.text import arguments, clip, ending
-from sandbox.suite._text import counted, escaped
 
 _AGENT_ANSWERED = ("correct", "wrong", "abstained")
 
 
 def render(report: Report, *, gate_only: bool = False) -> str:
-    root = Element("testsuites", name=escaped(report.title))
+    root = Element("testsuites", name=printable(report.title))
     if report.results is not None and not gate_only:
         _add_suite(root, report.title, _trials(report.title, report.results))
     for sweep in report.sweeps:
@@ -32,7 +32,7 @@ def _trials(title: str, results: Results) -> Iterator[Element]:
         yield case
     if results.missing or not results.trials:
         case = _case(title, "the run is complete")
-        problem = f"lacks {counted(results.missing, 'trial')}" if results.missing else "is empty"
+        problem = f"lacks {plural(results.missing, 'trial')}" if results.missing else "is empty"
         yield _mark(case, "error", "unfinished", f"The run {problem}.")
 
 
@@ -46,7 +46,7 @@ def _cells(sweep: Sweep) -> Iterator[Element]:
         yield case
     for found in sweep.thresholds:
         case = _case(f"{sweep.suite}.sweep.{found.case}", f"budget in {found.unit}")
-        SubElement(case, "system-out").text = escaped(f"passes at {found.passes_at} {found.unit}")
+        SubElement(case, "system-out").text = printable(f"passes at {found.passes_at} {found.unit}")
         yield case
     for name, why in sweep.skipped.items():
         yield _mark(_case(f"{sweep.suite}.sweep.{name}", "swept"), "error", "not swept", why)
@@ -77,17 +77,19 @@ def _story(trial: Trial) -> str:
 
 
 def _case(group: str, name: str, seconds: float = 0.0) -> Element:
-    return Element("testcase", classname=escaped(group), name=escaped(name), time=f"{seconds:.3f}")
+    return Element(
+        "testcase", classname=printable(group), name=printable(name), time=f"{seconds:.3f}"
+    )
 
 
 def _mark(case: Element, tag: str, kind: str, message: str, details: str = "") -> Element:
-    problem = SubElement(case, tag, message=escaped(clip(message, 1000)), type=kind)
-    problem.text = escaped(details)
+    problem = SubElement(case, tag, message=printable(clip(message, 1000)), type=kind)
+    problem.text = printable(details)
     return case
 
 
 def _add_suite(root: Element, name: str, cases: Iterable[Element]) -> None:
-    suite = SubElement(root, "testsuite", name=escaped(name))
+    suite = SubElement(root, "testsuite", name=printable(name))
     suite.extend(list(cases))
     _count(suite)
 

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from sandbox._text import one_line, plural
 from sandbox.suite import GateResult, Results, Sweep
-from sandbox.suite._gate import trend_text
 from sandbox.suite._report import figures
 from sandbox.suite._report.report import Report, call_rows, case_rows
 from sandbox.suite._report.text import OUTCOME_WORDS, clip
-from sandbox.suite._summary import interval_text
-from sandbox.suite._text import counted, percent, printable
+from sandbox.suite._results.gate import trend_text
+from sandbox.suite._results.summary import interval_text
+from sandbox.suite._text import percent
 
 _MOST_ROWS = 50
 
@@ -33,7 +34,7 @@ def _gate(gate: GateResult) -> Iterator[str]:
 def _results(report: Report, results: Results) -> Iterator[str]:
     summary, comparison = results.summary(), report.comparison()
     if results.missing:
-        yield f"**This run is unfinished: it lacks {counted(results.missing, 'trial')}.**"
+        yield f"**This run is unfinished: it lacks {plural(results.missing, 'trial')}.**"
     yield _list([f"{f.name}: **{f.value}** ({f.note})" for f in figures.headline(summary)])
     yield ", ".join(f"{n:,} {OUTCOME_WORDS[name]}" for name, n in summary.outcomes.items() if n)
     parts = [(_code(name), part) for name, part in comparison.categories.items()]
@@ -79,7 +80,7 @@ def _sweep(sweep: Sweep) -> Iterator[str]:
 
 def _code(value: object) -> str:
     """A code span, the one place where no link, mention, emoji or HTML is read."""
-    text = printable(clip(str(value), 300))
+    text = one_line(clip(str(value), 300))
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     space = " " if "`" in text or not text else ""
     return f"{fence}{space}{text}{space}{fence}"

@@ -15,13 +15,14 @@ import jinja2
 from markupsafe import Markup
 
 from sandbox._calls import Step
+from sandbox._text import plural, printable
 from sandbox.scoring import Verdict
 from sandbox.suite import Cell, Results, Trial
-from sandbox.suite._gate import trend_text
 from sandbox.suite._report import figures, text
 from sandbox.suite._report.report import Report, call_rows, case_rows
-from sandbox.suite._summary import interval_text, tally
-from sandbox.suite._text import counted, escaped, percent
+from sandbox.suite._results.gate import trend_text
+from sandbox.suite._results.summary import interval_text, tally
+from sandbox.suite._text import percent
 
 # A sweep's outcomes borrow the colors of a trial's.
 _TONES = {
@@ -142,7 +143,7 @@ def _tags(step: Step) -> Iterator[tuple[str, str]]:
 
 
 def _finalize(value: object) -> object:
-    return value if isinstance(value, Markup) else escaped(str(value))
+    return value if isinstance(value, Markup) else printable(str(value))
 
 
 def _environment() -> jinja2.Environment:
@@ -154,6 +155,6 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    shared = (text.arguments, text.clip, text.ending, text.shown, counted, interval_text, percent)
+    shared = (text.arguments, text.clip, text.ending, text.shown, plural, interval_text, percent)
     environment.filters |= {fn.__name__: fn for fn in shared} | {"tags": _tags}
     return environment

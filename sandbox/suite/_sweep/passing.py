@@ -3,13 +3,13 @@
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 
-from sandbox.suite._case import Case
-from sandbox.suite._play import Injection, Played
-from sandbox.suite._saved import load_trial
-from sandbox.suite._schedule import Strand, drive
-from sandbox.suite._shelf import Shelf
-from sandbox.suite._stage import Stage
-from sandbox.suite._trial import Trial
+from sandbox.suite._cases.case import Case
+from sandbox.suite._results.saved import load_trial
+from sandbox.suite._results.trial import Trial
+from sandbox.suite._running.cassettes import Shelf
+from sandbox.suite._running.play import Injection, Played
+from sandbox.suite._running.schedule import Strand, drive
+from sandbox.suite._running.workers import Stage
 
 Attempt = Generator[Callable[[], Played], Played, tuple[Trial, Played]]
 

@@ -14,14 +14,14 @@ from sandbox._core.session import Mode
 from sandbox._errors import SandboxError
 from sandbox._redaction import Redactor
 from sandbox._trace import save_value
-from sandbox.suite._case import Case, WorldFactory
-from sandbox.suite._gate import describe_changes
-from sandbox.suite._play import Setup
-from sandbox.suite._results import Header
-from sandbox.suite._saved import save_meta, save_text
-from sandbox.suite._stage import Stage
+from sandbox.suite._cases.case import Case, WorldFactory
+from sandbox.suite._results.gate import describe_changes
+from sandbox.suite._results.results import Header
+from sandbox.suite._results.saved import save_meta, save_text
+from sandbox.suite._running.play import Setup
+from sandbox.suite._running.workers import Stage
+from sandbox.suite._running.worlds import Worlds
 from sandbox.suite._text import listed
-from sandbox.suite._worlds import Worlds
 
 
 def make_header(name: str, stage: Stage, cases: Sequence[Case], trials: int, mode: Mode) -> Header:

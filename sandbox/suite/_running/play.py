@@ -23,12 +23,12 @@ from sandbox._trace import Trace
 from sandbox.faults import Fault
 from sandbox.scoring import Score
 from sandbox.scoring._run import Lazy
-from sandbox.suite._case import Case, Reply, WorldFactory
-from sandbox.suite._saved import SavedTrial, save_meta, save_text, save_trial
-from sandbox.suite._shelf import Recordings
-from sandbox.suite._trial import Outcome, Trial
-from sandbox.suite._turns import process_turn
-from sandbox.suite._worlds import Worlds
+from sandbox.suite._cases.case import Case, Reply, WorldFactory
+from sandbox.suite._results.saved import SavedTrial, save_meta, save_text, save_trial
+from sandbox.suite._results.trial import Outcome, Trial
+from sandbox.suite._running.cassettes import Recordings
+from sandbox.suite._running.turns import process_turn
+from sandbox.suite._running.worlds import Worlds
 
 
 @dataclass(frozen=True, slots=True)

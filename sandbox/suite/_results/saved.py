@@ -10,8 +10,8 @@ from sandbox._errors import UnstorableValue
 from sandbox._redaction import Redactor
 from sandbox._trace import SavedStep, Trace, load_step, load_value, save_steps, save_value
 from sandbox.scoring import Score, Verdict
-from sandbox.suite._case import Reply
-from sandbox.suite._trial import Outcome, Trial
+from sandbox.suite._cases.case import Reply
+from sandbox.suite._results.trial import Outcome, Trial
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(ge=0)]

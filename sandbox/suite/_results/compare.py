@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from sandbox.suite._gate import describe_changes
-from sandbox.suite._results import Results
-from sandbox.suite._summary import Summary, rate_text
-from sandbox.suite._text import printable, table
+from sandbox._text import one_line
+from sandbox.suite._results.gate import describe_changes
+from sandbox.suite._results.results import Results
+from sandbox.suite._results.summary import Summary, rate_text
+from sandbox.suite._text import table
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +33,7 @@ class Comparison:
         rows += [row(name, parts, rate_text) for name, parts in self.categories.items()]
         rows += [row(label, self.overall, show) for label, show in _OVERALL.items()]
         rows = [cells for cells in rows if set(cells[1:]) != {"-"}]
-        return "\n".join([table(rows), *map(printable, self.notes)])
+        return "\n".join([table(rows), *map(one_line, self.notes)])
 
 
 _OVERALL: dict[str, Callable[[Summary], str]] = {

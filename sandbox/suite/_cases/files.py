@@ -16,12 +16,12 @@ from pydantic import (
 )
 
 from sandbox._errors import SandboxError
+from sandbox._text import one_line
 from sandbox.scoring import Chain, Checkpoint, Run, Verdict, checks
 from sandbox.scoring._check import Ready
 from sandbox.scoring._run import Check
-from sandbox.suite._case import Case
-from sandbox.suite._case_syntax import entries
-from sandbox.suite._text import printable
+from sandbox.suite._cases.case import Case
+from sandbox.suite._cases.syntax import entries
 
 _SHOWN = 10
 
@@ -91,7 +91,7 @@ def load_cases(path: str | os.PathLike[str]) -> list[Case]:
         except (ValueError, TypeError) as error:
             problems.append(f"{where}: {error}")
     if problems:
-        lines = [printable(f"{path}, {problem.rstrip('.')}.") for problem in problems[:_SHOWN]]
+        lines = [one_line(f"{path}, {problem.rstrip('.')}.") for problem in problems[:_SHOWN]]
         more = [f"There are {len(problems) - _SHOWN} more."] if len(problems) > _SHOWN else []
         raise SandboxError("\n".join(lines + more))
     if not cases:

@@ -8,9 +8,10 @@ from statistics import NormalDist, fmean
 from typing import Literal
 
 from sandbox._errors import SandboxError
-from sandbox.suite._results import Results
-from sandbox.suite._summary import tally
-from sandbox.suite._text import counted, listed, percent, printable
+from sandbox._text import one_line, plural
+from sandbox.suite._results.results import Results
+from sandbox.suite._results.summary import tally
+from sandbox.suite._text import listed, percent
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -24,7 +25,7 @@ class Change:
     after: tuple[int, int]
 
     def __str__(self) -> str:
-        return "{}: {}/{} to {}/{}".format(printable(self.case), *self.before, *self.after)
+        return "{}: {}/{} to {}/{}".format(one_line(self.case), *self.before, *self.after)
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,18 +146,18 @@ def _gaps(results: Results, subject: str) -> Iterator[str]:
     if not results.trials:
         yield f"{subject} holds no trial."
     elif results.missing:
-        yield f"{subject} is unfinished: it lacks {counted(results.missing, 'trial')}. Resume it."
+        yield f"{subject} is unfinished: it lacks {plural(results.missing, 'trial')}. Resume it."
 
 
 def _failed_trials(results: Results) -> Iterator[str]:
     for case, (passes, trials) in tally(t for t in results.trials if t.critical).items():
         if passes < trials:
-            yield f"Critical: {printable(case)} failed {trials - passes} of {trials}."
+            yield f"Critical: {one_line(case)} failed {trials - passes} of {trials}."
     for outcome, label in (("miss", "Missed the cassette"), ("broken", "Broken")):
         found = [trial for trial in results.trials if trial.outcome == outcome]
         reasons = {trial.case: trial.reason for trial in reversed(found)}
         for case, (_, trials) in tally(found).items():
-            yield printable(f"{label}: {case}, in {counted(trials, 'trial')}. {reasons[case]}")
+            yield one_line(f"{label}: {case}, in {plural(trials, 'trial')}. {reasons[case]}")
 
 
 def _over_budget(results: Results, max_cost: float) -> Iterator[str]:

@@ -12,12 +12,20 @@ import msgspec
 from sandbox._codec import Codec, Coder
 from sandbox._errors import CassetteMiss, SandboxError
 from sandbox._redaction import Redactor
+from sandbox._text import one_line, plural
 from sandbox.scoring import pass_at_k, pass_hat_k
-from sandbox.suite import _files
-from sandbox.suite._saved import Count, SavedTrial, load_meta, load_trial, save_again, save_meta
-from sandbox.suite._summary import Summary, mean_over_cases, rate_text, summarize, tally
-from sandbox.suite._text import counted, listed, printable, table
-from sandbox.suite._trial import Trial
+from sandbox.suite._results import files as _files
+from sandbox.suite._results.saved import (
+    Count,
+    SavedTrial,
+    load_meta,
+    load_trial,
+    save_again,
+    save_meta,
+)
+from sandbox.suite._results.summary import Summary, mean_over_cases, rate_text, summarize, tally
+from sandbox.suite._results.trial import Trial
+from sandbox.suite._text import listed, table
 
 _FIELDS = ("case", "category", "critical", "outcome", "passed", "tags", "trial")
 _FAILURES_SHOWN = 20
@@ -133,11 +141,11 @@ class Results:
         return f"<Results of {self.suite!r}: {passes} of {len(self.trials)} trials passed>"
 
     def __str__(self) -> str:
-        facts = [counted(len(self.cases), "case"), self.mode, self.commit and self.commit[:10]]
+        facts = [plural(len(self.cases), "case"), self.mode, self.commit and self.commit[:10]]
         facts += [f"{name}={value}" for name, value in self.meta.items()]
-        title = f"{printable(self.suite or 'Results')}: {listed(filter(None, facts))}"
+        title = f"{one_line(self.suite or 'Results')}: {listed(filter(None, facts))}"
         if self.missing:
-            title += f"\nUnfinished: it lacks {counted(self.missing, 'trial')}."
+            title += f"\nUnfinished: it lacks {plural(self.missing, 'trial')}."
         parts = [title, str(self.summary()), self._categories(), self._failures()]
         return "\n\n".join(filter(None, parts))
 

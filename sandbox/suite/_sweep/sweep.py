@@ -10,10 +10,11 @@ from typing import Any, Literal
 import msgspec
 
 from sandbox._codec import Codec, Coder
-from sandbox.suite import _files
-from sandbox.suite._saved import Count, SavedTrial, load_trial, save_again
-from sandbox.suite._text import counted, listed, printable, table
-from sandbox.suite._trial import Trial
+from sandbox._text import one_line, plural
+from sandbox.suite._results import files as _files
+from sandbox.suite._results.saved import Count, SavedTrial, load_trial, save_again
+from sandbox.suite._results.trial import Trial
+from sandbox.suite._text import listed, table
 
 CellOutcome = Literal[
     "recovered",
@@ -134,17 +135,17 @@ class Sweep:
 
     def __str__(self) -> str:
         parts = [
-            f"{printable(self.suite)}: {self._totals()}",
+            f"{one_line(self.suite)}: {self._totals()}",
             self._cell_table() if self.cells else "",
             "\n".join(map(_reproduction, self.failures)),
             table(map(_threshold_row, self.thresholds)),
-            "\n".join(printable(f"Skipped {case}: {why}") for case, why in self.skipped.items()),
+            "\n".join(one_line(f"Skipped {case}: {why}") for case, why in self.skipped.items()),
         ]
         return "\n\n".join(filter(None, parts))
 
     def _totals(self) -> str:
         outcomes = Counter(cell.outcome for cell in self.cells).most_common()
-        swept = f"{counted(len(self.runs), 'case')} swept"
+        swept = f"{plural(len(self.runs), 'case')} swept"
         return f"{swept}; {listed(f'{n} {name}' for name, n in outcomes)}" if outcomes else swept
 
     def _cell_table(self) -> str:
@@ -161,7 +162,7 @@ class Sweep:
 def _reproduction(cell: Cell) -> str:
     where = f"{cell.case}, trial {cell.trial.trial}" if cell.trial.trial else cell.case
     reason = f" ({cell.trial.reason})" if cell.trial.reason else ""
-    return f"{printable(f'{where}: {cell.outcome}{reason}')}\n    {printable(cell.inject)}"
+    return f"{one_line(f'{where}: {cell.outcome}{reason}')}\n    {one_line(cell.inject)}"
 
 
 def _threshold_row(found: Threshold) -> list[str]:

@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from sandbox._core.session import Mode
-from sandbox.suite import _files
-from sandbox.suite._case import Case
-from sandbox.suite._play import Played
-from sandbox.suite._progress import Watcher, reporting
-from sandbox.suite._provenance import check_resumable, make_header
-from sandbox.suite._results import Header, Results, read_results, with_trials
-from sandbox.suite._saved import SavedTrial, load_trial
-from sandbox.suite._schedule import Strand, drive
-from sandbox.suite._shelf import Shelf
-from sandbox.suite._stage import Stage
-from sandbox.suite._trial import Trial
+from sandbox.suite._cases.case import Case
+from sandbox.suite._results import files as _files
+from sandbox.suite._results.results import Header, Results, read_results, with_trials
+from sandbox.suite._results.saved import SavedTrial, load_trial
+from sandbox.suite._results.trial import Trial
+from sandbox.suite._running.cassettes import Shelf
+from sandbox.suite._running.play import Played
+from sandbox.suite._running.progress import Watcher, reporting
+from sandbox.suite._running.provenance import check_resumable, make_header
+from sandbox.suite._running.schedule import Strand, drive
+from sandbox.suite._running.workers import Stage
 
 
 def run_trials(

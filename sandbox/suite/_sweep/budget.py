@@ -9,11 +9,11 @@ from sandbox import faults
 from sandbox._calls import Outcome
 from sandbox._errors import SandboxError
 from sandbox.faults._fault import Target
-from sandbox.suite._play import Injection, Played
-from sandbox.suite._schedule import Strand, drive
-from sandbox.suite._sweep import Threshold, Unit
-from sandbox.suite._sweeping import Passing, Sweeper
-from sandbox.suite._trial import Trial
+from sandbox.suite._results.trial import Trial
+from sandbox.suite._running.play import Injection, Played
+from sandbox.suite._running.schedule import Strand, drive
+from sandbox.suite._sweep.passing import Passing, Sweeper
+from sandbox.suite._sweep.sweep import Threshold, Unit
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,12 +10,12 @@ from sandbox._redaction import Redactor
 from sandbox._trace import save_value
 from sandbox.faults import Fault
 from sandbox.faults._empty import _like
-from sandbox.suite._play import Injection, Played
-from sandbox.suite._saved import save_text
-from sandbox.suite._schedule import Strand, drive
-from sandbox.suite._sweep import Cell, CellOutcome
-from sandbox.suite._sweeping import Passing, Sweeper
-from sandbox.suite._trial import Outcome, Trial
+from sandbox.suite._results.saved import save_text
+from sandbox.suite._results.trial import Outcome, Trial
+from sandbox.suite._running.play import Injection, Played
+from sandbox.suite._running.schedule import Strand, drive
+from sandbox.suite._sweep.passing import Passing, Sweeper
+from sandbox.suite._sweep.sweep import Cell, CellOutcome
 
 DEFAULT_FAULTS = (faults.empty(), faults.error(), faults.timeout(), faults.truncate(chars=100))
 LOST_REPLY = faults.timeout(after=True)

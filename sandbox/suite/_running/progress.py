@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 
-from sandbox.suite._trial import Trial
+from sandbox.suite._results.trial import Trial
 
 
 @dataclass(frozen=True, slots=True)

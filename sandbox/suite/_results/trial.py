@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from sandbox._trace import Trace
 from sandbox.scoring import Score
-from sandbox.suite._case import Reply
+from sandbox.suite._cases.case import Reply
 
 Outcome = Literal["correct", "wrong", "abstained", "error", "miss", "broken"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)

@@ -14,7 +14,7 @@ from sandbox import SandboxError
 from sandbox.scoring import Chain, Checkpoint, Score, Verdict
 from sandbox.suite import Case, Reply, Results, Suite, Sweep, gate
 
-RESULTS = Path(__file__).parent / "frozen" / "results-format-1.jsonl"
+RESULTS = Path(__file__).parents[1] / "frozen" / "results-format-1.jsonl"
 SWEEP = RESULTS.with_name("sweep-format-1.jsonl")
 
 

@@ -13,11 +13,11 @@ import cloudpickle
 
 from sandbox._codec import Coder
 from sandbox._errors import SandboxError
-from sandbox.suite._case import Case
-from sandbox.suite._child import in_child
-from sandbox.suite._play import Injection, Job, Played, Setup, play
-from sandbox.suite._shelf import Shelf
-from sandbox.suite._worlds import Worlds
+from sandbox.suite._cases.case import Case
+from sandbox.suite._running.cassettes import Shelf
+from sandbox.suite._running.child import in_child
+from sandbox.suite._running.play import Injection, Job, Played, Setup, play
+from sandbox.suite._running.worlds import Worlds
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from sandbox._errors import SandboxError, SandboxWarning
 from sandbox._protocols import World
-from sandbox.suite._case import WorldFactory
+from sandbox.suite._cases.case import WorldFactory
 
 _KEPT = 2  # for each thread: cases that bring their own world must not pile up
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from sandbox._text import plural
 from sandbox.scoring import pass_at_k, pass_hat_k, wilson
-from sandbox.suite._text import counted, listed, percent, table
-from sandbox.suite._trial import OUTCOMES, Outcome, Trial
+from sandbox.suite._results.trial import OUTCOMES, Outcome, Trial
+from sandbox.suite._text import listed, percent, table
 
 Tally = dict[str, tuple[int, int]]  # each case's passes and trials
 Estimator = Callable[[int, int, int], float]
@@ -67,7 +68,7 @@ class Summary:
         spreads = {name: getattr(self, name) for name in ("steps", "tokens", "cost", "seconds")}
         outcomes = {"confidently wrong" if o == "wrong" else o: n for o, n in self.outcomes.items()}
         rows = {
-            "passed": f"{self.passes:,} of {counted(self.trials, 'trial')}, {rate_text(self)}",
+            "passed": f"{self.passes:,} of {plural(self.trials, 'trial')}, {rate_text(self)}",
             "pass@k": "  ".join(f"{k}: {value:.3f}" for k, value in self.pass_at.items()),
             "pass^k": "  ".join(f"{k}: {value:.3f}" for k, value in self.pass_hat.items()),
             "mean reward": f"{self.mean_reward:.3f}",

@@ -5,7 +5,7 @@ import pytest
 
 from sandbox import SandboxError
 from sandbox.suite import Reply, Results, Trial, gate
-from sandbox.suite._gate import Change
+from sandbox.suite._results.gate import Change
 from tests.suite import bank
 
 LETTERS = {"+": "correct", "-": "wrong", "a": "abstained", "e": "error", "m": "miss", "b": "broken"}

@@ -1,0 +1,1 @@
+"""Playing trials, on any executor."""

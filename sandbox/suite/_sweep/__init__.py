@@ -1,0 +1,1 @@
+"""Playing a passing run again, with something broken."""

@@ -1,0 +1,60 @@
+"""`sandbox gate` and `report`."""
+
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.cli.bank import BANK
+from tests.cli.command import as_json, refusal, sandbox, write
+
+
+@pytest.fixture(autouse=True)
+def _bank(project):
+    write("bank.py", BANK)
+
+
+@pytest.fixture
+def results():
+    sandbox("run", "bank.py", "--trials", 3, "--out", "better.jsonl")
+    sandbox("run", "bank.py:weaker", "--trials", 3, "--out", "weaker.jsonl", status=1)
+
+
+def test_the_gate_names_the_regressed_case_and_passes_the_other_way(results):
+    against = ["gate", "weaker.jsonl", "--baseline", "better.jsonl"]
+    assert "Regressed: read: 3/3 to 1/3" in sandbox(*against, status=1).stdout
+    assert as_json(*against, status=1)["gate"]["regressions"] == [
+        {"case": "read", "before": [3, 3], "after": [1, 3]}
+    ]
+    sandbox(*against, "--max-drop", 0.7)
+    sandbox("gate", "better.jsonl", "--baseline", "weaker.jsonl")
+
+
+def test_a_gate_that_passes_writes_no_failure_into_junit(results):
+    sandbox("gate", "weaker.jsonl", "--junit", "ci/gate.xml", "--markdown", "ci/gate.md")
+    counts = ElementTree.parse("ci/gate.xml").getroot().attrib
+    assert (counts["tests"], counts["failures"]) == ("1", "0")
+    assert "The gate passed" in Path("ci/gate.md").read_text()
+
+
+def test_results_with_no_trial_never_pass(results):
+    write("none.jsonl", Path("better.jsonl").read_text().partition("\n")[0])
+    assert "holds no trial" in sandbox("gate", "none.jsonl", "--html", "a.html", status=1).stdout
+    assert "is empty" in refusal("gate", write("empty.jsonl", ""))
+
+
+def test_a_report_compares_runs_by_category_and_ends_with_its_path(results):
+    sandbox("sweep", "bank.py", "--out", "sweep.jsonl", status=1)
+    lines = sandbox("report", "weaker.jsonl", "sweep.jsonl", "better.jsonl").stdout.splitlines()
+    assert lines[0].split() == ["weaker", "better"]
+    assert re.match(r"general +33.3% .* 100.0% ", lines[1])
+    assert "repeated a write" in Path(lines[-1]).read_text("utf-8")
+    assert as_json("report", "sweep.jsonl", "--out", "sweep.html")["page"] == "sweep.html"
+
+
+def test_no_output_overwrites_an_input_or_other_results(results):
+    before = Path("better.jsonl").read_bytes()
+    refusal("report", "weaker.jsonl", "--out", "better.jsonl")
+    refusal("run", "bank.py", "--baseline", "better.jsonl", "--out", "./better.jsonl")
+    assert Path("better.jsonl").read_bytes() == before
