@@ -1,10 +1,9 @@
 """Score a run with a chain of weighted checkpoints, and sum up many runs."""
 
 from sandbox.scoring import checks
-from sandbox.scoring._chain import Chain, Checkpoint
+from sandbox.scoring._chain import Chain, Checkpoint, Score
 from sandbox.scoring._judge import Judge, Judgement
 from sandbox.scoring._run import Run, Verdict
-from sandbox.scoring._score import Score
 from sandbox.scoring._statistics import (
     Agreement,
     agreement,

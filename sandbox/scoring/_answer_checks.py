@@ -6,13 +6,18 @@ from numbers import Integral
 from typing import Any
 
 from sandbox._shapes import fields_of, is_rows
-from sandbox.scoring._check import Ready, ReadyCheck, gold, require_finished, require_gold
-from sandbox.scoring._equality import as_decimal, same
-from sandbox.scoring._json_block import json_block
-from sandbox.scoring._numbers import numbers_in
+from sandbox.scoring._check import (
+    Ready,
+    ReadyCheck,
+    as_decimal,
+    gold,
+    require_finished,
+    require_gold,
+    same,
+)
+from sandbox.scoring._prose import has_words, json_block, numbers_in, plain
 from sandbox.scoring._run import Run, Verdict
 from sandbox.scoring._spelling import label
-from sandbox.scoring._words import has_words, plain
 
 _NUMERAL = re.compile(r"-?(?:0|[1-9][0-9]{0,2}(?:,[0-9]{3})+|[1-9][0-9]*)(?:\.[0-9]+)?")
 

@@ -1,10 +1,12 @@
-"""What the ready-made checks share."""
+"""What the ready-made checks share: their form, their arguments, and what counts as the same."""
 
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
+from sandbox._shapes import fields_of
 from sandbox.scoring._run import Run, Verdict
 from sandbox.scoring._spelling import Spelled, label
 
@@ -67,3 +69,40 @@ def require_count(name: str, count: Any) -> None:
 def require_tool(tool: Any) -> None:
     if not isinstance(tool, str) or not tool:
         raise TypeError(f"A check takes a tool's name or a glob, as text, not {label(tool)}.")
+
+
+def same(ours: Any, theirs: Any) -> bool:
+    return key_of(ours) == key_of(theirs)
+
+
+def key_of(value: Any) -> Hashable:
+    """A key that is equal for equal content, whether it is in a list or tuple, dict or record."""
+    if isinstance(value, str | bytes):
+        return value
+    if hasattr(value, "tolist"):  # numpy's arrays and scalars
+        value = value.tolist()
+    if isinstance(value, bool):
+        return bool, value
+    if isinstance(value, float | Decimal):
+        number = as_decimal(value)
+        return (float, "nan") if number.is_nan() else number
+    if isinstance(value, Sequence):
+        return list, tuple(map(key_of, value))
+    if isinstance(value, Set):
+        return set, frozenset(map(key_of, value))
+    if (fields := fields_of(value)) is not None:
+        return dict, frozenset((key_of(name), key_of(item)) for name, item in fields.items())
+    return value if isinstance(value, Hashable) else _Unhashable(value)
+
+
+def as_decimal(number: Any) -> Decimal:
+    """The number as it is written, so that the float 0.1 is one tenth."""
+    return Decimal(str(number))
+
+
+@dataclass(frozen=True)
+class _Unhashable:
+    value: Any
+
+    def __hash__(self) -> int:
+        return 0

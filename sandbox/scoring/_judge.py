@@ -9,7 +9,7 @@ from typing import Any, Literal, cast, get_args
 
 from sandbox._calls import Step
 from sandbox.scoring._check import require_finished, require_function
-from sandbox.scoring._json_block import json_block
+from sandbox.scoring._prose import json_block
 from sandbox.scoring._run import Run, Verdict
 from sandbox.scoring._spelling import Spelled, label
 

@@ -29,10 +29,6 @@ def label(value: Any) -> str:
     return _Speller(exact=False).spell(value)
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
 class _Speller:
     """With `exact`, a function carries a digest, so that editing it changes the text."""
 

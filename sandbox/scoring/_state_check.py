@@ -5,8 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sandbox._shapes import fields_of
-from sandbox.scoring._check import Ready, ReadyCheck, gold, require_function, require_gold
-from sandbox.scoring._equality import key_of, same
+from sandbox.scoring._check import (
+    Ready,
+    ReadyCheck,
+    gold,
+    key_of,
+    require_function,
+    require_gold,
+    same,
+)
 from sandbox.scoring._run import Run, Verdict
 from sandbox.scoring._spelling import label
 

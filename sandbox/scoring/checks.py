@@ -5,8 +5,16 @@ no arguments, which is called when the run is scored.
 """
 
 from sandbox.scoring._answer_checks import answer_has, answer_json, answer_lacks
-from sandbox.scoring._call_checks import before, called, exactly_once, never, succeeded
-from sandbox.scoring._limit_checks import max_calls, max_retries, no_duplicate_calls
+from sandbox.scoring._call_checks import (
+    before,
+    called,
+    exactly_once,
+    max_calls,
+    max_retries,
+    never,
+    no_duplicate_calls,
+    succeeded,
+)
 from sandbox.scoring._state_check import state
 
 __all__ = [

@@ -248,3 +248,12 @@ def test_duplicates_can_be_forbidden_for_one_tool():
 def test_a_check_that_makes_no_sense_is_refused_when_it_is_made(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_an_exact_name_matches_itself_even_if_it_reads_as_a_glob():
+    trace = run(ok("get[0]"), ok("get[0]"))
+    assert checks.succeeded("get[0]")(trace)
+    assert not checks.never("get[0]")(trace)
+    assert not checks.before("auth", "get[0]")(trace)
+    assert not checks.max_calls(1, "get[0]")(trace)
+    assert not checks.no_duplicate_calls("get[0]")(trace)

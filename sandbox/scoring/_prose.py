@@ -1,12 +1,15 @@
-"""The numbers in a text, as models write them."""
+"""Finding numbers, words and JSON in a text, as models write them."""
 
+import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
+from typing import Any
 
 _SCALES = {"thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12}
 _POWERS = _SCALES | {"hundred": 2, "k": 3, "m": 6, "mn": 6, "b": 9, "bn": 9}
-SCALE = rf"[\s-]?(?P<scale>(?ai:{'|'.join(_SCALES)}|hundred(?!s)))s?\b"
+_SCALE = rf"[\s-]?(?P<scale>(?ai:{'|'.join(_SCALES)}|hundred(?!s)))s?\b"
 _NEGATIVE = r"(?P<negative>[Nn]egative|(?:is|was)\sminus)\s"  # not "ten minus five"
 _BOLD = re.compile(r"(?<!\d)\*\*|\*\*(?!\d)")  # not 2**10
 _HEX = "[0-9a-fA-F]"
@@ -30,7 +33,7 @@ _DIGITS = re.compile(
           )(?:\.\d+)?(?:[eE][-+]?\d{{1,3}}(?!\w))?
         | (?<![\w.])\.\d+
       )
-      (?:{SCALE} | (?P<suffix>[kKMB]|[mb]n|(?(money)[mb]|(?!)))\b)?  # "5m" may be metres
+      (?:{_SCALE} | (?P<suffix>[kKMB]|[mb]n|(?(money)[mb]|(?!)))\b)?  # "5m" may be metres
     | [A-Za-z][A-Za-z0-9_]*                       # digits inside a name are part of it
     """,
     re.VERBOSE | re.MULTILINE,
@@ -96,3 +99,93 @@ def _from_words(words: str) -> int:
         elif word != "and":
             group += 1 if word == "a" else _WORDS[word]
     return total + group
+
+
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2212", "''\"\"---")
+_EMPHASIS = re.compile(r"\*\*|`")
+_STEM = re.compile(r"[a-z]{6}$")  # a shorter one starts other words: "no", "seven"
+_SPACED = r"[0-9a-z\u00c0-\u052f]"  # Latin, Greek and Cyrillic mark where a word starts and ends
+
+
+def plain(text: str) -> str:
+    """`text` without its case, emphasis, typography and extra spaces."""
+    text = unicodedata.normalize("NFKC", text).casefold().translate(_TYPOGRAPHY)
+    return " ".join(_EMPHASIS.sub("", text).split())
+
+
+def has_words(text: str, words: str, *, whole: bool) -> bool:
+    """Whether `words` start at a word of `text` and, with `whole`, end at one too."""
+    wanted = plain(words)
+    start = f"(?<!{_SPACED})" if re.match(_SPACED, wanted) else ""
+    if wanted[0].isdecimal():
+        start += r"(?<!\d[.,])"
+    end = r"(?!\d|,\d{3}|\.0*[1-9])" if wanted[-1].isdecimal() else ""
+    if whole:
+        if re.match(r"[$€£₹¥]?\d", wanted):
+            start += r"(?<!(?<![^ (])-)"  # a minus sign
+        end += _word_end(wanted, is_name=not words.split()[-1].islower())
+    return re.search(start + re.escape(wanted) + end, plain(text)) is not None
+
+
+def _word_end(wanted: str, *, is_name: bool) -> str:
+    last = wanted[-1]
+    if last.isdecimal():
+        return rf"(?!(?!t\d){_SPACED}|{_SCALE})"  # a time may follow a date
+    if not re.match(_SPACED, last):
+        return ""
+    if is_name:
+        ending = ""  # "Adams" is not "Adam"
+    elif _STEM.search(wanted):
+        ending = "[a-z]*"
+    else:
+        ending = "(?:e?s|ed|(?<=e)d|ing)?"
+    return rf"{ending}(?!{_SPACED}|'t\b)"
+
+
+_OPENING = re.compile(
+    r"""
+      (?P<fence>`{3,}+) (?P<json>(?i:json\w*+)?\s*+(?=[\[{]))?
+    | \A\s*+(?=\[\s*+[\["\]])       # a list counts only at the start, as prose has brackets too
+    | (?=(?:\[\s*+)?\{\s*+")
+    """,
+    re.VERBOSE,
+)
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|(?P<open>[\[{])|(?P<close>[\]}])', re.DOTALL)
+
+
+def json_block(text: str) -> Any:
+    """The last fenced block, else the last bare one. `ValueError` says why there is none.
+
+    A model that corrects itself puts its final answer last, so an earlier block never stands in.
+    """
+    block = _last_block(text)
+    try:
+        return json.loads(block or text, strict=False)  # models leave line breaks in strings
+    except (ValueError, RecursionError) as error:
+        if block is None:
+            raise ValueError("the answer has no JSON block") from None
+        raise ValueError(f"the answer's JSON block is not valid: {error}") from None
+
+
+def _last_block(text: str) -> str | None:
+    fenced = bare = None
+    position, in_fence = 0, False
+    while match := _OPENING.search(text, position):
+        start = position = match.end()
+        if match["fence"]:
+            in_fence = not in_fence
+            if in_fence and match["json"] is not None:
+                fenced = text[start : (position := _end(text, start))]
+        else:
+            bare = text[start : (position := _end(text, start))]
+    return fenced or bare
+
+
+def _end(text: str, start: int) -> int:
+    """Just past the bracket that closes the one at `start`."""
+    depth = 0
+    for token in _TOKEN.finditer(text, start):
+        depth += bool(token["open"]) - bool(token["close"])
+        if depth == 0:
+            return token.end()
+    return len(text)
