@@ -1,13 +1,13 @@
 """Finding the secrets that are already known inside longer text, however they were escaped."""
 
 import base64
+import html
 import json
 import re
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 
 from sandbox._calls import CUT_MARKER
-from sandbox._redaction import escapes
 
 Span = tuple[int, int, str]  # start, end and placeholder
 
@@ -42,15 +42,15 @@ class Known:
 
     def placeholder_for(self, text: str) -> str | None:
         """The placeholder of the secret that the whole of `text` spells."""
-        return next(filter(None, map(self._placeholders.get, escapes.layers(text))), None)
+        return next(filter(None, map(self._placeholders.get, layers(text))), None)
 
     def find(self, text: str) -> list[Span]:
         """Each secret in `text`. One may be listed twice, with and without its escapes."""
         spans: list[Span] = []
         if self._placeholders:
-            for layer in reversed(escapes.layers(text)):
+            for layer in reversed(layers(text)):
                 if spans:
-                    places = escapes.origins(layer)
+                    places = _origins(layer)
                     spans = [(places[start], places[end], held) for start, end, held in spans]
                 spans += self._whole(layer)
                 if "..." in layer:
@@ -86,7 +86,7 @@ class Known:
             yield from self._tails(text, gap.end())
 
     def _heads(self, text: str, cut: int) -> Iterator[Span]:
-        for end in {cut, escapes.before_unfinished(text, cut)}:
+        for end in {cut, _before_unfinished(text, cut)}:
             for start in range(max(0, end - self._longest), end - _HEAD + 1):
                 if text[start : start + _HEAD] in self._lengths and (
                     spelling := _starting_with(text[start:end], self._forwards)
@@ -113,10 +113,57 @@ def _is_whole_word(text: str, start: int, end: int) -> bool:
 def _spellings(secret: str) -> set[str]:
     data = secret.encode(errors="surrogatepass")
     # As text, as bytes, and as the surrogate pairs that JSON writes for an emoji.
-    forms = {secret, data.decode("latin-1"), escapes.layers(json.dumps(secret)[1:-1])[:2][-1]}
+    forms = {secret, data.decode("latin-1"), layers(json.dumps(secret)[1:-1])[:2][-1]}
     forms |= {form.replace(" ", "+") for form in forms}
     # A secret may itself look escaped, and is then unescaped along with the text around it.
-    found = {layer for form in forms for layer in escapes.layers(form)}
+    found = {layer for form in forms for layer in layers(form)}
     if len(secret) >= _WHOLE_WORD:
         found.add(base64.b64encode(data).decode().rstrip("="))
     return found
+
+
+MAX_LAYERS = 8
+
+_ESCAPE = re.compile(
+    r"""\\(?P<letter>[\\"'/bfnrt])"""
+    r"|(?P<code>(?:%|\\x)[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U000[0-9A-Fa-f]{5})"
+    r"|&(?:amp|apos|gt|lt|quot|#[0-9]{1,7}|#x[0-9A-Fa-f]{1,6});"
+)
+_UNFINISHED = re.compile(r"(?:\\(?:[uUx][0-9A-Fa-f]*)?|%[0-9A-Fa-f]?|&#?[0-9a-z]*)+\Z")
+_LONGEST_UNFINISHED = 24
+_LETTERS = dict(zip("bfnrt", "\b\f\n\r\t", strict=True))
+
+
+def layers(text: str) -> list[str]:
+    """`text`, and what is left after each round of unescaping. An escaped byte reads as Latin-1."""
+    found = [text]
+    while len(found) <= MAX_LAYERS and ("\\" in text or "%" in text or "&" in text):
+        text, count = _ESCAPE.subn(_character, text)
+        if not count:
+            break
+        found.append(text)
+    return found
+
+
+def _origins(text: str) -> list[int]:
+    """For each place in the next layer, the same place in `text`."""
+    places: list[int] = []
+    done = 0
+    for match in _ESCAPE.finditer(text):
+        places += range(done, match.start() + 1)
+        done = match.end()
+    return [*places, *range(done, len(text) + 1)]
+
+
+def _before_unfinished(text: str, end: int) -> int:
+    """Where `text[:end]` ends without the escape that a cut left half written."""
+    match = _UNFINISHED.search(text, max(0, end - _LONGEST_UNFINISHED), end)
+    return match.start() if match else end
+
+
+def _character(escape: re.Match[str]) -> str:
+    if letter := escape["letter"]:
+        return _LETTERS.get(letter, letter)
+    if code := escape["code"]:
+        return chr(int(code.lstrip("%\\xuU"), 16))
+    return html.unescape(escape[0]) or "\ufffd"

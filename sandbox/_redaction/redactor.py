@@ -15,8 +15,7 @@ from sandbox._redaction import placeholders
 from sandbox._redaction.credentials import credentials, may_hold_credential
 from sandbox._redaction.known import Known, Span
 from sandbox._redaction.placeholders import PLACEHOLDER
-from sandbox._redaction.rules import CREDENTIAL, PATTERN, Field, Rule, Rules, Secret
-from sandbox._redaction.walk import Walk
+from sandbox._redaction.rules import CREDENTIAL, PATTERN, Field, Rule, Rules, Secret, Walk
 
 _SHORTEST = 4  # a shorter value is redacted in its field, but not hunted for elsewhere
 

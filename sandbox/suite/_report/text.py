@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sandbox._calls import Step
-from sandbox._trace.saved import SavedError
+from sandbox._trace import SavedError
 
 LONGEST_VALUE = 10_000
 

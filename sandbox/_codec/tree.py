@@ -1,12 +1,16 @@
-"""What a tree is: its limits, the data that is a tree already, and the key that matches one."""
+"""What a tree is: its limits, its plain data, its tags, and the key that matches one."""
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import msgspec
 
 MAX_DEPTH = 128
 MAX_JSON_DEPTH = 512
+MAX_BYTES = 64 * 2**20
 
 # Past these, many JSON readers round an integer to a float.
 MIN_INT = -(2**63)
@@ -38,36 +42,41 @@ def is_plain_key(name: object) -> bool:
 def plain_json(value: Any) -> bytes | None:
     """The JSON of a value that is plainly its own tree. `None` leaves it to the writer."""
     try:
-        raw = _json(value) if _has_json_types((value,), MAX_DEPTH) else None
+        raw = _json(value) if _bytes_left((value,), MAX_DEPTH, MAX_BYTES) >= 0 else None
     except (RuntimeError, UnicodeEncodeError):  # out of stack, changed by a thread, or a surrogate
         return None
     return None if raw is None or (_BANG in raw and _TAG_KEY.search(raw)) else raw
 
 
-def _has_json_types(items: Any, room: int) -> bool:
-    """Every call passes through here, so text is left to be checked in bulk, once it is JSON."""
+def _bytes_left(items: Any, room: int, left: int) -> int:
+    """Negative unless these are JSON's types, and surely small enough.
+
+    Every call passes through here, so sizes are high guesses, and text is checked in bulk later.
+    """
+    left -= 64 + 24 * len(items)
+    if left < 0 or room < 0:
+        return -1
     for item in items:
         kind = type(item)
         if kind is str:
-            continue
-        if kind is int:
+            left -= len(item)
+        elif kind is int:
             if item.bit_length() > 63:
-                return False
+                return -1
         elif kind is dict:
             for name in item:
                 if type(name) is not str:
-                    return False
-            if not (room and _has_json_types(item.values(), room - 1)):
-                return False
+                    return -1
+                left -= len(name)
+            left = _bytes_left(item.values(), room - 1, left)
         elif kind is float:
             if item - item:  # NaN, unless the number is finite
-                return False
+                return -1
         elif kind is list:
-            if not (room and _has_json_types(item, room - 1)):
-                return False
+            left = _bytes_left(item, room - 1, left)
         elif item is not None and kind is not bool:
-            return False
-    return True
+            return -1
+    return left
 
 
 def key(tree: Any) -> bytes:
@@ -93,3 +102,50 @@ def _canonical(tree: Any) -> Any:
         if name in ("!dict", "!set", "!frozenset") and type(item) is list:
             item.sort(key=_sorted_json)
     return result
+
+
+class Unfit(Exception):
+    """A tag can't take this value or payload. The message is the cause, as a clause."""
+
+
+class ClassChanged(Unfit):
+    """A class has the recorded name but not the recorded fields or members."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tag:
+    """A tag for a fixed set of classes.
+
+    `types` names them as "top-level package:class", so that none has to be imported to encode.
+    `split` gives the payload, which may hold any storable value, and `build` undoes it.
+    `shape` is the payload's type, or a tuple of types for a payload of positional parts. Parts
+    reach `build` as separate arguments, and those at the end that are `None` are not written.
+    """
+
+    name: str
+    types: str
+    shape: Any
+    split: Callable[[Any], Any]
+    build: Callable[..., Any]
+    paths: tuple[str, ...] = ()  # how messages spell the way into each part; "." for attributes
+
+
+@dataclass(frozen=True, slots=True)
+class ClassTag:
+    """A tag for every class that `fits`. The class's name comes before the parts.
+
+    `build` takes the class first, and must run none of its code: the file chose it.
+    """
+
+    name: str
+    fits: Callable[[type], bool]
+    shape: tuple[Any, ...]
+    split: Callable[[Any], tuple[Any, ...]]
+    build: Callable[..., Any]
+    paths: tuple[str, ...] = ()
+    home: str | None = None  # the module of this tag's usual classes, imported to find them
+
+
+def lazy(module: str, name: str) -> Callable[..., Any]:
+    """A function of a fixed module, which is imported only if a cassette needs it."""
+    return lambda *args: getattr(import_module(module), name)(*args)

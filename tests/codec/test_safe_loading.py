@@ -12,8 +12,8 @@ import pydantic
 import pytest
 
 from sandbox import CassetteError, Sandbox
-from sandbox._codec._table import BY_NAME
-from sandbox._codec._tag import ClassTag
+from sandbox._codec.coder import BY_NAME
+from sandbox._codec.tree import ClassTag
 
 RAN = []
 PARTS = {
