@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from sandbox._cli import options, targets
-from sandbox._cli.errors import exit_unless
-from sandbox._cli.output import AsJson, say, say_json, stdout_aside, verdict
+from sandbox._cli import options, targets, verdicts
+from sandbox._cli.output import AsJson, say, stdout_aside
 from sandbox._cli.verdicts import Baseline, Html, Junit, Markdown, MaxCost, MaxDrop, MinPassRate
 from sandbox._core.session import MODES
 from sandbox._errors import SandboxError
@@ -72,14 +71,15 @@ def run(
 
     Any failed trial fails the run, unless --baseline or --min-pass-rate says how many may fail.
     """
-    from sandbox._cli import reporting
+    from sandbox.suite import gate
+    from sandbox.suite._report import Report, ReportFiles
 
     added = dict(map(_pair, meta or ()))
     if resume and out is None:
         raise typer.BadParameter("it needs --out, the file to resume", param_hint="--resume")
-    files = reporting.Files(html, junit, markdown)
-    files.check(baseline, out=out)
-    limits = reporting.Limits(reporting.load_results(baseline), min_pass_rate, max_drop, max_cost)
+    files = ReportFiles(html, junit, markdown, out)
+    files.check(baseline)
+    before = verdicts.load_baseline(baseline)
     with _opened(target, workers, processes, resumable=out) as (suite, executor):
         results = suite.run(
             trials,
@@ -93,17 +93,13 @@ def run(
             progress=progress,
         )
     tolerant = baseline is not None or min_pass_rate is not None
-    found = limits.report({results.suite: results}, gated=tolerant or max_cost is not None)
-    passed = (found.gate is None or found.gate.passed) and (tolerant or results.pass_rate == 1)
-    files.write(found)
-    if as_json:
-        say_json({"passed": passed, **reporting.as_data(found)})
-    else:
-        gated = [] if found.gate is None else [str(found.gate), ""]
-        say(
-            str(results), "", *gated, verdict(passed, reporting.tally(results)), *files.written(out)
+    found = None
+    if tolerant or max_cost is not None:
+        found = gate(
+            results, before, min_pass_rate=min_pass_rate, max_drop=max_drop, max_cost=max_cost
         )
-    exit_unless(passed)
+    passed = (found is None or found.passed) and (tolerant or results.pass_rate == 1)
+    verdicts.conclude(Report({results.suite: results}, (), found, before), files, passed, as_json)
 
 
 def sweep(
@@ -137,14 +133,13 @@ def sweep(
     as_json: AsJson = False,
 ) -> None:
     """Break each call of a passing run with each fault."""
-    from sandbox._cli import reporting
-    from sandbox.suite._report.report import Report
+    from sandbox.suite._report import Report, ReportFiles
 
     if (budget and fault) or (not budget and (tool or count)):
         raise typer.BadParameter("give --fault, or else --budget with its --tool and --count")
     faults = [_fault(code) for code in fault] if fault else None
-    files = reporting.Files(html, junit, markdown)
-    files.check(out=out)
+    files = ReportFiles(html, junit, markdown, out)
+    files.check()
     with _opened(target, workers, processes) as (suite, executor):
         shared: dict[str, Any] = {"mode": mode, "executor": executor, "out": out, "tries": tries}
         shared |= {"tags": options.names(tags), "ids": case or (), "progress": progress}
@@ -152,13 +147,7 @@ def sweep(
             swept = suite.sweep_budget(**_budget(budget, tool or "*", count), **shared)
         else:
             swept = suite.sweep(faults, **shared)
-    found = Report(sweeps=[swept])
-    files.write(found)
-    if as_json:
-        say_json({"passed": swept.passed, **reporting.as_data(found)})
-    else:
-        say(str(swept), "", verdict(swept.passed, reporting.tally(swept)), *files.written(out))
-    exit_unless(swept.passed)
+    verdicts.conclude(Report(sweeps=[swept]), files, swept.passed, as_json)
 
 
 def _pair(text: str) -> tuple[str, str]:

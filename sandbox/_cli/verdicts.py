@@ -3,13 +3,20 @@
 They import `sandbox.suite` only when called, since that doubles the time to start any command.
 """
 
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sandbox._cli.errors import exit_unless
 from sandbox._cli.output import AsJson, say, say_json, verdict
+from sandbox._files import marker_of
+from sandbox._text import plural
+
+if TYPE_CHECKING:
+    from sandbox.suite import Results, Sweep
+    from sandbox.suite._report import Report, ReportFiles
 
 Baseline = Annotated[Path | None, typer.Option(help="The results to compare with.")]
 MinPassRate = Annotated[float | None, typer.Option(min=0, max=1, help="The lowest share allowed.")]
@@ -34,22 +41,17 @@ def gate(
     as_json: AsJson = False,
 ) -> None:
     """Judge results, alone or against a baseline."""
-    from sandbox._cli import reporting
-    from sandbox.suite import Results
+    from sandbox import suite
+    from sandbox.suite._report import Report, ReportFiles
 
-    files = reporting.Files(html, junit, markdown)
+    files = ReportFiles(html, junit, markdown)
     files.check(results, baseline)
-    limits = reporting.Limits(reporting.load_results(baseline), min_pass_rate, max_drop, max_cost)
-    judged = Results.load(results)
-    found = limits.report({results.stem: judged}, gated=True)
-    assert found.gate is not None
-    files.write(found, gate_only=True)
-    if as_json:
-        say_json({"passed": found.gate.passed, **reporting.as_data(found)})
-    else:
-        ending = verdict(found.gate.passed, reporting.tally(judged))
-        say(str(found.gate), "", ending, *files.written())
-    exit_unless(found.gate.passed)
+    before, judged = load_baseline(baseline), suite.Results.load(results)
+    found = suite.gate(
+        judged, before, min_pass_rate=min_pass_rate, max_drop=max_drop, max_cost=max_cost
+    )
+    report = Report({results.stem: judged}, (), found, before, gate_only=True)
+    conclude(report, files, found.passed, as_json)
 
 
 def report(
@@ -68,18 +70,62 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write results and sweeps as one HTML page."""
-    from sandbox._cli import reporting
-    from sandbox.suite import compare
+    from sandbox import suite
+    from sandbox.suite._report import Report, ReportFiles, as_data
 
-    files = reporting.Files(out, junit, markdown)
+    files = ReportFiles(out, junit, markdown)
     files.check(*paths, baseline)
-    runs, sweeps = reporting.load_all(paths)
+    sweeps = {path: suite.Sweep.load(path) for path in paths if marker_of(path) == "sweep"}
+    stems = Counter(path.stem for path in paths if path not in sweeps)
+    runs = {
+        path.stem if stems[path.stem] == 1 else str(path): suite.Results.load(path)
+        for path in paths
+        if path not in sweeps
+    }
     if baseline and not runs:
         raise typer.BadParameter("it needs a results file to compare", param_hint="--baseline")
-    limits = reporting.Limits(reporting.load_results(baseline), max_drop=max_drop)
-    found = limits.report(runs, sweeps, gated=baseline is not None)
-    files.write(found)
+    before = load_baseline(baseline)
+    found = suite.gate(next(iter(runs.values())), before, max_drop=max_drop) if before else None
+    report = Report(runs, list(sweeps.values()), found, before)
+    files.write(report)
     if as_json:
-        say_json({"page": out, **reporting.as_data(found)})
+        say_json({"page": out, **as_data(report)})
     else:
-        say(*([str(compare(runs)), ""] if len(runs) > 1 else []), str(out.absolute()))
+        say(*([str(suite.compare(runs)), ""] if len(runs) > 1 else []), str(out.absolute()))
+
+
+def load_baseline(path: Path | None) -> "Results | None":
+    from sandbox.suite import Results
+
+    return None if path is None else Results.load(path)
+
+
+def conclude(report: "Report", files: "ReportFiles", passed: bool, as_json: bool) -> None:
+    """Write and print what a command found, and exit with its status."""
+    from sandbox.suite._report import as_data
+
+    written = files.write(report)
+    if as_json:
+        say_json({"passed": passed, **as_data(report)})
+    else:
+        subject = report.results or report.sweeps[0]
+        shown = (None if report.gate_only else subject, report.gate)
+        parts = (f"{part}\n" for part in shown if part is not None)
+        say(*parts, verdict(passed, _tally(subject)), *written)
+    exit_unless(passed)
+
+
+def _tally(found: "Results | Sweep") -> str:
+    from sandbox.suite import Results
+
+    if isinstance(found, Results):
+        passes = sum(trial.passed for trial in found.trials)
+        return f"{passes:,} of {plural(len(found.trials), 'trial')} passed."
+    parts = []
+    if found.cells:
+        parts.append(f"{len(found.failures):,} of {plural(len(found.cells), 'cell')} failed")
+    if found.thresholds:
+        parts.append(f"{plural(len(found.thresholds), 'threshold')} found")
+    if found.skipped:
+        parts.append(f"{plural(len(found.skipped), 'case')} skipped")
+    return f"{', '.join(parts)}." if parts else "There was no call to break."

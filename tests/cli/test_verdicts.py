@@ -1,6 +1,8 @@
 """`sandbox gate` and `report`."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -58,3 +60,23 @@ def test_no_output_overwrites_an_input_or_other_results(results):
     refusal("report", "weaker.jsonl", "--out", "better.jsonl")
     refusal("run", "bank.py", "--baseline", "better.jsonl", "--out", "./better.jsonl")
     assert Path("better.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize("option", ["--out", "--junit", "--markdown"])
+def test_a_full_disk_leaves_the_old_report_whole(results, option):
+    write("old.txt", "the old report")
+    limited = (
+        "import resource; from sandbox._cli import main;"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)); main()"
+    )
+    command = [sys.executable, "-Bc", limited, "report", "weaker.jsonl", option, "old.txt"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, Path("old.txt").read_text()) == (2, "the old report")
+    assert "Can't write old.txt" in ended.stderr
+
+
+@pytest.mark.parametrize("command", ["run", "sweep"])
+def test_a_report_that_cannot_be_written_is_found_before_any_trial(command):
+    stderr = refusal(command, "bank.py", "--out", "out.jsonl", "--html", "bank.py/report.html")
+    assert "Can't write bank.py/report.html" in stderr
+    assert not Path("out.jsonl").exists()

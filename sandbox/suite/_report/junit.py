@@ -3,17 +3,16 @@
 from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from sandbox._text import plural, printable
+from sandbox._text import clip, plural, printable
 from sandbox.suite import GateResult, Results, Sweep, Trial
-from sandbox.suite._report.report import Report
-from sandbox.suite._report.text import arguments, clip, ending
+from sandbox.suite._report.report import Report, arguments, ending, shown
 
 _AGENT_ANSWERED = ("correct", "wrong", "abstained")
 
 
-def render(report: Report, *, gate_only: bool = False) -> str:
+def render(report: Report) -> str:
     root = Element("testsuites", name=printable(report.title))
-    if report.results is not None and not gate_only:
+    if report.results is not None and not report.gate_only:
         _add_suite(root, report.title, _trials(report.title, report.results))
     for sweep in report.sweeps:
         _add_suite(root, f"{sweep.suite}.sweep", _cells(sweep))
@@ -71,8 +70,8 @@ def _story(trial: Trial) -> str:
         call = f"{step.tool}({arguments(step.args)})"
         lines.append(f"{number}. {call}{faults} -> {clip(ending(step), 300)}")
     if trial.reply:
-        lines.append(f"Answer: {clip(str(trial.reply.answer))}")
-    lines += [clip(str(part)) for part in (trial.score, trial.error) if part is not None]
+        lines.append(f"Answer: {shown(str(trial.reply.answer))}")
+    lines += [shown(str(part)) for part in (trial.score, trial.error) if part is not None]
     return "\n".join(lines)
 
 

@@ -3,11 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from sandbox._text import one_line, plural
+from sandbox._text import clip, one_line, plural
 from sandbox.suite import GateResult, Results, Sweep
-from sandbox.suite._report import figures
-from sandbox.suite._report.report import Report, call_rows, case_rows
-from sandbox.suite._report.text import OUTCOME_WORDS, clip
+from sandbox.suite._report.report import OUTCOME_WORDS, Report, call_rows, case_rows, headline
 from sandbox.suite._results.gate import trend_text
 from sandbox.suite._results.summary import interval_text
 from sandbox.suite._text import percent
@@ -35,7 +33,7 @@ def _results(report: Report, results: Results) -> Iterator[str]:
     summary, comparison = results.summary(), report.comparison()
     if results.missing:
         yield f"**This run is unfinished: it lacks {plural(results.missing, 'trial')}.**"
-    yield _list([f"{f.name}: **{f.value}** ({f.note})" for f in figures.headline(summary)])
+    yield _list([f"{f.name}: **{f.value}** ({f.note})" for f in headline(summary)])
     yield ", ".join(f"{n:,} {OUTCOME_WORDS[name]}" for name, n in summary.outcomes.items() if n)
     parts = [(_code(name), part) for name, part in comparison.categories.items()]
     rates = [

@@ -15,11 +15,20 @@ import jinja2
 from markupsafe import Markup
 
 from sandbox._calls import Step
-from sandbox._text import plural, printable
+from sandbox._text import clip, plural, printable
 from sandbox.scoring import Verdict
 from sandbox.suite import Cell, Results, Trial
-from sandbox.suite._report import figures, text
-from sandbox.suite._report.report import Report, call_rows, case_rows
+from sandbox.suite._report.report import (
+    OUTCOME_WORDS,
+    Report,
+    arguments,
+    call_rows,
+    case_rows,
+    ending,
+    headline,
+    shown,
+    tables,
+)
 from sandbox.suite._results.gate import trend_text
 from sandbox.suite._results.summary import interval_text, tally
 from sandbox.suite._text import percent
@@ -80,7 +89,7 @@ def render(report: Report) -> str:
             report=report,
             panels=panels.values(),
             anchor=lambda trial: anchors[id(trial)],
-            words=text.OUTCOME_WORDS,
+            words=OUTCOME_WORDS,
             tone=_tone,
             sweep_rows=lambda sweep: groupby(call_rows(sweep), attrgetter("case")),
             style=Markup(style),
@@ -101,8 +110,8 @@ def _about(report: Report, results: Results) -> dict[str, Any]:
         "results": results,
         "summary": summary,
         "facts": [(k, v) for k, v in [*results.meta.items(), *facts.items()] if v is not None],
-        "figures": figures.headline(summary),
-        "tables": figures.tables(results, summary),
+        "figures": headline(summary),
+        "tables": tables(results, summary),
         "grid": grid,
         "telling": {r.case: r.failure or r.trials[0] for rows in grid.values() for r in rows},
         "comparison": report.comparison(),
@@ -114,16 +123,14 @@ def _about(report: Report, results: Results) -> dict[str, Any]:
 
 def _panels(report: Report) -> Iterator[_Panel]:
     for trial in () if report.results is None else report.results.trials:
-        yield _Panel(
-            trial, f"trial {trial.trial}", text.OUTCOME_WORDS[trial.outcome], trial.outcome
-        )
+        yield _Panel(trial, f"trial {trial.trial}", OUTCOME_WORDS[trial.outcome], trial.outcome)
     for sweep in report.sweeps:
         for cell in sweep.cells:
             subtitle = f"{cell.fault} at step {cell.step + 1}"
             yield _Panel(cell.trial, subtitle, cell.outcome, _tone(cell), cell.inject)
         for found in sweep.thresholds:
             if cut := found.trial:
-                subtitle, word = f"{found.fails_at} {found.unit}", text.OUTCOME_WORDS[cut.outcome]
+                subtitle, word = f"{found.fails_at} {found.unit}", OUTCOME_WORDS[cut.outcome]
                 yield _Panel(cut, subtitle, word, cut.outcome, found.inject)
 
 
@@ -155,6 +162,6 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    shared = (text.arguments, text.clip, text.ending, text.shown, plural, interval_text, percent)
+    shared = (arguments, clip, ending, shown, plural, interval_text, percent)
     environment.filters |= {fn.__name__: fn for fn in shared} | {"tags": _tags}
     return environment

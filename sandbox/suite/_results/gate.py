@@ -17,7 +17,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class CaseChange:
     """A case's passes and trials, `before` in the baseline and `after` in this run."""
 
     case: str
@@ -41,8 +41,8 @@ class GateResult:
     baseline_pass_rate: float | None = None
     change: float | None = None
     noise_floor: float | None = None
-    regressions: tuple[Change, ...] = ()
-    improvements: tuple[Change, ...] = ()
+    regressions: tuple[CaseChange, ...] = ()
+    improvements: tuple[CaseChange, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -108,7 +108,7 @@ def gate(
         return GateResult(reasons, results.pass_rate)
 
     before, after = tally(baseline.trials), tally(results.trials)
-    changes = [Change(case, before[case], after[case]) for case in after if case in before]
+    changes = [CaseChange(case, before[case], after[case]) for case in after if case in before]
     limit = Fraction(str(max_drop))  # as typed: in floats, 4/5 - 3/5 is more than 0.2
     regressions = tuple(change for change in changes if -_gain(change) > limit)
     reasons = [*(f"Regressed: {change}." for change in regressions), *reasons]
@@ -188,11 +188,11 @@ def describe_changes(before: Mapping[str, str], after: Mapping[str, str]) -> str
     return "; ".join(f"{kind}: {listed(cases)}" for kind, cases in kinds.items() if cases)
 
 
-def _gain(change: Change) -> Fraction:
+def _gain(change: CaseChange) -> Fraction:
     return Fraction(*change.after) - Fraction(*change.before)
 
 
-def _noise_floor(changes: list[Change]) -> float:
+def _noise_floor(changes: list[CaseChange]) -> float:
     """How far the mean moves when each case's trials are dealt to the two runs at random.
 
     This is the normal approximation with a continuity correction. At one trial a case, it is

@@ -7,8 +7,8 @@ from markdown_it import MarkdownIt
 
 from sandbox import Step, Trace
 from sandbox.suite import Cell, Reply, Results, Sweep, Threshold, Trial, gate
-from sandbox.suite._report import junit, markdown, text
-from sandbox.suite._report.report import Report
+from sandbox.suite._report import junit, markdown
+from sandbox.suite._report.report import Report, shown
 from sandbox.suite._text import percent
 
 ODD = "<b>]]>&amp; | \\| `` [a](http://x.example) @team *x*\n# h \x00\x1b[2J\ud800 `"
@@ -87,5 +87,5 @@ def test_a_run_with_a_failure_is_never_rounded_to_100_percent():
     assert "100.0%" not in f"{results} {gate(results, results, min_pass_rate=0.5)}"
 
 
-def test_a_long_value_says_how_much_is_left_out():
-    assert text.shown("x" * 10_005).endswith("x… [5 more characters]")
+def test_a_long_value_is_cut():
+    assert shown("x" * 10_005) == "x" * 9_997 + "..."

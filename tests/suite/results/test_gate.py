@@ -5,7 +5,7 @@ import pytest
 
 from sandbox import SandboxError
 from sandbox.suite import Reply, Results, Trial, gate
-from sandbox.suite._results.gate import Change
+from sandbox.suite._results.gate import CaseChange
 from tests.suite import bank
 
 LETTERS = {"+": "correct", "-": "wrong", "a": "abstained", "e": "error", "m": "miss", "b": "broken"}
@@ -45,7 +45,7 @@ def test_a_regression_is_named_even_when_the_mean_rises():
     before = results({"refund": "+++++", "lookup": "-----"})
     found = gate(results({"refund": "+++--", "lookup": "+++++"}), before)
     assert found.reasons == ["Regressed: refund: 5/5 to 3/5."]
-    assert found.regressions == (Change("refund", (5, 5), (3, 5)),)
+    assert found.regressions == (CaseChange("refund", (5, 5), (3, 5)),)
     assert found.change == pytest.approx(0.3)
     assert not found
     assert "Improved: lookup: 0/5 to 5/5." in str(found)
