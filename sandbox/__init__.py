@@ -13,12 +13,12 @@ from sandbox._errors import (
 
 if TYPE_CHECKING:
     from sandbox import faults
-    from sandbox._calls import Call, Step
+    from sandbox._calls import Call
     from sandbox._codec import Codec
     from sandbox._core.sandbox import Sandbox
     from sandbox._core.verify import verify
     from sandbox._redaction import Pseudonym, Secret
-    from sandbox._trace import Trace
+    from sandbox._trace import Step, Trace
 
 __all__ = [
     "Call",
@@ -44,7 +44,7 @@ _HOMES = {
     "Pseudonym": "_redaction",
     "Sandbox": "_core.sandbox",
     "Secret": "_redaction",
-    "Step": "_calls",
+    "Step": "_trace",
     "Trace": "_trace",
     "verify": "_core.verify",
 }

@@ -1,7 +1,7 @@
-"""A call, its outcome, and the step that a trace keeps of both."""
+"""A call and its outcome."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -42,27 +42,6 @@ class Outcome:
     returned: Any = None  # what a generator hands to `yield from`
     cut: Cut | None = None
     injected: bool = False  # a fault made the error
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """One call as the agent saw it.
-
-    `faults` names the faults that changed something, such as `"empty"` or `"truncate"`, and
-    `cut` says how much a truncation hid. `write` is true if the call moved to a new state.
-    """
-
-    tool: str
-    args: Mapping[str, Any] = field(default_factory=dict)
-    result: Any = None
-    error: BaseException | None = None
-    status: Status = "ok"
-    source: Source = "live"
-    faults: tuple[str, ...] = ()
-    labels: Mapping[str, Any] = field(default_factory=dict)
-    seconds: float = field(default=0.0, compare=False)
-    cut: Cut | None = None
-    write: bool = False
 
 
 def matches(name: str, *patterns: str) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, get_args, overload
 
@@ -9,13 +10,34 @@ import msgspec
 from msgspec import Raw
 
 from sandbox import _files
-from sandbox._calls import Cut, Source, Status, Step
+from sandbox._calls import Cut, Source, Status
 from sandbox._codec import Codec, Coder
 from sandbox._errors import CassetteError, SandboxError, UnstorableValue
 from sandbox._redaction import Redactor
 from sandbox._shapes import is_empty
 
 _KIND = _files.Kind("trace", "a trace", "save it again")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One call as the agent saw it.
+
+    `faults` names the faults that changed something, such as `"empty"` or `"truncate"`, and
+    `cut` says how much a truncation hid. `write` is true if the call moved to a new state.
+    """
+
+    tool: str
+    args: Mapping[str, Any] = field(default_factory=dict)
+    result: Any = None
+    error: BaseException | None = None
+    status: Status = "ok"
+    source: Source = "live"
+    faults: tuple[str, ...] = ()
+    labels: Mapping[str, Any] = field(default_factory=dict)
+    seconds: float = field(default=0.0, compare=False)
+    cut: Cut | None = None
+    write: bool = False
 
 
 class Traced(Protocol):

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from sandbox._calls import Outcome, Step
+from sandbox._calls import Outcome
 from sandbox._cassette.format import Cassette
 from sandbox._cassette.matching import Matcher
 from sandbox._codec.ignore import without
@@ -22,7 +22,7 @@ from sandbox._core.registry import Registry, Tool
 from sandbox._core.runner import Runner
 from sandbox._errors import CassetteMiss, SandboxError, UnstorableValue
 from sandbox._protocols import World
-from sandbox._trace import Entry, to_step
+from sandbox._trace import Entry, Step, to_step
 from sandbox.faults._fault import Target
 from sandbox.faults._plan import Plan
 

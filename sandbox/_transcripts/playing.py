@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from sandbox._calls import Outcome, Status, Step
+from sandbox._calls import Outcome, Status
 from sandbox._codec import ignore
 from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._redaction import Rule
 from sandbox._shapes import is_empty
-from sandbox._trace import Trace
+from sandbox._trace import Step, Trace
 from sandbox._transcripts.transcript import LoggedCall, Transcript, TranscriptError, from_json
 
 

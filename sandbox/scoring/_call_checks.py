@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from sandbox._calls import Step, matches
+from sandbox._calls import matches
 from sandbox._text import plural
+from sandbox._trace import Step
 from sandbox.scoring._check import (
     Ready,
     ReadyCheck,

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from sandbox._calls import Step
 from sandbox._text import clip, one_line
+from sandbox._trace import Step
 from sandbox.scoring._check import require_function
 from sandbox.scoring._run import Check, Run, Verdict
 from sandbox.scoring._spelling import Spelled, label

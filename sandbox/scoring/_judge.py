@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, cast, get_args
 
-from sandbox._calls import Step
+from sandbox._trace import Step
 from sandbox.scoring._check import require_finished, require_function
 from sandbox.scoring._prose import json_block
 from sandbox.scoring._run import Run, Verdict

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from sandbox._calls import Step
+from sandbox._trace import Step
 
 
 @dataclass(frozen=True, slots=True)

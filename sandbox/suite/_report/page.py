@@ -14,8 +14,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from sandbox._calls import Step
 from sandbox._text import clip, plural, printable
+from sandbox._trace import Step
 from sandbox.scoring import Verdict
 from sandbox.suite import Cell, Results, Trial
 from sandbox.suite._report.report import (

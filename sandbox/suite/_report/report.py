@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sandbox._calls import Step
 from sandbox._text import clip, plural
-from sandbox._trace import SavedError
+from sandbox._trace import SavedError, Step
 from sandbox.suite import Cell, Comparison, GateResult, Results, Summary, Sweep, Trial, compare
 from sandbox.suite._results.summary import interval_text
 from sandbox.suite._text import percent

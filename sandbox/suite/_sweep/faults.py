@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from sandbox import faults
-from sandbox._calls import Step
 from sandbox._codec import Coder, key
 from sandbox._redaction import Redactor
-from sandbox._trace import save_value
+from sandbox._trace import Step, save_value
 from sandbox.faults import Fault
 from sandbox.faults._empty import _like
 from sandbox.suite._results.saved import save_text
