@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
@@ -12,15 +12,9 @@ from sandbox._cassette.format import MAX_LINE_BYTES
 from sandbox._codec import MAX_DEPTH
 from sandbox._errors import CassetteError
 
-FORMAT = 1
 HTTP = _files.Kind("http", "an HTTP file", "record again", MAX_LINE_BYTES, CassetteError)
 
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
-
-
-class Header(msgspec.Struct):
-    http: Literal["tool-sandbox"]
-    format: Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Message(
@@ -61,32 +55,8 @@ def path_beside(cassette: Path) -> Path:
 
 def read(path: Path) -> list[Exchange]:
     """A missing file holds no exchange; a damaged one raises."""
-    exchanges, has_header = [], False
-    try:
-        with path.open("rb") as file:
-            for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
-                try:
-                    if len(text) > MAX_LINE_BYTES:
-                        raise ValueError(f"a line may hold {MAX_LINE_BYTES:,} bytes")
-                    if not (line := text.decode("utf-8-sig").strip()):
-                        continue
-                    if has_header:
-                        exchanges.append(_parse_exchange(line))
-                    else:
-                        _check_header(line, path)
-                        has_header = True
-                except (ValueError, RecursionError) as error:
-                    conflict = text.startswith((b"<<<<<<<", b"=======", b">>>>>>>", b"|||||||"))
-                    raise CassetteError(
-                        f"{path}, line {number}: "
-                        f"{'a merge conflict is unresolved' if conflict else error}. The file is "
-                        'UTF-8: a header, {"http":"tool-sandbox","format":1}, then one exchange a '
-                        "line. Restore it, or delete it and record again."
-                    ) from None
-    except FileNotFoundError:
-        pass
-    except OSError as error:
-        raise CassetteError(f"Can't read {path}: {error.strerror}.") from error
+    exchanges: list[Exchange] = []
+    _files.read_lines(path, HTTP, dict, lambda line, _: exchanges.append(_parse_exchange(line)))
     return exchanges
 
 
@@ -115,15 +85,7 @@ def too_deep(tree: Any) -> bool:
     return True
 
 
-def _check_header(line: str, path: Path) -> None:
-    if (version := msgspec.json.decode(line, type=Header).format) > FORMAT:
-        raise CassetteError(
-            f"{path} has format {version}, and this release reads format {FORMAT}: "
-            "upgrade tool-sandbox."
-        )
-
-
-def _parse_exchange(line: str) -> Exchange:
+def _parse_exchange(line: bytes) -> Exchange:
     exchange = msgspec.json.decode(line, type=Exchange)
     for message in exchange.request, exchange.response:
         if (message.json is not None) + bool(message.text) + bool(message.base64) > 1:

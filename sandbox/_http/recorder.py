@@ -4,20 +4,24 @@ import hashlib
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from sandbox import _files
+from sandbox._cassette.diff import differences, shared_start
 from sandbox._cassette.format import MAX_LINE_BYTES
-from sandbox._errors import CassetteMiss, SandboxError, SandboxWarning, UnstorableValue
-from sandbox._http import file, misses, wire
+from sandbox._errors import CassetteMiss, SandboxError, SandboxWarning, UnstorableValue, run_with
+from sandbox._http import file, wire
 from sandbox._http.file import Exchange, Request, Response
 from sandbox._http.secrets import Scrubber
 from sandbox._redaction import Redactor
 
+_SHOWN = 10
 _in_use = threading.Lock()
 
 
@@ -53,6 +57,8 @@ class HttpRecorder:
         from sandbox._http.hooks import intercepted  # vcrpy imports every HTTP library it finds
 
         self._held = file.read(self._path)  # even to record, so a damaged file is not overwritten
+        if self._mode != "replay":
+            _files.check_writable(self._path, file.HTTP)
         if self._mode != "record":
             self._index()
         with ExitStack() as stack:
@@ -66,10 +72,13 @@ class HttpRecorder:
             stack.enter_context(intercepted(self._serve, self._keep, self._in_tool))
             self._undo = stack.pop_all()
 
-    def stop(self, *, clean: bool) -> None:
+    def stop(self, *, clean: bool, test: str | None = None) -> None:
+        """`test` owns the recording, in a file that has turned out to be shared."""
         self._undo.close()
         if self._mode == "record" and clean:
-            file.replace(self._path, self._redacted_again(), self._test)
+            test = test or self._test
+            made = [msgspec.structs.replace(e, test=test) for e in self._redacted_again()]
+            file.replace(self._path, made, test)
         elif self._mode == "extend" and self._has_new:
             made = self._redacted_again()
             file.extend(self._path, [e for e in made if clean or not _may_pass(e.response)])
@@ -97,9 +106,7 @@ class HttpRecorder:
                 return None
             if answers and all(answer == answers[0] for answer in answers):
                 return wire.for_vcr(answers[0], sent.uri)
-            raise CassetteMiss(
-                misses.explain(self._path, self._held, request, self._trial, len(answers))
-            )
+            raise CassetteMiss(_explain(self._path, self._held, request, self._trial, len(answers)))
 
     def _keep(self, sent: Any, received: dict[str, Any]) -> None:
         with self._lock, self._reporting():
@@ -160,3 +167,43 @@ class HttpRecorder:
 def _may_pass(response: Response) -> bool:
     """A bad key or an outage, which `extend` would otherwise serve for ever."""
     return response.status in (401, 402, 403, 408, 429) or response.status >= 500
+
+
+def _explain(path: Path, held: Sequence[Exchange], request: Request, trial: int, used: int) -> str:
+    """`used` counts the recorded answers to this very request, if they have run out."""
+    fix = f"add it with {run_with('extend')}, or start afresh with --sandbox-mode=record."
+    ours = [exchange.request for exchange in held if exchange.trial == trial]
+    if not held:
+        reasons = ["That file does not exist yet, or is empty."]
+        fix = f"record it with http=True and {run_with('record')}."
+    elif used:
+        reasons = [f"Its {used} recorded answers differ from each other, and all are used up."]
+    elif not ours:
+        reasons = [f"Each trial keeps its own answers, and trial {trial} has none."]
+    else:
+        reasons = _nearest(ours, request)
+    heading = f"{request.method} {request.url} has no recording in {path}."
+    return "\n  ".join([heading, *reasons, f"Fix: {fix}"])
+
+
+def _nearest(recorded: Sequence[Request], request: Request) -> list[str]:
+    now, key = msgspec.to_builtins(request), request.key()
+
+    def distance(other: Request) -> tuple[int, int]:
+        changed = sum(1 for _ in differences(msgspec.to_builtins(other), now))
+        return changed, -shared_start(other.key(), key)
+
+    # A later turn differs from the one before it only by a few messages, so shapes come first.
+    alike = [other for other in recorded if _shape(other) == _shape(request)]
+    nearest = min(alike or recorded, key=distance)
+    changes = islice(differences(msgspec.to_builtins(nearest), now), _SHOWN)
+    return [
+        f"Nearest: {nearest.method} {nearest.url}",
+        *(f"  {change.removeprefix('json.')}" for change in changes),
+    ]
+
+
+def _shape(request: Request) -> list[int]:
+    body = request.json if isinstance(request.json, dict) else {}
+    turns = (body.get(name) for name in ("messages", "input", "contents"))
+    return [len(items) for items in turns if isinstance(items, list)]

@@ -250,13 +250,13 @@ def test_overlapping_uses_raise_and_leave_the_first_working(stub, cassette, tmp_
 
 DAMAGE = {
     "line 2: a merge conflict": lambda text: text.replace(b"\n", b"\n<<<<<<< ours\n", 1),
-    "line 2: .*truncated": lambda text: text[:-20],
-    "line 1: .*http": lambda text: text.partition(b"\n")[2],
+    "line 2: .*cut short": lambda text: text[:-20],
+    "line 1: .*not an HTTP file": lambda text: text.partition(b"\n")[2],
     "line 1: .*UTF-8": lambda text: text.decode().encode("utf-16"),
-    "format 2.*upgrade": lambda text: text.replace(b'"format":1', b'"format":2'),
+    "format 9.*upgrade": lambda text: text.replace(b'"format":', b'"format":9'),
     "only one of": lambda text: text.replace(b'"status"', b'"text":"x","status"'),
     "nested": lambda text: text.replace(b'"scripted"', b"[" * 200 + b"]" * 200),
-    "recursion|Stack overflow": lambda text: text.replace(b'"scripted"', b"[" * 200_000),
+    "nested too deeply": lambda text: text.replace(b'"scripted"', b"[" * 200_000),
 }
 
 
