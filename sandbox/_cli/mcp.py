@@ -60,13 +60,13 @@ def mcp(
 
     import asyncio
 
-    from sandbox._mcp_proxy import endings, proxy, session
+    from sandbox import _mcp_proxy as proxy
 
     declared = None if writes is None else options.names(writes)
     settings = proxy.Settings(declared, options.names(ignore), faults)
     if trace or box.mode in ("record", "extend"):
-        endings.save_even_if_killed()
-    failure = asyncio.run(session.serve(box, command or (), settings, _complain))
+        proxy.save_even_if_killed()
+    failure = asyncio.run(proxy.serve(box, command or (), settings, _complain))
     if trace:
         proxy.agents_trace(box).save(trace)
     if failure:

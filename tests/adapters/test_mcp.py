@@ -9,7 +9,7 @@ from sandbox import CassetteMiss, Sandbox, SandboxError, SandboxWarning, faults
 
 mcp = pytest.importorskip("mcp")
 
-from sandbox._adapters.mcp.fitting import Fitter  # noqa: E402
+from sandbox._adapters.mcp_results import Fitter  # noqa: E402
 from tests.adapters.mcp_shop import shop  # noqa: E402
 
 BAT, BALL = {"name": "bat", "price": 90}, {"name": "ball", "price": 8}

@@ -18,13 +18,12 @@ from tests.values import planted
 
 mcp = pytest.importorskip("mcp")
 
-from sandbox._mcp_proxy.proxy import Proxy, Settings  # noqa: E402
-from sandbox._mcp_proxy.session import serve  # noqa: E402
+from sandbox._mcp_proxy import Proxy, Settings, serve  # noqa: E402
 from tests.adapters.mcp_shop import shop  # noqa: E402
 
 PROXY = [sys.executable, "-m", "sandbox", "mcp"]
-SHOP = [sys.executable, str(Path(__file__).with_name("mcp_shop.py"))]
-ECHO = [sys.executable, "-S", str(Path(__file__).with_name("mcp_echo.py"))]
+SHOP = [sys.executable, str(Path(__file__).parent / "adapters/mcp_shop.py")]
+ECHO = [sys.executable, "-S", str(Path(__file__).parent / "adapters/mcp_echo.py")]
 
 
 async def visit(client):

@@ -1,0 +1,242 @@
+"""LangChain and LangGraph: a copy of the tool, with the sandbox around the function that it runs.
+
+So validation, callbacks and the tool's error handling work on a replayed call as on a real one.
+"""
+
+import dataclasses
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.messages.base import TextAccessor
+from langchain_core.messages.tool import ToolOutputMixin
+from langchain_core.runnables.config import ensure_config, var_child_runnable_config
+from langchain_core.tools import BaseTool, StructuredTool, Tool, ToolException
+from langchain_core.tools.base import FILTERED_ARGS, _get_runnable_config_param
+
+from sandbox._adapters._functions import bind, defaults_of, describe, refuse_detours, returns_of
+from sandbox._adapters.langgraph import Dialogue, Paused, answering
+from sandbox._calls import Status
+from sandbox._protocols import Args, Router
+from sandbox._shapes import fields_of, is_empty, with_fields
+
+_CALL_ID, _RESUME = "*tool_call_id", "*resume"
+# Stands for the call's id in a cassette, since a model makes up a new one on every run.
+_THIS_CALL = "<this call>"
+
+
+def wrap(tool: BaseTool, router: Router) -> BaseTool:
+    refuse_detours(tool, ["invoke", "ainvoke", "run", "arun"], [StructuredTool, Tool], "_run")
+    seams = _seams(tool)
+    _declare(tool, next(filter(None, seams.values()), None), router)
+    wrapped = tool.model_copy()
+    paused: Paused = {}
+    for (name, fn), shell in zip(seams.items(), (_Seam.shell, _Seam.ashell), strict=True):
+        if fn is not None:
+            vars(wrapped)[name] = functools.wraps(fn)(shell(_Seam(wrapped, fn, paused), router))
+
+    def to_args_and_kwargs(tool_input: Any, tool_call_id: str | None) -> tuple[Any, Args]:
+        positional, keywords = tool._to_args_and_kwargs(tool_input, tool_call_id)
+        return positional, keywords | {_CALL_ID: tool_call_id}
+
+    vars(wrapped)["_to_args_and_kwargs"] = to_args_and_kwargs  # the last step that has the id
+    return wrapped
+
+
+def _seams(tool: BaseTool) -> dict[str, Any]:
+    """The attributes that hold the sync and the async function. Either may be `None`."""
+    cls = type(tool)
+    if any((cls._run, cls._arun) == (stock._run, stock._arun) for stock in (StructuredTool, Tool)):
+        return {name: getattr(tool, name) for name in ("func", "coroutine")}
+    return {"_run": tool._run, "_arun": None if cls._arun is BaseTool._arun else tool._arun}
+
+
+def _declare(tool: BaseTool, fn: Any, router: Router) -> None:
+    returns, paired = returns_of(fn), tool.response_format == "content_and_artifact"
+    if paired:
+        returns = next(iter(typing.get_args(returns)), ...)
+
+    def first(result: Any) -> Any:
+        return result[0] if paired and _is_pair(result) else result
+
+    def with_content(result: Any, shown: Any) -> Any:
+        changed = _with_content(first(result), shown)
+        return (changed, result[1] if _is_pair(result) else None) if paired else changed
+
+    router.declare(
+        tool.name,
+        source=fn and inspect.unwrap(fn),
+        returns=returns,
+        status=lambda result: _status(first(result)),
+        content=lambda result: _content(first(result)),
+        with_content=with_content,
+    )
+
+
+def _is_pair(result: Any) -> bool:
+    return isinstance(result, tuple) and len(result) == 2
+
+
+class _Seam:
+    """The sync or the async function of a tool."""
+
+    def __init__(self, tool: BaseTool, fn: Callable[..., Any], paused: Paused) -> None:
+        self.tool, self.fn, self.paused = tool, fn, paused
+        self.name = tool.name  # as the options know it, even if the copy is renamed
+        self.signature = inspect.signature(fn)
+        self.config_name = _get_runnable_config_param(fn)
+        schema = tool.args_schema
+        fields = schema.get("properties", ()) if isinstance(schema, dict) else tool.args
+        self._shown = [name for name in fields if name != self.config_name]
+        self._defaults = defaults_of(self.signature, self._shown)
+        # LangChain injects these only where a parameter asks, so in **kwargs they are the model's.
+        self._shown += [name for name in FILTERED_ARGS if name not in self.signature.parameters]
+
+    def split(self, given: Args) -> tuple[Args, Args]:
+        """The model's arguments and the injected ones. One that may be either is the model's."""
+        kept = {*self._shown, *self.tool._filter_injected_args(given)} - {self.config_name}
+        args = {name: value for name, value in given.items() if name in kept}
+        return self._defaults | args, {k: v for k, v in given.items() if k not in kept}
+
+    def shell(self, router: Router) -> Callable[..., Any]:
+        def shell(*positional: Any, **keywords: Any) -> Any:
+            call = _ToolCall(self, positional, keywords)
+
+            def run(args: Args, injected: Args) -> Any:
+                with call.real(args) as real:
+                    return call.stored(real())
+
+            while True:
+                with call.dialogue.pausing():
+                    result = router.call(self.name, run, call.args(), call.injected, call.failed)
+                    return call.delivered(result)
+
+        return shell
+
+    def ashell(self, router: Router) -> Callable[..., Any]:
+        async def shell(*positional: Any, **keywords: Any) -> Any:
+            call = _ToolCall(self, positional, keywords)
+
+            async def run(args: Args, injected: Args) -> Any:
+                with call.real(args) as real:
+                    return call.stored(await real())
+
+            while True:
+                with call.dialogue.pausing():
+                    result = router.acall(self.name, run, call.args(), call.injected, call.failed)
+                    return call.delivered(await result)
+
+        return shell
+
+
+class _ToolCall:
+    """One call: all that the sync and the async path share."""
+
+    def __init__(self, seam: _Seam, positional: tuple[Any, ...], keywords: Args) -> None:
+        self._seam = seam
+        self._id: str | None = keywords.pop(_CALL_ID, None)
+        self._config = ensure_config()
+        self._bound = bind(seam.signature, positional, keywords)
+        self._args, self._hidden = seam.split(self._bound.args)
+        self.injected = {"config": self._config} | self._hidden
+        self.dialogue = Dialogue(self._config, self._id or repr(self._args), seam.paused)
+
+    def args(self) -> Args:
+        answers = self.dialogue.answers
+        return self._args | ({_RESUME: list(answers)} if answers else {})
+
+    @contextmanager
+    def real(self, args: Args) -> Iterator[Callable[[], Any]]:
+        """The real call, under its own config even when it runs later, to catch up."""
+        with answering(self._config, args.get(_RESUME, [])) as config:
+            hidden = self._hidden if config is self._config else self._hidden_under(config)
+            token = var_child_runnable_config.set(config)
+            try:
+                yield lambda: self._bound.call(self._seam.fn, args | hidden)
+            finally:
+                var_child_runnable_config.reset(token)
+
+    def stored(self, result: Any) -> Any:
+        if isinstance(result, TextAccessor):  # `message.text`, as a tool that asks a model returns
+            return str(result)
+        return _readdressed(result, self._id, _THIS_CALL)
+
+    def delivered(self, result: Any) -> Any:
+        return _readdressed(result, _THIS_CALL, self._id)
+
+    def failed(self, error: Exception) -> Any:
+        """An injected error. Raised in a graph, it would end the run before the model saw it."""
+        tool = self._seam.tool
+        if tool.handle_tool_error:
+            raise error if isinstance(error, ToolException) else ToolException(describe(error))
+        if self._id is None:  # called with bare arguments, so there is no message to reply with
+            raise error
+        text = f"Error: {describe(error)}"
+        reply = ToolMessage(text, name=tool.name, tool_call_id=self._id, status="error")
+        return (reply, None) if tool.response_format == "content_and_artifact" else reply
+
+    def _hidden_under(self, config: Any) -> Args:
+        """The tool may hand the config that it is given to a graph of its own."""
+        hidden, settings = dict(self._hidden), {"configurable": config["configurable"]}
+        for name, value in self._hidden.items():
+            if name == self._seam.config_name:
+                hidden[name] = value | settings
+            elif type(value).__name__ == "ToolRuntime":
+                hidden[name] = dataclasses.replace(value, config=value.config | settings)
+        return hidden
+
+
+def _readdressed(result: Any, old: str | None, new: str | None) -> Any:
+    """`result`, with its replies to call `old` made replies to call `new`."""
+    return _edit(result, old, lambda reply: {"tool_call_id": new}) if old and new else result
+
+
+def _content(result: Any) -> Any:
+    """What the model is shown."""
+    return reply["content"] if (reply := _reply(result)) else result
+
+
+def _with_content(result: Any, shown: Any) -> Any:
+    if _reply(result) is None:
+        return shown
+    return _edit(result, _THIS_CALL, lambda reply: {"content": shown})
+
+
+def _status(result: Any) -> Status:
+    if (reply := _reply(result)) and reply.get("status") == "error":
+        return "error"
+    return "empty" if is_empty(_content(result)) else "ok"
+
+
+def _reply(result: Any) -> dict[str, Any] | None:
+    replies: list[dict[str, Any]] = []
+
+    def note(reply: dict[str, Any]) -> dict[str, Any]:
+        replies.append(reply)
+        return {}
+
+    _edit(result, _THIS_CALL, note)
+    return replies[0] if replies else None
+
+
+def _edit(result: Any, call_id: str, changes: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    def walk(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            items = [walk(item) for item in value]
+            same = all(new is old for new, old in zip(items, value, strict=True))
+            return value if same else type(value)(items)
+        fields = fields_of(value) or {}
+        if fields.get("tool_call_id") == call_id and "content" in fields:
+            changed = changes(fields)
+        elif isinstance(value, ToolMessage):
+            return value
+        else:
+            changed = {k: new for k, old in fields.items() if (new := walk(old)) is not old}
+        return with_fields(value, changed) if changed else value
+
+    parts = result if type(result) in (list, tuple) else [result]
+    return walk(result) if any(isinstance(part, ToolOutputMixin) for part in parts) else result
