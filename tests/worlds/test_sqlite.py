@@ -10,9 +10,11 @@ import time_machine
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from sandbox import Sandbox
 from sandbox._errors import SandboxError
 from sandbox.worlds import SqliteWorld
-from sandbox.worlds._sqlite.digest import Digest
+from sandbox.worlds._sqlite import Digest
+from tests.worlds.capped import run_capped
 
 SEED = """\
 -- A semicolon here; and an apostrophe: it's a comment.
@@ -127,7 +129,7 @@ from sandbox.worlds import SqliteWorld
 twin = SqliteWorld(sys.argv[1])
 for db in twin.connection, sqlite3.connect(sys.argv[2]):
     db.executescript({WRITES[0]!r})
-assert not {{"pymongo", "mongomock"}} & set(sys.modules)
+assert not {{"pymongo", "psycopg"}} & set(sys.modules)
 print(twin.fingerprint(), twin.path)
 """
     output = subprocess.check_output([sys.executable, "-c", code, seed, world.path], text=True)
@@ -366,7 +368,7 @@ def test_a_script_with_a_byte_order_mark_and_crlf_reads_like_a_clean_one(world, 
     [
         (b"CREATE TABLE t (a);\n-- note\n\nINSERT INTO u VALUES (1);", "line 4: no such table: u"),
         (b"SELECT 1;\nSELECT 'open;\nSELECT 2;", "line 2: unrecognized token"),
-        (b"SELECT 1;\nSELECT 'caf\xe9';", "line 2: .* save it as UTF-8"),
+        (b"SELECT 1;\nSELECT 'caf\xe9';", "line 2: .* Save it as UTF-8"),
         ("SELECT 1;".encode("utf-16-le"), "save it as UTF-8"),
         (b"BEGIN; CREATE TABLE t (a);", "Add COMMIT"),
         (b"SQLite format 3\0" + b"x" * 200, "export it again"),
@@ -387,3 +389,55 @@ def test_closing_deletes_the_database(world):
     folder = world.path.parent
     world.close()
     assert not folder.exists()
+
+
+def test_a_full_disk_stops_the_run_unrecorded_even_if_the_tool_catches_it(seed, cassette):
+    output = run_capped(
+        "RLIMIT_FSIZE",
+        2**20,
+        f"""
+world = SqliteWorld({str(seed)!r})
+
+def store():
+    try:
+        with world.connection as db:
+            db.execute("INSERT INTO audit VALUES (zeroblob(4000000))")
+    except Exception as error:
+        return str(error)
+
+try:
+    with Sandbox({str(cassette)!r}, mode="record", world=world) as box:
+        box.wrap(store)()
+finally:
+    world.reset()
+    assert world.fingerprint() == world.seed_hash()
+""",
+    )
+    assert "disk I/O error. That is no answer" in output
+    assert not cassette.exists()
+
+
+def test_four_threads_may_share_the_connection(seed):
+    code = f"""
+from concurrent.futures import ThreadPoolExecutor
+from sandbox.worlds import SqliteWorld
+db = SqliteWorld({str(seed)!r}).connection
+query = "SELECT id, date('now') FROM shops WHERE id >= ?"
+with ThreadPoolExecutor(4) as pool:
+    print(sum(pool.map(lambda _: db.execute(query, [1]).fetchone()[0], range(3000))))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=120).strip() == b"3000"
+
+
+@pytest.mark.parametrize("end", ["COMMIT", "ROLLBACK"])
+def test_an_ignored_insert_does_not_report_the_rowid_of_an_earlier_run(world, end):
+    def run(insert, end):
+        with world.connection as db:
+            rowid = db.execute(insert).lastrowid
+            db.execute(end)
+        return rowid
+
+    with Sandbox(world=world) as box:
+        assert box.wrap(run)(WRITES[0], end) == 3
+    with Sandbox(world=world) as box:
+        assert box.wrap(run)("INSERT OR IGNORE INTO shops VALUES (1, 'again')", "COMMIT") == 0

@@ -12,8 +12,8 @@ from pymongo import InsertOne, ReplaceOne, UpdateMany, UpdateOne
 from pymongo.common import validate_ok_for_replace
 from pymongo.errors import BulkWriteError
 
-from sandbox.worlds._mongo.corrections.filters import equalities
 from sandbox.worlds._mongo.ledger import Ledger
+from sandbox.worlds._mongo.query.filters import equalities
 
 Offer = Callable[[], ObjectId]
 

@@ -10,7 +10,7 @@ import bson
 from bson import CodecOptions, DatetimeConversion, ObjectId
 
 from sandbox._errors import SandboxError
-from sandbox.worlds._mongo.seed import Seed
+from sandbox.worlds._mongo.seed import SeedData
 from sandbox.worlds._mongo.table import digest
 
 Contents = tuple[str, Iterable[bytes]]  # a collection's description, and its documents' BSON
@@ -20,7 +20,7 @@ _LOSSLESS: CodecOptions[Any] = CodecOptions(datetime_conversion=DatetimeConversi
 class Ledger:
     """The digest of each collection, which of them are stale, and the ids drawn."""
 
-    def __init__(self, seed: Seed) -> None:
+    def __init__(self, seed: SeedData) -> None:
         self.seed = seed
         self.closed = False
         self.drawing = threading.RLock()  # so that no two threads get the same id
@@ -28,7 +28,7 @@ class Ledger:
 
     def clear(self) -> None:
         """Note that the world is at its seed."""
-        self.object_ids = self.uuids = 0
+        self.object_ids = 0
         self.pending: SandboxError | None = None
         self.stale: set[str] = set()
         self.digests = dict(self.seed.digests)
@@ -54,16 +54,16 @@ class Ledger:
         """The collections that may differ from the seed."""
         return self.stale | {name for name, _ in self.digests.items() ^ self.seed.digests.items()}
 
-    def fingerprint(self, read: Callable[[str], Contents | None]) -> str:
+    def fingerprint(self, read: Callable[[str], Contents | None], uuids: int) -> str:
         """Digest the world. `read` gives a collection's contents, or None if there is none."""
         if self.pending:
             raise self.pending
         if self.stale:
             fresh = self.digests | {name: self._digest(name, read(name)) for name in self.stale}
             self.digests = {name: value for name, value in fresh.items() if value}
-            self._documents = Seed.combine(self.digests)
+            self._documents = SeedData.combine(self.digests)
             self.stale = set()
-        return _fingerprint(self._documents, self.object_ids, self.uuids)
+        return _fingerprint(self._documents, self.object_ids, uuids)
 
     def seed_hash(self) -> str:
         return _fingerprint(self.seed.digest, 0, 0)
@@ -86,3 +86,16 @@ def _unordered(raw: bytes) -> bytes:
 
 def _fingerprint(*state: str | int) -> str:
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()
+
+
+def outside(database: str) -> SandboxError:
+    """The error for reaching past the world's own database."""
+    return SandboxError(
+        f"A tool reached for the database {database!r}, which is outside its MongoWorld, so no "
+        "reset would undo a write there. Use world.db, or client[world.db.name]."
+    )
+
+
+def lost(error: Exception) -> SandboxError:
+    """The error for a server that stops answering, which is no answer of the tool's."""
+    return SandboxError(f"MongoWorld lost the server at its uri: {error}")

@@ -1,36 +1,59 @@
-"""A seed: checked, digested, and shared by every world that is built from it."""
+"""Reading a seed as people, `mongoexport` and `mongodump` write one, and checking it."""
 
 import functools
 import hashlib
 import itertools
 import json
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import bson
-from bson import ObjectId
+from bson import ObjectId, json_util
 from bson.errors import BSONError
 from pymongo import IndexModel
 
-from sandbox.worlds._mongo import seed_files
-from sandbox.worlds._mongo.errors import Refused, Rejected, SeedError
-from sandbox.worlds._mongo.seed_files import Located, SeedFile
+from sandbox._files import MAX_FILE_BYTES, read_bytes, read_text
+from sandbox.worlds._mongo.query import Refused, Rejected
 from sandbox.worlds._mongo.table import CODEC, Row, Table, clean_index, digest
+from sandbox.worlds._shared import SeedError
 
 Source = str | os.PathLike[str] | Mapping[str, Iterable[Mapping[str, Any]]]
 Indexes = Mapping[str, Iterable[IndexModel | Mapping[str, Any]]]
+Located = tuple[str, Any]  # where a value is, for an error to say, and the value
 
 _FIRST_ID = 0x5E0BE100 << 64  # an ObjectId made at the start of 2020
 _BAD_VALUE = (BSONError, ValueError, TypeError, OverflowError, RecursionError)
+_NAME = re.compile(r"(?P<name>.+?)(?P<kind>\.metadata\.json|\.(?:jsonl?|ndjson|bson))(\.gz)?", re.I)
+_SKIPPED = re.compile(r"\..*|prelude\.json(\.gz)?")  # hidden files, and mongodump's own version
+_SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
-class Seed:
+class SeedFile:
+    """A file and its content, so that two are equal only if they say the same."""
+
+    path: Path
+    collection: str
+    kind: str
+    content: bytes | str
+
+    def values(self) -> Iterator[Located]:
+        """Each document in the file."""
+        if isinstance(self.content, bytes):
+            return _bson(self.path, self.content)
+        return _Scanner(self.path, self.content).documents()
+
+
+@dataclass(frozen=True)
+class SeedData:
     """The collections that a world starts with. Nothing may change them."""
 
     tables: Mapping[str, Table]
@@ -55,7 +78,7 @@ class _Draft:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-def load(source: Source, indexes: Indexes | None) -> Seed:
+def load(source: Source, indexes: Indexes | None) -> SeedData:
     """Read a seed from a folder, a file or a dict."""
     if isinstance(source, Mapping):
         drafts = _from_mapping(source, "seed")
@@ -64,7 +87,7 @@ def load(source: Source, indexes: Indexes | None) -> Seed:
             f"A seed is a path, or a dict of collections, not a {type(source).__name__}."
         )
     else:
-        files, alone = seed_files.read(Path(source)), Path(source).is_file()
+        files, alone = _read(Path(source)), Path(source).is_file()
         if not indexes:
             return _cached(files, alone)
         drafts = _from_files(files, alone)
@@ -74,8 +97,8 @@ def load(source: Source, indexes: Indexes | None) -> Seed:
 
 
 @functools.lru_cache(maxsize=8)
-def _cached(files: tuple[SeedFile, ...], alone: bool) -> Seed:
-    """Keyed by the files' bytes, so that an edit is never missed."""
+def _cached(files: tuple[SeedFile, ...], alone: bool) -> SeedData:
+    """Keyed by the files' content, so that an edit is never missed."""
     return _build(_from_files(files, alone))
 
 
@@ -120,7 +143,7 @@ def _is_database(values: list[Located]) -> bool:
     return False
 
 
-def _build(drafts: dict[str, _Draft]) -> Seed:
+def _build(drafts: dict[str, _Draft]) -> SeedData:
     ids = (
         int(str(doc["_id"]), 16)
         for draft in drafts.values()
@@ -136,7 +159,7 @@ def _build(drafts: dict[str, _Draft]) -> Seed:
     tables = {name: _table(name, drafts[name], counter) for name in sorted(drafts)}
     digests = {name: digest(table.description(), table.raws()) for name, table in tables.items()}
     raws = {name: frozenset(table.raws()) for name, table in tables.items()}
-    return Seed(tables, raws, digests, Seed.combine(digests), next(counter))
+    return SeedData(tables, raws, digests, SeedData.combine(digests), next(counter))
 
 
 def _table(name: str, draft: _Draft, counter: Iterator[int]) -> Table:
@@ -178,3 +201,119 @@ def _blaming(where: str) -> Iterator[None]:
     except (Refused, Rejected, *_BAD_VALUE) as error:
         reason = error.args[0] if isinstance(error, Refused) else error
         raise SeedError(f"{where}: can't be seeded: {reason}.") from None
+
+
+def _read(seed: Path) -> tuple[SeedFile, ...]:
+    """The files of a seed, which is a folder or one file."""
+    try:
+        paths = sorted(seed.iterdir()) if seed.is_dir() else [seed]
+        seed.stat()
+    except OSError as error:
+        raise SeedError(f"Can't read the seed {error.filename}: {error.strerror}.") from None
+    files, room = [], MAX_FILE_BYTES
+    for path in paths:
+        if (match := _NAME.fullmatch(path.name)) and not _SKIPPED.fullmatch(path.name):
+            kind = match["kind"].lower()
+            content = (read_bytes if kind == ".bson" else read_text)(path, error=SeedError)
+            files.append(SeedFile(path, match["name"], kind, content))
+            if (room := room - len(content)) < 0:
+                raise SeedError(
+                    f"{seed} holds more than the limit of {MAX_FILE_BYTES:,} bytes. Export less."
+                )
+    if table := next((path for path in paths if path.suffix.lower() == ".csv"), None):
+        raise SeedError(f"{table}: CSV has no types, so it can't be a seed. Export it as JSON.")
+    if not files:
+        inner = next((path for path in paths if path.is_dir() and path.name[0] != "."), None)
+        raise SeedError(
+            f"{seed} holds no collection. Name a file after each, ending in .json, .jsonl or .bson"
+            + (f", or pass the folder of one database, such as {inner}." if inner else ".")
+        )
+    return tuple(files)
+
+
+def _bson(path: Path, data: bytes) -> Iterator[Located]:
+    count = 0
+    try:
+        for count, doc in enumerate(bson.decode_iter(data, CODEC), 1):
+            yield f"{path}, document {count}", doc
+    except (BSONError, RecursionError) as error:
+        raise SeedError(
+            f"{path}, document {count + 1}: bad BSON ({error}). Dump it again."
+        ) from None
+
+
+class _Scanner:
+    """Reads an array of documents, or documents one after another, and knows each one's line."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        self._path, self._text = path, text
+        self._at, self._line = 0, 1
+        self._decoder = json.JSONDecoder(object_pairs_hook=_extended_json)
+        self._move(0)
+
+    def documents(self) -> Iterator[Located]:
+        if self._take("["):
+            closed = self._take("]")
+            while not closed:
+                yield self._value()
+                closed = self._take("]")
+                if not closed and not self._take(","):
+                    raise SeedError(f"{self._where()}: expected a comma or the array's closing ].")
+            if self._at < len(self._text):
+                raise SeedError(f"{self._where()}: there is more after the array's closing ].")
+        while self._at < len(self._text):
+            yield self._value()
+
+    def _value(self) -> Located:
+        where = self._where()
+        try:
+            value, end = self._decoder.raw_decode(self._text, self._at)
+        except json.JSONDecodeError as error:
+            start = f" (the document starts on line {self._line})" * (error.lineno != self._line)
+            raise SeedError(
+                f"{self._path}, line {error.lineno}, column {error.colno}: {error.msg}{start}. "
+                "A seed is strict JSON: no comments or trailing commas, "
+                'and {"$oid": "..."} for an ObjectId.'
+            ) from None
+        except RecursionError:
+            raise SeedError(f"{where}: the document is nested over 100 levels deep.") from None
+        except ValueError as error:
+            raise SeedError(f"{where}: {error}") from None
+        self._move(end)
+        return where, value
+
+    def _take(self, mark: str) -> bool:
+        if found := self._text.startswith(mark, self._at):
+            self._move(self._at + 1)
+        return found
+
+    def _move(self, to: int) -> None:
+        end = _SPACE.match(self._text, to).end()  # type: ignore[union-attr]
+        self._line += self._text.count("\n", self._at, end)
+        self._at = end
+
+    def _where(self) -> str:
+        return f"{self._path}, line {self._line}"
+
+
+def _extended_json(pairs: list[tuple[str, Any]]) -> Any:
+    doc = dict(pairs)
+    if len(doc) < len(pairs):
+        [(twice, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the field {twice!r} appears twice in one object. Keep one.")
+    if len(doc) == 1 and isinstance(doc.get("$date"), str):
+        return _date(doc["$date"])
+    try:
+        return json_util.object_hook(doc)
+    except Exception as error:  # each type's constructor fails in its own way
+        raise ValueError(f"{doc!r} is not valid Extended JSON ({error}).") from None
+
+
+def _date(text: str) -> datetime:
+    """Any ISO 8601 spelling, where pymongo reads only the one that `mongoexport` writes."""
+    try:
+        return datetime.fromisoformat(text.strip().upper())
+    except ValueError:
+        raise ValueError(
+            f'{text!r} is not an ISO 8601 date. Write it as "2026-05-01" or "2026-05-01T09:00Z".'
+        ) from None

@@ -4,20 +4,20 @@ import atexit
 import os
 import secrets
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 from bson.raw_bson import DEFAULT_RAW_BSON_OPTIONS, RawBSONDocument
-from pymongo import ReadPreference, WriteConcern
+from pymongo import ReadPreference, WriteConcern, monitoring
 from pymongo.database import Database
 from pymongo.errors import ConfigurationError, ConnectionFailure, PyMongoError
 from pymongo.read_concern import ReadConcern
 
 from sandbox._errors import SandboxError
-from sandbox.worlds._mongo.errors import SeedError, lost
-from sandbox.worlds._mongo.ledger import Contents, Ledger
-from sandbox.worlds._mongo.server_client import Client
-from sandbox.worlds._mongo.server_writes import WriteListener
+from sandbox.worlds._mongo.client import WRITES_TO_ONE, Client, targets
+from sandbox.worlds._mongo.ledger import Contents, Ledger, lost, outside
 from sandbox.worlds._mongo.table import CODEC, Table, clean_index, describe
+from sandbox.worlds._shared import SeedError
 
 
 class Server:
@@ -41,9 +41,9 @@ class Server:
         self._seeded = self._seeding = False
         self._as_seeded: dict[str, str | None] = {}
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, uuids: int) -> str:
         self._note_unknown_writes()
-        return self._ledger.fingerprint(self._contents)
+        return self._ledger.fingerprint(self._contents, uuids)
 
     def reset(self) -> None:
         if self._seeded:
@@ -145,3 +145,58 @@ class Server:
         """An abandoned transaction holds locks that a drop would wait a minute for."""
         if sessions := self._writes.open_transactions():
             self._client.admin.command("killSessions", sessions)
+
+
+# A command in neither of these may have changed anything.
+_READS = {
+    *("find", "getmore", "killcursors", "count", "distinct", "explain", "aggregate"),
+    *("listcollections", "listindexes", "listdatabases", "collstats", "dbstats", "dbhash"),
+    *("ping", "hello", "ismaster", "buildinfo", "serverstatus", "endsessions", "killsessions"),
+}
+
+
+class WriteListener(monitoring.CommandListener):
+    """Marks collections stale in the ledger, as each command starts."""
+
+    def __init__(self, ledger: Ledger, database: str) -> None:
+        self._ledger, self._database = ledger, database
+        self.anywhere = False
+        self._transactions: dict[bytes, tuple[Any, set[str]]] = {}
+
+    def open_transactions(self) -> list[Any]:
+        """The ids of the sessions with a transaction under way, which are then forgotten."""
+        transactions, self._transactions = self._transactions, {}
+        return [session for session, _ in transactions.values()]
+
+    def started(self, event: monitoring.CommandStartedEvent) -> None:
+        try:
+            self._note(event.command_name.lower(), event.command, event.database_name)
+        except (LookupError, TypeError, AttributeError):  # malformed; the server will say how
+            self.anywhere = True
+
+    def succeeded(self, event: monitoring.CommandSucceededEvent) -> None:
+        pass
+
+    def failed(self, event: monitoring.CommandFailedEvent) -> None:
+        pass
+
+    def _note(self, name: str, command: Mapping[str, Any], database: str) -> None:
+        if name in ("committransaction", "aborttransaction"):
+            # Only now do its writes show, whatever was digested in the meantime.
+            _, written = self._transactions.pop(bytes(command["lsid"]["id"]), (None, set()))
+            self._ledger.stale |= written
+            return
+        self.anywhere |= name not in {*_READS, *WRITES_TO_ONE, "renamecollection"}
+        written = set()
+        for target, collection in targets(command, database):
+            if target == self._database:
+                written.add(collection)
+            else:
+                self._ledger.stop(outside(target))
+        self._ledger.stale |= written
+        if command.get("autocommit") is False:
+            session = command["lsid"]
+            self._transactions.setdefault(bytes(session["id"]), (session, set()))[1].update(written)
+        if command.get("writeConcern", {}).get("w") == 0:
+            problem = "An unacknowledged write (w=0) may land at any time. Use w=1 in a MongoWorld."
+            self._ledger.stop(SandboxError(problem))

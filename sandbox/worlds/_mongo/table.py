@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import bson
 from bson import CodecOptions, ObjectId, Regex, Timestamp, UuidRepresentation, json_util
 
-from sandbox.worlds._mongo.corrections import filters
-from sandbox.worlds._mongo.corrections.values import (
+from sandbox.worlds._mongo.query import Refused, Rejected, filters
+from sandbox.worlds._mongo.query.values import (
     MISSING,
     Document,
     Rank,
@@ -21,7 +21,6 @@ from sandbox.worlds._mongo.corrections.values import (
     reach,
     split,
 )
-from sandbox.worlds._mongo.errors import Refused, Rejected
 
 DATABASE = "sandbox"
 # Standard UUIDs, so that what `world.uuid()` returns can be stored.

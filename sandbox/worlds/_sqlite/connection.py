@@ -1,9 +1,13 @@
-"""A SQLite connection that notes which tables its statements write."""
+"""A SQLite connection that notes what it writes, and whose clock and random numbers repeat."""
 
+import hashlib
 import sqlite3
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from functools import lru_cache, partial, wraps
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
@@ -16,8 +20,65 @@ _READS = {
 }
 _WRITES = {sqlite3.SQLITE_DELETE, sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE}
 _LOSSLESS = methodcaller("decode", "latin-1")  # stored text need not be valid UTF-8
+_DISK_ERRORS = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR}
+# Each date function, with the position of its first time value.
+_DATE_FUNCTIONS = {
+    "date": 0,
+    "datetime": 0,
+    "julianday": 0,
+    "strftime": 1,
+    "time": 0,
+    "timediff": 0,
+    "unixepoch": 0,
+}
+_ADDED_IN = {"unixepoch": (3, 38), "timediff": (3, 43)}
+_KEYWORDS = {"current_date": "date", "current_time": "time", "current_timestamp": "datetime"}
 
 
+def _guarded(names: str) -> Callable[[type[Any]], type[Any]]:
+    """Have these methods take turns on their connection, and note a disk that fails.
+
+    SQLite calls our authorizer and functions with its mutex held, and they need the GIL. A second
+    thread that asked for the mutex while it held the GIL would stop both for good.
+    """
+
+    def guard(method: Any) -> Any:
+        @wraps(method)
+        def guarded(self: Any, *args: Any, **options: Any) -> Any:
+            connection: Any = self.connection if isinstance(self, sqlite3.Cursor) else self
+            with connection.turn:
+                try:
+                    return method(self, *args, **options)
+                except sqlite3.OperationalError as error:
+                    if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DISK_ERRORS:
+                        connection.disk_error = str(error)
+                    raise
+
+        return guarded
+
+    def decorate(cls: type[Any]) -> type[Any]:
+        for name in names.split():
+            setattr(cls, name, guard(getattr(cls, name)))
+        return cls
+
+    return decorate
+
+
+@lru_cache
+def _guarded_cursor(base: Any) -> Any:
+    if not isinstance(base, type):  # a function that makes cursors
+        return base
+
+    @_guarded("execute executemany executescript fetchone fetchmany fetchall __next__ close")
+    class Cursor(base):  # type: ignore[misc]
+        def __del__(self) -> None:
+            with suppress(sqlite3.Error):
+                self.close()  # which frees its statement in turn
+
+    return Cursor
+
+
+@_guarded("commit rollback __exit__ backup blobopen create_function set_trace_callback")
 class WatchedConnection(sqlite3.Connection):
     """An ordinary connection to its user. The notes are kept until a digest clears them.
 
@@ -27,6 +88,8 @@ class WatchedConnection(sqlite3.Connection):
 
     def __init__(self, path: Path | str) -> None:
         super().__init__(path, check_same_thread=False, cached_statements=0)
+        self.turn = threading.RLock()
+        self.disk_error: str | None = None
         self.active = False  # something ran that was not a plain read
         self.written: set[str] = set()  # table names, in lower case
         self.settled = False  # a transaction or savepoint began or ended
@@ -47,14 +110,21 @@ class WatchedConnection(sqlite3.Connection):
 
     def cursor(self, factory: Any = sqlite3.Cursor) -> Any:
         """Make a cursor, and remember it for `finish_reads`."""
-        cursor = super().cursor(factory)
-        self._cursors.add(cursor)
+        with self.turn:
+            cursor = super().cursor(_guarded_cursor(factory))
+            self._cursors.add(cursor)
         return cursor
 
     def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
         """Run a statement on a new cursor. The base class would bypass `cursor`."""
         cursor: sqlite3.Cursor = self.cursor()
         return cursor.execute(sql, parameters)
+
+    def executemany(self, sql: str, parameters: Any, /) -> Any:
+        return self.cursor().executemany(sql, parameters)
+
+    def executescript(self, script: str, /) -> Any:
+        return self.cursor().executescript(script)
 
     def blobopen(self, table: str, column: str, row: int, /, **options: Any) -> sqlite3.Blob:
         """Open a blob: the one way of writing that no authorizer hears of."""
@@ -80,16 +150,27 @@ class WatchedConnection(sqlite3.Connection):
         """Drop the notes on a transaction that has ended."""
         self._savepoints, self._changes_before = [], self.total_changes
 
+    def forget_last_rowid(self, cursor: sqlite3.Cursor) -> None:
+        """An `INSERT OR IGNORE` that adds nothing reports it, and only an insert can set it."""
+        if cursor.execute("SELECT last_insert_rowid()").fetchall() != [(0,)]:
+            cursor.execute("SAVEPOINT sandbox")
+            cursor.execute("CREATE TEMP TABLE sandbox_rowid (unused)")
+            cursor.execute("INSERT INTO sandbox_rowid (rowid) VALUES (0)")
+            cursor.execute("ROLLBACK TO sandbox")
+            cursor.execute("RELEASE sandbox")
+            self.forget_transaction()
+
     @contextmanager
     def unobserved(self) -> Iterator[sqlite3.Cursor]:
         """A cursor that leaves no notes and is free of the user's factories and authorizer."""
-        text_factory, self.text_factory = self.text_factory, _LOSSLESS
-        self._ours = True
-        try:
-            yield sqlite3.Cursor(self)
-        finally:
-            self._ours = False
-            self.text_factory = text_factory
+        with self.turn:
+            text_factory, self.text_factory = self.text_factory, _LOSSLESS
+            self._ours = True
+            try:
+                yield sqlite3.Cursor(self)
+            finally:
+                self._ours = False
+                self.text_factory = text_factory
 
     def finish_reads(self) -> None:
         """Release the locks of half-read cursors, which stay usable."""
@@ -114,3 +195,57 @@ class WatchedConnection(sqlite3.Connection):
         if self._authorizer is None:
             return sqlite3.SQLITE_OK
         return self._authorizer(action, first, second, *rest)
+
+
+class Functions:
+    """Stands in for the functions that ask the operating system for the time or for chance.
+
+    `draws` counts the random values handed out.
+    """
+
+    def __init__(self, now: Callable[[], datetime], stream: str) -> None:
+        self.draws = 0
+        self._now = now
+        self._stream = stream
+        # An untouched connection does the date arithmetic, so the answers stay SQLite's own.
+        self._builtin = sqlite3.connect(":memory:", check_same_thread=False)
+
+    def install(self, connection: sqlite3.Connection) -> None:
+        """Replace the functions on `connection`."""
+        for name in _DATE_FUNCTIONS:
+            if sqlite3.sqlite_version_info >= _ADDED_IN.get(name, (3,)):
+                # Only deterministic functions may be used in indexes and generated columns.
+                connection.create_function(name, -1, partial(self._date, name), deterministic=True)
+        for keyword, name in _KEYWORDS.items():
+            connection.create_function(keyword, 0, partial(self._date, name))
+        connection.create_function("random", 0, self._random)
+        connection.create_function("randomblob", 1, self._randomblob)
+
+    def close(self) -> None:
+        """Let go of the helper connection."""
+        self._builtin.close()
+
+    def _date(self, name: str, *args: Any) -> Any:
+        first = _DATE_FUNCTIONS[name]
+        values = list(args[:first])
+        rest = args[first:]
+        if not rest or _is(rest[0], "subsec", "subsecond"):  # no time value means now
+            rest = ("now", *rest)
+        values += [self._timestamp() if _is(value, "now") else value for value in rest]
+        marks = ",".join("?" * len(values))
+        return self._builtin.execute(f"SELECT {name}({marks})", values).fetchone()[0]
+
+    def _timestamp(self) -> str:
+        return self._now().astimezone(UTC).isoformat(timespec="milliseconds")
+
+    def _random(self) -> int:
+        return int.from_bytes(self._randomblob(8), signed=True)
+
+    def _randomblob(self, size: Any) -> bytes:
+        self.draws += 1
+        source = hashlib.shake_128(f"{self._stream} {self.draws}".encode())
+        return source.digest(max(int(size or 0), 1))
+
+
+def _is(value: object, *words: str) -> bool:
+    return isinstance(value, str) and value.lower() in words

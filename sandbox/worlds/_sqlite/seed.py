@@ -9,8 +9,9 @@ from contextlib import closing, suppress
 from datetime import datetime
 from pathlib import Path
 
-from sandbox._errors import SandboxError
-from sandbox.worlds._sqlite.functions import Functions
+from sandbox._files import read_text
+from sandbox.worlds._shared import SeedError
+from sandbox.worlds._sqlite.connection import Functions
 
 _MAGIC = b"SQLite format 3\0"
 _COMMENT = r"--[^\n]*|/\*.*?(?:\*/|\Z)"
@@ -28,18 +29,12 @@ def load_seed(path: Path, into: sqlite3.Connection, now: datetime) -> None:
         else:
             _run_script(path, into, now)
     except OSError as error:
-        raise SandboxError(
+        raise SeedError(
             f"Can't read the seed {path}: {error.strerror}. "
             "Give the path of a .sql script or a SQLite database file."
         ) from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise SandboxError(
-            f"{path}, line {line}: the seed is neither a SQLite database nor UTF-8 text. "
-            "If it is a script, save it as UTF-8."
-        ) from error
     except sqlite3.Error as error:
-        raise SandboxError(
+        raise SeedError(
             f"Can't read the seed {path}: {error}. Restore the file or export it again."
         ) from error
 
@@ -57,14 +52,14 @@ def _copy_database(path: Path, into: sqlite3.Connection) -> None:
 
 
 def _run_script(path: Path, into: sqlite3.Connection, now: datetime) -> None:
-    script = path.read_text(encoding="utf-8-sig")
+    script = re.sub(r"\r\n?", "\n", read_text(path, error=SeedError))
     if not script.strip():
-        raise SandboxError(
+        raise SeedError(
             f"The seed {path} is empty. Export it again or, to start with no tables, put a "
             "comment in it."
         )
     if "\0" in script:
-        raise SandboxError(
+        raise SeedError(
             f"The seed {path} holds NUL bytes but is not a SQLite database. "
             "If it is a script, save it as UTF-8."
         )
@@ -75,12 +70,12 @@ def _run_script(path: Path, into: sqlite3.Connection, now: datetime) -> None:
                 into.execute(script[start:end]).fetchall()
             except sqlite3.Error as error:
                 line = script.count("\n", 0, start) + 1
-                raise SandboxError(
+                raise SeedError(
                     f"{path}, line {line}: {str(error)[:200]}. Correct the statement that starts "
                     "there; a seed script holds SQL in SQLite's dialect and nothing else."
                 ) from error
     if into.in_transaction:
-        raise SandboxError(
+        raise SeedError(
             f"The seed {path} ends inside a transaction. Add COMMIT, or see if it was cut short."
         )
 

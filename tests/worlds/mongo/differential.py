@@ -14,7 +14,7 @@ from bson import json_util
 from pymongo.errors import BulkWriteError, PyMongoError
 
 from sandbox.worlds import MongoWorld
-from sandbox.worlds._mongo.errors import Refused
+from sandbox.worlds._mongo.query import Refused
 from tests import mongod
 from tests.worlds.mongo.generated import Generator
 

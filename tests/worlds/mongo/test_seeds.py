@@ -149,7 +149,7 @@ def test_the_embedded_mongo_refuses_to_write_past_a_validator(tmp_path):
         ({"a.json": f'{{"n": {2**70}}}'}, r"a\.json, line 1: .*8-byte"),
         ({"a.json": '{"n":' * 101 + "1" + "}" * 101}, r"a\.json, line 1: .*100 levels"),
         ({"a.json": '{"n":' * 100_000}, r"a\.json, line 1: .*100 levels"),
-        ({"a.json": '{}\n{"n": "é"}'.encode("cp1252")}, r"a\.json, line 2: this is not UTF-8"),
+        ({"a.json": '{}\n{"n": "é"}'.encode("cp1252")}, r"a\.json, line 2: the text is not UTF-8"),
         ({"a.bson": DUMP[:-3]}, r"a\.bson, document 2: bad BSON"),
         ({"a.bson.gz": DUMP}, r"a\.bson\.gz: Not a gzipped"),
         ({"a.json": "", "a.bson": ""}, r"a\.bson and .*a\.json both hold 'a'"),

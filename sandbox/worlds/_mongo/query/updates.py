@@ -1,23 +1,18 @@
-"""Updates.
-
-mongomock loses its way on paths and checks no types, so it gets one value at a time: the one
-that a path leads to, once that is known to suit the operator.
-"""
+"""Updates: by operators, by a pipeline or by a replacement."""
 
 import copy
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
-import mongomock
-
-from sandbox.worlds._mongo.corrections import filters, stages
-from sandbox.worlds._mongo.corrections.projections import Reshape, with_field
-from sandbox.worlds._mongo.corrections.values import (
+from sandbox.worlds._mongo.query import Refused, Rejected, filters, stages
+from sandbox.worlds._mongo.query.expressions import slice_of
+from sandbox.worlds._mongo.query.stages import Reshape, with_field
+from sandbox.worlds._mongo.query.values import (
     MISSING,
     NUMBER,
     Document,
@@ -30,11 +25,9 @@ from sandbox.worlds._mongo.corrections.values import (
     unique,
     whole,
 )
-from sandbox.worlds._mongo.errors import Refused, Rejected
 
-Change = Callable[[Any], Any]  # from a field's value to its next; either may be MISSING
+Edit = Callable[[Any], Any]  # from a field's value to its next; either may be MISSING
 
-_SCRATCH: Any = mongomock.MongoClient().scratch.scratch  # lends its methods, and stores nothing
 _PIPELINE_STAGES = {"$addFields", "$set", "$project", "$unset", "$replaceRoot", "$replaceWith"}
 _ON_ARRAYS = {"$push", "$addToSet", "$pop", "$pull", "$pullAll"}
 _CREATE_NOTHING = {"$unset", "$pop", "$pull", "$pullAll"}
@@ -46,7 +39,7 @@ class Update:
     def __init__(self, query: Document, spec: Any) -> None:
         self._query = query
         self._rewrite: Reshape | None = None
-        self._changes: list[tuple[list[str], str, Change]] = []
+        self._changes: list[tuple[list[str], str, Edit]] = []
         self._replaces = not (isinstance(spec, list) or filters.is_operators(spec))
         if isinstance(spec, list):
             if not all(stage.keys() <= _PIPELINE_STAGES for stage in spec):
@@ -170,7 +163,7 @@ def _child(parent: Any, part: str) -> Any:
     return parent.get(part, MISSING) if isinstance(parent, dict) else MISSING
 
 
-def _change_at(parent: Any, path: list[str], change: Change, *, creates: bool) -> None:
+def _change_at(parent: Any, path: list[str], change: Edit, *, creates: bool) -> None:
     part, old = path[0], _child(parent, path[0])
     if not (kind(parent) == "object" or (isinstance(parent, list) and part.isdecimal())):
         if creates or change is not _unset:
@@ -200,7 +193,7 @@ def _unset(_: Any) -> Any:
     return MISSING
 
 
-def _changes(name: str, fields: Any) -> Iterator[tuple[list[str], str, Change]]:
+def _changes(name: str, fields: Any) -> Iterator[tuple[list[str], str, Edit]]:
     if not isinstance(fields, dict):
         raise Rejected(9, f"Modifiers operate on fields, but {name} was given {fields!r}")
     if not fields and name not in ("$set", "$setOnInsert", "$unset", "$inc", *_ON_ARRAYS):
@@ -211,13 +204,13 @@ def _changes(name: str, fields: Any) -> Iterator[tuple[list[str], str, Change]]:
         yield path.split("."), name, change
 
 
-def _mongomock(name: str, argument: Any, old: Any) -> Any:
-    holder = {"value": old}
-    _SCRATCH._apply_update_document(holder, {}, {name: {"value": argument}}, False)
-    return holder["value"]
+def _push(items: list[Any], counts: dict[Any, int], old: list[Any]) -> list[Any]:
+    at = counts.get("$position", len(old))
+    new = old[:at] + items + old[at:]
+    return slice_of(new, counts["$slice"]) if "$slice" in counts else new
 
 
-def _change(name: str, argument: Any) -> Change:
+def _change(name: str, argument: Any) -> Edit:
     def compute(old: Any) -> Any:
         if old is MISSING and name == "$inc":
             return argument
@@ -243,7 +236,7 @@ def _change(name: str, argument: Any) -> Change:
     raise Refused(f"the update operator {name} (given {argument!r})")
 
 
-def _array_change(name: str, argument: Any) -> Change:
+def _array_change(name: str, argument: Any) -> Edit:
     change = _on_array(name, argument)
 
     def checked(old: Any) -> Any:
@@ -254,7 +247,7 @@ def _array_change(name: str, argument: Any) -> Change:
     return checked
 
 
-def _item_sorter(order: Any) -> Change:
+def _item_sorter(order: Any) -> Edit:
     """The `$sort` of a `$push`. Unlike a query's, it takes an array as one value."""
     [(path, way), *more] = order.items() if isinstance(order, dict) and order else [(None, order)]
     if more or type(way) is not int or way not in (1, -1) or (path is not None and split(path)[1:]):
@@ -268,13 +261,13 @@ def _item_sorter(order: Any) -> Change:
     return lambda items: sorted(items, key=key, reverse=way < 0)
 
 
-def _on_array(name: str, argument: Any) -> Change:
+def _on_array(name: str, argument: Any) -> Edit:
     spelled_out = isinstance(argument, dict) and any(key.startswith("$") for key in argument)
     each = argument if spelled_out else {"$each": [argument]}
     match name, each:
         case "$push", {"$each": list(items), **rest} if rest.keys() <= {"$slice", "$position"}:
             counts = {key: whole(count, f"the {key} of a $push") for key, count in rest.items()}
-            return lambda old: _mongomock(name, {"$each": items, **counts}, old)
+            return partial(_push, items, counts)
         case "$push", {"$each": [_, *_] as items, "$sort": order, **rest} if (
             "$position" not in rest
         ):
@@ -283,7 +276,7 @@ def _on_array(name: str, argument: Any) -> Change:
         case "$addToSet", {"$each": list(items)} if len(each) == 1:
             return lambda old: old + unique(old + items)[len(unique(old)) :]
         case "$pop", _ if whole(argument, "the argument of $pop") in (1, -1):
-            return lambda old: _mongomock(name, argument, old)
+            return lambda old: old[:-1] if argument == 1 else old[1:]
         case "$pull", _ if isinstance(argument, dict):
             if "$not" in argument:
                 raise Refused("$pull with $not")

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,15 +15,17 @@ from pymongo.monitoring import CommandListener
 from pymongo.results import DeleteResult, UpdateResult
 
 from sandbox._errors import SandboxError
-from sandbox.worlds._mongo.errors import lost, outside
 from sandbox.worlds._mongo.ids import RepeatableIds
-from sandbox.worlds._mongo.ledger import Ledger
-from sandbox.worlds._mongo.server_writes import targets
+from sandbox.worlds._mongo.ledger import Ledger, lost, outside
 from sandbox.worlds._mongo.table import DATABASE
 
 # What a replica set adds to each reply, and the ids in the error of a failed index build.
 _CLOCKS = ("$clusterTime", "operationTime", "opTime", "electionId")
 _BUILD_IDS = re.compile(r"Index build failed: [-\w]{36}: Collection \S+ \( [-\w]{36} \)")
+WRITES_TO_ONE = {
+    *("insert", "update", "delete", "findandmodify"),
+    *("create", "drop", "collmod", "createindexes", "dropindexes"),
+}
 
 
 class Client(pymongo.MongoClient[Any]):
@@ -203,3 +205,28 @@ class Database(pymongo.database.Database[Any]):
 
 def _options(handle: Any) -> tuple[Any, Any, Any, Any]:
     return handle.codec_options, handle.read_preference, handle.write_concern, handle.read_concern
+
+
+def targets(command: Mapping[str, Any], database: str) -> list[tuple[str, str]]:
+    """Each database and collection that `command` names as one to write to."""
+    name, subject = next(iter(command.items()))
+    match name.lower():
+        case "renamecollection":
+            return [_namespace(str(subject)), _namespace(command["to"])]
+        case "bulkwrite":
+            return [_namespace(entry["ns"]) for entry in command["nsInfo"]]
+        case "aggregate":
+            return _output_of(command["pipeline"], database)
+    return [(database, str(subject))] if name.lower() in WRITES_TO_ONE else []
+
+
+def _output_of(pipeline: Any, database: str) -> list[tuple[str, str]]:
+    if not pipeline or not (into := pipeline[-1].get("$out") or pipeline[-1].get("$merge")):
+        return []
+    into = into if isinstance(into, str) else into.get("into", into)
+    return [(database, into) if isinstance(into, str) else (into.get("db", database), into["coll"])]
+
+
+def _namespace(name: str) -> tuple[str, str]:
+    database, _, collection = name.partition(".")
+    return database, collection

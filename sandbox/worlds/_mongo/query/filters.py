@@ -1,19 +1,14 @@
-"""Query filters.
-
-mongomock goes wrong on negation, on several operators for one field and on dotted paths, so a
-filter is rewritten into `$and`, `$or` and `$nor` over single, positive tests of one field.
-"""
+"""Query filters."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from bson import Regex
-from mongomock import filtering
 
-from sandbox.worlds._mongo.corrections import expressions
-from sandbox.worlds._mongo.corrections.values import (
+from sandbox.worlds._mongo.query import Refused, Rejected, expressions
+from sandbox.worlds._mongo.query.values import (
     KINDS,
     MISSING,
     NAN,
@@ -30,17 +25,34 @@ from sandbox.worlds._mongo.corrections.values import (
     truthy,
     whole,
 )
-from sandbox.worlds._mongo.errors import Refused, Rejected
 
 Test = Callable[[Any], bool]
 
-_LOGIC = ("$and", "$or", "$nor")
+_LOGIC: dict[str, Callable[[Iterable[bool]], bool]] = {
+    "$and": all,
+    "$or": any,
+    "$nor": lambda results: not any(results),
+}
 _ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 
 
 def matcher(query: Any, variables: Document | None = None) -> Test:
     """Whether a document matches `query`."""
-    return partial(_FILTERER.apply, _rewrite(query, variables or {}))
+    if not isinstance(query, dict):
+        raise Rejected(2, "a filter must be an object")
+    clauses: list[Test] = []
+    for key, value in query.items():
+        if key in _LOGIC:
+            if not isinstance(value, list) or not value:
+                raise Rejected(2, f"{key} argument must be a non-empty array")
+            clauses.append(_joined(key, [matcher(clause, variables) for clause in value]))
+        elif key == "$expr":
+            clauses.append(expressions.condition(value, variables or {}))
+        elif key.startswith("$"):
+            raise Refused(f"the query operator {key}")
+        else:
+            clauses.append(_field(key, value))
+    return _joined("$and", clauses)
 
 
 def item_matcher(condition: Document) -> Test:
@@ -98,68 +110,36 @@ def equalities(query: Document) -> Iterator[tuple[str, Any]]:
                 yield path, value
 
 
-class _Filterer(filtering._Filterer):
-    """Adds `$test`, an operator that calls its argument, and clauses that are functions."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._operator_map["$test"] = lambda value, test: test(value)
-
-    def apply(self, search_filter: Any, document: Any) -> bool:
-        if callable(search_filter):
-            return bool(search_filter(document))
-        return bool(super().apply(search_filter, document))  # type: ignore[no-untyped-call]
+def _joined(logic: str, tests: list[Test]) -> Test:
+    if len(tests) == 1 and logic != "$nor":
+        return tests[0]
+    return lambda doc: _LOGIC[logic](test(doc) for test in tests)
 
 
-_FILTERER = _Filterer()
-
-
-def _rewrite(query: Any, variables: Document) -> Any:
-    if not isinstance(query, dict):
-        raise Rejected(2, "a filter must be an object")
-    clauses: list[Any] = []
-    for key, value in query.items():
-        if key in _LOGIC:
-            if not isinstance(value, list) or not value:
-                raise Rejected(2, f"{key} argument must be a non-empty array")
-            clauses.append({key: [_rewrite(clause, variables) for clause in value]})
-        elif key == "$expr":
-            clauses.append(expressions.condition(value, variables))
-        elif key.startswith("$"):
-            raise Refused(f"the query operator {key}")
-        else:
-            clauses.append(_field(key, value))
-    return _all_of(clauses)
-
-
-def _all_of(clauses: list[Any]) -> Any:
-    return clauses[0] if len(clauses) == 1 else {"$and": clauses} if clauses else {}
-
-
-def _field(path: str, condition: Any) -> Any:
+def _field(path: str, condition: Any) -> Test:
     if not is_operators(condition):
         return _clause(path, "$in", [condition])
     condition = dict(condition)
     if "$regex" in condition:
         condition["$regex"] = compile_regex(condition["$regex"], condition.pop("$options", ""))
-    return _all_of([_clause(path, name, argument) for name, argument in condition.items()])
+    return _joined("$and", [_clause(path, name, argument) for name, argument in condition.items()])
 
 
-def _clause(path: str, name: str, argument: Any) -> Any:
+def _clause(path: str, name: str, argument: Any) -> Test:
     if name in ("$in", "$nin", "$all") and not isinstance(argument, list):
         raise Rejected(2, f"{name} needs an array")
     match name:
         case "$ne" | "$nin":
-            return {"$nor": [_clause(path, "$eq" if name == "$ne" else "$in", argument)]}
+            return _joined("$nor", [_clause(path, "$eq" if name == "$ne" else "$in", argument)])
         case "$not" if is_operators(argument) or isinstance(argument, Regex):
-            return {"$nor": [_field(path, argument)]}
+            return _joined("$nor", [_field(path, argument)])
         case "$exists" if not truthy(argument):
-            return {"$nor": [_clause(path, name, True)]}
+            return _joined("$nor", [_clause(path, name, True)])
         case "$all" if not any(map(is_operators, argument)):
-            return _all_of([_field(path, item) for item in argument] or [lambda _: False])
+            return _joined("$and", [_field(path, item) for item in argument] or [lambda _: False])
     test, parts = _test(name, argument), split(path)
     if len(parts) == 1:
-        return {path: {"$test": test}}
+        return lambda doc: test(doc.get(path, MISSING))
     if name != "$exists" and any(part.isdecimal() for part in parts) and test(MISSING):
         raise Refused(f"matching null at a position in an array ({path})")
     return lambda doc: any(map(test, reach(doc, parts)))

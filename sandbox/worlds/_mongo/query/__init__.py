@@ -1,12 +1,12 @@
-"""What can go wrong in a Mongo world."""
+"""The embedded Mongo's query language, as pure functions of documents.
+
+What is not known to agree with MongoDB raises `Refused`, and before any document is read, so that
+an empty collection can't hide it. Nothing here changes a document that it is given.
+"""
 
 from typing import Any
 
 from sandbox._errors import SandboxError
-
-
-class SeedError(SandboxError):
-    """A seed can't be read or loaded."""
 
 
 class Refused(SandboxError):
@@ -25,16 +25,3 @@ class Rejected(Exception):
     def __init__(self, code: int, message: str, **extra: Any) -> None:
         super().__init__(message)
         self.details = {"code": code, "errmsg": message, **extra}
-
-
-def outside(database: str) -> SandboxError:
-    """The error for reaching past the world's own database."""
-    return SandboxError(
-        f"A tool reached for the database {database!r}, which is outside its MongoWorld, so no "
-        "reset would undo a write there. Use world.db, or client[world.db.name]."
-    )
-
-
-def lost(error: Exception) -> SandboxError:
-    """The error for a server that stops answering, which is no answer of the tool's."""
-    return SandboxError(f"MongoWorld lost the server at its uri: {error}")

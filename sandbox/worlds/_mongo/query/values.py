@@ -1,6 +1,7 @@
-"""MongoDB's equality, order and paths. mongomock uses Python's, in which `True == 1`."""
+"""MongoDB's equality, order and paths. They are not Python's, in which `True == 1`."""
 
 import decimal
+import enum
 import math
 import operator
 import re
@@ -12,14 +13,13 @@ from uuid import UUID
 
 from bson import Decimal128, Int64, ObjectId, Regex
 from bson.decimal128 import create_decimal128_context
-from mongomock import filtering
 
-from sandbox.worlds._mongo.errors import Refused, Rejected
+from sandbox.worlds._mongo.query import Refused, Rejected
 
 Document = dict[str, Any]
 Rank = tuple[Any, ...]
 
-MISSING: Any = filtering.NOTHING  # type: ignore[attr-defined]
+MISSING: Any = enum.Enum("Missing", "MISSING").MISSING  # type: ignore[attr-defined]
 NUMBER = (int, Int64, float, Decimal128)
 NUMERIC = ("int", "long", "double", "decimal")
 NAN: Rank = (2, 0)
