@@ -135,3 +135,65 @@ def suite(cassettes, *, short_by=0):
 
 def balance(world):
     return world.state["balance"]
+
+
+PASSWORD, TOKEN = "correct-horse-battery", "tok_9d1c7e52ab03f6481e"
+
+
+class Office:
+    """Recorded with no `redact=`, so format 1 holds its password, key and token in the clear."""
+
+    def __init__(self):
+        self.world = ObjectWorld(lambda: {"notes": ["first"]})
+        names = ("log_in", "note", "notes", "add_note", "email")
+        self.tools = {name: getattr(self, name) for name in names}
+
+    def log_in(self, user, password, api_key):
+        if password != PASSWORD:
+            raise PermissionError("wrong password")
+        return {"access_token": TOKEN}
+
+    def note(self, access_token, number):
+        assert access_token == TOKEN
+        return self.world.state["notes"][number]
+
+    def notes(self):
+        yield from self.world.state["notes"]
+
+    def add_note(self, text):
+        self.world.state["notes"].append(text)
+
+    def email(self, to):
+        EMAILS.append(to)
+        return "sent"
+
+
+EMAILS = []
+
+
+def clerk(tools):
+    """Scripted. It gives everything that it saw."""
+
+    def attempt(name, *args):
+        try:
+            return tools[name](*args)
+        except (PermissionError, IndexError) as error:
+            return repr(error)
+
+    seen = [attempt("log_in", "ann", "a-wrong-password", API_KEY)]
+    token = tools["log_in"]("ann", PASSWORD, API_KEY)["access_token"]
+    seen += [attempt("note", token, 0), attempt("note", token, 1)]
+    tools["add_note"]("second")
+    return [*seen, attempt("note", token, 1), list(tools["notes"]())]
+
+
+def browser(stub, api_key=API_KEY):
+    """Requests that format 1 matched with no regard to headers, callers or order."""
+    return [
+        send(stub, "/cart?day=2&city=Oslo&key=abc", api_key=api_key),
+        send(stub, "/cart", {"add": "kettle"}, api_key),
+        send(stub, "/cart?day=2&city=Oslo&key=abc", api_key=api_key),
+        send(stub, "/me", api_key="another-caller-5e1b9c7d"),
+        send(stub, "/login", {"user": "ann", "password": PASSWORD}, api_key),
+        send(stub, "/search", {"email": EMAIL, "query": "set db_password=s3cr3t-in-text"}, api_key),
+    ]

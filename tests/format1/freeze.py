@@ -6,9 +6,9 @@ cd CLONE_OF_1bd2db6 && PYTHONPATH=.:THIS_REPOSITORY python -m tests.format1.free
 import shutil
 import tempfile
 
-from sandbox import faults
+from sandbox import Sandbox, faults
 from tests.format1 import FILES, app
-from tests.http.stub import Stub
+from tests.http.stub import Raw, Stub
 
 
 def desks(stub):
@@ -19,6 +19,26 @@ def desks(stub):
                 app.agent(box.wrap(tools), stub)
             if name == "mongo":
                 box.trace.save(FILES / "trace.jsonl")
+
+
+def office():
+    if (FILES / "office.jsonl").exists():
+        return
+    office = app.Office()
+    with Sandbox(FILES / "office.jsonl", mode="record", world=office.world) as box:
+        tools = box.wrap(office.tools, external=["email"])
+        app.clerk(tools)
+        tools["email"]("ann")
+    office.world.reset()
+    with Sandbox(FILES / "unknown-effects.jsonl", mode="record") as box:
+        app.clerk(box.wrap(office.tools))
+
+
+def browser():
+    if not (FILES / "browser.jsonl").exists():
+        stub = Stub(lambda request: Raw({"number": len(stub.requests)}))
+        with app.sandbox(FILES / "browser.jsonl", "record"):
+            app.browser(stub)
 
 
 def bank():
@@ -36,4 +56,6 @@ def bank():
 
 if __name__ == "__main__":
     desks(Stub(app.echo))
+    office()
+    browser()
     bank()

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import sandbox
-from sandbox import CassetteMiss, Trace
+from sandbox import CassetteMiss, Sandbox, Trace
 from tests.format1 import FILES, app
 
 
@@ -68,7 +68,7 @@ def test_a_cassette_extends_and_then_replays_both_paths(desk, stub, old, monkeyp
         with app.sandbox(cassette, "replay") as box:
             assert app.agent(box.wrap(tools), stub, amounts) == said(*credits)
     assert len(stub.requests) == 1
-    stored = b"".join(contents(old).values()).decode()
+    stored = "".join(path.read_text() for path in old.glob(f"{cassette.name}*"))
     assert app.API_KEY not in stored
     assert app.EMAIL not in stored
 
@@ -90,3 +90,55 @@ def test_a_trace_loads(old):
     assert (grant.write, grant.args["api_key"]) == (True, "~redacted.api_key~")
     assert type(grant.result["id"]).__name__ == "ObjectId"
     assert after.result == 15
+
+
+CLERK_SAW = [
+    "PermissionError('wrong password')",
+    "first",
+    "IndexError('list index out of range')",
+    "second",
+    ["first", "second"],
+]
+
+
+@pytest.fixture
+def office(monkeypatch):
+    monkeypatch.setattr(app, "EMAILS", [])
+    return app.Office()
+
+
+@pytest.mark.usefixtures("any_key")
+@pytest.mark.parametrize("name", ["office.jsonl", "unknown-effects.jsonl"])
+def test_errors_streams_and_credentials_in_the_clear_replay(name, office, old):
+    with Sandbox(old / name, mode="replay") as box:
+        assert app.clerk(box.wrap(office.tools)) == CLERK_SAW
+    assert {step.source for step in box.trace} == {"cassette"}
+
+
+@pytest.mark.usefixtures("any_key")
+def test_a_cassette_with_credentials_in_the_clear_extends_and_sends_no_email_again(office, old):
+    for mode in "extend", "replay":
+        with Sandbox(old / "office.jsonl", mode=mode, world=office.world) as box:
+            tools = box.wrap(office.tools, external=["email"])
+            assert app.clerk(tools) == CLERK_SAW
+            token = tools["log_in"]("ann", app.PASSWORD, app.API_KEY)["access_token"]
+            assert tools["note"](token, -1) == "second"
+            assert tools["email"]("ann") == "sent"
+    assert app.EMAILS == []
+
+
+def test_a_cassette_with_an_external_call_verifies_without_making_it(office, old):
+    drift = sandbox.verify(old / "office.jsonl", office.tools, office.world)
+    assert (drift.passed, drift.checked, len(drift.skipped), app.EMAILS) == (True, 7, 1, [])
+
+
+@pytest.mark.usefixtures("any_key")
+@pytest.mark.parametrize("api_key", [app.API_KEY, "dummy"])
+def test_requests_replay_as_loosely_as_they_were_stored_also_once_extended(api_key, stub, old):
+    for mode in "replay", "extend", "replay":
+        with app.sandbox(old / "browser.jsonl", mode):
+            numbers = [json.loads(reply)["number"] for reply in app.browser(stub, api_key)]
+        assert numbers == [1, 2, 3, 4, 5, 6]
+        with app.sandbox(old / "browser.jsonl", "extend"):
+            app.ask(stub, "Something new.")
+    assert len(stub.requests) == 1

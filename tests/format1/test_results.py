@@ -1,8 +1,10 @@
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
+from sandbox import SandboxError
 from sandbox.suite import Results, Sweep, gate
 from tests.format1 import app
 
@@ -45,6 +47,13 @@ def test_results_saved_again_still_gate_a_new_run(old):
     results = app.suite(old / "bank").run(5, mode="replay")
     verdict = gate(results, baseline=Results.load(old / "again.jsonl"))
     assert verdict.passed, verdict.reasons
+
+
+def test_resuming_old_results_loses_no_trial(old):
+    with suppress(SandboxError):  # the code has changed since
+        app.suite(old / "bank").run(6, mode="replay", out=old / "baseline.jsonl", resume=True)
+    trials = Results.load(old / "baseline.jsonl").trials
+    assert sum(trial.passed for trial in trials if trial.trial < 5) == 10
 
 
 def test_sweeps_load_whole(old):
