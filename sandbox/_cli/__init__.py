@@ -7,14 +7,12 @@ from typing import Annotated
 
 import typer
 
-from sandbox._cli.errors import explained
+from sandbox._cli.cassettes import recover, show, verify
+from sandbox._cli.common import explained
 from sandbox._cli.importing import import_
 from sandbox._cli.mcp import mcp
-from sandbox._cli.recover import recover
-from sandbox._cli.show import show
 from sandbox._cli.suites import run, sweep
 from sandbox._cli.verdicts import gate, report
-from sandbox._cli.verify import verify
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run,

@@ -7,17 +7,18 @@ from typing import Annotated, Any
 import typer
 
 from sandbox import _clock
-from sandbox._cli import options, targets
-from sandbox._cli.output import AsJson, count, plain, say, say_json, stdout_aside
+from sandbox._cli import common
+from sandbox._cli.common import AsJson, plain, say, say_json, stdout_aside
 from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._errors import SandboxError, UnstorableValue
+from sandbox._text import plural
 from sandbox._transcripts import Settings, import_transcripts
 
 
 def import_(
     files: Annotated[list[Path], typer.Argument(help="JSON or JSON Lines, plain or .gz.")],
     out: Annotated[Path, typer.Option(help="The folder for each run's cassette and trace.")],
-    writes: options.Writes = None,
+    writes: common.Writes = None,
     tools: Annotated[
         str | None,
         typer.Option(
@@ -25,7 +26,7 @@ def import_(
             help="The real tools, read for the defaults that the model left out. None is run.",
         ),
     ] = None,
-    ignore: options.Ignore = None,
+    ignore: common.Ignore = None,
     error_prefix: Annotated[
         list[str] | None,
         typer.Option(metavar="TEXT", help="A result that starts so has the status error."),
@@ -38,29 +39,29 @@ def import_(
         list[str] | None, typer.Option(metavar="FIELD,...", help="Name each run by these fields.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace existing files.")] = False,
-    redact: options.Redact = None,
-    pattern: options.Pattern = None,
-    secret: options.Secrets = None,
-    pseudonym: options.Pseudonyms = None,
+    redact: common.Redact = None,
+    pattern: common.Pattern = None,
+    secret: common.Secrets = None,
+    pseudonym: common.Pseudonyms = None,
     as_json: AsJson = False,
 ) -> None:
     """Turn transcripts into cassettes and traces.
 
     Reads OpenAI Chat, OpenAI Responses and Anthropic messages, and OpenTelemetry spans.
     """
-    declared = None if writes is None else options.names(writes)
+    declared = None if writes is None else common.names(writes)
     with stdout_aside():
-        defaults = _defaults(targets.load(tools), declared) if tools else {}
+        defaults = _defaults(common.load(tools), declared) if tools else {}
     settings = Settings(
         writes=declared,
-        ignore=options.names(ignore),
-        redact=options.rules(redact, pattern, secret, pseudonym),
+        ignore=common.names(ignore),
+        redact=common.rules(redact, pattern, secret, pseudonym),
         defaults=defaults,
         error_prefixes=tuple(error_prefix or ()),
         parse_json=parse_json,
         now=now and _instant(now),
     )
-    runs = import_transcripts(files, out, settings, name_by=options.names(name), force=force)
+    runs = import_transcripts(files, out, settings, name_by=common.names(name), force=force)
     calls, recorded = sum(run.calls for run in runs), sum(run.recorded for run in runs)
     if as_json:
         say_json({"calls": calls, "recorded": recorded, "runs": runs})
@@ -69,7 +70,7 @@ def import_(
         for note in run.notes:
             say(plain(f"{run.name}: {note}", "yellow"))
     left_out = f" ({calls - recorded:,} in traces only)" if recorded < calls else ""
-    say(f"Imported {count(len(runs), 'run')} with {count(calls, 'call')}{left_out} into {out}.")
+    say(f"Imported {plural(len(runs), 'run')} with {plural(calls, 'call')}{left_out} into {out}.")
     if declared is None:
         say("Without --writes, effects are unknown, so only the logged order replays.")
 

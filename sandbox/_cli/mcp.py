@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from sandbox._cli import options
-from sandbox._cli.errors import exit_unless
-from sandbox._cli.output import say
+from sandbox._cli import common
+from sandbox._cli.common import exit_unless, say
 from sandbox._core.sandbox import Sandbox
 from sandbox._errors import SandboxError
 from sandbox.faults import _typed
@@ -27,8 +26,8 @@ def mcp(
         str | None,
         typer.Option(help="replay, record, extend or live. Else TOOL_SANDBOX_MODE, else replay."),
     ] = None,
-    writes: options.Writes = None,
-    ignore: options.Ignore = None,
+    writes: common.Writes = None,
+    ignore: common.Ignore = None,
     inject: Annotated[
         list[str] | None,
         typer.Option(
@@ -40,15 +39,15 @@ def mcp(
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save what the agent saw, to score it.")
     ] = None,
-    redact: options.Redact = None,
-    patterns: options.Pattern = None,
-    secrets: options.Secrets = None,
-    pseudonyms: options.Pseudonyms = None,
+    redact: common.Redact = None,
+    patterns: common.Pattern = None,
+    secrets: common.Secrets = None,
+    pseudonyms: common.Pseudonyms = None,
 ) -> None:
     """Record, replay and break a stdio MCP server."""
     if find_spec("mcp") is None:
         raise SandboxError('`sandbox mcp` needs the MCP SDK: pip install "tool-sandbox[mcp]"')
-    rules = options.rules(redact, patterns, secrets, pseudonyms)
+    rules = common.rules(redact, patterns, secrets, pseudonyms)
     box = Sandbox(cassette, mode=mode, redact=rules, fault_seed=fault_seed)
     faults = [_typed.parse(text) for text in inject or ()]
     if not command and box.mode != "replay":
@@ -62,8 +61,8 @@ def mcp(
 
     from sandbox import _mcp_proxy as proxy
 
-    declared = None if writes is None else options.names(writes)
-    settings = proxy.Settings(declared, options.names(ignore), faults)
+    declared = None if writes is None else common.names(writes)
+    settings = proxy.Settings(declared, common.names(ignore), faults)
     if trace or box.mode in ("record", "extend"):
         proxy.save_even_if_killed()
     failure = asyncio.run(proxy.serve(box, command or (), settings, _complain))

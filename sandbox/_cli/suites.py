@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from sandbox._cli import options, targets, verdicts
-from sandbox._cli.output import AsJson, say, stdout_aside
+from sandbox._cli import common, verdicts
+from sandbox._cli.common import AsJson, say, stdout_aside
 from sandbox._cli.verdicts import Baseline, Html, Junit, Markdown, MaxCost, MaxDrop, MinPassRate
 from sandbox._core.session import MODES
 from sandbox._errors import SandboxError
@@ -87,7 +87,7 @@ def run(
             executor=executor,
             out=out,
             resume=resume,
-            tags=options.names(tags),
+            tags=common.names(tags),
             ids=case or (),
             meta=added,
             progress=progress,
@@ -142,7 +142,7 @@ def sweep(
     files.check()
     with _opened(target, workers, processes) as (suite, executor):
         shared: dict[str, Any] = {"mode": mode, "executor": executor, "out": out, "tries": tries}
-        shared |= {"tags": options.names(tags), "ids": case or (), "progress": progress}
+        shared |= {"tags": common.names(tags), "ids": case or (), "progress": progress}
         if budget:
             swept = suite.sweep_budget(**_budget(budget, tool or "*", count), **shared)
         else:
@@ -177,7 +177,7 @@ def _opened(
 def _find(target: str) -> "Suite":
     from sandbox.suite import Suite
 
-    found = targets.load(target)
+    found = common.load(target)
     if isinstance(found, ModuleType):
         suites = {name: value for name, value in vars(found).items() if isinstance(value, Suite)}
         if "suite" in suites or len(set(suites.values())) == 1:
@@ -185,7 +185,7 @@ def _find(target: str) -> "Suite":
         held = f"several suites ({', '.join(suites)})" if suites else "no Suite at its top level"
         raise SandboxError(f"{target} holds {held}. Name one as {target}:NAME.")
     if callable(found):
-        found = targets.call(target)
+        found = common.call(target)
     if not isinstance(found, Suite):
         raise SandboxError(f"{target} gives a {type(found).__name__}, not a Suite.")
     return found
@@ -201,7 +201,7 @@ def _executor(target: str, workers: int, processes: bool) -> Executor | None:
 
 def _start_worker(target: str) -> None:
     sys.stdout = sys.stderr
-    targets.load(target)  # so that its functions can be unpickled by name
+    common.load(target)  # so that its functions can be unpickled by name
 
 
 def _fault(code: str) -> Fault:
@@ -225,4 +225,4 @@ def _budget(unit: str, tool: str, count: str | None) -> dict[str, Any]:
         raise typer.BadParameter(f"it is one of {', '.join(get_args(Unit))}", param_hint="--budget")
     if (unit == "tokens") != (count is not None):
         raise typer.BadParameter("--budget tokens and --count go together")
-    return {"unit": unit, "tool": tool, "count": count and targets.load(count)}
+    return {"unit": unit, "tool": tool, "count": count and common.load(count)}

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sandbox._cli.errors import exit_unless
-from sandbox._cli.output import AsJson, say, say_json, verdict
+from sandbox._cli.common import AsJson, exit_unless, say, say_json, verdict
 from sandbox._files import marker_of
 from sandbox._text import plural
 

@@ -1,0 +1,238 @@
+"""`sandbox show`, `verify` and `recover`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from rich.segment import Segment, Segments
+from rich.style import Style
+
+import sandbox
+from sandbox._cassette import store
+from sandbox._cassette.diff import describe_line
+from sandbox._cassette.format import Cassette, Line
+from sandbox._cli import common
+from sandbox._cli.common import (
+    AsJson,
+    console,
+    exit_unless,
+    plain,
+    say,
+    say_json,
+    stdout_aside,
+    verdict,
+)
+from sandbox._codec.stored import parse, parse_parts
+from sandbox._text import clip, one_line, plural
+
+_CLIPPED = 80
+_DIM, _BOLD, _RED = Style(dim=True), Style(bold=True), Style(color="red")
+
+
+def show(
+    cassette: Annotated[Path, typer.Argument(help="The cassette to show.")],
+    full: Annotated[bool, typer.Option("--full", help="Do not shorten values.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a cassette as a tree of states."""
+    recorded = store.read_existing(cassette)
+    if as_json:
+        say_json({"header": recorded.header, "states": list(_states(recorded))})
+        return
+    say(plain(_heading(recorded), "bold"))
+    width = len(str(max(recorded.numbers, default=0)))
+    rows = (
+        _row(f"{recorded.numbers[index]:>{width}}  {branches}", recorded.lines[index], full)
+        for index, branches in _walk(recorded)
+    )
+    console().print(Segments(segment for row in rows for segment in row), end="", crop=False)
+
+
+def _heading(cassette: Cassette) -> str:
+    assert cassette.header is not None
+    facts = [plural(len(cassette.lines), "call"), plural(len(cassette.writes) + 1, "state")]
+    if cassette.header.now:
+        facts.append(f"now {cassette.header.now}")
+    if world := cassette.header.world:
+        facts.append(f"world {world.kind} {world.seed[:12]}")
+    return f"{cassette.path}: {', '.join(facts)}"
+
+
+def _walk(cassette: Cassette) -> Iterator[tuple[int, str]]:
+    """Each line's index, with the branches drawn before it.
+
+    A state's largest branch comes last and is not indented, so n lines nest at most log2(n) deep.
+    """
+    lines = cassette.lines
+    opens = [line.id is not None and cassette.writes[line.id] is line for line in lines]
+    sizes = dict.fromkeys([None, *cassette.writes], 0)
+    for index, line in reversed(list(enumerate(lines))):  # a write comes before what follows it
+        sizes[line.after] += 1 + (sizes[line.id] if opens[index] else 0)
+
+    def rows(state: str | None, depth: int) -> list[tuple[int, int, bool]]:
+        here = cassette.children.get(state, [])
+        writes = sorted((i for i in here if opens[i]), key=lambda i: sizes[lines[i].id])
+        reads = [(index, depth, False) for index in here if not opens[index]]
+        return (reads + [(index, depth, index != writes[-1]) for index in writes])[::-1]
+
+    pending = rows(None, 0)
+    while pending:
+        index, depth, aside = pending.pop()
+        yield index, "│ " * depth + "├─" * aside
+        if opens[index]:
+            pending += rows(lines[index].id, depth + aside)
+
+
+def _row(margin: str, line: Line, full: bool) -> list[Segment]:
+    call = f"{line.tool}{bytes(line.args).decode()}" if full else describe_line(line)
+    if line.vary:
+        call += f" for {_value(line.vary, full)}"
+    ending = [f" -> {_value(line.result, full)}" if line.result else ""]
+    ending += [f" yields {_value(line.items, full)}" if line.items else ""]
+    effect = f" [{line.effect}]" if line.effect in ("external", "unknown") else ""
+    return [
+        Segment(margin, _DIM),
+        Segment(
+            f"{'●' if line.effect else '·'} {one_line(call)}",
+            _BOLD if line.effect else None,
+        ),
+        Segment(effect + one_line("".join(ending)), _DIM),
+        Segment(one_line(f" raises {_error(line, full)}" if line.error else ""), _RED),
+        Segment.line(),
+    ]
+
+
+def _value(raw: msgspec.Raw, full: bool) -> str:
+    return _clip(bytes(raw).decode(), full)
+
+
+def _error(line: Line, full: bool) -> str:
+    match parse(line.error):
+        case {"!exception": [str(name), list(args), *_]} if not full:
+            text = msgspec.json.encode(args).decode()[1:-1]
+            return _clip(f"{name.rpartition(':')[2]}({text})", full)
+    return _value(line.error, full)
+
+
+def _clip(text: str, full: bool) -> str:
+    return text if full else clip(text, _CLIPPED)
+
+
+def _states(cassette: Cassette) -> Iterator[dict[str, Any]]:
+    """A flat list, since a long chain of writes would nest too deeply for a JSON reader."""
+    for state in [None, *cassette.writes]:
+        calls = [
+            {"line": cassette.numbers[index], **_fields(cassette.lines[index])}
+            for index in cassette.children.get(state, ())
+        ]
+        yield {"id": state, "after": state and cassette.writes[state].after, "calls": calls}
+
+
+def _fields(line: Line) -> dict[str, Any]:
+    raws = {"args": line.args, **({"vary": line.vary} if line.vary else {}), **line.parts()}
+    return {"tool": line.tool, **parse_parts(raws), "effect": line.effect, "id": line.id}
+
+
+def _target(help: str) -> Any:
+    return typer.Option(metavar="FILE.py:NAME", help=help)
+
+
+def verify(
+    cassettes: Annotated[list[Path], typer.Argument(help="They are not changed.")],
+    tools: Annotated[str | None, _target("The real tools, in any shape that wrap takes.")] = None,
+    make_tools: Annotated[str | None, _target("Instead: fn(world), giving the tools.")] = None,
+    world: Annotated[str | None, _target("The world; with --make-tools, or its factory.")] = None,
+    dispatcher: Annotated[
+        bool, typer.Option("--dispatcher", help="The tools are one fn(name, args).")
+    ] = False,
+    writes: common.Writes = None,
+    external: Annotated[
+        list[str] | None, typer.Option(metavar="TOOL,...", help="Writes that must never run again.")
+    ] = None,
+    ignore: common.Ignore = None,
+    vary: Annotated[str | None, _target("The vary function that it was recorded with.")] = None,
+    supply: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ARGUMENT=VARIABLE",
+            help="Take a redacted or ignored argument from an environment variable.",
+        ),
+    ] = None,
+    types: Annotated[str | None, _target("A list of classes and codecs.")] = None,
+    redact: common.Redact = None,
+    pattern: common.Pattern = None,
+    secret: common.Secrets = None,
+    pseudonym: common.Pseudonyms = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run recorded calls on the real tools, and report drift."""
+    if (tools is None) == (make_tools is None):
+        raise typer.BadParameter("give one of them", param_hint="--tools / --make-tools")
+    if make_tools and not world:
+        raise typer.BadParameter("it needs --world", param_hint="--make-tools")
+    settings: dict[str, Any] = {
+        "dispatcher": dispatcher,
+        "supply": dict(map(_supplied, supply or ())),
+        "writes": None if writes is None else common.names(writes),
+        "ignore": common.names(ignore),
+        "external": common.names(external),
+        "redact": common.rules(redact, pattern, secret, pseudonym),
+    }
+    with stdout_aside(), ExitStack() as stack:
+        place = _world(world, bool(make_tools), stack) if world else None
+        real = common.call(make_tools, place) if make_tools else common.load(str(tools))
+        settings["types"] = common.load(types) if types else ()
+        settings["vary"] = common.load(vary) if vary else None
+        drifts = {path: sandbox.verify(path, real, place, **settings) for path in cassettes}
+    passed = all(drifts.values())
+    if as_json:
+        rows = [
+            {"cassette": path, "passed": drift.passed, "checked": drift.checked}
+            | {"changed": drift.changed, "skipped": drift.skipped}
+            for path, drift in drifts.items()
+        ]
+        say_json({"passed": passed, "cassettes": rows})
+    else:
+        say(*(verdict(drift.passed, f"{path}: {drift}") for path, drift in drifts.items()))
+    exit_unless(passed)
+
+
+def _world(target: str, may_build: bool, stack: ExitStack) -> Any:
+    world = common.load(target)
+    if may_build and callable(world):
+        world = common.call(target)
+        stack.callback(getattr(world, "close", lambda: None))
+    if isinstance(world, type) or not (hasattr(world, "reset") and hasattr(world, "fingerprint")):
+        raise typer.BadParameter(
+            f"{target} is not a world. A factory needs --make-tools, so that the tools use the "
+            "world that it builds.",
+            param_hint="--world",
+        )
+    return world
+
+
+def _supplied(pair: str) -> tuple[str, str]:
+    argument, _, variable = pair.partition("=")
+    return argument, common.variable(variable, "--supply ARGUMENT=VARIABLE")
+
+
+def recover(
+    cassette: Annotated[Path, typer.Argument(help="The cassette, not its .partial file.")],
+    as_json: AsJson = False,
+) -> None:
+    """Add an unfinished recording's calls to its cassette."""
+    if cassette.suffix == ".partial":
+        raise typer.BadParameter(f"name the cassette, {cassette.with_suffix('').with_suffix('')}")
+    partials = store.abandoned(cassette)
+    if not partials:
+        store.read_existing(cassette)  # a mistyped path is not "nothing to recover"
+    added = store.recover(cassette)
+    if as_json:
+        say_json({"cassette": cassette, "partials": partials, "added": added})
+    elif partials:
+        say(f"Added {plural(added, 'call')} from {plural(len(partials), 'partial recording')}.")
+    else:
+        say(f"{cassette} has no unfinished recording.")
