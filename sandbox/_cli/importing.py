@@ -1,18 +1,61 @@
-"""`sandbox import`."""
+"""`sandbox import`: playing transcripts through a recording sandbox, as if they were real runs."""
 
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from sandbox import _clock
+from sandbox import _clock, _files
+from sandbox._calls import Outcome, Status, matches
 from sandbox._cli import common
 from sandbox._cli.common import AsJson, plain, say, say_json, stdout_aside
+from sandbox._codec import ignore
 from sandbox._core.sandbox import Sandbox, session_of
-from sandbox._errors import SandboxError, UnstorableValue
+from sandbox._errors import SandboxError, SandboxWarning, UnstorableValue
+from sandbox._redaction import Redactor, Rule
+from sandbox._shapes import is_empty
 from sandbox._text import plural
-from sandbox._transcripts import Settings, import_transcripts
+from sandbox._trace import Step, Trace
+from sandbox._transcripts import read_transcripts
+from sandbox._transcripts.messages import LoggedCall, Transcript, TranscriptError, from_json
+
+_SUFFIXES = (".jsonl", ".trace.jsonl", ".answer.txt")
+
+
+@dataclass(frozen=True, slots=True)
+class _Settings:
+    """What a transcript does not say. `defaults` holds each tool's default arguments."""
+
+    writes: Sequence[str] | None = None
+    ignore: Sequence[str] = ()
+    redact: Sequence[Rule] = ()
+    defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    error_prefixes: tuple[str, ...] = ()
+    parse_json: bool = False
+    now: str | None = None
+
+    def may_write(self, tool: str) -> bool:
+        return self.writes is None or matches(tool, *self.writes)
+
+
+@dataclass(frozen=True, slots=True)
+class _Imported:
+    """One run's files. Of its `calls`, all are in the trace and `recorded` in the cassette."""
+
+    name: str
+    cassette: Path
+    trace: Path
+    answer: Path | None
+    calls: int
+    recorded: int
+    notes: list[str]
 
 
 def import_(
@@ -52,7 +95,7 @@ def import_(
     declared = None if writes is None else common.names(writes)
     with stdout_aside():
         defaults = _defaults(common.load(tools), declared) if tools else {}
-    settings = Settings(
+    settings = _Settings(
         writes=declared,
         ignore=common.names(ignore),
         redact=common.rules(redact, pattern, secret, pseudonym),
@@ -61,7 +104,7 @@ def import_(
         parse_json=parse_json,
         now=now and _instant(now),
     )
-    runs = import_transcripts(files, out, settings, name_by=common.names(name), force=force)
+    runs = _import_all(files, out, settings, common.names(name), force)
     calls, recorded = sum(run.calls for run in runs), sum(run.recorded for run in runs)
     if as_json:
         say_json({"calls": calls, "recorded": recorded, "runs": runs})
@@ -95,3 +138,194 @@ def _instant(now: str) -> str:
         return _clock.normalize(now)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--now") from None
+
+
+def _import_all(
+    paths: Sequence[Path], out: Path, settings: _Settings, name_by: Sequence[str], force: bool
+) -> list[_Imported]:
+    """Nothing is written unless every run can be imported."""
+    runs = _by_name(paths, name_by, Redactor(settings.redact))
+    _check_tools({call.tool for run in runs.values() for call in run.calls}, settings)
+    targets = [out / f"{name}{suffix}" for name in runs for suffix in _SUFFIXES]
+    for target in filter(Path.exists, targets):
+        if any(map(target.samefile, paths)):
+            raise TranscriptError(f"Importing would overwrite {target}. Choose another --out.")
+        if not force:
+            raise TranscriptError(f"{target} exists. Choose another --out, or pass --force.")
+    with tempfile.TemporaryDirectory(prefix="tool-sandbox-") as folder:
+        imported = []
+        for name, run in runs.items():
+            try:
+                imported.append(_play(name, run, Path(folder), out, settings))
+            except SandboxError as error:
+                hint = " Here, that is --pseudonym FIELD." if "Pseudonym(" in str(error) else ""
+                raise TranscriptError(f"Nothing was imported. In {name}: {error}{hint}") from None
+        for target in targets:
+            if (draft := Path(folder, target.name)).exists():
+                _files.write(target, [draft.read_bytes()])
+            else:
+                target.unlink(missing_ok=True)  # an earlier import's answer
+    return imported
+
+
+def _by_name(
+    paths: Sequence[Path], fields: Sequence[str], redactor: Redactor
+) -> dict[str, Transcript]:
+    runs, taken = {}, set()
+    for path in paths:
+        for label, run in _labelled(path, fields, redactor):
+            name = re.sub(r"[^\w-]+", "_", label).encode()[:120].decode(errors="ignore") or "_"
+            if name.casefold() in taken:
+                raise TranscriptError(
+                    f"Two runs would be named {name}, the second in {path}. Give --name fields "
+                    "that tell them apart, or import the files into separate folders."
+                )
+            taken.add(name.casefold())
+            runs[name] = run
+    return runs
+
+
+def _labelled(
+    path: Path, fields: Sequence[str], redactor: Redactor
+) -> Iterator[tuple[str, Transcript]]:
+    runs = read_transcripts(path)
+    stem = Path(re.sub(r"(?i)\.gz$", "", path.name)).stem
+    for number, run in enumerate(runs, 1):
+        if missing := [field for field in fields if field not in run.fields]:
+            raise TranscriptError(
+                f"{path}, run {number} has no field {missing[0]!r} for --name. "
+                f"It has {', '.join(run.fields) or 'none'}."
+            )
+        if fields:
+            values = redactor.tree({field: run.fields[field] for field in fields}).values()
+            yield "-".join(map(str, values)), run
+        else:
+            yield (stem if len(runs) == 1 else f"{stem}-{number:0{len(str(len(runs)))}}"), run
+
+
+def _check_tools(called: set[str], settings: _Settings) -> None:
+    if not called:
+        raise TranscriptError(
+            "No run holds a tool call. docs/import.md lists the shapes that can be imported."
+        )
+    reads = [tool for tool in called if not settings.may_write(tool)]
+    for pattern in settings.writes or ():
+        if not any(matches(tool, pattern) for tool in called):
+            # A misspelled write would pass for a read.
+            close = get_close_matches(pattern, reads, 1)
+            hint = f" Did you mean {close[0]}, which is imported as a read?" if close else ""
+            message = f"--writes names {pattern}, which no run calls.{hint}"
+            warnings.warn(message, SandboxWarning, stacklevel=2)
+
+
+def _play(
+    name: str, transcript: Transcript, drafts: Path, out: Path, settings: _Settings
+) -> _Imported:
+    """The trace gets every call. The cassette gets those whose state and outcome are known."""
+    cassette, trace, said = (name + suffix for suffix in _SUFFIXES)
+    calls = [_completed(call, settings) for call in transcript.calls]
+    left_out, notes = _left_out(calls, transcript.timed, settings)
+    steps = [_step(call, transcript.timed, settings) for call in calls]
+    recorded = [call for index, call in enumerate(calls) if index not in left_out]
+    outcomes = (call.outcome for call in recorded if call.outcome)
+
+    def answer(name: str, args: Any) -> Any:
+        outcome = next(outcomes)
+        if outcome.error is not None:
+            raise outcome.error
+        return outcome.result
+
+    with Sandbox(drafts / cassette, mode="record", now=settings.now, redact=settings.redact) as box:
+        dispatch = box.wrap_dispatcher(answer, writes=settings.writes, ignore=settings.ignore)
+        for call in recorded:
+            with suppress(Exception):  # the sandbox raises its own errors again at exit
+                dispatch(call.tool, call.args)
+        # Before the exit, so that a secret named only in a left-out call leaves the cassette too.
+        coder, redactor = session_of(box).coder, session_of(box).redactor
+        redactor.tree([coder.encode(calls[index].args) for index in left_out])
+        last_word = transcript.answer and redactor.text(transcript.answer)
+        Trace._of_run(lambda: steps, coder, redactor).save(drafts / trace)
+    if last_word is not None:
+        _files.write(drafts / said, [redactor.text(last_word).encode(errors="backslashreplace")])
+    notes = [*map(redactor.text, transcript.notes + notes)]
+    spoken = None if last_word is None else out / said
+    return _Imported(name, out / cassette, out / trace, spoken, len(calls), len(recorded), notes)
+
+
+def _completed(call: LoggedCall, settings: _Settings) -> LoggedCall:
+    """The call as the tool itself got it and answered it."""
+    hidden = sorted(filter(settings.may_write, call.inner))
+    if hidden and not settings.may_write(call.tool):
+        raise TranscriptError(f"{call.tool} calls {hidden[0]}, a write. Add it to --writes too.")
+    if call.args is not None:
+        defaults = settings.defaults.get(call.tool, {})
+        omitted = {name: value for name, value in defaults.items() if name not in call.args}
+        call = replace(call, args=call.args | omitted)
+    if settings.parse_json and call.outcome and call.outcome.error is None:
+        call = replace(call, outcome=Outcome(from_json(call.outcome.result)))
+    return call
+
+
+def _left_out(
+    calls: list[LoggedCall], timed: bool, settings: _Settings
+) -> tuple[set[int], list[str]]:
+    left_out, notes = set[int](), []
+    overlapping = _overlapping(calls, settings)
+    for index, call in enumerate(calls):
+        label = f"call {index + 1}, {call.tool},"
+        if call.args is None or call.outcome is None:
+            reason = f"has no logged {'arguments' if call.args is None else 'result'}"
+        elif index in overlapping and timed:
+            reason = "overlapped a write"
+        else:
+            if index in overlapping:
+                notes.append(f"{label} shares a turn with a write; their logged order is assumed")
+            continue
+        if settings.may_write(call.tool):
+            notes.append(f"{label} {reason} and may have written, so the cassette ends before it")
+            return left_out | set(range(index, len(calls))), notes
+        notes.append(f"{label} {reason}, so it is in the trace but not the cassette")
+        left_out.add(index)
+    return left_out, notes
+
+
+def _overlapping(calls: list[LoggedCall], settings: _Settings) -> set[int]:
+    """The calls that were under way at the same time as another call's declared write."""
+    if settings.writes is None:  # then only the logged order replays
+        return set()
+    found, busy_until, next_write = set(), 0, float("inf")
+    for index, call in enumerate(calls):
+        if call.start < busy_until:
+            found.add(index)
+        if settings.may_write(call.tool):
+            busy_until = max(busy_until, call.end)
+    for index, call in reversed(list(enumerate(calls))):
+        if next_write < call.end:
+            found.add(index)
+        if settings.may_write(call.tool):
+            next_write = call.start
+    return found
+
+
+def _step(call: LoggedCall, timed: bool, settings: _Settings) -> Step:
+    outcome = call.outcome or Outcome()
+    if call.outcome is None and not timed:  # a span would have said if it failed
+        outcome.error = RuntimeError("The transcript holds no result for this call.")
+    return Step(
+        tool=call.tool,
+        args=ignore.without(call.args or {}, ignore.paths(settings.ignore)),
+        result=outcome.result,
+        error=outcome.error,
+        status=_status(outcome, settings) if call.outcome or outcome.error else "ok",
+        seconds=(call.end - call.start) / 1e9 if timed else 0.0,
+        write=settings.may_write(call.tool),
+    )
+
+
+def _status(outcome: Outcome, settings: _Settings) -> Status:
+    result = outcome.result
+    if outcome.error is not None or (
+        isinstance(result, str) and result.startswith(settings.error_prefixes)
+    ):
+        return "error"
+    return "empty" if is_empty(result) else "ok"

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from sandbox._calls import Outcome
-from sandbox._transcripts.transcript import (
+from sandbox._transcripts.messages import (
     LoggedCall,
     Transcript,
     TranscriptError,

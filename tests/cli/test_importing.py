@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from sandbox import CassetteMiss, Sandbox, Trace
-from sandbox._transcripts import files
 from sandbox.scoring import Chain, Checkpoint, checks
 from tests.cli.command import as_json, refusal, sandbox, write
 from tests.transcripts.formats import ANSWER, CALLS, FORMATS, chat, save
@@ -146,7 +145,7 @@ def test_a_run_that_cannot_be_imported_leaves_no_file_of_any_run():
     message = refusal(*IMPORT, "--redact", "card", "--writes", "pay")
     assert "In run-2" in message
     assert "--pseudonym" in message
-    assert list(Path("out").iterdir()) == []
+    assert not Path("out").exists()
 
 
 def test_existing_files_are_replaced_only_with_force_and_the_input_never():
@@ -231,11 +230,13 @@ def test_an_unreadable_file_gets_a_message_that_names_the_cause(data, message):
     assert not Path("out").exists()
 
 
-def test_a_compressed_file_is_held_to_the_size_limit(monkeypatch):
+def test_a_compressed_file_is_held_to_the_size_limit():
     Path("run.json.gz").write_bytes(gzip.compress(json.dumps(chat()).encode()))
     assert as_json("import", "run.json.gz", "--out", "out")["runs"][0]["name"] == "run"
-    monkeypatch.setattr(files, "MAX_CHARACTERS", 100)
-    assert "more than 100 characters" in refusal("import", "run.json.gz", "--out", "out")
+    Path("run.json.gz").write_bytes(gzip.compress(b" " * 2**20) * 1100)
+    assert "more than the limit of 268,435,456 bytes" in refusal(
+        "import", "run.json.gz", "--out", "out"
+    )
 
 
 def test_every_tau_bench_call_is_paired_with_its_result_and_replays(shared_data):

@@ -1,18 +1,26 @@
-"""The pytest plugin: the `tool_sandbox` fixture, its marker, its option and a closing summary."""
+"""The pytest plugin: the `tool_sandbox` fixture, its marker, its options and a closing summary."""
 
+import hashlib
 import inspect
+import os
+import re
 from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._core.session import MODE_VARIABLE, MODES
-from sandbox._pytest_plugin import paths
 
 __tracebackhide__ = True
+
+_FOLDER = "cassettes"
+_LONGEST = 80
+# Lower case alone, as two names that differ in case are one file on macOS and Windows.
+_PORTABLE = re.compile(rf"(?!(?:con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_]{{1,{_LONGEST}}}")
 
 
 @dataclass(slots=True)
@@ -60,10 +68,10 @@ def tool_sandbox(
     item = request.node
     options = _options(item, sandbox_options)
     if shared := options.pop("cassette", None):
-        box = Sandbox(paths.root_of(item) / shared, **options)
-        session_of(box).test = paths.name_of(item)
+        box = Sandbox(_root_of(item) / shared, **options)
+        session_of(box).test = _name_of(item)
     else:
-        box = Sandbox(paths.own_cassette(item), **options)
+        box = Sandbox(_own_cassette(item), **options)
     session_of(box).open()
     use = item.stash[_USE] = _Use(box)
     yield box
@@ -138,3 +146,32 @@ def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None
         terminalreporter.line(
             f"{total['unsaved']} more are kept in .partial files, since their tests did not pass."
         )
+
+
+def _root_of(item: pytest.Item) -> Path:
+    """With no configuration file, pytest's root follows the working folder. Ours stays put."""
+    if item.config.inipath is None:
+        for folder in item.path.parents:
+            if (folder / _FOLDER).is_dir():
+                return folder
+    return item.config.rootpath
+
+
+def _name_of(item: pytest.Item) -> str:
+    """`<module>/<test>`, distinct for each test and valid on any file system."""
+    module = Path(os.path.relpath(item.path.with_suffix(""), _root_of(item)))
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    folders = ["_up" if part == os.pardir else part for part in module.parts]
+    return "/".join([*folders, _portable(".".join([*classes, item.name]))])
+
+
+def _own_cassette(item: pytest.Item) -> Path:
+    return _root_of(item) / _FOLDER / f"{_name_of(item)}.jsonl"
+
+
+def _portable(name: str) -> str:
+    if _PORTABLE.fullmatch(name):
+        return name
+    readable = re.sub(r"\W+", "-", name, flags=re.ASCII)[:_LONGEST].strip("-")
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
+    return f"{readable}-{digest[:10]}"
