@@ -1,25 +1,171 @@
-"""A value that follows code into the threads, pool jobs and tasks that it starts."""
+"""Following a call's code: hooks on other modules' functions, in place only while it runs, and a
+value that reaches the threads, pool jobs and tasks that it starts."""
 
+import functools
+import gc
+import importlib._bootstrap
+import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FrameType, ModuleType
 from typing import Any, Generic, TypeVar
-
-from sandbox._watch.patches import Patches, Real
 
 __tracebackhide__ = True
 
 T = TypeVar("T")
+Real = Callable[..., Any]
+Hook = TypeVar("Hook", bound=Real)
 Values = Mapping["Scope[Any]", Any]
+Done = Callable[[], bool]
 
+_INHERITED = object()
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _NONE: Values = {}
+
+_lock = threading.RLock()
+_in_place: set["Patches"] = set()
 _values: ContextVar[Values] = ContextVar("scopes", default=_NONE)
-_threads = Patches()
+
+
+class Patches:
+    """Hooks that go in with the first `with` block and come out with the last, on any thread.
+
+    A hook sees every thread's calls, and somebody may keep a reference to it for good. So it
+    must ask whether a call concerns it, and otherwise pass the call on. Two sets must not
+    hook the same function.
+    """
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._points: list[_Point] = []
+        self._waiting: dict[str, list[tuple[str, Real]]] = {}  # by module, until it is imported
+
+    def on(self, module: str, *names: str) -> Callable[[Hook], Hook]:
+        """Have `hook(real, *args, **kwargs)` stand in for each "function" or "Class.method"."""
+
+        def register(hook: Hook) -> Hook:
+            with _lock:
+                self._waiting.setdefault(module, []).extend((name, hook) for name in names)
+            return hook
+
+        return register
+
+    def __enter__(self) -> None:
+        with _lock:
+            self._users += 1
+            _in_place.add(self)
+            _imports.apply()
+            self._apply()
+
+    def __exit__(self, *_: object) -> None:
+        with _lock:
+            self._users -= 1
+            if not self._users:
+                for point in self._points:
+                    point.restore()
+                _in_place.remove(self)
+                if not _in_place:
+                    _imports.restore()
+
+    def _apply(self) -> None:
+        for name in [*filter(sys.modules.__contains__, self._waiting)]:
+            module = sys.modules[name]
+            loading = getattr(getattr(module, "__spec__", None), "_initializing", False)
+            if isinstance(module, ModuleType) and not loading:
+                for path, hook in self._waiting.pop(name):
+                    parent, _, attribute = path.rpartition(".")
+                    owner = getattr(module, parent, None) if parent else module
+                    if hasattr(owner, attribute):  # it depends on the platform and the version
+                        self._points.append(_Point(owner, attribute, hook))
+        for point in self._points:
+            point.apply()
+
+
+class _Point:
+    """One attribute. Others may patch it too, so only what is ours is ever taken out."""
+
+    def __init__(self, owner: Any, name: str, hook: Real) -> None:
+        self.owner, self.attributes, self.name, self.hook = owner, vars(owner), name, hook
+        self.before: Any = None
+        self.ours: Any = None
+        in_c = isinstance(owner, type) and owner.__flags__ & _IMMUTABLE
+        self._set = _forcer(owner, name) if in_c else functools.partial(setattr, owner, name)
+
+    def apply(self) -> None:
+        found = self.attributes.get(self.name, _INHERITED)
+        if found is self.ours:
+            return
+        if found is not self.before:
+            point, ours, before = getattr(found, "__dict__", {}).get("_patch", (None,) * 3)
+            if point is self and ours is found:  # put back by a mock that ended late
+                self.ours, self.before = ours, before
+                return
+            if hasattr(found, "assert_called"):  # a mock does nothing that needs watching
+                return
+            self.ours, self.before = self._stand_in(found), found
+        self._set(self.ours)
+
+    def restore(self) -> None:
+        if self.attributes.get(self.name) is not self.ours:
+            return
+        if self.before is _INHERITED:
+            delattr(self.owner, self.name)
+        else:
+            self._set(self.before)
+
+    def _stand_in(self, before: Any) -> Any:
+        hook, real = self.hook, getattr(self.owner, self.name)
+
+        @functools.wraps(real)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            return hook(real, *args, **kwargs)
+
+        # A built-in function does not bind when a class keeps it, so neither may its stand-in.
+        ours: Any = hooked if isinstance(self.owner, type) else staticmethod(hooked)
+        ours._patch = self, ours, before
+        return ours
+
+
+def _forcer(cls: type, name: str) -> Callable[[Any], None]:
+    """Set a method of a class written in C, the way that CPython documents for C code.
+
+    Nothing else sees a database connection that was opened before the call.
+    """
+    import ctypes
+
+    [attributes] = gc.get_referents(vars(cls))
+    modified = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
+
+    def force(value: Any) -> None:
+        replaced, attributes[name] = attributes[name], value
+        modified(cls)
+        del replaced  # only now, as the interpreter's caches still pointed to it
+
+    return force
+
+
+def _import(real: Real, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """An import is done once for all later code, so it is in no scope. Hooks may await it."""
+    module = _call_with(_NONE, real, name, *args, **kwargs)
+    with _lock:
+        for waiting in [each for each in _in_place if name in each._waiting]:
+            waiting._apply()
+    return module
+
+
+_imports = _Point(importlib._bootstrap, "_find_and_load", _import)
 
 
 class Scope(Generic[T]):
-    """Like a `ContextVar`, but threads inherit it too. Work that outlives the block keeps it."""
+    """Like a `ContextVar`, but threads inherit it too. Work that outlives the block keeps it.
+
+    `started(value, done)` hears of each such piece of work, but for a library's own housekeeping.
+    """
+
+    def __init__(self, started: Callable[[T, Done], None] | None = None) -> None:
+        self.started = started
 
     def get(self) -> T | None:
         value: T | None = _values.get().get(self)
@@ -29,10 +175,24 @@ class Scope(Generic[T]):
     def entered(self, value: T | None) -> Iterator[None]:
         token = _values.set({**_values.get(), self: value})
         try:
-            with _threads:
+            with patches:
                 yield
         finally:
             _values.reset(token)
+
+    def without(self, fn: Real, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` as if from outside the scope."""
+        return _call_with({**_values.get(), self: None}, fn, *args, **kwargs)
+
+
+def callers() -> Iterator[tuple[str, FrameType]]:
+    """The frames that led to a hook, each with its module's name, from the nearest outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith("sandbox._watch"):
+            yield module, frame
+        frame = frame.f_back
 
 
 def _call_with(values: Values, fn: Real, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,33 +208,65 @@ def _carried(fn: Real) -> Real:
     return lambda *args, **kwargs: _call_with(values, fn, *args, **kwargs)
 
 
-@_threads.on("threading", "Thread.start")
-def _start(real: Real, thread: threading.Thread) -> Any:
-    if _values.get() and thread.ident is None:
-        run = _carried(thread.run)
-
-        def run_once() -> None:
-            try:
-                run()
-            finally:
-                vars(thread).pop("run", None)  # or the thread would keep itself alive
-
-        vars(thread)["run"] = run_once
-    return real(thread)
+def _announce(done: Done) -> None:
+    for scope, value in _values.get().items():
+        if scope.started and value is not None:
+            scope.started(value, done)
 
 
-@_threads.on("concurrent.futures.thread", "ThreadPoolExecutor.submit")
-@_threads.on("multiprocessing.pool", "ThreadPool.apply_async", "ThreadPool._map_async")
-@_threads.on("multiprocessing.pool", "ThreadPool.imap", "ThreadPool.imap_unordered")
+def _by_library() -> bool:
+    for module, frame in callers():
+        if module.partition(".")[0] not in sys.stdlib_module_names:
+            return "-packages" in frame.f_code.co_filename
+    return True
+
+
+patches = Patches()
+
+
+@patches.on("threading", "Thread.start")
+def _start(real: Real, thread: threading.Thread) -> None:
+    if not _values.get() or thread.ident is not None:
+        real(thread)
+        return
+    run = _carried(thread.run)
+
+    def run_once() -> None:
+        try:
+            run()
+        finally:
+            vars(thread).pop("run", None)  # or the thread would keep itself alive
+
+    vars(thread)["run"] = run_once
+    real(thread)
+    if not (thread.daemon and _by_library()):
+        _announce(lambda: not thread.is_alive())
+
+
+@patches.on("asyncio.base_events", "BaseEventLoop.create_task")
+def _create_task(real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    task = real(*args, **kwargs)
+    if _values.get() and not _by_library():
+        _announce(task.done)
+    return task
+
+
+@patches.on("concurrent.futures.thread", "ThreadPoolExecutor.submit")
+@patches.on("multiprocessing.pool", "ThreadPool.apply_async", "ThreadPool._map_async")
+@patches.on("multiprocessing.pool", "ThreadPool.imap", "ThreadPool.imap_unordered")
+@patches.on("aiosqlite", "Connection._execute")
 def _submit(real: Real, pool: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The job gets the values. A worker that starts for it does not, as it serves others later."""
     if _values.get() and args:
         args = (_carried(args[0]), *args[1:])
     elif _values.get() and "func" in kwargs:
         kwargs["func"] = _carried(kwargs["func"])
-    return _call_with(_NONE, real, pool, *args, **kwargs)
+    job = _call_with(_NONE, real, pool, *args, **kwargs)
+    if done := getattr(job, "done", None) or getattr(job, "ready", None):
+        _announce(done)
+    return job
 
 
-@_threads.on("multiprocessing.pool", "ThreadPool.__init__")
+@patches.on("multiprocessing.pool", "ThreadPool.__init__")
 def _start_workers(real: Real, /, *args: Any, **kwargs: Any) -> Any:
     return _call_with(_NONE, real, *args, **kwargs)
