@@ -26,6 +26,10 @@ def normalize(now: str | dt.date) -> str:
     return moment.isoformat().replace("+00:00", "Z")
 
 
+def current() -> str | None:
+    return next(iter(_holders), None)
+
+
 @contextmanager
 def pinned(now: str | None) -> Iterator[None]:
     """Sandboxes that overlap share one stopped clock, which runs again when the last exits."""

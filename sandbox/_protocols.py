@@ -1,12 +1,26 @@
 """All that the core knows of a world, and all that an adapter knows of the core."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from sandbox._calls import Status
 
 Args = dict[str, Any]
 Failed = Callable[[Exception], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One row, document, file or entry that differs from the seed.
+
+    `before` is `None` for what was added, and `after` for what was removed.
+    """
+
+    table: str
+    key: Any
+    before: Any
+    after: Any
 
 
 class World(Protocol):

@@ -1,6 +1,7 @@
 """Calls, and the differences between two stored values, as short text."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -9,8 +10,10 @@ import msgspec
 from sandbox._cassette.format import Line
 from sandbox._codec import key
 from sandbox._codec.stored import parse
+from sandbox._text import clip
 
 _WIDTH = 120
+_clip = partial(clip, limit=_WIDTH)
 _MISSING = object()
 
 
@@ -80,7 +83,3 @@ def _tag(tree: dict[str, Any]) -> str | None:
 
 def _text(tree: Any) -> str:
     return "nothing" if tree is _MISSING else msgspec.json.encode(tree).decode()
-
-
-def _clip(text: str) -> str:
-    return text if len(text) <= _WIDTH else f"{text[: _WIDTH - 3]}..."

@@ -1,5 +1,6 @@
 """Finding the recorded answer to a call in the state that a run has reached."""
 
+import threading
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -28,6 +29,7 @@ class Matcher:
     """
 
     def __init__(self, cassette: Cassette, declared: Callable[[str], Declaration | None]) -> None:
+        self.lock = threading.RLock()
         self.path: list[Line] = []  # the writes that led here
         self._declared = declared
         self._anchors: list[str | None] = [None]

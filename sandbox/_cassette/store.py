@@ -76,6 +76,7 @@ def extend(path: Path, header: CassetteHeader, lines: Sequence[Line]) -> int:
 
 def replace_share(path: Path, header: CassetteHeader, lines: Sequence[Line], test: str) -> None:
     """Replace one test's calls in a cassette that other tests may use too."""
+    lines = [structs.replace(line, tests=(test,)) for line in lines]
     with _files.locked(path, CassetteError):
         current = read(path)
         others = release(current.lines, test)

@@ -14,7 +14,7 @@ from sandbox._cassette.format import Line
 from sandbox._codec import Coder, key
 from sandbox._codec.ignore import encode_without
 from sandbox._codec.stored import ABSENT, Stored, parse, revive, store
-from sandbox._core.attempt import Attempt
+from sandbox._core.run_tool import PendingCall
 from sandbox._errors import CassetteError, SandboxError, UnstorableValue
 from sandbox._redaction import Redactor, find_placeholder, without_suffixes
 
@@ -27,39 +27,39 @@ class Capture:
         self.redactor = redactor
         self._secrets: dict[tuple[str, bytes], bytes] = {}
 
-    def identify(self, attempt: Attempt) -> None:
-        """Fill in the attempt's stored arguments and its key."""
-        tool = attempt.tool
+    def identify(self, call: PendingCall) -> None:
+        """Fill in the call's stored arguments and its key."""
+        tool = call.tool
         try:
             if tool.ignored:
-                tree = encode_without(attempt.args, tool.ignored, self.coder)
+                tree = encode_without(call.args, tool.ignored, self.coder)
             else:
-                tree = self.coder.encode(attempt.args)
+                tree = self.coder.encode(call.args)
         except UnstorableValue as error:
-            raise self._unstorable_argument(attempt, error) from error.__cause__
-        attempt.raw = attempt.redacted = _encode(tree)
-        attempt.key = key(tree)
+            raise self._unstorable_argument(call, error) from error.__cause__
+        call.raw = call.redacted = _encode(tree)
+        call.key = key(tree)
         if tool.vary is not None:
-            attempt.vary = self._vary(attempt)
-            attempt.key += attempt.vary
-        if self.redactor.may_change(attempt.key):
-            self._redact_arguments(attempt, tree)
+            call.vary = self._vary(call)
+            call.key += call.vary
+        if self.redactor.may_change(call.key):
+            self._redact_arguments(call, tree)
 
-    def line(self, attempt: Attempt, parts: dict[str, Any], after: str | None = None) -> Line:
-        vary = Raw(attempt.vary) if attempt.vary else ABSENT
-        return Line(attempt.tool.name, Raw(attempt.redacted), vary, after, **parts)
+    def line(self, call: PendingCall, parts: dict[str, Any], after: str | None = None) -> Line:
+        vary = Raw(call.vary) if call.vary else ABSENT
+        return Line(call.tool.name, Raw(call.redacted), vary, after, **parts)
 
-    def describe(self, attempt: Attempt) -> str:
-        return describe(attempt.tool.name, parse(attempt.redacted or b"{}"))
+    def describe(self, call: PendingCall) -> str:
+        return describe(call.tool.name, parse(call.redacted or b"{}"))
 
-    def snapshot(self, attempt: Attempt, outcome: Outcome) -> tuple[Stored, Outcome]:
+    def snapshot(self, call: PendingCall, outcome: Outcome) -> tuple[Stored, Outcome]:
         """The outcome as stored, and as it will come back, which proves that it can."""
         try:
-            stored = store(outcome, self.coder, stream=attempt.stream)
+            stored = store(outcome, self.coder, stream=call.stream)
             copy = revive(stored, self.coder)
         except CassetteError as error:
             raise UnstorableValue(
-                f"The outcome of {self.describe(attempt)} can't be recorded. {error}"
+                f"The outcome of {self.describe(call)} can't be recorded. {error}"
             ) from error.__cause__
         copy.error = outcome.error  # the original has the traceback
         return stored, copy
@@ -73,67 +73,69 @@ class Capture:
         redacted = self.redactor.tree(trees, origin)
         return {name: Raw(_encode(tree)) for name, tree in zip(parts, redacted, strict=True)}
 
-    def changes(self, recorded: Line, attempt: Attempt, outcome: Outcome) -> Iterator[str]:
+    def changes(self, recorded: Line, call: PendingCall, outcome: Outcome) -> Iterator[str]:
         """How an outcome differs from its recording."""
-        stored, _ = self.snapshot(attempt, outcome)
+        stored, _ = self.snapshot(call, outcome)
+        if stored.parts() == recorded.parts():
+            return
         was, now = (
             {name: parse(without_suffixes(bytes(raw))) for name, raw in parts.items()}
             for parts in (recorded.parts(), self.redact(stored, f"again {recorded.id}".encode()))
         )
         yield from differences(was, now)
 
-    def refuse_placeholders(self, attempt: Attempt) -> None:
-        raws = [attempt.raw]
-        if attempt.tool.ignored or attempt.injected or not attempt.raw:
-            for value in attempt.left_out() if attempt.raw else attempt.args.values():
+    def refuse_placeholders(self, call: PendingCall) -> None:
+        raws = [call.raw]
+        if call.tool.ignored or call.injected or not call.raw:
+            for value in call.left_out() if call.raw else call.args.values():
                 with suppress(UnstorableValue):
                     raws.append(self.coder.dumps(value))
         if placeholder := find_placeholder(b" ".join(raws)):
             raise SandboxError(
-                f"{self.describe(attempt)} would hand the placeholder {placeholder} to the real "
+                f"{self.describe(call)} would hand the placeholder {placeholder} to the real "
                 "tool. The secret behind it came from a replayed result and is not known. "
                 "Record this run afresh with --sandbox-mode=record."
             )
 
-    def _vary(self, attempt: Attempt) -> bytes:
-        assert attempt.tool.vary is not None
+    def _vary(self, call: PendingCall) -> bytes:
+        assert call.tool.vary is not None
         try:
-            value = attempt.tool.vary(Call(attempt.tool.name, attempt.all_args()))
+            value = call.tool.vary(Call(call.tool.name, call.all_args()))
             return b"" if value is None else key(self.coder.encode(value))
         except Exception as error:
             raise SandboxError(
-                f"vary= failed on a call to {attempt.tool.name}: {error!r}. It gets the Call of "
+                f"vary= failed on a call to {call.tool.name}: {error!r}. It gets the Call of "
                 "every tool in its wrap, and must give a value that can be stored."
             ) from error
 
-    def _redact_arguments(self, attempt: Attempt, tree: Any) -> None:
-        if self.redactor.has_fields and (attempt.tool.ignored or attempt.injected):
+    def _redact_arguments(self, call: PendingCall, tree: Any) -> None:
+        if self.redactor.has_fields and (call.tool.ignored or call.injected):
             # An ignored secret may come back in a result.
-            for name, value in attempt.all_args().items():
+            for name, value in call.all_args().items():
                 with suppress(UnstorableValue):
                     self.redactor.tree({name: self.coder.encode(value)})
-        tree, varied = self.redactor.tree([tree, parse(attempt.vary or b"null")])
-        real_key, attempt.vary = attempt.key, attempt.vary and key(varied)
-        attempt.redacted, attempt.key = _encode(tree), key(tree) + attempt.vary
-        if attempt.key == real_key:
+        tree, varied = self.redactor.tree([tree, parse(call.vary or b"null")])
+        real_key, call.vary = call.key, call.vary and key(varied)
+        call.redacted, call.key = _encode(tree), key(tree) + call.vary
+        if call.key == real_key:
             return
         digest = hashlib.sha256(real_key).digest()
-        if self._secrets.setdefault((attempt.tool.name, attempt.key), digest) != digest:
+        if self._secrets.setdefault((call.tool.name, call.key), digest) != digest:
             raise SandboxError(
-                f"Two calls of {self.describe(attempt)} differ only in a redacted value, so one "
+                f"Two calls of {self.describe(call)} differ only in a redacted value, so one "
                 "could get the other's answer. Keep the values distinct with "
                 'redact=[Pseudonym("field")], or give each its own Secret(name, value).'
             )
 
-    def _unstorable_argument(self, attempt: Attempt, error: UnstorableValue) -> UnstorableValue:
+    def _unstorable_argument(self, call: PendingCall, error: UnstorableValue) -> UnstorableValue:
         culprit = "..."
-        for name, value in attempt.args.items():
+        for name, value in call.args.items():
             try:
-                encode_without({name: value}, attempt.tool.ignored, self.coder)
+                encode_without({name: value}, call.tool.ignored, self.coder)
             except UnstorableValue:
                 culprit = name
                 break
         return UnstorableValue(
-            f"A call to {attempt.tool.name} can't be matched. If that argument does not affect "
+            f"A call to {call.tool.name} can't be matched. If that argument does not affect "
             f'the answer, leave it out with ignore=["{culprit}"]. {error}'
         )

@@ -6,10 +6,8 @@ from contextlib import suppress
 
 from sandbox._cassette.diff import describe_line
 from sandbox._cassette.format import Line, SeedId
-from sandbox._core.attempt import Attempt
 from sandbox._core.capture import Capture
-from sandbox._core.jobs import Job
-from sandbox._core.runner import Runner
+from sandbox._core.run_tool import PendingCall, Resumable, ToolRunner
 from sandbox._errors import SandboxError, WorldDiverged
 from sandbox._protocols import World
 
@@ -44,24 +42,21 @@ def to_seed(world: World) -> SeedId:
     return SeedId(type(world).__name__, fresh)
 
 
-class Keeper:
+class WorldTracker:
     """A run follows one path, so the world is always at, or behind, the run's state."""
 
-    def __init__(self, world: World | None, runner: Runner, capture: Capture) -> None:
+    def __init__(self, world: World | None, runner: ToolRunner, capture: Capture) -> None:
         self.world = world
         self._runner = runner
         self._capture = capture
-        self._expected: str | None = None  # None until the world is seeded
-        self._replayed: list[tuple[Attempt, Line]] = []
+        self.expected: str | None = None  # None until the world is seeded
+        self._replayed: list[tuple[PendingCall, Line]] = []
         self._done = 0
         self._wrote = False  # a real call changed the world, so a reset would lose that
         self._failure: SandboxError | None = None
+        self._unfinished: Line | None = None
         self._blocker: Line | None = None  # the first replayed write that real calls can't pass
         self._unrepeatable: Line | None = None  # the first external one that changed the world
-
-    @property
-    def seeded(self) -> bool:
-        return self._expected is not None
 
     def seed(self, check: Callable[[SeedId], None] | None = None) -> SeedId:
         """A seed that `check` refuses is not taken up, so the next try is refused too."""
@@ -69,18 +64,18 @@ class Keeper:
         seed = to_seed(self.world)
         if check:
             check(seed)
-        self._expected, self._done, self._failure = seed.seed, 0, None
+        self.expected, self._done, self._failure, self._unfinished = seed.seed, 0, None, None
         return seed
 
-    def replayed(self, attempt: Attempt, line: Line) -> None:
+    def replayed(self, call: PendingCall, line: Line) -> None:
         """Note a write that was served, and so has not happened in the world."""
-        external = line.effect == "external" or attempt.tool.external
+        external = line.effect == "external" or call.tool.external
         if external or self.world is None:
             self._blocker = self._blocker or line
         if line.world and external:
             self._unrepeatable = self._unrepeatable or line
         elif line.world and self.world is not None:
-            self._replayed.append((attempt.for_later(), line))
+            self._replayed.append((call.for_later(), line))
 
     def obstacle(self, *, for_checks: bool = False) -> str | None:
         """Why the world can't be caught up, if it can't."""
@@ -92,14 +87,19 @@ class Keeper:
 
     def needs_seeding(self) -> bool:
         """Whether the world was never seeded for this run, or was since used for something else."""
-        return not self._wrote and (self._expected is None or self.has_moved())
+        return not self._wrote and (self.expected is None or self.has_moved())
 
     def has_moved(self) -> bool:
-        return self.world is not None and self._fingerprint() != self._expected
+        return self.world is not None and self._fingerprint() != self.expected
 
     def check(self) -> None:
         if self._failure:
             raise self._failure
+        if line := self._unfinished:
+            raise WorldDiverged(
+                f"Catching up on `{describe_line(line)}` was interrupted, so the world's state is "
+                "unknown. Don't cancel that call, or call a sync tool from its event loop."
+            )
         if self.has_moved():
             raise WorldDiverged(
                 "The world changed between calls, so a recording could not account for it. Change "
@@ -109,32 +109,29 @@ class Keeper:
 
     def observe(self) -> str | None:
         """The new fingerprint, if the call that just ran changed the world."""
-        if self.world is None or (now := self._fingerprint()) == self._expected:
+        if self.world is None or (now := self._fingerprint()) == self.expected:
             return None
-        self._expected, self._wrote = now, True
+        self.expected, self._wrote = now, True
         return now
 
-    def catch_up(self) -> Job[None]:
+    def catch_up(self) -> Resumable[None]:
         self.check()
         while self._done < len(self._replayed):
-            attempt, line = self._replayed[self._done]
+            call, line = self._replayed[self._done]
             # It stays set if the call is cancelled, or if another call comes in meanwhile.
-            self._failure = WorldDiverged(
-                f"Catching up on `{describe_line(line)}` was interrupted, so the world's state is "
-                "unknown. Don't cancel that call, or call a sync tool from its event loop."
-            )
+            self._unfinished = line
             try:
-                yield from self._repeat(attempt.for_later(), line)
+                yield from self._repeat(call.for_later(), line)
             except SandboxError as error:
                 self._failure = error
                 raise
-            self._expected, self._failure = line.world, None
+            self.expected, self._unfinished = line.world, None
             self._done += 1
 
-    def _repeat(self, attempt: Attempt, line: Line) -> Job[None]:
-        outcome = yield from self._runner.run(attempt)
+    def _repeat(self, call: PendingCall, line: Line) -> Resumable[None]:
+        outcome = yield from self._runner.run(call)
         same_world = self._fingerprint() == line.world
-        changes = list(self._capture.changes(line, attempt, outcome))[:_SHOWN]
+        changes = list(self._capture.changes(line, call, outcome))[:_SHOWN]
         if changes or not same_world:
             what = "gave another reply" if changes else "left the world in another state"
             details = "".join(f"\n    {change}" for change in changes)

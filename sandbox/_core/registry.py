@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
 from typing import Any
 
-from sandbox._calls import Call, Status
+from sandbox._calls import Call, Status, matches
 from sandbox._codec import ignore
 from sandbox._errors import SandboxError, SandboxWarning
 
@@ -63,18 +62,18 @@ class Options:
             raise TypeError('labels takes a dict for each tool: {"find": {"tier": "fallback"}}.')
 
     def tool(self, name: str, read_only: bool | None = None) -> Tool:
-        external = _matches(name, self.external)
-        passthrough = _matches(name, self.passthrough)
+        external = matches(name, *self.external)
+        passthrough = matches(name, *self.passthrough)
         writes = None if read_only is None else not read_only
         if self.writes is not None or external:
-            writes = external or _matches(name, self.writes or ())
+            writes = external or matches(name, *self.writes or ())
         if passthrough and writes and self.writes is not None and name in self.writes:
             raise SandboxError(
                 f"{name} is named in both writes= and passthrough=. A passthrough tool is not "
                 "recorded, so it can't move the state. Keep one."
             )
-        ignored = (names for tool, names in self.ignore.items() if _matches(name, [tool]))
-        labels = (labels for tool, labels in self.labels.items() if _matches(name, [tool]))
+        ignored = (names for tool, names in self.ignore.items() if matches(name, tool))
+        labels = (labels for tool, labels in self.labels.items() if matches(name, tool))
         return Tool(
             name=name,
             writes=False if passthrough else writes,
@@ -119,7 +118,7 @@ class Registry:
         reads = [tool.name for tool in self.tools.values() if not tool.writes]
         declared = (name for o in self.unchecked for name in (*(o.writes or ()), *o.external))
         for pattern in dict.fromkeys(declared):
-            if any(_matches(name, [pattern]) for name in self.tools):
+            if any(matches(name, pattern) for name in self.tools):
                 continue
             stray = f"{pattern!r} is declared as a write, but matches no wrapped tool"
             alike = [name for name in reads if name[:1] == pattern[:1]]  # not get_x for set_x
@@ -134,7 +133,7 @@ class Registry:
 
     def _warn_of_typos(self, option: str, patterns: Iterable[str]) -> None:
         for pattern in patterns:
-            known = pattern in self.tools or any(_matches(name, [pattern]) for name in self.tools)
+            known = pattern in self.tools or any(matches(name, pattern) for name in self.tools)
             if not known and (close := get_close_matches(pattern, self.tools, 1, cutoff=0.75)):
                 message = (
                     f"{option}= names {pattern!r}, which is no wrapped tool. Is it {close[0]!r}?"
@@ -157,10 +156,6 @@ def _names(option: str, names: Any) -> tuple[str, ...]:
     if not all(isinstance(name, str) for name in listed):
         raise TypeError(f'{option} takes names or globs, such as ["pay", "add_*"]; got {names!r}.')
     return listed
-
-
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _same(ours: Any, theirs: Any, depth: int = 5) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar, cast
 from sandbox import _clock
 from sandbox._calls import Call, Status
 from sandbox._codec import Codec
-from sandbox._core import wrapping
+from sandbox._core import toolsets
 from sandbox._core.registry import Names, Options
 from sandbox._core.session import Mode, Session, resolve_mode
 from sandbox._errors import SandboxError
@@ -113,7 +113,7 @@ class Sandbox:
     @property
     def errors(self) -> list[SandboxError]:
         """The sandbox's own errors so far. The exit raises the first, unless you clear the list."""
-        return self._session.engine.errors
+        return self._session.pipeline.errors
 
     @property
     def unused(self) -> list[Call]:
@@ -147,7 +147,7 @@ class Sandbox:
         """
         options = Options(writes, external, ignore, vary, passthrough, status, labels)
         with self._session.router(options) as router:
-            return cast(T, wrapping.wrap(tools, router))
+            return cast(T, toolsets.wrap(tools, router))
 
     def wrap_dispatcher(
         self,
@@ -181,7 +181,7 @@ class Sandbox:
         """Wrap tools in place on a dict, module or object, until exit. No `names` means all."""
         options = Options(writes, external, ignore, vary, passthrough, status, labels)
         with self._session.router(options) as router:
-            self._session.patch(target, wrapping.shells_for(target, names, router))
+            self._session.patch(target, toolsets.wrappers_for(target, names, router))
 
     def inject(
         self,
@@ -197,7 +197,7 @@ class Sandbox:
         `calls` counts that tool's calls from 1, `where` is a predicate on the arguments, and
         `rate` is a share of calls, the same ones on every run. With none, every call is hit.
         """
-        self._session.engine.plan.add(tool, fault, calls, where, rate)
+        self._session.pipeline.plan.add(tool, fault, calls, where, rate)
 
     def catch_up(self) -> Any:
         """Bring the world to the run's state and return it, also after the exit.

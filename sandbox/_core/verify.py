@@ -1,27 +1,33 @@
 """Finding drift: running every recorded path on the real tools."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from sandbox._calls import Call
 from sandbox._cassette import store
 from sandbox._cassette.diff import describe_line
 from sandbox._cassette.format import Cassette, Line
-from sandbox._codec import Codec
-from sandbox._core import opening
-from sandbox._core.attempt import Attempt
+from sandbox._codec import Codec, Coder, key
+from sandbox._codec.ignore import without
+from sandbox._codec.stored import parse
+from sandbox._core import consistency, signatures
+from sandbox._core.capture import Capture
 from sandbox._core.catch_up import to_seed
-from sandbox._core.engine import Engine
-from sandbox._core.jobs import finish
-from sandbox._core.rebuilding import Changed, Skip, rebuild
-from sandbox._core.registry import Names
+from sandbox._core.pipeline import Pipeline
+from sandbox._core.registry import Names, Tool
+from sandbox._core.run_tool import PendingCall, drive
 from sandbox._core.sandbox import Sandbox, session_of
-from sandbox._errors import SandboxError
+from sandbox._errors import CassetteError, SandboxError
 from sandbox._protocols import World
-from sandbox._redaction import Rule
+from sandbox._redaction import Rule, find_placeholder
+
+__tracebackhide__ = True
 
 _SHOWN = 10
 
@@ -85,7 +91,7 @@ def verify(
     External writes are never run, nor is any write without a world. The file is untouched.
     """
     recorded = store.read_existing(cassette)
-    now = opening.clock_for(recorded, None, "replay")
+    now = consistency.clock_for(recorded, None, "replay")
     if recorded.header and recorded.header.world and world is None:
         raise SandboxError(f"{cassette} was recorded against a world. Pass it to verify.")
     options: dict[str, Any] = {
@@ -96,13 +102,13 @@ def verify(
     }
     with Sandbox(world=world, now=now, redact=redact, types=types) as box:
         if world is not None:
-            opening.check_seed(recorded, to_seed(world))
+            consistency.check_seed(recorded, to_seed(world))
         (box.wrap_dispatcher if dispatcher else box.wrap)(tools, **options)
         if not callable(tools) and (isinstance(tools, dict) or hasattr(tools, "__dict__")):
             with suppress(SandboxError):  # frozen; `wrap` has raised any other objection
                 box.patch(tools, **options)  # to stop a tool that now calls an external one
         walk = _Walk(
-            recorded, session_of(box).engine, tools if dispatcher else None, dict(supply or {})
+            recorded, session_of(box).pipeline, tools if dispatcher else None, dict(supply or {})
         )
         return walk.everything()
 
@@ -111,11 +117,11 @@ class _Walk:
     """Visits each state once, going back to the seed only to take another branch."""
 
     def __init__(
-        self, cassette: Cassette, engine: Engine, dispatcher: Any, supply: dict[str, Any]
+        self, cassette: Cassette, pipeline: Pipeline, dispatcher: Any, supply: dict[str, Any]
     ) -> None:
         self._cassette = cassette
-        self._engine = engine
-        self._world = engine.keeper.world
+        self._pipeline = pipeline
+        self._world = pipeline.tracker.world
         self._dispatcher = dispatcher
         self._supply = supply
         self._at: str | None = None  # the state that the world is in; "" for none of them
@@ -127,7 +133,7 @@ class _Walk:
     def everything(self) -> Drift:
         # So that a supplied secret is redacted from a reply as it was when recording.
         secrets = {name: value for name, value in self._supply.items() if type(value) is str}
-        self._engine.capture.redactor.tree(secrets)
+        self._pipeline.capture.redactor.tree(secrets)
         pending = self._children(None)
         while pending:
             pending += self._visit(pending.pop())
@@ -172,13 +178,13 @@ class _Walk:
             pending += self._children(self._cassette.lines[later])
 
     def _changes(self, line: Line) -> list[str]:
-        attempt = self._attempt(line)
+        call = self._attempt(line)
         try:
             self._go_to(line)
             before, self._at = self._fingerprint(), ""
-            outcome = finish(self._engine.runner.run(attempt), self._engine.coder)
+            outcome = drive(self._pipeline.runner.run(call), self._pipeline.coder)
             after = self._fingerprint()
-            changes = list(self._engine.capture.changes(line, attempt, outcome))
+            changes = list(self._pipeline.capture.changes(line, call, outcome))
         except SandboxError as error:
             raise Changed(str(error)) from None
         self._at = line.id or (line.after if after == before else "")
@@ -198,27 +204,101 @@ class _Walk:
             self._at = ""
             to_seed(self._world)
             for write in self._cassette.writes_before(line):
-                finish(self._engine.runner.run(self._attempt(write)), self._engine.coder)
+                drive(self._pipeline.runner.run(self._attempt(write)), self._pipeline.coder)
 
-    def _attempt(self, line: Line) -> Attempt:
-        tool = self._engine.registry.declared(line.tool)
+    def _attempt(self, line: Line) -> PendingCall:
+        tool = self._pipeline.registry.declared(line.tool)
         if line.effect == "external" or (tool and tool.external):
             raise Skip("it is external, so it is never run again")
         if tool is None:
             raise Changed(f"there is no tool named {line.tool} any more")
         if self._world is None and not self._is_read(line):
             raise Skip("it may write, and there is no world to run it in; if not, pass writes=")
-        return rebuild(line, tool, self._dispatcher, self._supply, self._engine.capture)
+        return rebuild(line, tool, self._dispatcher, self._supply, self._pipeline.capture)
 
     def _is_read(self, line: Line) -> bool:
-        tool = self._engine.registry.declared(line.tool)
-        return not (self._engine.matcher.is_write(line) or (tool and tool.writes))
+        tool = self._pipeline.registry.declared(line.tool)
+        return not (self._pipeline.matcher.is_write(line) or (tool and tool.writes))
 
     def _fingerprint(self) -> str | None:
         return None if self._world is None else str(self._world.fingerprint())
 
     def _finding(self, index: int, details: list[str]) -> Finding:
-        line, text = self._cassette.lines[index], self._engine.capture.redactor.text
+        line, text = self._cassette.lines[index], self._pipeline.capture.redactor.text
         after = None if line.after is None else describe_line(self._cassette.writes[line.after])
         number = self._cassette.numbers[index]
         return Finding(number, describe_line(line), after, tuple(map(text, details)))
+
+
+Args = dict[str, Any]
+_Spread = tuple[tuple[Any, ...], Args]  # positional and keyword arguments
+
+
+class Skip(Exception):
+    """The reason that a call can't be run again."""
+
+
+class Changed(Exception):
+    """The reason that a recorded call no longer fits its tool."""
+
+
+def rebuild(
+    line: Line, tool: Tool, dispatcher: Any, supply: Mapping[str, Any], capture: Capture
+) -> PendingCall:
+    """`supply` holds, by name, the arguments that the line leaves out."""
+    fn = dispatcher or tool.source
+    if tool.adapted and not dispatcher:
+        raise SandboxError(f"verify runs plain callables. Pass the function behind {line.tool}.")
+    parameters, kept = signatures.signature_of(fn).parameters, without(dict(supply), tool.ignored)
+    args = {k: v for k, v in supply.items() if k in parameters or (dispatcher and k not in kept)}
+    args |= _arguments(line, supply, capture.coder)
+    spread = _dispatched(tool, fn, args) if dispatcher else _direct(tool, fn, args, capture.coder)
+    call = PendingCall(tool, fn, signatures.kind_of(fn), *spread, args, again=True)
+    if line.vary and tool.vary:
+        capture.identify(call)
+    if line.vary and call.vary != key(parse(line.vary)):
+        raise Skip("it was recorded under vary=; pass that, and supply= what gives its value")
+    return call
+
+
+def _arguments(line: Line, supply: Mapping[str, Any], coder: Coder) -> Args:
+    try:
+        args = dict(coder.loads(bytes(line.args)))
+    except (CassetteError, TypeError, ValueError) as error:
+        raise Skip(f"its arguments can't be rebuilt: {error}") from None
+    for name, tree in msgspec.json.decode(line.args).items():
+        if find_placeholder(msgspec.json.encode(tree)):
+            if name not in supply:
+                raise Skip(f'{name} was redacted; pass supply={{"{name}": ...}}')
+            args[name] = supply[name]
+    return args
+
+
+def _direct(tool: Tool, fn: Any, args: Args, coder: Coder) -> _Spread:
+    positional, keywords = signatures.unbind(signatures.signature_of(fn), args)
+    try:
+        bound = signatures.make_binder(tool.name, fn, coder)(*positional, **keywords)
+    except TypeError as error:
+        raise Changed(
+            f"its signature has changed: {error}. If the cassette ignored that, pass supply="
+        ) from None
+    # The answer may well be the same, but defaults are part of the key.
+    if added := [name for name in without(bound, tool.ignored) if name not in args]:
+        raise Changed(
+            f"its signature has changed: it now takes {', '.join(added)}, so replay will miss. "
+            "If the cassette ignored that, pass ignore="
+        )
+    return positional, keywords
+
+
+def _dispatched(tool: Tool, fn: Any, args: Args) -> _Spread:
+    """A line holds the tool's arguments and the dispatcher's own side by side."""
+    _, second, *others = signatures.signature_of(fn).parameters.values()
+    if second.kind in signatures.VARIADIC:
+        return (tool.name,), args
+    args, own = dict(args), {}
+    for name in (parameter.name for parameter in others):
+        if stored := next((k for k in (f"**{name}", name) if k in args), None):
+            own[name] = args.pop(stored)
+    as_text = signatures.hints_of(fn).get(second.name) is str
+    return (tool.name, json.dumps(args) if as_text else args), own

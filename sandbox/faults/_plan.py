@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
 from typing import Any
 
+from sandbox._calls import matches
 from sandbox._errors import SandboxError
 from sandbox.faults._fault import Fault, require_function
 
@@ -26,7 +26,7 @@ class _Injection:
     repeats: Counter[tuple[str, bytes]] = field(default_factory=Counter)
 
     def aims_at(self, tool: str) -> bool:
-        return tool == self.tool or fnmatchcase(tool, self.tool)
+        return matches(tool, self.tool)
 
     def accepts(self, tool: str, args: Mapping[str, Any]) -> bool:
         try:

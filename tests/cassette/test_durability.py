@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from sandbox import Sandbox, SandboxWarning
+from sandbox import CassetteError, Sandbox, SandboxWarning
 from sandbox._cassette.store import recover
 from tests.core.bank import Bank, lines, record, replay
 
@@ -40,6 +40,29 @@ def test_a_clean_recording_discards_the_failed_one_before_it(cassette):
     with pytest.warns(SandboxWarning, match="a clean recording discards it"):
         record(cassette, Bank(), lambda b: b.balance())
     assert list(cassette.parent.iterdir()) == [cassette]
+
+
+def test_recording_a_run_that_makes_no_call_keeps_the_cassette(cassette):
+    record(cassette, Bank(), lambda b: b.balance())
+    old = cassette.read_bytes()
+    with Sandbox(cassette, mode="record"):
+        pass
+    assert cassette.read_bytes() == old
+
+
+def test_a_run_with_no_call_still_takes_a_new_clock(cassette):
+    record(cassette, Bank(), lambda b: b.balance())
+    for mode in "record", "replay":
+        with Sandbox(cassette, mode=mode, now="2026-05-01"):
+            pass
+    assert b"2026-05-01" in cassette.read_bytes()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only /proc refuses root too")
+@pytest.mark.parametrize("mode", ["record", "extend"])
+def test_a_folder_that_cannot_be_written_is_found_before_any_real_call(mode):
+    with pytest.raises(CassetteError, match=r"Can't write /proc/cassettes/calls\.jsonl"):
+        Sandbox("/proc/cassettes/calls.jsonl", mode=mode).__enter__()
 
 
 def test_the_partial_recording_of_a_live_run_is_left_alone(cassette):

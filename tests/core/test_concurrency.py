@@ -5,11 +5,12 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from queue import Queue
 
 import pytest
 
 from sandbox import CassetteMiss, Sandbox, SandboxError, SandboxWarning
-from sandbox._core import turns
+from sandbox._core import call_queue
 from sandbox.worlds import ObjectWorld
 from tests.core.bank import Bank, lines, record, replay
 
@@ -74,7 +75,7 @@ def test_reads_among_concurrent_writes_are_recorded_in_their_true_states(cassett
 
 
 def test_a_read_that_overlaps_a_write_misses_later_rather_than_lie(cassette, monkeypatch):
-    monkeypatch.setattr(turns, "PATIENCE", 0.01)
+    monkeypatch.setattr(call_queue, "PATIENCE", 0.01)
     bank, reading, paid = Bank(), threading.Event(), threading.Event()
 
     def balance():
@@ -114,14 +115,37 @@ def test_a_sync_call_from_a_loop_does_not_wait_for_that_loops_own_task(cassette)
 
 @pytest.mark.filterwarnings("ignore:.*may have written")
 def test_a_write_that_waits_on_another_write_is_an_error_and_not_a_hang(cassette, monkeypatch):
-    monkeypatch.setattr(turns, "PATIENCE", 0.001)
+    monkeypatch.setattr(call_queue, "PATIENCE", 0.001)
 
     def script(box):
-        pay = box.wrap(Bank().pay, writes=["pay"])
-        box.wrap({"checkout": lambda: in_threads(pay, [1])}, writes=["checkout"])["checkout"]()
+        pay, orders, receipts = box.wrap(Bank().pay, writes=["pay"]), Queue(), Queue()
+
+        def worker():
+            with suppress(SandboxError):
+                pay(orders.get())
+            receipts.put(None)
+
+        threading.Thread(target=worker).start()
+        box.wrap({"buy": lambda: orders.put(1) or receipts.get()}, writes=["buy"])["buy"]()
 
     with pytest.raises(SandboxError, match="pay waited"), Sandbox(cassette, mode="record") as box:
         script(box)
+
+
+@pytest.mark.parametrize("mode", ["record", "extend", "live"])
+def test_a_tool_may_call_a_wrapped_read_from_a_plain_thread(cassette, mode):
+    world, seen = ObjectWorld(lambda: {"balance": 100}), []
+    with Sandbox(cassette, mode=mode, world=world) as box:
+        balance = box.wrap({"balance": lambda: world.state["balance"]})["balance"]
+
+        def report():
+            thread = threading.Thread(target=lambda: seen.append(balance()))
+            thread.start()
+            thread.join()
+            return seen + in_threads(lambda _: balance(), [1])
+
+        assert box.wrap(report)() == [100, 100]
+    assert [step.tool for step in box.trace] == ["report"]
 
 
 def test_many_sandboxes_in_one_process_keep_apart(tmp_path):

@@ -6,11 +6,11 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
 from typing import Any
 
 from sandbox._adapters import adapter_for, is_tool
-from sandbox._core.router import Router
+from sandbox._calls import matches
+from sandbox._core.wrappers import Router
 from sandbox._errors import SandboxError
 
 
@@ -33,7 +33,7 @@ def wrap(tools: Any, router: Router) -> Any:
     return _Proxy(tools, methods)
 
 
-def shells_for(target: Any, patterns: tuple[str, ...], router: Router) -> dict[str, Any]:
+def wrappers_for(target: Any, patterns: tuple[str, ...], router: Router) -> dict[str, Any]:
     """The wrapped tools that are to replace a dict's, module's or object's own."""
     if isinstance(target, MutableMapping):
         names = _select(patterns, list(target), target.__contains__, target)
@@ -45,17 +45,17 @@ def shells_for(target: Any, patterns: tuple[str, ...], router: Router) -> dict[s
     return {name: _wrap_one(getattr(target, name), name, router) for name in names}
 
 
-def patch(target: Any, shells: dict[str, Any], undo: ExitStack) -> None:
-    for name, shell in shells.items():
+def patch(target: Any, wrappers: dict[str, Any], undo: ExitStack) -> None:
+    for name, wrapper in wrappers.items():
         if isinstance(target, MutableMapping):
             undo.callback(target.__setitem__, name, target[name])
-            target[name] = shell
+            target[name] = wrapper
             continue
         # A method lives on the class, so undoing it means deleting our attribute.
         inherited = hasattr(target, "__dict__") and name not in vars(target)
         original = getattr(target, name)
         try:
-            setattr(target, name, shell)
+            setattr(target, name, wrapper)
         except (AttributeError, ValueError) as error:
             raise SandboxError(f"Can't patch {name}: {error}. Use wrap instead.") from None
         if inherited and name in vars(target):
@@ -69,7 +69,7 @@ def _select(
 ) -> list[str]:
     names: list[str] = []
     for pattern in patterns or ("*",):
-        found = [pattern] if exists(pattern) else [n for n in public if fnmatchcase(n, pattern)]
+        found = [pattern] if exists(pattern) else [n for n in public if matches(n, pattern)]
         if not found:
             nearest = get_close_matches(pattern, public, 1, cutoff=0)
             hint = f"The nearest is {nearest[0]!r}." if nearest else "It has no tools at all."

@@ -135,7 +135,7 @@ def _storable(value: Any, coder: Coder) -> bool:
 
 
 def unbind(signature: Signature, args: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Turn arguments by name back into a call."""
+    """Ticket arguments by name back into a call."""
     keywords, positional = dict(args), []
     parameters = signature.parameters.values()
     spread = any(p.kind is p.VAR_POSITIONAL for p in parameters)

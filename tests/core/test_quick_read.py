@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox import Sandbox, SandboxError, faults
-from sandbox._core import shells, shortcut
+from sandbox._core import wrappers
+from sandbox._core.pipeline import NOT_TAKEN, Pipeline
 from tests.core.bank import Bank, record
 
 QUERIES = [
@@ -53,8 +54,8 @@ def recorded(tmp_path_factory):
 @settings(max_examples=150)
 @pytest.mark.filterwarnings("ignore:Tools were wrapped")
 @given(calls)
-def test_the_shortcut_gives_what_the_engine_would(recorded, script):
-    with mock.patch.object(shells, "shortcut_for", return_value=lambda _: shortcut.NOT_TAKEN):
+def test_the_shortcut_gives_what_the_pipeline_would(recorded, script):
+    with mock.patch.object(Pipeline, "quick_read", return_value=NOT_TAKEN):
         expected = everything_seen(recorded, script)
     assert everything_seen(recorded, script) == expected
 
@@ -63,7 +64,7 @@ def test_the_shortcut_is_taken_once_a_tool_is_indexed(cassette):
     record(cassette, Bank(), lambda b: [b.find(n) for n in range(5)], writes=[])
     with (
         Sandbox(cassette) as box,
-        mock.patch.object(shells, "outcome_of", wraps=shells.outcome_of) as engine,
+        mock.patch.object(wrappers, "outcome_of", wraps=wrappers.outcome_of) as pipeline,
     ):
         list(map(box.wrap(Bank()).find, range(5)))
-    assert (engine.call_count, len(box.trace)) == (1, 5)
+    assert (pipeline.call_count, len(box.trace)) == (1, 5)

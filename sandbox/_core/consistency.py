@@ -1,29 +1,62 @@
-"""Holding what a run declares of its tools against what its cassette recorded."""
+"""Checking that a run and its cassette belong together: clock, seed and declared writes."""
 
-from sandbox._cassette.format import Cassette
-from sandbox._core.engine import Engine
+from sandbox import _clock
+from sandbox._cassette.format import Cassette, SeedId
+from sandbox._core.pipeline import Pipeline
 from sandbox._core.registry import Tool
 from sandbox._errors import CassetteError, run_with
 
 __tracebackhide__ = True
 
 
+def clock_for(cassette: Cassette, now: str | None, mode: str) -> str | None:
+    if cassette.header is None or (mode == "record" and now is not None):
+        return now
+    try:
+        recorded = None if cassette.header.now is None else _clock.normalize(cassette.header.now)
+    except ValueError as error:
+        raise CassetteError(f"{cassette.path}, line 1: {error}") from None
+    if now is not None and now != recorded:
+        adopt = ", or leave now= out to adopt the cassette's" if recorded else ""
+        raise CassetteError(
+            f"{cassette.path} was recorded with now={recorded!r}, and this run has now={now!r}. "
+            f"Record again with {run_with('record')}{adopt}."
+        )
+    return recorded
+
+
+def check_seed(cassette: Cassette, seed: SeedId) -> None:
+    if cassette.header is None:
+        return
+    recorded = cassette.header.world
+    if recorded is None:
+        problem = "was recorded with no world, so its writes can't be run again in one"
+    elif recorded.seed != seed.seed:
+        problem = (
+            f"was recorded from another seed ({recorded.kind} {recorded.seed[:12]}; this world is "
+            f"{seed.kind} {seed.seed[:12]})"
+        )
+    else:
+        return
+    raise CassetteError(f"{cassette.path} {problem}. Record again with {run_with('record')}.")
+
+
 class Declarations:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
         self._loaded = False
         self._first_reads: dict[str, int] | None = None
 
     def admit(self, tool: Tool) -> Tool:
         """Register a tool, unless it contradicts the cassette."""
-        engine = self._engine
+        pipeline = self._pipeline
         if tool.writes is None and self._needs_writes():
             raise _unknown_effects(tool.name)
-        with engine.answers.lock:
-            is_new = tool.name not in engine.registry.tools
-            engine.registry.add(tool)
+        with pipeline.matcher.lock:
+            is_new = tool.name not in pipeline.registry.tools
+            pipeline.registry.add(tool)
             if is_new:
-                engine.matcher.redeclare()
+                pipeline.matcher.redeclare()
         self._check(tool)
         return tool
 
@@ -34,10 +67,10 @@ class Declarations:
 
     def check_all(self) -> None:
         """Every recorded tool counts, called or not: a hidden write spoils the reads after it."""
-        registry = self._engine.registry
+        registry = self._pipeline.registry
         if not (registry.tools or registry.dispatchers):
             return
-        self._engine.matcher.redeclare()
+        self._pipeline.matcher.redeclare()
         for name in {line.tool for line in self._cassette.lines}:
             if tool := registry.declared(name):
                 self._check(tool)
@@ -49,17 +82,17 @@ class Declarations:
 
     @property
     def _cassette(self) -> Cassette:
-        return self._engine.matcher.cassette
+        return self._pipeline.matcher.cassette
 
     def _needs_writes(self) -> bool:
         """Whether this run extends, and no world observes or observed the writes."""
         header = self._cassette.header
-        observed = self._engine.keeper.world is not None or bool(header and header.world)
-        return self._loaded and self._engine.mode == "extend" and not observed
+        observed = self._pipeline.tracker.world is not None or bool(header and header.world)
+        return self._loaded and self._pipeline.mode == "extend" and not observed
 
     def _check(self, tool: Tool) -> None:
         cassette = self._cassette
-        if not (tool.writes and cassette.header and self._engine.mode in ("replay", "extend")):
+        if not (tool.writes and cassette.header and self._pipeline.mode in ("replay", "extend")):
             return
         if self._first_reads is None:
             backwards = ((n, cassette.lines[n]) for n in reversed(range(len(cassette.lines))))

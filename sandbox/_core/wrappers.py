@@ -1,0 +1,265 @@
+"""Wrappers of the same kind as their tool, which send each call down one sandbox's pipeline."""
+
+import functools
+import inspect
+import itertools
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Mapping
+from contextlib import aclosing, suppress
+from typing import Any
+
+from sandbox._calls import Outcome, Status
+from sandbox._core import signatures
+from sandbox._core.pipeline import NOT_TAKEN, Pipeline
+from sandbox._core.registry import Options, Tool
+from sandbox._core.run_tool import PendingCall, adrive, drive
+from sandbox._core.signatures import Kind, annotations_of, function_of, signature_of
+from sandbox._errors import SandboxError
+from sandbox._protocols import Args, Failed
+
+__tracebackhide__ = True  # pytest shows the user's frames and the message, not ours
+
+
+class Router:
+    """`function` and `dispatcher` serve plain callables; the rest is what adapters use."""
+
+    def __init__(self, pipeline: Pipeline, options: Options, admit: Callable[[Tool], Tool]) -> None:
+        self.tools: dict[str, Tool] = {}
+        self._pipeline = pipeline
+        self._options = options
+        self._admit = admit
+
+    def function(self, name: str, fn: Any) -> Any:
+        pipeline = self._pipeline
+        fn = self._unwrapped(fn)
+        signature, kind = signatures.signature_of(fn), signatures.kind_of(fn)
+        hints = signatures.hints_of(fn)
+        for annotation in hints.values():
+            pipeline.coder.learn(annotation)
+        tool = self._options.tool(name)
+        tool.source = fn
+        tool.returns = functools.partial(hints.get, "return", ...)
+        tool.defaults = signatures.defaults_of(signature)
+        if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+            tool.parameters = frozenset(signature.parameters)
+        self.tools[name] = self._admit(tool)
+        bind = signatures.make_binder(name, fn, pipeline.coder, signature)
+        is_inner = pipeline.runner.is_inner
+
+        def start(positional: tuple[Any, ...], keywords: dict[str, Any]) -> PendingCall | None:
+            if is_inner(tool):
+                return None
+            try:
+                args = bind(*positional, **keywords)
+            except TypeError as error:
+                pipeline.wrong_call(tool, keywords, error)
+                raise
+            return PendingCall(tool, fn, kind, positional, keywords, args)
+
+        return self._marked(make_wrapper(pipeline, fn, kind, start, name), fn)
+
+    def dispatcher(self, fn: Any) -> Any:
+        fn = self._unwrapped(fn)
+        pipeline, kind = self._pipeline, signatures.kind_of(fn)
+        label = getattr(fn, "__name__", "dispatch")
+        bind = signatures.make_binder(label, fn, pipeline.coder)
+        split = _splitter(fn)
+        pipeline.registry.dispatchers.append(self._options)
+
+        def start(positional: tuple[Any, ...], keywords: dict[str, Any]) -> PendingCall | None:
+            name, args = split(bind(*positional, **keywords))
+            tool = self._tool(name, source=fn)
+            if pipeline.runner.is_inner(tool):
+                return None
+            return PendingCall(tool, fn, kind, positional, keywords, args)
+
+        return self._marked(make_wrapper(pipeline, fn, kind, start, label), fn)
+
+    def declare(
+        self,
+        name: str,
+        *,
+        source: object = None,
+        returns: Any = ...,
+        status: Callable[[Any], Status] | None = None,
+        read_only: bool | None = None,
+        content: Callable[[Any], Any] | None = None,
+        with_content: Callable[[Any, Any], Any] | None = None,
+    ) -> None:
+        tool = self._options.tool(name, read_only)
+        tool.source, tool.status, tool.returns = source, tool.status or status, lambda: returns
+        tool.adapted = True
+        if content and with_content:
+            tool.content, tool.with_content = content, with_content
+        self._pipeline.coder.learn(returns)
+        self.tools[name] = self._admit(tool)
+
+    def check_names(self) -> None:
+        self._pipeline.registry.unchecked.append(self._options)
+
+    def call(
+        self,
+        name: str,
+        run: Callable[[Args, Args], Any],
+        args: Args,
+        injected: Mapping[str, Any],
+        failed: Failed | None = None,
+    ) -> Any:
+        if (call := self._start(name, run, "sync", args, injected)) is None:
+            return run(args, dict(injected))
+        return _deliver(outcome_of(self._pipeline, call), failed)
+
+    async def acall(
+        self,
+        name: str,
+        run: Callable[[Args, Args], Awaitable[Any]],
+        args: Args,
+        injected: Mapping[str, Any],
+        failed: Failed | None = None,
+    ) -> Any:
+        if (call := self._start(name, run, "async", args, injected)) is None:
+            return await run(args, dict(injected))
+        return _deliver(await aoutcome_of(self._pipeline, call), failed)
+
+    def _start(
+        self, name: str, run: Any, kind: signatures.Kind, args: Args, injected: Mapping[str, Any]
+    ) -> PendingCall | None:
+        tool = self._tool(name)
+        if self._pipeline.runner.is_inner(tool):
+            return None
+        return PendingCall(tool, run, kind, (args, dict(injected)), {}, args, injected)
+
+    def _tool(self, name: str, source: object = None) -> Tool:
+        if name not in self.tools:
+            try:
+                self.declare(name, source=source)
+            except SandboxError as error:  # this is inside the agent's loop
+                raise self._pipeline.report(error) from None
+        return self.tools[name]
+
+    def _marked(self, wrapper: Any, fn: Any) -> Any:
+        wrapper._sandboxed = (self._pipeline, wrapper, fn)
+        return wrapper
+
+    def _unwrapped(self, fn: Any) -> Any:
+        """Wrapping a patched tool must not put it through the sandbox twice."""
+        mark = getattr(fn, "_sandboxed", None)
+        ours = type(mark) is tuple and mark[0] is self._pipeline and mark[1] is fn
+        return mark[2] if mark and ours else fn
+
+
+def _deliver(outcome: Outcome, failed: Failed | None) -> Any:
+    if failed and outcome.injected and isinstance(outcome.error, Exception):
+        return failed(outcome.error)
+    return deliver(outcome)
+
+
+def _splitter(fn: Any) -> Callable[[Args], tuple[str, Args]]:
+    """Tells a tool's name and arguments from a dispatcher's own, such as a context."""
+    parameters = list(signatures.signature_of(fn).parameters.values())
+    fixed = list(itertools.takewhile(lambda p: p.kind not in signatures.VARIADIC, parameters))
+    if not fixed or len(parameters) < 2:
+        raise SandboxError(
+            f"wrap_dispatcher takes fn(name, args) or fn(name, **args), not {fn!r}. "
+            "For a single tool, use wrap."
+        )
+
+    def split(bound: Args) -> tuple[str, Args]:
+        name = bound.pop(fixed[0].name)
+        name = str(getattr(name, "value", name))
+        args = bound.pop(fixed[1].name, None) if len(fixed) > 1 else None
+        if isinstance(args, str):  # as a model sends them
+            with suppress(ValueError, RecursionError):
+                args = json.loads(args)
+        if not isinstance(args, Mapping):
+            args = {} if args is None else {f"*{fixed[1].name}": args}
+        return name, {**args, **{f"**{k}" if k in args else k: v for k, v in bound.items()}}
+
+    return split
+
+
+# Gives None for a call made from inside a real tool, which then runs directly.
+Start = Callable[[tuple[Any, ...], dict[str, Any]], PendingCall | None]
+
+
+def outcome_of(pipeline: Pipeline, call: PendingCall) -> Outcome:
+    begun = pipeline.begin(call)
+    return begun if isinstance(begun, Outcome) else drive(begun, pipeline.coder)
+
+
+async def aoutcome_of(pipeline: Pipeline, call: PendingCall) -> Outcome:
+    begun = pipeline.begin(call)
+    outcome = begun if isinstance(begun, Outcome) else await adrive(begun, pipeline.coder)
+    await _let_others_run()
+    return outcome
+
+
+async def _let_others_run() -> None:
+    """After every async call, served or real, so that tasks interleave alike in every mode."""
+    import asyncio  # slow to import, and sync users never need it
+
+    if asyncio._get_running_loop():  # None under another event loop
+        await asyncio.sleep(0)
+
+
+def deliver(outcome: Outcome) -> Any:
+    if outcome.error is not None:
+        raise outcome.error
+    return outcome.result
+
+
+def make_wrapper(pipeline: Pipeline, fn: Any, kind: Kind, start: Start, name: str) -> Any:
+    quick_read = pipeline.quick_read
+
+    def sync(*args: Any, **kwargs: Any) -> Any:
+        if (call := start(args, kwargs)) is None:
+            return fn(*args, **kwargs)
+        if (result := quick_read(call)) is not NOT_TAKEN:
+            return result
+        return deliver(outcome_of(pipeline, call))
+
+    async def asynchronous(*args: Any, **kwargs: Any) -> Any:
+        if (call := start(args, kwargs)) is None:
+            return await fn(*args, **kwargs)
+        if (result := quick_read(call)) is not NOT_TAKEN:
+            await _let_others_run()
+            return result
+        return deliver(await aoutcome_of(pipeline, call))
+
+    def stream(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        if (call := start(args, kwargs)) is None:
+            return (yield from fn(*args, **kwargs))
+        outcome = outcome_of(pipeline, call)
+        yield from outcome.result or ()
+        deliver(outcome)
+        return outcome.returned
+
+    async def async_stream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        if (call := start(args, kwargs)) is None:
+            async with aclosing(fn(*args, **kwargs)) as items:
+                async for item in items:
+                    yield item
+            return
+        outcome = await aoutcome_of(pipeline, call)
+        for item in outcome.result or ():
+            yield item
+        deliver(outcome)
+
+    wrappers = {"sync": sync, "async": asynchronous, "stream": stream, "async stream": async_stream}
+    return _dress(wrappers[kind], fn, name)
+
+
+def _dress(wrapper: Any, fn: Any, name: str) -> Any:
+    """Frameworks read a tool's schema from its name, docstring, signature and annotations."""
+    if inspect.isroutine(fn):
+        return functools.update_wrapper(wrapper, fn)
+    function, signature = function_of(fn), signature_of(fn)
+    functools.update_wrapper(wrapper, function, updated=())
+    if fn.__doc__ and fn.__doc__ != functools.partial.__doc__:
+        wrapper.__doc__ = fn.__doc__
+    wrapper.__name__ = wrapper.__qualname__ = getattr(fn, "__name__", name)
+    wrapper.__signature__ = signature
+    shown = {*signature.parameters, "return"}
+    annotations = annotations_of(function)
+    wrapper.__annotations__ = {k: annotation for k, annotation in annotations.items() if k in shown}
+    return wrapper
