@@ -1,16 +1,63 @@
-"""Find a class by name, and read and rebuild its instances, without running any of its code."""
+"""What tags are made of: finding a class, and rebuilding an instance, with none of its code run."""
 
 import dataclasses
 import sys
 import threading
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from importlib import import_module
 from types import BuiltinFunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
-from sandbox._codec.tree import ClassChanged
+
+class Unfit(Exception):
+    """A tag can't take this value or payload. The message is the cause, as a clause."""
+
+
+class ClassChanged(Unfit):
+    """A class has the recorded name but not the recorded fields or members."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tag:
+    """A tag for a fixed set of classes.
+
+    `types` names them as "top-level package:class", so that none has to be imported to encode.
+    `split` gives the payload, which may hold any storable value, and `build` undoes it.
+    `shape` is the payload's type, or a tuple of types for a payload of positional parts. Parts
+    reach `build` as separate arguments, and those at the end that are `None` are not written.
+    """
+
+    name: str
+    types: str
+    shape: Any
+    split: Callable[[Any], Any]
+    build: Callable[..., Any]
+    paths: tuple[str, ...] = ()  # how messages spell the way into each part; "." for attributes
+
+
+@dataclass(frozen=True, slots=True)
+class ClassTag:
+    """A tag for every class that `fits`. The class's name comes before the parts.
+
+    `build` takes the class first, and must run none of its code: the file chose it.
+    """
+
+    name: str
+    fits: Callable[[type], bool]
+    shape: tuple[Any, ...]
+    split: Callable[[Any], tuple[Any, ...]]
+    build: Callable[..., Any]
+    paths: tuple[str, ...] = ()
+    home: str | None = None  # the module of this tag's usual classes, imported to find them
+
+
+def lazy(module: str, name: str) -> Callable[..., Any]:
+    """A function of a fixed module, which is imported only if a cassette needs it."""
+    return lambda *args: getattr(import_module(module), name)(*args)
 
 
 def name_of(cls: type) -> str:

@@ -3,9 +3,19 @@
 from itertools import product
 from typing import Any
 
-from sandbox._codec.classes import attributes, inherits, is_bare, require, restore, slots
+from sandbox._codec.classes import (
+    ClassTag,
+    Tag,
+    Unfit,
+    attributes,
+    inherits,
+    is_bare,
+    lazy,
+    require,
+    restore,
+    slots,
+)
 from sandbox._codec.stdlib import items, latin1
-from sandbox._codec.tree import ClassTag, Tag, Unfit, lazy
 
 _EXTRA, _PRIVATE, _SET = "__pydantic_extra__", "__pydantic_private__", "__pydantic_fields_set__"
 _CORE_URLS = ("pydantic_core._pydantic_core:Url", "pydantic_core._pydantic_core:MultiHostUrl")

@@ -5,6 +5,9 @@ from enum import Enum, Flag
 from typing import Any
 
 from sandbox._codec.classes import (
+    ClassChanged,
+    ClassTag,
+    Unfit,
     attributes,
     is_bare,
     is_inert,
@@ -13,7 +16,6 @@ from sandbox._codec.classes import (
     restore,
     slots,
 )
-from sandbox._codec.tree import ClassChanged, ClassTag, Unfit
 
 MAX_FLAG_BITS = 4_096  # the enum module takes quadratic time over a flag's bits
 

@@ -7,8 +7,7 @@ from functools import partial
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
-from sandbox._codec.classes import label_of
-from sandbox._codec.tree import SURROGATE, Tag, Unfit, lazy
+from sandbox._codec.classes import Tag, Unfit, label_of, lazy
 
 # Reducing a fraction and compiling a pattern are slow enough that a short line could stall a run.
 MAX_FRACTION_BITS = 65_536
@@ -38,7 +37,7 @@ def _split_int(number: int) -> str:
 
 
 def _split_str(text: str) -> list[str | int]:
-    pieces = enumerate(SURROGATE.split(text))
+    pieces = enumerate(re.split("([\ud800-\udfff])", text))
     return [ord(piece) if index % 2 else piece for index, piece in pieces if piece]
 
 

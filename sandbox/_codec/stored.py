@@ -1,13 +1,180 @@
-"""An outcome as JSON bytes, which stay bytes until they are served."""
+"""Values and outcomes as JSON bytes, and the key that matches them. Plain data stays in here."""
+
+import builtins
+import re
+import typing
+from collections.abc import (
+    Callable,
+    Iterable,
+)
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from msgspec import Raw
 
 from sandbox._calls import Outcome
-from sandbox._codec import Coder, key
+from sandbox._codec.classes import Classes, is_class, name_of
+from sandbox._codec.tree import MAX_BYTES, MAX_DEPTH, REPAIR, TOO_DEEP, Reader, Writer
 from sandbox._errors import CassetteError
 
 ABSENT = Raw()
+
+_JSON_TYPES = (str, int, float, bool, type(None), list, dict)
+_BANG, _BACKSLASH = b"!\\"
+_TAG_KEY = re.compile(rb'!(?<=[{,]"!)')  # also finds some text in lists, which only costs time
+_json = msgspec.json.Encoder().encode
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
+_ORDER_NEEDS_WORK = re.compile(rb'\{"!(?:dict|set|frozenset|ordereddict|bson\.son)":')
+
+
+@dataclass(frozen=True, slots=True)
+class Codec:
+    """How to store a class of your choice, for `Sandbox(types=[...])`.
+
+    `encode(value)` gives any storable value, and `decode(stored)` rebuilds the original from it.
+    It applies to exactly `type`, not to its subclasses, and wins over the built-in handling.
+    """
+
+    type: builtins.type[Any]
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+    def __post_init__(self) -> None:
+        if not is_class(self.type):
+            raise TypeError(f"Codec(type, encode, decode) takes a class first, not {self.type!r}.")
+        if self.type in _JSON_TYPES:
+            raise ValueError(
+                f"A Codec can't replace {self.type.__name__}, which other values are stored as. "
+                "Write one for the class that holds it."
+            )
+        if not (callable(self.encode) and callable(self.decode)):
+            raise TypeError(f"The Codec for {self.type.__name__} needs two functions after it.")
+
+
+class Coder:
+    """Encodes and decodes the values of one sandbox. Safe to share between threads."""
+
+    def __init__(self, types: Iterable[Codec | type] = ()) -> None:
+        codecs, classes = _sort_out(types)
+        self._classes = Classes(classes)
+        self._encoders = {codec.type: codec.encode for codec in codecs.values()}
+        self._reader = Reader(self._classes, {name: c.decode for name, c in codecs.items()})
+
+    def learn(self, annotation: Any) -> None:
+        """Make the classes that an annotation mentions findable. Never raises."""
+        self._classes.learn(annotation)
+
+    def encode(self, value: Any) -> Any:
+        """A tree of JSON's types, or `UnstorableValue`. Plain data is returned, not copied."""
+        return value if plain_json(value) else self._tree(value)
+
+    def decode(self, tree: Any) -> Any:
+        """A value that shares nothing mutable with the tree, or `CassetteError`."""
+        return self._reader.value(tree)
+
+    def dumps(self, value: Any) -> bytes:
+        """The value's tree as JSON."""
+        return plain_json(value) or msgspec.json.encode(self._tree(value))
+
+    def loads(self, raw: bytes) -> Any:
+        """A fresh value from what `dumps` gave, or `CassetteError`."""
+        try:
+            tree = msgspec.json.decode(raw)
+        except RecursionError:
+            raise CassetteError(TOO_DEEP) from None
+        except (msgspec.DecodeError, ValueError) as error:
+            raise CassetteError(f"A stored value is not valid JSON: {error}. {REPAIR}") from None
+        # A search for one byte is several times faster than for two, and usually settles it.
+        tagged = (_BANG in raw and b'"!' in raw) or (_BACKSLASH in raw and b"\\u0021" in raw)
+        return self._reader.value(tree) if tagged else tree
+
+    def _tree(self, value: Any) -> Any:
+        return Writer(self._classes, self._encoders, key).tree(value)
+
+
+def _sort_out(types: Iterable[Codec | type]) -> tuple[dict[str, Codec], list[Any]]:
+    if is_class(types) or isinstance(types, str) or not isinstance(types, Iterable):
+        raise TypeError(f"types takes a list of classes and Codecs. Write types=[{types!r}].")
+    codecs: dict[str, Codec] = {}
+    classes = []
+    for entry in types:
+        if isinstance(entry, Codec):
+            name = name_of(entry.type)
+            if codecs.setdefault(name, entry) != entry:
+                raise ValueError(f"types holds two Codecs for {name}. Keep one.")
+        elif is_class(entry) or typing.get_origin(entry):
+            classes.append(entry)
+        else:
+            raise TypeError(
+                f"types holds {entry!r}. Each entry is a class or a Codec(type, encode, decode)."
+            )
+    return codecs, classes
+
+
+def plain_json(value: Any) -> bytes | None:
+    """The JSON of a value that is plainly its own tree. `None` leaves it to the writer."""
+    try:
+        raw = _json(value) if _bytes_left((value,), MAX_DEPTH, MAX_BYTES) >= 0 else None
+    except (RuntimeError, UnicodeEncodeError):  # out of stack, changed by a thread, or a surrogate
+        return None
+    return None if raw is None or (_BANG in raw and _TAG_KEY.search(raw)) else raw
+
+
+def _bytes_left(items: Any, room: int, left: int) -> int:
+    """Negative unless these are JSON's types, and surely small enough.
+
+    Every call passes through here, so sizes are high guesses, and text is checked in bulk later.
+    """
+    left -= 64 + 24 * len(items)
+    if left < 0 or room < 0:
+        return -1
+    for item in items:
+        kind = type(item)
+        if kind is str:
+            left -= len(item)
+        elif kind is int:
+            if item.bit_length() > 63:
+                return -1
+        elif kind is dict:
+            for name in item:
+                if type(name) is not str:
+                    return -1
+                left -= len(name)
+            left = _bytes_left(item.values(), room - 1, left)
+        elif kind is float:
+            if item - item:  # NaN, unless the number is finite
+                return -1
+        elif kind is list:
+            left = _bytes_left(item, room - 1, left)
+        elif item is not None and kind is not bool:
+            return -1
+    return left
+
+
+def key(tree: Any) -> bytes:
+    """Bytes that are equal for trees that differ only in an order that `==` ignores."""
+    raw = _sorted_json(tree)
+    return _sorted_json(_canonical(tree)) if _BANG in raw and _ORDER_NEEDS_WORK.search(raw) else raw
+
+
+def _canonical(tree: Any) -> Any:
+    # Loops, as a comprehension costs a second stack frame a level on Python 3.11.
+    if type(tree) is list:
+        items = []
+        for item in tree:
+            items.append(_canonical(item))
+        return items
+    if type(tree) is not dict:
+        return tree
+    result = {}
+    for name, item in tree.items():
+        if name in ("!ordereddict", "!bson.son") and type(item) is dict:
+            item = item.get("!dict", [list(pair) for pair in item.items()])
+        result[name] = item = _canonical(item)
+        if name in ("!dict", "!set", "!frozenset") and type(item) is list:
+            item.sort(key=_sorted_json)
+    return result
 
 
 class Stored(msgspec.Struct, kw_only=True, gc=False):

@@ -12,8 +12,8 @@ import pydantic
 import pytest
 
 from sandbox import CassetteError, Sandbox
-from sandbox._codec.coder import BY_NAME
-from sandbox._codec.tree import ClassTag
+from sandbox._codec.classes import ClassTag
+from sandbox._codec.tree import BY_NAME
 
 RAN = []
 PARTS = {
