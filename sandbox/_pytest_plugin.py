@@ -4,16 +4,23 @@ import hashlib
 import inspect
 import os
 import re
+import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pytest
+from msgspec import structs
 
+from sandbox import _files
+from sandbox._cassette import store
+from sandbox._cassette.format import CASSETTE
 from sandbox._core.sandbox import Sandbox, session_of
-from sandbox._core.session import MODE_VARIABLE, MODES
+from sandbox._core.session import MODE_VARIABLE, MODES, Session
 
 __tracebackhide__ = True
 
@@ -47,11 +54,64 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "sandbox(cassette=None, **options): arguments for this test's tool_sandbox"
     )
+    host, patch = _Host(config), pytest.MonkeyPatch()
+    config.pluginmanager.register(host)
+    config.add_cleanup(patch.undo)
+    patch.setattr("sandbox._core.session.host", host.opened)
     if mode := config.getoption("--sandbox-mode"):
         # Through the environment it reaches every Sandbox, in any fixture or child process.
-        patch = pytest.MonkeyPatch()
         patch.setenv(MODE_VARIABLE, mode)
-        config.add_cleanup(patch.undo)
+
+
+class _Host:
+    """Sees every sandbox that a test opens, with the fixture or without."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._item: pytest.Item | None = None
+        # Which tests have recorded into each cassette. On disk, so that xdist's workers share it.
+        self._ledger = Path(tempfile.gettempdir(), f"tool-sandbox-{os.urandom(8).hex()}")
+        if hasattr(config, "workerinput"):
+            self._ledger = Path(config.workerinput["sandbox_ledger"])
+        else:
+            config.add_cleanup(lambda: shutil.rmtree(self._ledger, ignore_errors=True))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["sandbox_ledger"] = str(self._ledger)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        self._item = item
+
+    def opened(self, session: Session) -> AbstractContextManager[object]:
+        if self._item is None or session.path is None or session.lenient:
+            return nullcontext()
+        test = _name_of(self._item)
+        if session.test is None and any(line.tests for line in session.cassette.lines):
+            session.test = test
+        return self._recording(session, test) if session.mode == "record" else nullcontext()
+
+    @contextmanager
+    def _recording(self, session: Session, test: str) -> Iterator[None]:
+        """A cassette becomes a shared one when a second test of this run records into it."""
+        assert session.path is not None
+        entry = self._ledger / hashlib.sha256(os.fsencode(session.path)).hexdigest()
+        with _files.locked(entry):
+            if session.clean and not entry.exists():
+                _files.write(entry, [os.fsencode(test)])
+            elif session.clean and (first := os.fsdecode(entry.read_bytes())) != test:
+                _attribute(session.path, first)
+                session.test = test
+            yield
+
+
+def _attribute(path: Path, test: str) -> None:
+    """Mark the lines that are nobody's as `test`'s, so that recording it again replaces them."""
+    with _files.locked(path):
+        held = store.read(path)
+        if not all(line.tests for line in held.lines):
+            lines = (structs.replace(line, tests=line.tests or (test,)) for line in held.lines)
+            _files.write_lines(path, CASSETTE, held.header, lines)
 
 
 @pytest.fixture
@@ -120,9 +180,8 @@ def pytest_runtest_makereport(
     if use and call.when == "call":  # once more for each subtest
         use.passed = report.passed and use.passed is not False
     elif use and call.when == "teardown":
-        setattr(
-            report, _TALLY, dict(session_of(use.box).tally())
-        )  # a report travels from xdist workers
+        tally = session_of(use.box).tally()
+        setattr(report, _TALLY, dict(tally))  # a report travels from xdist workers
         del item.stash[_USE]
     return report
 

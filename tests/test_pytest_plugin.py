@@ -226,6 +226,32 @@ def test_third(tool_sandbox):
     assert words(shared) == ["borrowed", "new", "second"]
 
 
+@pytest.mark.parametrize("workers", [[], ["-p", "xdist", "-n", "2"]], ids=["serial", "xdist"])
+def test_plain_sandboxes_that_record_into_one_cassette_keep_each_others_calls(
+    project, record, replay, workers
+):
+    source = """
+from sandbox import Sandbox
+
+@pytest.mark.parametrize("word", "abcd")
+def test_shared(word):
+    with Sandbox("shared.jsonl") as box:
+        box.wrap(look, writes=[])(word + {!r})
+
+def test_alone():
+    with Sandbox("alone.jsonl") as box:
+        box.wrap(look, writes=[])("alone")
+"""
+    shared = project.path / "shared.jsonl"
+    write(project, test_it=source.format(""))
+    record(*workers).assert_outcomes(passed=5)
+    replay().assert_outcomes(passed=5)
+    assert "tests" not in (project.path / "alone.jsonl").read_text()
+    write(project, test_it=source.format("2"))
+    record("test_it.py::test_shared[a]").assert_outcomes(passed=1)
+    assert words(shared) == ["a2", "b", "c", "d"]
+
+
 def test_tools_from_other_fixtures_are_recorded_and_replayed(project, record, replay):
     source = """
 from sandbox import Sandbox
