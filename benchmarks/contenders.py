@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import perf_counter
+from time import process_time
 
 ROWS = [
     {
@@ -139,13 +139,13 @@ def measure(library, job, calls, folder):
             with LIBRARIES[library](Path(scratch), recording, 1) as tool:
                 tool(0)
     session = LIBRARIES[library](folder, job == "record", calls)
-    idle, started = peak_bytes(), perf_counter()
+    idle, started = peak_bytes(), process_time()
     with session as tool:
         tool(0)
-        opened = perf_counter()
+        opened = process_time()
         for customer in range(1, calls):
             result = tool(customer)
-    ended = perf_counter()
+    ended = process_time()
     if result != orders(calls - 1):
         sys.exit(f"{library} gave a wrong answer")
     return {"open": opened - started, "calls": ended - opened, "memory": peak_bytes() - idle}
