@@ -76,7 +76,7 @@ class Capture:
     def changes(self, recorded: Line, call: PendingCall, outcome: Outcome) -> Iterator[str]:
         """How an outcome differs from its recording."""
         stored, _ = self.snapshot(call, outcome)
-        if stored.parts() == recorded.parts():
+        if recorded.same_outcome(stored):
             return
         was, now = (
             {name: parse(without_suffixes(bytes(raw))) for name, raw in parts.items()}
@@ -90,7 +90,8 @@ class Capture:
             for value in call.left_out() if call.raw else call.args.values():
                 with suppress(UnstorableValue):
                     raws.append(self.coder.dumps(value))
-        if placeholder := find_placeholder(b" ".join(raws)):
+        raw = b" ".join(raws)
+        if (b"~" in raw or b"Basic " in raw) and (placeholder := find_placeholder(raw)):
             raise SandboxError(
                 f"{self.describe(call)} would hand the placeholder {placeholder} to the real "
                 "tool. The secret behind it came from a replayed result and is not known. "

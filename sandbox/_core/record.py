@@ -54,12 +54,13 @@ class Recorder:
         with self._matcher.lock:
             order = next(self._order)
             runner.watch(call)
+            served = self._served_slot(call)
         call.external = tool.external
         if tool.writes:
             runner.mark_write(call)
         world = None
         try:
-            outcome = yield from self._run_past_served(call)
+            outcome = yield from self._run_past(served, call) if served else runner.run(call)
             world = self._tracker.observe()
             effect: Effect | None = None
             if call.write or world:
@@ -80,11 +81,10 @@ class Recorder:
         finally:
             runner.unwatch(call)
 
-    def _run_past_served(self, call: PendingCall) -> Resumable[Outcome]:
+    def _run_past(self, slot: list[int], call: PendingCall) -> Resumable[Outcome]:
         """A poll that starts over is moved past the answers that this run was already given."""
         with self._matcher.lock:
-            slot = self._served_slot(call)
-            just_ran_out = slot and self._matcher.served(slot) == len(slot) + 1
+            just_ran_out = self._matcher.served(slot) == len(slot) + 1
             served = slot if just_ran_out and self._matcher.varies(slot) else []
         spare = call.for_later() if served else call
         outcome = yield from self._runner.run(call)
