@@ -3,11 +3,11 @@
 They import `sandbox.suite` only when called, since that doubles the time to start any command.
 """
 
-import multiprocessing
-import sys
+import signal
 from collections.abc import Iterator
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any, get_args
@@ -40,7 +40,7 @@ Processes = Annotated[
 ]
 Progress = Annotated[
     bool | None,
-    typer.Option("--progress/--no-progress", help="Count trials on stderr; on for a terminal."),
+    typer.Option("--progress/--no-progress", help="Show a bar on stderr; on for a terminal."),
 ]
 
 
@@ -162,16 +162,22 @@ def _opened(
     target: str, workers: int, processes: bool, resumable: Path | None = None
 ) -> Iterator[tuple["Suite", Executor | None]]:
     kept = f" {resumable} holds the finished trials; go on with --resume." if resumable else ""
-    with stdout_aside():
-        suite = _find(target)
-        with _executor(target, workers, processes) or nullcontext() as executor:
-            try:
-                yield suite, executor
-            except KeyboardInterrupt:
-                say(f"Interrupted.{kept}", stderr=True)
-                raise
-            except BrokenExecutor:
-                raise SandboxError(f"A worker process died.{kept}") from None
+    heard = signal.SIGINT
+
+    def terminate(*_: object) -> None:
+        nonlocal heard
+        heard = signal.SIGTERM
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, terminate)
+    try:
+        with stdout_aside(), _executor(target, workers, processes) or nullcontext() as executor:
+            yield _find(target), executor
+    except KeyboardInterrupt:
+        say(f"Interrupted.{kept}", stderr=True)
+        raise typer.Exit(128 + heard) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _find(target: str) -> "Suite":
@@ -192,16 +198,11 @@ def _find(target: str) -> "Suite":
 
 
 def _executor(target: str, workers: int, processes: bool) -> Executor | None:
-    if processes:
-        # A fork would copy the connections and threads that loading the suite has started.
-        spawn = multiprocessing.get_context("spawn")
-        return ProcessPoolExecutor(workers, spawn, _start_worker, (target,))
+    from sandbox.suite._running.workers import Processes
+
+    if processes:  # each loads the target, so that its functions can be unpickled by name
+        return Processes(workers, partial(common.load, target))
     return ThreadPoolExecutor(workers) if workers > 1 else None
-
-
-def _start_worker(target: str) -> None:
-    sys.stdout = sys.stderr
-    common.load(target)  # so that its functions can be unpickled by name
 
 
 def _fault(code: str) -> Fault:

@@ -7,7 +7,7 @@ from sandbox.suite._results.gate import GateResult, gate
 from sandbox.suite._results.results import Results
 from sandbox.suite._results.summary import Summary
 from sandbox.suite._results.trial import Trial
-from sandbox.suite._running.progress import Progress
+from sandbox.suite._running.run import Progress
 from sandbox.suite._suite import Suite
 from sandbox.suite._sweep.sweep import Cell, Sweep, Threshold
 

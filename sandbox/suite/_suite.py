@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,21 @@ from sandbox._core.session import Mode, resolve_mode
 from sandbox._errors import SandboxError
 from sandbox.faults import Fault
 from sandbox.suite._cases.case import Case, WorldFactory, as_meta, as_names, check_factory
-from sandbox.suite._results import files as _files
 from sandbox.suite._results.results import Results
 from sandbox.suite._results.trial import Trial
-from sandbox.suite._running.cassettes import Shelf, file_name
+from sandbox.suite._running.cassettes import CaseCassette, file_name
 from sandbox.suite._running.play import Setup
-from sandbox.suite._running.progress import Watcher, reporting
-from sandbox.suite._running.run import run_trials
-from sandbox.suite._running.workers import Stage
-from sandbox.suite._sweep.budget import Budget, sweep_budget
-from sandbox.suite._sweep.faults import as_faults, sweep_faults
-from sandbox.suite._sweep.passing import Passing, Sweeper
-from sandbox.suite._sweep.sweep import Sweep, Unit
+from sandbox.suite._running.run import Watcher, claimed, keep_old, reporting, run_trials
+from sandbox.suite._running.workers import Workers
+from sandbox.suite._sweep.breaking import (
+    Budget,
+    Passing,
+    Sweeper,
+    as_faults,
+    sweep_budget,
+    sweep_faults,
+)
+from sandbox.suite._sweep.sweep import SWEEP, Sweep, Unit
 from sandbox.suite._text import listed
 
 HOLDOUT = "holdout"
@@ -82,19 +85,19 @@ class Suite:
 
         Each trial is written to `out` as it ends, and `resume` runs only those that it lacks.
         `tags` and `ids` select cases, and `meta` adds to the suite's. `progress` is a function of
-        a `Progress`, or `False` for none of the counter that a terminal gets.
+        a `Progress`, or `False` for none of the bar that a terminal gets.
         """
         _require_positive("trials", trials)
         if resume and out is None:
             raise SandboxError("resume needs the file to resume from. Pass out= too.")
         cases = self._select(tags, ids)
-        with closing(self._stage(executor, meta)) as stage:
+        with closing(self._workers(executor, meta)) as workers:
             return run_trials(
                 self.name,
-                stage,
+                workers,
                 cases,
                 self._cassettes(cases),
-                count=trials,
+                per_case=trials,
                 mode=resolve_mode(mode or self._mode, has_cassette=self.cassettes is not None),
                 out=None if out is None else Path(out).absolute(),
                 resume=resume,
@@ -123,7 +126,7 @@ class Suite:
         with self._sweeping(mode, executor, out, tags, ids, tries, progress) as started:
             sweeper, runs, skipped = started
             cells = sweep_faults(sweeper, runs, chosen)
-        return _saved(Sweep(self.name, _trials(runs), tuple(cells), (), skipped), out)
+            return _saved(Sweep(self.name, _trials(runs), tuple(cells), (), skipped), out)
 
     def sweep_budget(
         self,
@@ -147,8 +150,10 @@ class Suite:
         with self._sweeping(mode, executor, out, tags, ids, tries, progress) as started:
             sweeper, runs, skipped = started
             thresholds, unsettled = sweep_budget(sweeper, runs, budget)
-        passing = _trials(run for run in runs if run.case.id not in unsettled)
-        return _saved(Sweep(self.name, passing, (), tuple(thresholds), skipped | unsettled), out)
+            passing = _trials(run for run in runs if run.case.id not in unsettled)
+            return _saved(
+                Sweep(self.name, passing, (), tuple(thresholds), skipped | unsettled), out
+            )
 
     def __repr__(self) -> str:
         return f"<Suite {self.name!r} of {len(self.cases)} cases>"
@@ -177,9 +182,9 @@ class Suite:
             )
         return cases
 
-    def _stage(self, executor: Executor | None, meta: Mapping[str, Any] | None = None) -> Stage:
+    def _workers(self, executor: Executor | None, meta: Mapping[str, Any] | None = None) -> Workers:
         meta = self.meta | as_meta(meta, f"Suite {self.name!r}")
-        return Stage(Setup(self._run, self._world, self._options, meta), executor)
+        return Workers(Setup(self._run, self._world, self._options, meta), executor)
 
     def _cassettes(self, cases: Iterable[Case]) -> dict[str, Path]:
         folder = self.cassettes
@@ -197,21 +202,25 @@ class Suite:
         progress: Watcher,
     ) -> Iterator[tuple[Sweeper, list[Passing], dict[str, str]]]:
         _require_positive("tries", tries)
-        if out is not None:
-            _files.check_replaceable(Path(out), "sweep")
         cases = self._select(tags, ids)
         paths = self._cassettes(cases)
 
-        def shelf(case: Case) -> Shelf:
+        def cassette(case: Case) -> CaseCassette:
             # Without a world, extend would reach real systems, so that has to be asked for.
             default = "extend" if paths and (case.world or self._world) else self._mode
-            return Shelf(
-                paths.get(case.id), resolve_mode(mode or default, has_cassette=bool(paths))
+            return CaseCassette(
+                paths.get(case.id),
+                resolve_mode(mode or default, has_cassette=bool(paths)),
+                keep=False,
             )
 
-        with closing(self._stage(executor)) as stage, reporting(progress, None) as report:
-            sweeper = Sweeper(stage, report)
-            yield sweeper, *sweeper.find_passing(((case, shelf(case)) for case in cases), tries)
+        with (
+            nullcontext() if out is None else claimed(Path(out), SWEEP),
+            closing(self._workers(executor)) as workers,
+            reporting(progress, None) as report,
+        ):
+            sweeper = Sweeper(workers, report)
+            yield sweeper, *sweeper.find_passing(((case, cassette(case)) for case in cases), tries)
 
 
 def _checked_cases(given: Iterable[Case]) -> tuple[Case, ...]:
@@ -261,5 +270,6 @@ def _trials(runs: Iterable[Passing]) -> dict[str, Trial]:
 
 def _saved(sweep: Sweep, out: File | None) -> Sweep:
     if out is not None:
+        keep_old(Path(out))
         sweep.save(out)
     return sweep

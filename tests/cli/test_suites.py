@@ -1,5 +1,8 @@
 """`sandbox run` and `sweep`."""
 
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -201,3 +204,70 @@ def test_planted_secrets_are_in_no_report_and_no_output():
         planted.assert_clean(sandbox(*call, "--json", status=1).output)
     assert "~redacted.api_key~" in Path("out/run.html").read_text("utf-8")
     planted.assert_clean(Path("out"))
+
+
+HANGS = """
+import os, tempfile, time
+from pathlib import Path
+
+from sandbox.scoring import Chain, Checkpoint
+from sandbox.suite import Case, Suite
+from sandbox.worlds import ObjectWorld
+
+class Folder(ObjectWorld):
+    def __init__(self):
+        super().__init__(dict)
+        self.path = tempfile.mkdtemp(dir="folders")
+
+    def close(self):
+        os.rmdir(self.path)
+
+def run(case, box):
+    def email():
+        with open("sent", "a") as file:
+            file.write(case.id)
+
+    box.wrap(email, external=["email"])()
+    if case.id == "b" and Path("die").exists():
+        os._exit(1)
+    if Path("hang").exists():
+        os.write(2, b"hung\\n")
+        time.sleep(600)
+
+cases = [Case(id, None, Chain(Checkpoint("ended", lambda run: True))) for id in "ab"]
+suite = Suite("hangs", run, cases, world=Folder, cassettes="cassettes", mode="extend")
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "sent", "status"),
+    [
+        ([], signal.SIGINT, 130),
+        (["--processes"], signal.SIGINT, 130),
+        (["--processes"], signal.SIGTERM, 143),
+        (["--processes"], signal.SIGKILL, -signal.SIGKILL),
+    ],
+)
+def test_a_signal_ends_hung_workers_and_loses_no_call(options, sent, status):
+    write("hangs.py", HANGS)
+    Path("folders").mkdir()
+    hang = write("hang", "")
+    command = ["run", "hangs.py", "--out", "out.jsonl"]
+    started = [sys.executable, "-m", "sandbox", *command, "--workers", "2", *options]
+    with subprocess.Popen(started, stderr=subprocess.PIPE, text=True) as process:
+        assert [process.stderr.readline() for _ in "ab"] == ["hung\n"] * 2
+        process.send_signal(sent)
+        process.communicate(timeout=60)  # which waits for each worker too, as they share the pipe
+    assert (process.returncode, list(Path("folders").iterdir())) == (status, [])
+    hang.unlink()
+    assert "2 of 2 trials passed" in sandbox(*command, "--resume").stdout
+    assert sorted(Path("sent").read_text()) == ["a", "b"]
+
+
+def test_a_worker_that_dies_is_named_in_junit():
+    write("hangs.py", HANGS)
+    Path("folders").mkdir()
+    write("die", "")
+    shown = sandbox("run", "hangs.py", "--processes", "--junit", "junit.xml", status=1).stdout
+    assert "1 of 2 trials passed" in shown
+    assert "process died" in Path("junit.xml").read_text()

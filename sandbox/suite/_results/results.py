@@ -5,33 +5,37 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
+from sandbox import _files
 from sandbox._codec import Codec, Coder
 from sandbox._errors import CassetteMiss, SandboxError
 from sandbox._redaction import Redactor
 from sandbox._text import one_line, plural
 from sandbox.scoring import pass_at_k, pass_hat_k
-from sandbox.suite._results import files as _files
-from sandbox.suite._results.saved import (
+from sandbox.suite._results.summary import Summary, mean_over_cases, rate_text, summarize, tally
+from sandbox.suite._results.trial import (
     Count,
     SavedTrial,
+    Trial,
     load_meta,
     load_trial,
     save_again,
     save_meta,
 )
-from sandbox.suite._results.summary import Summary, mean_over_cases, rate_text, summarize, tally
-from sandbox.suite._results.trial import Trial
 from sandbox.suite._text import listed, table
+
+H = TypeVar("H")
+
+RESULTS = _files.Kind("results", "a results file", "run the suite again")
 
 _FIELDS = ("case", "category", "critical", "outcome", "passed", "tags", "trial")
 _FAILURES_SHOWN = 20
 
 
-class Header(msgspec.Struct):
+class ResultsHeader(msgspec.Struct):
     """`meta` holds stored trees, and `cases` each case's hash, in the order of the suite."""
 
     suite: str
@@ -126,9 +130,11 @@ class Results:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a results file, as `suite.run(out=...)` does."""
-        fields = {name: getattr(self, name) for name in Header.__struct_fields__}
+        fields = {name: getattr(self, name) for name in ResultsHeader.__struct_fields__}
         fields["meta"] = save_meta(self.meta, Coder(), Redactor())
-        _files.write(Path(path), "results", Header(**fields), map(save_again, self.trials))
+        _files.write_lines(
+            Path(path), RESULTS, ResultsHeader(**fields), map(save_again, self.trials)
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, types: Iterable[Codec | type] = ()) -> "Results":
@@ -175,8 +181,22 @@ class Results:
         return f"{text}\nand {more:,} more" if more > 0 else text
 
 
-def read_results(path: Path) -> tuple[Header, list[SavedTrial]]:
-    header, saved = _files.read(path, "results", Header, msgspec.json.Decoder(SavedTrial).decode)
+def read_records(
+    path: Path, kind: _files.Kind, header_type: type[H], record_type: Any
+) -> tuple[H, list[Any]]:
+    """Only results grow line by line, so only there may a killed run have torn the last."""
+    records, decode = list[Any](), msgspec.json.Decoder(record_type).decode
+    header = _files.read_lines(
+        path, kind, header_type, lambda text, _: records.append(decode(text)), torn=kind is RESULTS
+    )
+    if header is None:
+        problem = "it is empty" if path.exists() else "there is no such file"
+        raise SandboxError(f"Can't read {path}: {problem}. Check the path, or {kind.remake}.")
+    return header, records
+
+
+def read_results(path: Path) -> tuple[ResultsHeader, list[SavedTrial]]:
+    header, saved = read_records(path, RESULTS, ResultsHeader, SavedTrial)
     for (case, trial), count in Counter((row.case, row.trial) for row in saved).most_common(1):
         if count > 1:
             raise SandboxError(
@@ -186,7 +206,7 @@ def read_results(path: Path) -> tuple[Header, list[SavedTrial]]:
     return header, saved
 
 
-def with_trials(header: Header, trials: Sequence[Trial], coder: Coder) -> Results:
+def with_trials(header: ResultsHeader, trials: Sequence[Trial], coder: Coder) -> Results:
     fields = msgspec.structs.asdict(header)
     fields["meta"] = load_meta(header.meta, coder)
     return Results(trials, **fields)

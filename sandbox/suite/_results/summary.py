@@ -8,7 +8,7 @@ from statistics import fmean
 
 from sandbox._text import plural
 from sandbox.scoring import pass_at_k, pass_hat_k, wilson
-from sandbox.suite._results.trial import OUTCOMES, Outcome, Trial
+from sandbox.suite._results.trial import OUTCOMES, Trial, TrialOutcome
 from sandbox.suite._text import listed, percent, table
 
 Tally = dict[str, tuple[int, int]]  # each case's passes and trials
@@ -55,7 +55,7 @@ class Summary:
     pass_at: Mapping[int, float]
     pass_hat: Mapping[int, float]
     mean_reward: float
-    outcomes: Mapping[Outcome, int]
+    outcomes: Mapping[TrialOutcome, int]
     unstable: tuple[str, ...]
     first_breaks: Mapping[str, int]
     steps: Spread | None

@@ -1,17 +1,23 @@
-"""A case's recordings, which travel to each trial and back as bytes.
+"""Which cassette a trial opens, and in what mode.
 
-A trial works on a scratch copy, so workers need no shared disk and only the caller writes.
+As a rule it is the case's own, which the trial's sandbox journals and saves like any other. A copy
+serves where that file is out of reach, or is not to change yet.
 """
 
 import hashlib
+import json
+import platform
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from sandbox import _clock, _files
 from sandbox._cassette import store
+from sandbox._cassette.format import CASSETTE
 from sandbox._core.session import Mode
 from sandbox._errors import CassetteError, SandboxError
 from sandbox._http import file as http
@@ -31,12 +37,15 @@ def file_name(case: str) -> str:
 class Recordings:
     """The content of a cassette and of its HTTP file. A file that is missing is empty."""
 
-    calls: bytes = b""
-    requests: bytes = b""
+    calls: bytes
+    requests: bytes
 
     @classmethod
     def read(cls, path: Path) -> "Recordings":
-        return cls(_content(path), _content(http.path_beside(path)))
+        both = (path, http.path_beside(path))
+        return cls(
+            *(_files.read_bytes(p, error=CassetteError) if p.exists() else b"" for p in both)
+        )
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
@@ -47,75 +56,99 @@ class Recordings:
                     target.write_bytes(content)
             yield path
 
-    def now(self) -> str | None:
-        """The clock that a sandbox would adopt. It reports a damaged header itself."""
-        first_line = Recordings(self.calls[: self.calls.find(b"\n") + 1])
-        with suppress(CassetteError), first_line.on_disk() as copy:
-            header = store.read(copy).header
-            return header.now if header else None
-        return None
+    def save(self, path: Path, *, replace: bool) -> None:
+        with self.on_disk() as copy:
+            cassette = store.read(copy)
+            if cassette.header is not None:
+                (store.replace if replace else store.extend)(path, cassette.header, cassette.lines)
+            if replace:
+                http.replace(http.path_beside(path), http.read(http.path_beside(copy)), "")
+            else:
+                http.merge_into(http.path_beside(path), http.path_beside(copy))
 
 
-class Shelf:
-    """Holds what the case's next trial starts from, and the mode that it runs in."""
+@dataclass(frozen=True, slots=True)
+class Source:
+    """What a trial is told of its cassette."""
 
-    def __init__(self, path: Path | None, mode: Mode) -> None:
-        self.path = path
-        self.mode = mode
-        self.recordings = Recordings.read(path) if path else Recordings()
-        self.replaces = mode == "record"  # until it has
-        self._has_old = bool(self.recordings.calls)
+    name: Path  # as the user gave it
+    path: Path
+    copy: Recordings | None
+    host: str | None  # a worker on this machine has no need of the copy
 
-    def hold(self, recordings: Recordings | None) -> None:
-        """Go on from what a trial recorded, leaving the files alone."""
-        if recordings is not None:
-            self.recordings, self.mode = recordings, "extend"
-
-    def save(self, recordings: Recordings | None, *, crashed: bool) -> None:
-        """Put what a trial recorded into the case's files."""
-        grew = recordings not in (None, self.recordings)
-        self.hold(recordings)
-        if self.path is None or self.mode != "extend":
+    @contextmanager
+    def opened(self, mode: Mode) -> Iterator[Path]:
+        if self.copy is None or (self.host == platform.node() and self.path.parent.is_dir()):
+            yield self.path
             return
+        with self.copy.on_disk() as path:
+            try:
+                yield path
+            finally:  # what an unfinished recording holds is for `sandbox recover`
+                for partial in store.abandoned(path) if mode == "record" else ():
+                    with suppress(OSError):
+                        shutil.move(partial, f"{self.path}{partial.name.removeprefix(path.name)}")
+
+
+class CaseCassette:
+    """Follows a case's cassette from trial to trial. With `keep=False` its files never change."""
+
+    def __init__(self, name: Path | None, mode: Mode, *, keep: bool = True) -> None:
+        self.name, self.mode = name, mode
+        self.path = name.resolve() if name else None
+        self.now = _clock_of(self.path) if self.path else None
+        self.replaces = mode == "record"  # until it has
+        self._keep = keep
+        self._draft: Recordings | None = None
+
+    def check_writable(self) -> None:
+        """A file that is no cassette is left to break its own case."""
+        if self.path and self.mode not in ("replay", "live") and _files.marker_of(self.path) != "":
+            _files.check_writable(self.path, CASSETTE)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+
+    def source(self, *, remote: bool) -> Source | None:
+        if self.name is None or self.path is None:
+            return None
         # An agent that can't even start must not wipe out good recordings.
-        if self.replaces and not (crashed and self._has_old):
-            self._replace(self.path)
-        elif grew and not self.replaces:
-            self._extend(self.path)
+        if not self._draft and (not self._keep or (self.replaces and self.path.exists())):
+            self._draft = Recordings.read(self.path)
+        if self._draft or not remote:
+            return Source(self.name, self.path, self._draft, None)
+        return Source(self.name, self.path, Recordings.read(self.path), platform.node())
+
+    def save(self, saved: bool, copy: Recordings | None, *, crashed: bool = False) -> None:
+        """Take note that a trial has `saved` its calls, into a `copy` or else into the file."""
+        if not (saved and self.path):
+            return
+        self.mode = "extend"
+        if self._draft and (crashed or not self._keep):
+            self._draft = copy
+            return
+        if copy and (self.replaces or copy != Recordings.read(self.path)):
+            copy.save(self.path, replace=self.replaces)
+        self._draft, self.replaces = None, False
+
+    def recover(self) -> None:
+        """Take in the calls of a trial that was killed, so that none is made twice."""
+        if self.path and self._keep and self.mode == "extend":
+            with suppress(CassetteError):  # the next trial names what is wrong
+                store.recover(self.path)
 
     def require_known_effects(self) -> None:
-        if b'"effect":"unknown"' not in self.recordings.calls:
-            return
-        with self.recordings.on_disk() as copy:
-            lines = store.read(copy).lines
+        assert self.path is not None
+        with Source(self.path, self.path, self._draft, None).opened("extend") as path:
+            lines = store.read(path).lines
         if tool := next((line.tool for line in lines if line.effect == "unknown"), None):
             raise SandboxError(
-                f"The trials of a case share {self.path}, which needs to know which calls change "
+                f"The trials of a case share {self.name}, which needs to know which calls change "
                 f"state, and the effects of {tool} are unknown. Pass world= to the suite, or "
                 "writes=[...] to wrap (writes=[] if no tool writes)."
             )
 
-    def _replace(self, path: Path) -> None:
-        with self.recordings.on_disk() as copy:
-            cassette = store.read_existing(copy)
-            assert cassette.header is not None
-            store.replace(path, cassette.header, cassette.lines)
-            if self.recordings.requests or http.path_beside(path).exists():
-                http.replace(http.path_beside(path), http.read(http.path_beside(copy)), "")
-        self.replaces = False
 
-    def _extend(self, path: Path) -> None:
-        with self.recordings.on_disk() as copy:
-            cassette = store.read(copy)
-            if cassette.header is not None:
-                store.extend(path, cassette.header, cassette.lines)
-            http.merge_into(http.path_beside(path), http.path_beside(copy))
-
-
-def _content(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return b""
-    except OSError as error:
-        raise CassetteError(f"Can't read {path}: {error.strerror}.") from error
+def _clock_of(path: Path) -> str | None:
+    """The clock that a sandbox would adopt. It reports a damaged header itself."""
+    with suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
+        return _clock.normalize(json.loads(file.readline(4096))["now"])
+    return None

@@ -1,78 +1,242 @@
-"""A run of a suite: which trials are left, in what order, and where each is written."""
+"""A run of a suite: what it was made from, which trials are left, and where each is written."""
 
+import datetime as dt
+import hashlib
+import shutil
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
+from typing import Any
 
+from sandbox import _files
+from sandbox._codec import key
 from sandbox._core.session import Mode
+from sandbox._errors import SandboxError
+from sandbox._trace import save_value
 from sandbox.suite._cases.case import Case
-from sandbox.suite._results import files as _files
-from sandbox.suite._results.results import Header, Results, read_results, with_trials
-from sandbox.suite._results.saved import SavedTrial, load_trial
-from sandbox.suite._results.trial import Trial
-from sandbox.suite._running.cassettes import Shelf
-from sandbox.suite._running.play import Played
-from sandbox.suite._running.progress import Watcher, reporting
-from sandbox.suite._running.provenance import check_resumable, make_header
-from sandbox.suite._running.schedule import Strand, drive
-from sandbox.suite._running.workers import Stage
+from sandbox.suite._results.gate import describe_changes
+from sandbox.suite._results.results import (
+    RESULTS,
+    Results,
+    ResultsHeader,
+    read_results,
+    with_trials,
+)
+from sandbox.suite._results.trial import SavedTrial, Trial, load_trial, save_meta, save_text
+from sandbox.suite._running.cassettes import CaseCassette
+from sandbox.suite._running.play import Setup
+from sandbox.suite._running.workers import Strand, Workers
+from sandbox.suite._text import listed
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """A `trial` has ended, which makes `done` of `total`. A sweep does not know its total."""
+
+    done: int
+    total: int | None
+    trial: Trial
+
+
+Watcher = Callable[[Progress], object] | bool | None
 
 
 def run_trials(
     name: str,
-    stage: Stage,
+    workers: Workers,
     cases: Sequence[Case],
-    cassettes: Mapping[str, Path],
+    paths: Mapping[str, Path],
     *,
-    count: int,
+    per_case: int,
     mode: Mode,
     out: Path | None,
     resume: bool,
     progress: Watcher,
 ) -> Results:
-    header = make_header(name, stage, cases, count, mode)
-    earlier = _start(out, header, resume=resume) if out else []
-    trials = [load_trial(saved, stage.coder) for saved in earlier]
-    done = {(trial.case, trial.trial) for trial in trials}
-    recorded = {saved.case for saved in earlier if saved.recorded}
+    cassettes = {case.id: CaseCassette(paths.get(case.id), mode) for case in cases}
+    for cassette in cassettes.values():
+        cassette.check_writable()
+    header = ResultsHeader(
+        suite=name,
+        cases={case.id: case_hash(case, workers.setup) for case in cases},
+        trials_per_case=per_case,
+        mode=mode,
+        commit=_commit(),
+        seed=_seed_hash(workers, cases, cassettes),
+        started=dt.datetime.now(dt.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        meta=save_meta(workers.setup.meta, workers.coder, workers.setup.redactor()),
+    )
 
-    def strands(report: Callable[[Trial], object]) -> Iterator[Strand[Played]]:
+    def strands() -> Iterator[Strand]:
+        done = {(saved.case, saved.trial) for saved in earlier}
+        recorded = {saved.case for saved in earlier if saved.recorded}
         for case in cases:
-            if not (left := [number for number in range(count) if (case.id, number) not in done]):
-                continue
-            shelf = Shelf(cassettes.get(case.id), "extend" if case.id in recorded else mode)
-            if mode in ("record", "extend"):
+            left = [number for number in range(per_case) if (case.id, number) not in done]
+            cassette = cassettes[case.id]
+            if case.id in recorded:
+                cassette.mode, cassette.replaces = "extend", False
+            if resume and left:
+                cassette.recover()
+            if mode in ("replay", "live"):
+                yield from (strand(case, [number], cassette) for number in left)
+            else:
                 # In order, each from what the last recorded: no real call is made twice, and any
                 # executor gives the same cassette.
-                yield strand(case, left, shelf, report)
-            else:
-                yield from (strand(case, [number], shelf, report) for number in left)
+                yield strand(case, left, cassette)
 
-    def strand(
-        case: Case, numbers: list[int], shelf: Shelf, report: Callable[[Trial], object]
-    ) -> Strand[Played]:
+    def strand(case: Case, numbers: list[int], cassette: CaseCassette) -> Strand:
+        unchecked = mode == "record"
         for number in numbers:
-            if shelf.mode == "extend" and mode == "record":
-                shelf.require_known_effects()
-            played = yield stage.task(case, number, shelf)
-            trial = load_trial(played.trial, stage.coder)
-            shelf.save(played.recordings, crashed=trial.reply is None)
-            played.trial.recorded = mode == "record" and not shelf.replaces
-            if out:
-                _files.append(out, played.trial)
+            if unchecked and cassette.mode == "extend":
+                cassette.require_known_effects()
+                unchecked = False
+            trial, played = yield from workers.play(case, number, cassette)
+            cassette.save(played.saved, played.recordings, crashed=trial.reply is None)
+            played.trial.recorded = mode == "record" and not cassette.replaces
+            if file:
+                file.append(RESULTS.line(played.trial))
             trials.append(trial)
             report(trial)
 
-    with reporting(progress, len(cases) * count, len(done)) as report:
-        drive(strands(report), stage.executor)
-    return with_trials(header, trials, stage.coder)
+    with ExitStack() as stack:
+        earlier, file = list[SavedTrial](), None
+        if out:
+            stack.enter_context(claimed(out, RESULTS))
+            earlier = _start(out, header, resume=resume)
+            file = stack.enter_context(closing(_files.Appender(out)))
+        trials = [load_trial(saved, workers.coder) for saved in earlier]
+        report = stack.enter_context(reporting(progress, len(cases) * per_case, len(earlier)))
+        workers.drive(strands())
+    return with_trials(header, trials, workers.coder)
 
 
-def _start(out: Path, header: Header, *, resume: bool) -> list[SavedTrial]:
+@contextmanager
+def claimed(out: Path, kind: _files.Kind) -> Iterator[None]:
+    """Make sure, before any trial, that this run can write the file and that no other does."""
+    _files.check_writable(out, kind)
+    with _files.locked(out, wait=False) as free:
+        if not free:
+            raise SandboxError(
+                f"Another run is writing {out}. Wait for it, or choose another file."
+            )
+        yield
+
+
+def keep_old(out: Path) -> None:
+    """Its trials were paid for, so a file that is about to be replaced is copied beside itself."""
+    if _files.marker_of(out):
+        old = next(path for n in count(1) if not (path := Path(f"{out}.{n}")).exists())
+        try:
+            shutil.copy2(out, old)
+        except OSError as error:
+            old.unlink(missing_ok=True)
+            raise SandboxError(f"Can't keep {out} as {old}: {error.strerror}.") from error
+
+
+def _start(out: Path, header: ResultsHeader, *, resume: bool) -> list[SavedTrial]:
     """Write the file as the run starts, less any torn line, and give the trials that it keeps."""
     earlier: list[SavedTrial] = []
-    if resume and not _files.is_blank(out):
+    if resume and _files.marker_of(out):
         old, earlier = read_results(out)
-        check_resumable(out, old, header)
+        if changes := list(_changes(old, header)):
+            raise SandboxError(
+                f"{out} can't be resumed, as its trials and the new ones would not be comparable: "
+                f"{'; '.join(changes)}. Undo that, or run afresh without resuming."
+            )
         header.started = old.started
-    _files.write(out, "results", header, earlier)
+    else:
+        keep_old(out)
+    _files.write_lines(out, RESULTS, header, earlier)
     return earlier
+
+
+def _changes(old: ResultsHeader, new: ResultsHeader) -> Iterator[str]:
+    for name in ("suite", "commit", "mode"):
+        if (was := getattr(old, name)) != (now := getattr(new, name)):
+            yield f"the {name} changed from {was} to {now}"
+    names = old.meta | new.meta
+    if differing := [n for n in names if key(old.meta.get(n)) != key(new.meta.get(n))]:
+        yield f"meta changed ({listed(differing)})"
+    if difference := describe_changes(old.cases, new.cases):
+        yield f"the cases changed ({difference})"
+    elif old.seed != new.seed:
+        yield "the seed changed (a world's seed, now= or fault_seed=)"
+    if (new.trials_per_case or 0) < (old.trials_per_case or 0):
+        yield f"it was started with trials={old.trials_per_case}, which may only grow"
+
+
+def case_hash(case: Case, setup: Setup) -> str:
+    """Made after redaction, so that CI's dummy for a secret gives the same case."""
+    coder, redactor = setup.coder(), setup.redactor()
+    meta = save_meta(case.meta or {}, coder, redactor)
+    given = redactor.tree(save_value(case.input, coder))
+    chain = save_text(repr(case.chain), redactor)
+    return _digest([given, chain, meta, case.category, case.critical])
+
+
+def _seed_hash(
+    workers: Workers, cases: Sequence[Case], cassettes: Mapping[str, CaseCassette]
+) -> str:
+    plans = [workers.plan(case, 0, cassettes[case.id]) for case in cases]
+    distinct = {(plan.world_key, plan.now): plan for plan in plans}
+    seeds = dict(zip(distinct, workers.seeds(list(distinct.values())), strict=True))
+    by_case = {plan.case.id: seeds[plan.world_key, plan.now] for plan in plans}
+    options = workers.setup.options
+    return _digest([by_case, options.get("now"), repr(options.get("fault_seed", 0))])
+
+
+def _digest(tree: Any) -> str:
+    return hashlib.sha256(key(tree)).hexdigest()[:16]
+
+
+def _commit() -> str | None:
+    try:
+        command = ["git", "rev-parse", "--verify", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):  # no git, or no repository here
+        return None
+
+
+@contextmanager
+def reporting(
+    watcher: Watcher, total: int | None, done: int = 0
+) -> Iterator[Callable[[Trial], object]]:
+    """Gives the function to call with each trial as it ends."""
+    numbers = count(done + 1)
+    if callable(watcher):
+        yield lambda trial: watcher(Progress(next(numbers), total, trial))
+    elif watcher or (watcher is None and sys.stderr is not None and sys.stderr.isatty()):
+        with _bar(total, done) as advance:
+            yield advance
+    else:
+        yield lambda trial: None
+
+
+@contextmanager
+def _bar(total: int | None, done: int) -> Iterator[Callable[[Trial], None]]:
+    from rich import console, progress
+
+    goal, failed = f" of {total:,}" if total else "", 0
+    bar = progress.Progress(
+        f"trial {{task.completed:,}}{goal}, {{task.fields[failed]:,}} failed",
+        progress.BarColumn(),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        auto_refresh=False,  # its thread would not survive a process pool's fork
+        redirect_stdout=False,
+        redirect_stderr=False,
+        speed_estimate_period=600,  # one trial may well take longer than the default
+    )
+    task = bar.add_task("", total=total, completed=done, failed=0)
+
+    def advance(trial: Trial) -> None:
+        nonlocal failed
+        failed += not trial.passed
+        bar.update(task, advance=1, failed=failed, refresh=True)
+
+    with bar:
+        yield advance

@@ -1,74 +1,218 @@
-"""Where a run's trials are played: in this process, or pickled for another."""
+"""Sending trials to any executor, some in order and the rest at once."""
 
-import functools
 import multiprocessing.util
 import os
 import pickle
 import threading
-from collections.abc import Callable
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from operator import methodcaller
+from queue import SimpleQueue
+from typing import Any
 
 import cloudpickle
 
-from sandbox._codec import Coder
-from sandbox._errors import SandboxError
+from sandbox._errors import CassetteError, SandboxError
 from sandbox.suite._cases.case import Case
-from sandbox.suite._running.cassettes import Shelf
-from sandbox.suite._running.child import in_child
-from sandbox.suite._running.play import Injection, Job, Played, Setup, play
-from sandbox.suite._running.worlds import Worlds
+from sandbox.suite._results.trial import Trial, load_trial
+from sandbox.suite._running.cassettes import CaseCassette
+from sandbox.suite._running.helpers import Died, HelperProcess, HelperThread, Job
+from sandbox.suite._running.play import Injection, Played, Player, Setup, TrialPlan, unplayed
 
-T = TypeVar("T")
+Task = Callable[[], Any]
+# Tasks that must run in order: it yields each, and is sent its result. It runs in the caller's
+# thread, so it may write files without a lock.
+Strand = Generator[Task, Any, None]
+Playing = Generator[Task, Any, tuple[Trial, Played]]
+
+_IN_FLIGHT = 1024
 
 
-class Stage:
-    """Turns trials into functions that the executor can run."""
+class Processes(ThreadPoolExecutor):
+    """The command line's: each thread waits for a process of ours, which first calls `prepare`."""
+
+    def __init__(self, workers: int, prepare: Callable[[], object]) -> None:
+        super().__init__(workers)
+        self.prepare = prepare
+
+
+class Workers:
+    """Where a run's trials are played."""
 
     def __init__(self, setup: Setup, executor: Executor | None) -> None:
         if executor is not None and not hasattr(executor, "submit"):
             raise TypeError(
                 f"executor= takes an Executor, such as ThreadPoolExecutor(8), not {executor!r}."
             )
-        self.setup = setup
-        self.executor = executor
-        self.worlds = Worlds()
-        self.coder = Coder(setup.options.get("types", ()))
+        self.setup, self.coder = setup, setup.coder()
+        self._executor = executor
+        self._player = Player(setup)  # with no executor
+        self._crew = _Crew(partial(HelperThread, setup))
+        self._remote = not isinstance(executor, ThreadPoolExecutor | ProcessPoolExecutor | None)
         self._shipped: bytes | None = None
-        if not isinstance(executor, ThreadPoolExecutor | None):
+        if isinstance(executor, Processes) or not isinstance(executor, ThreadPoolExecutor | None):
             # Random bytes tell a worker that this is a new run, and keep Dask from reusing results.
-            self._shipped = _pickled((os.urandom(16), setup), "The suite")
+            self._shipped = _pickled(partial(_first, setup, os.urandom(16)), "The suite")
+        if isinstance(executor, Processes) and self._shipped:
+            self._crew = _Crew(
+                partial(HelperProcess, pickle.dumps(executor.prepare), self._shipped)
+            )
 
-    def world_key(self, case: Case) -> int:
-        return id(case.world or self.setup.world)
+    def plan(self, case: Case, number: int, cassette: CaseCassette) -> TrialPlan:
+        now = self.setup.options.get("now") or cassette.now
+        return TrialPlan(case, number, cassette.mode, now, id(case.world or self.setup.world))
 
-    def task(
-        self, case: Case, trial: int, shelf: Shelf, injection: Injection | None = None
-    ) -> Callable[[], Played]:
-        cassette = str(shelf.path) if shelf.path else None
-        job = Job(case, trial, shelf.mode, self.world_key(case), cassette, injection)
-        if self._shipped is None:
-            return functools.partial(play, self.setup, self.worlds, job, shelf.recordings)
-        pickled = _pickled((play, job, shelf.recordings), f"Case {case.id!r}")
-        return self._ship(self._shipped, pickled, shelf.recordings.now())
+    def play(
+        self, case: Case, number: int, cassette: CaseCassette, injection: Injection | None = None
+    ) -> Playing:
+        """For a strand to yield from. A cassette or a process that fails costs only this trial."""
+        plan = replace(self.plan(case, number, cassette), injection=injection)
+        try:
+            plan = replace(plan, cassette=cassette.source(remote=self._remote))
+        except CassetteError as error:
+            played = unplayed(self.setup, plan, "broken", error)
+        else:
+            played = yield self._task(methodcaller("play", plan), f"Case {case.id!r}")
+        if isinstance(played, Died):
+            played = unplayed(self.setup, plan, "error", SandboxError(str(played)))
+            cassette.recover()
+        return load_trial(played.trial, self.coder), played
 
-    def call(self, fn: Callable[..., T], *args: object) -> T:
-        """Run `fn(setup, worlds, *args)` where the trials will run, and wait for it."""
-        if self._shipped is None or self.executor is None:
-            return fn(self.setup, self.worlds, *args)
-        job = self._ship(self._shipped, _pickled((fn, *args), "The suite"), None)
-        result: T = self.executor.submit(job).result()
-        return result
+    def seeds(self, plans: list[TrialPlan]) -> list[str | None]:
+        """Asked where the trials will run, since the caller may have no way to build a world."""
+        seeds: list[str | None] = []
 
-    def _ship(self, run: bytes, pickled: bytes, recorded_now: str | None) -> Callable[[], Any]:
-        job = functools.partial(_unpack_and_call, run, pickled)
-        stops_clock = self.setup.options.get("now") or recorded_now
-        if stops_clock and not isinstance(self.executor, ProcessPoolExecutor):
-            return functools.partial(in_child, run, job)
-        return job
+        def strand() -> Strand:
+            if isinstance(found := (yield self._task(methodcaller("seeds", plans))), Died):
+                raise SandboxError(f"{found} It had only loaded the suite or built its world.")
+            seeds.extend(found)
+
+        self.drive([strand()])
+        return seeds
+
+    def drive(self, strands: Iterable[Strand]) -> None:
+        """Run every strand to its end. If one raises, the tasks that have not begun never do."""
+        if self._executor is None:
+            for strand in strands:
+                task = _advance(strand, None)
+                while task:
+                    task = _advance(strand, task())
+        else:
+            self._drive_on(self._executor, strands)
 
     def close(self) -> None:
-        self.worlds.close()
+        self._player.worlds.close()
+        self._crew.close()
+
+    def _task(self, job: Job, subject: str = "The suite") -> Task:
+        if self._executor is None:
+            return partial(job, self._player)
+        if self._shipped is None:
+            return partial(self._crew.run, job)
+        if isinstance(self._executor, Processes):
+            return partial(self._crew.run, _pickled(job, subject))
+        return partial(_on_worker, self._shipped, _pickled(job, subject))
+
+    def _drive_on(self, executor: Executor, strands: Iterable[Strand]) -> None:
+        waiting, running = iter(strands), dict[Future[Any], Strand]()
+        ended: SimpleQueue[Future[Any]] = SimpleQueue()
+
+        def advance(strand: Strand, result: Any) -> None:
+            if task := _advance(strand, result):
+                future = executor.submit(task)
+                running[future] = strand
+                future.add_done_callback(ended.put)
+
+        try:
+            while True:
+                while len(running) < _IN_FLIGHT and ended.empty() and (new := next(waiting, None)):
+                    advance(new, None)
+                if not running:
+                    return
+                future = ended.get()
+                advance(running.pop(future), future.result())
+        except BaseException:
+            begun = [future for future in running if not future.cancel()]
+            self._crew.stop()
+            for future in wait(begun, timeout=2).done:  # a trial that was paid for is kept
+                if future.exception() is None and not isinstance(future.result(), Died):
+                    with suppress(Exception):
+                        _advance(running[future], future.result())
+            raise
+
+
+class _Crew:
+    """Helpers, each kept for the next trial unless its last has spent it."""
+
+    def __init__(self, hire: Callable[[], HelperThread | HelperProcess]) -> None:
+        self._hire = hire
+        self._idle: list[Any] = []
+        self._busy: set[Any] = set()
+        self._lock = threading.Lock()
+        self._closed = self._stopped = False
+
+    def run(self, job: Job | bytes) -> Any:
+        with self._lock:
+            if self._stopped:
+                raise KeyboardInterrupt
+            helper: Any = self._idle.pop() if self._idle else self._hire()
+            self._busy.add(helper)
+        try:
+            return helper.run(job)
+        except Died as died:
+            return died
+        finally:
+            with self._lock:
+                self._busy.remove(helper)
+                if kept := not (helper.spent or self._closed):
+                    self._idle.append(helper)
+            if not kept:
+                helper.close()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped, busy = True, list(self._busy)
+        for helper in busy:
+            helper.stop()
+
+    def close(self) -> None:
+        """The idle helpers now, and each of the others when its trial ends."""
+        with self._lock:
+            self._closed, idle, self._idle = True, self._idle, []
+        for helper in idle:
+            helper.close()
+
+
+_lock = threading.Lock()
+_crews: dict[bytes, _Crew] = {}  # for the run that this worker last served
+
+
+def _on_worker(run: bytes, job: bytes) -> Any:
+    with _lock:
+        if run not in _crews:
+            while _crews:
+                _crews.popitem()[1].close()
+            # A fork keeps what a pool's initializer set up, but is safe only with one thread.
+            fork = hasattr(os, "fork") and threading.active_count() == 1
+            _crews[run] = _Crew(partial(HelperProcess, run, fork=fork))
+            # A pool's workers end without running atexit hooks.
+            multiprocessing.util.Finalize(None, _crews[run].close, exitpriority=0)
+        crew = _crews[run]
+    return crew.run(job)
+
+
+def _first(value: Any, _: bytes) -> Any:
+    return value
+
+
+def _advance(strand: Strand, result: Any) -> Task | None:
+    try:
+        return strand.send(result)
+    except StopIteration:
+        return None
 
 
 def _pickled(value: object, subject: str) -> bytes:
@@ -79,31 +223,3 @@ def _pickled(value: object, subject: str) -> bytes:
             f"{subject} can't be sent to another process: {error}. Build clients, connections and "
             "locks inside run() or the world's factory, or use a ThreadPoolExecutor."
         ) from error
-
-
-def _unpickled(pickled: bytes) -> Any:
-    try:
-        return pickle.loads(pickled)
-    except (ImportError, AttributeError) as error:
-        raise SandboxError(
-            f"A worker can't load the suite: {error}. Every worker must be able to import the "
-            "same modules as the caller: install them there, or put them on its PYTHONPATH."
-        ) from error
-
-
-_lock = threading.Lock()
-_current: dict[bytes, tuple[Setup, Worlds]] = {}  # the run that this worker last served
-
-
-def _unpack_and_call(run: bytes, pickled: bytes) -> Any:
-    with _lock:
-        if run not in _current:
-            for _, worlds in _current.values():
-                worlds.close()
-            _current.clear()
-            _current[run] = (_unpickled(run)[1], Worlds())
-            # A pool's workers end without running atexit hooks.
-            multiprocessing.util.Finalize(None, _current[run][1].close, exitpriority=0)
-        setup, worlds = _current[run]
-    fn, *args = _unpickled(pickled)
-    return fn(setup, worlds, *args)

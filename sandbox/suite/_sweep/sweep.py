@@ -9,12 +9,14 @@ from typing import Any, Literal
 
 import msgspec
 
+from sandbox import _files
 from sandbox._codec import Codec, Coder
 from sandbox._text import one_line, plural
-from sandbox.suite._results import files as _files
-from sandbox.suite._results.saved import Count, SavedTrial, load_trial, save_again
-from sandbox.suite._results.trial import Trial
+from sandbox.suite._results.results import read_records
+from sandbox.suite._results.trial import Count, SavedTrial, Trial, load_trial, save_again
 from sandbox.suite._text import listed, table
+
+SWEEP = _files.Kind("sweep", "a sweep file", "sweep again")
 
 CellOutcome = Literal[
     "recovered",
@@ -103,16 +105,13 @@ class Sweep:
             *(_SavedCell(**_saved(cell)) for cell in self.cells),
             *(_SavedThreshold(**_saved(threshold)) for threshold in self.thresholds),
         ]
-        _files.write(Path(path), "sweep", _Header(self.suite, dict(self.skipped)), records)
+        _files.write_lines(Path(path), SWEEP, _SweepHeader(self.suite, dict(self.skipped)), records)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, types: Iterable[Codec | type] = ()) -> "Sweep":
         """Read a sweep file. A value whose class is not at hand stays as tagged JSON."""
-        coder, decoder = (
-            Coder(types),
-            msgspec.json.Decoder(_SavedRun | _SavedCell | _SavedThreshold),
-        )
-        header, records = _files.read(Path(path), "sweep", _Header, decoder.decode)
+        coder, kinds = Coder(types), _SavedRun | _SavedCell | _SavedThreshold
+        header, records = read_records(Path(path), SWEEP, _SweepHeader, kinds)
 
         def loaded(
             kind: "type[_SavedRun | _SavedCell | _SavedThreshold]",
@@ -177,7 +176,7 @@ def _saved(record: Cell | Threshold) -> dict[str, Any]:
     return values | {"trial": record.trial and save_again(record.trial)}
 
 
-class _Header(msgspec.Struct):
+class _SweepHeader(msgspec.Struct):
     suite: str
     skipped: dict[str, str] = {}
 

@@ -138,7 +138,7 @@ ALIAS_BOMB = "- a0: &a0 [x]\n" + "".join(
         ("c.json", "// mine\n[]", "no comments"),
         ("c.json", '[{"id": 1, "id": 2}]', "'id' is given twice"),
         ("c.json", {"defaults": {"tags": []}, "cases": CASES}, "'defaults' stands beside"),
-        ("c.json", json.dumps(CASES).encode("utf-16"), "Save the file as UTF-8"),
+        ("c.json", json.dumps(CASES).encode("utf-16"), "as UTF-8"),
         ("c.json", "[" * 5000 + "]" * 5000, "nested 64 levels"),
         ("c.jsonl", json.dumps(HELLO) + '\n{\n"id": 1}', "line 2.*one line"),
         ("c.yaml", "- id: a\n  tags: x\n  tags: y\n", "line 1: the field 'tags' is given twice"),
@@ -158,5 +158,5 @@ def test_a_file_that_cannot_be_read_says_why(load, name, content, message):
 
 
 def test_a_missing_file_is_named(tmp_path):
-    with pytest.raises(SandboxError, match=r"gone\.json: it can't be read"):
+    with pytest.raises(SandboxError, match=r"Can't read .*gone\.json"):
         load_cases(tmp_path / "gone.json")

@@ -1,4 +1,8 @@
+import datetime as dt
 import itertools
+import os
+import subprocess
+import sys
 import threading
 import urllib.request
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -9,6 +13,7 @@ import pytest
 from sandbox import SandboxError
 from sandbox.scoring import Chain, Checkpoint
 from sandbox.suite import Case, Suite
+from sandbox.worlds import ObjectWorld
 from tests.suite import bank
 
 ANYTHING = Chain(Checkpoint("answer", lambda run: True))
@@ -137,3 +142,86 @@ def test_each_trial_keeps_the_answers_of_its_own_model(tmp_path, model, pool):
         assert answers(3) == recorded
         first, second = answers(1, mode="record")
         assert answers(2) == [first, None, second, None]
+
+
+@pytest.mark.parametrize("threads", [False, True])
+def test_the_calls_of_an_interrupted_trial_are_not_made_again(tmp_path, threads):
+    sent, interrupts = [], [KeyboardInterrupt]
+
+    def run(case, box):
+        box.wrap({"email": lambda: sent.append(1)}, external=["email"])["email"]()
+        if interrupts:
+            raise interrupts.pop()
+
+    suite = Suite("s", run, [Case("a", None, ANYTHING)], cassettes=tmp_path / "cassettes")
+    with ThreadPoolExecutor(2) as pool:
+        options = {"mode": "extend", "out": tmp_path / "out", "executor": pool if threads else None}
+        with pytest.raises(KeyboardInterrupt):
+            suite.run(**options)
+        assert (suite.run(**options, resume=True).pass_rate, sent) == (1, [1])
+
+
+def test_the_worlds_factory_sees_a_clock_that_the_cassette_gave(tmp_path):
+    def make_world():
+        year = dt.datetime.now(dt.UTC).year
+        return ObjectWorld(lambda: {"year": year})
+
+    def suite(**options):
+        cases, run = (
+            [Case("a", None, ANYTHING)],
+            lambda case, box: box.wrap(box.world.state.get)("year"),
+        )
+        return Suite("s", run, cases, cassettes=tmp_path, world=make_world, **options)
+
+    suite(now="2001-06-01").run(mode="record")
+    for mode in "extend", "record":
+        assert suite().run(mode=mode).trials[0].reply.answer == 2001
+
+
+@pytest.mark.parametrize("mode", ["record", "extend"])
+def test_a_cassette_that_is_a_link_stays_one_and_keeps_its_mode(tmp_path, mode):
+    asking(tmp_path / "real", [["a"]], [], writes=[]).run(mode="record")
+    real, link = tmp_path / "real" / "words.jsonl", tmp_path / "words.jsonl"
+    real.chmod(0o600)
+    link.symlink_to(real)
+    asking(tmp_path, [["new"]], [], writes=[]).run(mode=mode)
+    assert (link.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o600)
+    assert "new" in real.read_text()
+
+
+def test_a_path_that_cannot_be_written_is_found_before_any_call(tmp_path):
+    ran, blocked = [], tmp_path / "file" / "folder"
+    blocked.parent.touch()
+    with pytest.raises(SandboxError, match=r"Can't write .*words.jsonl"):
+        asking(blocked, [["a"]], ran, writes=[]).run(mode="record")
+    for start in Suite.run, Suite.sweep:
+        with pytest.raises(SandboxError, match=r"Can't write .*folder"):
+            start(asking(tmp_path, [["a"]], ran, writes=[]), mode="extend", out=blocked)
+    assert ran == []
+
+
+def test_recording_a_trial_that_makes_no_call_keeps_the_cassette(tmp_path):
+    asking(tmp_path, [["good"]], [], writes=[]).run(mode="record")
+    before = bank.contents(tmp_path)
+    asking(tmp_path, [[], []], [], writes=[]).run(2, mode="record")
+    assert bank.contents(tmp_path) == before
+
+
+CAPPED = """
+import resource, sys
+from tests.suite import bank
+
+resource.setrlimit(resource.RLIMIT_DATA, (600 * 2**20,) * 2)
+suite = bank.suite(cases=[bank.payment(10)], cassettes=sys.argv[1])
+for mode in "replay", "record", "extend":
+    print(suite.run(mode=mode).trials[0].reason)
+print(suite.sweep(tries=1).skipped)
+"""
+
+
+def test_a_line_of_a_gigabyte_is_refused_in_600_megabytes(tmp_path, request):
+    bank.suite(cases=[bank.payment(10)], cassettes=tmp_path).run(mode="record")
+    os.truncate(tmp_path / "pay-10.jsonl", 2**30)
+    command = [sys.executable, "-c", CAPPED, tmp_path]
+    printed = subprocess.check_output(command, cwd=request.config.rootpath, text=True, timeout=120)
+    assert printed.count("the limit of") == 4

@@ -132,3 +132,47 @@ def test_a_file_of_another_kind_is_never_overwritten(tmp_path):
         with pytest.raises(SandboxError, match="left alone"):
             start(out=out)
     assert out.read_text() == '{"id": "precious"}\n'
+
+
+def test_a_run_that_forgets_to_resume_keeps_each_old_file_beside_the_new(tmp_path):
+    out = tmp_path / "out.jsonl"
+    first = bank.suite().run(3, out=out)
+    out.chmod(0o600)
+    second, third = bank.suite().run(2, out=out), bank.suite().run(1, out=out)
+    files = sorted(tmp_path.iterdir())
+    assert [Results.load(path) for path in files] == [third, first, second]
+    first.save(out)
+    assert {path.stat().st_mode & 0o777 for path in files} == {0o600}
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_second_run_on_the_same_file_is_refused(tmp_path, resume):
+    out = tmp_path / "out.jsonl"
+
+    def meanwhile(progress):
+        with pytest.raises(SandboxError, match="Another run is writing"):
+            bank.suite().run(out=out, resume=resume)
+
+    assert bank.suite().run(out=out, progress=meanwhile) == Results.load(out)
+
+
+FILLS_UP = """
+import resource, sys
+from sandbox import SandboxError
+from tests.suite import bank
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+try:
+    bank.suite().run(5, out=sys.argv[1])
+except SandboxError as error:
+    print(error)
+"""
+
+
+def test_a_disk_that_fills_stops_the_run_and_leaves_a_file_to_resume(tmp_path, request):
+    out = tmp_path / "out.jsonl"
+    command = [sys.executable, "-B", "-c", FILLS_UP, out]
+    printed = subprocess.check_output(command, cwd=request.config.rootpath, text=True)
+    assert printed.startswith(f"Can't write {out}")
+    assert out.read_text().endswith("\n")
+    assert 0 < Results.load(out).missing < 15

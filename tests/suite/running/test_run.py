@@ -2,6 +2,7 @@ import asyncio
 import datetime as dt
 import gzip
 import json
+import re
 import sys
 from dataclasses import dataclass
 
@@ -213,6 +214,33 @@ def test_an_answer_keeps_its_class_or_else_its_text():
     assert (first.reply.answer, second.reply.answer) == (Verdict("yes"), "yes \ud800")
 
 
+def nested(depth):
+    value = []
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+@pytest.mark.parametrize("mode", ["live", "extend"])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        lambda call: call("look", {"half \ud83d": 1}),
+        lambda call: call("half \ud83d", {}),
+        lambda call: call("look", {"deep": nested(5000)}),
+        lambda call: nested(5000),
+    ],
+)
+def test_what_is_hard_to_save_affects_only_its_own_trial(tmp_path, odd, mode):
+    def run(case, box):
+        call = box.wrap_dispatcher(lambda name, args: "yes", writes=[])
+        return odd(call) if box.trial == 1 else call("look", {})
+
+    results = one_case(run, cassettes=tmp_path).run(3, mode=mode, out=tmp_path / "out")
+    assert outcomes(results)[::2] == ["correct", "correct"]
+    assert Results.load(tmp_path / "out") == results
+
+
 TAGGED = [
     bank.payment(1, tags=["smoke"]),
     bank.payment(2, tags="full"),
@@ -261,13 +289,13 @@ def test_progress_is_told_of_each_trial_once_it_is_on_disk(tmp_path):
     assert told == [(1, 3, True), (2, 3, True), (3, 3, True)]
 
 
-def test_only_a_terminal_gets_a_counter(capsys, monkeypatch):
+def test_only_a_terminal_gets_a_bar_with_the_time_left(capsys, monkeypatch):
     bank.suite().run()
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     bank.suite().run(progress=False)
     assert capsys.readouterr().err == ""
     bank.suite().run()
-    assert capsys.readouterr().err.endswith("\rtrial 3 of 3, 0 failed\n")
+    assert re.search(r"trial 3 of 3, 0 failed .*━.*0:00:00", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

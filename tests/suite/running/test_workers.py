@@ -1,17 +1,17 @@
 import datetime as dt
 import importlib
 import os
+import platform
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import pytest
 
 from sandbox import SandboxError, faults
 from sandbox.scoring import Chain, Checkpoint
-from sandbox.suite import Case, Results, Suite
+from sandbox.suite import Case, Suite
 from sandbox.worlds import ObjectWorld
 from tests.suite import bank
 
@@ -67,7 +67,10 @@ def dask(tmp_path_factory):
         yield client
 
 
-def test_dask_workers_give_the_same_without_seeing_the_cassettes_folder(tmp_path, serial, dask):
+def test_dask_workers_give_the_same_without_seeing_the_cassettes_folder(
+    tmp_path, serial, dask, monkeypatch
+):
+    monkeypatch.setattr(platform, "node", lambda: "another machine")
     elsewhere = tmp_path / "worker"
     elsewhere.mkdir()
     dask.run(os.chdir, elsewhere)
@@ -98,11 +101,43 @@ def test_a_worker_that_cannot_import_the_suite_says_so(tmp_path, monkeypatch, da
     assert not (tmp_path / "out.jsonl").exists()
 
 
-def test_a_trial_that_kills_its_process_on_dask_stops_the_run(dask):
-    with pytest.raises(SandboxError, match="process died"):
-        bank.suite(lambda case, box: os._exit(1), [bank.payment(10)], now=bank.NOW).run(
-            executor=dask.get_executor()
+@pytest.fixture(params=["serial", "threads", "processes", "dask"])
+def executor(request):
+    if request.param in ("serial", "dask"):
+        yield request.getfixturevalue("dask").get_executor() if request.param == "dask" else None
+    else:
+        with (ThreadPoolExecutor if request.param == "threads" else ProcessPoolExecutor)(2) as pool:
+            yield pool
+
+
+@pytest.mark.parametrize("executor", ["processes", "dask"], indirect=True)
+def test_a_process_that_dies_costs_only_its_trial_and_repeats_no_call(tmp_path, executor):
+    def email():
+        with (tmp_path / "sent").open("a") as file:
+            file.write("x")
+
+    def run(case, box):
+        box.wrap(email, external=["email"])()
+        return os._exit(3) if box.trial == 0 else "sent"
+
+    cases = [Case("a", None, Chain(Checkpoint("answer", lambda run: True)))]
+    suite = Suite("s", run, cases, cassettes=tmp_path / "cassettes")
+    dead, *rest = suite.run(3, mode="extend", executor=executor).trials
+    assert (dead.outcome, [trial.passed for trial in rest]) == ("error", [True, True])
+    assert "process died: it exited with 3" in dead.reason
+    assert (tmp_path / "sent").read_text() == "x"
+
+
+def set_up():
+    bank.NOW = "set"
+
+
+def test_a_process_keeps_what_its_pool_set_up():
+    with ProcessPoolExecutor(1, initializer=set_up) as pool:
+        [trial] = (
+            bank.suite(lambda case, box: bank.NOW, [bank.payment(1)]).run(executor=pool).trials
         )
+    assert trial.reply.answer == "set"
 
 
 def test_trials_do_overlap_on_threads():
@@ -154,18 +189,6 @@ def test_a_worker_builds_one_world_and_closes_it_when_it_ends(tmp_path):
     with ProcessPoolExecutor(1) as pool:
         assert bank.suite(world=Noting).run(3, executor=pool).pass_rate == 1
     assert list(bank.contents(tmp_path).values()) == [b"built closed "]
-
-
-def test_a_worker_that_dies_stops_the_run_and_keeps_the_finished_trials(tmp_path):
-    def run(case, box):
-        return os._exit(1) if case.id == "pay-30" else bank.careful(case, box)
-
-    with ProcessPoolExecutor(1) as pool, pytest.raises(BrokenProcessPool):
-        bank.suite(run).run(executor=pool, out=tmp_path / "out.jsonl")
-    assert [trial.case for trial in Results.load(tmp_path / "out.jsonl").trials] == [
-        "pay-10",
-        "pay-20",
-    ]
 
 
 def test_a_suite_that_cannot_be_pickled_says_what_to_do():
