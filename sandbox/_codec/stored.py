@@ -126,9 +126,6 @@ def _bytes_left(items: Any, room: int, left: int) -> int:
 
     Every call passes through here, so sizes are high guesses, and text is checked in bulk later.
     """
-    left -= 64 + 24 * len(items)
-    if left < 0 or room < 0:
-        return -1
     for item in items:
         kind = type(item)
         if kind is str:
@@ -140,13 +137,16 @@ def _bytes_left(items: Any, room: int, left: int) -> int:
             for name in item:
                 if type(name) is not str:
                     return -1
-                left -= len(name)
-            left = _bytes_left(item.values(), room - 1, left)
+            left = _bytes_left(item.values(), room - 1, left - 64 * len(item)) if room else -1
+            if left < 0:
+                return -1
         elif kind is float:
             if item - item:  # NaN, unless the number is finite
                 return -1
         elif kind is list:
-            left = _bytes_left(item, room - 1, left)
+            left = _bytes_left(item, room - 1, left - 64 * len(item)) if room else -1
+            if left < 0:
+                return -1
         elif item is not None and kind is not bool:
             return -1
     return left
