@@ -4,7 +4,8 @@ from typing import Any
 
 from bson import ObjectId
 
-from sandbox.worlds._mongo.embedded import Embedded
+from sandbox.worlds._mongo.embedded import Client
+from sandbox.worlds._mongo.embedded.store import Store
 from sandbox.worlds._mongo.ledger import Ledger
 from sandbox.worlds._mongo.seed import Indexes, Source, load
 from sandbox.worlds._mongo.server import Server
@@ -27,12 +28,13 @@ class MongoWorld(BaseWorld):
     ) -> None:
         super().__init__()
         self._ledger = Ledger(load(seed, indexes))
-        self._backend = Embedded(self._ledger) if uri is None else Server(self._ledger, uri)
+        self._backend = backend = Store(self._ledger) if uri is None else Server(self._ledger, uri)
+        self._db = Client(backend).get_database() if isinstance(backend, Store) else backend.db
 
     @property
     def db(self) -> Any:
         """The database, used as pymongo's is. It and its collections survive a reset."""
-        return self._backend.db
+        return self._db
 
     def object_id(self) -> ObjectId:
         """The ObjectId that the next insert would have got, for a tool that needs it sooner."""

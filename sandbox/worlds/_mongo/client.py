@@ -54,8 +54,7 @@ class Client(pymongo.MongoClient[Any]):
             raise self._ledger.stop(outside(str(name)))
         return Database(self, name or self._world_database, *args, **options)
 
-    def __getitem__(self, name: str) -> "Database":
-        return self.get_database(name)
+    __getitem__ = get_database
 
     def get_default_database(
         self, default: str | None = None, *args: Any, **options: Any
@@ -184,11 +183,10 @@ class Collection(RepeatableIds, pymongo.collection.Collection[Any]):
 class Database(pymongo.database.Database[Any]):
     """The world's database on the real server."""
 
-    def __getitem__(self, name: str) -> Collection:
-        return self.get_collection(name)
-
     def get_collection(self, *args: Any, **options: Any) -> Collection:
         return Collection.of(super().get_collection(*args, **options))
+
+    __getitem__ = get_collection
 
     def create_collection(self, name: str, *args: Any, **options: Any) -> Collection:
         _client_of(self)._keep_inside({"create": name}, self.name)

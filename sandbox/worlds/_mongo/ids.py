@@ -39,48 +39,26 @@ class RepeatableIds:
             documents = list(map(self._identified, documents))
         return self._base.insert_many(documents, *args, **options)
 
-    def update_one(self, *args: Any, **options: Any) -> Any:
-        return self._update_with_id("update_one", *args, **options)
+    def update_one(self, filter: Any, update: Any, *args: Any, **options: Any) -> Any:
+        return self._update_with_id("update_one", 0, filter, update, args, options)
 
-    def update_many(self, *args: Any, **options: Any) -> Any:
-        return self._update_with_id("update_many", *args, **options)
+    def update_many(self, filter: Any, update: Any, *args: Any, **options: Any) -> Any:
+        return self._update_with_id("update_many", 0, filter, update, args, options)
 
-    def replace_one(
-        self, filter: Any, replacement: Any, upsert: bool = False, *args: Any, **options: Any
-    ) -> Any:
-        if upsert and _lacks_id(filter, replacement):
-            return self.update_one(filter, _as_pipeline(replacement), upsert, *args, **options)
-        return self._base.replace_one(filter, replacement, upsert, *args, **options)
+    def replace_one(self, filter: Any, replacement: Any, *args: Any, **options: Any) -> Any:
+        if _upserts(0, args, options) and _lacks_id(filter, replacement):
+            return self.update_one(filter, _as_pipeline(replacement), *args, **options)
+        return self._base.replace_one(filter, replacement, *args, **options)
 
-    def find_one_and_update(
-        self,
-        filter: Any,
-        update: Any,
-        projection: Any = None,
-        sort: Any = None,
-        upsert: bool = False,
-        *args: Any,
-        **options: Any,
-    ) -> Any:
-        with self._offering(options) as offer:
-            update = _with_id(filter, update, upsert, offer)
-            modify = self._base.find_one_and_update
-            return modify(filter, update, projection, sort, upsert, *args, **options)
+    def find_one_and_update(self, filter: Any, update: Any, *args: Any, **options: Any) -> Any:
+        return self._update_with_id("find_one_and_update", 2, filter, update, args, options)
 
     def find_one_and_replace(
-        self,
-        filter: Any,
-        replacement: Any,
-        projection: Any = None,
-        sort: Any = None,
-        upsert: bool = False,
-        *args: Any,
-        **options: Any,
+        self, filter: Any, replacement: Any, *args: Any, **options: Any
     ) -> Any:
-        modify = self._base.find_one_and_replace
-        if upsert and _lacks_id(filter, replacement):
-            modify, replacement = self.find_one_and_update, _as_pipeline(replacement)
-        return modify(filter, replacement, projection, sort, upsert, *args, **options)
+        if _upserts(2, args, options) and _lacks_id(filter, replacement):
+            return self.find_one_and_update(filter, _as_pipeline(replacement), *args, **options)
+        return self._base.find_one_and_replace(filter, replacement, *args, **options)
 
     def bulk_write(self, requests: Any, *args: Any, **options: Any) -> Any:
         if not isinstance(requests, list):
@@ -93,11 +71,11 @@ class RepeatableIds:
             return self._base.bulk_write(requests, *args, **options)
 
     def _update_with_id(
-        self, method: str, filter: Any, update: Any, upsert: Any = False, *args: Any, **options: Any
+        self, method: str, place: int, filter: Any, update: Any, args: Any, options: Any
     ) -> Any:
         with self._offering(options) as offer:
-            update = _with_id(filter, update, upsert, offer)
-            return getattr(self._base, method)(filter, update, upsert, *args, **options)
+            update = _with_id(filter, update, _upserts(place, args, options), offer)
+            return getattr(self._base, method)(filter, update, *args, **options)
 
     def _identified(self, document: Any) -> Any:
         if isinstance(document, RawBSONDocument) and "_id" not in document:
@@ -128,6 +106,10 @@ class RepeatableIds:
             if offered:
                 query = {"_id": {"$in": offered}}
                 draw(self._base.distinct("_id", query, session=options.get("session")))
+
+
+def _upserts(place: int, args: Any, options: Any) -> Any:
+    return args[place] if len(args) > place else options.get("upsert")
 
 
 def _lacks_id(query: Any, fields: Any) -> bool:

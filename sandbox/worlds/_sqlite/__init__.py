@@ -118,7 +118,9 @@ class Database:
             folder = tempfile.mkdtemp(prefix="tool-sandbox-")
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self.path = Path(folder, "world.sqlite")
-            self._functions = stack.enter_context(closing(Functions(_now, "world")))
+            self._functions = stack.enter_context(
+                closing(Functions(lambda: datetime.now(UTC), "world"))
+            )
             # A second connection learns what the first can't: that somebody holds a lock.
             self._probe = sqlite3.connect(self.path, timeout=0, check_same_thread=False)
             stack.callback(self._probe.close)
@@ -259,10 +261,6 @@ class Database:
             raise
         self._probe.rollback()
         return False
-
-
-def _now() -> datetime:
-    return datetime.now(UTC)
 
 
 def _attached(cursor: sqlite3.Cursor) -> list[str]:

@@ -33,7 +33,8 @@ from pymongo.write_concern import validate_boolean
 
 from sandbox.worlds._mongo.embedded.store import Store, refuse_if_covered
 from sandbox.worlds._mongo.ids import RepeatableIds
-from sandbox.worlds._mongo.ledger import Ledger, outside
+from sandbox.worlds._mongo.ledger import Ledger as Ledger
+from sandbox.worlds._mongo.ledger import outside
 from sandbox.worlds._mongo.query.expressions import unless_optimised
 from sandbox.worlds._mongo.query.stages import find_projector
 from sandbox.worlds._mongo.query.values import (
@@ -622,22 +623,3 @@ class Client(Handle):
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-
-
-class Embedded:
-    """The backend of a world that has no `uri`."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._store = Store(ledger)
-        self.db = Client(self._store).get_database()
-
-    def fingerprint(self, uuids: int) -> str:
-        return self._ledger.fingerprint(self._store.contents, uuids)
-
-    def reset(self) -> None:
-        self._store.reset()
-
-    def close(self) -> None:
-        self._ledger.closed = True
-        self._store.reset()

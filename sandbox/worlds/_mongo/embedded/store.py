@@ -27,7 +27,7 @@ _VALIDATION = {"validator", "validationLevel", "validationAction"}
 
 
 class Store:
-    """Tables by name. A table is the seed's own until it is first written."""
+    """The backend of a world that has no `uri`. A table is the seed's until it is written."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
@@ -36,6 +36,13 @@ class Store:
 
     def reset(self) -> None:
         self.tables = dict(self.ledger.seed.tables)
+
+    def close(self) -> None:
+        self.ledger.closed = True
+        self.reset()
+
+    def fingerprint(self, uuids: int) -> str:
+        return self.ledger.fingerprint(self.contents, uuids)
 
     def contents(self, name: str) -> Contents | None:
         table = self.tables.get(name)

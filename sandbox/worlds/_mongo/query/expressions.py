@@ -4,7 +4,7 @@ import decimal
 import math
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -292,7 +292,7 @@ class Operator:
     """With `types`, a null operand makes the result null, and one of another type is an error."""
 
     compute: Callable[..., Any]
-    arity: range
+    arity: Container[int]
     types: tuple[tuple[str, ...], ...] = ()  # by position; the last also serves for the rest
 
     def apply(self, name: str, operands: list[Any]) -> Any:
@@ -455,7 +455,7 @@ def _date_part(code: str, date: datetime) -> int:
 
 
 def _or_null(compute: Callable[[Any], Any]) -> Operator:
-    return Operator(lambda value: None if nullish(value) else compute(value), _exactly(1))
+    return Operator(lambda value: None if nullish(value) else compute(value), [1])
 
 
 def _comparison(name: str) -> Operator:
@@ -463,7 +463,7 @@ def _comparison(name: str) -> Operator:
         sign = (rank(left) > rank(right)) - (rank(left) < rank(right))
         return sign if name == "$cmp" else sign in _SIGNS[name]
 
-    return Operator(compare, _exactly(2))
+    return Operator(compare, [2])
 
 
 def _over_operands(summarise: Callable[[list[Any]], Any]) -> Operator:
@@ -471,10 +471,6 @@ def _over_operands(summarise: Callable[[list[Any]], Any]) -> Operator:
     return Operator(
         lambda *v: summarise(v[0] if len(v) == 1 and isinstance(v[0], list) else list(v)), _MANY
     )
-
-
-def _exactly(count: int) -> range:
-    return range(count, count + 1)
 
 
 SUMMARIES: dict[str, Callable[[list[Any]], Any]] = {
@@ -502,48 +498,48 @@ OPERATORS: dict[str, Operator] = {
     "$avg": _over_operands(_average),
     **{name: _comparison(name) for name in (*_SIGNS, "$cmp")},
     **{
-        name: Operator(partial(_numeric, name), _exactly(count), (NUMERIC,))
+        name: Operator(partial(_numeric, name), [count], (NUMERIC,))
         for count, names in [(1, "$abs $ceil $floor $sqrt"), (2, "$divide $mod $pow")]
         for name in names.split()
     },
     "$add": Operator(_add, _MANY, ((*NUMERIC, "date"),)),
-    "$subtract": Operator(_subtract, _exactly(2), ((*NUMERIC, "date"),)),
+    "$subtract": Operator(_subtract, [2], ((*NUMERIC, "date"),)),
     "$multiply": Operator(partial(_numeric, "$multiply"), _MANY, (NUMERIC,)),
     "$round": Operator(partial(_round, decimal.ROUND_HALF_EVEN), range(1, 3), (NUMERIC,)),
     "$trunc": Operator(partial(_round, decimal.ROUND_DOWN), range(1, 3), (NUMERIC,)),
-    "$not": Operator(lambda value: not truthy(value), _exactly(1)),
-    "$in": Operator(_contains, _exactly(2)),
-    "$size": Operator(_size, _exactly(1)),
-    "$arrayElemAt": Operator(_item, _exactly(2), (_ARRAY, NUMERIC)),
-    "$first": Operator(partial(_item, at=0), _exactly(1), (_ARRAY,)),
-    "$last": Operator(partial(_item, at=-1), _exactly(1), (_ARRAY,)),
+    "$not": Operator(lambda value: not truthy(value), [1]),
+    "$in": Operator(_contains, [2]),
+    "$size": Operator(_size, [1]),
+    "$arrayElemAt": Operator(_item, [2], (_ARRAY, NUMERIC)),
+    "$first": Operator(partial(_item, at=0), [1], (_ARRAY,)),
+    "$last": Operator(partial(_item, at=-1), [1], (_ARRAY,)),
     "$slice": Operator(slice_of, range(2, 4), (_ARRAY, NUMERIC)),
     "$concatArrays": Operator(lambda *arrays: spread(arrays), _MANY, (_ARRAY,)),
     "$setUnion": Operator(
         lambda *arrays: sorted(unique(v for a in arrays for v in a), key=rank), _MANY, (_ARRAY,)
     ),
     "$objectToArray": Operator(
-        lambda doc: [{"k": k, "v": v} for k, v in doc.items()], _exactly(1), (("object",),)
+        lambda doc: [{"k": k, "v": v} for k, v in doc.items()], [1], (("object",),)
     ),
     "$concat": Operator(lambda *texts: "".join(texts), _MANY, (_STRING,)),
-    "$split": Operator(str.split, _exactly(2), (_STRING,)),
+    "$split": Operator(str.split, [2], (_STRING,)),
     # MongoDB changes the case of ASCII letters only, as bytes do.
-    "$toLower": Operator(lambda value: _text(value).encode().lower().decode(), _exactly(1)),
-    "$toUpper": Operator(lambda value: _text(value).encode().upper().decode(), _exactly(1)),
-    "$substr": Operator(partial(_substring, True), _exactly(3)),
-    "$substrCP": Operator(partial(_substring, False), _exactly(3)),
-    "$strLenCP": Operator(_length, _exactly(1)),
+    "$toLower": Operator(lambda value: _text(value).encode().lower().decode(), [1]),
+    "$toUpper": Operator(lambda value: _text(value).encode().upper().decode(), [1]),
+    "$substr": Operator(partial(_substring, True), [3]),
+    "$substrCP": Operator(partial(_substring, False), [3]),
+    "$strLenCP": Operator(_length, [1]),
     "$toString": _or_null(_to_string),
     "$toInt": _or_null(partial(_to_number, int)),
     "$toLong": _or_null(partial(_to_number, Int64)),
     "$toDouble": _or_null(partial(_to_number, float)),
     "$toBool": _or_null(truthy),
-    "$type": Operator(kind, _exactly(1)),
-    "$isArray": Operator(lambda value: isinstance(value, list), _exactly(1)),
-    "$isNumber": Operator(lambda value: type(value) in NUMBER, _exactly(1)),
-    "$dayOfWeek": Operator(lambda date: date.isoweekday() % 7 + 1, _exactly(1), (_DATE,)),
+    "$type": Operator(kind, [1]),
+    "$isArray": Operator(lambda value: isinstance(value, list), [1]),
+    "$isNumber": Operator(lambda value: type(value) in NUMBER, [1]),
+    "$dayOfWeek": Operator(lambda date: date.isoweekday() % 7 + 1, [1], (_DATE,)),
     **{
-        name: Operator(partial(_date_part, code), _exactly(1), (_DATE,))
+        name: Operator(partial(_date_part, code), [1], (_DATE,))
         for name, code in _DATE_PARTS.items()
     },
 }
