@@ -70,7 +70,7 @@ class Proxy:
     def __init__(self, box: Sandbox, real: Client | None, complain: Callable[[str], None]) -> None:
         self._box, self._session = box, session_of(box)
         self._real, self._complain = real, complain
-        self._reads = self._router(Options((), (), (), None, (), None, None))
+        self._reads = self._router(Options(writes=()))
 
     async def server(self, settings: Settings) -> Server[Any]:
         description = await self._describe()
@@ -83,7 +83,7 @@ class Proxy:
                 f"The cassette's {_LISTING} line does not describe a server ({error!r}). "
                 "Record again with --mode record."
             ) from None
-        options = Options(settings.writes, (), settings.ignore, None, (), None, None)
+        options = Options(writes=settings.writes, ignore=settings.ignore)
         tools = Tools(self._router(options))
         tools.declare(listing.tools)
         for one in settings.injections:

@@ -10,6 +10,7 @@ import pkgutil
 import re
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import typer
@@ -44,7 +45,10 @@ def signature(thing):
         for parameter in inspect.signature(thing).parameters.values()
         if not parameter.name.startswith("_")
     ]
-    return re.sub(r"<[^>]*>", "...", str(inspect.Signature(bare)))
+    text = re.sub(r"<[^>]*>", "...", str(inspect.Signature(bare)))
+    if options := typing.get_args(getattr(thing, "__annotations__", {}).get("options")):
+        text = text.replace("**options", f"**{{{', '.join(options[0].__annotations__)}}}")
+    return text
 
 
 def api():

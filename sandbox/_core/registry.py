@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from sandbox._calls import Call, Status, matches
 from sandbox._codec import ignore
@@ -37,27 +37,31 @@ class Tool:
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
 
+class WrapOptions(TypedDict, total=False):
+    writes: Names | None
+    external: Names
+    ignore: Names | Mapping[str, Names]
+    vary: Callable[[Call], Any] | None
+    passthrough: Names
+    status: Callable[[Any], Status] | None
+    labels: Mapping[str, Mapping[str, Any]] | None
+
+
 class Options:
     """The options of one `wrap`, `patch` or `wrap_dispatcher`."""
 
-    def __init__(
-        self,
-        writes: Names | None,
-        external: Names,
-        ignore: Names | Mapping[str, Names],
-        vary: Callable[[Call], Any] | None,
-        passthrough: Names,
-        status: Callable[[Any], Status] | None,
-        labels: Mapping[str, Mapping[str, Any]] | None,
-    ) -> None:
+    def __init__(self, **given: Unpack[WrapOptions]) -> None:
+        if unknown := given.keys() - WrapOptions.__annotations__:
+            known = ", ".join(WrapOptions.__annotations__)
+            raise TypeError(f"{min(unknown)}= is no option for tools. They are: {known}.")
+        writes, ignored = given.get("writes"), given.get("ignore", ())
         self.writes = None if writes is None else _names("writes", writes)
-        self.external = _names("external", external)
-        self.passthrough = _names("passthrough", passthrough)
-        by_tool = ignore if isinstance(ignore, Mapping) else {"*": ignore}
+        self.external = _names("external", given.get("external", ()))
+        self.passthrough = _names("passthrough", given.get("passthrough", ()))
+        by_tool = ignored if isinstance(ignored, Mapping) else {"*": ignored}
         self.ignore = {tool: _names("ignore", names) for tool, names in by_tool.items()}
-        self.vary = vary
-        self.status = status
-        self.labels = dict(labels or {})
+        self.vary, self.status = given.get("vary"), given.get("status")
+        self.labels = dict(given.get("labels") or {})
         if not all(isinstance(value, Mapping) for value in self.labels.values()):
             raise TypeError('labels takes a dict for each tool: {"find": {"tier": "fallback"}}.')
 

@@ -4,14 +4,13 @@ import datetime as dt
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, Unpack, cast
 
 from sandbox import _clock
-from sandbox._calls import Call, Status
+from sandbox._calls import Call
 from sandbox._codec import Codec
 from sandbox._core import toolsets
-from sandbox._core.registry import Names, Options
+from sandbox._core.registry import Options, WrapOptions
 from sandbox._core.session import Mode, Session, resolve_mode
 from sandbox._errors import SandboxError
 from sandbox._protocols import World
@@ -68,22 +67,14 @@ class Sandbox:
         self._session.open()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        failure: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
         self._session.close(failure)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        failure: BaseException | None,
-        traceback: TracebackType | None,
+        self, kind: object, failure: BaseException | None, traceback: object
     ) -> None:
         self._session.close(failure)
 
@@ -120,18 +111,7 @@ class Sandbox:
         """The recorded calls that this run has not made."""
         return self._session.unused()
 
-    def wrap(
-        self,
-        tools: T,
-        *,
-        writes: Names | None = None,
-        external: Names = (),
-        ignore: Names | Mapping[str, Names] = (),
-        vary: Callable[[Call], Any] | None = None,
-        passthrough: Names = (),
-        status: Callable[[Any], Status] | None = None,
-        labels: Mapping[str, Mapping[str, Any]] | None = None,
-    ) -> T:
+    def wrap(self, tools: T, **options: Unpack[WrapOptions]) -> T:
         """Give back `tools` in the same shape, with every call going through this sandbox.
 
         `tools` is a callable, a list, a dict, an object whose public methods are the tools, or a
@@ -145,42 +125,23 @@ class Sandbox:
         - `status`: `fn(result)`, giving `"ok"`, `"empty"` or `"error"`.
         - `labels`: `{tool: {"tier": "fallback"}}`, copied to each step.
         """
-        options = Options(writes, external, ignore, vary, passthrough, status, labels)
-        with self._session.router(options) as router:
+        with self._session.router(Options(**options)) as router:
             return cast(T, toolsets.wrap(tools, router))
 
-    def wrap_dispatcher(
-        self,
-        fn: T,
-        *,
-        writes: Names | None = None,
-        external: Names = (),
-        ignore: Names | Mapping[str, Names] = (),
-        vary: Callable[[Call], Any] | None = None,
-        passthrough: Names = (),
-        status: Callable[[Any], Status] | None = None,
-        labels: Mapping[str, Mapping[str, Any]] | None = None,
-    ) -> T:
-        """Wrap a registry's one entry point, `fn(name, args)`, treating each name as a tool."""
-        options = Options(writes, external, ignore, vary, passthrough, status, labels)
-        with self._session.router(options) as router:
+    def wrap_dispatcher(self, fn: T, **options: Unpack[WrapOptions]) -> T:
+        """Wrap a registry's one entry point, `fn(name, args)`, treating each name as a tool.
+
+        The options are those of `wrap`.
+        """
+        with self._session.router(Options(**options)) as router:
             return cast(T, router.dispatcher(fn))
 
-    def patch(
-        self,
-        target: object,
-        *names: str,
-        writes: Names | None = None,
-        external: Names = (),
-        ignore: Names | Mapping[str, Names] = (),
-        vary: Callable[[Call], Any] | None = None,
-        passthrough: Names = (),
-        status: Callable[[Any], Status] | None = None,
-        labels: Mapping[str, Mapping[str, Any]] | None = None,
-    ) -> None:
-        """Wrap tools in place on a dict, module or object, until exit. No `names` means all."""
-        options = Options(writes, external, ignore, vary, passthrough, status, labels)
-        with self._session.router(options) as router:
+    def patch(self, target: object, *names: str, **options: Unpack[WrapOptions]) -> None:
+        """Wrap tools in place on a dict, module or object, until exit. No `names` means all.
+
+        The options are those of `wrap`.
+        """
+        with self._session.router(Options(**options)) as router:
             self._session.patch(target, toolsets.wrappers_for(target, names, router))
 
     def inject(

@@ -2,14 +2,13 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import msgspec
 
-from sandbox._calls import Call
 from sandbox._cassette import store
 from sandbox._cassette.diff import describe_line
 from sandbox._cassette.format import Cassette, Line
@@ -20,7 +19,7 @@ from sandbox._core import consistency, signatures
 from sandbox._core.capture import Capture
 from sandbox._core.catch_up import to_seed
 from sandbox._core.pipeline import Pipeline
-from sandbox._core.registry import Names, Tool
+from sandbox._core.registry import Tool, WrapOptions
 from sandbox._core.run_tool import PendingCall, drive
 from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._errors import CassetteError, SandboxError
@@ -75,12 +74,9 @@ def verify(
     *,
     dispatcher: bool = False,
     supply: Mapping[str, Any] | None = None,
-    writes: Names | None = None,
-    external: Names = (),
-    ignore: Names | Mapping[str, Names] = (),
-    vary: Callable[[Call], Any] | None = None,
     redact: Iterable[Rule] = (),
     types: Iterable[Codec | type] = (),
+    **options: Unpack[WrapOptions],
 ) -> Drift:
     """Run every recorded path on the real `tools`, and report what has changed, with a diff.
 
@@ -94,12 +90,6 @@ def verify(
     now = consistency.clock_for(recorded, None, "replay")
     if recorded.header and recorded.header.world and world is None:
         raise SandboxError(f"{cassette} was recorded against a world. Pass it to verify.")
-    options: dict[str, Any] = {
-        "writes": writes,
-        "external": external,
-        "ignore": ignore,
-        "vary": vary,
-    }
     with Sandbox(world=world, now=now, redact=redact, types=types) as box:
         if world is not None:
             consistency.check_seed(recorded, to_seed(world))
