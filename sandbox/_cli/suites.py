@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -144,7 +144,8 @@ def sweep(
         shared: dict[str, Any] = {"mode": mode, "executor": executor, "out": out, "tries": tries}
         shared |= {"tags": common.names(tags), "ids": case or (), "progress": progress}
         if budget:
-            swept = suite.sweep_budget(**_budget(budget, tool or "*", count), **shared)
+            unit, counter = cast(Any, budget), common.load(count) if count else None
+            swept = suite.sweep_budget(unit, tool=tool or "*", count=counter, **shared)
         else:
             swept = suite.sweep(faults, **shared)
     verdicts.conclude(Report(sweeps=[swept]), files, swept.passed, as_json)
@@ -217,13 +218,3 @@ def _fault(code: str) -> Fault:
             param_hint="--fault",
         )
     return parsed.fault
-
-
-def _budget(unit: str, tool: str, count: str | None) -> dict[str, Any]:
-    from sandbox.suite._sweep.sweep import Unit
-
-    if unit not in get_args(Unit):
-        raise typer.BadParameter(f"it is one of {', '.join(get_args(Unit))}", param_hint="--budget")
-    if (unit == "tokens") != (count is not None):
-        raise typer.BadParameter("--budget tokens and --count go together")
-    return {"unit": unit, "tool": tool, "count": count and common.load(count)}

@@ -16,7 +16,6 @@ from sandbox._errors import SandboxError
 from sandbox.faults import Fault
 from sandbox.suite._cases.case import Case, WorldFactory, as_meta, as_names, check_factory
 from sandbox.suite._results.results import Results
-from sandbox.suite._results.trial import Trial
 from sandbox.suite._running.cassettes import CaseCassette, file_name
 from sandbox.suite._running.play import Setup
 from sandbox.suite._running.run import Watcher, claimed, keep_old, reporting, run_trials
@@ -126,7 +125,8 @@ class Suite:
         with self._sweeping(mode, executor, out, tags, ids, tries, progress) as started:
             sweeper, runs, skipped = started
             cells = sweep_faults(sweeper, runs, chosen)
-            return _saved(Sweep(self.name, _trials(runs), tuple(cells), (), skipped), out)
+            passing = {run.case.id: run.trial for run in runs}
+            return _saved(Sweep(self.name, passing, tuple(cells), (), skipped), out)
 
     def sweep_budget(
         self,
@@ -150,7 +150,7 @@ class Suite:
         with self._sweeping(mode, executor, out, tags, ids, tries, progress) as started:
             sweeper, runs, skipped = started
             thresholds, unsettled = sweep_budget(sweeper, runs, budget)
-            passing = _trials(run for run in runs if run.case.id not in unsettled)
+            passing = {run.case.id: run.trial for run in runs if run.case.id not in unsettled}
             return _saved(
                 Sweep(self.name, passing, (), tuple(thresholds), skipped | unsettled), out
             )
@@ -262,10 +262,6 @@ def _require_known(noun: str, names: Iterable[str], known: Collection[str]) -> N
             nearest = get_close_matches(str(name), known, 3, cutoff=0)
             hint = f" The nearest: {listed(nearest)}." if nearest else ""
             raise SandboxError(f"The {noun} {name!r} selects no case.{hint}")
-
-
-def _trials(runs: Iterable[Passing]) -> dict[str, Trial]:
-    return {run.case.id: run.trial for run in runs}
 
 
 def _saved(sweep: Sweep, out: File | None) -> Sweep:

@@ -82,6 +82,8 @@ class Trial:
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(ge=0)]
 
+_ALREADY_REDACTED = Redactor()
+
 
 class SavedVerdict(msgspec.Struct, omit_defaults=True):
     name: str
@@ -129,12 +131,24 @@ class SavedTrial(msgspec.Struct, omit_defaults=True):
 
 
 def save_trial(trial: Trial, coder: Coder, redactor: Redactor) -> SavedTrial:
+    learned = redactor.learned
+    saved = SavedTrial(
+        trial.case,
+        trial.trial,
+        trial.outcome,
+        trial.category,
+        round(trial.seconds, 6),
+        trial.tags,
+        trial.critical,
+        trace=save_steps(trial.trace, coder, redactor),
+        meta=save_meta(trial.meta, coder, redactor),
+        input=redactor.tree(save_value(trial.input, coder)),
+        reply=_save_reply(trial.reply, coder, redactor) if trial.reply else None,
+        score=_save_score(trial.score, redactor) if trial.score else None,
+        error=trial.error and save_text(trial.error, redactor),
+    )
     # Any part may name a secret that stands unnamed in another, so it goes on until none is new.
-    while True:
-        learned = redactor.learned
-        saved = _save_trial(trial, coder, redactor)
-        if redactor.learned == learned:
-            return saved
+    return saved if redactor.learned == learned else save_trial(trial, coder, redactor)
 
 
 def load_trial(saved: SavedTrial, coder: Coder) -> Trial:
@@ -172,27 +186,6 @@ def load_meta(trees: Mapping[str, Any], coder: Coder) -> dict[str, Any]:
 
 def save_text(text: str, redactor: Redactor) -> str:
     return redactor.text(text).encode(errors="backslashreplace").decode()
-
-
-_ALREADY_REDACTED = Redactor()
-
-
-def _save_trial(trial: Trial, coder: Coder, redactor: Redactor) -> SavedTrial:
-    return SavedTrial(
-        trial.case,
-        trial.trial,
-        trial.outcome,
-        trial.category,
-        round(trial.seconds, 6),
-        trial.tags,
-        trial.critical,
-        trace=save_steps(trial.trace, coder, redactor),
-        meta=save_meta(trial.meta, coder, redactor),
-        input=redactor.tree(save_value(trial.input, coder)),
-        reply=_save_reply(trial.reply, coder, redactor) if trial.reply else None,
-        score=_save_score(trial.score, redactor) if trial.score else None,
-        error=trial.error and save_text(trial.error, redactor),
-    )
 
 
 def _save_reply(reply: Reply, coder: Coder, redactor: Redactor) -> SavedReply:

@@ -54,8 +54,8 @@ class Workers:
         self._remote = not isinstance(executor, ThreadPoolExecutor | ProcessPoolExecutor | None)
         self._shipped: bytes | None = None
         if isinstance(executor, Processes) or not isinstance(executor, ThreadPoolExecutor | None):
-            # Random bytes tell a worker that this is a new run, and keep Dask from reusing results.
-            self._shipped = _pickled(partial(_first, setup, os.urandom(16)), "The suite")
+            # Bytes past the pickle tell a worker that this is a new run, and Dask not to reuse one.
+            self._shipped = _pickled(lambda: setup, "The suite") + os.urandom(16)
         if isinstance(executor, Processes) and self._shipped:
             self._crew = _Crew(
                 partial(HelperProcess, pickle.dumps(executor.prepare), self._shipped)
@@ -202,10 +202,6 @@ def _on_worker(run: bytes, job: bytes) -> Any:
             multiprocessing.util.Finalize(None, _crews[run].close, exitpriority=0)
         crew = _crews[run]
     return crew.run(job)
-
-
-def _first(value: Any, _: bytes) -> Any:
-    return value
 
 
 def _advance(strand: Strand, result: Any) -> Task | None:

@@ -44,7 +44,7 @@ class Sweeper:
 
         def strand(case: Case, cassette: CaseCassette) -> Strand:
             for number in range(tries):
-                trial, played = yield from self._play(case, number, cassette, None)
+                trial, played = yield from self.play(case, number, cassette)
                 cassette.save(played.saved, played.recordings)
                 if trial.passed:
                     found[case.id] = Passing(case, trial, played, cassette)
@@ -59,14 +59,8 @@ class Sweeper:
             {case: why for case, why in ordered.items() if isinstance(why, str)},
         )
 
-    def again(self, run: Passing, injection: Injection) -> Playing:
-        """Play a passing run again with a fault. What that records is thrown away."""
-        return self._play(run.case, run.trial.trial, run.cassette, injection)
-
-    def _play(
-        self, case: Case, number: int, cassette: CaseCassette, injection: Injection | None
-    ) -> Playing:
-        trial, played = yield from self.workers.play(case, number, cassette, injection)
+    def play(self, *args: Any) -> Playing:
+        trial, played = yield from self.workers.play(*args)
         self.report(trial)
         return trial, played
 
@@ -112,7 +106,7 @@ def sweep_faults(sweeper: Sweeper, runs: Sequence[Passing], chosen: Sequence[Fau
     ) -> Strand:
         step = run.trial.trace[index]
         injection = Injection(step.tool, _shaped(fault, step, run), call)
-        trial, played = yield from sweeper.again(run, injection)
+        trial, played = yield from sweeper.play(run.case, run.trial.trial, run.cassette, injection)
         outcome = _judge(run, injection, trial, played, sweeper.workers.coder)
         cell = Cell(trial.case, index, step.tool, call, column, outcome, played.inject, trial)
         cells[place] = cell
@@ -186,9 +180,11 @@ class Budget:
 
     def __post_init__(self) -> None:
         if self.unit not in get_args(Unit):
-            raise SandboxError(f"{self.unit!r} is not a unit. Use {', '.join(get_args(Unit))}.")
+            raise SandboxError(
+                f"{self.unit!r} is not a unit. Use one of {', '.join(get_args(Unit))}."
+            )
         if (self.unit == "tokens") != (self.count is not None):
-            raise SandboxError('"tokens" and count= go together: count(text) gives a number.')
+            raise SandboxError('"tokens" goes with count= or --count, a function of a text.')
 
     def of(self, size: int) -> Injection:
         budget: dict[str, Any] = {self.unit: size}
@@ -217,7 +213,9 @@ def sweep_budget(
         passes_at: int | None = None
         size, failing = max(budget.sizes(run.trial), default=0), None
         while True:
-            trial, played = yield from sweeper.again(run, budget.of(size))
+            trial, played = yield from sweeper.play(
+                run.case, run.trial.trial, run.cassette, budget.of(size)
+            )
             if trial.passed:
                 passes_at = size
             elif trial.outcome == "broken":

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from sandbox import _files
 from sandbox._codec import Codec, Coder
 from sandbox._text import one_line, plural
 from sandbox.suite._results.results import read_records
-from sandbox.suite._results.trial import Count, SavedTrial, Trial, load_trial, save_again
+from sandbox.suite._results.trial import SavedTrial, Trial, load_trial, save_again
 from sandbox.suite._text import listed, table
 
 SWEEP = _files.Kind("sweep", "a sweep file", "sweep again")
@@ -113,9 +113,7 @@ class Sweep:
         coder, kinds = Coder(types), _SavedRun | _SavedCell | _SavedThreshold
         header, records = read_records(Path(path), SWEEP, _SweepHeader, kinds)
 
-        def loaded(
-            kind: "type[_SavedRun | _SavedCell | _SavedThreshold]",
-        ) -> Iterator[dict[str, Any]]:
+        def loaded(kind: Any) -> Iterator[dict[str, Any]]:
             for record in records:
                 if isinstance(record, kind):
                     trial = load_trial(record.trial, coder) if record.trial else None
@@ -181,25 +179,15 @@ class _SweepHeader(msgspec.Struct):
     skipped: dict[str, str] = {}
 
 
+def _record_of(cls: type, trial: object) -> Any:
+    """A line of the file has the fields of `cls`, with its trial in the saved form."""
+    named = [(f.name, trial if f.name == "trial" else f.type, f.default) for f in fields(cls)]
+    spec: Any = [item[:2] if item[2] is MISSING else item for item in named]
+    return msgspec.defstruct(cls.__name__, spec, tag_field="kind", tag=str.lower)
+
+
 class _SavedRun(msgspec.Struct, tag_field="kind", tag="run"):
     trial: SavedTrial
 
 
-class _SavedCell(msgspec.Struct, tag_field="kind", tag="cell"):
-    case: str
-    step: Count
-    tool: str
-    call: Count
-    fault: str
-    outcome: CellOutcome
-    inject: str
-    trial: SavedTrial
-
-
-class _SavedThreshold(msgspec.Struct, tag_field="kind", tag="threshold"):
-    case: str
-    unit: Unit
-    passes_at: Count
-    fails_at: Count | None = None
-    inject: str | None = None
-    trial: SavedTrial | None = None
+_SavedCell, _SavedThreshold = _record_of(Cell, SavedTrial), _record_of(Threshold, SavedTrial | None)
