@@ -2,7 +2,6 @@
 
 import io
 import sys
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -13,18 +12,6 @@ from sandbox._cli.importing import import_
 from sandbox._cli.mcp import mcp
 from sandbox._cli.suites import run, sweep
 from sandbox._cli.verdicts import gate, report
-
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "run": run,
-    "sweep": sweep,
-    "gate": gate,
-    "report": report,
-    "show": show,
-    "verify": verify,
-    "import": import_,
-    "mcp": mcp,
-    "recover": recover,
-}
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -56,8 +43,8 @@ def _root(
     """
 
 
-for _name, _command in _COMMANDS.items():
-    app.command(_name)(explained(_command))
+for _command in run, sweep, gate, report, show, verify, import_, mcp, recover:
+    app.command(_command.__name__.rstrip("_"))(explained(_command))
 
 
 def main() -> None:

@@ -17,12 +17,15 @@ from sandbox._cassette.format import Cassette, Line
 from sandbox._cli import common
 from sandbox._cli.common import (
     AsJson,
+    Many,
     console,
     exit_unless,
+    listing,
     plain,
     say,
     say_json,
     stdout_aside,
+    target,
     verdict,
 )
 from sandbox._codec.stored import parse, parse_parts
@@ -136,32 +139,26 @@ def _fields(line: Line) -> dict[str, Any]:
     return {"tool": line.tool, **parse_parts(raws), "effect": line.effect, "id": line.id}
 
 
-def _target(help: str) -> Any:
-    return typer.Option(metavar="FILE.py:NAME", help=help)
-
-
 def verify(
     cassettes: Annotated[list[Path], typer.Argument(help="They are not changed.")],
-    tools: Annotated[str | None, _target("The real tools, in any shape that wrap takes.")] = None,
-    make_tools: Annotated[str | None, _target("Instead: fn(world), giving the tools.")] = None,
-    world: Annotated[str | None, _target("The world; with --make-tools, or its factory.")] = None,
+    tools: Annotated[str | None, target("The real tools, in any shape that wrap takes.")] = None,
+    make_tools: Annotated[str | None, target("Instead: fn(world), giving the tools.")] = None,
+    world: Annotated[str | None, target("The world; with --make-tools, or its factory.")] = None,
     dispatcher: Annotated[
         bool, typer.Option("--dispatcher", help="The tools are one fn(name, args).")
     ] = False,
     writes: common.Writes = None,
-    external: Annotated[
-        list[str] | None, typer.Option(metavar="TOOL,...", help="Writes that must never run again.")
-    ] = None,
+    external: Annotated[Many, listing("TOOL", "Writes that must never run again.")] = None,
     ignore: common.Ignore = None,
-    vary: Annotated[str | None, _target("The vary function that it was recorded with.")] = None,
+    vary: Annotated[str | None, target("The vary function that it was recorded with.")] = None,
     supply: Annotated[
-        list[str] | None,
+        Many,
         typer.Option(
             metavar="ARGUMENT=VARIABLE",
             help="Take a redacted or ignored argument from an environment variable.",
         ),
     ] = None,
-    types: Annotated[str | None, _target("A list of classes and codecs.")] = None,
+    types: Annotated[str | None, target("A list of classes and codecs.")] = None,
     redact: common.Redact = None,
     pattern: common.Pattern = None,
     secret: common.Secrets = None,

@@ -28,48 +28,33 @@ from sandbox._text import printable
 FAILED_CHECK = 1
 WRONG_CALL = 2
 
+
+def listing(metavar: str, help: str, *flags: str) -> Any:
+    """An option that `names` reads."""
+    return typer.Option(*flags, metavar=f"{metavar},...", help=help)
+
+
+def target(help: str) -> Any:
+    """An option that `load` reads."""
+    return typer.Option(metavar="FILE.py:NAME", help=help)
+
+
+Many = list[str] | None
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value, for machines.")]
-Writes = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="TOOL,...", help="The tools that change state, by name or glob; '' for none."
-    ),
-]
-Ignore = Annotated[
-    list[str] | None,
-    typer.Option(metavar="ARGUMENT,...", help="Arguments that are left out of key and file."),
-]
-Redact = Annotated[
-    list[str] | None, typer.Option("--redact", metavar="FIELD,...", help="Fields to redact.")
-]
-Pattern = Annotated[
-    list[str] | None, typer.Option("--redact-pattern", metavar="REGEX", help="Text to redact.")
-]
-Secrets = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--secret", metavar="VARIABLE,...", help="Environment variables whose values to redact."
-    ),
-]
-Pseudonyms = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--pseudonym", metavar="FIELD,...", help="Fields whose values become distinct digests."
-    ),
-]
+Writes = Annotated[Many, listing("TOOL", "Tools that change state, by name or glob; '' for none.")]
+Ignore = Annotated[Many, listing("ARGUMENT", "Arguments that are left out of key and file.")]
+Redact = Annotated[Many, listing("FIELD", "Fields to redact.", "--redact")]
+Pattern = Annotated[Many, typer.Option("--redact-pattern", metavar="REGEX", help="Text to redact.")]
+Secrets = Annotated[Many, listing("VARIABLE", "Environment variables to redact.", "--secret")]
+Pseudonyms = Annotated[Many, listing("FIELD", "Fields to keep as distinct digests.", "--pseudonym")]
 
 
-def names(values: list[str] | None) -> list[str]:
+def names(values: Many) -> list[str]:
     """The names in an option that may be repeated or comma-separated."""
     return [name for value in values or () for part in value.split(",") if (name := part.strip())]
 
 
-def rules(
-    fields: list[str] | None,
-    patterns: list[str] | None,
-    secrets: list[str] | None,
-    pseudonyms: list[str] | None,
-) -> list[Rule]:
+def rules(fields: Many, patterns: Many, secrets: Many, pseudonyms: Many) -> list[Rule]:
     return [
         *names(fields),
         *map(_pattern, patterns or ()),

@@ -15,7 +15,7 @@ import typer
 from sandbox import _clock, _files
 from sandbox._calls import Outcome, Status, matches
 from sandbox._cli import common
-from sandbox._cli.common import AsJson, plain, say, say_json, stdout_aside
+from sandbox._cli.common import AsJson, Many, listing, plain, say, say_json, stdout_aside, target
 from sandbox._codec import ignore
 from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._errors import SandboxError, SandboxWarning, UnstorableValue
@@ -62,25 +62,16 @@ def import_(
     files: Annotated[list[Path], typer.Argument(help="JSON or JSON Lines, plain or .gz.")],
     out: Annotated[Path, typer.Option(help="The folder for each run's cassette and trace.")],
     writes: common.Writes = None,
-    tools: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE.py:NAME",
-            help="The real tools, read for the defaults that the model left out. None is run.",
-        ),
-    ] = None,
+    tools: Annotated[str | None, target("The real tools, read for their defaults only.")] = None,
     ignore: common.Ignore = None,
     error_prefix: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TEXT", help="A result that starts so has the status error."),
+        Many, typer.Option(metavar="TEXT", help="What errors start with.")
     ] = None,
     parse_json: Annotated[
         bool, typer.Option("--parse-json", help="Store a result that is JSON text as its value.")
     ] = False,
     now: Annotated[str | None, typer.Option(metavar="TIME", help="The cassettes' clock.")] = None,
-    name: Annotated[
-        list[str] | None, typer.Option(metavar="FIELD,...", help="Name each run by these fields.")
-    ] = None,
+    name: Annotated[Many, listing("FIELD", "Name each run by these fields.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace existing files.")] = False,
     redact: common.Redact = None,
     pattern: common.Pattern = None,
@@ -147,11 +138,11 @@ def _import_all(
     runs = _by_name(paths, name_by, Redactor(settings.redact))
     _check_tools({call.tool for run in runs.values() for call in run.calls}, settings)
     targets = [out / f"{name}{suffix}" for name in runs for suffix in _SUFFIXES]
-    for target in filter(Path.exists, targets):
-        if any(map(target.samefile, paths)):
-            raise TranscriptError(f"Importing would overwrite {target}. Choose another --out.")
+    for path in filter(Path.exists, targets):
+        if any(map(path.samefile, paths)):
+            raise TranscriptError(f"Importing would overwrite {path}. Choose another --out.")
         if not force:
-            raise TranscriptError(f"{target} exists. Choose another --out, or pass --force.")
+            raise TranscriptError(f"{path} exists. Choose another --out, or pass --force.")
     with tempfile.TemporaryDirectory(prefix="tool-sandbox-") as folder:
         imported = []
         for name, run in runs.items():
@@ -160,11 +151,11 @@ def _import_all(
             except SandboxError as error:
                 hint = " Here, that is --pseudonym FIELD." if "Pseudonym(" in str(error) else ""
                 raise TranscriptError(f"Nothing was imported. In {name}: {error}{hint}") from None
-        for target in targets:
-            if (draft := Path(folder, target.name)).exists():
-                _files.write(target, [draft.read_bytes()])
+        for path in targets:
+            if (draft := Path(folder, path.name)).exists():
+                _files.write(path, [draft.read_bytes()])
             else:
-                target.unlink(missing_ok=True)  # an earlier import's answer
+                path.unlink(missing_ok=True)  # an earlier import's answer
     return imported
 
 
