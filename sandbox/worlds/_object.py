@@ -1,142 +1,566 @@
 """Plain Python objects as a world: digesting them, and putting them back in place."""
 
 import collections
+import difflib
 import enum
 import functools
+import gc
 import hashlib
 import logging
+import operator
 import pathlib
 import threading
 import types
 import uuid
 import weakref
-from collections import ChainMap, deque
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from itertools import chain, zip_longest
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from sandbox._errors import SandboxError
-from sandbox.worlds._shared import BaseWorld, fingerprint_of
+from sandbox._protocols import Change
+from sandbox.worlds._shared import BaseWorld, fingerprint_of, portable
 
+T = TypeVar("T")
+State = TypeVar("State")
+Children = Iterable[tuple[Any, Any]]  # each with a label for errors: a key, or an `Attribute`
+
+_IMMUTABLE_TYPE = 1 << 8  # a type flag that no class written in Python has
 _NO_IDENTITY = (tuple, frozenset, types.MethodType, types.BuiltinFunctionType)
+_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+_SEQUENCES = (list, collections.deque, bytearray)
+_REFILLABLE = (*_MAPPINGS, *_SEQUENCES, set, object, types.SimpleNamespace)
+# These hold nothing but references, all of which the garbage collector can list.
+_TRANSPARENT = {*_REFILLABLE, tuple, frozenset} - {bytearray}
+_SIZED = _TRANSPARENT - {object, types.SimpleNamespace}
+_BATCH = 64  # objects to a snapshot, all of which are taken apart again when one changes
+_UNREPEATABLE = (
+    "ObjectWorld's factory built a different state this time, so a reset can't reach the seed. "
+    "Have it build everything anew (copy.deepcopy what it takes from outside) from fixed values: "
+    "no clock, uuid4() or unseeded random numbers, and no order taken from a set."
+)
 
-_Trail = tuple["_Trail", Any] | None  # the labels that lead to an object, last one outermost
 
+class ObjectWorld(BaseWorld, Generic[State]):
+    """In-memory state that `factory()` builds afresh: a dict, a list, a model, any instance."""
 
-@dataclass(frozen=True, slots=True)
-class Found:
-    """An object that can change, numbered in the order of the walk."""
-
-    number: int
-    value: Any  # held so that no other object takes its id
-    trail: _Trail
+    def __init__(self, factory: Callable[[], State]) -> None:
+        if not callable(factory):
+            raise TypeError(
+                f"ObjectWorld takes a function that builds the state, not a "
+                f"{type(factory).__name__}. Try ObjectWorld(lambda: copy.deepcopy(state))."
+            )
+        super().__init__()
+        self._factory = factory
+        self._seeded: _Seeded | None = None
 
     @property
-    def path(self) -> str:
-        """Where it is, such as `state['orders'][0].lines`."""
-        return _path(self.trail)
+    def state(self) -> State:
+        """The state. A reset refills it and the objects directly in it, and replaces the rest."""
+        state: State = self._seed().graph.root
+        return state
+
+    def fingerprint(self) -> str:
+        """Digest the state, taking apart again only the objects that changed."""
+        with self._lock:
+            return fingerprint_of(self._seed().digest(), self._uuids)
+
+    def seed_hash(self) -> str:
+        """The fingerprint that `reset()` leads to."""
+        return fingerprint_of(self._seed().value)
+
+    def changes(self) -> list[Change]:
+        """What differs from the seed under each top-level key or attribute, as plain copies."""
+        with self._lock:
+            seeded = self._seed()
+            if seeded.digest() == seeded.value:
+                return []
+            before, after = _tables(self._build()), _tables(self.state)
+        return [
+            change
+            for name in before | after
+            for change in _changes(str(name), before.get(name, _ABSENT), after.get(name, _ABSENT))
+        ]
+
+    def left_behind(self, value: object) -> bool:
+        """Whether `value` was part of the state, and no longer is."""
+        with self._lock:
+            return self._seeded is not None and self._seeded.left_behind(value)
+
+    def reset(self) -> None:
+        """Go back to the seed, in place."""
+        with self._lock:
+            self._uuids = 0
+            if self._seeded is not None:
+                self._seeded.restore(self._build)
+
+    def close(self) -> None:
+        """Let go of the state. Using the world again builds a new one."""
+        with self._lock:
+            self._seeded, self._uuids = None, 0
+
+    def _holds(self, value: object) -> bool:
+        """Whether `value` is part of the state, and so no part of what a tool is bound to."""
+        return self._seeded is not None and self._seeded.graph.holds(value)
+
+    def _build(self) -> State:
+        # A factory that calls `uuid()` gets the same ones each time, and none that a tool will.
+        drawn, self._uuids = self._uuids, -(2**32)
+        try:
+            return self._factory()
+        finally:
+            self._uuids = drawn
+
+    def _seed(self) -> "_Seeded":
+        with self._lock:
+            if self._seeded is None:
+                self._seeded = _Seeded(self._build)
+            return self._seeded
 
 
-def digest(root: object) -> tuple[str, dict[int, Found]]:
-    """The digest of everything that `root` leads to, and the mutable objects there, by id."""
-    found: dict[int, Found] = {}
-    walk = _Walk(found, 0)
-    walk.add(root, None)
-    # Sets go last, when most of their members have a number to be sorted by.
-    while walk.sets:
-        members, trail = walk.sets.popleft()
-        walk.write(f"members {len(members)}")
-        for member in sorted(members, key=lambda member: walk.preview(member, trail)):
-            walk.add(member, trail)
-    return walk.hasher.hexdigest(), found
+# Resetting
+
+
+class _Seeded:
+    """The state, and what it takes to put it back."""
+
+    def __init__(self, build: Callable[[], Any]) -> None:
+        state = build()
+        if not _is_refillable(state):
+            raise SandboxError(
+                f"ObjectWorld can't reset a {type(state).__name__} in place. Have the "
+                "factory return a dict, a list or an instance that holds it."
+            )
+        # Building twice finds a faulty factory now, before a recording rests on it.
+        self.graph, twin = _Graph(state), _Graph(build())
+        self.value = self.graph.digest()
+        if twin.digest() != self.value:
+            raise SandboxError(_UNREPEATABLE)
+        # What the factory hands out every time is harmless until it is written.
+        self._shared = _Graph([item for item in self.graph.objects() if twin.holds(item)])
+        self._shared_value = self._shared.digest()
+        self._kept = {
+            place: item
+            for place, item in enumerate(_inside(state))
+            if _is_refillable(item) and not twin.holds(item)
+        }
+        self._first = {id(item): item for item in self.graph.objects()}
+        self._later: MutableMapping[int, Any] = weakref.WeakValueDictionary()
+
+    def digest(self) -> str:
+        self._require_shared_unchanged()
+        return self.graph.digest()
+
+    def left_behind(self, value: object) -> bool:
+        if id(value) not in self._first and id(value) not in self._later:
+            return False
+        self.graph.digest()
+        return not self.graph.holds(value)
+
+    def restore(self, build: Callable[[], Any]) -> None:
+        self._require_shared_unchanged()
+        graph, state = self.graph, self.graph.root
+        with suppress(SandboxError):  # a tool may have stored what can't be digested
+            if graph.digest() == self.value:
+                inside = _inside(state)
+                if all(inside[place] is item for place, item in self._kept.items()):
+                    return
+        fresh = _Graph(build())
+        if fresh.digest() != self.value:
+            raise SandboxError(_UNREPEATABLE)
+        inside = _inside(fresh.root)
+        pairs = [(fresh.root, state), *((inside[at], item) for at, item in self._kept.items())]
+        _redirect(fresh.objects(), {id(twin): item for twin, item in pairs})
+        for twin, item in pairs:
+            _refill(item, twin)
+        fresh.root, self.graph = state, fresh
+        if fresh.digest() == self.value:
+            self._later.update((id(v), v) for v in fresh.objects() if type(v).__weakrefoffset__)
+            return
+        # What is also held by something that can't be changed, such as a tuple, can't be kept.
+        stuck = [place for place in self._kept if fresh.holds(inside[place])]
+        if not stuck or fresh.holds(pairs[0][0]):
+            raise SandboxError(
+                "ObjectWorld can't reset its state in place, because "
+                f"{_path(state, pairs[0][0])} refers back to the state and can't be changed. "
+                "Put the state one level down: ObjectWorld(lambda: {'app': build()})."
+            )
+        for place in stuck:
+            del self._kept[place]
+        self.restore(build)
+
+    def _require_shared_unchanged(self) -> None:
+        shared = self._shared.root
+        if shared and self._shared.digest() != self._shared_value:
+            paths = ", ".join(_path(self.graph.root, item) for item in shared[:3])
+            raise SandboxError(
+                f"ObjectWorld's factory hands out the same objects every time ({paths}"
+                f"{', ...' if len(shared) > 3 else ''}), and one was changed, so no reset can "
+                "undo it. Build them inside the factory, or use lambda: copy.deepcopy(seed)."
+            )
+
+
+def _is_refillable(value: object) -> bool:
+    return native_base(type(value)) in _REFILLABLE and constant(value) is None
+
+
+def _inside(state: object) -> list[Any]:
+    return [item for _, item in chain(contents(state), attributes(state))]
+
+
+def _redirect(objects: Iterable[Any], heirs: dict[int, Any]) -> None:
+    """Point references, such as a child's to its parent, at the objects that outlast a reset."""
+
+    def moved(pairs: Children) -> list[tuple[Any, Any]]:
+        found = []
+        for key, item in pairs:
+            if id(item) in heirs:
+                found.append((key, heirs[id(item)]))
+            elif type(item) is types.MethodType and id(item.__self__) in heirs:
+                found.append((key, types.MethodType(item.__func__, heirs[id(item.__self__)])))
+        return found
+
+    for value in objects:
+        base = native_base(type(value))
+        if type(value) not in (dict, list):
+            _set_attributes(value, moved(attributes(value)))
+        if base is types.CellType:
+            value.cell_contents = heirs.get(id(value.cell_contents), value.cell_contents)
+        elif base in _MAPPINGS or base in _SEQUENCES:
+            for key, item in moved(base.items(value) if base in _MAPPINGS else enumerate(value)):
+                base.__setitem__(value, key, item)
+
+
+def _refill(state: Any, fresh: Any) -> None:
+    """Move the contents of `fresh` into `state`, past any validation or freezing."""
+    base = native_base(type(state))
+    if base not in (object, types.SimpleNamespace):
+        base.clear(state)
+    if base in _MAPPINGS:
+        for key, item in base.items(fresh):
+            base.__setitem__(state, key, item)
+    elif base in _SEQUENCES:
+        base.extend(state, fresh)
+    elif base is set:
+        base.update(state, fresh)
+    if base is collections.defaultdict:
+        state.default_factory = fresh.default_factory
+    instance_dict(state).clear()
+    for slot in slots(type(state)).values():
+        with suppress(AttributeError):
+            slot.__delete__(state)
+    _set_attributes(state, attributes(fresh))
+
+
+def _set_attributes(value: object, pairs: Iterable[tuple[str, Any]]) -> None:
+    for name, item in pairs:
+        if slot := slots(type(value)).get(name):
+            slot.__set__(value, item)
+        else:
+            instance_dict(value)[name] = item
+
+
+# Listing changes
+
+_ABSENT: Any = object()
+
+
+class _Fields(dict[str, Any]):
+    """An instance's attributes: one row, where a dict is a table of rows."""
+
+
+def _tables(state: object) -> dict[Any, Any]:
+    plain = _plain(state, set())
+    return plain if isinstance(plain, dict) else {"state": plain}
+
+
+def _plain(value: Any, above: set[int]) -> Any:
+    """A copy in dicts, lists and constants. A reference back to what holds it is `...`."""
+    if type(value) in _COMMON or (text := constant(value)) not in (None, "lock", "logger"):
+        return value
+    if text or id(value) in above:
+        return text or "..."
+    base, above = native_base(type(value)), above | {id(value)}
+    if base in _MAPPINGS:
+        return {key: _plain(item, above) for key, item in base.items(value)}
+    if base in (set, frozenset):
+        return sorted((_plain(member, above) for member in value), key=repr)
+    if base not in (object, types.SimpleNamespace):
+        return [_plain(item, above) for _, item in contents(value)]
+    fields = _Fields()
+    for name, item in attributes(value):
+        if not name.startswith("__"):
+            fields[name] = _plain(item, above)
+        elif isinstance(item, dict):  # where pydantic keeps extra and private fields
+            fields |= _plain(item, above)
+    return fields
+
+
+def _changes(table: str, before: Any, after: Any) -> Iterator[Change]:
+    kinds = {type(side) for side in (before, after) if side is not _ABSENT}
+    empty: Any = {} if kinds == {dict} else []
+    old, new = (empty if side is _ABSENT else side for side in (before, after))
+    if kinds == {dict} and (old or new):
+        for key in old | new:
+            if repr(old.get(key, _ABSENT)) != repr(new.get(key, _ABSENT)):
+                yield Change(table, key, old.get(key), new.get(key))
+    elif kinds == {list} and (old or new):
+        matcher = difflib.SequenceMatcher(None, list(map(repr, old)), list(map(repr, new)))
+        for what, start, end, new_start, new_end in matcher.get_opcodes():
+            if what != "equal":
+                for pair in zip_longest(old[start:end], new[new_start:new_end]):
+                    yield Change(table, None, *pair)
+    elif repr(before) != repr(after):
+        yield Change(table, None, *(None if side is _ABSENT else side for side in (before, after)))
+
+
+# Digesting
+
+
+class _Node(NamedTuple):
+    """One object, taken apart."""
+
+    value: Any  # held, so that no other object takes its id
+    parts: list[Any]  # bytes to hash, and between them the objects that it holds
+    numbered: bool  # it can change, so it matters who else holds it
+    members: list[Any] | None  # a set's, which have no order yet
+    transparent: bool
+
+
+class _Graph:
+    """Digests all that `root` leads to, owing nothing to addresses or the hash seed.
+
+    Nothing tells it of a write, so it keeps a snapshot of the references that each object holds.
+    Comparing those is done in C, and is some fifty times as quick as taking the objects apart.
+    """
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+        self._nodes: dict[int, _Node] = {}
+        self._snapshots: list[_Snapshot] = []
+        self._last: tuple[Any, str] | None = None
+
+    def objects(self) -> list[Any]:
+        """Those that can change, as of the last digest."""
+        return [node.value for node in self._nodes.values() if node.numbered]
+
+    def holds(self, value: object) -> bool:
+        return id(value) in self._nodes and self._nodes[id(value)].numbered
+
+    def digest(self) -> str:
+        true = [snapshot for snapshot in self._snapshots if snapshot.is_true()]
+        if len(true) == len(self._snapshots) and self._last and self._last[0] is self.root:
+            return self._last[1]
+        for snapshot in set(self._snapshots).difference(true):
+            for key in snapshot.ids:
+                del self._nodes[key]
+        self._snapshots, self._last = true, None
+
+        walk = _Walk(self._nodes, {}, 0)
+        try:
+            walk.add(self.root)
+            walk.add_sets()
+        except _Unreadable as error:
+            cls = type(error.args[0])
+            raise SandboxError(
+                f"ObjectWorld can't digest {_path(self.root, error.args[0])}, a {cls.__module__}."
+                f"{cls.__qualname__}, because its state can't be read. Keep it outside the world, "
+                "or keep plain data in its place (a list for a generator, a string for a file)."
+            ) from error.__cause__
+        self._watch(walk)
+        self._last = self.root, hashlib.sha256(b"".join(walk.chunks)).hexdigest()
+        return self._last[1]
+
+    def _watch(self, walk: "_Walk") -> None:
+        """Take snapshots of the new objects, and let go of those that have left."""
+        nodes, new = walk.nodes, walk.new
+        if len(nodes) - len(new) < len(self._nodes):
+            gone = self._nodes.keys() - nodes.keys()
+            for snapshot in [s for s in self._snapshots if not gone.isdisjoint(s.ids)]:
+                self._snapshots.remove(snapshot)
+                new += [nodes[key] for key in snapshot.ids if key in nodes]
+        self._snapshots += [_Snapshot(new[at : at + _BATCH]) for at in range(0, len(new), _BATCH)]
+        self._nodes = nodes
+
+
+class _Snapshot:
+    """What some objects hold. While they hold the very same, their nodes are true."""
+
+    def __init__(self, nodes: list[_Node]) -> None:
+        self.ids = [id(node.value) for node in nodes]
+        self._opaque = [node for node in nodes if not node.transparent]
+        holders = [node.value for node in nodes if node.transparent]
+        instances = [item for item in holders if type(item).__dictoffset__]
+        holders += map(instance_dict, instances)
+        self._holders = holders
+        self._dicts = [item for item in holders if issubclass(type(item), dict)]
+        # A dict of strings does not list its keys, and an item may move to the next list along.
+        self._sized = [item for item in holders if native_base(type(item)) in _SIZED]
+        self._held, self._keys, self._sizes = self._look()
+
+    def is_true(self) -> bool:
+        held, keys, sizes = self._look()
+        return (
+            (len(held), sizes) == (len(self._held), self._sizes)
+            and all(map(operator.is_, held, self._held))
+            and keys == self._keys
+            and all(map(_is_unchanged, self._opaque))
+        )
+
+    def _look(self) -> tuple[list[Any], list[Any], list[int]]:
+        keys = list(chain.from_iterable(self._dicts))
+        return gc.get_referents(*self._holders), keys, list(map(len, self._sized))
+
+
+def _is_unchanged(node: _Node) -> bool:
+    with suppress(_Unreadable):
+        again = _open(node.value)
+        return all(
+            old is new or (type(old) is type(new) is bytes and old == new)
+            for old, new in zip_longest(
+                chain(node.parts, node.members or ()), chain(again.parts, again.members or ())
+            )
+        )
+    return False
+
+
+class _Unreadable(Exception):
+    """The object that this is raised with gives no way to see its state."""
 
 
 class _Walk:
     """A depth-first walk without recursion, so that a long chain of objects is no trouble."""
 
-    def __init__(self, found: MutableMapping[int, Found], count: int) -> None:
-        self.hasher = hashlib.sha256()
-        self.sets: deque[tuple[Any, _Trail]] = deque()
-        self._found = found
-        self._count = count
+    def __init__(
+        self, known: dict[int, _Node], numbers: MutableMapping[int, int], count: int
+    ) -> None:
+        self.chunks: list[bytes] = []
+        self.nodes: dict[int, _Node] = {}
+        self.new: list[_Node] = []
+        self._known, self._numbers, self._count = known, numbers, count
+        self._sets: collections.deque[list[Any]] = collections.deque()
 
-    def write(self, text: str) -> None:
-        self.hasher.update(f"{len(text)}:{text}".encode(errors="surrogatepass"))
-
-    def preview(self, value: object, trail: _Trail) -> bytes:
-        """A key to sort a set's member by, which leaves this walk as it is."""
-        walk = _Walk(ChainMap({}, self._found), self._count)
-        walk.add(value, trail)
-        for members, _ in walk.sets:
-            walk.write(ascii(sorted(constant(member) or "" for member in members)))
-        return walk.hasher.digest()
-
-    def add(self, value: object, trail: _Trail) -> None:
-        stack: list[tuple[Iterator[tuple[Any, Any]], _Trail]] = [(iter([(None, value)]), trail)]
+    def add(self, value: object) -> None:
+        write, nodes, numbers, known = self.chunks.append, self.nodes, self._numbers, self._known
+        stack = [iter(_parts([], [value]))]
         while stack:
-            children, parent = stack[-1]
-            for label, child in children:
-                if text := _COMMON.get(type(child)):
-                    self.write(f"{type(child).__name__} {text(child)}")
-                elif seen := self._found.get(id(child)):
+            for part in stack[-1]:
+                if type(part) is bytes:
+                    write(part)
+                elif (key := id(part)) in numbers:
                     # A write through one name shows through the other, so sharing is state.
-                    self.write(f"same as {seen.number}")
-                elif type(child) not in (dict, list) and (whole := constant(child)):
-                    self.write(whole)
+                    write(_token(f"same as {numbers[key]}"))
                 else:
-                    here = (parent, label)
-                    stack.append((self._open(child, here), here))
-                    break
+                    node = nodes[key] = known.get(key) or nodes.get(key) or self._first_sight(part)
+                    _, parts, numbered, members, _ = node
+                    if numbered:
+                        numbers[key] = self._count
+                        self._count += 1
+                    if members is not None:
+                        self._sets.append(members)
+                    if len(parts) > 1:
+                        stack.append(iter(parts))
+                        break
+                    write(parts[0])
             else:
-                self.write("end")
                 stack.pop()
 
-    def _open(self, value: object, trail: _Trail) -> Iterator[tuple[Any, Any]]:
-        cls = type(value)
-        # The module is left out: one file is `__main__` in one process and imported in another.
-        self.write(f"object {cls.__qualname__}")
-        if cls is dict or cls is list:  # most of most states, so they take a short cut
-            self._number(value, trail)
-            return iter(contents(value))
-        named = list(attributes(value))
-        if named or not isinstance(value, _NO_IDENTITY):
-            self._number(value, trail)
-        if isinstance(value, set | frozenset):
-            self.sets.append((value, trail))
-        try:
-            children = list(contents(value))
-        except Exception as error:
-            raise SandboxError(
-                f"ObjectWorld can't digest {_path(trail)}, a {cls.__module__}.{cls.__qualname__}, "
-                "because its state can't be read. Keep it outside the world, or keep plain data "
-                "in its place (a list for a generator, a string for a file)."
-            ) from error
-        self.write(ascii([name for name, _ in named]))
-        return iter(children + [(Attribute(name), item) for name, item in named])
+    def add_sets(self) -> None:
+        """They go last, when most of their members have a number to be sorted by."""
+        while self._sets:
+            members = self._sets.popleft()
+            self.chunks.append(_token(f"members {len(members)}"))
+            if all(type(member) is str for member in members):
+                self.chunks.append(_strings(frozenset(members)))
+                continue
+            for member in sorted(members, key=self._preview):
+                self.add(member)
 
-    def _number(self, value: object, trail: _Trail) -> None:
-        self._found[id(value)] = Found(self._count, value, trail)
-        self._count += 1
+    def _first_sight(self, value: object) -> _Node:
+        self.new.append(_open(value))
+        return self.new[-1]
+
+    def _preview(self, value: object) -> bytes:
+        """A key to sort a set's member by, which leaves this walk as it is."""
+        walk = _Walk(self._known, collections.ChainMap({}, self._numbers), self._count)
+        walk.add(value)
+        for members in walk._sets:
+            walk.chunks.append(_token(ascii(sorted(constant(item) or "" for item in members))))
+        return hashlib.sha256(b"".join(walk.chunks)).digest()
 
 
-def _path(trail: _Trail) -> str:
-    steps = []
-    while trail is not None:
-        trail, label = trail
-        if label is not None:
-            steps.append(f".{label}" if isinstance(label, Attribute) else f"[{label!r}]")
-    return "state" + "".join(reversed(steps))
+@functools.lru_cache(maxsize=256)
+def _strings(members: frozenset[str]) -> bytes:
+    """A short cut for sets of strings, since every pydantic model has one."""
+    texts = (_parts([], [member])[0] for member in members)
+    return b"".join(sorted(texts, key=lambda text: hashlib.sha256(text).digest()))
 
 
-T = TypeVar("T")
-Children = Iterable[tuple[Any, Any]]  # each with a label for errors: a key, or an `Attribute`
+def _open(value: Any) -> _Node:
+    cls = type(value)
+    # The module is left out: one file is `__main__` in one process and imported in another.
+    head = f"object {cls.__qualname__}"
+    if cls is dict or cls is list:  # most of most states, so they take a short cut
+        items = chain.from_iterable(value.items()) if cls is dict else value
+        return _Node(value, _parts([head], items), True, None, True)
+    named = list(attributes(value))
+    try:
+        children = [item for _, item in chain(contents(value), named)]
+    except Exception as error:
+        raise _Unreadable(value) from error
+    base = native_base(cls)
+    return _Node(
+        value,
+        _parts([head, ascii([name for name, _ in named])], children),
+        numbered=bool(named) or not isinstance(value, _NO_IDENTITY),
+        members=list(value) if isinstance(value, set | frozenset) else None,
+        transparent=base in _TRANSPARENT
+        and len(named) == len(instance_dict(value)) + len(slots(cls))
+        and (base not in _SIZED or (cls.__iter__, cls.__len__) == (base.__iter__, base.__len__)),
+    )
 
-_IMMUTABLE_TYPE = 1 << 8  # a type flag that no class written in Python has
+
+def _parts(texts: list[str], children: Iterable[Any]) -> list[Any]:
+    parts = []
+    for child in children:
+        cls = type(child)
+        if text := _COMMON.get(cls):
+            texts.append(f"{cls.__name__} {text(child)}")
+        elif cls is not dict and cls is not list and (whole := constant(child)):
+            texts.append(whole)
+        else:
+            parts += [_token(*texts), child] if texts else [child]
+            texts = []
+    return [*parts, _token(*texts, "end")]
 
 
-class Attribute(str):
-    """A label that is written `.name` in a path, where others are written `[key]`."""
+def _token(*texts: str) -> bytes:
+    joined = "".join([f"{len(text)}:{text}" for text in texts])
+    if portable(joined) is not joined:
+        joined = "".join([f"{len(text)}:{text}" for text in map(portable, texts)])
+    return joined.encode(errors="surrogatepass")
+
+
+def _path(root: object, target: object) -> str:
+    """Where an object is, such as `state['orders'][0].lines`."""
+    queue, seen = collections.deque([(root, "state")]), {}
+    while queue:
+        value, path = queue.popleft()
+        if value is target:
+            return path
+        if id(value) not in seen and constant(value) is None:
+            seen[id(value)] = value
+            with suppress(Exception):
+                for label, item in attributes(value):
+                    queue.append((item, f"{path}.{label}"))
+                for label, item in contents(value):
+                    step = f".{label}" if isinstance(label, Attribute) else f"[{label!r}]"
+                    queue.append((item, path if label is None else path + step))
+    return "something in the state"
+
+
+# Taking one object apart into what a read could see of it
 
 
 def _moment(value: Any) -> str:
@@ -168,6 +592,10 @@ SCALARS: dict[str, Callable[[Any], str]] = {
 }
 _COMMON = {cls: SCALARS[f"builtins.{cls.__name__}"] for cls in (str, int, float, bool, type(None))}
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
+
+
+class Attribute(str):
+    """A label that is written `.name` in a path, where others are written `[key]`."""
 
 
 def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -280,173 +708,3 @@ def _hidden_parts(value: Any, base: type) -> Iterable[Any]:
     if isinstance(reduced, str):
         return [reduced]
     return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
-
-
-State = TypeVar("State")
-
-_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
-_SEQUENCES = (list, collections.deque, bytearray)
-_REFILLABLE = (*_MAPPINGS, *_SEQUENCES, set, object, types.SimpleNamespace)
-_UNREPEATABLE = (
-    "ObjectWorld's factory built a different state this time, so a reset can't reach the seed. "
-    "Have it build everything anew (copy.deepcopy what it takes from outside) from fixed values: "
-    "no clock, uuid4() or unseeded random numbers, and no order taken from a set."
-)
-
-
-@dataclass(frozen=True, slots=True)
-class _Seeded(Generic[State]):
-    state: State
-    digest: str
-    shared: list[Found]  # what the factory hands out every time: harmless until it is written
-    shared_digest: str
-
-
-class ObjectWorld(BaseWorld, Generic[State]):
-    """In-memory state that `factory()` builds afresh: a dict, a list, a model, any instance.
-
-    Nothing tells this world of a write, so every fingerprint digests the whole state.
-    """
-
-    def __init__(self, factory: Callable[[], State]) -> None:
-        if not callable(factory):
-            raise TypeError(
-                f"ObjectWorld takes a function that builds the state, not a "
-                f"{type(factory).__name__}. Try ObjectWorld(lambda: copy.deepcopy(state))."
-            )
-        super().__init__()
-        self._factory = factory
-        self._seeded: _Seeded[State] | None = None
-
-    @property
-    def state(self) -> State:
-        """The state. A reset refills this same object, and replaces the objects inside it."""
-        return self._seed().state
-
-    def fingerprint(self) -> str:
-        """Digest the whole state."""
-        seeded = self._seed()
-        _require_shared_unchanged(seeded)
-        return fingerprint_of(digest(seeded.state)[0], self._uuids)
-
-    def seed_hash(self) -> str:
-        """The fingerprint that `reset()` leads to."""
-        return fingerprint_of(self._seed().digest)
-
-    def reset(self) -> None:
-        """Go back to the seed, in place."""
-        with self._lock:
-            self._uuids = 0
-            if (seeded := self._seeded) is None:
-                return
-            _require_shared_unchanged(seeded)
-            with suppress(SandboxError):  # a tool may have stored what can't be digested
-                if digest(seeded.state)[0] == seeded.digest:
-                    return
-            fresh = self._build()
-            value, found = digest(fresh)
-            if value != seeded.digest:
-                raise SandboxError(_UNREPEATABLE)
-            _redirect((item.value for item in found.values()), fresh, seeded.state)
-            _refill(seeded.state, fresh)
-            value, found = digest(seeded.state)
-            if value != seeded.digest:
-                stray = found[id(fresh)].path if id(fresh) in found else "something in it"
-                raise SandboxError(
-                    f"ObjectWorld can't reset its state in place, because {stray} refers back to "
-                    "the state and can't be changed. Put the state one level down: "
-                    "ObjectWorld(lambda: {'app': build()})."
-                )
-
-    def close(self) -> None:
-        """Let go of the state. Using the world again builds a new one."""
-        with self._lock:
-            self._seeded, self._uuids = None, 0
-
-    def _build(self) -> State:
-        # A factory that calls `uuid()` gets the same ones each time, and none that a tool will.
-        drawn, self._uuids = self._uuids, -(2**32)
-        try:
-            return self._factory()
-        finally:
-            self._uuids = drawn
-
-    def _seed(self) -> _Seeded[State]:
-        with self._lock:
-            if self._seeded is None:
-                state = self._build()
-                if native_base(type(state)) not in _REFILLABLE or constant(state) is not None:
-                    raise SandboxError(
-                        f"ObjectWorld can't reset a {type(state).__name__} in place. Have the "
-                        "factory return a dict, a list or an instance that holds it."
-                    )
-                # Building twice finds a faulty factory now, before a recording rests on it.
-                (value, found), (again, twin) = digest(state), digest(self._build())
-                if value != again:
-                    raise SandboxError(_UNREPEATABLE)
-                shared = [item for key, item in found.items() if key in twin]
-                self._seeded = _Seeded(state, value, shared, _digest_all(shared))
-            return self._seeded
-
-
-def _digest_all(found: list[Found]) -> str:
-    return digest([item.value for item in found])[0]
-
-
-def _require_shared_unchanged(seeded: _Seeded[Any]) -> None:
-    if seeded.shared and _digest_all(seeded.shared) != seeded.shared_digest:
-        paths = ", ".join(item.path for item in seeded.shared[:3])
-        raise SandboxError(
-            f"ObjectWorld's factory hands out the same objects every time ({paths}"
-            f"{', ...' if len(seeded.shared) > 3 else ''}), and one was changed, so no reset can "
-            "undo it. Build them inside the factory, or use lambda: copy.deepcopy(seed)."
-        )
-
-
-def _redirect(objects: Iterable[Any], old: Any, new: object) -> None:
-    """Point references to `old`, such as a child's to its parent, at `new`."""
-
-    def moved(pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-        return [
-            (key, types.MethodType(item.__func__, new) if item is not old else new)
-            for key, item in pairs
-            if item is old or (isinstance(item, types.MethodType) and item.__self__ is old)
-        ]
-
-    for value in objects:
-        base = native_base(type(value))
-        _set_attributes(value, moved(attributes(value)))
-        if base is types.CellType and value.cell_contents is old:
-            value.cell_contents = new
-        elif base in _MAPPINGS or base in _SEQUENCES:
-            for key, item in moved(base.items(value) if base in _MAPPINGS else enumerate(value)):
-                base.__setitem__(value, key, item)
-
-
-def _refill(state: Any, fresh: Any) -> None:
-    """Move the contents of `fresh` into `state`, past any validation or freezing."""
-    base = native_base(type(state))
-    if base not in (object, types.SimpleNamespace):
-        base.clear(state)
-    if base in _MAPPINGS:
-        for key, item in base.items(fresh):
-            base.__setitem__(state, key, item)
-    elif base in _SEQUENCES:
-        base.extend(state, fresh)
-    elif base is set:
-        base.update(state, fresh)
-    if base is collections.defaultdict:
-        state.default_factory = fresh.default_factory
-    instance_dict(state).clear()
-    for slot in slots(type(state)).values():
-        with suppress(AttributeError):
-            slot.__delete__(state)
-    _set_attributes(state, attributes(fresh))
-
-
-def _set_attributes(value: object, pairs: Iterable[tuple[str, Any]]) -> None:
-    for name, item in pairs:
-        if slot := slots(type(value)).get(name):
-            slot.__set__(value, item)
-        else:
-            instance_dict(value)[name] = item

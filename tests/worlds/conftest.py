@@ -1,6 +1,7 @@
 import pytest
 
 from tests import mongod
+from tests.worlds.postgres import server
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +17,10 @@ def mongo_uri():
 def any_mongo_uri(request):
     """Runs a test twice: with no URI, for the embedded Mongo, and with a real server's."""
     return request.getfixturevalue("mongo_uri") if request.param == "real" else None
+
+
+@pytest.fixture(scope="session")
+def postgres_url():
+    """The URL of a real PostgreSQL."""
+    with server.running() as url:
+        yield url

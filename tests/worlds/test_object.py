@@ -20,9 +20,12 @@ from typing import Generic, TypeVar
 
 import pydantic
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from sandbox import Sandbox
 from sandbox._errors import SandboxError
-from sandbox.worlds import ObjectWorld
+from sandbox.worlds import Change, ObjectWorld
 
 Point = namedtuple("Point", "x y")
 Colour = enum.Enum("Colour", "RED BLUE")
@@ -41,6 +44,15 @@ class Account(pydantic.BaseModel, extra="allow", validate_assignment=True):
 class Node(Generic[TypeVar("T")]):
     def __init__(self, name=""):
         self.name, self.items, self.links = name, [], set()
+
+
+class Car:
+    def __init__(self):
+        self.fuel = 0
+
+    def fill(self, litres):
+        self.fuel += litres
+        return self.fuel
 
 
 class Hidden:
@@ -93,6 +105,14 @@ CHANGES = {
     "random": (lambda: [random.Random(1)], lambda value: value[0].random()),
     "closure": (lambda: [counter()], lambda value: value[0]()),
     "bound method": (lambda: [Hidden().bump], lambda value: value[0]()),
+    "renamed key": (lambda: {"a": 1}, lambda value: value.update(b=value.pop("a"))),
+    "equal value": (lambda: [[1]], lambda value: value[0].__setitem__(0, True)),
+    "moved item": (lambda: [[1], []], lambda value: value[1].append(value[0].pop())),
+    "renamed attribute": (Node, lambda value: vars(value).update(to=vars(value).pop("links"))),
+    "class": (
+        lambda: [Car()],
+        lambda value: setattr(value[0], "__class__", type("Van", (Car,), {})),
+    ),
     "buffer": (lambda: [io.StringIO()], lambda value: value[0].write("x")),
 }
 VALUES = [
@@ -271,3 +291,81 @@ def test_uuids_change_the_world_and_repeat_after_a_reset():
     world.reset()
     assert world.fingerprint() == world.seed_hash()
     assert [world.uuid(), world.uuid()] == drawn
+
+
+EDITS = [
+    lambda a, b: a.append(b),
+    lambda a, b: a.append([{"n": len(b)}, (b, 1), {len(a), "x"}]),
+    lambda a, b: a and a.pop(0),
+    lambda a, b: a.reverse(),
+    lambda a, b: a.insert(0, 1.0),
+    lambda a, b: a and b.append(a.pop()),
+    lambda a, b: a.append(SimpleNamespace(held=b, buffer=bytearray(len(a)))),
+]
+
+
+@given(st.lists(st.tuples(st.sampled_from(EDITS), *[st.integers(0, 69)] * 2), max_size=12))
+def test_a_fingerprint_kept_up_edit_by_edit_equals_one_taken_at_the_end(edits):
+    def build(edits=(), after_each=lambda: None, state=None):
+        state = state or [[n] for n in range(70)]
+        lists = list(state)
+        for edit, a, b in edits:
+            edit(lists[a], lists[b])
+            after_each()
+        return state
+
+    world = ObjectWorld(build)
+    build(edits, world.fingerprint, world.state)
+    assert world.fingerprint() == ObjectWorld(lambda: build(edits)).fingerprint()
+    world.reset()
+    assert world.state == build()
+
+
+def test_an_object_directly_in_the_state_survives_a_reset():
+    def build():
+        car = Car()
+        return {"car": car, "garage": {"parked": car, "pump": car.fill}}
+
+    world = ObjectWorld(build)
+    car = world.state["car"]
+    for litres in 10, 5:
+        with Sandbox(world=world) as box:
+            assert box.wrap(car).fill(litres) == litres
+        assert [step.write for step in box.trace] == [True]
+    assert world.state["garage"]["parked"] is car
+    assert world.state["garage"]["pump"](1) == car.fuel == 6
+
+
+def test_an_object_that_is_deeper_or_also_in_a_tuple_is_left_behind():
+    def build():
+        pinned = Car()
+        return {"kept": Car(), "pinned": pinned, "pair": (pinned,), "garage": [Car()]}
+
+    world = ObjectWorld(build)
+    for _ in range(2):
+        cars = [world.state["kept"], world.state["pinned"], world.state["garage"][0]]
+        cars[0].fill(1)
+        world.reset()
+        assert [world.left_behind(car) for car in (*cars, Car())] == [False, True, True, False]
+        assert world.fingerprint() == world.seed_hash()
+
+
+def test_changes_are_listed_under_each_top_level_key():
+    world = ObjectWorld(
+        lambda: {"funds": 100, "orders": {7: {"paid": 0}}, "log": ["a", "b"], "car": Car(), "x": 1}
+    )
+    assert world.changes() == []
+    state = world.state
+    state["funds"], state["orders"][7]["paid"], state["user"] = 70, 30, Account(note="new")
+    state["car"].fill(5), state["log"].pop(0), state["log"].append("c"), state.pop("x")
+    changes = world.changes()
+    world.reset()
+    assert changes == [
+        Change("funds", None, 100, 70),
+        Change("orders", 7, {"paid": 0}, {"paid": 30}),
+        Change("log", None, "a", None),
+        Change("log", None, None, "c"),
+        Change("car", None, {"fuel": 0}, {"fuel": 5}),
+        Change("x", None, 1, None),
+        Change("user", None, None, {"items": [], "note": "new", "_pin": 1}),
+    ]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from sandbox import Sandbox
 from sandbox._errors import SandboxError
-from sandbox.worlds import SqliteWorld
+from sandbox.worlds import Change, SqliteWorld
 from sandbox.worlds._sqlite import Digest
 from tests.worlds.capped import run_capped
 
@@ -441,3 +441,50 @@ def test_an_ignored_insert_does_not_report_the_rowid_of_an_earlier_run(world, en
         assert box.wrap(run)(WRITES[0], end) == 3
     with Sandbox(world=world) as box:
         assert box.wrap(run)("INSERT OR IGNORE INTO shops VALUES (1, 'again')", "COMMIT") == 0
+
+
+def test_changes_pair_rows_by_their_primary_key(world):
+    assert world.changes() == []
+    with other(world) as db:
+        db.executescript(f"{WRITES[1]}; {WRITES[11]}; DELETE FROM items WHERE shop = 2")
+    assert world.changes() == [
+        Change("audit", None, None, {"what": "uno"}),
+        Change("items", None, {"shop": 2, "label": "b", "photo": None}, None),
+        Change("notes", None, None, {"body": "more words"}),
+        Change("shops", 1, {"id": 1, "name": "Café; one"}, {"id": 1, "name": "uno"}),
+    ]
+
+
+def test_an_untrusted_schema_still_has_its_default_time(seed):
+    seed.write_text("""
+        PRAGMA trusted_schema = OFF;
+        CREATE TABLE log (at DEFAULT CURRENT_TIMESTAMP); INSERT INTO log DEFAULT VALUES;
+    """)
+    with SqliteWorld(seed) as world:
+        world.connection.executescript("PRAGMA trusted_schema=0; INSERT INTO log DEFAULT VALUES")
+        assert world.connection.execute("SELECT count(at) FROM log").fetchone() == (2,)
+
+
+TEXT = "a\r\nb\rc;\r\n\\u0041\n"
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "literal",
+    [
+        f"'{TEXT}'",
+        r"replace(replace('a\r\nb\rc;\r\n\u0041\n','\r',char(13)),'\n',char(10))",
+        r"unistr('a\u000d\u000ab\u000dc;\u000d\u000a\\u0041\u000a')",
+    ],
+    ids=["iterdump", "sqlite3 before 3.50", "sqlite3 since 3.50"],
+)
+def test_line_ends_in_a_dumped_string_load_unchanged(seed, literal, line_end):
+    seed.write_text(f"CREATE TABLE t (s);\nINSERT INTO t VALUES({literal});\n", newline=line_end)
+    with SqliteWorld(seed) as world:
+        assert world.connection.execute("SELECT s FROM t").fetchall() == [(TEXT,)]
+
+
+def test_a_script_with_mixed_line_ends_has_the_schema_of_a_clean_one(world, tmp_path):
+    (tmp_path / "mixed.sql").write_bytes(SEED.replace("BEGIN\n", "BEGIN\r\n").encode())
+    with SqliteWorld(tmp_path / "mixed.sql") as twin:
+        assert twin.seed_hash() == world.seed_hash()

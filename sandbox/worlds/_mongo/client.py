@@ -11,7 +11,6 @@ import pymongo.collection
 import pymongo.cursor
 import pymongo.database
 from pymongo.errors import ConnectionFailure, OperationFailure
-from pymongo.monitoring import CommandListener
 from pymongo.results import DeleteResult, UpdateResult
 
 from sandbox._errors import SandboxError
@@ -22,7 +21,7 @@ from sandbox.worlds._mongo.table import DATABASE
 # What a replica set adds to each reply, and the ids in the error of a failed index build.
 _CLOCKS = ("$clusterTime", "operationTime", "opTime", "electionId")
 _BUILD_IDS = re.compile(r"Index build failed: [-\w]{36}: Collection \S+ \( [-\w]{36} \)")
-WRITES_TO_ONE = {
+_WRITES_TO_ONE = {
     *("insert", "update", "delete", "findandmodify"),
     *("create", "drop", "collmod", "createindexes", "dropindexes"),
 }
@@ -36,13 +35,12 @@ class Client(pymongo.MongoClient[Any]):
         uri: str,
         database: str,
         ledger: Ledger,
-        listener: CommandListener,
+        is_random: bool,
         before_use: Callable[[], None],
     ) -> None:
         self._world_database, self._ledger, self._before_use = database, ledger, before_use
-        super().__init__(
-            uri, connect=False, event_listeners=[listener], uuidRepresentation="standard"
-        )
+        self._random_name = database if is_random else DATABASE
+        super().__init__(uri, connect=False, uuidRepresentation="standard")
 
     def _get_topology(self) -> Any:
         # pymongo's one step between a call and the network. An error in a listener would be lost.
@@ -70,9 +68,9 @@ class Client(pymongo.MongoClient[Any]):
         )
 
     def _keep_inside(self, command: Any, database: str) -> None:
-        """Stop a write to another database before it is sent. The listener hears too late."""
-        with suppress(LookupError, TypeError, AttributeError, StopIteration):  # it is malformed
-            for target, _ in targets(command, database):
+        """Stop a write to another database before it is sent."""
+        with suppress(LookupError, TypeError, AttributeError, StopIteration):  # it has none
+            for target in _targets(command, database):
                 if target != self._world_database:
                     raise self._ledger.stop(outside(target))
 
@@ -96,7 +94,7 @@ def _repeatable(*methods: str) -> Callable[[type[Any]], type[Any]]:
             except OperationFailure as error:
                 message, marker, _ = str(error).partition(", full error: ")
                 _steady(error.details, self)
-                message = _renamed(message, _client_of(self)._world_database)
+                message = _renamed(message, _client_of(self)._random_name)
                 error._message = message + (marker and f"{marker}{error.details}")
                 error.args = (error._message,)
                 raise
@@ -128,7 +126,7 @@ def _steady(reply: Any, handle: Any) -> None:
     if isinstance(reply, dict):
         for key in _CLOCKS:
             reply.pop(key, None)
-        reply.update(_renamed(reply, _client_of(handle)._world_database))
+        reply.update(_renamed(reply, _client_of(handle)._random_name))
 
 
 def _renamed(value: Any, name: str) -> Any:
@@ -205,26 +203,17 @@ def _options(handle: Any) -> tuple[Any, Any, Any, Any]:
     return handle.codec_options, handle.read_preference, handle.write_concern, handle.read_concern
 
 
-def targets(command: Mapping[str, Any], database: str) -> list[tuple[str, str]]:
-    """Each database and collection that `command` names as one to write to."""
+def _targets(command: Mapping[str, Any], database: str) -> list[str]:
+    """The databases that `command` names as ones to write to."""
     name, subject = next(iter(command.items()))
     match name.lower():
         case "renamecollection":
-            return [_namespace(str(subject)), _namespace(command["to"])]
+            return [str(namespace).partition(".")[0] for namespace in (subject, command["to"])]
         case "bulkwrite":
-            return [_namespace(entry["ns"]) for entry in command["nsInfo"]]
+            return [entry["ns"].partition(".")[0] for entry in command["nsInfo"]]
         case "aggregate":
-            return _output_of(command["pipeline"], database)
-    return [(database, str(subject))] if name.lower() in WRITES_TO_ONE else []
-
-
-def _output_of(pipeline: Any, database: str) -> list[tuple[str, str]]:
-    if not pipeline or not (into := pipeline[-1].get("$out") or pipeline[-1].get("$merge")):
-        return []
-    into = into if isinstance(into, str) else into.get("into", into)
-    return [(database, into) if isinstance(into, str) else (into.get("db", database), into["coll"])]
-
-
-def _namespace(name: str) -> tuple[str, str]:
-    database, _, collection = name.partition(".")
-    return database, collection
+            last = command["pipeline"][-1]
+            into = last.get("$out") or last["$merge"]
+            into = into if isinstance(into, str) else into.get("into", into)
+            return [database if isinstance(into, str) else into.get("db", database)]
+    return [database] if name.lower() in _WRITES_TO_ONE else []

@@ -1,21 +1,30 @@
-"""ObjectIds that are the same on every run, for inserts and upserts that bring none."""
+"""What a driver or a server would make up, supplied so that it is the same on every run."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
 from typing import Any
 
 import bson
 from bson import ObjectId
 from bson.raw_bson import RawBSONDocument
-from pymongo import InsertOne, ReplaceOne, UpdateMany, UpdateOne
+from pymongo import InsertOne, ReplaceOne, UpdateMany, UpdateOne, message
 from pymongo.common import validate_ok_for_replace
 from pymongo.errors import BulkWriteError
 
+from sandbox import _clock
+from sandbox._errors import SandboxError
 from sandbox.worlds._mongo.ledger import Ledger
 from sandbox.worlds._mongo.query.filters import equalities
 
 Offer = Callable[[], ObjectId]
+
+_IS_NEW = {"$eq": [{"$type": "$_id"}, "missing"]}
+_ledgers: dict[str, Ledger] = {}  # by database, for the worlds that are on a server
+_encoders = message._op_msg, message._do_batched_op_msg
+_lock = threading.Lock()
 
 
 class RepeatableIds:
@@ -108,6 +117,70 @@ class RepeatableIds:
                 draw(self._base.distinct("_id", query, session=options.get("session")))
 
 
+@contextmanager
+def steadying(database: str, ledger: Ledger) -> Iterator[None]:
+    """Do the same for the app's own clients, and let `now=` reach `$currentDate`.
+
+    Every command of `MongoClient`, `AsyncMongoClient` and Motor passes one of two encoders.
+    """
+    with _lock:
+        _ledgers[database] = ledger
+        message._op_msg, message._do_batched_op_msg = _encode, _encode_batch  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        with _lock:
+            _ledgers.pop(database, None)
+            if not _ledgers:
+                message._op_msg, message._do_batched_op_msg = _encoders
+
+
+def _encode(flags: Any, command: Any, database: str, *rest: Any, **options: Any) -> Any:
+    if ledger := _ledger_for(database, command):
+        with suppress(LookupError, TypeError, AttributeError):  # the server will say how
+            if "findAndModify" in command and "update" in command:
+                command["update"] = _steady(
+                    ledger, command.get("query", {}), command["update"], command
+                )
+            elif "updates" in command:
+                command["updates"] = [_steady_update(ledger, each) for each in command["updates"]]
+    return _encoders[0](flags, command, database, *rest, **options)
+
+
+def _encode_batch(namespace: str, operation: Any, command: Any, docs: Any, *rest: Any) -> Any:
+    if (ledger := _ledger_for(namespace.partition(".")[0], command)) and "update" in command:
+        docs = (_steady_update(ledger, each) for each in docs)
+    return _encoders[1](namespace, operation, command, docs, *rest)
+
+
+def _ledger_for(database: str, command: Any) -> Ledger | None:
+    ledger = _ledgers.get(database)
+    if ledger and command.get("writeConcern", {}).get("w") == 0:
+        problem = "An unacknowledged write (w=0) may land at any time. Use w=1 in a MongoWorld."
+        ledger.stop(SandboxError(problem))
+    return ledger
+
+
+def _steady_update(ledger: Ledger, statement: Any) -> Any:
+    return {**statement, "u": _steady(ledger, statement["q"], statement["u"], statement)}
+
+
+def _steady(ledger: Ledger, query: Any, update: Any, options: Any) -> Any:
+    upsert = options.get("upsert")
+    if isinstance(update, Mapping) and not str(next(iter(update), "")).startswith("$"):
+        if not (upsert and _lacks_id(query, update)):
+            return update
+        update = _as_pipeline(update)
+    elif isinstance(update, Mapping) and _clock.current():
+        asked = update.get("$currentDate")
+        if isinstance(asked, Mapping) and all(
+            v in (True, {"$type": "date"}) for v in asked.values()
+        ):
+            dates = {**update.get("$set", {}), **dict.fromkeys(asked, datetime.now(UTC))}
+            update = {key: update[key] for key in update if key != "$currentDate"} | {"$set": dates}
+    return _with_id(query, update, upsert, ledger.offer_object_id)
+
+
 def _upserts(place: int, args: Any, options: Any) -> Any:
     return args[place] if len(args) > place else options.get("upsert")
 
@@ -132,8 +205,10 @@ def _with_id(query: Any, update: Any, upsert: bool | None, offer: Offer) -> Any:
     if not upsert or not update:
         return update
     if isinstance(update, list) and _lacks_id(query, []):
-        is_new = {"$eq": [{"$type": "$_id"}, "missing"]}
-        return [{"$set": {"_id": {"$cond": [is_new, offer(), "$_id"]}}}, *update]
+        with suppress(LookupError, TypeError):
+            if update[0]["$set"]["_id"]["$cond"][0] == _IS_NEW:  # it has been offered one
+                return update
+        return [{"$set": {"_id": {"$cond": [_IS_NEW, offer(), "$_id"]}}}, *update]
     if isinstance(update, Mapping) and all(isinstance(v, Mapping) for v in update.values()):
         paths = [path for fields in update.values() for path in fields]
         if _lacks_id(query, paths):

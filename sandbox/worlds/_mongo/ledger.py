@@ -10,11 +10,14 @@ import bson
 from bson import CodecOptions, DatetimeConversion, ObjectId
 
 from sandbox._errors import SandboxError
+from sandbox._protocols import Change
 from sandbox.worlds._mongo.seed import SeedData
-from sandbox.worlds._mongo.table import digest
+from sandbox.worlds._mongo.table import CODEC, digest
+from sandbox.worlds._shared import FOLDER_PREFIX, portable, row_changes
 
 Contents = tuple[str, Iterable[bytes]]  # a collection's description, and its documents' BSON
 _LOSSLESS: CodecOptions[Any] = CodecOptions(datetime_conversion=DatetimeConversion.DATETIME_MS)
+_AS_READ = CODEC.with_options(datetime_conversion=DatetimeConversion.DATETIME_AUTO)
 
 
 class Ledger:
@@ -29,6 +32,7 @@ class Ledger:
     def clear(self) -> None:
         """Note that the world is at its seed."""
         self.object_ids = 0
+        self.offered = 0  # of those, the ones drawn for upserts since the last digest
         self.pending: SandboxError | None = None
         self.stale: set[str] = set()
         self.digests = dict(self.seed.digests)
@@ -50,6 +54,11 @@ class Ledger:
             self.object_ids += 1
             return self.seed.object_id(self.object_ids - 1)
 
+    def offer_object_id(self) -> ObjectId:
+        with self.drawing:
+            self.offered += 1
+            return self.draw_object_id()
+
     def changed(self) -> set[str]:
         """The collections that may differ from the seed."""
         return self.stale | {name for name, _ in self.digests.items() ^ self.seed.digests.items()}
@@ -58,12 +67,28 @@ class Ledger:
         """Digest the world. `read` gives a collection's contents, or None if there is none."""
         if self.pending:
             raise self.pending
+        before = self._documents
         if self.stale:
             fresh = self.digests | {name: self._digest(name, read(name)) for name in self.stale}
             self.digests = {name: value for name, value in fresh.items() if value}
             self._documents = SeedData.combine(self.digests)
             self.stale = set()
+        if self._documents == before:  # none was taken
+            self.object_ids -= self.offered
+        self.offered = 0
         return _fingerprint(self._documents, self.object_ids, uuids)
+
+    def changes(self, read: Callable[[str], Contents | None]) -> list[Change]:
+        changes = []
+        for name in sorted(self.changed()):
+            table, contents = self.seed.tables.get(name), read(name)
+            old, new = table.raws() if table else [], list(contents[1]) if contents else []
+            same = set(old).intersection(new)
+            sides = (
+                [bson.decode(r, _AS_READ) for r in raws if r not in same] for raws in (old, new)
+            )
+            changes += row_changes(name, ["_id"], *sides)
+        return changes
 
     def seed_hash(self) -> str:
         return _fingerprint(self.seed.digest, 0, 0)
@@ -81,7 +106,17 @@ def _unordered(raw: bytes) -> bytes:
     def ordered(doc: dict[str, Any]) -> dict[str, Any]:
         return {k: ordered(v) if isinstance(v, dict) else v for k, v in sorted(doc.items())}
 
-    return bson.encode({"": ordered(bson.decode(raw, _LOSSLESS))}, codec_options=_LOSSLESS)
+    doc = bson.decode(raw, _LOSSLESS)
+    doc = _portable(doc) if FOLDER_PREFIX.encode() in raw else doc
+    return bson.encode({"": ordered(doc)}, codec_options=_LOSSLESS)
+
+
+def _portable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _portable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_portable, value))
+    return portable(value) if type(value) is str else value
 
 
 def _fingerprint(*state: str | int) -> str:

@@ -23,7 +23,7 @@ from pymongo import IndexModel
 from sandbox._files import MAX_FILE_BYTES, read_bytes, read_text
 from sandbox.worlds._mongo.query import Refused, Rejected
 from sandbox.worlds._mongo.table import CODEC, Row, Table, clean_index, digest
-from sandbox.worlds._shared import SeedError
+from sandbox.worlds._shared import SeedError, check_seed_file
 
 Source = str | os.PathLike[str] | Mapping[str, Iterable[Mapping[str, Any]]]
 Indexes = Mapping[str, Iterable[IndexModel | Mapping[str, Any]]]
@@ -33,6 +33,11 @@ _FIRST_ID = 0x5E0BE100 << 64  # an ObjectId made at the start of 2020
 _BAD_VALUE = (BSONError, ValueError, TypeError, OverflowError, RecursionError)
 _NAME = re.compile(r"(?P<name>.+?)(?P<kind>\.metadata\.json|\.(?:jsonl?|ndjson|bson))(\.gz)?", re.I)
 _SKIPPED = re.compile(r"\..*|prelude\.json(\.gz)?")  # hidden files, and mongodump's own version
+_OTHER_DATA = re.compile(
+    r".*\.([ct]sv|ya?ml|toml|xml|xlsx?|ods|parquet|avro|sql|sqlite3?|db|js|json[5c]|jsonl?\.txt"
+    r"|ejson|geojson|jsonlines|ldjson|archive|dump|gz|zip|tar|tgz|bz2|xz|zst|7z)",
+    re.I,
+)
 _SPACE = re.compile(r"\s*")
 
 
@@ -87,19 +92,19 @@ def load(source: Source, indexes: Indexes | None) -> SeedData:
             f"A seed is a path, or a dict of collections, not a {type(source).__name__}."
         )
     else:
-        files, alone = _read(Path(source)), Path(source).is_file()
+        files = _read(Path(source))
         if not indexes:
-            return _cached(files, alone)
-        drafts = _from_files(files, alone)
+            return _cached(files)
+        drafts = _from_files(files)
     for name, models in (indexes or {}).items():
         drafts.setdefault(name, _Draft()).indexes += _listed(models, f"indexes[{name!r}]")
     return _build(drafts)
 
 
 @functools.lru_cache(maxsize=8)
-def _cached(files: tuple[SeedFile, ...], alone: bool) -> SeedData:
+def _cached(files: tuple[SeedFile, ...]) -> SeedData:
     """Keyed by the files' content, so that an edit is never missed."""
-    return _build(_from_files(files, alone))
+    return _build(_from_files(files))
 
 
 def _listed(items: Any, where: str) -> list[Located]:
@@ -112,35 +117,46 @@ def _from_mapping(source: Mapping[str, Any], where: str) -> dict[str, _Draft]:
     return {name: _Draft(_listed(docs, f"{where}[{name!r}]")) for name, docs in source.items()}
 
 
-def _from_files(files: tuple[SeedFile, ...], alone: bool) -> dict[str, _Draft]:
+def _from_files(files: tuple[SeedFile, ...]) -> dict[str, _Draft]:
     drafts: dict[str, _Draft] = {}
     sources: dict[str, Path] = {}
     for file in files:
         name = unquote(file.collection)  # mongodump escapes names
-        draft, values = drafts.setdefault(name, _Draft()), list(file.values())
+        values = list(file.values())
         if file.kind == ".metadata.json":
+            draft = drafts.setdefault(name, _Draft())
             match values:
                 case [(where, dict(metadata))] if metadata.keys() & {"indexes", "options"}:
                     draft.indexes = _listed(metadata.get("indexes", []), f"{where}, indexes")
                     draft.options = metadata.get("options", {})
-                case _:
-                    raise SeedError(
-                        f'{file.path}, line 1: expected one object, {{"indexes": [...]}}.'
-                    )
-        elif sources.setdefault(name, file.path) != file.path:
-            raise SeedError(f"{sources[name]} and {file.path} both hold {name!r}. Keep one.")
-        elif alone and file.kind == ".json" and _is_database(values):
-            return _from_mapping(values[0][1], f"{file.path}, ")
-        else:
-            draft.documents = values
+                    continue
+            raise SeedError(f'{file.path}, line 1: expected one object, {{"indexes": [...]}}.')
+        for held, documents in _collections(file, name, values).items():
+            if sources.setdefault(held, file.path) != file.path:
+                raise SeedError(f"{sources[held]} and {file.path} both hold {held!r}. Keep one.")
+            drafts.setdefault(held, _Draft()).documents = documents
     return drafts
 
 
-def _is_database(values: list[Located]) -> bool:
-    match values:
-        case [(_, dict(only))]:
-            return all(isinstance(docs, list) for docs in only.values())
-    return False
+def _collections(file: SeedFile, name: str, values: list[Located]) -> dict[str, list[Located]]:
+    """One JSON object with nothing in it but lists of documents is a database, not a document."""
+    match file.kind, values:
+        case ".json", [(where, dict(only))] if "_id" not in only and re.match(
+            r"\s*\{", str(file.content)
+        ):
+            lists = {
+                key: _listed(docs, f"{file.path}, [{key!r}]")
+                for key, docs in only.items()
+                if isinstance(docs, list) and all(isinstance(doc, dict) for doc in docs)
+            }
+            if lists.keys() == only.keys():
+                return lists
+            if isinstance(only.get(name), list):
+                raise SeedError(
+                    f"{where}: this may be one document, or a wrapper around the list in {name!r}. "
+                    "For one document, put it in [ ]. For the list, leave only lists of documents."
+                )
+    return {name: values}
 
 
 def _build(drafts: dict[str, _Draft]) -> SeedData:
@@ -214,14 +230,19 @@ def _read(seed: Path) -> tuple[SeedFile, ...]:
     for path in paths:
         if (match := _NAME.fullmatch(path.name)) and not _SKIPPED.fullmatch(path.name):
             kind = match["kind"].lower()
+            check_seed_file(path)
             content = (read_bytes if kind == ".bson" else read_text)(path, error=SeedError)
             files.append(SeedFile(path, match["name"], kind, content))
             if (room := room - len(content)) < 0:
                 raise SeedError(
                     f"{seed} holds more than the limit of {MAX_FILE_BYTES:,} bytes. Export less."
                 )
-    if table := next((path for path in paths if path.suffix.lower() == ".csv"), None):
-        raise SeedError(f"{table}: CSV has no types, so it can't be a seed. Export it as JSON.")
+        elif not _SKIPPED.fullmatch(path.name) and _OTHER_DATA.fullmatch(path.name):
+            check_seed_file(path)
+            raise SeedError(
+                f"{path}: a seed can't be read from this kind of file, which would leave its "
+                "collection empty. Export it as JSON, or move it out of the folder."
+            )
     if not files:
         inner = next((path for path in paths if path.is_dir() and path.name[0] != "."), None)
         raise SeedError(

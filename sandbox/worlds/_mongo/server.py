@@ -1,69 +1,107 @@
 """A world in a database of its own on a real MongoDB."""
 
 import atexit
+import hashlib
 import os
+import re
 import secrets
+import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from bson.raw_bson import DEFAULT_RAW_BSON_OPTIONS, RawBSONDocument
-from pymongo import ReadPreference, WriteConcern, monitoring
+from pymongo import ReadPreference, WriteConcern
 from pymongo.database import Database
-from pymongo.errors import ConfigurationError, ConnectionFailure, PyMongoError
+from pymongo.errors import ConnectionFailure, OperationFailure, PyMongoError
 from pymongo.read_concern import ReadConcern
 
+from sandbox import _files
 from sandbox._errors import SandboxError
-from sandbox.worlds._mongo.client import WRITES_TO_ONE, Client, targets
-from sandbox.worlds._mongo.ledger import Contents, Ledger, lost, outside
+from sandbox.worlds._mongo.client import Client
+from sandbox.worlds._mongo.ids import steadying
+from sandbox.worlds._mongo.ledger import Contents, Ledger, lost
 from sandbox.worlds._mongo.table import CODEC, Table, clean_index, describe
-from sandbox.worlds._shared import SeedError
+from sandbox.worlds._shared import Place, SeedError
+
+_URI = re.compile(
+    r"(?P<server>[^/]*//(?P<login>[^/@]*@)?[^/?]*)/?(?P<database>[^?]*)\??(?P<rest>.*)"
+)
 
 
 class Server:
-    """The backend of a world that has a `uri`. It connects, and seeds, on first use."""
+    """The backend of a world that has a `uri`. It connects, and seeds, on first use.
 
-    def __init__(self, ledger: Ledger, uri: str) -> None:
+    The server's `top` counters tell which collections any client has written. A command that
+    changes only the catalogue counts there as any other does, so then the catalogue is read too.
+    """
+
+    def __init__(self, ledger: Ledger, uri: str, database: str | None) -> None:
         self._ledger = ledger
-        name = f"tool_sandbox_{secrets.token_hex(8)}"
-        self._writes = WriteListener(ledger, name)
+        self._app = f"tool_sandbox_{secrets.token_hex(8)}"  # by which its sessions are known
+        self.is_random, self._name = database is None, database or self._app
         try:
-            self._client = Client(uri, name, ledger, self._writes, before_use=self._seed)
-        except (ConfigurationError, ValueError) as error:
-            raise SandboxError(f"MongoWorld can't use its uri: {error}") from None
+            self.uri = _uri_of(uri, self._name, self._app)
+            self._client = Client(self.uri, self._name, ledger, self.is_random, self._seed)
+            # Whatever the uri prefers, a digest has to see the latest write.
+            options = ReadPreference.PRIMARY, WriteConcern(w=1), ReadConcern()
+            self._own: Database[Any] = Database(self._client, self._name, CODEC, *options)
+        except (PyMongoError, ValueError) as error:
+            raise SandboxError(f"MongoWorld can't use its uri or database: {error}") from None
+        self._admin: Database[Any] = Database(self._client, "admin", CODEC, *options)
         self.db = self._client.get_database()
-        # Whatever the uri prefers, a digest has to see the latest write.
-        self._own: Database[Any] = Database(
-            self._client, name, CODEC, ReadPreference.PRIMARY, WriteConcern(w=1), ReadConcern()
-        )
         self._lock = threading.RLock()
+        self._held = ExitStack()
         self._pid: int | None = None  # of the process that began to seed
+        self._deed: Path | None = None
         self._seeded = self._seeding = False
         self._as_seeded: dict[str, str | None] = {}
+        self._top: dict[str, tuple[bytes, bytes]] | None = {}  # None if the server won't tell
+        self._catalogue: dict[str, tuple[str, Any]] = {}  # each collection's UUID and options
+        self._described: dict[str, str | None] = {}
+        self._uncommitted: set[str] = set()
 
-    def fingerprint(self, uuids: int) -> str:
-        self._note_unknown_writes()
-        return self._ledger.fingerprint(self._contents, uuids)
+    @contextmanager
+    def looking(self) -> Iterator[Callable[[str], Contents | None]]:
+        """Mark the collections that were written as stale, and give the way to read them."""
+        if self._ledger.pending:
+            raise self._ledger.pending
+        with _explaining():
+            self._seed()
+            self._note_writes()
+            yield self._contents
 
     def reset(self) -> None:
-        if self._seeded:
-            self._end_transactions()
-            self._note_unknown_writes()
-            for name in self._ledger.changed():
-                self._restore(name)
+        with _explaining():
+            self._seed()
+            self._note_writes()
+            if self._uncommitted:
+                self._end_transactions()
+            if changed := self._ledger.changed():
+                for name in changed:
+                    self._restore(name)
+                self._at_seed()
 
     def close(self) -> None:
         atexit.unregister(self.close)
         try:
             if self._pid == os.getpid():  # a forked child leaves its parent's database alone
                 self._seeded = True
-                self._end_transactions()
-                self._own.command("dropDatabase")
-        except ConnectionFailure as error:
-            raise lost(error) from error
+                with self._held, _explaining():
+                    self._end_transactions()
+                    self._own.command("dropDatabase")
+                    if self._deed:
+                        self._deed.unlink(missing_ok=True)
         finally:
             self._client.disconnect()
             self._ledger.closed = True
+
+    def places(self) -> list[Place]:
+        servers = self._client.topology_description.server_descriptions()
+        return [(host, port) if port else Path(host) for host, port in servers]
 
     def _seed(self) -> None:
         self._ledger.check_open()
@@ -74,12 +112,17 @@ class Server:
                 return
             self._seeding = True
             try:
-                self._own.command("ping")
-                self._pid = os.getpid()
-                atexit.register(self.close)
+                if self._pid is None:
+                    self._own.command("ping")
+                    if not self.is_random:
+                        self._claim()
+                    self._pid = os.getpid()
+                    atexit.register(self.close)
+                    self._held.enter_context(steadying(self._name, self._ledger))
+                self._own.command("dropDatabase")
                 for name in self._ledger.seed.tables:
                     self._restore(name)
-                self._ledger.stale.clear()
+                self._at_seed()
                 self._seeded = True
             except PyMongoError as error:
                 # Not pymongo's own error, which would be recorded as the tool's answer.
@@ -87,6 +130,87 @@ class Server:
                 raise self._ledger.stop(problem) from error
             finally:
                 self._seeding = False
+
+    def _claim(self) -> None:
+        """A fixed name must be free, or be what a killed process on this machine left behind.
+
+        The proof is a file that lists its collections' UUIDs. A tool would see a mark inside it.
+        """
+        found = {uuid for uuid, _ in self._read_catalogue().values()}
+        server = self._admin.command("hello").get("topologyVersion", {}).get("processId")
+        key = hashlib.sha256(f"{server} {self._name}".encode()).hexdigest()[:16]
+        deed = Path(tempfile.gettempdir(), f"tool-sandbox-mongo-{key}")
+        with ExitStack() as held:
+            if not held.enter_context(_files.locked(deed, wait=False)):
+                why = "another world is using it"
+            elif found and found.isdisjoint(
+                _files.read_text(deed).split() if deed.exists() else ()
+            ):
+                why = "no world is known to have made it, so it is left alone"
+            else:
+                self._deed, self._held = deed, held.pop_all()
+                return
+        raise self._ledger.stop(
+            SandboxError(
+                f"The database {self._name!r} exists, and {why}. Give database= another name. If "
+                "the app makes it on import, call world.reset() before that."
+            )
+        )
+
+    def _at_seed(self) -> None:
+        self._catalogue, self._described = self._read_catalogue(), dict(self._as_seeded)
+        self._top, self._uncommitted = self._read_top(), set()
+        self._ledger.stale.clear()
+
+    def _note_writes(self) -> None:
+        old, new = self._top, self._read_top()
+        if new is not None and new == old and not self._uncommitted:
+            return
+        catalogue = self._read_catalogue()
+        written = set()
+        for name in catalogue.keys() | self._catalogue.keys():
+            then, now = (old or {}).get(name), (new or {}).get(name)
+            if (
+                not (then and now and then[0] == now[0])
+                or catalogue.get(name) != self._catalogue.get(name)
+                or (then != now and self._described.get(name) != self._describe(name))
+            ):
+                written.add(name)
+        # A commit moves no counter, so these stay in doubt while any transaction is open.
+        written |= self._uncommitted
+        self._uncommitted = written if written and self._transactions() else set()
+        self._ledger.stale |= written
+        self._described |= {name: self._describe(name) for name in written}
+        self._catalogue = catalogue
+        # Describing a collection is a command too. A write in the meantime must still show.
+        later = self._read_top() or {}
+        self._top = new and {n: (new.get(n, (b"", b""))[0], later[n][1]) for n in later}
+
+    def _read_top(self) -> dict[str, tuple[bytes, bytes]] | None:
+        """For each collection, its counts of writes and of commands."""
+        if self._top is None:
+            return None
+        try:
+            reply = self._admin.command("top", codec_options=DEFAULT_RAW_BSON_OPTIONS)
+        except OperationFailure:  # a mongos, or a user without the right: every look is a scan
+            return None
+        prefix = f"{self._name}."
+        return {
+            name.removeprefix(prefix): (bytes(use["writeLock"].raw), bytes(use["commands"].raw))
+            for name, use in reply["totals"].items()
+            if name.startswith(prefix)
+        }
+
+    def _read_catalogue(self) -> dict[str, tuple[str, Any]]:
+        catalogue = {
+            entry["name"]: (str(entry["info"].get("uuid")), entry["options"])
+            for entry in self._own.list_collections()
+            if not entry["name"].startswith("system.")
+        }
+        if self._deed and catalogue != self._catalogue:
+            uuids = (f"{uuid}\n".encode() for uuid, _ in catalogue.values() if uuid != "None")
+            _files.write(self._deed, uuids)
+        return catalogue
 
     def _restore(self, name: str) -> None:
         if (table := self._ledger.seed.tables.get(name)) is None:
@@ -134,69 +258,37 @@ class Server:
         collection = self._own.get_collection(name, DEFAULT_RAW_BSON_OPTIONS)
         return description, (bytes(doc.raw) for doc in collection.find(hint=[("$natural", 1)]))
 
-    def _note_unknown_writes(self) -> None:
-        if self._writes.anywhere:
-            names = self._own.list_collection_names()
-            self._ledger.stale |= {name for name in names if not name.startswith("system.")}
-            self._ledger.stale |= self._ledger.digests.keys()
-            self._writes.anywhere = False
+    def _transactions(self) -> list[Any]:
+        pipeline: list[Any] = [
+            {"$currentOp": {"idleSessions": True}},
+            {"$match": {"transaction": {"$exists": True}}},
+        ]
+        try:
+            return list(self._admin.aggregate(pipeline))
+        except OperationFailure:  # a hosted server may not say
+            return []
 
     def _end_transactions(self) -> None:
         """An abandoned transaction holds locks that a drop would wait a minute for."""
-        if sessions := self._writes.open_transactions():
-            self._client.admin.command("killSessions", sessions)
+        ours = [op["lsid"] for op in self._transactions() if op.get("appName") == self._app]
+        if ours:
+            self._admin.command("killSessions", ours, codec_options=CODEC)
 
 
-# A command in neither of these may have changed anything.
-_READS = {
-    *("find", "getmore", "killcursors", "count", "distinct", "explain", "aggregate"),
-    *("listcollections", "listindexes", "listdatabases", "collstats", "dbstats", "dbhash"),
-    *("ping", "hello", "ismaster", "buildinfo", "serverstatus", "endsessions", "killsessions"),
-}
+def _uri_of(server: str, database: str, app: str) -> str:
+    if not (parts := _URI.fullmatch(server.strip())):
+        raise ValueError("it must look like mongodb://localhost:27017.")
+    options = [o for o in re.split("[&;]", parts["rest"]) if o and o[:8].lower() != "appname="]
+    # The database in a URI is also where its user is looked up.
+    implied = parts["login"] and not re.search(r"(?i)authSource=|authMechanism=(?!SCRAM)", server)
+    if implied:
+        options.append(f"authSource={parts['database'] or 'admin'}")
+    return f"{parts['server']}/{quote(database)}?{'&'.join([*options, f'appName={app}'])}"
 
 
-class WriteListener(monitoring.CommandListener):
-    """Marks collections stale in the ledger, as each command starts."""
-
-    def __init__(self, ledger: Ledger, database: str) -> None:
-        self._ledger, self._database = ledger, database
-        self.anywhere = False
-        self._transactions: dict[bytes, tuple[Any, set[str]]] = {}
-
-    def open_transactions(self) -> list[Any]:
-        """The ids of the sessions with a transaction under way, which are then forgotten."""
-        transactions, self._transactions = self._transactions, {}
-        return [session for session, _ in transactions.values()]
-
-    def started(self, event: monitoring.CommandStartedEvent) -> None:
-        try:
-            self._note(event.command_name.lower(), event.command, event.database_name)
-        except (LookupError, TypeError, AttributeError):  # malformed; the server will say how
-            self.anywhere = True
-
-    def succeeded(self, event: monitoring.CommandSucceededEvent) -> None:
-        pass
-
-    def failed(self, event: monitoring.CommandFailedEvent) -> None:
-        pass
-
-    def _note(self, name: str, command: Mapping[str, Any], database: str) -> None:
-        if name in ("committransaction", "aborttransaction"):
-            # Only now do its writes show, whatever was digested in the meantime.
-            _, written = self._transactions.pop(bytes(command["lsid"]["id"]), (None, set()))
-            self._ledger.stale |= written
-            return
-        self.anywhere |= name not in {*_READS, *WRITES_TO_ONE, "renamecollection"}
-        written = set()
-        for target, collection in targets(command, database):
-            if target == self._database:
-                written.add(collection)
-            else:
-                self._ledger.stop(outside(target))
-        self._ledger.stale |= written
-        if command.get("autocommit") is False:
-            session = command["lsid"]
-            self._transactions.setdefault(bytes(session["id"]), (session, set()))[1].update(written)
-        if command.get("writeConcern", {}).get("w") == 0:
-            problem = "An unacknowledged write (w=0) may land at any time. Use w=1 in a MongoWorld."
-            self._ledger.stop(SandboxError(problem))
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except ConnectionFailure as error:
+        raise lost(error) from error

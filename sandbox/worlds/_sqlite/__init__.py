@@ -17,7 +17,17 @@ from typing import Any
 from msgspec import msgpack
 
 from sandbox._errors import SandboxError
-from sandbox.worlds._shared import BaseWorld, fingerprint_of
+from sandbox._protocols import Change
+from sandbox.worlds._shared import (
+    FOLDER_PREFIX,
+    BaseWorld,
+    Place,
+    Row,
+    fingerprint_of,
+    in_utc,
+    portable,
+    row_changes,
+)
 from sandbox.worlds._sqlite.connection import Functions, WatchedConnection
 from sandbox.worlds._sqlite.seed import load_seed
 
@@ -27,6 +37,7 @@ _LOCKED = (
     "close its connection, before it returns."
 )
 _SPARE_BYTES = 2**20
+_FOLDER_PREFIX = FOLDER_PREFIX.encode()
 
 
 class SqliteWorld(BaseWorld):
@@ -41,8 +52,7 @@ class SqliteWorld(BaseWorld):
     ) -> None:
         super().__init__()
         self._seed = Path(seed).absolute()
-        moment = datetime.fromisoformat(seeded_at) if isinstance(seeded_at, str) else seeded_at
-        self._seeded_at = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        self._seeded_at = in_utc(seeded_at)
         self._database: Database | None = None
 
     def __repr__(self) -> str:
@@ -69,6 +79,15 @@ class SqliteWorld(BaseWorld):
         """The fingerprint that `reset()` leads to."""
         with self._opened() as database:
             return fingerprint_of(database.seed_state)
+
+    def changes(self) -> list[Change]:
+        """The rows that differ from the seed."""
+        with self._opened() as database:
+            return database.changes()
+
+    def places(self) -> list[Place]:
+        """The folder of the database file."""
+        return [self._database.path.parent] if self._database else []
 
     def reset(self) -> None:
         """Go back to the seed, discarding any open transaction."""
@@ -148,6 +167,21 @@ class Database:
             if moved and self._state() == self.seed_state:  # so that no reset will follow
                 self.connection.forget_last_rowid(cursor)
         return self._state()
+
+    def changes(self) -> list[Change]:
+        self.state()
+        then, now = self._seed["main"], self._digests["main"]
+        names = {name for name, _ in then.tables.items() ^ now.tables.items()}
+        # A virtual table keeps its rows in ordinary ones named after it.
+        for virtual in then.virtual | now.virtual:
+            if own := {name for name in names if _is_shadow(name, virtual)}:
+                names = names - own | {virtual}
+        changes = []
+        for name in sorted(name for name in names if not name.startswith("sqlite_")):
+            old_key, before = _rows(self._template, name)
+            key, after = _rows(self.connection, name)
+            changes += row_changes(name, key or old_key, before, after)
+        return changes
 
     def restore(self) -> None:
         """Put the seed back, under every open connection."""
@@ -283,6 +317,7 @@ class Digest:
     tables: dict[str, bytes] = field(default_factory=dict)
     scanned: frozenset[str] = frozenset()  # the tables that were read to make this digest
     value: str = ""
+    virtual: frozenset[str] = frozenset()
 
 
 def digest(cursor: sqlite3.Cursor, schema: str, last: Digest, stale: Set[str]) -> Digest:
@@ -306,8 +341,8 @@ def digest(cursor: sqlite3.Cursor, schema: str, last: Digest, stale: Set[str]) -
     }
     # SQLite writes its own tables unannounced, and so does a virtual table, which keeps its
     # rows in ordinary ones named after it.
-    virtual = {name.lower() for name, stored in is_stored.items() if not stored}
-    unannounced = ("sqlite_", *(f"{name}_" for name in virtual & stale))
+    virtual = frozenset(name for name, stored in is_stored.items() if not stored)
+    unannounced = ("sqlite_", *(f"{name}_" for name in map(str.lower, virtual) if name in stale))
     tables, scanned = {}, set()
     for name in filter(is_stored.get, is_stored):
         if name in known and name.lower() not in stale and not name.lower().startswith(unannounced):
@@ -316,7 +351,7 @@ def digest(cursor: sqlite3.Cursor, schema: str, last: Digest, stale: Set[str]) -
             tables[name] = _scan(cursor, schema, name)
             scanned.add(name.lower())
     value = hashlib.sha256(msgpack.encode([settings, definitions, tables])).hexdigest()
-    return Digest(version, definitions, tables, frozenset(scanned), value)
+    return Digest(version, definitions, tables, frozenset(scanned), value, virtual)
 
 
 def pragma(database: sqlite3.Cursor | sqlite3.Connection, name: str) -> int:
@@ -325,13 +360,35 @@ def pragma(database: sqlite3.Cursor | sqlite3.Connection, name: str) -> int:
 
 
 def _scan(cursor: sqlite3.Cursor, schema: str, table: str) -> bytes:
-    quoted = table.replace('"', '""')
-    source = f'{schema}."{quoted}" NOT INDEXED'
+    source = f"{schema}.{_quoted(table)} NOT INDEXED"
     try:
         cursor.execute(f"SELECT _rowid_, * FROM {source}")
     except sqlite3.OperationalError:  # WITHOUT ROWID; any other cause raises again
         cursor.execute(f"SELECT * FROM {source}")
     hasher = hashlib.sha256()
     for row in cursor:
-        hasher.update(msgpack.encode(row))
+        if _FOLDER_PREFIX in (packed := msgpack.encode(row)):
+            packed = msgpack.encode([portable(v) if type(v) is str else v for v in row])
+        hasher.update(packed)
     return hasher.digest()
+
+
+def _rows(connection: WatchedConnection, table: str) -> tuple[list[str], list[Row]]:
+    """A table's primary key and its rows, which are none if there is no such table."""
+    with connection.unobserved(errors="replace") as cursor:
+        query = "SELECT name, pk FROM pragma_table_info(?, 'main') ORDER BY pk"
+        if not (columns := cursor.execute(query, [table]).fetchall()):
+            return [], []
+        cursor.execute(f"SELECT * FROM main.{_quoted(table)}")
+        names = [column[0] for column in cursor.description]
+        rows = [dict(zip(names, row, strict=True)) for row in cursor]
+    return [name for name, place in columns if place], rows
+
+
+def _is_shadow(table: str, virtual: str) -> bool:
+    parts = "config content data docsize idx node parent rowid segdir segments stat"
+    return table in (f"{virtual}_{part}" for part in parts.split())
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'

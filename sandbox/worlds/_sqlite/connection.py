@@ -98,6 +98,7 @@ class WatchedConnection(sqlite3.Connection):
         self._ours = False
         self._authorizer: Callable[..., int] | None = None
         self._cursors: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
+        super().execute("PRAGMA trusted_schema = ON")
         super().set_authorizer(self._note)
 
     def __del__(self) -> None:
@@ -161,10 +162,14 @@ class WatchedConnection(sqlite3.Connection):
             self.forget_transaction()
 
     @contextmanager
-    def unobserved(self) -> Iterator[sqlite3.Cursor]:
-        """A cursor that leaves no notes and is free of the user's factories and authorizer."""
+    def unobserved(self, errors: str | None = None) -> Iterator[sqlite3.Cursor]:
+        """A cursor that leaves no notes and is free of the user's factories and authorizer.
+
+        It reads text as Latin-1 or, given what to do with `errors`, as UTF-8.
+        """
+        decode = methodcaller("decode", errors=errors) if errors else _LOSSLESS
         with self.turn:
-            text_factory, self.text_factory = self.text_factory, _LOSSLESS
+            text_factory, self.text_factory = self.text_factory, decode
             self._ours = True
             try:
                 yield sqlite3.Cursor(self)
@@ -179,6 +184,9 @@ class WatchedConnection(sqlite3.Connection):
                 cursor.execute("SELECT 1 WHERE 0")
 
     def _note(self, action: int, first: str | None, second: str | None, *rest: str | None) -> int:
+        if action == sqlite3.SQLITE_PRAGMA and second and str(first).lower() == "trusted_schema":
+            # It would ban our stand-ins from defaults and triggers, where SQLite's own are allowed.
+            return sqlite3.SQLITE_IGNORE
         if self._ours:
             return sqlite3.SQLITE_OK
         if action not in _READS:

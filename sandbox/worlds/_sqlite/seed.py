@@ -9,12 +9,11 @@ from contextlib import closing, suppress
 from datetime import datetime
 from pathlib import Path
 
-from sandbox._files import read_text
-from sandbox.worlds._shared import SeedError
+from sandbox.worlds._shared import SeedError, read_script
 from sandbox.worlds._sqlite.connection import Functions
 
 _MAGIC = b"SQLite format 3\0"
-_COMMENT = r"--[^\n]*|/\*.*?(?:\*/|\Z)"
+_COMMENT = r"--[^\r\n]*|/\*.*?(?:\*/|\Z)"
 _BLANK = re.compile(rf"(?:\s+|{_COMMENT})*+", re.DOTALL)
 _TOKEN = re.compile(rf"""{_COMMENT}|'[^']*'?|"[^"]*"?|`[^`]*`?|\[[^\]]*\]?|;""", re.DOTALL)
 
@@ -52,19 +51,10 @@ def _copy_database(path: Path, into: sqlite3.Connection) -> None:
 
 
 def _run_script(path: Path, into: sqlite3.Connection, now: datetime) -> None:
-    script = re.sub(r"\r\n?", "\n", read_text(path, error=SeedError))
-    if not script.strip():
-        raise SeedError(
-            f"The seed {path} is empty. Export it again or, to start with no tables, put a "
-            "comment in it."
-        )
-    if "\0" in script:
-        raise SeedError(
-            f"The seed {path} holds NUL bytes but is not a SQLite database. "
-            "If it is a script, save it as UTF-8."
-        )
+    script = _with_plain_line_ends(read_script(path))
     with closing(Functions(lambda: now, "seed")) as functions:
         functions.install(into)
+        into.create_function("unistr", 1, _unistr, deterministic=True)
         for start, end in _statements(script):
             try:
                 into.execute(script[start:end]).fetchall()
@@ -78,6 +68,24 @@ def _run_script(path: Path, into: sqlite3.Connection, now: datetime) -> None:
         raise SeedError(
             f"The seed {path} ends inside a transaction. Add COMMIT, or see if it was cut short."
         )
+
+
+def _with_plain_line_ends(script: str) -> str:
+    """A schema is kept as it was typed, so its line ends would count. A string's are data."""
+    if "\r" not in script:
+        return script
+    return re.sub(
+        rf"{_TOKEN.pattern}|\r\n?",
+        lambda token: token[0] if token[0][0] == "'" else re.sub(r"\r\n?", "\n", token[0]),
+        script,
+        flags=re.DOTALL,
+    )
+
+
+def _unistr(text: str) -> str:
+    """How dumps write control characters since SQLite 3.50, which added this function."""
+    escape = r"\\(?:\\|u?([0-9a-fA-F]{4})|\+([0-9a-fA-F]{6})|U([0-9a-fA-F]{8}))"
+    return re.sub(escape, lambda m: chr(int(m[m.lastindex], 16)) if m.lastindex else "\\", text)
 
 
 def _statements(script: str) -> Iterator[tuple[int, int]]:

@@ -67,6 +67,14 @@ def test_one_file_may_hold_a_whole_database(tmp_path):
     assert MongoWorld(seed).seed_hash() == MongoWorld(database).seed_hash()
 
 
+def test_a_file_that_wraps_its_list_reads_in_a_folder_as_it_does_alone(tmp_path):
+    wrapped = json_util.dumps({"players": PLAYERS})
+    single = {"tags.json": '{"names": ["a"]}', "carts.json": '[{"items": [{}]}]'}
+    documents = {"players": PLAYERS, "tags": [{"names": ["a"]}], "carts": [{"items": [{}]}]}
+    seed = folder(tmp_path, {"players.json": wrapped, **single})
+    assert MongoWorld(seed).seed_hash() == MongoWorld(documents).seed_hash()
+
+
 def test_an_empty_file_is_an_empty_collection(tmp_path):
     world = MongoWorld(folder(tmp_path, {"a.json": "", "b.json": "[]", "prelude.bson": b""}))
     assert world.db.list_collection_names() == ["a", "b", "prelude"]
@@ -156,6 +164,11 @@ def test_the_embedded_mongo_refuses_to_write_past_a_validator(tmp_path):
         ({"a.metadata.json": "[]"}, r"a\.metadata\.json, line 1: expected one object"),
         ({"a.metadata.json": '{"indexes": ["n"]}'}, r"line 1, indexes\[0\]: .*an index such as"),
         ({"a.json": "", "b.csv": "n\n1"}, r"b\.csv: .*Export it as JSON"),
+        ({"a.json": "", "b.yaml": "- n: 1"}, r"b\.yaml: .*Export it as JSON"),
+        ({"a.json": "", "b.json.txt": "{}"}, r"b\.json\.txt: .*Export it as JSON"),
+        ({"a.json": "", "b.json.zip": b"PK\x03\x04"}, r"b\.json\.zip is a zip archive"),
+        ({"a.json": '{"a": [{}], "total": 1}'}, r"a\.json, line 1: .*a wrapper around"),
+        ({"a.json": "", "all.json": '{"a": []}'}, r"a\.json and .*all\.json both hold 'a'"),
         ({"notes.txt": ""}, "holds no collection"),
     ],
 )

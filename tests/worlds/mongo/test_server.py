@@ -1,6 +1,9 @@
 """What is particular to a world on a real server."""
 
 import socket
+import subprocess
+import sys
+from datetime import datetime
 
 import pymongo
 import pytest
@@ -24,6 +27,14 @@ def outsider(mongo_uri):
 def world(mongo_uri):
     with MongoWorld(SEED, mongo_uri) as world:
         yield world
+
+
+@pytest.fixture
+def app(world):
+    """The world's database, through a client of the app's own."""
+    world.reset()
+    with pymongo.MongoClient(world.uri) as client:
+        yield client.get_default_database()
 
 
 @pytest.fixture
@@ -96,11 +107,11 @@ def test_replies_and_errors_repeat_though_a_replica_set_stamps_them(mongo_uri):
         assert list(answers(first.db)) == list(answers(second.db))
 
 
-def test_the_seed_hash_and_a_reset_connect_to_nothing(silent_port):
+def test_the_seed_hash_and_the_uri_connect_to_nothing(silent_port):
     with MongoWorld(SEED, uri_of(silent_port)) as world:
         world.db.players.find()
-        world.reset()
-        assert world.fingerprint() == world.seed_hash() == MongoWorld(SEED).seed_hash()
+        assert f"/{world.db.name}?serverSelectionTimeoutMS=50&" in world.uri
+        assert world.seed_hash() == MongoWorld(SEED).seed_hash()
     with pytest.raises(BlockingIOError):
         silent_port.accept()
 
@@ -142,12 +153,20 @@ def test_reads_and_a_reset_after_them_send_nothing_of_the_worlds_own(world, outs
     assert operations() == before + 1
 
 
-def test_writes_that_only_a_server_has_are_seen_and_undone(world):
-    db = world.db
+@pytest.mark.parametrize("own_client", [False, True])
+def test_writes_that_only_a_server_has_are_seen_and_undone(world, app, own_client):
+    db = app if own_client else world.db
     writes = [
         lambda: db.players.aggregate([{"$out": "teams"}]),
         lambda: db.players.aggregate([{"$merge": {"into": "copy"}}]),
+        lambda: db.players.aggregate([{"$out": "copy"}]),
+        lambda: db.aggregate([{"$documents": [{"_id": 1}]}, {"$out": "copy"}]),
         lambda: db.players.rename("people"),
+        lambda: db.players.rename("teams", dropTarget=True),
+        lambda: db.players.create_index("name"),
+        lambda: db.new.create_index("name"),
+        lambda: db.players.find_one_and_delete({}),
+        lambda: (db.teams.drop(), db.teams.insert_one({"_id": 2})),
         lambda: db.command("insert", "teams", documents=[{"_id": 2}]),
         lambda: db.command("collMod", "teams", validator={"name": {"$exists": True}}),
         lambda: db.create_collection("names", viewOn="players", pipeline=[]),
@@ -162,26 +181,28 @@ def test_writes_that_only_a_server_has_are_seen_and_undone(world):
         assert db.teams.options() == {}
 
 
-def test_a_transaction_counts_when_it_commits(world):
-    with world.db.client.start_session() as session:
+def test_a_transaction_counts_when_it_commits(world, app):
+    with app.client.start_session() as session:
         for end in (session.abort_transaction, session.commit_transaction):
             session.start_transaction()
-            world.db.players.delete_one({}, session=session)
+            app.players.delete_one({}, session=session)
             assert world.fingerprint() == world.seed_hash()
             end()
     assert world.fingerprint() != world.seed_hash()
 
 
-def test_a_reset_ends_an_abandoned_transaction(world):
-    with world.db.client.start_session() as session:
-        session.start_transaction()
-        world.db.players.delete_one({}, session=session)
+def test_a_reset_ends_an_abandoned_transaction(world, app):
+    for db in world.db, app:
+        with db.client.start_session() as session:
+            session.start_transaction()
+            db.players.delete_one({}, session=session)
+            world.reset()
+            assert db.players.delete_one({}).deleted_count == 1
         world.reset()
-        assert world.db.players.delete_one({}).deleted_count == 1
 
 
-def test_an_unacknowledged_write_stops_the_run(world):
-    world.db.players.with_options(write_concern=WriteConcern(w=0)).delete_one({"_id": 9})
+def test_an_unacknowledged_write_stops_the_run(world, app):
+    app.players.with_options(write_concern=WriteConcern(w=0)).delete_one({"_id": 9})
     with pytest.raises(SandboxError, match="w=0"):
         world.fingerprint()
 
@@ -194,3 +215,87 @@ def test_a_seeded_text_index_works_and_leaves_the_fingerprints_equal(mongo_uri):
         for world in (real, embedded):
             world.db.players.insert_one({"name": "Bo"})
         assert real.fingerprint() == embedded.fingerprint()
+
+
+def test_extend_catches_up_on_writes_by_the_apps_own_client(mongo_uri, cassette):
+    def take(count):
+        db.stock.update_one({}, {"$inc": {"left": -count}})
+
+    def stock():
+        return db.stock.find_one()["left"]
+
+    world = MongoWorld({"stock": [{"left": 10}]}, mongo_uri)
+    with world, pymongo.MongoClient(world.uri) as client:
+        db = client.get_default_database()
+        with Sandbox(cassette, mode="record", world=world) as box:
+            box.wrap(take)(3)
+        with Sandbox(cassette, mode="extend", world=world) as box:
+            wrapped = box.wrap(take)
+            wrapped(3), wrapped(1)
+            assert box.wrap(stock)() == 6
+
+
+def test_the_apps_own_upserts_get_ids_and_times_that_repeat(world, app):
+    def upsert():
+        stamp = {"$currentDate": {"at": True}}
+        app.teams.update_one({"n": 1}, stamp, upsert=True)
+        app.teams.replace_one({"n": 2}, {"n": 2}, upsert=True)
+        app.teams.find_one_and_update({"n": 3}, [{"$set": {"m": 1}}], upsert=True)
+        app.teams.bulk_write([pymongo.UpdateMany({"n": 4}, stamp, upsert=True)])
+        return list(app.teams.find().sort("_id"))
+
+    runs = []
+    for _ in range(2):
+        with Sandbox(world=world, now="2026-05-01") as box:
+            runs += [box.wrap(upsert)(), box.wrap(upsert)()]
+        assert [step.write for step in box.trace] == [True, False]
+    assert runs == [runs[0]] * 4
+    assert [team.get("n") for team in runs[0]] == [None, 1, 2, 3, 4]
+    assert runs[0][1]["at"] == runs[0][4]["at"] == datetime(2026, 5, 1)
+
+
+@pytest.mark.parametrize(
+    ("given", "options"),
+    [
+        ("mongodb://u:p@a:1,b:2", "authSource=admin&"),
+        ("mongodb://u:p@a:1,b:2/users?w=1&appName=x", "w=1&authSource=users&"),
+        ("mongodb://u:p@a:1,b:2/users?authSource=other", "authSource=other&"),
+    ],
+)
+def test_the_uri_names_the_database_and_still_finds_its_user(given, options):
+    with MongoWorld(SEED, given, database="shop") as world:
+        assert world.uri.startswith(f"mongodb://u:p@a:1,b:2/shop?{options}appName=tool_sandbox_")
+        assert sorted(world.places()) == [("a", 1), ("b", 2)]
+
+
+def test_the_embedded_mongo_has_no_uri():
+    with pytest.raises(SandboxError, match="uri="):
+        pymongo.MongoClient(MongoWorld(SEED).uri)
+
+
+def test_a_database_that_no_world_made_or_that_one_is_using_is_refused(mongo_uri, outsider):
+    outsider.live.players.insert_one({"_id": "mine"})
+    refused = pytest.raises(SandboxError, match="no world is known to have made it")
+    with refused, MongoWorld(SEED, mongo_uri, database="live") as world:
+        world.reset()
+    assert list(outsider.live.players.find()) == [{"_id": "mine"}]
+    with MongoWorld(SEED, mongo_uri, database="Asha") as first:
+        assert first.db.command("find", "players")["cursor"]["firstBatch"] == SEED["players"]
+        refused = pytest.raises(SandboxError, match="another world is using it")
+        with refused, MongoWorld(SEED, mongo_uri, database="Asha") as second:
+            second.reset()
+        assert outsider.Asha.players.count_documents({}) == 1
+
+
+def test_a_fixed_name_that_a_killed_process_left_is_taken_over(mongo_uri, outsider):
+    code = f"""
+import os
+from sandbox.worlds import MongoWorld
+MongoWorld({{"old": [{{}}]}}, {mongo_uri!r}, database="left").reset()
+os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+    assert outsider.left.list_collection_names() == ["old"]
+    with MongoWorld(SEED, mongo_uri, database="left") as world:
+        assert sorted(world.db.list_collection_names()) == list(SEED)
+    assert "left" not in outsider.list_database_names()

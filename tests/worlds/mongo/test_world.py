@@ -11,7 +11,7 @@ from pymongo import DeleteOne, IndexModel, InsertOne, ReplaceOne, UpdateOne
 from pymongo.errors import DuplicateKeyError
 
 from sandbox import Sandbox, SandboxError
-from sandbox.worlds import MongoWorld
+from sandbox.worlds import Change, MongoWorld
 from sandbox.worlds._mongo import ledger
 
 SEED = {
@@ -202,7 +202,7 @@ def test_another_process_that_loads_the_world_under_freezegun_agrees():
     script = """
 import datetime, freezegun
 with freezegun.freeze_time("2026-05-01"):
-    from sandbox.worlds import MongoWorld
+    from sandbox.worlds import Change, MongoWorld
     world = MongoWorld({"days": [{"on": datetime.datetime(2026, 4, 30)}]})
     world.db.days.update_one({}, {"$currentDate": {"seen": True}})
     past = {"$match": {"on": {"$lt": datetime.datetime.now()}}}
@@ -212,3 +212,16 @@ print(day["gap"], world.seed_hash())
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
     here = MongoWorld({"days": [{"on": datetime(2026, 4, 30)}]})
     assert printed.split() == ["86400000", here.seed_hash()]
+
+
+def test_changes_pair_documents_by_their_id(world):
+    asha, emile = SEED["players"]
+    assert world.changes() == []
+    world.db.players.update_one({"_id": 1}, {"$inc": {"runs": 1}})
+    world.db.players.delete_one({"_id": 2})
+    world.db.notes.insert_one({"_id": {"day": 1}})
+    assert world.changes() == [
+        Change("notes", {"day": 1}, None, {"_id": {"day": 1}}),
+        Change("players", 2, emile, None),
+        Change("players", 1, asha, asha | {"runs": 11}),
+    ]

@@ -33,7 +33,6 @@ from pymongo.write_concern import validate_boolean
 
 from sandbox.worlds._mongo.embedded.store import Store, refuse_if_covered
 from sandbox.worlds._mongo.ids import RepeatableIds
-from sandbox.worlds._mongo.ledger import Ledger as Ledger
 from sandbox.worlds._mongo.ledger import outside
 from sandbox.worlds._mongo.query.expressions import unless_optimised
 from sandbox.worlds._mongo.query.stages import find_projector

@@ -1,7 +1,7 @@
 """The embedded Mongo's collections, and the reads and writes on them."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -41,8 +41,9 @@ class Store:
         self.ledger.closed = True
         self.reset()
 
-    def fingerprint(self, uuids: int) -> str:
-        return self.ledger.fingerprint(self.contents, uuids)
+    @contextmanager
+    def looking(self) -> Iterator[Callable[[str], Contents | None]]:
+        yield self.contents
 
     def contents(self, name: str) -> Contents | None:
         table = self.tables.get(name)

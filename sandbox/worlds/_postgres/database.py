@@ -1,0 +1,252 @@
+"""A seeded PostgreSQL database: noticing that it changed, and putting it back."""
+
+import gc
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from importlib.resources import files
+from typing import Any
+
+from psycopg.rows import dict_row
+
+from sandbox._errors import SandboxError
+from sandbox._protocols import Change
+from sandbox.worlds._postgres.server import Connection
+from sandbox.worlds._shared import FOLDER_PREFIX, Row, folder_pattern, row_changes
+
+LOCKED = (
+    "A connection to world.url is in the middle of a transaction that has written or locked "
+    "something, which the world can neither see nor undo. Have each tool commit or roll back "
+    "before it returns."
+)
+# Rows are digested as text, so all that shapes the text is fixed. No trigger of the app's fires.
+_SETTINGS = """
+    SET sandbox.own = on; SET session_replication_role = replica; SET search_path = '';
+    SET timezone = 'UTC'; SET datestyle = 'ISO'; SET intervalstyle = 'postgres';
+    SET extra_float_digits = 1; SET bytea_output = 'hex'; SET check_function_bodies = off;
+    SET lock_timeout = '5s'; SET statement_timeout = 0; SET idle_session_timeout = 0;
+    SET synchronous_commit = off; SET max_parallel_workers_per_gather = 0; SET jit = off;
+    SET default_transaction_isolation = 'read committed'
+"""
+_OF_THE_APP = "nspname <> 'information_schema' AND nspname !~ '^pg_'"
+_TABLES = f"""
+    SELECT c.oid, c.oid::regclass::text,
+        (SELECT CASE n.nspname WHEN 'public' THEN '' ELSE n.nspname || '.' END || root.relname
+         FROM pg_class root JOIN pg_namespace n ON n.oid = root.relnamespace
+         WHERE root.oid = coalesce(pg_partition_root(c.oid), c.oid)),
+        ARRAY(SELECT attname::text
+              FROM pg_constraint, unnest(conkey) WITH ORDINALITY k (number, place), pg_attribute
+              WHERE conrelid = c.oid AND contype = 'p' AND (attrelid, attnum) = (c.oid, number)
+              ORDER BY place),
+        ARRAY(SELECT attname || ' ' || format_type(atttypid, atttypmod) FROM pg_attribute
+              WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind = 'r' AND {_OF_THE_APP}
+"""
+_SEQUENCES = """
+    SELECT oid::regclass::text FROM pg_class WHERE relkind = 'S' AND relpersistence <> 't'
+"""
+_TAKE_NOTES = """
+    WITH notes AS (DELETE FROM information_schema.sandbox_log RETURNING *)
+    SELECT ARRAY(SELECT relation FROM notes), ARRAY(SELECT ddl FROM notes WHERE ddl IS NOT NULL),
+        EXISTS (
+            SELECT FROM pg_locks WHERE relation = 'information_schema.sandbox_log'::regclass
+            AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+            AND mode = 'RowExclusiveLock' AND pid IS DISTINCT FROM pg_backend_pid()
+        )
+"""
+# Migration tools note there when they ran.
+_MIGRATION_LOG = re.compile("migration|flyway_schema_history|_yoyo_|databasechangelog")
+
+
+@dataclass(frozen=True, slots=True)
+class _Table:
+    oid: int
+    name: str  # quoted, for SQL
+    label: str  # for changes(), where a partition goes by its table
+    key: list[str]
+    columns: list[str]
+
+    @property
+    def copy(self) -> str:
+        return f"information_schema.sandbox_seed_{self.oid}"
+
+
+class Database:
+    """Looks through the world's own connection. Triggers tell it which tables were written."""
+
+    def __init__(self, connection: Connection, fill: Callable[[], None], at: datetime) -> None:
+        self.connection, self._fill, self._seeded_at = connection, fill, at
+        self._now: str | None = None
+        self._positions: dict[str, tuple[int, bool]] = {}  # of the sequences
+        connection.execute(_SETTINGS)
+        connection.execute(files(__package__).joinpath("watch.sql").read_bytes())
+        self._seed()
+
+    def state(self) -> str:
+        """How it differs from the seed, which is "" if it does not."""
+        self._refresh()
+        tables = [(name, digest) for name, digest in sorted(self._digests.items()) if digest]
+        sequences = sorted(self._positions.items() - self._seed_positions.items())
+        differences = [sorted(self._ddl), tables, sequences]
+        return ascii(differences) if any(differences) else ""
+
+    def describe_seed(self) -> str:
+        """All that the seed made, for one that can't be known by its text."""
+        tables = [
+            (name, table.columns, None if _MIGRATION_LOG.search(name) else self._seed_digest(name))
+            for name, table in sorted(self._seed_tables.items())
+        ]
+        return ascii([tables, sorted(self._seed_positions.items())])
+
+    def changes(self) -> list[Change]:
+        self._refresh()
+        names = {name for name, digest in self._digests.items() if digest}
+        names |= self._seed_tables.keys() - self._tables.keys()
+        rows: dict[str, tuple[list[str], list[Row], list[Row]]] = {}
+        for name in sorted(names):
+            then, now = self._seed_tables.get(name), self._tables.get(name)
+            table = now or self._seed_tables[name]
+            _, before, after = rows.setdefault(table.label, (table.key, [], []))
+            seeded, live = then.copy if then else None, name if now else None
+            before += self._rows(seeded, without=live)
+            after += self._rows(live, without=seeded)
+        return [change for label, each in rows.items() for change in row_changes(label, *each)]
+
+    def restore(self) -> None:
+        """Put the seed back, under every open connection."""
+        self._look()
+        if self._ddl:
+            self._empty()
+            self._seed()
+            return
+        if written := sorted(self._stale | self._digests.keys()):
+            self._refill(written)
+            self._run("VACUUM (TRUNCATE false) information_schema.sandbox_log")
+        for name, position in self._seed_positions.items() - self._positions.items():
+            self.connection.execute("SELECT setval(%s, %s, %s)", [name, *position])
+        self._at_seed()
+
+    def set_clock(self, now: str | None) -> None:
+        if now != self._now:
+            query = "UPDATE information_schema.sandbox_clock SET pinned = %s"
+            self.connection.execute(query, [now])
+            self._now = now
+
+    def _seed(self) -> None:
+        self._ddl = ["seeding"]  # if it is cut short, the next reset starts again
+        self.set_clock(self._seeded_at.isoformat())
+        self._fill()
+        self._survey()
+        self._seed_tables = self._tables
+        self._seed_digests: dict[str, str] = {}
+        self._refilled_by: dict[str, str] = {}
+        for name, table in self._tables.items():
+            self._run(f"CREATE UNLOGGED TABLE {table.copy} AS SELECT * FROM ONLY {name}")
+        self._refill(list(self._tables))  # so that rows lie just as they will after any reset
+        self._run("TRUNCATE information_schema.sandbox_log")
+        self._look()
+        self._seed_positions = self._positions
+        self._at_seed()
+
+    def _at_seed(self) -> None:
+        self._ddl = []
+        self._stale: set[str] = set()
+        self._digests: dict[str, str] = {}  # of the tables that were written; "" if as seeded
+
+    def _survey(self) -> None:
+        """List the tables and sequences, and watch them."""
+        self._tables = {row[1]: _Table(*row) for row in self._run(_TABLES)}
+        self._names = {table.oid: name for name, table in self._tables.items()}
+        self._sequences = [name for (name,) in self._run(_SEQUENCES)]
+        self._stale, self._digests = set(self._tables), {}
+        for oid in self._names:
+            self._run(f"SELECT information_schema.sandbox_watch({oid})")
+        for name in self._sequences:
+            if self.connection.execute(
+                "SELECT FROM pg_sequence WHERE seqrelid = %s::regclass AND seqcache > 1", [name]
+            ).rowcount:  # a connection would keep its numbers across a reset
+                self._run(f"ALTER SEQUENCE {name} CACHE 1")
+
+    def _look(self) -> None:
+        for pause in (0.01, 0.1, 0.5, 1, None):
+            [(written, ddl, writing)] = self._run(_TAKE_NOTES, prepare=True)
+            self._ddl += ddl
+            self._stale |= {self._names[oid] for oid in written if oid in self._names}
+            if ddl:
+                self._survey()
+            if not writing:
+                break
+            if pause is None:
+                raise SandboxError(LOCKED)
+            gc.collect()  # a connection that a tool dropped holds on until it is collected
+            time.sleep(pause)
+        query = " UNION ALL ".join(
+            f"SELECT last_value, is_called FROM {s}" for s in self._sequences
+        )
+        self._positions = dict(zip(self._sequences, self._run(query, prepare=True), strict=True))
+
+    def _refresh(self) -> None:
+        self._look()
+        for name in list(self._stale):
+            # A row that is written moves, which a later query without ORDER BY would show.
+            as_seeded = f"xmin = '{self._refilled_by.get(name, 0)}'::xid"
+            digest = self._digest(name, as_seeded)
+            self._digests[name] = "" if digest == self._seed_digest(name) else digest
+            self._stale.remove(name)
+
+    def _seed_digest(self, name: str) -> str | None:
+        if name in self._seed_tables and name not in self._seed_digests:
+            self._seed_digests[name] = self._digest(self._seed_tables[name].copy, "true")
+        return self._seed_digests.get(name)
+
+    def _digest(self, source: str, as_seeded: str) -> str:
+        """In any order, since that of written rows depends on when dead ones were pruned."""
+        query = f"""
+            SELECT count(*) || ' ' || coalesce(sum(hashtextextended(CASE strpos(line, %s) WHEN 0
+                THEN line ELSE regexp_replace(line, %s, '<folder>', 'g') END, 0)), 0)
+            FROM (SELECT ROW({as_seeded}, t.*)::text FROM ONLY {source.replace("%", "%%")} t
+                OFFSET 0) lines (line)
+        """
+        rows = self.connection.execute(query, [FOLDER_PREFIX, folder_pattern()]).fetchall()
+        return str(rows[0][0])
+
+    def _rows(self, source: str | None, without: str | None) -> list[Row]:
+        if source is None:
+            return []
+        lines = "SELECT ROW(t.*)::text FROM ONLY {} t"
+        only = " EXCEPT ALL ".join(lines.format(name) for name in (source, without) if name)
+        query = f"""
+            SELECT (whole).* FROM (
+                SELECT line::{source} FROM ({only}) lines (line) ORDER BY line COLLATE "C" OFFSET 0
+            ) found (whole)
+        """
+        return self.connection.cursor(row_factory=dict_row).execute(query.encode()).fetchall()
+
+    def _refill(self, names: list[str]) -> None:
+        # TRUNCATE would wait for a reader that sits in a transaction, and would take with it every
+        # table that refers to this one.
+        for name in names:
+            self._stale.add(name)
+            table = self._seed_tables[name]
+            self._run(f"DELETE FROM ONLY {name}")
+            self._run(f"VACUUM (FULL, SKIP_LOCKED) {name}")
+            refill = f"SELECT information_schema.sandbox_refill({table.oid}, '{table.copy}')"
+            [(self._refilled_by[name],)] = self._run(refill)
+
+    def _empty(self) -> None:
+        """Drop all that the seed made. A new database would cut off the app's connections."""
+        schemas = self._run(f"SELECT quote_ident(nspname) FROM pg_namespace WHERE {_OF_THE_APP}")
+        with self.connection.transaction():
+            for table in self._seed_tables.values():
+                self._run(f"DROP TABLE IF EXISTS {table.copy}")
+            for (name,) in schemas:
+                self._run(f"DROP SCHEMA IF EXISTS {name} CASCADE")
+            self._run("CREATE SCHEMA public; GRANT USAGE ON SCHEMA public TO PUBLIC")
+            self._run("ALTER SEQUENCE information_schema.sandbox_draws RESTART")
+
+    def _run(self, query: str, *, prepare: bool = False) -> list[Any]:
+        cursor = self.connection.execute(query.encode(), prepare=prepare)
+        return cursor.fetchall() if cursor.description else []

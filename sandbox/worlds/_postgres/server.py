@@ -1,0 +1,212 @@
+"""Where a world's database lives: on the user's server, or on a private one."""
+
+import os
+import re
+import secrets
+import shutil
+import socket
+import stat
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import psycopg
+from psycopg.sql import SQL, Identifier
+
+from sandbox._errors import SandboxError
+from sandbox.worlds._shared import temporary
+
+Connection = psycopg.Connection[Any]
+
+_URL = re.compile(r"(?P<server>postgres(?:ql)?(?:\+\w+)?://[^/?]*)(?:/[^?]*)?(?:\?(?P<query>.*))?")
+_APPLICATION = "tool-sandbox"
+_MARK = "Made by tool-sandbox, which may drop it: "
+_INSTALLED = (
+    "usr/lib/postgresql/*/bin/initdb",
+    "usr/pgsql-*/bin/initdb",
+    "opt/homebrew/opt/postgresql*/bin/initdb",
+    "usr/local/opt/postgresql*/bin/initdb",
+    "Applications/Postgres.app/Contents/Versions/*/bin/initdb",
+)
+# A shell looks after the server, so that it ends with its input, even if Python is killed.
+_SUPERVISOR = """
+mkdir -m 700 "$FOLDER" || exit
+trap 'rm -rf "$FOLDER"' EXIT
+printf %s "$PASSWORD" > "$FOLDER/password"
+"$PROGRAMS/initdb" --no-sync --username=postgres --pwfile="$FOLDER/password" --auth=scram-sha-256 \
+    --encoding=UTF8 --locale="$LOCALE" "$FOLDER/data" > /dev/null || exit
+"$PROGRAMS/postgres" -D "$FOLDER/data" -h 127.0.0.1 -p "$PORT" -k "" -F -c autovacuum=off \
+    -c full_page_writes=off -c dynamic_shared_memory_type=mmap -c log_min_messages=fatal &
+server=$!
+exec 3<&0
+(read -r _ <&3; while kill -QUIT $server; do sleep 0.1; done) &
+wait $server
+kill $!
+"""
+_START_SECONDS = 120
+
+
+class PrivateServer:
+    """A server for one world, whose URL is known before it starts."""
+
+    def __init__(self) -> None:
+        self._reserved = socket.socket()
+        self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reserved.bind(("127.0.0.1", 0))
+        weakref.finalize(self, self._reserved.close)
+        self._port, self._password = self._reserved.getsockname()[1], secrets.token_hex(16)
+        self.url = f"postgresql://postgres:{self._password}@127.0.0.1:{self._port}/postgres"
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        folder, account = _folder_and_account()
+        settings = {
+            "PATH": os.defpath,
+            "PROGRAMS": str(programs()),
+            "FOLDER": str(folder),
+            "PASSWORD": self._password,
+            "PORT": str(self._port),
+            "LOCALE": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",
+        }
+        if sys.platform != "linux":  # where a port can't be shared until somebody listens
+            self._reserved.close()
+        with (
+            tempfile.TemporaryFile() as log,
+            subprocess.Popen(
+                ["/bin/sh", "-c", _SUPERVISOR],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                bufsize=0,
+                cwd="/",
+                env=settings,
+                start_new_session=True,  # out of reach of Ctrl-C, which would skip the clean-up
+                **account,
+            ) as shell,
+        ):
+            try:
+                if not self._comes_up(shell):
+                    log.seek(0)
+                    raise SandboxError(
+                        f"PostgresWorld could not start a server from {settings['PROGRAMS']}. Fix "
+                        "the cause below, or pass the url= of a running one.\n"
+                        + log.read(2000).decode(errors="replace")
+                    )
+                yield
+            finally:
+                assert shell.stdin is not None
+                with suppress(BrokenPipeError):  # a forked child may hold the pipe open
+                    shell.stdin.write(b"\n")
+                shell.wait()
+
+    def _comes_up(self, shell: subprocess.Popen[bytes]) -> bool:
+        deadline = time.monotonic() + _START_SECONDS
+        while shell.poll() is None and time.monotonic() < deadline:
+            with suppress(psycopg.OperationalError), connect(self.url, sslmode="disable"):
+                return True
+            time.sleep(0.02)
+        return False
+
+
+def programs() -> Path:
+    """The folder of the server's programs, which installers often leave off the PATH."""
+    found = [path for pattern in _INSTALLED for path in Path("/").glob(pattern)]
+    found.sort(key=lambda path: list(map(int, re.findall(r"\d+", str(path)))), reverse=True)
+    for initdb in filter(None, [shutil.which("initdb"), *found]):
+        if (folder := Path(initdb).resolve().parent).joinpath("postgres").exists():
+            return folder
+    raise SandboxError(
+        "PostgresWorld found no PostgreSQL server programs, such as initdb. Install them (apt "
+        "install postgresql, brew install postgresql@18, or conda install postgresql), or pass "
+        "the url= of a running server. Replay needs neither."
+    )
+
+
+def _folder_and_account() -> tuple[Path, dict[str, Any]]:
+    """PostgreSQL refuses to run as root, so root lends it to `nobody`."""
+    folder = temporary("tool-sandbox-postgres-")
+    if os.geteuid() != 0:
+        return folder, {}
+    import pwd
+
+    reachable = all(parent.stat().st_mode & stat.S_IXOTH for parent in folder.parents)
+    if not (reachable and folder.parent.stat().st_mode & stat.S_IWOTH):
+        folder = Path("/tmp", folder.name)
+    nobody = pwd.getpwnam("nobody")
+    return folder, {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+def url_of(server: str, database: str) -> str:
+    """`server`, naming another database. A driver, as in `postgresql+psycopg://`, is kept."""
+    if not (parts := _URL.fullmatch(server.strip())):
+        raise SandboxError(
+            "PostgresWorld's url= must look like postgresql://user:password@localhost:5432."
+        )
+    options = (parts["query"] or "").split("&")
+    query = "&".join(option for option in options if not option.startswith("dbname="))
+    return f"{parts['server']}/{quote(database, safe='')}{query and '?'}{query}"
+
+
+def connect(url: str, **options: Any) -> Connection:
+    plain = re.sub(r"^(\w+)\+\w+", r"\1", url.strip())
+    return psycopg.connect(
+        plain, autocommit=True, client_encoding="utf8", connect_timeout=10, **options
+    )
+
+
+@contextmanager
+def own_database(server: str, name: str) -> Iterator[Connection]:
+    """Create the database, stay connected to it, and drop it at the end.
+
+    A comment marks it as a world's, and the connection as being in use. So a later world can drop
+    what a killed process left, and nothing else.
+    """
+    named = psycopg.conninfo.conninfo_to_dict(re.sub(r"^\w+\+\w+", "postgresql", server.strip()))
+    lobby = server if named.get("dbname") not in (None, name) else url_of(server, "postgres")
+    database = Identifier(name)
+    with connect(lobby) as admin:
+        _make_way(admin, name)
+        admin.execute(SQL("CREATE DATABASE {} TEMPLATE template0").format(database))
+    try:
+        with connect(url_of(server, name), application_name=_APPLICATION) as connection:
+            connection.execute(SQL("COMMENT ON DATABASE {} IS {}").format(database, _MARK + name))
+            for setting in ("timezone = 'UTC'", "synchronize_seqscans = off"):
+                connection.execute(SQL("ALTER DATABASE {} SET {}").format(database, SQL(setting)))
+            yield connection
+    finally:
+        with suppress(psycopg.OperationalError), connect(lobby) as admin:  # it may be gone
+            _drop(admin, name)
+
+
+def _make_way(admin: Connection, name: str) -> None:
+    if admin.info.server_version < 140000 or admin.info.parameter_status("is_superuser") != "on":
+        raise SandboxError(
+            "PostgresWorld needs a superuser on PostgreSQL 14 or later, to see schema changes and "
+            "pin the clock. Name one in url=, or leave url= out to get a private server."
+        )
+    databases = admin.execute(
+        """SELECT datname::text, shobj_description(d.oid, 'pg_database') = %s || datname, EXISTS (
+            SELECT FROM pg_stat_activity WHERE datid = d.oid AND application_name = %s
+        ) FROM pg_database d WHERE datname = %s OR datname ~ '^tool_sandbox_[0-9a-f]{16}$'""",
+        [_MARK, _APPLICATION, name],
+    )
+    for found, marked, in_use in databases.fetchall():
+        if marked and not in_use:
+            _drop(admin, found)
+        elif found == name:
+            why = "another world is using it" if in_use else "no world made it, so it is left alone"
+            raise SandboxError(
+                f"The database {name!r} exists, and {why}. Give database= another name, or leave "
+                "it out and point the app at world.url."
+            )
+
+
+def _drop(admin: Connection, name: str) -> None:
+    admin.execute(SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)").format(Identifier(name)))

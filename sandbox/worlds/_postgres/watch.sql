@@ -1,0 +1,171 @@
+-- Run once in a world's own database, before the seed. It notes every write, and makes the clock
+-- and random values repeat. All of it goes in information_schema, which an app that lists its
+-- tables leaves out. The world's own statements run with sandbox.own on, and leave no notes.
+
+-- A row names a table that was written, or holds a statement that changed the schema. Rows are
+-- only ever added by the app, so its transactions never wait for each other here.
+CREATE TABLE information_schema.sandbox_log (relation oid, ddl text);
+CREATE TABLE information_schema.sandbox_clock (pinned timestamptz);
+INSERT INTO information_schema.sandbox_clock VALUES (NULL);
+CREATE SEQUENCE information_schema.sandbox_draws;
+GRANT ALL ON information_schema.sandbox_log, information_schema.sandbox_clock,
+    information_schema.sandbox_draws TO PUBLIC;
+
+CREATE FUNCTION information_schema.sandbox_note_write() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    -- Once for each table and transaction. A rollback takes back the setting with the row.
+    IF current_setting('sandbox.t' || TG_RELID, true) IS DISTINCT FROM 'noted' THEN
+        PERFORM set_config('sandbox.t' || TG_RELID, 'noted', true);
+        INSERT INTO information_schema.sandbox_log (relation) VALUES (TG_RELID);
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION information_schema.sandbox_watch(relation regclass) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format($sql$
+        CREATE OR REPLACE TRIGGER sandbox_rows AFTER INSERT OR UPDATE OR DELETE ON %1$s
+            FOR EACH ROW WHEN (current_setting('sandbox.own', true) IS DISTINCT FROM 'on')
+            EXECUTE FUNCTION information_schema.sandbox_note_write();
+        CREATE OR REPLACE TRIGGER sandbox_truncate AFTER TRUNCATE ON %1$s
+            EXECUTE FUNCTION information_schema.sandbox_note_write();
+        -- A vacuum would change plans, and so the order of rows, at a moment of its own choosing.
+        ALTER TABLE %1$s ENABLE ALWAYS TRIGGER sandbox_rows, ENABLE ALWAYS TRIGGER sandbox_truncate,
+            SET (autovacuum_enabled = false)
+    $sql$, relation);
+END $$;
+
+-- Copies rows into an empty table, and gives the id of the transaction that did it.
+CREATE FUNCTION information_schema.sandbox_refill(relation regclass, source regclass) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+    columns text := (
+        SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
+        WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped AND attgenerated = '');
+    checks smallint := (SELECT relchecks FROM pg_class WHERE oid = relation);
+BEGIN
+    -- Seeded rows may break a CHECK that is NOT VALID, or one that reads the clock.
+    UPDATE pg_class SET relchecks = 0 WHERE oid = relation AND checks > 0;
+    EXECUTE format('INSERT INTO %s %s OVERRIDING SYSTEM VALUE SELECT %s FROM %s',
+        relation, '(' || columns || ')', columns, source);
+    UPDATE pg_class SET relchecks = checks WHERE oid = relation AND checks > 0;
+    RETURN pg_current_xact_id()::xid;
+END $$;
+
+-- The built-in functions are renamed, in this database alone, and ours take their names. So they
+-- are found whatever the search_path.
+CREATE FUNCTION information_schema.sandbox_draw() RETURNS text LANGUAGE sql AS $$
+    -- A read-only transaction can't move a sequence, and can't store what it draws either.
+    SELECT encode(sha256(int8send(CASE current_setting('transaction_read_only')
+        WHEN 'on' THEN (sandbox_random() * 1e15)::bigint
+        ELSE nextval('information_schema.sandbox_draws') END)), 'hex')
+$$;
+
+DO $$
+DECLARE
+    name text;
+    result text;
+    traits text;
+    body text;
+    clock text := '(SELECT pinned FROM information_schema.sandbox_clock)';
+    draw text := 'information_schema.sandbox_draw()';
+    uuid4 text := format(
+        $f$overlay(overlay(left(%s, 32) PLACING '4' FROM 13) PLACING 'a' FROM 17)::uuid$f$, draw);
+BEGIN
+    FOR name, result, traits, body IN VALUES
+        ('now', 'timestamptz', 'STABLE PARALLEL SAFE', NULL),
+        ('transaction_timestamp', 'timestamptz', 'STABLE PARALLEL SAFE', NULL),
+        ('statement_timestamp', 'timestamptz', 'STABLE PARALLEL SAFE', NULL),
+        ('clock_timestamp', 'timestamptz', 'VOLATILE', NULL),
+        ('timeofday', 'text', 'VOLATILE',
+            $f$to_char(clock_timestamp(), 'Dy Mon DD HH24:MI:SS.US YYYY TZ')$f$),
+        ('random', 'float8', 'VOLATILE',
+            format($f$('x' || left(%s, 13))::bit(52)::bigint / 2 ^ 52$f$, draw)),
+        ('gen_random_uuid', 'uuid', 'VOLATILE', uuid4),
+        ('uuidv4', 'uuid', 'VOLATILE', uuid4),
+        ('uuidv7', 'uuid', 'VOLATILE', $f$(
+            lpad(to_hex((extract(epoch FROM clock_timestamp()) * 1000)::bigint), 12, '0') || '7000a'
+            || lpad(to_hex(nextval('information_schema.sandbox_draws')), 15, '0'))::uuid$f$)
+    LOOP
+        CONTINUE WHEN to_regprocedure(name || '()') IS NULL;
+        EXECUTE format('ALTER FUNCTION pg_catalog.%s() RENAME TO sandbox_%1$s', name);
+        EXECUTE format('CREATE FUNCTION pg_catalog.%s() RETURNS %s LANGUAGE sql %s AS %L',
+            name, result, traits,
+            'SELECT ' || coalesce(body, format('coalesce(%s, sandbox_%s())', clock, name)));
+    END LOOP;
+END $$;
+
+-- CURRENT_TIMESTAMP and its kin are syntax, so they can only be rewritten.
+CREATE FUNCTION information_schema.sandbox_pinned(source text) RETURNS text LANGUAGE sql AS $$
+    SELECT string_agg(coalesce('(now()::' || CASE lower(token[2])
+        WHEN 'current_timestamp' THEN 'timestamptz'
+        WHEN 'current_time' THEN 'timetz'
+        WHEN 'current_date' THEN 'date'
+        WHEN 'localtimestamp' THEN 'timestamp'
+        WHEN 'localtime' THEN 'time' END || coalesce(token[3], '') || ')', token[1]), '' ORDER BY n)
+    FROM regexp_matches(
+        source, $r$(--[^\n]*|'[^']*'|"[^"]*"|\.\w+|(\w+)(\(\d\))?|.)$r$, 'g'
+    ) WITH ORDINALITY AS tokens (token, n)
+$$;
+
+CREATE FUNCTION information_schema.sandbox_pin(object oid) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET sandbox.own = 'on' SET check_function_bodies = off AS $$
+DECLARE
+    head text;
+    source text;
+BEGIN
+    FOR head, source IN
+        SELECT format('ALTER TABLE ONLY %s ALTER %I SET DEFAULT ', adrelid::regclass, attname),
+            pg_get_expr(adbin, adrelid)
+        FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
+        WHERE adrelid = object
+        UNION ALL
+        SELECT format('CREATE OR REPLACE VIEW %s %s AS ', oid::regclass,
+            'WITH (' || array_to_string(reloptions, ', ') || ')'), pg_get_viewdef(oid)
+        FROM pg_class WHERE oid = object AND relkind = 'v'
+        UNION ALL
+        SELECT '', pg_get_functiondef(p.oid) FROM pg_proc p JOIN pg_language l ON l.oid = prolang
+        WHERE p.oid = object AND lanname IN ('sql', 'plpgsql')
+    LOOP
+        CONTINUE WHEN source !~* 'current_(date|time)|localtime';
+        EXECUTE head || information_schema.sandbox_pinned(source);
+    END LOOP;
+
+    -- uuid-ossp and pgcrypto bring generators of their own.
+    FOR head IN
+        SELECT objid::regprocedure FROM pg_depend JOIN pg_proc p ON p.oid = objid
+        WHERE refobjid = object AND deptype = 'e'
+            AND proname IN ('uuid_generate_v4', 'gen_random_uuid')
+    LOOP
+        EXECUTE format('CREATE OR REPLACE FUNCTION %s RETURNS uuid LANGUAGE sql AS %L',
+            head, 'SELECT pg_catalog.gen_random_uuid()');
+    END LOOP;
+END $$;
+
+CREATE FUNCTION information_schema.sandbox_note_ddl() RETURNS event_trigger LANGUAGE plpgsql AS $$
+DECLARE
+    object oid;
+BEGIN
+    IF current_setting('sandbox.own', true) = 'on' THEN
+        RETURN;
+    ELSIF TG_EVENT = 'sql_drop' THEN
+        PERFORM FROM pg_event_trigger_dropped_objects() WHERE original AND NOT is_temporary;
+    ELSE
+        FOR object IN SELECT objid FROM pg_event_trigger_ddl_commands()
+            WHERE NOT in_extension AND schema_name IS DISTINCT FROM 'pg_temp'
+        LOOP
+            PERFORM information_schema.sandbox_pin(object);
+        END LOOP;
+    END IF;
+    IF FOUND THEN
+        INSERT INTO information_schema.sandbox_log (ddl) VALUES (current_query());
+    END IF;
+END $$;
+
+CREATE EVENT TRIGGER sandbox_ddl ON ddl_command_end
+    EXECUTE FUNCTION information_schema.sandbox_note_ddl();
+CREATE EVENT TRIGGER sandbox_drop ON sql_drop
+    EXECUTE FUNCTION information_schema.sandbox_note_ddl();
+ALTER EVENT TRIGGER sandbox_ddl ENABLE ALWAYS;
+ALTER EVENT TRIGGER sandbox_drop ENABLE ALWAYS;
