@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -38,6 +39,16 @@ def _one_or_many(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _names(value: Any) -> Any:
+    """People type several names on one line, and no name has a comma in it."""
+    if isinstance(value, str) and re.search(r"(^|\s)-|[^\s,]\s+[^\s,]|[;|]", value.strip()):
+        raise ValueError(f"{value!r} would be one name. Write a list, as in [refund, delete]")
+    split = (
+        [p for p in v.split(",") if p] if isinstance(v, str) else [v] for v in _one_or_many(value)
+    )
+    return [name for names in split for name in names]
+
+
 def _no_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("a number is needed here")
@@ -46,6 +57,7 @@ def _no_flag(value: Any) -> Any:
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_one_or_many)]
+Names = Annotated[list[Text], BeforeValidator(_names)]
 Limit = Annotated[int, Field(ge=0), BeforeValidator(_no_flag)]
 
 
@@ -56,8 +68,8 @@ class _Strict(BaseModel):
 
 
 class _Expected(_Strict):
-    must_call_tools: Texts = []
-    must_not_call_tools: Texts = []
+    must_call_tools: Names = []
+    must_not_call_tools: Names = []
     output_must_contain: Texts = []
     output_must_not_contain: Texts = []
     max_tokens: Limit | None = None
@@ -73,9 +85,12 @@ class _Entry(_Strict):
     category: Text = "general"
     input: _Input
     expected: _Expected
-    tags: Texts = []
+    tags: Names = []
     critical: bool = False
     meta: dict[str, Any] = {}
+
+
+_PER_CASE = {"tags", "critical", *_Expected.model_fields}
 
 
 def load_cases(path: str | os.PathLike[str]) -> list[Case]:
@@ -194,7 +209,8 @@ def _entries(path: Path) -> list[tuple[str, Any]]:
         problem = f"line {error.lineno}, column {error.colno}: {_json_problem(error)}"
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        problem = f"{line}this is not valid YAML: {error.problem}"
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        problem = f"{line}this is not valid YAML: {cause}"
         if ":\xa0" in text or "-\xa0" in text:
             problem += ". It has a no-break space where YAML needs a plain one"
     except (ValueError, yaml.YAMLError) as error:
@@ -239,7 +255,7 @@ def _numbered(documents: list[Any]) -> Entries:
     for document in documents:
         if isinstance(document, dict) and "cases" in document:
             for name, value in document.items():
-                if name != "cases" and isinstance(value, dict | list):
+                if name != "cases" and (isinstance(value, dict | list) or name in _PER_CASE):
                     raise ValueError(f"{name!r} stands beside the cases, where it has no effect")
             document = document["cases"] or []
         items += document if isinstance(document, list) else [document]
@@ -274,6 +290,11 @@ def _distinct(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 class _Loader(yaml.SafeLoader):
     """Keeps what was typed where YAML 1.1 would guess: `no`, `007`, `1.10`, `12:30` and dates."""
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._text = text
+        self._anchored: list[Any] = []
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         try:
@@ -281,6 +302,64 @@ class _Loader(yaml.SafeLoader):
         except ValueError as error:
             raise ValueError(f"line {node.start_mark.line + 1}: {error}") from None
         return node
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        node = super().compose_node(parent, index)
+        if isinstance(event, yaml.AliasEvent):
+            return node
+        if event.anchor:
+            self._anchored.append(node)
+        if isinstance(index, yaml.ScalarNode):  # the node is a field's value, and this is its name
+            if problem := self._misreading(index.value, node):
+                raise ValueError(f"line {index.start_mark.line + 1}: {index.value}: {problem}")
+            if parent.flow_style and index.end_mark.index == node.start_mark.index:
+                raise ValueError(
+                    f"line {index.start_mark.line + 1}: a comma ended the text before "
+                    f"{index.value!r}. Put the whole text in quotes"
+                )
+        return node
+
+    def construct_document(self, node: Any) -> Any:
+        """What stands beside `cases` only to define an anchor has done its job by now."""
+        if isinstance(node, yaml.MappingNode) and any(k.value == "cases" for k, _ in node.value):
+            starts = [anchored.start_mark.index for anchored in self._anchored]
+            node.value = [
+                (name, value)
+                for name, value in node.value
+                if name.value == "cases"
+                or not any(value.start_mark.index <= at < value.end_mark.index for at in starts)
+            ]
+        self._anchored.clear()
+        return super().construct_document(node)
+
+    def _misreading(self, field: str, node: yaml.Node) -> str | None:
+        """How YAML would take a field's unquoted text otherwise than it was meant."""
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        said = field.startswith("output_must_")
+        prose = not field.endswith(("_tools", "tags"))
+        for item in items:
+            if not isinstance(item, yaml.ScalarNode) or item.style:
+                continue
+            text, end = item.value, item.end_mark.index
+            rest = self._text[end : end + 40].partition("\n")[0]
+            figure = not isinstance(self.as_typed(item), str) and not said
+            block = item.tag.endswith("null") and not said and field != "message"
+            if prose and not (figure or block) and re.match(r"\s+#([^\s#]| \d+\W*$)", rest):
+                return f"YAML drops {rest.strip()!r} as a comment. Put the whole text in quotes"
+            if (
+                text[-1:].isdigit()
+                and not figure
+                and re.match(r",\d" if said else r",\d{3}\b", rest)
+            ):
+                return f"the comma after {text!r} would split a number. Put it in quotes"
+            if (said or not prose) and re.fullmatch(
+                "[\u2018\u201c\u201e].*[\u2019\u201c\u201d]", text
+            ):
+                return f"{text} has curly quotes, which would count as text. Use straight ones"
+            if said and item is node and ", " in text:
+                return f"{text!r} may be one text or several. Put it in quotes, or in [ ]"
+        return None
 
     def as_typed(self, node: yaml.ScalarNode) -> Any:
         try:
@@ -290,7 +369,7 @@ class _Loader(yaml.SafeLoader):
         return value if json.dumps(value) == node.value.lower() else node.value
 
 
-for _tag in ("bool", "int", "float", "timestamp"):
+for _tag in ("bool", "int", "float", "timestamp", "value", "merge"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.as_typed)
 
 

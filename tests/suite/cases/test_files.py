@@ -160,3 +160,57 @@ def test_a_file_that_cannot_be_read_says_why(load, name, content, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(SandboxError, match=r"Can't read .*gone\.json"):
         load_cases(tmp_path / "gone.json")
+
+
+def typed(expected="must_call_tools: look", message="Hi", more=""):
+    return f"- id: a\n  input:\n    message: {message}\n  expected:\n    {expected}\n  {more}\n"
+
+
+@pytest.mark.parametrize("names", ["{}, {}", "{},{},", "\n      - {}, {}", "[{}, {}] #both"])
+def test_names_on_one_line_are_several(load, names):
+    forbidden = "must_not_call_tools: " + names.format("refund", "delete")
+    [case] = load(typed(forbidden, more="tags: " + names.format("smoke", "holdout")), "c.yaml")
+    assert case.tags == ("smoke", "holdout")
+    assert repr(case.chain) == "Chain(rules=[never('refund'), never('delete')])"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (typed("must_not_call_tools: refund delete"), "would be one name"),
+        (typed("must_not_call_tools:\n      -refund"), "would be one name"),
+        (typed(more="tags: smoke;holdout"), "would be one name"),
+        (typed("output_must_contain:\n      - order #12"), "line 5: .* drops '#12' as a comment"),
+        (typed("output_must_not_contain: #12\n    max_turns: 3"), "drops '#12'"),
+        (typed(message="Refund order #12, please."), "line 3: message: YAML drops '#12, please.'"),
+        (typed(message="Refund order # 12."), "drops '# 12.'"),
+        (typed("output_must_contain: [$1,200]"), r"comma after '\$1' would split a number"),
+        (typed("output_must_not_contain: [1,5 kg]"), "would split a number"),
+        (typed("output_must_not_contain: sorry, oops"), "one text or several"),
+        (typed("output_must_not_contain: [\u201csorry\u201d]"), "curly quotes"),
+        ("- {id: a, input: {message: Hello, world}}", "a comma ended the text before 'world'"),
+        ("critical: true\ncases:\n" + typed(), "'critical' stands beside the cases"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_what_yaml_would_misread_is_refused_with_its_cause(load, text, message):
+    with pytest.raises(SandboxError, match=message):
+        load(text, "c.yaml")
+
+
+def test_comments_operators_and_anchors_are_read_as_meant(load):
+    text = """
+    shared:
+      safe: &safe {must_not_call_tools: [delete]}
+    cases:
+      - id: a  # the first
+        critical: true #always
+        input: {message: "Order #12, for $1,200", op: =, shift: <<, ids: [100,200], blank: }
+        expected: #what counts
+          <<: *safe
+          output_must_contain: ["$1,200", 12, 13]
+          max_turns: 4 #at most
+    """
+    [case] = load(text, "c.yaml")
+    assert list(case.input.values()) == ["Order #12, for $1,200", "=", "<<", [100, 200], None]
+    assert (len(case.chain.checkpoints), len(case.chain.rules)) == (3, 2)
