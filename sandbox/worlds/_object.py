@@ -34,7 +34,7 @@ _REFILLABLE = (*_MAPPINGS, *_SEQUENCES, set, object, types.SimpleNamespace)
 # These hold nothing but references, all of which the garbage collector can list.
 _TRANSPARENT = {*_REFILLABLE, tuple, frozenset} - {bytearray}
 _SIZED = _TRANSPARENT - {object, types.SimpleNamespace}
-_BATCH = 64  # objects to a snapshot, all of which are taken apart again when one changes
+_BATCH = 64  # objects to a snapshot or a stretch, all of which are gone over when one changes
 _UNREPEATABLE = (
     "ObjectWorld's factory built a different state this time, so a reset can't reach the seed. "
     "Have it build everything anew (copy.deepcopy what it takes from outside) from fixed values: "
@@ -234,6 +234,8 @@ def _redirect(objects: Iterable[Any], heirs: dict[int, Any]) -> None:
 
 def _refill(state: Any, fresh: Any) -> None:
     """Move the contents of `fresh` into `state`, past any validation or freezing."""
+    if type(state).__qualname__ != type(fresh).__qualname__:
+        object.__setattr__(state, "__class__", type(fresh))
     base = native_base(type(state))
     if base not in (object, types.SimpleNamespace):
         base.clear(state)
@@ -328,6 +330,14 @@ class _Node(NamedTuple):
     transparent: bool
 
 
+class _Stretch:
+    """Some items of a long list or dict, and all that came of walking them the last time."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items, self.parts = items, _parts([], items, end=False)
+        self.walked: tuple[bytes, dict[int, _Node], list[int], list[list[Any]]] | None = None
+
+
 class _Graph:
     """Digests all that `root` leads to, owing nothing to addresses or the hash seed.
 
@@ -352,12 +362,11 @@ class _Graph:
         true = [snapshot for snapshot in self._snapshots if snapshot.is_true()]
         if len(true) == len(self._snapshots) and self._last and self._last[0] is self.root:
             return self._last[1]
-        for snapshot in set(self._snapshots).difference(true):
-            for key in snapshot.ids:
-                del self._nodes[key]
+        false = set(self._snapshots).difference(true)
+        outdated = {key: self._nodes.pop(key) for snapshot in false for key in snapshot.ids}
         self._snapshots, self._last = true, None
 
-        walk = _Walk(self._nodes, {}, 0)
+        walk = _Walk(self._nodes, outdated)
         try:
             walk.add(self.root)
             walk.add_sets()
@@ -374,7 +383,7 @@ class _Graph:
 
     def _watch(self, walk: "_Walk") -> None:
         """Take snapshots of the new objects, and let go of those that have left."""
-        nodes, new = walk.nodes, walk.new
+        nodes, new = walk.nodes, list(walk.new.values())
         if len(nodes) - len(new) < len(self._nodes):
             gone = self._nodes.keys() - nodes.keys()
             for snapshot in [s for s in self._snapshots if not gone.isdisjoint(s.ids)]:
@@ -402,9 +411,8 @@ class _Snapshot:
     def is_true(self) -> bool:
         held, keys, sizes = self._look()
         return (
-            (len(held), sizes) == (len(self._held), self._sizes)
-            and all(map(operator.is_, held, self._held))
-            and keys == self._keys
+            _are(self._held, held)
+            and (keys, sizes) == (self._keys, self._sizes)
             and all(map(_is_unchanged, self._opaque))
         )
 
@@ -432,27 +440,36 @@ class _Unreadable(Exception):
 class _Walk:
     """A depth-first walk without recursion, so that a long chain of objects is no trouble."""
 
-    def __init__(
-        self, known: dict[int, _Node], numbers: MutableMapping[int, int], count: int
-    ) -> None:
+    def __init__(self, known: dict[int, _Node], outdated: dict[int, _Node]) -> None:
         self.chunks: list[bytes] = []
         self.nodes: dict[int, _Node] = {}
-        self.new: list[_Node] = []
-        self._known, self._numbers, self._count = known, numbers, count
-        self._sets: collections.deque[list[Any]] = collections.deque()
+        self.new: dict[int, _Node] = {}
+        self._known, self._outdated = known, outdated
+        self._numbers: MutableMapping[int, int] = {}
+        self._count = self._shared = 0
+        self._sets: list[list[Any]] = []
 
     def add(self, value: object) -> None:
-        write, nodes, numbers, known = self.chunks.append, self.nodes, self._numbers, self._known
-        stack = [iter(_parts([], [value]))]
+        self._add(_parts([], [value]), self.nodes, by_stretch=True)
+
+    def _add(self, first: list[Any], nodes: dict[int, _Node], *, by_stretch: bool) -> None:
+        write, numbers = self.chunks.append, self._numbers
+        stack = [iter(first)]
         while stack:
             for part in stack[-1]:
                 if type(part) is bytes:
                     write(part)
+                elif type(part) is _Stretch:
+                    if not by_stretch:
+                        stack.append(iter(part.parts))
+                        break
+                    self._add_stretch(part)
                 elif (key := id(part)) in numbers:
                     # A write through one name shows through the other, so sharing is state.
                     write(_token(f"same as {numbers[key]}"))
+                    self._shared += 1
                 else:
-                    node = nodes[key] = known.get(key) or nodes.get(key) or self._first_sight(part)
+                    node = nodes[key] = self._known.get(key) or self._first_sight(part)
                     _, parts, numbered, members, _ = node
                     if numbered:
                         numbers[key] = self._count
@@ -468,8 +485,7 @@ class _Walk:
 
     def add_sets(self) -> None:
         """They go last, when most of their members have a number to be sorted by."""
-        while self._sets:
-            members = self._sets.popleft()
+        for members in self._sets:
             self.chunks.append(_token(f"members {len(members)}"))
             if all(type(member) is str for member in members):
                 self.chunks.append(_strings(frozenset(members)))
@@ -477,14 +493,36 @@ class _Walk:
             for member in sorted(members, key=self._preview):
                 self.add(member)
 
+    def _add_stretch(self, stretch: _Stretch) -> None:
+        if stretch.walked:
+            text, nodes, numbered, sets = stretch.walked
+            unchanged = all(map(operator.is_, map(self._known.get, nodes), nodes.values()))
+            if unchanged and self._numbers.keys().isdisjoint(numbered):
+                self.chunks.append(text)
+                self.nodes |= nodes
+                self._numbers.update(
+                    zip(numbered, range(self._count, self._count + len(numbered)), strict=True)
+                )
+                self._count += len(numbered)
+                self._sets += sets
+                return
+        chunks, set_count, shared, nodes = len(self.chunks), len(self._sets), self._shared, {}
+        self._add(stretch.parts, nodes, by_stretch=False)
+        self.nodes |= nodes
+        numbered = [key for key, node in nodes.items() if node.numbered]
+        walked = b"".join(self.chunks[chunks:]), nodes, numbered, self._sets[set_count:]
+        stretch.walked = walked if shared == self._shared else None  # numbers may shift
+
     def _first_sight(self, value: object) -> _Node:
-        self.new.append(_open(value))
-        return self.new[-1]
+        if (key := id(value)) not in self.new:
+            self.new[key] = _open(value, self._outdated.get(key))
+        return self.new[key]
 
     def _preview(self, value: object) -> bytes:
         """A key to sort a set's member by, which leaves this walk as it is."""
-        walk = _Walk(self._known, collections.ChainMap({}, self._numbers), self._count)
-        walk.add(value)
+        walk = _Walk(self._known, {})
+        walk._numbers, walk._count = collections.ChainMap({}, self._numbers), self._count
+        walk._add(_parts([], [value]), {}, by_stretch=False)
         for members in walk._sets:
             walk.chunks.append(_token(ascii(sorted(constant(item) or "" for item in members))))
         return hashlib.sha256(b"".join(walk.chunks)).digest()
@@ -497,13 +535,14 @@ def _strings(members: frozenset[str]) -> bytes:
     return b"".join(sorted(texts, key=lambda text: hashlib.sha256(text).digest()))
 
 
-def _open(value: Any) -> _Node:
+def _open(value: Any, earlier: _Node | None = None) -> _Node:
     cls = type(value)
     # The module is left out: one file is `__main__` in one process and imported in another.
     head = f"object {cls.__qualname__}"
     if cls is dict or cls is list:  # most of most states, so they take a short cut
-        items = chain.from_iterable(value.items()) if cls is dict else value
-        return _Node(value, _parts([head], items), True, None, True)
+        items = list(chain.from_iterable(value.items())) if cls is dict else value
+        parts = _parts([head], items) if len(items) <= _BATCH else _stretches(head, items, earlier)
+        return _Node(value, parts, True, None, True)
     named = list(attributes(value))
     try:
         children = [item for _, item in chain(contents(value), named)]
@@ -521,7 +560,20 @@ def _open(value: Any) -> _Node:
     )
 
 
-def _parts(texts: list[str], children: Iterable[Any]) -> list[Any]:
+def _stretches(head: str, items: list[Any], earlier: _Node | None) -> list[Any]:
+    old = (part for part in earlier.parts if type(part) is _Stretch) if earlier else iter(())
+    parts: list[Any] = [_token(head)]
+    for start in range(0, len(items), _BATCH):
+        some, stretch = items[start : start + _BATCH], next(old, None)
+        parts.append(stretch if stretch and _are(stretch.items, some) else _Stretch(some))
+    return [*parts, _token("end")]
+
+
+def _are(old: list[Any], new: list[Any]) -> bool:
+    return len(old) == len(new) and all(map(operator.is_, old, new))
+
+
+def _parts(texts: list[str], children: Iterable[Any], *, end: bool = True) -> list[Any]:
     parts = []
     for child in children:
         cls = type(child)
@@ -532,7 +584,7 @@ def _parts(texts: list[str], children: Iterable[Any]) -> list[Any]:
         else:
             parts += [_token(*texts), child] if texts else [child]
             texts = []
-    return [*parts, _token(*texts, "end")]
+    return [*parts, _token(*texts, "end") if end else _token(*texts)]
 
 
 def _token(*texts: str) -> bytes:
