@@ -1,8 +1,10 @@
 """What the agent saw: the note that a call leaves, the step that it becomes, and its file."""
 
 import os
+import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, get_args, overload
 
@@ -13,18 +15,30 @@ from sandbox import _files
 from sandbox._calls import Cut, Source, Status
 from sandbox._codec import Codec, Coder
 from sandbox._errors import CassetteError, SandboxError, UnstorableValue
-from sandbox._redaction import Redactor
+from sandbox._redaction import Redactor, gives_token
 from sandbox._shapes import is_empty
 
 _KIND = _files.Kind("trace", "a trace", "save it again")
 
+# For what can't be stored. It cuts no text, since part of a secret is harder to find.
+_brief = reprlib.Repr()
+_brief.maxlevel, _brief.maxdict, _brief.maxlist = 3, 30, 30
+_brief.maxstring = _brief.maxother = 2**20
 
-@dataclass(frozen=True, slots=True)
-class Step:
+
+class _InTrace:
+    __slots__ = ("_trace",)  # no field, so that a step is copied, compared and pickled without it
+    _trace: "Trace"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Step(_InTrace):
     """One call as the agent saw it.
 
     `faults` names the faults that changed something, such as `"empty"` or `"truncate"`, and
     `cut` says how much a truncation hid. `write` is true if the call moved to a new state.
+    `overlaps` counts the later steps that began before this one ended. A step holds the real
+    values, and prints without its secrets.
     """
 
     tool: str
@@ -38,6 +52,22 @@ class Step:
     seconds: float = field(default=0.0, compare=False)
     cut: Cut | None = None
     write: bool = False
+    overlaps: int = field(default=0, compare=False)
+
+    def __repr__(self) -> str:
+        trace = self._trace if hasattr(self, "_trace") else Trace([self])
+        shown = (f"{f.name}={trace._repr(getattr(self, f.name))}" for f in fields(self))
+        return f"Step({', '.join(shown)})"
+
+
+class Origin(Protocol):
+    """The run that a trace is of, for the checks that ask about more than its steps."""
+
+    @property
+    def world(self) -> Any: ...
+    def offered(self) -> Mapping[str, Any]: ...
+    def catch_up(self) -> Any: ...
+    def changes(self) -> list[Any]: ...
 
 
 class Traced(Protocol):
@@ -62,6 +92,7 @@ class Entry(msgspec.Struct):
     faults: tuple[str, ...] = ()
     cut: Cut | None = None
     status: Status | None = None  # where a cut hides it
+    overlaps: int = 0
 
 
 def to_step(entry: Entry, coder: Coder) -> Step:
@@ -81,6 +112,7 @@ def to_step(entry: Entry, coder: Coder) -> Step:
         seconds=entry.seconds,
         cut=entry.cut,
         write=entry.write,
+        overlaps=entry.overlaps,
     )
 
 
@@ -123,6 +155,7 @@ class SavedStep(msgspec.Struct, omit_defaults=True):
     seconds: float = 0.0
     cut: Cut | None = None
     write: bool = False
+    overlaps: int = 0
 
 
 class SavedError(Exception):
@@ -131,6 +164,9 @@ class SavedError(Exception):
 
 def save_steps(steps: Iterable[Step], coder: Coder, redactor: Redactor) -> list[SavedStep]:
     steps = list(steps)
+    for step in steps:
+        if type(step.result) is str and gives_token(step.tool):
+            redactor.learn("token", step.result)
     trees = [
         {
             "args": {_utf8(name): save_value(value, coder) for name, value in step.args.items()},
@@ -152,6 +188,7 @@ def save_steps(steps: Iterable[Step], coder: Coder, redactor: Redactor) -> list[
             seconds=round(step.seconds, 6),
             cut=step.cut,
             write=step.write,
+            overlaps=step.overlaps,
             **dict(zip(tree, row, strict=True)),
         )
         for step, tree, row in zip(steps, trees, rows, strict=True)
@@ -174,6 +211,7 @@ def load_step(saved: SavedStep, coder: Coder) -> Step:
         seconds=saved.seconds,
         cut=saved.cut,
         write=saved.write,
+        overlaps=saved.overlaps,
     )
 
 
@@ -218,27 +256,69 @@ class Trace(Sequence[Step]):
     def __init__(self, steps: Iterable[Step] = ()) -> None:
         held = list(steps)
         self._steps: Callable[[], list[Step]] = lambda: held
-        self._coder = Coder()
-        self._redactor = Redactor()
+        self._origin: Origin | None = steps._origin if isinstance(steps, Trace) else None
+        self._taught = 0  # how many steps the redactor has been shown
+        source = next((step._trace for step in held if hasattr(step, "_trace")), None)
+        if source is not None:
+            self._coder, self._redactor = source._coder, source._redactor
 
     @classmethod
-    def _of_run(cls, steps: Callable[[], list[Step]], coder: Coder, redactor: Redactor) -> "Trace":
+    def _of_run(
+        cls,
+        steps: Callable[[], list[Step]],
+        coder: Coder,
+        redactor: Redactor,
+        origin: Origin | None = None,
+    ) -> "Trace":
         trace = cls()
-        trace._steps, trace._coder, trace._redactor = steps, coder, redactor
+        trace._steps, trace._coder, trace._redactor, trace._origin = steps, coder, redactor, origin
         return trace
+
+    @cached_property
+    def _coder(self) -> Coder:
+        return Coder()
+
+    @cached_property
+    def _redactor(self) -> Redactor:
+        return Redactor()
 
     @overload
     def __getitem__(self, index: int) -> Step: ...
     @overload
     def __getitem__(self, index: slice) -> list[Step]: ...
     def __getitem__(self, index: int | slice) -> Step | list[Step]:
-        return self._steps()[index]
+        found = self._steps()[index]
+        return list(map(self._own, found)) if isinstance(found, list) else self._own(found)
 
     def __len__(self) -> int:
         return len(self._steps())
 
     def __iter__(self) -> Iterator[Step]:
-        return iter(self._steps())
+        return map(self._own, self._steps())
+
+    def _own(self, step: Step) -> Step:
+        if isinstance(step, Step) and not hasattr(step, "_trace"):
+            object.__setattr__(step, "_trace", self)
+        return step
+
+    def _redact(self, value: Any) -> Any:
+        """Text as text, and anything else as its tree, less every secret that the steps show."""
+        steps = self._steps()
+        if len(steps) > self._taught:
+            save_steps(steps[self._taught :], self._coder, self._redactor)
+            self._taught = len(steps)
+        try:
+            return self._redactor.tree(value if type(value) is str else self._coder.encode(value))
+        except CassetteError:
+            return self._redactor.text(_brief.repr(value))
+
+    def _repr(self, value: Any) -> str:
+        try:
+            tree = self._coder.encode(value)
+        except UnstorableValue:
+            return str(self._redact(value))
+        redacted = self._redact(value)
+        return repr(value if redacted == tree else load_value(redacted, self._coder))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Trace | list | tuple) and list(self) == list(other)
@@ -268,3 +348,8 @@ class Trace(Sequence[Step]):
         if _files.read_lines(Path(path), _KIND, dict, add) is None:
             raise SandboxError(f"Can't read the trace {path}: it is missing or empty.")
         return cls._of_run(lambda: steps, coder, Redactor())
+
+
+def redactor_for(steps: Iterable[Step]) -> Callable[[Any], Any]:
+    """What redacts a value for showing, by the rules and the secrets of these steps' run."""
+    return (steps if isinstance(steps, Trace) else Trace(steps))._redact

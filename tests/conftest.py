@@ -32,3 +32,4 @@ def cassette(tmp_path):
 def _no_mode_from_outside(monkeypatch):
     """`pytest --sandbox-mode=record` is for the examples' cassettes, not for these tests."""
     monkeypatch.delenv("TOOL_SANDBOX_MODE", raising=False)
+    monkeypatch.setenv("TOOL_SANDBOX_KEY", "the key of these tests")

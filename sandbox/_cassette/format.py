@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec import Raw
 
-from sandbox._codec import MAX_JSON_DEPTH, key
+from sandbox._codec import MAX_JSON_DEPTH, call_key, key
 from sandbox._codec.ignore import Paths, without
 from sandbox._codec.stored import ABSENT, Stored, parse
 from sandbox._errors import CassetteError
@@ -52,7 +52,7 @@ class Line(Stored, gc=False, omit_defaults=True, forbid_unknown_fields=True):
     tests: tuple[str, ...] = ()
 
     def key(self, ignored: Paths = ()) -> bytes:
-        args = key(without(parse(self.args), ignored))
+        args = call_key(without(parse(self.args), ignored))
         return args + key(parse(self.vary)) if self.vary else args
 
     def same_ending(self, other: "Line") -> bool:

@@ -16,6 +16,7 @@ from sandbox._cassette.format import CASSETTE, Cassette, CassetteHeader, Line
 from sandbox._cassette.merge import Merged, merge, release
 from sandbox._errors import CassetteError, SandboxWarning
 from sandbox._redaction import Redactor
+from sandbox._redaction.placeholders import needs_its_value
 
 # Each new secret costs a pass over the earlier calls, so past this many they wait for the exit.
 _PROMPT_PASSES = 32
@@ -142,6 +143,7 @@ class Journal:
         self._closed = False
         self._learned = redactor.learned
         self._passes = 0
+        self._served: set[int] = set()  # these are in the cassette already, and must stay alike
 
     def add(self, order: int, line: Line, *, new: bool) -> None:
         """Keep a call. Once there is a new one, all are on disk when this returns."""
@@ -153,6 +155,8 @@ class Journal:
                 return
             self._lines.append((order, line))
             self.new += new
+            if not new:
+                self._served.add(order)
             spoiled = self._passes < _PROMPT_PASSES and self._redact_again()
             if self._file and not spoiled:
                 self._file.append(text or CASSETTE.line(line))
@@ -191,12 +195,14 @@ class Journal:
         self._passes += 1
         changed = False
         for index, (order, line) in enumerate(self._lines):
+            if order in self._served:
+                continue
             parts = {"args": line.args, "vary": line.vary, **line.parts()}
             redacted = {n: Raw(self._redactor.json(bytes(raw))) for n, raw in parts.items() if raw}
             if any(raw != parts[name] for name, raw in redacted.items()):
                 self._lines[index] = (order, structs.replace(line, **redacted))
                 changed = True
-            if redacted["args"] != line.args:
+            if needs_its_value(bytes(line.args), bytes(redacted["args"])):
                 warnings.warn(
                     f"An argument of {line.tool} held a value that only later proved secret. It "
                     "is redacted, so replay will miss that call. Name it with Secret(name, value).",

@@ -4,7 +4,7 @@ A tree is plain JSON in which an object with a single key that starts with "!" i
 docs/values.md lists the tags.
 """
 
-from sandbox._codec.stored import Codec, Coder, key, plain_json
+from sandbox._codec.stored import Codec, Coder, call_key, key, plain_json
 from sandbox._codec.tree import MAX_DEPTH, MAX_JSON_DEPTH
 
-__all__ = ["MAX_DEPTH", "MAX_JSON_DEPTH", "Codec", "Coder", "key", "plain_json"]
+__all__ = ["MAX_DEPTH", "MAX_JSON_DEPTH", "Codec", "Coder", "call_key", "key", "plain_json"]

@@ -12,6 +12,8 @@ from importlib import import_module
 from types import BuiltinFunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
+STANDS_FOR = "__stands_for__"  # in a subclass that the codec made, the class that was recorded
+
 
 class Unfit(Exception):
     """A tag can't take this value or payload. The message is the cause, as a clause."""
@@ -69,6 +71,8 @@ def label_of(cls: type) -> str:
     """A library's class without its submodule, which changes between versions."""
     if cls.__module__ == "pytz.tzfile":
         return "pytz:zone"  # pytz makes a class for each zone
+    if cls.__module__.startswith("PIL.") and inherits(cls, "PIL.Image:Image"):
+        return "PIL:Image"  # and PIL one for each file format
     return f"{cls.__module__.partition('.')[0]}:{cls.__qualname__}"
 
 
@@ -98,6 +102,7 @@ class Classes:
 
     def remember(self, cls: type) -> str:
         """Make this the first class to try for its name, and return the name."""
+        cls = vars(cls).get(STANDS_FOR, cls)
         name = name_of(cls)
         known = self._known.get(name)
         if not known or known[0] is not cls:
@@ -178,7 +183,11 @@ def _live(name: str) -> list[type]:
         if id(cls) not in seen:
             seen.add(id(cls))
             todo += type.__subclasses__(cls)
-            if qualname_of(cls) == qualname and name_of(cls) == name:
+            if (
+                qualname_of(cls) == qualname
+                and name_of(cls) == name
+                and STANDS_FOR not in vars(cls)
+            ):
                 found.append(cls)
     return found
 

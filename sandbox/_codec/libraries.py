@@ -1,5 +1,7 @@
-"""Tags for the values of pydantic and pymongo. No validator runs when they come back."""
+"""Tags for pydantic, pymongo, SQLAlchemy and PIL. No validator runs on the way back."""
 
+import base64
+import zlib
 from itertools import product
 from typing import Any
 
@@ -17,6 +19,9 @@ from sandbox._codec.classes import (
 )
 from sandbox._codec.stdlib import items, latin1
 
+MAX_IMAGE_BYTES = 128 * 2**20
+
+_PLAIN = (str, bytes, int, float)
 _EXTRA, _PRIVATE, _SET = "__pydantic_extra__", "__pydantic_private__", "__pydantic_fields_set__"
 _CORE_URLS = ("pydantic_core._pydantic_core:Url", "pydantic_core._pydantic_core:MultiHostUrl")
 _ONE_HOST, _MANY_HOSTS = "pydantic.networks:_BaseUrl", "pydantic.networks:_BaseMultiHostUrl"
@@ -114,7 +119,62 @@ def _result(name: str, cls: str, **arguments: Any) -> Tag:
     return Tag(f"!pymongo.{name}", f"pymongo:{cls}", shape, split, lazy("pymongo.results", cls))
 
 
+def _split_row(row: Any) -> dict[str, Any] | list[list[Any]]:
+    pairs = [[str(name), item] for name, item in zip(row._fields, row, strict=True)]
+    named = dict(pairs)
+    return named if len(named) == len(pairs) else pairs  # a join may repeat a name
+
+
+def _build_row(columns: Any) -> Any:
+    pairs = list(columns.items()) if type(columns) is dict else columns
+    make = lazy("sqlalchemy.engine", "result_tuple")([name for name, _ in pairs])
+    return make([item for _, item in pairs])
+
+
+def _split_image(image: Any) -> tuple[Any, ...]:
+    if getattr(image, "n_frames", 1) > 1:
+        raise Unfit("it has several frames")
+    pixels = image.tobytes()
+    if len(pixels) > MAX_IMAGE_BYTES:
+        raise Unfit(f"its pixels are past the limit of {MAX_IMAGE_BYTES:,} bytes")
+    palette = image.palette and [image.palette.mode, image.getpalette(image.palette.mode)]
+    info = {name: item for name, item in image.info.items() if _is_plain(item)}
+    packed = base64.b64encode(zlib.compress(pixels)).decode()
+    return image.mode, *image.size, packed, image.format, palette, info or None
+
+
+def _is_plain(item: Any) -> bool:
+    return all(map(_is_plain, item)) if type(item) is tuple else type(item) in _PLAIN
+
+
+def _build_image(mode: str, width: int, height: int, packed: str, *more: Any) -> Any:
+    pixels = zlib.decompressobj().decompress(base64.b64decode(packed), MAX_IMAGE_BYTES)
+    if width * height > 8 * len(pixels):
+        raise Unfit("it has fewer pixels than its size says")
+    image = lazy("PIL.Image", "frombytes")(mode, (width, height), pixels)
+    image.format, palette, info = more
+    image.info = info or {}
+    if palette:
+        image.putpalette(palette[1], palette[0])
+    return image
+
+
 TAGS = (
+    Tag("!sqlalchemy.row", "sqlalchemy:Row", dict | list, _split_row, _build_row),
+    Tag(
+        "!sqlalchemy.mapping",
+        "sqlalchemy:RowMapping",
+        dict,
+        lambda row: {str(name): item for name, item in row.items()},
+        lambda columns: _build_row(columns)._mapping,
+    ),
+    Tag(
+        "!pil.image",
+        "PIL:Image",
+        (str, int, int, str, str | None, list | None, dict | None),
+        _split_image,
+        _build_image,
+    ),
     ClassTag(
         "!model",
         lambda cls: inherits(cls, "pydantic.main:BaseModel") and is_bare(cls),

@@ -7,7 +7,7 @@ from functools import partial
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
-from sandbox._codec.classes import Tag, Unfit, label_of, lazy
+from sandbox._codec.classes import Tag, Unfit, label_of, lazy, restore
 
 # Reducing a fraction and compiling a pattern are slow enough that a short line could stall a run.
 MAX_FRACTION_BITS = 65_536
@@ -240,6 +240,14 @@ TAGS = (
         dict,
         vars,
         lambda fields: SimpleNamespace(**fields),
+        paths=(".",),
+    ),
+    Tag(
+        "!process",
+        "subprocess:CompletedProcess",
+        dict,
+        vars,
+        lambda fields: restore(lazy("subprocess", "CompletedProcess")((), 0), fields),
         paths=(".",),
     ),
     Tag(

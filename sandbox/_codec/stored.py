@@ -8,6 +8,7 @@ from collections.abc import (
     Iterable,
 )
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ from msgspec import Raw
 from sandbox._calls import Outcome
 from sandbox._codec.classes import Classes, is_class, name_of
 from sandbox._codec.tree import MAX_BYTES, MAX_DEPTH, REPAIR, TOO_DEEP, Reader, Writer
-from sandbox._errors import CassetteError
+from sandbox._errors import CassetteError, SandboxError
 
 ABSENT = Raw()
 
@@ -25,6 +26,14 @@ _BANG, _BACKSLASH = b"!\\"
 _TAG_KEY = re.compile(rb'!(?<=[{,]"!)')  # also finds some text in lists, which only costs time
 _json = msgspec.json.Encoder().encode
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
+_SORTS = re.compile(
+    r"(?i)\$?(?:sort(?:s|ing|[_-]?(?:by|order|spec|keys|fields))?|order[_-]?by|ordering)"
+)
+_INDEXES = re.compile(
+    r"(?i)\$?(?:order|hint|index|keys?)"
+)  # these sort only if they hold directions
+_DIRECTIONS, _SIGNS = {"asc", "desc", "ascending", "descending"}, {"1", "-1"}
+_MAY_SORT = re.compile(rb'(?i)sort|order|hint|index|key|"(?:a|de)sc')
 _ORDER_NEEDS_WORK = re.compile(rb'\{"!(?:dict|set|frozenset|ordereddict|bson\.son)":')
 
 
@@ -64,6 +73,10 @@ class Coder:
     def learn(self, annotation: Any) -> None:
         """Make the classes that an annotation mentions findable. Never raises."""
         self._classes.learn(annotation)
+
+    def report_to(self, report: Callable[[SandboxError], object]) -> None:
+        """Say who hears when a replay uses a part that was lost, as an agent may swallow that."""
+        self._reader.report = report
 
     def encode(self, value: Any) -> Any:
         """A tree of JSON's types, or `UnstorableValue`. Plain data is returned, not copied."""
@@ -156,6 +169,30 @@ def key(tree: Any) -> bytes:
     """Bytes that are equal for trees that differ only in an order that `==` ignores."""
     raw = _sorted_json(tree)
     return _sorted_json(_canonical(tree)) if _BANG in raw and _ORDER_NEEDS_WORK.search(raw) else raw
+
+
+def call_key(tree: Any) -> bytes:
+    """The key of a call's arguments. The order of a dict counts where it says how to sort."""
+    raw = key(tree)
+    if raw.find(b"{", 1) < 0 or not _MAY_SORT.search(raw):
+        return raw
+    return key({name: _keep_order(item, name) for name, item in tree.items()})
+
+
+def _keep_order(tree: Any, name: str) -> Any:
+    if type(tree) is list:
+        return list(map(_keep_order, tree, repeat(name)))
+    if type(tree) is not dict:
+        return tree
+    kept = {}
+    for inner, item in tree.items():
+        kept[inner] = _keep_order(item, name if inner[:1] == "!" else inner)
+    directions = [str(item).lower() for item in tree.values() if type(item) in (str, int)]
+    sorts = _SORTS.fullmatch(name) or (
+        len(directions) == len(tree)
+        and set(directions) <= (_SIGNS | _DIRECTIONS if _INDEXES.fullmatch(name) else _DIRECTIONS)
+    )
+    return {"!sorted": list(kept.items())} if sorts and len(kept) > 1 else kept
 
 
 def _canonical(tree: Any) -> Any:

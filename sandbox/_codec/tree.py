@@ -16,10 +16,10 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any, NoReturn
 
-from sandbox._codec import libraries, records, stdlib
+from sandbox._codec import errors, libraries, records, stdlib
 from sandbox._codec.classes import ClassChanged, Classes, ClassTag, Tag, Unfit, label_of, name_of
 from sandbox._codec.stdlib import DICT, FLOAT, INT, STR
-from sandbox._errors import CassetteError, UnstorableValue
+from sandbox._errors import CassetteError, SandboxError, UnstorableValue
 from sandbox._text import clip
 
 MAX_DEPTH = 128
@@ -41,7 +41,7 @@ _brief.maxstring = _brief.maxother = 200
 
 CUSTOM = "!custom"  # written for a user's Codec
 
-_TAGS: tuple[Tag | ClassTag, ...] = (*stdlib.TAGS, *libraries.TAGS, *records.TAGS)
+_TAGS: tuple[Tag | ClassTag, ...] = (*stdlib.TAGS, *libraries.TAGS, *errors.TAGS, *records.TAGS)
 BY_NAME = {tag.name: tag for tag in _TAGS}
 _BY_LABEL = {label: tag for tag in _TAGS if isinstance(tag, Tag) for label in tag.types.split()}
 _CLASS_TAGS = [tag for tag in _TAGS if isinstance(tag, ClassTag)]
@@ -148,7 +148,7 @@ class Writer:
         if self._size > MAX_BYTES:
             cause = f"it takes the value past the limit of {MAX_BYTES:,} bytes"
             raise _Refusal(value, cause, "Have the tool take or return less")
-        if self._size - start > _LARGE:
+        if self._size - start > _LARGE or issubclass(cls, BaseException):
             self._large[place] = value, tree, self._size - start
         return tree
 
@@ -176,7 +176,10 @@ class Writer:
     def _tagged(self, tag: Tag | ClassTag, value: Any, level: int, depth: int) -> Any:
         positional = type(tag.shape) is tuple
         depth = _checked(value, depth + 1 + positional)
-        parts = list(tag.split(value)) if positional else [tag.split(value)]
+        if tag is errors.EXCEPTION:
+            parts = list(errors.split(value, lambda part: self._takes(part, level + 1, depth + 1)))
+        else:
+            parts = list(tag.split(value)) if positional else [tag.split(value)]
         while parts and parts[-1] is None:
             parts.pop()
         trees: list[Any] = []
@@ -193,6 +196,16 @@ class Writer:
         elif tag.name in ("!set", "!frozenset"):
             trees[0].sort(key=self._order)  # hashes, and so a set's order, change with the process
         return {tag.name: trees if positional else trees[0]}
+
+    def _takes(self, value: Any, level: int, depth: int) -> bool:
+        size = self._size
+        try:
+            self._write(value, level, depth)
+        except _Refusal:
+            return False
+        finally:
+            self._size = size
+        return True
 
     def _custom(self, value: Any, level: int, depth: int) -> Any:
         stored = self._encoders[type(value)](value)
@@ -236,6 +249,7 @@ class Reader:
     def __init__(self, classes: Classes, decoders: Mapping[str, Callable[[Any], Any]]) -> None:
         self._classes = classes
         self._decoders = decoders
+        self.report: Callable[[SandboxError], object] = id
 
     def value(self, tree: Any) -> Any:
         """A fresh value for the tree, or `CassetteError`."""
@@ -286,7 +300,10 @@ class Reader:
                 )
             if isinstance(tag, ClassTag):
                 return self._instance(tag, *_parts((str, *tag.shape), payload))
-            return tag.build(*_parts(tag.shape, payload))
+            value = tag.build(*_parts(tag.shape, payload))
+            if type(value) is errors.Lost:
+                value._report = self.report
+            return value
         except CassetteError:
             raise
         except ImportError as error:
@@ -314,6 +331,8 @@ class Reader:
     def _instance(self, tag: ClassTag, name: str, *parts: Any) -> Any:
         if tag.home:
             import_module(tag.home)
+        elif tag is errors.EXCEPTION and (module := name.partition(":")[0]) in errors.HOMES:
+            import_module(module)
         problem = None
         for cls in self._classes.named(name):
             if tag_for(cls) is not tag:

@@ -1,8 +1,7 @@
 """Turning a call and its outcome into what a cassette may hold: keyed, stored and redacted."""
 
-import hashlib
+import operator
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -10,22 +9,41 @@ from msgspec import Raw
 
 from sandbox._calls import Call, Outcome
 from sandbox._cassette.diff import describe, differences
-from sandbox._cassette.format import Line
-from sandbox._codec import Coder, key
-from sandbox._codec.ignore import encode_without
-from sandbox._codec.stored import ABSENT, Stored, parse, revive, store
+from sandbox._cassette.format import Cassette, Line
+from sandbox._cassette.matching import Matcher
+from sandbox._codec import Coder, call_key, key
+from sandbox._codec.ignore import encode_without, without
+from sandbox._codec.stored import ABSENT, Stored, parse, parse_parts, revive, store
+from sandbox._core.registry import Tool
 from sandbox._core.run_tool import PendingCall
-from sandbox._errors import CassetteError, SandboxError, UnstorableValue
-from sandbox._redaction import Redactor, find_placeholder, without_suffixes
+from sandbox._errors import CassetteError, SandboxError, UnstorableValue, run_with
+from sandbox._redaction import Redactor, find_placeholder, gives_token, without_suffixes
+from sandbox._redaction.placeholders import refuse_unkeyed_pseudonyms
+from sandbox._redaction.redactor import Dummies
 
 _encode = msgspec.json.Encoder().encode
+_TILDE = ord("~")  # in every placeholder, and quicker to find as an int
 
 
 class Capture:
     def __init__(self, coder: Coder, redactor: Redactor) -> None:
         self.coder = coder
         self.redactor = redactor
-        self._secrets: dict[tuple[str, bytes], bytes] = {}
+        self._records = False
+        self._dummies: dict[tuple[str, bytes], Dummies] = {}
+        self._redacted_calls: dict[str, list[tuple[bytes, Any, Any]]] = {}
+
+    def open(self, cassette: Cassette, mode: str) -> None:
+        """Spell each secret as this cassette does, unless it is to be replaced."""
+        self._records = mode != "replay"
+        self.redactor.open(cassette.path)
+        if mode != "record":
+            raws = (
+                raw
+                for line in cassette.lines
+                for raw in (line.args, line.vary, *line.parts().values())
+            )
+            self.redactor.recorded.append(lambda: map(bytes, raws))
 
     def identify(self, call: PendingCall) -> None:
         """Fill in the call's stored arguments and its key."""
@@ -38,11 +56,15 @@ class Capture:
         except UnstorableValue as error:
             raise self._unstorable_argument(call, error) from error.__cause__
         call.raw = call.redacted = _encode(tree)
-        call.key = key(tree)
+        call.key = call_key(tree)
         if tool.vary is not None:
             call.vary = self._vary(call)
             call.key += call.vary
-        if self.redactor.may_change(call.key):
+        if tool.ignored or call.injected:  # a secret that is left out may come back in a result
+            for name, value in call.all_args().items():
+                if name not in tree or any(path[1:] for path in tool.ignored):
+                    self._learn_left_out(name, value, tree.get(name))
+        if self.redactor.may_change(call.raw + call.vary):
             self._redact_arguments(call, tree)
 
     def line(self, call: PendingCall, parts: dict[str, Any], after: str | None = None) -> Line:
@@ -64,39 +86,123 @@ class Capture:
         copy.error = outcome.error  # the original has the traceback
         return stored, copy
 
-    def holds_secret(self, stored: Stored) -> bool:
-        return self.redactor.may_change(b"".join(stored.parts().values()))
+    def holds_secret(self, call: PendingCall, stored: Stored) -> bool:
+        raw = b"".join(stored.parts().values())
+        return self.redactor.may_change(raw) or (raw[:1] == b'"' and gives_token(call.tool.name))
 
-    def redact(self, stored: Stored, origin: bytes) -> dict[str, Raw]:
-        parts = stored.parts()
-        trees = [parse(raw) for raw in parts.values()]
-        redacted = self.redactor.tree(trees, origin)
-        return {name: Raw(_encode(tree)) for name, tree in zip(parts, redacted, strict=True)}
+    def redact(self, call: PendingCall, stored: Stored, origin: bytes) -> dict[str, Raw]:
+        trees = parse_parts(stored.parts())
+        if type(trees.get("result")) is str and gives_token(call.tool.name):
+            self.redactor.tree({"token": trees["result"]}, origin + b" token")
+        redacted = map(_encode, self.redactor.tree(list(trees.values()), origin))
+        parts = dict(zip(trees, redacted, strict=True))
+        refuse_unkeyed_pseudonyms(b"".join(parts.values()))
+        return {name: Raw(raw) for name, raw in parts.items()}
+
+    def revive(self, line: Line) -> Outcome:
+        """A recorded outcome, with this run's value for each of the world's placeholders."""
+        if not self.redactor.aliases:
+            return revive(line, self.coder)
+        parts = {name: self.redactor.unalias(bytes(raw)) for name, raw in line.parts().items()}
+        return revive(Stored(**{name: Raw(raw) for name, raw in parts.items()}), self.coder)
+
+    def gave_secret(self, line: Line) -> bool:
+        """Whether a real tool may yet be handed a placeholder from this outcome."""
+        raw = b"".join(line.parts().values())
+        return _TILDE in raw and self.redactor.holds_unknown(raw)
 
     def changes(self, recorded: Line, call: PendingCall, outcome: Outcome) -> Iterator[str]:
-        """How an outcome differs from its recording."""
+        """How an outcome differs from its recording. It teaches what the placeholders stand for."""
         stored, _ = self.snapshot(call, outcome)
-        if recorded.same_outcome(stored):
+        if stored.parts() == recorded.parts():
             return
-        was, now = (
-            {name: parse(without_suffixes(bytes(raw))) for name, raw in parts.items()}
-            for parts in (recorded.parts(), self.redact(stored, f"again {recorded.id}".encode()))
-        )
-        yield from differences(was, now)
+        was = parse_parts(recorded.parts())
+        now = self.redactor.recall(was, parse_parts(stored.parts()))
+        old, new = (parse(without_suffixes(_encode(tree))) for tree in (was, now))
+        yield from differences(old, new)
 
-    def refuse_placeholders(self, call: PendingCall) -> None:
+    def respell(self, call: PendingCall, matcher: Matcher) -> list[int] | None:
+        """Find a recording that spells this call's secrets another way, and spell them so."""
+        tool, others = call.tool, self._with_placeholders(call.tool, matcher)
+        if not others and call.raw == call.redacted and not call.vary:
+            return None
+        real: list[Any] = [parse(call.raw), parse((tool.vary and self._vary(call)) or b"null")]
+        if slot := matcher.slot(tool, _key_of(real)):  # in clear text, as format 1 had it
+            self._spell(call, real)
+            return slot
+        redacted, dummies = self.redactor.arguments(real)
+        for found, recorded, plain in others:
+            if (
+                all(
+                    redacted[0].get(name) == item or real[0].get(name) == item
+                    for name, item in plain
+                )
+                and (slot := matcher.slot(tool, found))
+                and self.redactor.fits(
+                    recorded,
+                    real,
+                    redacted,
+                    lambda more: self._claim(tool, found, dummies | more),  # noqa: B023
+                )
+            ):
+                self._spell(call, recorded)
+                return slot
+        return None
+
+    def key_hint(self, call: PendingCall, matcher: Matcher) -> str | None:
+        """The fix for a miss, where the key may be all that is wrong."""
+        signs = [b"~pseudonym."] if b"~pseudonym." in call.redacted else []
+        signs += [b".key."] if b"~redacted." in call.redacted else []
+        recorded = (bytes(ln.args) for ln in matcher.cassette.lines if ln.tool == call.tool.name)
+        if not signs or not any(sign in args for args in recorded for sign in signs):
+            return None
+        return (
+            "set TOOL_SANDBOX_KEY as it was when recording. If it is so, this value is new: add "
+            f"the call with {run_with('extend')}."
+        )
+
+    def prepare(self, call: PendingCall) -> None:
+        """Make a call fit to run for real: with real secrets, and none that could be guessed."""
+        if self._records and not (call.again or call.tool.passthrough):
+            self.redactor.require_key()
+            self.redactor.refuse_guessable(call.redacted + call.vary)
         raws = [call.raw]
         if call.tool.ignored or call.injected or not call.raw:
-            for value in call.left_out() if call.raw else call.args.values():
-                with suppress(UnstorableValue):
-                    raws.append(self.coder.dumps(value))
+            raws += map(self._json, call.left_out() if call.raw else call.args.values())
         raw = b" ".join(raws)
-        if (b"~" in raw or b"Basic " in raw) and (placeholder := find_placeholder(raw)):
+        if (_TILDE not in raw and b"Basic " not in raw) or not find_placeholder(raw):
+            return
+        given = call.positional, call.keywords
+        call.positional = tuple(map(self._restored, call.positional))
+        call.keywords = {name: self._restored(value) for name, value in call.keywords.items()}
+        # A framework may keep its own copy of the arguments, which is out of reach.
+        if any(
+            map(
+                operator.is_not,
+                [*given[0], *given[1].values()],
+                [*call.positional, *call.keywords.values()],
+            )
+        ):
+            passed = [*call.positional, *call.keywords.values(), *(call.injected or {}).values()]
+            raw = b" ".join(map(self._json, passed))
+        if placeholder := find_placeholder(raw):
             raise SandboxError(
                 f"{self.describe(call)} would hand the placeholder {placeholder} to the real "
                 "tool. The secret behind it came from a replayed result and is not known. "
-                "Record this run afresh with --sandbox-mode=record."
+                f"Record this run afresh with {run_with('record')}."
             )
+
+    def _restored(self, value: Any) -> Any:
+        raw = self._json(value)
+        if _TILDE not in raw or (real := self.redactor.restore(tree := parse(raw))) == tree:
+            return value
+        return self.coder.decode(real)
+
+    def _json(self, value: Any) -> bytes:
+        try:
+            return self.coder.dumps(value)
+        except UnstorableValue:
+            return b"null"
 
     def _vary(self, call: PendingCall) -> bytes:
         assert call.tool.vary is not None
@@ -109,24 +215,54 @@ class Capture:
                 "every tool in its wrap, and must give a value that can be stored."
             ) from error
 
+    def _learn_left_out(self, name: str, value: Any, kept: Any) -> None:
+        raw = self._json(value)
+        if self.redactor.may_change(b"%b:%b" % (_encode(ascii(name)), raw)):
+            self.redactor.tree({name: kept})  # first, so that what stays is matched by value
+            self.redactor.learn(name, parse(raw))
+
+    def _learn_defaults(self, call: PendingCall) -> None:
+        """A secret that the agent did not choose matches anything."""
+        for name, value in call.args.items():
+            default = call.tool.defaults.get(name)
+            if value is default or (type(value) is type(default) is str and value == default):
+                self.redactor.learn(name, parse(self._json(value)))
+
     def _redact_arguments(self, call: PendingCall, tree: Any) -> None:
-        if self.redactor.has_fields and (call.tool.ignored or call.injected):
-            # An ignored secret may come back in a result.
-            for name, value in call.all_args().items():
-                with suppress(UnstorableValue):
-                    self.redactor.tree({name: self.coder.encode(value)})
-        tree, varied = self.redactor.tree([tree, parse(call.vary or b"null")])
-        real_key, call.vary = call.key, call.vary and key(varied)
-        call.redacted, call.key = _encode(tree), key(tree) + call.vary
-        if call.key == real_key:
-            return
-        digest = hashlib.sha256(real_key).digest()
-        if self._secrets.setdefault((call.tool.name, call.key), digest) != digest:
+        self._learn_defaults(call)
+        redacted, dummies = self.redactor.arguments([tree, parse(call.vary or b"null")])
+        self._spell(call, redacted)
+        if not self._claim(call.tool, call.key, dummies):
             raise SandboxError(
                 f"Two calls of {self.describe(call)} differ only in a redacted value, so one "
                 "could get the other's answer. Keep the values distinct with "
                 'redact=[Pseudonym("field")], or give each its own Secret(name, value).'
             )
+
+    def _spell(self, call: PendingCall, trees: list[Any]) -> None:
+        call.redacted, call.key = _encode(trees[0]), _key_of(trees)
+        call.vary = call.vary and key(trees[1])
+
+    def _claim(self, tool: Tool, call_key: bytes, dummies: Dummies) -> bool:
+        """Whether no other values have stood behind this key's shared placeholders in this run."""
+        if not dummies:
+            return True
+        held = self._dummies.setdefault((tool.name, call_key), dummies)
+        return all(
+            held.get(placeholder, values) == values for placeholder, values in dummies.items()
+        )
+
+    def _with_placeholders(self, tool: Tool, matcher: Matcher) -> list[tuple[bytes, Any, Any]]:
+        """For each recorded call that holds one: its key, its trees and its plain arguments."""
+        if tool.name not in self._redacted_calls:
+            found = {}
+            for index, line in enumerate(matcher.cassette.lines):
+                if line.tool == tool.name and b"~redacted." in b"".join((line.args, line.vary)):
+                    args = without(parse(line.args), tool.ignored)
+                    plain = [pair for pair in args.items() if _TILDE not in _encode(pair)]
+                    found[matcher.key(index, tool)] = [args, parse(line.vary or b"null")], plain
+            self._redacted_calls[tool.name] = [(k, *rest) for k, rest in found.items()]
+        return self._redacted_calls[tool.name]
 
     def _unstorable_argument(self, call: PendingCall, error: UnstorableValue) -> UnstorableValue:
         culprit = "..."
@@ -140,3 +276,8 @@ class Capture:
             f"A call to {call.tool.name} can't be matched. If that argument does not affect "
             f'the answer, leave it out with ignore=["{culprit}"]. {error}'
         )
+
+
+def _key_of(trees: list[Any]) -> bytes:
+    args, vary = trees
+    return call_key(args) + (b"" if vary is None else key(vary))

@@ -77,6 +77,11 @@ class WorldTracker:
         elif line.world and self.world is not None:
             self._replayed.append((call.for_later(), line))
 
+    def replayed_secret(self, call: PendingCall, line: Line) -> None:
+        """Note a served read that gave out a secret. Run again in its turn, it gives it anew."""
+        if not (call.tool.external or line.effect == "external"):
+            self._replayed.append((call.for_later(), line))
+
     def obstacle(self, *, for_checks: bool = False) -> str | None:
         """Why the world can't be caught up, if it can't."""
         line = self._unrepeatable if for_checks else self._blocker
@@ -125,10 +130,14 @@ class WorldTracker:
             except SandboxError as error:
                 self._failure = error
                 raise
-            self.expected, self._unfinished = line.world, None
+            self.expected, self._unfinished = line.world or self.expected, None
             self._done += 1
 
     def _repeat(self, call: PendingCall, line: Line) -> Resumable[None]:
+        if not line.world:
+            with suppress(SandboxError):  # it matters only if the secret is needed
+                list(self._capture.changes(line, call, (yield from self._runner.run(call))))
+            return
         outcome = yield from self._runner.run(call)
         same_world = self._fingerprint() == line.world
         changes = list(self._capture.changes(line, call, outcome))[:_SHOWN]

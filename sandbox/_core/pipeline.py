@@ -12,7 +12,7 @@ from msgspec import Raw
 from sandbox._calls import Outcome
 from sandbox._cassette.format import Cassette
 from sandbox._cassette.matching import Matcher
-from sandbox._codec import key, plain_json
+from sandbox._codec import call_key, plain_json
 from sandbox._codec.ignore import without
 from sandbox._core.call_queue import CallQueue
 from sandbox._core.capture import Capture
@@ -43,8 +43,9 @@ class Pipeline:
         self.registry = Registry()
         self.capture = capture
         self.coder = capture.coder
+        self.coder.report_to(self.report)
         self.plan = plan
-        self.runner = ToolRunner(capture.refuse_placeholders, has_world=world is not None)
+        self.runner = ToolRunner(capture.prepare, has_world=world is not None)
         self.tracker = WorldTracker(world, self.runner, capture)
         self.matcher = Matcher(cassette, self.registry.declared)
         self.queue = CallQueue()
@@ -69,7 +70,10 @@ class Pipeline:
             return NOT_TAKEN
         # A recorded key holds no credential, so a call with one finds nothing here.
         args = plain_json(call.args)
-        if args is None or (stored := self.matcher.take_read(tool.name, key(call.args))) is None:
+        if (
+            args is None
+            or (stored := self.matcher.take_read(tool.name, call_key(call.args))) is None
+        ):
             return NOT_TAKEN
         try:
             result = self.coder.loads(bytes(stored))

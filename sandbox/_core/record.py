@@ -120,13 +120,13 @@ class Recorder:
                     self._matcher.enter(line)
 
     def _redacted(self, call: PendingCall, stored: Stored) -> dict[str, Raw]:
-        if not self._capture.holds_secret(stored):
+        if not self._capture.holds_secret(call, stored):
             return stored.parts()
         origin = f"{self._matcher.state} {call.tool.name} ".encode() + call.key
         self._repeats[origin] += 1
         slot = self._served_slot(call)
         repeat = self._matcher.served(slot) if slot else self._repeats[origin]
-        return self._capture.redact(stored, b"%b %d" % (origin, repeat))
+        return self._capture.redact(call, stored, b"%b %d" % (origin, repeat))
 
     def _overlapped(self, call: PendingCall) -> None:
         named = self._capture.describe(call)

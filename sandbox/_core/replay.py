@@ -8,7 +8,6 @@ from sandbox._calls import Outcome
 from sandbox._cassette.format import Line
 from sandbox._cassette.matching import Matcher
 from sandbox._cassette.misses import explain
-from sandbox._codec.stored import revive
 from sandbox._core.capture import Capture
 from sandbox._core.catch_up import WorldTracker
 from sandbox._core.run_tool import PendingCall, ToolRunner
@@ -36,13 +35,20 @@ class Replayer:
             outcome = self.serve(call, repeat=True)
             if outcome is None:
                 line = self._capture.line(call, {})
-                raise CassetteMiss(explain(self._matcher, call.tool, line, fix))
+                raise CassetteMiss(
+                    explain(
+                        self._matcher,
+                        call.tool,
+                        line,
+                        fix or self._capture.key_hint(call, self._matcher),
+                    )
+                )
             return outcome
 
     def serve(self, call: PendingCall, *, repeat: bool) -> Outcome | None:
         """`repeat` allows a call more often than it was recorded, if its answer never varied."""
         matcher = self._matcher
-        slot = matcher.slot(call.tool, call.key)
+        slot = matcher.slot(call.tool, call.key) or self._capture.respell(call, matcher)
         if slot is None:
             return None
         depth = len(matcher.path)
@@ -55,6 +61,8 @@ class Replayer:
         if len(matcher.path) > depth:
             self._runner.mark_write(call)
             self._tracker.replayed(call, line)
+        elif taken is not None and self._capture.gave_secret(line):
+            self._tracker.replayed_secret(call, line)
         if self.on_served and taken is not None:
             self.on_served(line)
         if not line.error and bool(line.items) != call.stream:
@@ -63,7 +71,7 @@ class Replayer:
                 f"from a generator. Record it again with {run_with('record')}."
             )
         try:
-            outcome = revive(line, self._capture.coder)
+            outcome = self._capture.revive(line)
         except CassetteError as error:
             raise CassetteError(f"{matcher.cassette.where(index)}: {error}") from None
         call.stored = line
@@ -77,4 +85,4 @@ class Replayer:
             upcoming = slot and slot[min(self._matcher.served(slot), len(slot) - 1) :]
         for line in itertools.chain((cassette.lines[index] for index in upcoming), cassette.lines):
             if line.tool == call.tool.name and line.result:
-                yield revive(line, self._capture.coder).result
+                yield self._capture.revive(line).result

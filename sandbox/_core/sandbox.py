@@ -29,8 +29,9 @@ class Sandbox:
     `mode` is `"replay"`, `"record"`, `"extend"` or `"live"`. Without a cassette it is `live`. With
     one, `None` takes `--sandbox-mode` or `TOOL_SANDBOX_MODE`, else `replay`.
 
-    `world` is the seeded state that the tools use, and `now` stops the wall clock. `redact` names
-    secrets, `types` adds classes and codecs, and `http=True` records the model's own traffic too.
+    `world` is the seeded state that the tools use, and `now` stops the wall clock. Credentials are
+    redacted: `redact` names other secrets, and `reveal` the fields that are only test data. `types`
+    adds classes and codecs, and `http=True` records the model's own traffic too.
     `fault_seed` and `trial` decide which calls a fault with a `rate` hits.
     """
 
@@ -42,6 +43,7 @@ class Sandbox:
         world: World | None = None,
         now: str | dt.date | None = None,
         redact: Iterable[Rule] = (),
+        reveal: str | Iterable[str] = (),
         types: Iterable[Codec | type] = (),
         fault_seed: int = 0,
         http: bool = False,
@@ -57,6 +59,7 @@ class Sandbox:
             world,
             None if now is None else _clock.normalize(now),
             redact,
+            reveal,
             types,
             fault_seed,
             trial,

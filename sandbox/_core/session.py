@@ -69,13 +69,14 @@ class Session:
         world: World | None,
         now: str | None,
         redact: Iterable[Rule],
+        reveal: str | Iterable[str],
         types: Iterable[Codec | type],
         fault_seed: int,
         trial: int,
         http: bool,
     ) -> None:
         self.path, self.mode, self.world, self.now = path, mode, world, now
-        self.coder, self.redactor = Coder(types), Redactor(redact)
+        self.coder, self.redactor = Coder(types), Redactor(redact, reveal)
         capture = Capture(self.coder, self.redactor)
         self.trial, plan = trial, Plan((fault_seed, trial))
         self.pipeline = Pipeline(mode, Cassette(path or Path()), world, capture, plan)
@@ -235,6 +236,8 @@ class Session:
             cassette = store.load(self.path, self.mode)
             self.now = consistency.clock_for(cassette, self.now, self.mode)
             self.pipeline.matcher.load(cassette)
+            if self.mode != "live":
+                self.pipeline.capture.open(cassette, self.mode)
         self._saving = host(self)
         self.undo.enter_context(_clock.pinned(self.now))
         header = self.cassette.header

@@ -25,6 +25,7 @@ from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._errors import CassetteError, SandboxError
 from sandbox._protocols import World
 from sandbox._redaction import Rule, find_placeholder
+from sandbox._redaction.placeholders import is_digest, is_distinct
 
 __tracebackhide__ = True
 
@@ -75,6 +76,7 @@ def verify(
     dispatcher: bool = False,
     supply: Mapping[str, Any] | None = None,
     redact: Iterable[Rule] = (),
+    reveal: str | Iterable[str] = (),
     types: Iterable[Codec | type] = (),
     **options: Unpack[WrapOptions],
 ) -> Drift:
@@ -90,7 +92,7 @@ def verify(
     now = consistency.clock_for(recorded, None, "replay")
     if recorded.header and recorded.header.world and world is None:
         raise SandboxError(f"{cassette} was recorded against a world. Pass it to verify.")
-    with Sandbox(world=world, now=now, redact=redact, types=types) as box:
+    with Sandbox(world=world, now=now, redact=redact, reveal=reveal, types=types) as box:
         if world is not None:
             consistency.check_seed(recorded, to_seed(world))
         (box.wrap_dispatcher if dispatcher else box.wrap)(tools, **options)
@@ -122,6 +124,7 @@ class _Walk:
 
     def everything(self) -> Drift:
         # So that a supplied secret is redacted from a reply as it was when recording.
+        self._pipeline.capture.open(self._cassette, "replay")
         secrets = {name: value for name, value in self._supply.items() if type(value) is str}
         self._pipeline.capture.redactor.tree(secrets)
         pending = self._children(None)
@@ -241,7 +244,7 @@ def rebuild(
         raise SandboxError(f"verify runs plain callables. Pass the function behind {line.tool}.")
     parameters, kept = signatures.signature_of(fn).parameters, without(dict(supply), tool.ignored)
     args = {k: v for k, v in supply.items() if k in parameters or (dispatcher and k not in kept)}
-    args |= _arguments(line, supply, capture.coder)
+    args |= _arguments(line, tool, supply, capture)
     spread = _dispatched(tool, fn, args) if dispatcher else _direct(tool, fn, args, capture.coder)
     call = PendingCall(tool, fn, signatures.kind_of(fn), *spread, args, again=True)
     if line.vary and tool.vary:
@@ -251,16 +254,23 @@ def rebuild(
     return call
 
 
-def _arguments(line: Line, supply: Mapping[str, Any], coder: Coder) -> Args:
+def _arguments(line: Line, tool: Tool, supply: Mapping[str, Any], capture: Capture) -> Args:
+    redactor = capture.redactor
     try:
-        args = dict(coder.loads(bytes(line.args)))
+        trees = redactor.restore(parse(redactor.unalias(bytes(line.args))))
+        args = dict(capture.coder.decode(trees))
     except (CassetteError, TypeError, ValueError) as error:
         raise Skip(f"its arguments can't be rebuilt: {error}") from None
-    for name, tree in msgspec.json.decode(line.args).items():
-        if find_placeholder(msgspec.json.encode(tree)):
-            if name not in supply:
-                raise Skip(f'{name} was redacted; pass supply={{"{name}": ...}}')
+    for name, tree in trees.items():
+        if not (placeholder := find_placeholder(msgspec.json.encode(tree))):
+            continue
+        if name in supply and not is_digest(placeholder):
             args[name] = supply[name]
+        elif tool.defaults.get(name) and not is_distinct(placeholder):
+            args[name] = tool.defaults[name]
+        else:
+            other = ", and is not the one supplied" if name in supply else ""
+            raise Skip(f'{name} was redacted{other}; pass supply={{"{name}": ...}}')
     return args
 
 

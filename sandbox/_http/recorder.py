@@ -57,6 +57,7 @@ class HttpRecorder:
         from sandbox._http.hooks import intercepted  # vcrpy imports every HTTP library it finds
 
         self._held = file.read(self._path)  # even to record, so a damaged file is not overwritten
+        self._redactor.recorded.append(lambda: map(msgspec.json.encode, self._held))
         if self._mode != "replay":
             _files.check_writable(self._path, file.HTTP)
         if self._mode != "record":

@@ -1,10 +1,12 @@
-"""The credentials that are redacted by default: only what can't be ordinary data."""
+"""The credentials that their look gives away, and the quick look for these and for named ones."""
 
 import base64
 import re
-from collections.abc import Iterator
+import string
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import groupby
 
 # A key starts a word, or follows an escape such as \n or %20.
 _START = r"(?:(?<![\w-])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
@@ -47,12 +49,12 @@ _BASIC = re.compile(r"Basic ([A-Za-z0-9+/]{6,}={0,2})")
 _SIGNS = tuple(
     (ord(rarest), re.compile(sign).search)
     for rarest, sign in (
-        ("-", rb"-(?:(?<=sk-)|(?<=glpat-)|(?<=xox.-)|BEGIN)"),
+        ("-", rb"-(?<=[-abekprst]-)(?:(?<=sk-)|(?<=glpat-)|(?<=xox.-)|BEGIN)"),
         ("_", rb"_(?:(?<=gh[pousr]_)|(?<=hf_)|(?<=k_)(?:live|test)_|pat_)"),
         ("I", rb"I(?:(?<=A[KS]I)A|za)"),
         ("J", rb"J(?<=eyJ)"),
         ("B", rb"Basic "),
-        ("@", rb"/(?<=:/)/"),
+        ("@", rb'/(?<=:/)/[^/"@ ]*+@'),
         ("r", rb"earer"),
         ("!", rb"!pydantic\.secret"),
     )
@@ -88,3 +90,47 @@ def basic_logins(text: str) -> Iterator[tuple[tuple[int, int], str]]:
 @cache
 def _compiled() -> list[re.Pattern[str]]:
     return [re.compile(pattern, re.ASCII) for pattern in _PATTERNS]
+
+
+# Every credential's name ends in a stem, which an "s", digits and these suffixes may follow.
+STEMS = (
+    "password|passwd|passphrase|passcode|pass|pwd|secret|token|key|cookie|auth|authorization"
+    "|credential|jwt|pin|otp|cvv|cvc|sig|signature"
+)
+SUFFIXES = "base|confirm|confirmation|digest|hash|pem|string|value"
+
+# Every recorded byte passes here. With the noise deleted and the text reversed, one search tries
+# the names only at each colon, several times faster than a search for each.
+_FOLD = bytes.maketrans(
+    f"{string.ascii_uppercase}=>".encode(), f"{string.ascii_lowercase}::".encode()
+)
+_NOISE = b"\"'\\ _-0123456789"
+_PAIR = re.compile(rf'\[(?:\{{"!(?:enum|bytes)|"(?i:[\w-]{{0,64}}(?:{STEMS}))",)'.encode()).search
+_PROSE = re.compile(rb"word is ").search
+_FLAG = re.compile(rb"--(?<= --)").search
+
+
+def _branching(words: Iterable[str]) -> str:
+    """A pattern for the words that tries each letter once: three times faster than `a|b|c`."""
+    groups = [(first, [*rest]) for first, rest in groupby(sorted(words), key=lambda w: w[:1])]
+    if not groups[0][0]:
+        return ""
+    return f"(?:{'|'.join(first + _branching(w[1:] for w in rest) for first, rest in groups)})"
+
+
+_ENDINGS = f"{STEMS}|{STEMS.replace('|', 's|')}s|{SUFFIXES}"[::-1].split("|")
+_MAY_END = re.compile(f":{_branching(_ENDINGS)}".encode()).search
+_NAME = f":(?:{SUFFIXES[::-1]})?s?(?:{STEMS[::-1]})".encode()
+_BESIDE_VALUE = rb"drowssap|terces|nekot|yek|eikooc|noitazirohtua"
+
+
+def may_name_credential(raw: bytes) -> bool:
+    """A quick look at JSON or text, so that the walk and the patterns run on almost nothing."""
+    backwards = raw.translate(_FOLD, _NOISE)[::-1]
+    if _MAY_END(backwards) and (
+        re.search(_NAME, backwards)
+        # As in {"name": "TOKEN", "value": ...}.
+        or (b":eulav" in backwards and re.search(_BESIDE_VALUE, backwards))
+    ):
+        return True
+    return bool(_PAIR(raw) or _PROSE(raw) or _FLAG(raw))

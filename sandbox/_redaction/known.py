@@ -1,6 +1,7 @@
 """Finding the secrets that are already known inside longer text, however they were escaped."""
 
 import base64
+import copy
 import html
 import json
 import re
@@ -30,15 +31,30 @@ class Known:
         self._forwards: list[str] = []
         self._backwards: list[str] = []
         self._longest = 0
+        self._needles: set[bytes] = set()  # of each spelling, a part that no escaping changes
 
     def add(self, secret: str, placeholder: str) -> None:
         for spelling in _spellings(secret):
-            self._placeholders.setdefault(spelling, placeholder)
+            if spelling in self._placeholders and spelling != secret:
+                continue
+            self._placeholders[spelling] = placeholder
+            self._needles.add(max(re.split("[^A-Za-z0-9]", spelling), key=len).encode())
             self._lengths.setdefault(spelling[:_HEAD], set()).add(len(spelling))
             self._head_sizes.add(min(len(spelling), _HEAD))
             insort(self._forwards, spelling)
             insort(self._backwards, spelling[::-1])
             self._longest = max(self._longest, len(spelling))
+
+    def copy(self) -> "Known":
+        twin = Known()
+        vars(twin).update({name: copy.copy(part) for name, part in vars(self).items()})
+        return twin
+
+    def may_occur(self, raw: bytes) -> bool:
+        """A quick look at JSON."""
+        if len(self._needles) > _FEW or any(map(raw.__contains__, self._needles)):
+            return True
+        return bool(self._needles) and (CUT_MARKER.encode() in raw or b"input_value=" in raw)
 
     def placeholder_for(self, text: str) -> str | None:
         """The placeholder of the secret that the whole of `text` spells."""

@@ -1,13 +1,35 @@
 """What stands in for a secret. No escaping, for a URL, JSON or HTML, changes these characters."""
 
+import base64
 import hashlib
+import hmac
+import json
+import os
 import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import lru_cache
 
+from sandbox._errors import SandboxError
 from sandbox._redaction.credentials import basic_logins
 
-PLACEHOLDER = re.compile(r"~(?:redacted\.[\w-]+(?:\.[0-9a-f]+)?|pseudonym\.[0-9a-f]+)~", re.ASCII)
-_SUFFIXED = re.compile(rb"~redacted\.[\w-]+(?:\.[0-9a-f]+)?~")
+KEY_VARIABLE = "TOOL_SANDBOX_KEY"
+
+_REDACTED = r"~redacted\.[\w-]+(?:(?:\.key|\.[0-9a-f]+)?\.[0-9a-f]+)?~"
+PLACEHOLDER = re.compile(rf"{_REDACTED}|~pseudonym\.(?:0\.)?[0-9a-f]+~", re.ASCII)
+# A password that a tool gave out and the agent then passed. On replay it may pass either the
+# placeholder that it was served or the value, if it knows that from elsewhere.
+EITHER = re.compile(r"(~redacted\.[\w-]+\.\w+~)(~redacted\.[\w-]+\.\w+\.\w+~)", re.ASCII)
 _TILDE, _B = b"~B"  # as ints, which are the quickest to search for
+
+# A value that could be guessed from a digest gets one that holds only in this process: salt "0".
+_FLEETING_KEY = os.urandom(32)
+_FLEETING = re.compile(r"~(?:redacted\.([\w-]+)|pseudonym)\.0\.[0-9a-f]+~")
+# The claims that differ between two tokens of one person.
+_ISSUANCE = frozenset(
+    {"iat", "exp", "nbf", "jti", "auth_time", "nonce", "sid", "session_id", "session_state"}
+    | {"at_hash", "c_hash", "origin_jti", "event_id", "aio", "rh", "uti"}
+)
 
 
 def shared(name: str) -> str:
@@ -20,23 +42,163 @@ def own(name: str, origin: bytes) -> str:
     return f"~redacted.{_label(name)}.{hashlib.sha256(origin).hexdigest()[:12]}~"
 
 
-def pseudonym(value: str) -> str:
-    """Stands for one value under any name, so an agent may move it from one field to another."""
-    digest = hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()
-    return f"~pseudonym.{digest[:16]}~"
+def old_pseudonym(value: str) -> str:
+    """As format 1 made them, with no key."""
+    return f"~pseudonym.{hashlib.sha256(_bytes(value)).hexdigest()[:16]}~"
+
+
+class Digests:
+    """Makes the placeholders that follow from a value, and prefers those that a cassette holds."""
+
+    def __init__(self) -> None:
+        self.salt: str | None = None  # without one, nothing is matched and no digest is needed
+        self.recorded: list[Callable[[], Iterable[bytes]]] = []  # read when first needed
+        self._key = os.environ.get(KEY_VARIABLE)
+        self._pseudonyms: set[str] = set()
+        self._secrets: dict[str, dict[str, str]] = {}  # by salt and digest
+        self._labels: set[str] = set()
+
+    @property
+    def keyed(self) -> bool:
+        return bool(self._key)
+
+    def secret(self, name: str, value: str) -> str:
+        """Stands for one value that the agent passed."""
+        if found := self.recorded_secret(value):
+            return found
+        if self._key:
+            salt = "key"
+        elif len(value) < 8 or value.isdigit():
+            salt = "0"
+        else:
+            salt = next((salt for salt in self._secrets if salt != "key"), str(self.salt))
+        return f"~redacted.{_label(name)}.{salt}.{self._digest(_identity(value), salt)}~"
+
+    def recorded_secret(self, value: str) -> str | None:
+        self._read()
+        for salt, held in self._secrets.items():
+            if found := held.get(self._digest(_identity(value), salt)):
+                return found
+        return None
+
+    def tells_apart(self, name: str) -> bool:
+        """Whether the cassette holds a value of this field by its digest."""
+        self._read()
+        return _label(name) in self._labels
+
+    def pseudonym(self, value: str) -> str:
+        """Stands for one value under any name, so an agent may move it between fields."""
+        self._read()
+        if self._pseudonyms and (old := old_pseudonym(value)) in self._pseudonyms:
+            return old
+        if self._key:
+            return f"~pseudonym.{self._digest(value, 'key')}~"
+        return f"~pseudonym.0.{self._digest(value, '0')}~"
+
+    def has_pseudonyms(self) -> bool:
+        self._read()
+        return bool(self._pseudonyms)
+
+    def _digest(self, value: str, salt: str) -> str:
+        if salt not in ("key", "0"):
+            return _slow(value, salt).hex()[:16]
+        key = _slow(self._key, KEY_VARIABLE) if self._key and salt == "key" else _FLEETING_KEY
+        return hmac.digest(key, _bytes(value), "sha256").hex()[:16]
+
+    def _read(self) -> None:
+        while self.recorded:
+            text = b" ".join(self.recorded.pop()()).decode(errors="replace")
+            for found in PLACEHOLDER.findall(text):
+                if is_digest(found):
+                    _, label, salt, digest = found.strip("~").split(".")
+                    self._secrets.setdefault(salt, {}).setdefault(digest, found)
+                    self._labels.add(label)
+                elif is_pseudonym(found):
+                    self._pseudonyms.add(found)
+
+
+@lru_cache(maxsize=1024)
+def _slow(value: str, salt: str) -> bytes:
+    return hashlib.scrypt(_bytes(value), salt=salt.encode(), n=2**14, r=8, p=1, dklen=32)
+
+
+def _identity(value: str) -> str:
+    """A JSON Web Token counts by whom it is for, so a fresh one for the same person matches."""
+    if value.startswith("eyJ") and value.count(".") == 2:
+        with suppress(ValueError, AttributeError, RecursionError):
+            claims = json.loads(base64.urlsafe_b64decode(value.split(".")[1] + "=="))
+            if lasting := {name: claims[name] for name in claims.keys() - _ISSUANCE}:
+                return json.dumps(lasting, sort_keys=True)
+    return value
+
+
+def refuse_guessable(raw: bytes) -> None:
+    """Stop JSON from being recorded if a value in it could be guessed from a lasting digest."""
+    if _TILDE not in raw or not (found := _FLEETING.search(text := raw.decode())):
+        return
+    refuse_unkeyed_pseudonyms(raw)
+    name = found[1]
+    if name == "credential":  # known by its look, so it is the field around it that has a name
+        name = [name, *re.findall(r'"([^"!\\]+)":', text[: found.start()])][-1]
+    raise SandboxError(
+        f"The {name} is all digits or under 8 characters, so it could be guessed from its digest. "
+        f"Set {KEY_VARIABLE} to a long random secret, here and in CI, or pass "
+        f'reveal=["{name}"] if it is only test data.'
+    )
+
+
+def refuse_unkeyed_pseudonyms(raw: bytes) -> None:
+    if b"~pseudonym.0." in raw:
+        raise no_key_for_pseudonyms()
+
+
+def no_key_for_pseudonyms() -> SandboxError:
+    return SandboxError(
+        "A Pseudonym can't be recorded without a key, as anyone could undo it by guessing. "
+        f"Set {KEY_VARIABLE} to a long random secret, here and in CI."
+    )
+
+
+def is_pseudonym(placeholder: str) -> bool:
+    return placeholder.startswith("~pseudonym")
 
 
 def is_own(placeholder: str) -> bool:
-    return placeholder.count(".") == 2
+    return placeholder.count(".") == 2 and not is_pseudonym(placeholder)
+
+
+def is_digest(placeholder: str) -> bool:
+    return placeholder.count(".") == 3
 
 
 def is_distinct(placeholder: str) -> bool:
     """Whether it stands for one value only."""
-    return is_own(placeholder) or placeholder.startswith("~pseudonym")
+    return placeholder.count(".") > 1 or is_pseudonym(placeholder)
+
+
+def label_of(placeholder: str) -> str:
+    return placeholder.strip("~").split(".")[1]
 
 
 def spans(text: str) -> list[tuple[int, int, str]]:
     return [(*match.span(), match[0]) for match in PLACEHOLDER.finditer(text)]
+
+
+def behind(recorded: str, text: str) -> list[tuple[str, str, str]] | None:
+    """If `text` reads as `recorded`: each placeholder, the text in its place, and that before."""
+    first, *literals = PLACEHOLDER.split(recorded)
+    if not literals or not text.startswith(first) or not text.endswith(literals[-1]):
+        return None
+    found: list[tuple[str, str, str]] = []
+    start, before = len(first), first
+    for placeholder, literal in zip(PLACEHOLDER.findall(recorded), literals, strict=True):
+        last = len(found) == len(literals) - 1
+        end = len(text) - len(literal) if last else text.find(literal, start + 1)
+        if end < start:
+            return None
+        found.append((placeholder, text[start:end], before))
+        start, before = end + len(literal), literal
+    return found
 
 
 def find_placeholder(raw: bytes) -> str | None:
@@ -48,10 +210,20 @@ def find_placeholder(raw: bytes) -> str | None:
     return match and match[0]
 
 
+def needs_its_value(before: bytes, after: bytes) -> bool:
+    """Whether a second redaction brought in a placeholder that replay can't tell from the text."""
+    added = {*PLACEHOLDER.findall(after.decode())} - {*PLACEHOLDER.findall(before.decode())}
+    return not all(map(is_digest, added))
+
+
 def without_suffixes(raw: bytes) -> bytes:
     """Make two replies comparable although each gave out a secret of its own."""
-    return _SUFFIXED.sub(b"~redacted~", raw)
+    return re.sub(_REDACTED.encode(), b"~redacted~", raw)
 
 
 def _label(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_"
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")

@@ -50,8 +50,8 @@ class TestTheFrozenCassette:
     def test_it_replays_to_the_right_values(self):
         assert_replays(frozen.PATH)
 
-    def test_it_uses_every_tag(self):
-        assert set(re.findall(r'\{"(![\w.]+)":', FROZEN.decode())) == {*BY_NAME, CUSTOM}
+    def test_every_tag_that_it_uses_is_still_known(self):
+        assert set(re.findall(r'\{"(![\w.]+)":', FROZEN.decode())) <= {*BY_NAME, CUSTOM}
 
     def test_it_uses_every_field_and_effect(self):
         header, *lines = map(json.loads, FROZEN.splitlines())

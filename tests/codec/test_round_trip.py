@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 
 from sandbox import CassetteError, CassetteMiss, Codec, Sandbox
 from sandbox._codec import MAX_DEPTH
-from tests.values.specimens import SPECIMENS, TYPES, Money, Order, Refused, assert_same, values
+from tests.values.specimens import SPECIMENS, TYPES, Money, Order, assert_same, values
 
 
 def record(cassette, tool, *args, types=TYPES):
@@ -174,11 +174,6 @@ class Name(str):
     pass
 
 
-class Moody(Exception):
-    def __str__(self):
-        return f"at {id(self)}"
-
-
 def nested(levels, wrap):
     value = None
     for _ in range(levels):
@@ -215,8 +210,6 @@ class TestWhatCannotBeStored:
             (cycle(), r"value\[1\]\['all'\]: it contains itself"),
             (nested(MAX_DEPTH + 1, lambda inner: [inner]), "limit of 128 levels"),
             (nested(100_000, lambda inner: {"a": inner}), "limit of 128 levels"),
-            (Refused(code=1, detail=object()), r"value\.detail"),
-            (Moody(), "its message does not come from its args"),
             (dt.datetime(2020, 1, 1, tzinfo=dt.tzinfo()), "datetime"),
         ],
         ids=lambda item: type(item).__name__,

@@ -17,6 +17,7 @@ from sandbox._codec.tree import BY_NAME
 
 RAN = []
 PARTS = {
+    "!attrs": [{"a": 1}],
     "!dataclass": [{"a": 1}],
     "!enum": ["A"],
     "!exception": [["a"], {"a": 1}],
@@ -45,6 +46,10 @@ class Noisy:
 @dataclasses.dataclass(init=False)
 class NoisyRecord(Noisy):
     a: int
+
+
+class NoisyAttrs(Noisy):
+    __attrs_attrs__ = ()
 
 
 class NoisyError(Noisy, Exception):
@@ -104,6 +109,7 @@ def function(*args):
 
 
 KINDS = {
+    "!attrs": NoisyAttrs,
     "!dataclass": NoisyRecord,
     "!enum": NoisyEnum,
     "!exception": NoisyError,
@@ -162,6 +168,14 @@ class TestATagThatNamesAClass:
         with pytest.raises(CassetteError, match=r"never imports one.*types="):
             load({tag: ["not_yet_imported:Thing", *PARTS[tag]]})
         assert "not_yet_imported" not in sys.modules
+
+
+def test_an_exception_with_a_message_of_its_own_runs_no_hook_and_no_finalizer(load):
+    class Hooked(NoisyError):
+        __init_subclass__ = __del__ = __str__ = function
+
+    assert str(load({"!exception": [name(Hooked), [], {}, "said"]})) == "said"
+    assert RAN == []
 
 
 def test_a_module_that_loads_its_names_on_demand_is_not_asked(load, monkeypatch):

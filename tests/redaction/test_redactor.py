@@ -40,7 +40,7 @@ def basic(login, encoding="utf-8"):
     ("text", "secret"),
     [
         *(
-            ("key={}.", prefix + BODY)
+            ("got {}.", prefix + BODY)
             for prefix in (
                 *("sk-", "sk-proj-", "sk-ant-api03-", "sk_live_", "rk_test_", "ghp_", "ghs_"),
                 *("github_pat_", "glpat-", "hf_", "xoxb-12-", "AIza"),
@@ -92,7 +92,7 @@ def test_an_unmistakable_credential_goes_by_default(text, secret):
         "https://example.com:8080/a@b and ssh://git@example.com:22/repo",
         "http://example.com:8080,help@example.com|http://example.com:80|help@example.com",
         "postgres://app:${PASSWORD}@db postgres://{user}:{password}@db postgres://app:***@db",
-        {"password": "only a named field goes", "token": BODY, "commit": "3f9a8b7c" * 5},
+        {"commit": "3f9a8b7c" * 5},
         base64.b64encode(b'{"plain": "data"}').decode(),
     ],
 )

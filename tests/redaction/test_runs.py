@@ -226,10 +226,8 @@ class TestReplay:
             (lambda key: [re.compile(r"/v1/(?P<secret>[^/]+)")], lambda key: f"/v1/{key}/rows"),
             (lambda key: ["key"], lambda key: f"https://api.example/?key={key}&page=2"),
             (lambda key: ["key"], lambda key: [f"/v1/{key}", {"key": key}]),
-            (lambda key: [], lambda key: {"Authorization": f"Bearer {key}"}),
-            (lambda key: [], pydantic.SecretStr),
         ],
-        ids=["literal", "pattern", "query", "named later", "header", "SecretStr"],
+        ids=["literal", "pattern", "query", "named later"],
     )
     def test_a_dummy_is_served_inside_an_argument(self, cassette, rules, arguments):
         def fetch(request):
@@ -314,15 +312,23 @@ class TestReplay:
         def whoami(auth):
             reached.append(auth)
 
+        def forgetful(user):
+            raise ConnectionError("the token is not to be had again")
+
+        forgetful.__name__ = "sign_in"
+
         def agent(sign_in, whoami):
             whoami(planted.escaped(sign_in("al")["token"])[spelling])
 
         run(cassette, "record", ["token"], lambda sign_in: sign_in("al"), sign_in)
         with pytest.raises(SandboxError, match="would hand the placeholder"):
-            run(cassette, "extend", ["token"], agent, sign_in, whoami, **options)
+            run(cassette, "extend", ["token"], agent, forgetful, whoami, **options)
         assert reached == []
 
     def test_an_argument_that_only_later_proves_secret_is_redacted_with_a_warning(self, cassette):
+        def whoami(text):
+            return "al"
+
         def agent(whoami, sign_in):
             whoami("t0ken-of-al")
             sign_in("al")

@@ -54,7 +54,7 @@ class Setup:
         return Coder(self.options.get("types", ()))
 
     def redactor(self) -> Redactor:
-        return Redactor(self.options.get("redact", ()))
+        return Redactor(self.options.get("redact", ()), self.options.get("reveal", ()))
 
 
 @dataclass(frozen=True, slots=True)

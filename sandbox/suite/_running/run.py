@@ -16,6 +16,7 @@ from sandbox import _files
 from sandbox._codec import key
 from sandbox._core.session import Mode
 from sandbox._errors import SandboxError
+from sandbox._redaction import Redactor
 from sandbox._trace import save_value
 from sandbox.suite._cases.case import Case
 from sandbox.suite._results.gate import describe_changes
@@ -171,7 +172,8 @@ def _changes(old: ResultsHeader, new: ResultsHeader) -> Iterator[str]:
 
 def case_hash(case: Case, setup: Setup) -> str:
     """Made after redaction, so that CI's dummy for a secret gives the same case."""
-    coder, redactor = setup.coder(), setup.redactor()
+    # By the rules of format 1, whose hashes old baselines hold.
+    coder, redactor = setup.coder(), Redactor(setup.options.get("redact", ()), legacy=True)
     meta = save_meta(case.meta or {}, coder, redactor)
     given = redactor.tree(save_value(case.input, coder))
     chain = save_text(repr(case.chain), redactor)

@@ -1,0 +1,53 @@
+"""What redaction costs when one call returns 20,000 rows, against rows that hold nothing like it.
+
+python -m benchmarks.redaction
+"""
+
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import process_time
+
+from sandbox import Sandbox, Secret
+
+ROWS = 20_000
+KEY = "9f86d081884c7d659a2feaa0c55ad015"
+
+
+def rows(site, contact):
+    return [
+        {"id": n, "name": f"Customer {n}", "site": site % n, "contact": contact % n, "owed": n / 4}
+        for n in range(ROWS)
+    ]
+
+
+PLAIN = rows("the shop's page for customer %d", "ask for person %d at the desk")
+LINKED = rows("https://shop.example/people/%d", "person%d@customers.example")
+JOBS = {
+    "plain rows": (PLAIN, []),
+    "URLs and emails": (LINKED, []),
+    "a field's name as a rule": (LINKED, ["api_key"]),
+    "a Secret": (LINKED, [Secret("key", KEY)]),
+    "a pattern": (LINKED, [re.compile(r"ACCT-\d{8}")]),
+    "a rule that one row meets": ([*LINKED[1:], {"account": KEY}], ["account"]),
+    "a password in one row": ([*LINKED[1:], {"password": KEY}], []),
+}
+
+
+def record(result, redact):
+    with TemporaryDirectory() as folder:
+        started = process_time()
+        with Sandbox(Path(folder, "rows.jsonl"), mode="record", redact=redact) as box:
+            box.wrap({"rows": lambda: result}, writes=[])["rows"]()
+        return process_time() - started
+
+
+def main():
+    best = {name: min(record(*job) for _ in range(7)) for name, job in JOBS.items()}
+    print(f"| recording {ROWS:,} rows | CPU | against plain rows |\n|---|---|---|")
+    for name, seconds in best.items():
+        print(f"| {name} | {seconds * 1000:.0f} ms | {seconds / best['plain rows']:.1f} |")
+
+
+if __name__ == "__main__":
+    main()
