@@ -23,8 +23,8 @@ from sandbox._redaction import Redactor, Rule
 from sandbox._shapes import is_empty
 from sandbox._text import plural
 from sandbox._trace import Step, Trace
-from sandbox._transcripts import read_transcripts
-from sandbox._transcripts.messages import LoggedCall, Transcript, TranscriptError, from_json
+from sandbox._transcripts import SHAPES, LoggedCall, Transcript, TranscriptError, read_transcripts
+from sandbox._transcripts.formats import from_json
 
 _SUFFIXES = (".jsonl", ".trace.jsonl", ".answer.txt")
 
@@ -81,7 +81,8 @@ def import_(
 ) -> None:
     """Turn transcripts into cassettes and traces.
 
-    Reads OpenAI Chat, OpenAI Responses and Anthropic messages, and OpenTelemetry spans.
+    Reads the messages of OpenAI, Anthropic, Bedrock, Gemini, LangChain, pydantic-ai and Inspect,
+    and OpenTelemetry spans.
     """
     declared = None if writes is None else common.names(writes)
     with stdout_aside():
@@ -196,9 +197,7 @@ def _labelled(
 
 def _check_tools(called: set[str], settings: _Settings) -> None:
     if not called:
-        raise TranscriptError(
-            "No run holds a tool call. docs/import.md lists the shapes that can be imported."
-        )
+        raise TranscriptError(f"No run holds a tool call. {SHAPES}")
     reads = [tool for tool in called if not settings.may_write(tool)]
     for pattern in settings.writes or ():
         if not any(matches(tool, pattern) for tool in called):

@@ -7,21 +7,36 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from msgspec import Struct, field
 
 from sandbox._calls import Outcome
-from sandbox._transcripts.messages import (
+from sandbox._text import plural
+from sandbox._transcripts.formats import (
+    Asked,
+    Item,
+    Said,
+    from_blocks,
+    from_gemini,
+    from_json,
+    read_item,
+)
+from sandbox._transcripts.pairing import (
+    SHAPES,
     LoggedCall,
+    Message,
     Transcript,
     TranscriptError,
-    arguments,
-    checked,
-    from_json,
+    pair,
 )
 
 _NAME = "gen_ai.tool.name"
 _ARGUMENTS = "gen_ai.tool.call.arguments"
 _RESULT = "gen_ai.tool.call.result"
+_INPUT, _OUTPUT = "gen_ai.input.messages", "gen_ai.output.messages"
+_ADK = "gcp.vertex.agent."
+_WITHHELD = ("[REDACTED]", "<not serializable>", "<not specified>")
+_OTHER_CONVENTIONS = ("openinference.span.kind", "traceloop.span.kind")
 _EPOCH = dt.datetime.fromtimestamp(0, dt.UTC)
 
 
@@ -66,18 +81,42 @@ def read_spans(items: Iterable[dict[str, Any]], where: str) -> Iterator[Transcri
         sorted(spans.values(), key=lambda s: s.start_time_unix_nano) for spans in traces.values()
     ]
     for spans in sorted(runs, key=lambda spans: spans[0].start_time_unix_nano):
-        if any("gen_ai.operation.name" in span.attributes for span in spans):
+        if any("gen_ai.operation.name" in span.attributes or _is_tool(span) for span in spans):
             yield _transcript(spans, where)
 
 
 def _span(item: dict[str, Any], place: str) -> _Span:
     try:
-        plain = _from_otlp(item) if "traceId" in item else _from_sdk(item)
+        span = msgspec.convert(_from_otlp(item) if "traceId" in item else _from_sdk(item), _Span)
     except KeyError as error:
         raise TranscriptError(f"{place} has no {error}. Export the spans again.") from None
     except (TypeError, ValueError, AttributeError) as error:
         raise TranscriptError(f"{place} is not a span: {error}. Export the spans again.") from None
-    return checked(plain, _Span, place)
+    for name in _OTHER_CONVENTIONS:
+        if str(span.attributes.get(name)).lower() == "tool" and not _is_tool(span):
+            raise TranscriptError(f"{place} is a call in the conventions of {name}. {SHAPES}")
+    span.attributes = _elsewhere(span) | span.attributes
+    return span
+
+
+def _elsewhere(span: _Span) -> dict[str, Any]:
+    """Content that a framework keeps in events or under names of its own, by the standard names."""
+    attributes, events = span.attributes, {event.name: event.attributes for event in span.events}
+    found = dict(events.get("gen_ai.client.inference.operation.details", {}))
+    choice = events.get("gen_ai.choice", {}).get("message")
+    if not _is_tool(span):
+        content = blocks if isinstance(blocks := from_json(choice), list) else choice
+        reply = choice and {"role": "assistant", "content": content}
+        reply = reply or from_json(attributes.get(f"{_ADK}llm_response"))
+        return {_OUTPUT: [reply] if reply else []} | found
+    args, result = attributes.get(f"{_ADK}tool_call_args"), attributes.get(f"{_ADK}tool_response")
+    if args == result == "{}":  # what ADK writes when it is told to keep no content
+        return {}
+    args = args or attributes.get("tool_arguments")
+    return {
+        _ARGUMENTS: args or events.get("gen_ai.tool.message", {}).get("content"),
+        _RESULT: result or attributes.get("tool_response", choice),
+    }
 
 
 def _from_otlp(item: dict[str, Any]) -> dict[str, Any]:
@@ -138,14 +177,36 @@ def _transcript(spans: list[_Span], where: str) -> Transcript:
         (span for span in spans if owners[span.span_id] is None),
         key=lambda span: span.end_time_unix_nano,
     )
-    last_call = max((call.end for call in calls.values()), default=0)
-    answers = [text for s in outside if s.end_time_unix_nano >= last_call and (text := _answer(s))]
     fields = {**spans[0].attributes, "trace_id": spans[0].trace_id}
-    return Transcript(list(calls.values()), answers[-1] if answers else None, fields, timed=True)
+    asked = {repr(p) for span in outside for p in _reply(span).parts if isinstance(p, Asked)}
+    if not calls:  # only the model may have been traced
+        last = max(outside, key=lambda span: len(_items(span, _INPUT)))
+        if history := _items(last, _INPUT):
+            return pair([*history, _reply(last)], fields, f"{where}, span {last.span_id}")
+    run = Transcript(fields, list(calls.values()), timed=True)
+    if len(asked) > len(calls):
+        run.notes.append(f"left out: {plural(len(asked) - len(calls), 'call')} with no tool span")
+    last_call = max((call.end for call in run.calls), default=0)
+    parts = (p for s in outside if s.end_time_unix_nano >= last_call for p in _reply(s).parts)
+    said = [Message(*part, len(calls)) for part in parts if isinstance(part, Said)]
+    run.messages = said[-1:]
+    return run
+
+
+def _items(span: _Span, name: str) -> list[Item]:
+    messages = from_json(span.attributes.get(name))
+    return list(map(read_item, messages)) if isinstance(messages, list) else []
+
+
+def _reply(span: _Span) -> Item:
+    return next(iter(_items(span, _OUTPUT)), Item([]))
 
 
 def _is_tool(span: _Span) -> bool:
-    return bool(span.attributes.get("gen_ai.operation.name") == "execute_tool")
+    name = span.attributes.get(_NAME)
+    operation = span.attributes.get("gen_ai.operation.name", name and "execute_tool")
+    # ADK adds a span for a turn's calls together, beside the span of each.
+    return bool(operation == "execute_tool" and name != "(merged tools)")
 
 
 def _outermost_tools(spans: list[_Span]) -> dict[str, str | None]:
@@ -169,12 +230,20 @@ def _call(span: _Span, where: str) -> LoggedCall:
     attributes = span.attributes
     if not isinstance(name := attributes.get(_NAME), str):
         raise TranscriptError(f"{where}: the tool span {span.span_id} has no {_NAME}.")
-    args = arguments(attributes[_ARGUMENTS]) if _ARGUMENTS in attributes else None
-    call = LoggedCall(name, args, span.start_time_unix_nano, span.end_time_unix_nano)
-    if "error.type" in attributes or span.status.code in (2, "STATUS_CODE_ERROR", "ERROR"):
+    call = LoggedCall(name, None, span.start_time_unix_nano, span.end_time_unix_nano)
+    args, result = from_json(attributes.get(_ARGUMENTS)), attributes.get(_RESULT)
+    if isinstance(args, dict) or args == "":  # any other text was cut short or withheld
+        call.args = args or {}
+    if "gen_ai.tool.status" in attributes:  # Strands
+        result = from_blocks(from_json(result))
+    elif f"{_ADK}event_id" in attributes:
+        result = from_gemini(from_json(result))
+    failed = "error.type" in attributes or span.status.code in (2, "STATUS_CODE_ERROR", "ERROR")
+    # ADK also marks a span as failed when its tool returns an error, which is then the result.
+    if failed and not (attributes.get("error.type") == "TOOL_ERROR" and result):
         call.outcome = Outcome(error=_error(span))
-    elif _RESULT in attributes:
-        call.outcome = Outcome(attributes[_RESULT])
+    elif attributes.get(_RESULT) is not None and result not in _WITHHELD:
+        call.outcome = Outcome(result)
     return call
 
 
@@ -183,19 +252,9 @@ def _error(span: _Span) -> Exception:
     raised = next((event.attributes for event in span.events if event.name == "exception"), {})
     kind = str(span.attributes.get("error.type") or raised.get("exception.type") or "")
     message = raised.get("exception.message") or span.status.message
-    message = str(message or span.attributes.get(_RESULT, "")).removeprefix(f"{kind}: ")
+    message = str(message or span.attributes.get(_RESULT) or "").removeprefix(f"{kind}: ")
     cls = getattr(builtins, kind.removeprefix("builtins."), None)
     if isinstance(cls, type) and issubclass(cls, Exception):
         with suppress(TypeError):  # some take more than a message
             return cls(message.strip("'") if cls is KeyError else message)
     return RuntimeError(": ".join(filter(None, [kind, message])))
-
-
-def _answer(span: _Span) -> str:
-    match from_json(span.attributes.get("gen_ai.output.messages")):
-        case [{"parts": list(parts)}, *_]:
-            texts = (
-                part for part in parts if isinstance(part, dict) and part.get("type") == "text"
-            )
-            return "".join(str(part.get("content", "")) for part in texts)
-    return ""
