@@ -1,7 +1,10 @@
 """The `sandbox` command. Each subcommand is a typer function."""
 
+import atexit
 import io
+import os
 import sys
+import threading
 from typing import Annotated
 
 import typer
@@ -12,6 +15,8 @@ from sandbox._cli.importing import import_
 from sandbox._cli.mcp import mcp
 from sandbox._cli.suites import run, sweep
 from sandbox._cli.verdicts import gate, report
+
+_GRACE_SECONDS = 3
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -50,4 +55,18 @@ for _command in run, sweep, gate, report, show, verify, import_, mcp, recover:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe may not take every character
-    app(prog_name="sandbox")
+    try:
+        app(prog_name="sandbox")
+    except SystemExit as ending:
+        watchdog = threading.Timer(_GRACE_SECONDS, _leave, [ending.code])
+        watchdog.daemon = True
+        watchdog.start()
+        raise
+
+
+def _leave(status: int | None) -> None:
+    """A thread that a hung agent started would keep the interpreter from ever ending."""
+    if any(not t.daemon and t is not threading.main_thread() for t in threading.enumerate()):
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(status or 0)

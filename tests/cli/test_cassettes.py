@@ -167,5 +167,13 @@ def test_the_module_runs_as_a_program_even_on_an_ascii_pipe(bank, monkeypatch):
     assert b"balance() -> 95" in subprocess.run(command, capture_output=True, check=True).stdout
 
 
+def test_the_program_ends_though_the_users_code_left_a_thread_hanging(bank):
+    hang = "import threading\nthreading.Thread(target=threading.Event().wait).start()\n"
+    write("hanging.py", f"{hang}from bank import *")
+    options = ["--make-tools", "hanging:make_tools", "--world", "hanging:make_world"]
+    command = [sys.executable, "-m", "sandbox", "verify", "bank.jsonl", *options]
+    assert b"PASS" in subprocess.run(command, capture_output=True, check=True, timeout=60).stdout
+
+
 def test_the_version_is_the_installed_one():
     assert sandbox("--version").stdout == f"tool-sandbox {version('tool-sandbox')}\n"
