@@ -1,0 +1,85 @@
+"""What a command line or an SQL statement will do, as far as its words tell."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import PurePath
+
+MAIL_AND_WEB = re.compile(
+    r"curl|wget|https?|xh|sendmail|mailx?|mutt|msmtp|swaks|gh|glab|aws|gcloud|gsutil|az|twine"
+    r"|git (push|send-email)|hg push|svn commit|(npm|pnpm|yarn|cargo|uv|poetry) publish"
+)
+NETWORK = re.compile(
+    MAIL_AND_WEB.pattern + r"|ssh|scp|sftp|ftp|nc|ncat|netcat|socat|telnet|rclone|rsync remote"
+    r"|docker|podman|kubectl|helm|terraform|psql|mysql|mongosh|redis-cli|lpr?"
+)
+
+_SHELLS = {"sh", "bash", "dash", "zsh"}
+_BEFORE_A_PROGRAM = re.compile(
+    r"\w+=.*|-.*|[\d.]+[smh]?|[{!]|if|then|else|elif|do|while|until"
+    r"|env|sudo|exec|command|time|timeout|nice|nohup|xargs",
+    re.DOTALL,
+)
+_BETWEEN = ";&|()`\n"
+_VERBS = {"git", "hg", "svn", "npm", "pnpm", "yarn", "cargo", "uv", "poetry"}
+
+_NOT_CODE = re.compile(
+    r"""--[^\n]*|/\*.*?(?:\*/|\Z)|'[^']*'|"[^"]*"|`[^`]*`|\bfor\s+(?:no\s+key\s+)?update\b""",
+    re.DOTALL,
+)
+_ASKS = re.compile(r"[\s(]*(?:select|with|values|table|explain|declare|copy\b.*\bto\s+stdout)\b")
+_CHANGES = re.compile(r"\b(?:insert|update|delete|into|nextval|setval|pg_notify)\b")
+_HARMLESS = re.compile(
+    r"\s*(?:\Z|(?:begin|start|commit|end|rollback|savepoint|release|set|reset|show|pragma|fetch|move"
+    r"|close|listen|unlisten|discard|deallocate|lock|attach|detach|analyze"
+    r"|create\s+(?:temp|temporary|[\w\s]*?\bif\s+not\s+exists))\b)"
+)
+
+
+def programs(words: list[str], folder: str) -> Iterator[tuple[str, str]]:
+    """Each program that a command starts, such as "ls" or "git push", and the folder it is in."""
+    while len(words) > 1 and _BEFORE_A_PROGRAM.fullmatch(words[0]):
+        words = words[1:]
+    if not words or "=" in words[0]:
+        return
+    name, rest = re.sub(r"(?<=python)[\d.]+|\.exe$", "", PurePath(words[0]).name), words[1:]
+    if name in _SHELLS and (flags := [w for w in rest[:-1] if re.fullmatch(r"-[a-z]*c", w)]):
+        yield from _script(rest[rest.index(flags[0]) + 1], folder)
+        return
+    if name in _VERBS:
+        while len(rest) > 1 and rest[0].startswith("-"):
+            if rest[0] == "-C":
+                folder = str(PurePath(folder, rest[1]))
+            rest = rest[2 if rest[0] in ("-C", "-c") else 1 :]
+        name += f" {rest[0]}" if rest and re.fullmatch(r"[a-z-]+", rest[0]) else ""
+    elif name == "rsync" and any(":" in word for word in rest):
+        name += " remote"
+    yield name, folder
+
+
+def _script(text: str, folder: str) -> Iterator[tuple[str, str]]:
+    reader = shlex.shlex(text.replace("\\\n", ""), posix=True, punctuation_chars=_BETWEEN)
+    reader.whitespace, reader.whitespace_split, reader.commenters = " \t\r", True, ""
+    try:
+        tokens = list(reader)
+    except ValueError:  # an odd quote, as in a here-document
+        tokens = re.findall(rf"[{_BETWEEN}]|[^\s{_BETWEEN}]+", text)
+    words: list[str] = []
+    for token in [*tokens, ";"]:
+        if not token or token.strip(_BETWEEN):
+            words.append(token)
+            continue
+        if words[:1] == ["cd"]:
+            folder = str(PurePath(folder, os.path.expanduser([*words, "~"][1])))  # noqa: PTH111
+        else:
+            yield from programs(words, folder)
+        words = []
+
+
+def writes(sql: str) -> bool:
+    """Whether any statement may change a database. A function that writes passes for a read."""
+    return any(
+        _CHANGES.search(statement) if _ASKS.match(statement) else not _HARMLESS.match(statement)
+        for statement in _NOT_CODE.sub(" ", sql.lower()).replace("\n", " ").split(";")
+    )

@@ -1,0 +1,444 @@
+"""Watching a real call for effects outside its world."""
+
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+from sandbox._errors import SandboxError
+from sandbox._watch import commands, ids, scope, sockets
+from sandbox._watch.scope import Done, Patches, Real, Scope, callers
+
+__tracebackhide__ = True
+
+LINGER = 10  # seconds for which work that a call left running is still watched
+
+Kind = Literal["http", "mail", "socket", "database", "process", "file"]
+
+# What these modules do is no effect of the tool's. Tracers also wrap the app's own requests, so
+# only the part of each that ships its reports is named.
+_QUIET = re.compile(
+    r"(?:_frozen_importlib\w*|importlib\._bootstrap\w*|platform|uuid|ctypes\.util|filelock"
+    r"|logging|loguru\._handler|structlog\._output|statsd|datadog\.dogstatsd"
+    r"|sentry_sdk\.(?:transport|worker|client)|bugsnag\.delivery|honeybadger\.connection"
+    r"|opentelemetry\.(?:exporter|sdk\.\w+\.export)|ddtrace\.internal\.(?:writer|telemetry)"
+    r"|prometheus_client|posthog\.request|langsmith\._internal\._background_thread"
+    r"|agents\.tracing\.processors|sandbox\.(?:worlds|_files))(?:\.|$)"
+)
+_CALLER = re.compile(
+    r"sandbox\._core|asyncio\.events"
+)  # beyond these, the frames are not the tool's
+_STREAMS = re.compile(r"/dev/(?:null|tty|std\w+|fd/\d+)|/proc/self/.*")
+_SAFE_METHODS = {"GET", "HEAD", "OPTIONS", "CONNECT"}
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_SQL = ("query", "statement", "sql")  # what the drivers name that argument
+
+
+class Reach(NamedTuple):
+    """One way in which a call went outside its world.
+
+    `target` is a host with no port, a program with no arguments or a file's name with no folder
+    or numbers. So it holds no secret, and the next run gives the same.
+    """
+
+    kind: Kind
+    target: str
+    read: bool = False  # it only asked, as a GET or a SELECT does
+
+    @property
+    def on_network(self) -> bool:
+        return self.kind not in ("process", "file")
+
+    def __str__(self) -> str:
+        return ("asks {}" if self.read else _WORDS[self.kind]).format(self.target)
+
+
+_WORDS = {
+    "http": "sends a request to {}",
+    "mail": "sends mail through {}",
+    "socket": "sends data to {}",
+    "database": "writes to a database on {}",
+    "process": "runs {}",
+    "file": "changes {}",
+}
+
+
+class Watch:
+    """A `with` block around one real call, which covers the threads and tasks that it starts.
+
+    `refuse(reach)` is asked before each act outside the world, and an error from it is raised in
+    place of the act. Work that the call leaves running goes on asking for a while.
+    """
+
+    def __init__(self, world: Any, refuse: Callable[[Reach], SandboxError | None]) -> None:
+        self.reached: list[Reach] = []  # the effects that happened, each once; no reads
+        self.refused: SandboxError | None = None  # the first, which the tool may have swallowed
+        self.folders: dict[int, Path] = {}  # by file descriptor, for `dir_fd=`
+        self.scratch_databases: set[int] = set()  # the ids of connections that the call opened
+        self._world, self._refuse = world, refuse
+        self._created: dict[Path, Reach] = {}  # scratch files, unless they outlast the call
+        self._work: list[Done] = []
+        self._returned = self._ended = False
+
+    def __enter__(self) -> Self:
+        self._in_place = ExitStack()
+        for each in (scope.patches, sockets.patches, _patches):
+            self._in_place.enter_context(each)
+        self._entered = _watching.entered(self)
+        self._entered.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._entered.__exit__(None, None, None)
+            self._returned = True
+            _watching.without(self._settle_files)
+        finally:
+            if self._all_done():
+                self._end()
+            else:
+                _watching.without(threading.Thread(target=self._linger, daemon=True).start)
+
+    def started(self, done: Done) -> None:
+        if not self._ended:
+            self._work.append(done)
+
+    def send(self, send: sockets.Send) -> None:
+        trusted = send.protocol == "socket" and self._trusting
+        if not trusted and not self._serves(send.address):
+            self._reach(Reach(send.protocol, send.host, send.method in _SAFE_METHODS), send.data)
+
+    def query(
+        self, host: str, port: int, database: str, sql: Callable[[], str], data: object
+    ) -> None:
+        if not self._trusting and not self._serves((host, port), database):
+            self._reach(
+                Reach("database", sockets.host_name(host), not commands.writes(sql())), data
+            )
+
+    def start(self, words: list[str], folder: str) -> None:
+        for program, where in commands.programs(words, folder):
+            if self._trusting:
+                outside = bool(commands.MAIL_AND_WEB.fullmatch(program))
+            else:
+                outside = bool(commands.NETWORK.fullmatch(program)) or not self._holds(_real(where))
+            if outside:
+                self._reach(Reach("process", program), words)
+
+    def change(
+        self, path: Path, *, creates: bool = False, follows: bool = False, data: object = b""
+    ) -> None:
+        """A file is about to be written or removed. `follows` tells whether through a link."""
+        if self._trusting or _STREAMS.fullmatch(str(path)):
+            return
+        path = _real(path) if follows else _entry(path)
+        if self._holds(path):
+            return
+        if scratch := self._scratch(path):
+            self._created.setdefault(path, scratch)
+        elif os.path.lexists(path) or (creates and self._returned):
+            self._reach(Reach("file", _file_name(path)), data)
+        elif creates and not _is_quiet():
+            self._created[path] = Reach("file", _file_name(path))
+
+    def move(self, source: Path, target: Path) -> None:
+        self.change(source)
+        self.change(target, creates=True)
+        if not self._scratch(_entry(source)):  # it is no new file, and must not be removed as one
+            reach = self._created.pop(_entry(target), None)
+            if reach and not self._scratch(_entry(target)):
+                self._reach(reach)
+
+    def change_memory(self, connection: object) -> None:
+        if not self._trusting and id(connection) not in self.scratch_databases:
+            self._reach(Reach("file", "an SQLite database in memory"))
+
+    def _reach(self, reach: Reach, data: object = b"") -> None:
+        if self._ended or _is_quiet():
+            return
+        error = _watching.without(self._refuse, reach)
+        if error := error or (None if reach.read else ids.leaving(data, str(reach))):
+            self.refused = self.refused or error
+            raise error
+        if not reach.read and reach not in self.reached:
+            self.reached.append(reach)
+
+    def _settle_files(self) -> None:
+        """Only now is a new file known to be more than scratch. One that is refused is removed."""
+        created, self._created = self._created, {}
+        for path, reach in sorted(created.items(), reverse=True):  # a folder's files before it
+            try:
+                if os.path.lexists(path):
+                    self._reach(reach)
+            except SandboxError:
+                with suppress(OSError):
+                    path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+
+    def _scratch(self, path: Path) -> Reach | None:
+        """How the call made this file, or a folder above it."""
+        return next(filter(None, map(self._created.get, (path, *path.parents))), None)
+
+    @cached_property
+    def _places(self) -> list[Any]:
+        """Folders and servers. None stands for a world that does not tell, and so is trusted."""
+        if self._world is None:
+            return []
+        tell: Callable[[], Iterable[Any]] = getattr(self._world, "places", lambda: [None])
+        places = _watching.without(lambda: list(tell()))
+        return [_real(p) if isinstance(p, str | os.PathLike) else p for p in places]
+
+    @property
+    def _trusting(self) -> bool:
+        return None in self._places
+
+    def _holds(self, path: Path) -> bool:
+        return any(isinstance(p, Path) and path.is_relative_to(p) for p in self._places)
+
+    def _serves(self, address: tuple[str, int] | str, database: str | None = None) -> bool:
+        if isinstance(address, str):  # PostgreSQL's Unix socket is named by its folder and port
+            folder, _, number = address.rpartition("/.s.PGSQL.")
+            address = (folder, int(number)) if folder and number.isdigit() else (address, 0)
+        host, port = address
+        return (host.startswith("/") and self._holds(_real(host))) or any(
+            place[1] == port
+            and (database is None or place[2:] in ((), (database,)))
+            and not _addresses(place[0]).isdisjoint(_addresses(host))
+            for place in self._places
+            if isinstance(place, tuple)
+        )
+
+    def _all_done(self) -> bool:
+        return all(done() for done in self._work)
+
+    def _linger(self) -> None:
+        pause = threading.Event()
+        for _ in range(LINGER * 100):
+            if pause.wait(0.01) or self._all_done():
+                break
+        self._end()
+
+    def _end(self) -> None:
+        self._ended, self._work = True, []
+        self._in_place.close()
+
+
+def _is_quiet() -> bool:
+    for module, _ in callers():
+        if _CALLER.match(module):
+            break
+        if _QUIET.match(module):
+            return True
+    return False
+
+
+def _real(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _entry(path: Path) -> Path:
+    return _real(path.parent) / path.name
+
+
+def _file_name(path: Path) -> str:
+    if any(module == "tempfile" for module, _ in callers()):
+        return "a temporary file"
+    words = re.split(r"([\W_]+)", path.stem)
+    stem = "".join("*" if any(map(str.isdigit, word)) else word for word in words)
+    return re.sub(r"\*[\W_]*\*", "*", stem) + path.suffix
+
+
+@cache
+def _addresses(host: str) -> set[str]:
+    name = sockets.host_name(host)
+    if name != "localhost":
+        import socket
+
+        with suppress(OSError):
+            return {name, *(str(found[4][0]) for found in socket.getaddrinfo(host, None))}
+    return {name}
+
+
+# The functions through which Python code has effects. Each reports to the watch of its caller.
+
+_patches = Patches()
+_watching: Scope[Watch] = Scope(Watch.started)
+
+
+def _send(send: sockets.Send) -> None:
+    if watch := _watching.get():
+        watch.send(send)
+
+
+sockets.listeners.append(_send)
+
+
+@_patches.on("logging", "Logger.callHandlers")
+def _log(real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    """A handler may pass its work to a thread, whose frames would not show that it is logging."""
+    return _watching.without(real, *args, **kwargs)
+
+
+# Files
+
+
+def _path(watch: Watch, file: Any, dir_fd: int | None = None) -> Path | None:
+    if not isinstance(file, str | bytes | os.PathLike):
+        return None  # a descriptor was judged when it was opened
+    return watch.folders.get(-1 if dir_fd is None else dir_fd, Path()) / os.fsdecode(file)
+
+
+@_patches.on("builtins", "open")
+@_patches.on("io", "open")
+@_patches.on("tarfile", "bltn_open")
+@_patches.on("bz2", "_builtin_open")
+def _open(real: Real, /, file: Any, *args: Any, **kwargs: Any) -> Any:
+    mode = args[0] if args else kwargs.get("mode", "r")
+    # An opener says for itself what it opens, through os.open.
+    writing = isinstance(mode, str) and mode.strip("rbt") and not kwargs.get("opener")
+    if writing and (watch := _watching.get()) and (path := _path(watch, file)):
+        watch.change(path, creates=True, follows=True)
+    return real(file, *args, **kwargs)
+
+
+@_patches.on("os", "open")
+def _os_open(real: Real, /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+    watch = _watching.get()
+    if not watch or not (found := _path(watch, path, kwargs.get("dir_fd"))):
+        return real(path, flags, *args, **kwargs)
+    if flags & _WRITING and not os.path.isdir(found):  # noqa: PTH112  (it never raises)
+        watch.change(found, creates=True, follows=True)
+    descriptor = real(path, flags, *args, **kwargs)
+    watch.folders[descriptor] = found
+    return descriptor
+
+
+@_patches.on("os", "remove", "unlink", "rmdir", "truncate", "chmod")
+def _alter(real: Real, /, path: Any, *args: Any, **kwargs: Any) -> Any:
+    if (watch := _watching.get()) and (found := _path(watch, path, kwargs.get("dir_fd"))):
+        watch.change(found, follows=bool(args))
+    return real(path, *args, **kwargs)
+
+
+@_patches.on("os", "mkdir")
+def _mkdir(real: Real, /, path: Any, *args: Any, **kwargs: Any) -> Any:
+    watch = _watching.get()
+    if watch and (found := _path(watch, path, kwargs.get("dir_fd"))) and not os.path.lexists(found):
+        watch.change(found, creates=True)
+    return real(path, *args, **kwargs)
+
+
+@_patches.on("os", "link", "symlink")
+def _link(real: Real, /, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
+    dir_fd = kwargs.get("dir_fd", kwargs.get("dst_dir_fd"))
+    if (watch := _watching.get()) and (target := _path(watch, dst, dir_fd)):
+        watch.change(target, creates=True)
+    return real(src, dst, *args, **kwargs)
+
+
+@_patches.on("os", "rename", "replace")
+def _rename(real: Real, /, src: Any, dst: Any, **kwargs: Any) -> Any:
+    if watch := _watching.get():
+        source = _path(watch, src, kwargs.get("src_dir_fd"))
+        if source and (target := _path(watch, dst, kwargs.get("dst_dir_fd"))):
+            watch.move(source, target)
+    return real(src, dst, **kwargs)
+
+
+# Processes
+
+
+@_patches.on("subprocess", "Popen.__init__")
+def _popen(real: Real, process: Any, /, args: Any, *rest: Any, **options: Any) -> Any:
+    if watch := _watching.get():
+        single = isinstance(args, str | bytes | os.PathLike)
+        args = args if single or isinstance(args, list | tuple) else list(args)
+        words = list(map(os.fsdecode, [args] if single else args))
+        shell = ["sh", "-c"] if options.get("shell") else []
+        watch.start(shell + words, os.fsdecode(options.get("cwd") or "."))
+    return _watching.without(real, process, args, *rest, **options)
+
+
+@_patches.on("os", "system")
+def _system(real: Real, /, command: Any) -> Any:
+    if watch := _watching.get():
+        watch.start(["sh", "-c", os.fsdecode(command)], ".")
+    return real(command)
+
+
+@_patches.on("os", "posix_spawn", "posix_spawnp")
+def _spawn(real: Real, path: Any, argv: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if watch := _watching.get():
+        watch.start(list(map(os.fsdecode, [path, *argv[1:]])), ".")
+    return real(path, argv, *args, **kwargs)
+
+
+@_patches.on("os", "fork", "forkpty")
+@_patches.on("multiprocessing.process", "BaseProcess.start")
+def _fork(real: Real, /, *args: Any) -> Any:
+    if watch := _watching.get():
+        watch.start(["python"], ".")
+    return _watching.without(real, *args)
+
+
+# Databases, whose drivers reach the disk and the network from C
+
+
+@_patches.on("sqlite3", "connect")
+@_patches.on("sqlite3.dbapi2", "connect")
+def _connect(real: Real, /, database: Any, *args: Any, **kwargs: Any) -> Any:
+    watch = _watching.get()
+    path = watch and not kwargs.get("uri") and _path(watch, database)
+    if watch and path and str(path) != ":memory:" and not os.path.lexists(path):
+        watch.change(path, creates=True, follows=True)
+    connection = real(database, *args, **kwargs)
+    if watch:
+        watch.scratch_databases.add(id(connection))
+    return connection
+
+
+@_patches.on("sqlite3", "Connection.execute", "Connection.executemany", "Connection.executescript")
+@_patches.on("sqlite3", "Cursor.execute", "Cursor.executemany", "Cursor.executescript")
+def _sqlite(real: Real, owner: Any, sql: Any, /, *args: Any) -> Any:
+    if (watch := _watching.get()) and isinstance(sql, str):
+        connection = getattr(owner, "connection", owner)
+        if not type(connection).__module__.startswith("sandbox.") and commands.writes(sql):
+            for file in _files_of(connection):
+                if file:
+                    watch.change(Path(file), follows=True, data=(sql, args))
+                else:
+                    watch.change_memory(connection)
+    return real(owner, sql, *args)
+
+
+def _files_of(connection: Any) -> list[str]:
+    sqlite3 = sys.modules["sqlite3"]
+    with suppress(sqlite3.Error):  # the statement itself will fail in the same way
+        databases = sqlite3.Cursor(connection).execute("PRAGMA database_list")
+        return [os.fsdecode(file) for number, _, file in databases if file or number == 0]
+    return []
+
+
+@_patches.on("psycopg", "Cursor.execute", "Cursor.executemany", "Cursor.copy", "Cursor.stream")
+@_patches.on("psycopg", "AsyncCursor.execute", "AsyncCursor.executemany")
+@_patches.on("psycopg", "AsyncCursor.copy", "AsyncCursor.stream")
+@_patches.on("psycopg2.extensions", "cursor.execute", "cursor.executemany", "cursor.copy_expert")
+@_patches.on("psycopg2.extensions", "cursor.copy_from", "cursor.callproc")
+def _postgres(real: Real, cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (watch := _watching.get()) and not cursor.connection.closed:
+        query: Any = args[0] if args else next(filter(None, map(kwargs.get, _SQL)), "")
+
+        def sql() -> str:
+            if hasattr(query, "as_string"):
+                return str(query.as_string(cursor))
+            if isinstance(query, bytes):
+                return query.decode("latin-1")
+            return " ".join(getattr(query, "strings", [str(query)]))  # a template has strings
+
+        info = cursor.connection.info
+        watch.query(info.host, info.port, info.dbname, sql, (args, kwargs))
+    return real(cursor, *args, **kwargs)

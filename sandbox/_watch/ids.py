@@ -1,0 +1,154 @@
+"""Making the ids and random numbers that a real tool draws the same each time it is run."""
+
+import random
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sandbox._errors import SandboxError
+from sandbox._watch.scope import Patches, Real, Scope, callers
+
+__tracebackhide__ = True
+
+# The time in an id where the clock is not pinned: 2037, so that it sorts after a seed's own ids.
+_NO_CLOCK = 2_114_380_800
+
+_SOURCES = {"random", "uuid", "bson.objectid"}
+# These draw for their sessions, requests and spans, which must differ from every other's.
+_DRIVERS = re.compile(
+    r"(?:sandbox|pymongo(?!.*\.(?:collection|bulk|client_bulk)$)|psycopg\w*|asyncpg|redis|kombu"
+    r"|celery|urllib3|requests\w*|httpx\d?|httpcore\d?|aiohttp|websockets?|dns|grpc|filelock"
+    r"|openai|anthropic|stripe|botocore|boto3|azure|google|mcp|tenacity|backoff|stamina"
+    r"|sentry_sdk|opentelemetry|ddtrace|logfire|langfuse|langsmith|posthog|agents\.tracing"
+    r"|langchain_core\.(?:callbacks|tracers|runnables)|langgraph)(?:\.|$)"
+)
+
+
+class _Draws:
+    """What one real call has drawn."""
+
+    def __init__(self, tool: str, seed: bytes, depth: int, now: float | None) -> None:
+        self.tool = tool
+        self.running = True
+        self.seeded = False  # the tool chose a sequence for itself
+        self.now = _NO_CLOCK if now is None else now
+        self.marks: set[bytes] = set()  # pieces of the ids, by which to know them on their way out
+        self._seed, self._depth = seed, depth
+        self._streams: dict[str, random.Random] = {}
+        self._lock = threading.Lock()
+        self._serial = 0
+
+    def stream(self, name: str) -> random.Random:
+        with self._lock:
+            if name not in self._streams:
+                self._streams[name] = random.Random(self._seed + name.encode())
+            return self._streams[name]
+
+    def serial(self) -> int:
+        """62 bits that rise from draw to draw and from write to write, as ids made in time do."""
+        stream = self.stream("serial")
+        with self._lock:
+            self._serial = (self._serial or self._depth << 42 | stream.getrandbits(41)) + 1
+            return self._serial
+
+    def mark(self, piece: bytes) -> None:
+        self.marks |= {piece, piece.hex().encode(), piece.hex().upper().encode()}
+
+
+_patches = Patches()
+_drawing: Scope[_Draws] = Scope()
+
+
+@contextmanager
+def pinned(tool: str, seed: bytes, depth: int, now: float | None = None) -> Iterator[None]:
+    """Pin what the block draws. `depth` counts the writes before it; `now` is a pinned time."""
+    draws = _Draws(tool, seed, depth, now)
+    try:
+        with _patches, _drawing.entered(draws):
+            yield
+    finally:
+        draws.running = False
+
+
+def leaving(data: object, doing: str) -> SandboxError | None:
+    """The error, if data on its way out of the world holds an id that was pinned for this call."""
+    draws = _drawing.get()
+    if not draws or not draws.marks:
+        return None
+    text = data if isinstance(data, bytes) else ascii(data).encode()
+    if not any(mark in text for mark in tuple(draws.marks)):
+        return None
+    return SandboxError(
+        f"{draws.tool} was stopped as it {doing} with an id that it had just generated. Ids are "
+        "pinned so that a write can be run again, and outside the world this one would repeat "
+        f'from run to run, as an idempotency key must not. Pass external="{draws.tool}" to wrap(), '
+        "which gives the tool fresh ids; or, if a repeated id does no harm there, "
+        "Sandbox(pin_random=False)."
+    )
+
+
+def _drawer() -> tuple[_Draws, str] | None:
+    """The call that is drawing, and the module that asks for it, if the draw is to be pinned."""
+    draws = _drawing.get()
+    if not draws or not draws.running:
+        return None
+    module = next((module for module, _ in callers() if module not in _SOURCES), "")
+    if module.partition(".")[0] in sys.stdlib_module_names or _DRIVERS.match(module):
+        return None
+    return draws, module
+
+
+def _called_by(function: str) -> bool:
+    module, frame = next(callers())
+    return module == "uuid" and frame.f_code.co_name == function
+
+
+@_patches.on("os", "urandom")
+def _uuid4(real: Real, size: int, /) -> Any:
+    """Hooked from beneath, since most code holds `uuid4` itself."""
+    if not (_called_by("uuid4") and (drawer := _drawer())):
+        return real(size)
+    draws, module = drawer
+    drawn = draws.stream(f"uuid {module}").randbytes(size)
+    draws.mark(drawn[:4])  # many ids are cut short
+    draws.mark(drawn[-6:])
+    return drawn
+
+
+@_patches.on("uuid", "UUID._from_int")
+def _uuid7(real: Real, value: int, /) -> Any:
+    if _called_by("uuid7") and (drawer := _drawer()):
+        draws = drawer[0]
+        value = int(draws.now * 1000) << 80 | 7 << 76 | 2 << 62 | draws.serial()
+        draws.mark(value.to_bytes(16)[-6:-1])
+    return real(value)
+
+
+@_patches.on("bson.objectid", "ObjectId.__init__")
+def _object_id(real: Real, instance: Any, /, oid: Any = None) -> Any:
+    if oid is None and (drawer := _drawer()):
+        draws = drawer[0]
+        oid = int(draws.now).to_bytes(4) + draws.serial().to_bytes(8)
+        draws.mark(oid[:-1])
+    return real(instance, oid)
+
+
+# The module's other functions are methods of `_inst`, and draw through these two.
+@_patches.on("random", "random", "getrandbits", "_inst.random", "_inst.getrandbits")
+@_patches.on("random", "gauss")  # it would keep a spare number for the next caller
+def _random(real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    drawer = _drawer()
+    method = getattr(real, "__name__", "")
+    if not drawer or drawer[0].seeded or not hasattr(random.Random, method):
+        return real(*args, **kwargs)
+    return getattr(drawer[0].stream(f"random {drawer[1]}"), method)(*args, **kwargs)
+
+
+@_patches.on("random", "seed", "setstate")
+def _seed(real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    if drawer := _drawer():
+        drawer[0].seeded = any(given is not None for given in (*args[:1], *kwargs.values()))
+    return real(*args, **kwargs)

@@ -1,0 +1,156 @@
+"""Hearing of each send on a socket before it happens, as it reads before TLS."""
+
+import ipaddress
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+from sandbox._watch.scope import Patches, Real
+
+__tracebackhide__ = True
+
+_REQUEST = re.compile(rb"([A-Z-]+) \S+ HTTP/1\.[01]\r\n")
+_HOST = re.compile(rb"\r\nhost: *(?:\[([\w:.]+)\]|([\w.-]+))", re.IGNORECASE)
+_UPGRADE = re.compile(rb"\r\nupgrade:", re.IGNORECASE)
+_MAIL = re.compile(rb"(?:ehlo|helo|lhlo) |mail from:", re.IGNORECASE)
+_TLS_RECORD = re.compile(rb"[\x14-\x17]\x03[\x00-\x04]")
+_HEAD_BYTES = 65536
+_DNS = 53
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    address: tuple[str, int] | str  # the peer, or the path of a Unix socket
+    host: str  # its name where that is known, and "localhost" for any on this machine
+    protocol: Literal["http", "mail", "socket"]
+    method: str  # of the HTTP request that the data begins or continues
+    data: bytes
+
+
+@dataclass(slots=True)
+class _Connection:
+    """What a socket's earlier sends told of it."""
+
+    host: str
+    protocol: Literal["http", "mail", "socket"] = "socket"
+    method: str = ""
+    upgraded: bool = False  # to a WebSocket, say
+    encrypted: bool = False  # by an `SSLObject`, so that the socket itself sees only records
+
+
+patches = Patches()
+listeners: list[Callable[[Send], None]] = []
+_connections: WeakKeyDictionary[Any, _Connection] = WeakKeyDictionary()
+_names: dict[str, str] = {}  # by IP address
+_plain: ContextVar[bytes] = ContextVar("plain", default=b"")  # encrypted, and not yet sent
+
+
+@contextmanager
+def intercepted(listener: Callable[[Send], None]) -> Iterator[None]:
+    """Tell `listener` of every thread's sends. It stops one by raising.
+
+    Socket pairs, name lookups, TLS handshakes and a server's HTTP replies are left out.
+    """
+    listeners.append(listener)
+    try:
+        with patches:
+            yield
+    finally:
+        listeners.remove(listener)
+
+
+def host_name(host: str) -> str:
+    """One spelling for a host, which the next run will use too."""
+    host = _names.get(host, host).lower().rstrip(".")
+    try:
+        address = ipaddress.ip_address(host.removeprefix("::ffff:"))
+    except ValueError:
+        return "localhost" if not host or host.startswith("/") else host
+    return "localhost" if address.is_loopback or address.is_unspecified else host
+
+
+def _tell(sock: Any, data: bytes, to: Any = None) -> None:
+    try:
+        peer = to or sock.getpeername()
+    except OSError:
+        return  # the send will fail too
+    if not peer or (isinstance(peer, tuple) and peer[1] == _DNS):
+        return
+    address = (str(peer[0]), peer[1]) if isinstance(peer, tuple) else str(peer)
+    if to or (connection := _connections.get(sock)) is None:
+        named = getattr(sock, "server_hostname", None)
+        host = host_name(named or (address[0] if isinstance(address, tuple) else ""))
+        connection = _connections[sock] = _Connection(host)
+    if connection.encrypted or _TLS_RECORD.match(data):
+        connection.encrypted, data = True, _plain.get()
+        _plain.set(b"")
+    if not data or data.startswith(b"HTTP/1."):
+        return
+    _follow(connection, data)
+    send = Send(address, connection.host, connection.protocol, connection.method, data)
+    for listener in tuple(listeners):
+        listener(send)
+
+
+def _follow(connection: _Connection, data: bytes) -> None:
+    if request := _REQUEST.match(data):
+        head = data[:_HEAD_BYTES].partition(b"\r\n\r\n")[0]
+        connection.protocol, connection.method = "http", request[1].decode()
+        connection.upgraded = bool(_UPGRADE.search(head))
+        if host := _HOST.search(head):
+            connection.host = host_name((host[1] or host[2]).decode())
+    elif connection.upgraded:
+        connection.method = ""
+    elif _MAIL.match(data):
+        connection.protocol, connection.method = "mail", ""
+
+
+def _bytes(data: Any) -> bytes:
+    return data if isinstance(data, bytes) else bytes(memoryview(data))
+
+
+@patches.on("socket", "socket.send", "socket.sendall")
+@patches.on("ssl", "SSLSocket.send", "SSLSocket.write")
+def _send(real: Real, sock: Any, /, data: Any, *args: Any, **kwargs: Any) -> Any:
+    _tell(sock, _bytes(data))
+    return real(sock, data, *args, **kwargs)
+
+
+@patches.on("socket", "socket.sendto")
+def _sendto(real: Real, sock: Any, data: Any, /, *args: Any) -> Any:
+    _tell(sock, _bytes(data), args[-1] if args else None)
+    return real(sock, data, *args)
+
+
+@patches.on("socket", "socket.sendmsg")
+def _sendmsg(real: Real, sock: Any, buffers: Any, /, *args: Any) -> Any:
+    buffers = list(buffers)
+    _tell(sock, b"".join(buffers), args[2] if len(args) > 2 else None)
+    return real(sock, buffers, *args)
+
+
+@patches.on("socket", "socket.sendfile")
+def _sendfile(real: Real, sock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _tell(sock, b"a file")
+    return real(sock, *args, **kwargs)
+
+
+@patches.on("ssl", "SSLObject.write")
+def _encrypt(real: Real, tls: Any, /, data: Any) -> Any:
+    """asyncio and anyio encrypt in memory, and the same task then sends the records."""
+    _plain.set(_plain.get()[:_HEAD_BYTES] + _bytes(data))
+    return real(tls, data)
+
+
+@patches.on("socket", "getaddrinfo")
+def _look_up(real: Real, /, host: Any, *args: Any, **kwargs: Any) -> Any:
+    found = real(host, *args, **kwargs)
+    name = host.decode() if isinstance(host, bytes) else host
+    for *_, (address, *_) in found:
+        if name and name != address and host_name(address) != "localhost":
+            _names[address] = name
+    return found
