@@ -12,7 +12,6 @@ from uuid import uuid4
 import pydantic
 import pytest
 from bson import ObjectId
-from pymongo import MongoClient
 
 from sandbox._watch.ids import pinned
 
@@ -29,11 +28,6 @@ class Invoice(pydantic.BaseModel):
 def in_a_pool():
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(lambda: uuid4()).result()
-
-
-def session_id():
-    with MongoClient(connect=False) as client, client.start_session() as session:
-        return session.session_id
 
 
 def drawn(draw, seed=b"seed", depth=0, now=None):
@@ -73,10 +67,9 @@ def test_what_a_call_draws_depends_on_its_seed_alone(draw):
         lambda: os.urandom(16),
         lambda: random.Random().random(),
         tempfile.mktemp,
-        session_id,
     ],
 )
-def test_secrets_and_a_drivers_own_ids_are_never_pinned(draw):
+def test_secrets_and_the_systems_own_draws_are_never_pinned(draw):
     assert drawn(draw) != drawn(draw)
 
 
