@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
@@ -86,23 +86,24 @@ class Watch:
         self._returned = self._ended = False
 
     def __enter__(self) -> Self:
-        self._in_place = ExitStack()
-        for each in (scope.patches, sockets.patches, _patches):
-            self._in_place.enter_context(each)
         self._entered = _watching.entered(self)
         self._entered.__enter__()
+        sockets.patches.__enter__()
+        _patches.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._returned = True
         try:
-            self._entered.__exit__(None, None, None)
-            self._returned = True
-            _watching.without(self._settle_files)
+            if self._created:
+                _watching.without(self._settle_files)
         finally:
-            if self._all_done():
-                self._end()
-            else:
+            if self._work and not self._all_done():
+                scope.patches.__enter__()
                 _watching.without(threading.Thread(target=self._linger, daemon=True).start)
+            else:
+                self._end()
+            self._entered.__exit__()
 
     def started(self, done: Done) -> None:
         if not self._ended:
@@ -221,10 +222,12 @@ class Watch:
             if pause.wait(0.01) or self._all_done():
                 break
         self._end()
+        scope.patches.__exit__()
 
     def _end(self) -> None:
         self._ended, self._work = True, []
-        self._in_place.close()
+        _patches.__exit__()
+        sockets.patches.__exit__()
 
 
 def _is_quiet() -> bool:

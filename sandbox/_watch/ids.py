@@ -4,8 +4,6 @@ import random
 import re
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from sandbox._errors import SandboxError
@@ -27,10 +25,10 @@ _DRIVERS = re.compile(
 )
 
 
-class _Draws:
-    """What one real call has drawn."""
+class Pinned:
+    """A `with` block around one real call. `depth` counts the writes that came before it."""
 
-    def __init__(self, tool: str, seed: bytes, depth: int, now: float | None) -> None:
+    def __init__(self, tool: str, seed: bytes, depth: int, now: float | None = None) -> None:
         self.tool = tool
         self.running = True
         self.seeded = False  # the tool chose a sequence for itself
@@ -38,11 +36,20 @@ class _Draws:
         self.marks: set[bytes] = set()  # pieces of the ids, by which to know them on their way out
         self._seed, self._depth = seed, depth
         self._streams: dict[str, random.Random] = {}
-        self._lock = threading.Lock()
         self._serial = 0
 
+    def __enter__(self) -> None:
+        self._entered = _drawing.entered(self)
+        self._entered.__enter__()
+        _patches.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self.running = False
+        _patches.__exit__()
+        self._entered.__exit__()
+
     def stream(self, name: str) -> random.Random:
-        with self._lock:
+        with _lock:
             if name not in self._streams:
                 self._streams[name] = random.Random(self._seed + name.encode())
             return self._streams[name]
@@ -50,7 +57,7 @@ class _Draws:
     def serial(self) -> int:
         """62 bits that rise from draw to draw and from write to write, as ids made in time do."""
         stream = self.stream("serial")
-        with self._lock:
+        with _lock:
             self._serial = (self._serial or self._depth << 42 | stream.getrandbits(41)) + 1
             return self._serial
 
@@ -58,19 +65,9 @@ class _Draws:
         self.marks |= {piece, piece.hex().encode(), piece.hex().upper().encode()}
 
 
+_lock = threading.Lock()
 _patches = Patches()
-_drawing: Scope[_Draws] = Scope()
-
-
-@contextmanager
-def pinned(tool: str, seed: bytes, depth: int, now: float | None = None) -> Iterator[None]:
-    """Pin what the block draws. `depth` counts the writes before it; `now` is a pinned time."""
-    draws = _Draws(tool, seed, depth, now)
-    try:
-        with _patches, _drawing.entered(draws):
-            yield
-    finally:
-        draws.running = False
+_drawing: Scope[Pinned] = Scope()
 
 
 def leaving(data: object, doing: str) -> SandboxError | None:
@@ -90,7 +87,7 @@ def leaving(data: object, doing: str) -> SandboxError | None:
     )
 
 
-def _drawer() -> tuple[_Draws, str] | None:
+def _drawer() -> tuple[Pinned, str] | None:
     """The call that is drawing, and the module that asks for it, if the draw is to be pinned."""
     draws = _drawing.get()
     if not draws or not draws.running:

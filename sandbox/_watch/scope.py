@@ -4,10 +4,10 @@ value that reaches the threads, pool jobs and tasks that it starts."""
 import functools
 import gc
 import importlib._bootstrap
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType, ModuleType
 from typing import Any, Generic, TypeVar
@@ -20,7 +20,6 @@ Hook = TypeVar("Hook", bound=Real)
 Values = Mapping["Scope[Any]", Any]
 Done = Callable[[], bool]
 
-_INHERITED = object()
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _NONE: Values = {}
 
@@ -55,21 +54,33 @@ class Patches:
     def __enter__(self) -> None:
         with _lock:
             self._users += 1
+            if not _in_place:
+                _imports.apply()
             _in_place.add(self)
-            _imports.apply()
             self._apply()
 
     def __exit__(self, *_: object) -> None:
         with _lock:
             self._users -= 1
-            if not self._users:
-                for point in self._points:
-                    point.restore()
-                _in_place.remove(self)
-                if not _in_place:
-                    _imports.restore()
+            if self._users:
+                return
+            for point in self._points:
+                if point.find(point.name) is point.ours:
+                    point.take_out()
+            _in_place.remove(self)
+            if not _in_place and _imports.find(_imports.name) is _imports.ours:
+                _imports.take_out()
 
     def _apply(self) -> None:
+        if not sys.modules.keys().isdisjoint(self._waiting):
+            self._find_points()
+        for point in self._points:
+            if (found := point.find(point.name)) is point.before:
+                point.put_in()
+            elif found is not point.ours:
+                point.apply()
+
+    def _find_points(self) -> None:
         for name in [*filter(sys.modules.__contains__, self._waiting)]:
             module = sys.modules[name]
             loading = getattr(getattr(module, "__spec__", None), "_initializing", False)
@@ -79,41 +90,50 @@ class Patches:
                     owner = getattr(module, parent, None) if parent else module
                     if hasattr(owner, attribute):  # it depends on the platform and the version
                         self._points.append(_Point(owner, attribute, hook))
-        for point in self._points:
-            point.apply()
 
 
 class _Point:
-    """One attribute. Others may patch it too, so only what is ours is ever taken out."""
+    """One attribute. Others may patch it too, so only what is ours is ever taken out.
+
+    Every real call pays for every point, so `put_in` and `take_out` are ready-made calls.
+    """
+
+    __slots__ = ("before", "find", "hook", "name", "ours", "owner", "put_in", "take_out")
+
+    put_in: Real
+    take_out: Real
 
     def __init__(self, owner: Any, name: str, hook: Real) -> None:
-        self.owner, self.attributes, self.name, self.hook = owner, vars(owner), name, hook
-        self.before: Any = None
-        self.ours: Any = None
-        in_c = isinstance(owner, type) and owner.__flags__ & _IMMUTABLE
-        self._set = _forcer(owner, name) if in_c else functools.partial(setattr, owner, name)
+        self.owner, self.name, self.hook = owner, name, hook
+        self.find = vars(owner).get  # None where the attribute is inherited
+        self.before: Any = object()
+        self.ours: Any = object()
 
     def apply(self) -> None:
-        found = self.attributes.get(self.name, _INHERITED)
-        if found is self.ours:
-            return
+        found = self.find(self.name)
         if found is not self.before:
             point, ours, before = getattr(found, "__dict__", {}).get("_patch", (None,) * 3)
             if point is self and ours is found:  # put back by a mock that ended late
-                self.ours, self.before = ours, before
+                self._prepare(ours, before)
+            elif hasattr(found, "assert_called"):  # a mock does nothing that needs watching
                 return
-            if hasattr(found, "assert_called"):  # a mock does nothing that needs watching
-                return
-            self.ours, self.before = self._stand_in(found), found
-        self._set(self.ours)
+            else:
+                self._prepare(self._stand_in(found), found)
+        self.put_in()
 
-    def restore(self) -> None:
-        if self.attributes.get(self.name) is not self.ours:
-            return
-        if self.before is _INHERITED:
-            delattr(self.owner, self.name)
+    def _prepare(self, ours: Any, before: Any) -> None:
+        owner, name = self.owner, self.name
+        assign: Real = setattr
+        if not isinstance(owner, type):
+            assign, owner = operator.setitem, vars(owner)
+        elif owner.__flags__ & _IMMUTABLE:
+            assign = _forcer(owner)
+        self.ours, self.before = ours, before
+        self.put_in = functools.partial(assign, owner, name, ours)
+        if before is None:
+            self.take_out = functools.partial(delattr, self.owner, name)
         else:
-            self._set(self.before)
+            self.take_out = functools.partial(assign, owner, name, before)
 
     def _stand_in(self, before: Any) -> Any:
         hook, real = self.hook, getattr(self.owner, self.name)
@@ -128,8 +148,8 @@ class _Point:
         return ours
 
 
-def _forcer(cls: type, name: str) -> Callable[[Any], None]:
-    """Set a method of a class written in C, the way that CPython documents for C code.
+def _forcer(cls: type) -> Real:
+    """A `setattr` for a class written in C, which works the way that C code would.
 
     Nothing else sees a database connection that was opened before the call.
     """
@@ -138,10 +158,9 @@ def _forcer(cls: type, name: str) -> Callable[[Any], None]:
     [attributes] = gc.get_referents(vars(cls))
     modified = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
 
-    def force(value: Any) -> None:
-        replaced, attributes[name] = attributes[name], value
+    def force(cls: type, name: str, value: Any) -> None:
+        attributes[name] = value  # the point keeps the old one alive until caches have dropped it
         modified(cls)
-        del replaced  # only now, as the interpreter's caches still pointed to it
 
     return force
 
@@ -171,18 +190,27 @@ class Scope(Generic[T]):
         value: T | None = _values.get().get(self)
         return value
 
-    @contextmanager
-    def entered(self, value: T | None) -> Iterator[None]:
-        token = _values.set({**_values.get(), self: value})
-        try:
-            with patches:
-                yield
-        finally:
-            _values.reset(token)
+    def entered(self, value: T | None) -> "_Entered":
+        return _Entered({**_values.get(), self: value})
 
     def without(self, fn: Real, /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` as if from outside the scope."""
         return _call_with({**_values.get(), self: None}, fn, *args, **kwargs)
+
+
+class _Entered:
+    __slots__ = ("_token", "_values")
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+
+    def __enter__(self) -> None:
+        patches.__enter__()
+        self._token = _values.set(self._values)
+
+    def __exit__(self, *_: object) -> None:
+        patches.__exit__()
+        _values.reset(self._token)
 
 
 def callers() -> Iterator[tuple[str, FrameType]]:

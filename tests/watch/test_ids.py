@@ -13,7 +13,7 @@ import pydantic
 import pytest
 from bson import ObjectId
 
-from sandbox._watch.ids import pinned
+from sandbox._watch.ids import Pinned
 
 
 @dataclass
@@ -31,7 +31,7 @@ def in_a_pool():
 
 
 def drawn(draw, seed=b"seed", depth=0, now=None):
-    with pinned("pay", seed, depth, now):
+    with Pinned("pay", seed, depth, now):
         return [draw() for _ in range(3)]
 
 
