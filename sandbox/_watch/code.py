@@ -1,0 +1,372 @@
+"""A digest of a tool's source, and of the project's helpers, classes and constants that it uses.
+
+Names are followed through the source, so a constant counts by how it is written and a module that
+the tool imports late counts before it is loaded. Live values are followed too, but only to find
+more source: the class of `self.db`, or the functions that a decorator put in a table.
+"""
+
+import ast
+import functools
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from sandbox._watch.source import (
+    Chain,
+    Found,
+    Function,
+    Import,
+    Source,
+    attributes_of,
+    bindings,
+    chain_of,
+    closure_of,
+    home_of,
+    in_project,
+    is_projects,
+    lookup,
+    source_of,
+    syntax_of,
+)
+
+_UNCOUNTED = {"annotation", "returns", "type_comment", "type_params", "ctx", "kind", "simple"}
+_PLAIN_BASES = {"object", "ABC", "Generic", "Protocol"}
+# Where an installed wrapper, such as a cache or a framework's tool, keeps its function.
+_WRAPPED = ("__wrapped__", "func", "coroutine", "fn", "function")
+_PLAIN = {str, int, float, bool, bytes, type(None)}
+_COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_ANY = "*"  # the attribute that getattr(self, name) names
+_SAMPLE, _DEPTH = 16, 4  # how far into data to look for functions
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    """`parts` has a short digest for each function, class and constant, by its name."""
+
+    name: str
+    parts: Mapping[str, str]
+
+    def changes(self, recorded: "Code") -> list[str]:
+        """The parts that were edited since `recorded`. A stand-in of another name has none.
+
+        A part that only one side has is no edit: using a new helper changes its caller, whereas
+        `db=None` or an installed copy of the app merely hides some source.
+        """
+        was = recorded.parts if recorded.name == self.name else {}
+        return [name for name, digest in self.parts.items() if was.get(name, digest) != digest]
+
+
+def code_of(fn: object, entry: str | None = None) -> Code | None:
+    """`None` if the project has no source for `fn`. Of a table of tools, only `entry` counts."""
+    parts = _Search(entry).parts_of(fn)
+    return Code(_name_of(fn), parts) if parts else None
+
+
+def _name_of(fn: Any) -> str:
+    if isinstance(fn, functools.partial):
+        return _name_of(fn.func)
+    if wrapped := attributes_of(fn.__func__ if type(fn) is MethodType else fn).get("__wrapped__"):
+        return _name_of(wrapped)
+    return str(getattr(fn, "__qualname__", type(fn).__qualname__))
+
+
+class _Search:
+    """A member of a class or an object counts once any counted code names such an attribute."""
+
+    def __init__(self, entry: str | None) -> None:
+        self._entry = entry
+        self._digests: dict[str, dict[Path, set[str]]] = defaultdict(lambda: defaultdict(set))
+        self._seen: dict[tuple[object, ...], object] = {}
+        self._named: set[str] = set()
+        self._tables: set[str] = set()  # the names that list a dispatcher's tools
+        self._waiting: dict[str, list[Callable[[], None]]] = defaultdict(list)
+        self._pending: list[Callable[[], None]] = []
+
+    def parts_of(self, fn: object) -> dict[str, str]:
+        self._value(fn)
+        while self._pending:
+            self._pending.pop()()
+        parts: dict[str, set[str]] = defaultdict(set)
+        for name, files in self._digests.items():
+            for path, digests in files.items():
+                # No module's name otherwise, since a script's is __main__ and a file may be moved.
+                parts[name if len(files) == 1 else f"{path.stem}.{name}"] |= digests
+        return {name: _short(" ".join(sorted(parts[name]))) for name in sorted(parts)}
+
+    def _is_new(self, thing: object, *how: object) -> bool:
+        size = len(self._seen)
+        self._seen[(id(thing), *how)] = thing
+        return len(self._seen) > size
+
+    def _when_named(self, attribute: str, step: Callable[..., None], *args: Any) -> None:
+        ready = attribute in self._named or attribute.endswith("__")
+        ready |= self._entry in attribute if self._entry else _ANY in self._named
+        (self._pending if ready else self._waiting[attribute]).append(lambda: step(*args))
+
+    def _value(self, value: Any, depth: int = 0) -> None:
+        kind = type(value)
+        if kind in _PLAIN or depth > _DEPTH or not self._is_new(value):
+            return
+        if kind is FunctionType:
+            self._pending.append(lambda: self._function(value))
+        elif kind is MethodType:
+            self._values([value.__func__, value.__self__])
+        elif issubclass(kind, functools.partial):
+            self._values([value.func, *value.args, *value.keywords.values()])
+        elif issubclass(kind, property):
+            self._values([value.fget, value.fset])
+        elif issubclass(kind, staticmethod | classmethod):
+            self._value(value.__func__)
+        elif issubclass(kind, type):
+            self._live_class(value)
+        elif issubclass(kind, ModuleType):
+            if in_project(path := vars(value).get("__file__")):
+                self._members(source_of(path, vars(value)))
+        elif (function := self._entry_in(value)) is not None:
+            self._value(function)
+        elif issubclass(kind, dict | list | tuple | set | frozenset) and not is_projects(kind):
+            items = value.values() if issubclass(kind, dict) else value
+            sample = list(itertools.islice(items, _SAMPLE))
+            self._values(list(items) if any(map(_holds_code, sample)) else sample, depth + 1)
+        elif is_projects(kind) or kind is SimpleNamespace:
+            self._value(kind)
+            for name, member in attributes_of(value).items():
+                if type(member) not in _PLAIN:
+                    self._when_named(name, self._value, member, depth)
+        else:
+            self._values(filter(callable, map(attributes_of(value).get, _WRAPPED)))
+
+    def _values(self, values: Iterable[object], depth: int = 0) -> None:
+        for value in values:
+            self._value(value, depth)
+
+    def _entry_in(self, table: Any) -> object:
+        found = table.get(self._entry) if self._entry and issubclass(type(table), dict) else None
+        return found if _holds_code(found) else None
+
+    def _function(self, function: FunctionType) -> None:
+        held = {}
+        for name, cell in closure_of(function).items():
+            with suppress(ValueError):  # not yet assigned
+                held[name] = cell.cell_contents
+        self._value(vars(function).get("__wrapped__"))
+        if not in_project(function.__code__.co_filename):  # perhaps an installed decorator
+            self._values(v for v in held.values() if type(v) in (FunctionType, MethodType))
+        elif syntax := syntax_of(function):
+            source, node = syntax
+            for name, *rest in _uses(node).chains:
+                value = held.get(name, function.__globals__.get(name))
+                while rest and type(value) is ModuleType:
+                    value = vars(value).get(name := rest.pop(0))
+                if self._entry_in(value):
+                    self._tables.add(name)
+                self._value(self._entry_in(function.__globals__) if name == "globals" else value)
+            self._values(
+                [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+            )
+            self._count(Found(source, source.outer[node], source.names[node], node))
+
+    def _live_class(self, kind: type) -> None:
+        for cls in kind.__mro__:
+            if not is_projects(cls) or not (home := home_of(cls)):
+                continue
+            source = source_of(*home)
+            for node in _definitions(source, cls) if source else ():
+                self._members(source, node)
+            for name, member in vars(cls).items():
+                if type(member) not in _PLAIN and not name.startswith("__"):
+                    self._when_named(name, self._value, member)
+                    if source and cls is not kind and name not in vars(kind):
+                        # So that an override, once added, is an edit.
+                        own = f"{kind.__qualname__.replace('<locals>.', '')}.{name}"
+                        self._when_named(name, self._note, source, own, "inherited")
+            self._value(vars(cls).get("__call__"))
+
+    def _note(self, source: Source, name: str, digest: str) -> None:
+        self._digests[name][source.path].add(digest)
+
+    def _members(self, source: Source | None, scope: ast.AST | None = None) -> None:
+        """Let the members of a class, or else of a module, count when they are named."""
+        if source is None or not self._is_new(scope := scope or source.tree, "members"):
+            return
+        for name in bindings(scope):
+            if scope is not source.tree or not name.endswith("__"):
+                self._when_named(name, self._follow, source, scope, (name,))
+        if isinstance(scope, ast.ClassDef):
+            self._hinted(source, source.outer[scope], _uses(scope).hints)
+
+    def _hinted(self, source: Source, scope: ast.AST, chains: Iterable[Chain]) -> None:
+        for chain in chains:
+            for found in lookup(source, scope, chain):
+                if isinstance(found.node, ast.ClassDef):
+                    self._members(found.source, found.node)
+
+    def _follow(self, source: Source, scope: ast.AST, chain: Chain) -> None:
+        for found in lookup(source, scope, chain):
+            if isinstance(found.node, ast.Module):
+                self._members(found.source)
+            elif isinstance(found.node, Function) and isinstance(found.scope, Function):
+                continue  # the closure holds the very one
+            elif found.name.rpartition(".")[2] not in self._tables:
+                self._count(found)
+
+    def _count(self, found: Found) -> None:
+        source, scope, name, node = found
+        if not self._is_new(node, name):
+            return
+        uses = _uses(node)
+        self._note(source, name, uses.digest)
+        self._named |= uses.attributes
+        every = _ANY in uses.attributes and not self._entry
+        for attribute in set(self._waiting) if every else self._waiting.keys() & uses.attributes:
+            self._pending += self._waiting.pop(attribute)
+        # A method does not see the names of its class.
+        in_class = isinstance(scope, ast.ClassDef) and isinstance(node, Function)
+        seen_from = source.outer[scope] if in_class else scope
+        for use in *((seen_from, chain) for chain in uses.chains), *uses.imported:
+            self._pending.append(functools.partial(self._follow, source, *use))
+        self._hinted(source, scope, uses.hints)
+        for decorator in getattr(node, "decorator_list", ()):
+            # An installed one mostly describes the tool to a model, or registers it with an agent.
+            called = decorator.func if isinstance(decorator, ast.Call) else decorator
+            if _is_defined(source, scope, called):
+                self._count(Found(source, scope, name, decorator))
+        if isinstance(node, ast.ClassDef):
+            self._members(source, node)
+            if any(_may_call_back(source, scope, base) for base in node.bases):
+                for member in node.body:
+                    if isinstance(member, Function):
+                        self._count(Found(source, node, source.names[member], member))
+
+
+def _holds_code(value: Any) -> bool:
+    """Whether this is a function, or a table's row with one in it."""
+    if type(value) in _PLAIN:
+        return False
+    row = value.values() if type(value) is dict else value if type(value) is tuple else None
+    members = attributes_of(value).values() if row is None else row
+    return callable(value) or any(map(callable, itertools.islice(members, 4 * _SAMPLE)))
+
+
+def _definitions(source: Source, cls: type) -> Iterable[ast.AST]:
+    """Several classes may have one name, so its methods tell which it is."""
+    named = source.classes.get(cls.__qualname__.replace("<locals>.", ""), [])
+    methods = (source.function(m.__code__) for m in vars(cls).values() if type(m) is FunctionType)
+    homes = (source.outer[method] for method in methods if method and len(named) > 1)
+    return [home for home in homes if home in named][:1] or [*named]
+
+
+def _is_defined(source: Source, scope: ast.AST, node: ast.AST) -> bool:
+    found = lookup(source, scope, chain) if (chain := chain_of(node)) else ()
+    return any(isinstance(one.node, Function | ast.ClassDef) for one in found)
+
+
+def _may_call_back(source: Source, scope: ast.AST, base: ast.expr) -> bool:
+    """An installed base class calls methods, such as validators, that the project never names."""
+    base = base.value if isinstance(base, ast.Subscript) else base
+    return not _is_defined(source, scope, base) and not _PLAIN_BASES.intersection(chain_of(base))
+
+
+class _Uses(NamedTuple):
+    digest: str
+    chains: set[Chain]  # the names that it takes from outside
+    imported: set[tuple[ast.AST, Chain]]  # those that a function in it imports for itself
+    attributes: set[str]
+    hints: set[Chain]  # the names in its annotations
+
+
+@functools.cache
+def _uses(root: ast.AST) -> _Uses:
+    """Of a class, only its bases and fields, as each method is a part of its own."""
+    tokens: list[str] = []
+    _, chains, imported, attributes, hints = uses = _Uses("", set(), set(), set(), set())
+    pending: list[tuple[Any, dict[str, ast.AST]]] = [(root, {})]  # with each local name's scope
+    while pending:
+        node, local = pending.pop()
+        if not isinstance(node, ast.AST):
+            tokens.append(hex(node) if type(node) is int else ascii(node))
+            continue
+        for hint in filter(
+            None, (getattr(node, "annotation", None), getattr(node, "returns", None))
+        ):
+            hints.update(filter(None, map(chain_of, ast.walk(hint))))
+        if chain := chain_of(node):
+            if (scope := local.get(chain[0])) is None:
+                chains.add(chain)
+            elif any(isinstance(one, Import) for one in bindings(scope).get(chain[0], ())):
+                imported.add((scope, chain))
+            attributes.update(chain[1:])
+            tokens.append(".".join(chain))
+            continue
+        match node:
+            case (
+                ast.Attribute(attr=name)
+                | ast.Call(func=ast.Name("getattr"), args=[_, ast.Constant(str(name)), *_])
+            ):
+                attributes.add(name)
+            case ast.Call(func=ast.Name("getattr"), args=[ast.Name("self"), *_]):
+                attributes.add(_ANY)
+        inner = local | dict.fromkeys(_locals(node), node)
+        node = _plainest(node, is_root=node is root)
+        tokens.append(type(node).__name__)
+        for field, value in ast.iter_fields(node):
+            if field not in _UNCOUNTED and (value not in (None, []) or field == "value"):
+                # Empty fields are left out, because each Python adds some.
+                items = value if type(value) is list else [value]
+                seen = local if field == "args" else inner  # a default comes from outside
+                pending += [*((item, seen) for item in items), (f"{field} {len(items)}", seen)]
+    return uses._replace(digest=_short(" ".join(tokens)))
+
+
+def _locals(node: ast.AST) -> set[str]:
+    if isinstance(node, _COMPREHENSIONS):
+        targets = (part for each in node.generators for part in ast.walk(each.target))
+        return {target.id for target in targets if isinstance(target, ast.Name)}
+    return set(bindings(node)) if isinstance(node, Function) else set()
+
+
+def _plainest(node: ast.AST, *, is_root: bool) -> ast.AST:
+    """A copy of `node` less what only a reader or a model sees."""
+    fields = dict(ast.iter_fields(node))
+    if type(fields.get("body")) is list:
+        is_class = isinstance(node, ast.ClassDef)
+        own = Function if is_root and is_class else ()
+        kept = (line for line in fields["body"] if not isinstance(line, own))
+        fields["body"] = [line for line in kept if _does_something(line, in_class=is_class)]
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef() if is_root:
+            fields["decorator_list"] = []
+        case ast.AnnAssign(target=target, value=ast.expr() as value):
+            return ast.Assign([target], value)
+        case ast.Call() if is_root or "Field" in chain_of(node.func):
+            fields["keywords"] = [word for word in node.keywords if word.arg != "description"]
+        case ast.JoinedStr():  # which each Python cuts into other pieces
+            fields["values"] = list(_joined(node.values))
+    return type(node)(**fields)
+
+
+def _does_something(line: ast.stmt, *, in_class: bool) -> bool:
+    match line:
+        case ast.Pass() | ast.Expr(value=ast.Constant()):
+            return False
+        case ast.AnnAssign(value=None):
+            return in_class
+    return True
+
+
+def _joined(pieces: list[ast.expr]) -> Iterator[ast.expr]:
+    for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, ast.Constant)):
+        if not is_text:
+            yield from run
+        elif text := "".join(ast.literal_eval(piece) for piece in run):
+            yield ast.Constant(text)
+
+
+def _short(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
