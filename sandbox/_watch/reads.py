@@ -1,0 +1,337 @@
+"""The scalars that a tool reads from its object, closure, partial or context.
+
+The source says which names it reads, and the live objects say what lies there. Calls are followed
+into the project's own functions and methods. None of the user's code runs.
+"""
+
+import ast
+import builtins
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from sandbox._watch.snapshot import SCALARS
+from sandbox._watch.source import (
+    Function,
+    attributes_of,
+    closure_of,
+    in_project,
+    is_projects,
+    syntax_of,
+)
+
+Path = tuple[str, ...]  # a variable, then attributes and keys alike
+
+ABSENT: Any = object()
+_ANY = "*"  # a key that is known only at run time
+_BUILTINS = vars(builtins)
+_MAX_FIELDS, _MAX_DEPTH, _MAX_CALLS = 32, 3, 500
+
+
+class Place(NamedTuple):
+    """`value` is what `holder` has under `step`. What a module's globals hold has no `path`."""
+
+    path: Path
+    value: Any
+    holder: Any = None
+    step: str = ""
+
+
+class Reads:
+    """`entry` is the tool's name, by which a dispatcher looks it up."""
+
+    def __init__(
+        self, fn: object, entry: str, contexts: Mapping[str, Any], skip: Callable[[Any], bool]
+    ) -> None:
+        self.scalars: dict[Path, Place] = {}
+        self._entry, self._skip = entry, skip
+        self._package: str | None = None  # the tool's own, even if that is installed
+        self._passed: list[Place] = []
+        self._entered: set[object] = set()
+        self.contexts = {name: [Place((name,), value)] for name, value in contexts.items()}
+        self._call(Place(("self",), fn), [], self.contexts)
+
+    def still_hold(self) -> bool:
+        """Far quicker than looking again."""
+        return all(held(place.holder, place.step) is place.value for place in self._passed)
+
+    def _call(
+        self, callee: Place, args: list[list[Place]], keywords: dict[str, list[Place]]
+    ) -> bool:
+        """Whether there was source to follow."""
+        value, kind = callee.value, type(callee.value)
+        if issubclass(kind, functools.partial):
+            given = [[Place((_ANY,), arg)] for arg in value.args]
+            named = {name: [Place((name,), arg)] for name, arg in value.keywords.items()}
+            return self._call(callee._replace(value=value.func), given + args, named | keywords)
+        if kind is MethodType:
+            owner = [Place(callee.path and ("self",), value.__self__)]
+            return self._call(callee._replace(value=value.__func__), [owner, *args], keywords)
+        if kind is FunctionType:
+            return self._enter(value, bool(callee.path), args, keywords)
+        if wrapped := attributes_of(value).get("__wrapped__"):
+            return self._call(callee._replace(value=wrapped), args, keywords)
+        return not issubclass(kind, type) and self._member(callee, "__call__", args, keywords)
+
+    def _member(
+        self, owner: Place, name: str, args: list[list[Place]], keywords: dict[str, list[Place]]
+    ) -> bool:
+        """Follow a method or a property, and those that it overrides, as it may call `super()`."""
+        followed = False
+        for cls in type(owner.value).__mro__:
+            member, first = vars(cls).get(name), [[owner]]
+            if isinstance(member, staticmethod | classmethod):
+                member, first = member.__func__, [[]] * isinstance(member, classmethod)
+            elif isinstance(member, property | functools.cached_property):
+                member = member.fget if isinstance(member, property) else member.func
+            is_function = type(member) is FunctionType or "__wrapped__" in attributes_of(member)
+            if is_function and not self._skip(owner.value):
+                followed |= self._call(Place((), member), first + args, keywords)
+        return followed
+
+    def _enter(
+        self,
+        fn: FunctionType,
+        bound: bool,
+        args: list[list[Place]],
+        keywords: dict[str, list[Place]],
+    ) -> bool:
+        given = [place for places in (*args, *keywords.values()) for place in places]
+        key = fn, *((place.path, id(place.value)) for place in given if not is_scalar(place.value))
+        if key in self._entered or len(self._entered) > _MAX_CALLS:
+            return True
+        self._entered.add(key)
+        inner = vars(fn).get("__wrapped__")
+        followed = inner is not None and self._call(Place(("self",) * bound, inner), args, keywords)
+        package = str(fn.__globals__.get("__name__")).partition(".")[0]
+        self._package = self._package or package
+        if not (in_project(fn.__code__.co_filename) or package == self._package):
+            return followed
+        if not (syntax := syntax_of(fn)):
+            return followed
+        scope, node = dict(keywords), syntax[1]
+        names = [parameter.arg for parameter in (*node.args.posonlyargs, *node.args.args)]
+        defaults = dict(zip(reversed(names), reversed(fn.__defaults__ or ()), strict=False))
+        for name, default in (defaults | (fn.__kwdefaults__ or {})).items():
+            if bound and not is_scalar(default):  # which is an argument like any other
+                scope.setdefault(name, [Place((name,), default)])
+        for name, places in zip(names, args, strict=False):
+            scope[name] = [p._replace(path=(name,)) if p.path == (_ANY,) else p for p in places]
+        for name, cell in closure_of(fn).items():
+            scope[name] = list(self._step(Place((), cell), "", (name,) * bound))
+            if node.args.vararg or node.args.kwarg:  # a decorator's wrapper passes them on
+                for place in scope[name]:
+                    if type(place.value) is FunctionType:
+                        self._call(place, args, keywords)
+        self._run(fn, node, scope)
+        return True
+
+    def _run(self, fn: FunctionType, node: Function, scope: dict[str, list[Place]]) -> None:
+        local = {*fn.__code__.co_varnames, *fn.__code__.co_cellvars}
+
+        def resolve(paths: list[Path]) -> Iterator[tuple[Place, Path]]:
+            for name, *steps in paths:
+                if (
+                    roots := scope.get(name, self.contexts.get(name) if "(" in name else None)
+                ) is None:
+                    value = ABSENT if name in local else fn.__globals__.get(name, ABSENT)
+                    roots = [Place((), value, None, name)] * (value is not ABSENT)
+                for root in roots:
+                    yield self._walk(root, tuple(steps))
+
+        def arrive(paths: list[Path]) -> list[Place]:
+            return [place for place, rest in resolve(paths) if not rest]
+
+        for use in _uses(node):
+            args = [arrive(paths) for paths in use.args]
+            keywords = {name: arrive(paths) for name, paths in use.keywords.items()}
+            followed = False
+            for place, rest in resolve(use.paths):
+                if is_scalar(place.value):
+                    self._read(place)
+                elif rest:
+                    called = (args, keywords) if len(rest) == 1 else ([], {})
+                    followed |= (found := self._member(place, rest[0], *called))
+                    if (
+                        not found
+                        and _is_record(place.value)
+                        and hasattr(type(place.value), rest[0])
+                    ):
+                        self._read(place)  # as by model_dump()
+                elif callable(place.value):
+                    followed |= self._call(place, args, keywords)
+                elif use.whole and _is_record(place.value):
+                    self._read(place)
+            if not followed and not (use.paths and use.paths[0][0] in _BUILTINS):
+                for place in (place for places in (*args, *keywords.values()) for place in places):
+                    self._read(place)
+
+    def _walk(self, place: Place, steps: Path) -> tuple[Place, Path]:
+        """As far along `steps` as data leads, and the steps that are left."""
+        for at, step in enumerate(steps):
+            kind = type(place.value)
+            if kind is ContextVar and step == "get":
+                return next(self._step(place, "", place.path or (place.step,)), place), steps[
+                    at + 1 :
+                ]
+            if step == _ANY:
+                step = self._entry
+                if (tool := held(place.value, step)) is ABSENT or is_scalar(tool):
+                    return place, (step, *steps[at + 1 :])
+            if not self._is_open(place) or not (found := list(self._step(place, step))):
+                return place, steps[at:]
+            (place,) = found
+        return place, ()
+
+    def _step(self, place: Place, step: str, path: Path | None = None) -> Iterator[Place]:
+        value = held(place.value, step)
+        path = place.path and (*place.path, step) if path is None else path
+        found = Place(path, value, place.value, step)
+        if path:
+            self._passed.append(found)
+        if value is not ABSENT:
+            yield found
+        elif issubclass(type(place.value), dict) and not hasattr(type(place.value), step):
+            yield found._replace(value=None)  # as with get(): a guest is not Ann
+
+    def _is_open(self, place: Place) -> bool:
+        """What is installed is a client, whose insides are no concern of ours."""
+        kind = type(place.value)
+        if self._skip(place.value):
+            return False
+        ours = is_projects(kind) or kind.__module__.partition(".")[0] == self._package
+        return ours or issubclass(kind, dict | SimpleNamespace | ModuleType)
+
+    def _read(self, place: Place, depth: int = 0) -> None:
+        """Note a scalar, or the fields of a record or a small dict that is used as a whole."""
+        value = place.value
+        if not place.path or place.path == (_ANY,):
+            return
+        if is_scalar(value):
+            path = place.path
+            while (known := self.scalars.setdefault(path, place)).value is not value:
+                if known.holder is place.holder:
+                    break
+                path = (f"{path[0]}'", *path[1:])  # another closure's variable of that name
+        elif depth < _MAX_DEPTH and self._is_open(place):
+            is_dict = issubclass(type(value), dict)
+            names = value if is_dict else _fields(value) if _is_record(value) else ()
+            for name in list(names) if len(names) <= _MAX_FIELDS else ():
+                for field in self._step(place, name) if type(name) is str else ():
+                    self._read(field, depth + 1)
+
+
+def held(holder: Any, step: str) -> Any:
+    kind = type(holder)
+    if kind is CellType or kind is ContextVar:
+        try:
+            return holder.cell_contents if kind is CellType else holder.get()
+        except (ValueError, LookupError):  # not set yet
+            return None
+    if issubclass(kind, dict):
+        return dict.get(holder, step, ABSENT)
+    return _fields(holder).get(step, ABSENT)
+
+
+def is_scalar(value: Any) -> bool:
+    kind = type(value)
+    if kind in (tuple, frozenset):
+        return len(value) <= _MAX_FIELDS and all(map(is_scalar, value))
+    return issubclass(kind, SCALARS) or kind.__name__ == "ObjectId"
+
+
+def _is_record(value: object) -> bool:
+    kind = type(value)
+    declared = "__dataclass_fields__", "__pydantic_fields__", "__attrs_attrs__", "_fields"
+    return kind is SimpleNamespace or (
+        not callable(value) and any(hasattr(kind, name) for name in declared)
+    )
+
+
+def _fields(value: Any) -> Mapping[str, Any]:
+    if issubclass(type(value), tuple):
+        return dict(zip(getattr(value, "_fields", ()), value, strict=False))
+    return attributes_of(value)
+
+
+class _Use(NamedTuple):
+    """A name that a function reads, or calls with arguments. An alias gives it several paths."""
+
+    paths: list[Path]
+    whole: bool = False
+    args: tuple[list[Path], ...] = ()
+    keywords: Mapping[str, list[Path]] = {}
+
+
+@functools.cache
+def _uses(function: Function) -> list[_Use]:
+    body: list[ast.AST] = [*function.body] if isinstance(function.body, list) else [function.body]
+    aliases: dict[str, list[Path]] = defaultdict(list)
+
+    def paths(node: ast.AST) -> list[Path]:
+        match node:
+            case ast.Name(name):
+                return [(name,), *aliases.get(name, ())]
+            case ast.Call(ast.Name("super")):
+                return [("self",)]
+            case ast.Call(ast.Attribute(holder, "get"), []):
+                return [(*path, "get") for path in paths(holder)]
+            case ast.Attribute(holder, key):
+                return [(*path, key) for path in paths(holder)]
+            case (
+                ast.Subscript(holder, index)
+                | ast.Call(ast.Attribute(holder, "get"), [index, *_])
+                | ast.Call(ast.Name("getattr"), [holder, index, *_])
+            ):
+                text = index.value if isinstance(index, ast.Constant) else None
+                return [(*path, text if type(text) is str else _ANY) for path in paths(holder)]
+            case (
+                ast.Call(ast.Name("cast"), [_, inner])
+                | ast.NamedExpr(_, inner)
+                | ast.Starred(inner)
+            ):
+                return paths(inner)
+            case ast.Call(ast.Name(name)):
+                return [(f"{name}()",)]  # by which a framework may give its context
+            case ast.BoolOp(_, choices):
+                return [path for choice in choices for path in paths(choice)]
+            case ast.IfExp(_, first, second):
+                return paths(first) + paths(second)
+        return []
+
+    uses: list[_Use] = []
+    pending: list[tuple[ast.AST, ast.AST | None, bool]]  # in the order written: aliases come first
+    pending = [(node, None, True) for node in reversed(body)]
+    while pending:
+        node, parent, whole = pending.pop()
+        parts = list(ast.iter_child_nodes(node))
+        partial: list[ast.AST] = []  # the parts that are not used as a whole here
+        match node:
+            case ast.Assign([ast.Name(name)], value) | ast.NamedExpr(ast.Name(name), value):
+                aliases[name] = [*aliases[name], *paths(value)][:8]
+                partial = [value]
+            case ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                aliases[name] = [*aliases[name], *paths(value)][:8]
+                parts = partial = [value]
+            case ast.Call(func, args, keywords):
+                named = {word.arg or "**": paths(word.value) for word in keywords}
+                uses.append(_Use(paths(func), False, tuple(map(paths, args)), named))
+                parts = [func, *args, *(word.value for word in keywords)]
+                partial = parts if paths(func) and paths(func)[0][0] not in _BUILTINS else [func]
+            case (
+                ast.BoolOp()
+                | ast.IfExp()
+                | ast.If()
+                | ast.UnaryOp()
+                | ast.Compare(ops=[ast.Is() | ast.IsNot()])
+            ):
+                partial = parts
+        is_set = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+        goes_on = isinstance(parent, ast.Attribute | ast.Subscript) and node is parent.value
+        if not (is_set or goes_on) and (found := paths(node)):
+            uses.append(_Use(found, whole))
+        pending += ((part, node, part not in partial) for part in reversed(parts))
+    return uses
