@@ -153,6 +153,8 @@ class Bindings:
             if (left and left.value is place.value) or not tool.counts(path):
                 continue
             name, value = path[-1].lstrip("_"), _as_json(place.value)
+            if is_credential(name, value):
+                self._redactor.learn(name, value)  # since it may come back in a reply
             if _is_incidental(path, value, injected=path[0] in reads.contexts):
                 continue
             redacted = self._redactor.tree({name: value})[name]

@@ -294,6 +294,8 @@ def _uses(function: Function) -> list[_Use]:
                 | ast.Starred(inner)
             ):
                 return paths(inner)
+            case ast.Await(inner):
+                return paths(inner)
             case ast.Call(ast.Name(name)):
                 return [(f"{name}()",)]  # by which a framework may give its context
             case ast.BoolOp(_, choices):

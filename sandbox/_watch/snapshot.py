@@ -92,6 +92,8 @@ def redo(edits: Mapping[str, Any], roots: Mapping[str, Any]) -> None:
         target: Any = dict(roots)
         for step in steps:
             target = dict(_items(target)).get(step)
+        if target is None:  # as when a replay is given no client
+            continue
         if not _can_change(type(target)) or (type(_contents(target)) is list and last):
             raise CassetteMiss(
                 f"The recorded call changed {name.removesuffix(how)}, which this one does not "

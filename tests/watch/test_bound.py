@@ -389,6 +389,10 @@ def test_an_ignored_argument_is_not_watched():
     assert touched(bindings(tool, ignore=["log"]), tool, log=[]).given == {}
 
 
-def test_an_edit_with_nowhere_to_go_is_a_miss():
+def test_an_edit_of_a_missing_client_is_skipped_but_one_that_does_not_fit_is_a_miss():
+    def replay(deps):
+        bindings().apply("add", {}, {"ctx": {"deps": deps}}, {"ctx.deps.cart extended": [1]})
+
+    replay(None)
     with pytest.raises(CassetteMiss, match=r"changed ctx\.deps\.cart, which"):
-        bindings().apply("add", {}, {"ctx": {"deps": None}}, {"ctx.deps.cart extended": [1]})
+        replay({"cart": "full"})
