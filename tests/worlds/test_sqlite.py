@@ -488,3 +488,15 @@ def test_a_script_with_mixed_line_ends_has_the_schema_of_a_clean_one(world, tmp_
     (tmp_path / "mixed.sql").write_bytes(SEED.replace("BEGIN\n", "BEGIN\r\n").encode())
     with SqliteWorld(tmp_path / "mixed.sql") as twin:
         assert twin.seed_hash() == world.seed_hash()
+
+
+def test_a_dump_with_a_virtual_table_statistics_and_infinity_loads(world, tmp_path):
+    db, dump = world.connection, tmp_path / "dump.sql"
+    db.executescript("INSERT INTO audit VALUES ('Inf'), (-9e999); ANALYZE")
+    foreign = "INSERT INTO sqlite_stat4 VALUES('items','i','1','0','0',X'00');"
+    dump.write_text("\n".join([*db.iterdump(), foreign]), encoding="utf-8")
+    with SqliteWorld(dump) as twin:
+        for query in "SELECT * FROM audit", "SELECT * FROM notes('hello')":
+            assert twin.connection.execute(query).fetchall() == db.execute(query).fetchall() != []
+        twin.connection.executescript("DELETE FROM notes")
+        assert twin.changes() == [Change("notes", None, {"body": "hello there"}, None)]

@@ -9,6 +9,7 @@ from datetime import datetime
 from importlib.resources import files
 from typing import Any
 
+from psycopg.errors import UndefinedColumn, UndefinedTable
 from psycopg.rows import dict_row
 
 from sandbox._errors import SandboxError
@@ -46,16 +47,19 @@ _TABLES = f"""
     WHERE relkind = 'r' AND {_OF_THE_APP}
 """
 _SEQUENCES = """
-    SELECT oid::regclass::text FROM pg_class WHERE relkind = 'S' AND relpersistence <> 't'
+    SELECT seqrelid::regclass::text, seqcache FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid
+    WHERE relpersistence <> 't'
 """
 _TAKE_NOTES = """
     WITH notes AS (DELETE FROM information_schema.sandbox_log RETURNING *)
-    SELECT ARRAY(SELECT relation FROM notes), ARRAY(SELECT ddl FROM notes WHERE ddl IS NOT NULL),
+    SELECT array_agg(relation), array_agg(ddl) FILTER (WHERE ddl IS NOT NULL),
         EXISTS (
             SELECT FROM pg_locks WHERE relation = 'information_schema.sandbox_log'::regclass
             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
             AND mode = 'RowExclusiveLock' AND pid IS DISTINCT FROM pg_backend_pid()
-        )
+        ),
+        array_to_string(ARRAY({}), ' ')
+    FROM notes
 """
 # Migration tools note there when they ran.
 _MIGRATION_LOG = re.compile("migration|flyway_schema_history|_yoyo_|databasechangelog")
@@ -80,7 +84,7 @@ class Database:
     def __init__(self, connection: Connection, fill: Callable[[], None], at: datetime) -> None:
         self.connection, self._fill, self._seeded_at = connection, fill, at
         self._now: str | None = None
-        self._positions: dict[str, tuple[int, bool]] = {}  # of the sequences
+        self._positions: dict[str, str] = {}  # of the sequences, as "last_value,is_called"
         connection.execute(_SETTINGS)
         connection.execute(files(__package__).joinpath("watch.sql").read_bytes())
         self._seed()
@@ -126,7 +130,7 @@ class Database:
             self._refill(written)
             self._run("VACUUM (TRUNCATE false) information_schema.sandbox_log")
         for name, position in self._seed_positions.items() - self._positions.items():
-            self.connection.execute("SELECT setval(%s, %s, %s)", [name, *position])
+            self.connection.execute("SELECT setval(%s, %s, %s)", [name, *position.split(",")])
         self._at_seed()
 
     def set_clock(self, now: str | None) -> None:
@@ -160,33 +164,38 @@ class Database:
         """List the tables and sequences, and watch them."""
         self._tables = {row[1]: _Table(*row) for row in self._run(_TABLES)}
         self._names = {table.oid: name for name, table in self._tables.items()}
-        self._sequences = [name for (name,) in self._run(_SEQUENCES)]
+        self._sequences = dict(self._run(_SEQUENCES))
+        positions = (f"SELECT last_value || ',' || is_called FROM {s}" for s in self._sequences)
+        self._notes_query = _TAKE_NOTES.format(" UNION ALL ".join(positions))
         self._stale, self._digests = set(self._tables), {}
         for oid in self._names:
             self._run(f"SELECT information_schema.sandbox_watch({oid})")
-        for name in self._sequences:
-            if self.connection.execute(
-                "SELECT FROM pg_sequence WHERE seqrelid = %s::regclass AND seqcache > 1", [name]
-            ).rowcount:  # a connection would keep its numbers across a reset
+        for name, cached in self._sequences.items():
+            if cached > 1:  # a connection would keep its numbers across a reset
                 self._run(f"ALTER SEQUENCE {name} CACHE 1")
 
     def _look(self) -> None:
-        for pause in (0.01, 0.1, 0.5, 1, None):
-            [(written, ddl, writing)] = self._run(_TAKE_NOTES, prepare=True)
-            self._ddl += ddl
-            self._stale |= {self._names[oid] for oid in written if oid in self._names}
-            if ddl:
-                self._survey()
-            if not writing:
-                break
-            if pause is None:
-                raise SandboxError(LOCKED)
+        for pause in (0.01, 0.1, 0.5, 1):
+            if not self._take_notes():
+                return
             gc.collect()  # a connection that a tool dropped holds on until it is collected
             time.sleep(pause)
-        query = " UNION ALL ".join(
-            f"SELECT last_value, is_called FROM {s}" for s in self._sequences
-        )
-        self._positions = dict(zip(self._sequences, self._run(query, prepare=True), strict=True))
+        raise SandboxError(LOCKED)
+
+    def _take_notes(self) -> bool:
+        """Learn what was written, in one round trip, and tell whether a write is uncommitted."""
+        try:
+            [(written, ddl, writing, positions)] = self._run(self._notes_query, prepare=True)
+        except (UndefinedTable, UndefinedColumn):  # a sequence was dropped
+            self._survey()
+            return self._take_notes()
+        self._stale |= {self._names[oid] for oid in written or () if oid in self._names}
+        self._positions = dict(zip(self._sequences, positions.split(), strict=True))
+        if ddl:
+            self._ddl += ddl
+            self._survey()
+            return self._take_notes()
+        return bool(writing)
 
     def _refresh(self) -> None:
         self._look()

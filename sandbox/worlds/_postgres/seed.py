@@ -69,7 +69,7 @@ class Script:
         self._statements = [each for each in statements if not _SKIPPED.match(each.text)]
         hasher = hashlib.sha256()
         for _, text, data in self._statements:
-            hasher.update(f"{text}\0{data}\0".encode())
+            hasher.update(f"{text}\0{data}\0".replace("\r\n", "\n").encode())
         self.digest = hasher.hexdigest()
 
     def run(self, connection: Connection, *, private: bool) -> None:

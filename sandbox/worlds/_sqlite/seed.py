@@ -57,17 +57,35 @@ def _run_script(path: Path, into: sqlite3.Connection, now: datetime) -> None:
         into.create_function("unistr", 1, _unistr, deterministic=True)
         for start, end in _statements(script):
             try:
-                into.execute(script[start:end]).fetchall()
+                _execute(into, script[start:end])
             except sqlite3.Error as error:
                 line = script.count("\n", 0, start) + 1
                 raise SeedError(
                     f"{path}, line {line}: {str(error)[:200]}. Correct the statement that starts "
                     "there; a seed script holds SQL in SQLite's dialect and nothing else."
                 ) from error
+    into.execute("PRAGMA writable_schema = RESET")  # a dump adds virtual tables that way
     if into.in_transaction:
         raise SeedError(
             f"The seed {path} ends inside a transaction. Add COMMIT, or see if it was cut short."
         )
+
+
+def _execute(into: sqlite3.Connection, statement: str) -> None:
+    """Also what the dump tools write, and SQLite itself can't read back."""
+    try:
+        into.execute(statement).fetchall()
+    except sqlite3.OperationalError as error:
+        problem, _, name = str(error).partition(": ")
+        if (problem, name) == ("no such column", "Inf") and statement.startswith("INSERT"):
+            infinite = re.compile(rf"{_TOKEN.pattern}|\bInf\b", re.DOTALL)
+            into.execute(infinite.sub(lambda m: "9e999" if m[0] == "Inf" else m[0], statement))
+            return
+        # Some builds lack these statistics, and a virtual table's rows come again in its own.
+        virtual = "SELECT 1 FROM sqlite_master WHERE name = ? AND rootpage = 0"
+        spare = name.startswith("sqlite_stat") or into.execute(virtual, [name]).fetchall()
+        if not (problem == "no such table" and spare):
+            raise
 
 
 def _with_plain_line_ends(script: str) -> str:

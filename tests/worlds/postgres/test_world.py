@@ -63,6 +63,7 @@ WRITES = [
     "CREATE INDEX by_label ON items (label)",
     "ALTER TABLE items ADD COLUMN size int",
     "DROP TABLE audit",
+    "DROP TABLE shops CASCADE",
     "DROP SCHEMA public CASCADE",
 ]
 READS = [
