@@ -138,7 +138,9 @@ def steadying(database: str, ledger: Ledger) -> Iterator[None]:
 def _encode(flags: Any, command: Any, database: str, *rest: Any, **options: Any) -> Any:
     if ledger := _ledger_for(database, command):
         with suppress(LookupError, TypeError, AttributeError):  # the server will say how
-            if "findAndModify" in command and "update" in command:
+            if name := _collection_read(command):
+                ledger.reads[name] += 1
+            elif "findAndModify" in command and "update" in command:
                 command["update"] = _steady(
                     ledger, command.get("query", {}), command["update"], command
                 )
@@ -159,6 +161,12 @@ def _ledger_for(database: str, command: Any) -> Ledger | None:
         problem = "An unacknowledged write (w=0) may land at any time. Use w=1 in a MongoWorld."
         ledger.stop(SandboxError(problem))
     return ledger
+
+
+def _collection_read(command: Any) -> str | None:
+    name, collection = next(iter(command.items()))
+    writes = any("$out" in stage or "$merge" in stage for stage in command.get("pipeline", ()))
+    return str(collection) if name in ("aggregate", "count", "distinct") and not writes else None
 
 
 def _steady_update(ledger: Ledger, statement: Any) -> Any:

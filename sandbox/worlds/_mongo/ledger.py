@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -35,6 +36,7 @@ class Ledger:
         self.offered = 0  # of those, the ones drawn for upserts since the last digest
         self.pending: SandboxError | None = None
         self.stale: set[str] = set()
+        self.reads: Counter[str] = Counter()  # by collection, commands sent here that only read
         self.digests = dict(self.seed.digests)
         self._documents = self.seed.digest
 

@@ -7,10 +7,11 @@ import re
 import secrets
 import tempfile
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from bson.raw_bson import DEFAULT_RAW_BSON_OPTIONS, RawBSONDocument
@@ -30,6 +31,20 @@ from sandbox.worlds._shared import Place, SeedError
 _URI = re.compile(
     r"(?P<server>[^/]*//(?P<login>[^/@]*@)?[^/?]*)/?(?P<database>[^?]*)\??(?P<rest>.*)"
 )
+
+
+class _Use(NamedTuple):
+    """A collection's counters in `top`."""
+
+    writes: bytes
+    commands: int
+    command_time: int
+
+    def follows(self, earlier: "_Use | None", reads: int) -> bool:
+        """Whether nothing has happened since `earlier` but some commands that only read."""
+        if earlier is None or not reads:
+            return self == earlier
+        return (self.writes, self.commands) == (earlier.writes, earlier.commands + reads)
 
 
 class Server:
@@ -59,7 +74,7 @@ class Server:
         self._deed: Path | None = None
         self._seeded = self._seeding = False
         self._as_seeded: dict[str, str | None] = {}
-        self._top: dict[str, tuple[bytes, bytes]] | None = {}  # None if the server won't tell
+        self._top: dict[str, _Use] | None = {}  # None if the server won't tell
         self._catalogue: dict[str, tuple[str, Any]] = {}  # each collection's UUID and options
         self._described: dict[str, str | None] = {}
         self._uncommitted: set[str] = set()
@@ -161,19 +176,28 @@ class Server:
         self._catalogue, self._described = self._read_catalogue(), dict(self._as_seeded)
         self._top, self._uncommitted = self._read_top(), set()
         self._ledger.stale.clear()
+        self._ledger.reads.clear()
 
     def _note_writes(self) -> None:
+        reads, self._ledger.reads = self._ledger.reads, Counter()
         old, new = self._top, self._read_top()
-        if new is not None and new == old and not self._uncommitted:
+        quiet = {n for n, use in (new or {}).items() if use.follows((old or {}).get(n), reads[n])}
+        if (
+            old is not None
+            and new is not None
+            and quiet == old.keys() == new.keys()
+            and not self._uncommitted
+        ):
+            self._top = new
             return
         catalogue = self._read_catalogue()
         written = set()
         for name in catalogue.keys() | self._catalogue.keys():
             then, now = (old or {}).get(name), (new or {}).get(name)
             if (
-                not (then and now and then[0] == now[0])
+                not (then and now and then.writes == now.writes)
                 or catalogue.get(name) != self._catalogue.get(name)
-                or (then != now and self._described.get(name) != self._describe(name))
+                or (name not in quiet and self._described.get(name) != self._describe(name))
             ):
                 written.add(name)
         # A commit moves no counter, so these stay in doubt while any transaction is open.
@@ -184,10 +208,11 @@ class Server:
         self._catalogue = catalogue
         # Describing a collection is a command too. A write in the meantime must still show.
         later = self._read_top() or {}
-        self._top = new and {n: (new.get(n, (b"", b""))[0], later[n][1]) for n in later}
+        self._top = new and {
+            n: use._replace(writes=new[n].writes if n in new else b"") for n, use in later.items()
+        }
 
-    def _read_top(self) -> dict[str, tuple[bytes, bytes]] | None:
-        """For each collection, its counts of writes and of commands."""
+    def _read_top(self) -> dict[str, _Use] | None:
         if self._top is None:
             return None
         try:
@@ -196,7 +221,9 @@ class Server:
             return None
         prefix = f"{self._name}."
         return {
-            name.removeprefix(prefix): (bytes(use["writeLock"].raw), bytes(use["commands"].raw))
+            name.removeprefix(prefix): _Use(
+                bytes(use["writeLock"].raw), use["commands"]["count"], use["commands"]["time"]
+            )
             for name, use in reply["totals"].items()
             if name.startswith(prefix)
         }

@@ -140,7 +140,7 @@ def test_a_bad_uri_is_named():
         MongoWorld(SEED, "http://127.0.0.1")
 
 
-def test_reads_and_a_reset_after_them_send_nothing_of_the_worlds_own(world, outsider):
+def test_reads_and_a_reset_after_them_touch_no_collection(world, outsider):
     def operations():
         totals = outsider.admin.command("top")["totals"]
         return sum(totals[f"{world.db.name}.{name}"]["total"]["count"] for name in SEED)
@@ -148,9 +148,10 @@ def test_reads_and_a_reset_after_them_send_nothing_of_the_worlds_own(world, outs
     world.db.players.find_one()
     before = operations()
     world.db.players.find_one()
+    world.db.players.count_documents({})
     world.fingerprint()
     world.reset()
-    assert operations() == before + 1
+    assert operations() == before + 2
 
 
 @pytest.mark.parametrize("own_client", [False, True])
@@ -173,6 +174,7 @@ def test_writes_that_only_a_server_has_are_seen_and_undone(world, app, own_clien
         lambda: db.client.drop_database(db.name),
     ]
     for at, write in enumerate(writes):
+        db.players.count_documents({}), db.teams.distinct("_id")
         write()
         assert world.fingerprint() != world.seed_hash(), at
         world.reset()
