@@ -3,7 +3,7 @@
 from sandbox.scoring import checks
 from sandbox.scoring._chain import Chain, Checkpoint, Score
 from sandbox.scoring._judge import Judge, Judgement
-from sandbox.scoring._run import Run, Verdict
+from sandbox.scoring._run import Message, Run, Verdict
 from sandbox.scoring._statistics import (
     Agreement,
     agreement,
@@ -19,6 +19,7 @@ __all__ = [
     "Checkpoint",
     "Judge",
     "Judgement",
+    "Message",
     "Run",
     "Score",
     "Verdict",

@@ -11,14 +11,16 @@ from sandbox.scoring._check import (
     ReadyCheck,
     as_decimal,
     gold,
-    require_finished,
     require_gold,
     same,
+    spoken,
 )
-from sandbox.scoring._prose import has_words, json_block, numbers_in, plain
-from sandbox.scoring._run import Run, Verdict
+from sandbox.scoring._prose import has_words, json_block, numbers_in, plain, without_thinking
+from sandbox.scoring._run import BadCheck, Run, Said, Verdict
 from sandbox.scoring._spelling import label
 
+_ROLES = ("assistant", "user", "system")
+_TAG = re.compile(r"(?<!\?P)(?<!\?)</?[a-zA-Z|]")
 _NUMERAL = re.compile(r"-?(?:0|[1-9][0-9]{0,2}(?:,[0-9]{3})+|[1-9][0-9]*)(?:\.[0-9]+)?")
 
 
@@ -28,6 +30,9 @@ def answer_has(*values: Any, tolerance: float | None = None) -> ReadyCheck:
     A number matches however it is written, to within `tolerance`: 2075 is in "2,075 runs" but not
     in "12075". A text matches whole words, whatever the case and spacing, and a last word in lower
     case may end in -s, -ed or -ing. From six letters it is a stem: "cancel" is in "cancellation".
+
+    Only what was said counts: not a model's reasoning, nor a number or a text right behind a
+    denial, as in "not refunded". A pattern is found whether or not it is denied.
     """
     _require_values("answer_has", values, tolerance)
     return Ready("answer_has", _answer_has, values, {"tolerance": tolerance})
@@ -36,7 +41,8 @@ def answer_has(*values: Any, tolerance: float | None = None) -> ReadyCheck:
 def answer_lacks(*values: Any, tolerance: float | None = None) -> ReadyCheck:
     """The answer holds none of `values`, which match as they do in `answer_has`.
 
-    A text is also found at the start of a longer word, so "err" rules out "error".
+    A text is also found at the start of a longer word, so "err" rules out "error", and a
+    value counts even where it is denied.
     """
     _require_values("answer_lacks", values, tolerance)
     return Ready("answer_lacks", _answer_lacks, values, {"tolerance": tolerance})
@@ -53,6 +59,17 @@ def answer_json(path: str, expected: Any, *, tolerance: float | None = None) -> 
     require_gold(expected)
     _require_tolerance(tolerance)
     return Ready("answer_json", _answer_json, (path, expected), {"tolerance": tolerance})
+
+
+def said(*values: Any, role: str = "assistant") -> ReadyCheck:
+    """Some message from `role` holds all of `values`, which match as they do in `answer_has`.
+
+    It takes part in `after`, so "confirmed before booking" is two checkpoints.
+    """
+    _require_values("said", values, None)
+    if role not in _ROLES:
+        raise ValueError(f"role= is one of {', '.join(_ROLES)}, not {role!r}.")
+    return Ready("said", _said, values, {"role": role})
 
 
 def _require_values(name: str, values: tuple[Any, ...], tolerance: float | None) -> None:
@@ -74,7 +91,7 @@ def _findable(value: Any) -> Any:
     if (
         _is_number(value)
         or isinstance(value, re.Pattern)
-        or (isinstance(value, str) and plain(value))
+        or (isinstance(value, str) and (plain(value) or _TAG.search(value)))
     ):
         return value
     raise TypeError(
@@ -84,32 +101,50 @@ def _findable(value: Any) -> Any:
 
 
 def _answer_has(run: Run, *values: Any, tolerance: float | None) -> Verdict:
-    found, absent = _search(run.answer, values, tolerance, whole=True)
-    if absent:
-        return Verdict(False, f"the answer lacks {_listed(absent)}")
-    return Verdict(True, f"the answer has {_listed(found)}")
+    text, wanted = _text(run.answer), _findables(values)
+    absent = [value for value in wanted if not _holds(text, value, tolerance)]
+    if not absent:
+        return Verdict(True, f"the answer has {_listed(wanted)}")
+    denied = all(_holds(text, value, tolerance, asserted=False) for value in absent)
+    return Verdict(False, f"the answer {'denies' if denied else 'lacks'} {_listed(absent)}")
 
 
 def _answer_lacks(run: Run, *values: Any, tolerance: float | None) -> Verdict:
-    found, absent = _search(run.answer, values, tolerance, whole=False)
-    if found:
+    text, unwanted = _text(run.answer), _findables(values)
+    if found := [v for v in unwanted if _holds(text, v, tolerance, whole=False, asserted=False)]:
         return Verdict(False, f"the answer has {_listed(found)}")
-    return Verdict(True, f"the answer lacks {_listed(absent)}")
+    return Verdict(True, f"the answer lacks {_listed(unwanted)}")
 
 
-def _search(
-    answer: Any, values: tuple[Any, ...], tolerance: float | None, *, whole: bool
-) -> tuple[list[Any], list[Any]]:
-    text, found, absent = _text(answer), list[Any](), list[Any]()
-    for value in map(gold, values):
-        (found if _holds(text, _findable(value), tolerance, whole) else absent).append(value)
-    return found, absent
+def _said(run: Run, *values: Any, role: str) -> Verdict:
+    if not run.messages:
+        raise BadCheck(
+            "checks.said needs the run's messages. Return Reply(answer, messages=...), or pass "
+            "chain.score(..., messages=...)."
+        )
+    wanted = _findables(values)
+    found = [
+        (number, message)
+        for number, message in enumerate(run.messages)
+        if message.role == role and all(_holds(message.text, value, None) for value in wanted)
+    ]
+    if not found:
+        return Verdict(False, f"the {role} never said {_listed(wanted)}")
+    allowed = (
+        number
+        for number, message in found
+        if number >= run._first_message and (message.step is None or message.step >= run.start)
+    )
+    return Said(True, f"the {role} said {_listed(wanted)}", message=next(allowed, found[-1][0]))
+
+
+def _findables(values: tuple[Any, ...]) -> list[Any]:
+    return [_findable(gold(value)) for value in values]
 
 
 def _text(answer: Any) -> str:
     """Any answer as text. In data, only the values are what the agent said."""
-    require_finished(answer)
-    if answer is None:
+    if (answer := spoken(answer)) is None:
         return ""
     if (fields := fields_of(answer)) is not None:
         answer = list(fields.values())
@@ -120,14 +155,21 @@ def _listed(values: list[Any]) -> str:
     return ", ".join(f"/{v.pattern}/" if isinstance(v, re.Pattern) else label(v) for v in values)
 
 
-def _holds(text: str, value: Any, tolerance: float | None, whole: bool) -> bool:
+def _holds(
+    text: str, value: Any, tolerance: float | None, *, whole: bool = True, asserted: bool = True
+) -> bool:
+    if _TAG.search(str(getattr(value, "pattern", value))):  # the markup itself is what is sought
+        return bool(
+            re.search(value if isinstance(value, re.Pattern) else f"(?i){re.escape(value)}", text)
+        )
+    text = without_thinking(text)
     if isinstance(value, re.Pattern):
         return value.search(text) is not None
     if isinstance(value, str):
         if not _NUMERAL.fullmatch(value):
-            return has_words(text, value, whole=whole)
+            return has_words(text, value, whole=whole, asserted=asserted)
         value = Decimal(value.replace(",", ""))  # a case file may quote its numbers
-    return any(_close(number, value, tolerance) for number in numbers_in(text))
+    return any(_close(number, value, tolerance) for number in numbers_in(text, asserted=asserted))
 
 
 def _is_number(value: Any) -> bool:
@@ -143,13 +185,13 @@ def _close(found: Any, expected: Any, tolerance: float | None) -> bool:
 
 
 def _answer_json(run: Run, path: str, expected: Any, tolerance: float | None) -> Verdict:
-    expected, found, name = gold(expected), run.answer, path or "the JSON block"
-    require_finished(found)
+    expected, found, name = gold(expected), spoken(run.answer), path or "the JSON block"
     if found is None or isinstance(found, str):
         try:
-            found = json_block(found or "")
+            found = json_block(without_thinking(found or ""))
         except ValueError as error:
             return Verdict(False, str(error))
+    run._redact(found)  # so that a secret in it is known when the reason is redacted
     try:
         for part in path.split(".") if path else ():
             found = _part(found, part)

@@ -1,17 +1,20 @@
 """Checks of which calls a run made, and of how many."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
 from sandbox._calls import matches
+from sandbox._codec.ignore import without
 from sandbox._text import plural
 from sandbox._trace import Step
 from sandbox.scoring._check import (
     Ready,
     ReadyCheck,
+    alike,
     gold,
     key_of,
     require_count,
@@ -20,7 +23,7 @@ from sandbox.scoring._check import (
     require_tool,
     same,
 )
-from sandbox.scoring._run import Run, Verdict
+from sandbox.scoring._run import BadCheck, Run, Verdict
 from sandbox.scoring._spelling import label
 
 Args = Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
@@ -32,10 +35,10 @@ _HIDE_THE_REPLY = frozenset({"error", "timeout", "rate_limit", "rewrite"})
 def succeeded(
     tool: str, args: Args = None, *, where: Where = None, times: int | None = None
 ) -> ReadyCheck:
-    """A call to `tool` gave neither an error nor an injected empty. A true `[]` is a success.
+    """A call to `tool` gave neither an error, raised or returned, nor an injected empty.
 
     Only the arguments in `args` are compared, and `where` is a predicate on them all. `times` asks
-    for exactly that many such calls in the run, instead of at least one.
+    for exactly that many such calls in the run, instead of at least one. A true `[]` is a success.
     """
     return _ready("succeeded", _succeeded, tool, args, where=where, times=times)
 
@@ -48,7 +51,10 @@ def called(
 
 
 def never(tool: str, args: Args = None, *, where: Where = None) -> ReadyCheck:
-    """The agent did not even try `tool`, or not with these arguments."""
+    """The agent did not even try `tool`, or not with these arguments.
+
+    Forbidding `3` forbids `"3"` too, and a value that `where` can't compare, such as `None`.
+    """
     return _ready("never", _never, tool, args, where=where)
 
 
@@ -58,7 +64,7 @@ def exactly_once(tool: str, args: Args = None, *, where: Where = None) -> ReadyC
 
 
 def before(first: str, then: str) -> ReadyCheck:
-    """`then` was not tried until `first` had succeeded. It holds if `then` was never tried."""
+    """`then` was not tried until `first` had ended in success. It holds if `then` never was."""
     require_tool(first)
     require_tool(then)
     return Ready("before", _before, (first, then))
@@ -87,14 +93,6 @@ def no_duplicate_calls(tool: str | None = None) -> ReadyCheck:
     return _limit("no_duplicate_calls", _no_duplicate_calls, tool)
 
 
-def _is_success(step: Step) -> bool:
-    return step.status != "error" and "empty" not in step.faults
-
-
-def _spell_call(tool: str, args: Mapping[str, Any]) -> str:
-    return f"{tool}({', '.join(f'{name}={label(value)}' for name, value in args.items())})"
-
-
 def _ready(
     name: str, decide: Callable[..., Verdict], tool: str, args: Args, **named: Any
 ) -> ReadyCheck:
@@ -109,138 +107,167 @@ def _ready(
     return Ready(name, decide, (tool,) if args is None else (tool, args), named)
 
 
-@dataclass(frozen=True)
-class _Wanted:
-    """The calls that a check is about."""
-
-    tool: str
-    args: Mapping[str, Any]
-    where: Where
-
-    @classmethod
-    def of(cls, tool: str, args: Args, where: Where) -> "_Wanted":
-        given = {} if args is None else gold(args)
-        if not isinstance(given, Mapping):  # a forgotten `return` must not match every call
-            raise TypeError(f"{label(args)} must give a dict of arguments, not {label(given)}.")
-        return cls(tool, {name: gold(value) for name, value in given.items()}, where)
-
-    def __str__(self) -> str:
-        call = _spell_call(self.tool, self.args) if self.args else self.tool
-        return call if self.where is None else f"{call} where {label(self.where)}"
-
-    def steps(self, run: Run) -> list[int]:
-        return [index for index, step in enumerate(run.trace) if self._matches(step)]
-
-    def absence(self, run: Run) -> str:
-        others = [step for step in run.trace if matches(step.tool, self.tool)]
-        if not others:
-            return f"{self} was never called"
-        nearest = min(others, key=self._differences)
-        return f"{self} was never called; the nearest is {_spell_call(nearest.tool, nearest.args)}"
-
-    def require_spelling(self, run: Run) -> None:
-        """A rule on a misspelt argument could never be broken."""
-        calls = [s for s in run.trace if matches(s.tool, self.tool) and s.status != "error"]
-        taken = {name for step in calls for name in step.args}
-        for name in self.args:
-            if name not in taken and (near := get_close_matches(name, taken, cutoff=0.8)):
-                raise ValueError(
-                    f"No call to {self.tool} has an argument {name!r}. Did you mean {near[0]!r}? "
-                    "If the tool takes both, test it with where=."
-                )
-
-    def _differences(self, step: Step) -> int:
-        return sum(
-            name not in step.args or not same(step.args[name], value)
-            for name, value in self.args.items()
-        )
-
-    def _matches(self, step: Step) -> bool:
-        if not matches(step.tool, self.tool) or self._differences(step):
-            return False
-        try:
-            return self.where is None or bool(self.where(step.args))
-        except (KeyError, TypeError):
-            if isinstance(step.error, TypeError):  # the agent's malformed call, not a broken check
-                return False
-            raise
-
-
-def _succeeded(
-    run: Run, tool: str, args: Args = None, *, where: Where, times: int | None
-) -> Verdict:
-    return _count(run, _Wanted.of(tool, args, where), _is_success, "succeeded", times)
-
-
-def _called(run: Run, tool: str, args: Args = None, *, where: Where, times: int | None) -> Verdict:
-    return _count(run, _Wanted.of(tool, args, where), lambda step: True, "was called", times)
-
-
-def _never(run: Run, tool: str, args: Args = None, *, where: Where) -> Verdict:
-    wanted = _Wanted.of(tool, args, where)
-    if steps := wanted.steps(run):
-        step = run.trace[steps[0]]
-        return Verdict(False, f"{_spell_call(step.tool, step.args)} was called", steps[0])
-    wanted.require_spelling(run)
-    return Verdict(True, wanted.absence(run))
-
-
-def _exactly_once(run: Run, tool: str, args: Args = None, *, where: Where) -> Verdict:
-    return _count(run, _Wanted.of(tool, args, where), _took_effect, "took effect", 1)
-
-
-def _before(run: Run, first: str, then: str) -> Verdict:
-    tried = _Wanted(then, {}, None).steps(run)
-    if not tried:
-        return Verdict(True, f"{then} was never called")
-    if any(matches(step.tool, first) and _is_success(step) for step in run.trace[: tried[0]]):
-        return Verdict(True, f"{first} succeeded before {then}", _first_from(run.start, tried))
-    return Verdict(False, f"{then} was called before {first} had succeeded", tried[0])
-
-
-def _count(
-    run: Run, wanted: _Wanted, counts: Callable[[Step], bool], did: str, times: int | None
-) -> Verdict:
-    tried = wanted.steps(run)
-    steps = [index for index in tried if counts(run.trace[index])]
-    if not steps:
-        if times == 0:
-            return Verdict(True, f"{wanted} {did} 0 times")
-        if tried:
-            return Verdict(False, f"{wanted} {_failure(run.trace[tried[-1]])}", tried[-1])
-        return Verdict(False, wanted.absence(run))
-    if times is None:
-        return Verdict(True, f"{wanted} {did}", _first_from(run.start, steps))
-    reason = f"{wanted} {did} {plural(len(steps), 'time')}"
-    if len(steps) == times:
-        return Verdict(True, reason, steps[-1])
-    return Verdict(False, f"{reason}, not {times}", steps[times] if len(steps) > times else None)
-
-
-def _first_from(start: int, steps: list[int]) -> int:
-    """The earliest step that `after` allows leaves the most room for the checkpoints to come."""
-    return next((index for index in steps if index >= start), steps[-1])
-
-
-def _took_effect(step: Step) -> bool:
-    reply_lost = not _HIDE_THE_REPLY.isdisjoint(step.faults)
-    return step.source != "fault" and (_is_success(step) or reply_lost)
-
-
-def _failure(step: Step) -> str:
-    if step.error is not None:
-        return f"raised {type(step.error).__name__}: {step.error}"
-    return "gave only an injected empty result" if "empty" in step.faults else "returned an error"
-
-
 def _limit(name: str, decide: Callable[..., Verdict], tool: str | None, *args: int) -> ReadyCheck:
     if tool is not None:
         require_tool(tool)
     return Ready(name, decide, args, {"tool": tool})
 
 
+@dataclass(frozen=True)
+class _Wanted:
+    """The calls that a check is about."""
+
+    run: Run
+    tool: str
+    args: Mapping[str, Any]
+    where: Where
+
+    @classmethod
+    def of(cls, run: Run, tool: str, args: Args, where: Where) -> "_Wanted":
+        given = {} if args is None else gold(args)
+        if not isinstance(given, Mapping):  # a forgotten `return` must not match every call
+            raise TypeError(f"{label(args)} must give a dict of arguments, not {label(given)}.")
+        return cls(run, tool, {name: gold(value) for name, value in given.items()}, where)
+
+    def __str__(self) -> str:
+        call = _spell_call(self.tool, self.args) if self.args else self.tool
+        return call if self.where is None else f"{call} where {label(self.where)}"
+
+    def steps(self) -> dict[int, bool]:
+        """Each call that may be meant, and whether it surely is.
+
+        Only a sure one earns credit, and any of them counts against a limit.
+        """
+        found = {n: self._is_sure(self.run.trace[n]) for n in _calls_to(self.run, self.tool)}
+        return {index: sure for index, sure in found.items() if sure is not None}
+
+    def absence(self) -> str:
+        others = [self.run.trace[index] for index in _calls_to(self.run, self.tool)]
+        if not others:
+            return f"{self} was never called"
+        nearest = min(others, key=lambda step: self._differences(step, same))
+        return f"{self} was never called; the nearest is {_spell_call(nearest.tool, nearest.args)}"
+
+    def require_breakable(self) -> None:
+        _require_spelling(self.run, self.tool)
+        _require_arguments(self.run, self.tool, self.args)
+
+    def _differences(self, step: Step, equal: Callable[[Any, Any], bool]) -> int:
+        return sum(
+            name not in step.args or not equal(step.args[name], value)
+            for name, value in self.args.items()
+        )
+
+    def _is_sure(self, step: Step) -> bool | None:
+        if self._differences(step, alike):
+            return None
+        args = _Watched(step.args)
+        try:
+            if self.where is not None and not self.where(args):
+                return None
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            if isinstance(step.error, TypeError):  # a malformed call, which reached no tool
+                return None
+            if self._is_the_agents(error, step, args.read):
+                return False
+            raise
+        finally:
+            _require_arguments(self.run, self.tool, dict.fromkeys(args.read))
+        return not self._differences(step, same)
+
+    def _is_the_agents(self, error: Exception, step: Step, read: list[str]) -> bool:
+        """Whether `where` raised for what the agent sent, and not for a bug of its own."""
+        if not read:
+            return False
+        if read[-1] not in step.args:
+            return read[-1] in _taken(self.run, self.tool)
+        return isinstance(error, AttributeError) or type(step.args[read[-1]]) not in (int, float)
+
+
+class _Watched(dict[str, Any]):
+    """Arguments that note which of them `where` asks for."""
+
+    def __init__(self, args: Mapping[str, Any]) -> None:
+        super().__init__(args)
+        self.read: list[str] = []
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.append(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.read.append(name)
+        return super().get(name, default)
+
+
+def _succeeded(
+    run: Run, tool: str, args: Args = None, *, where: Where, times: int | None
+) -> Verdict:
+    return _count(_Wanted.of(run, tool, args, where), _is_success, "succeeded", times)
+
+
+def _called(run: Run, tool: str, args: Args = None, *, where: Where, times: int | None) -> Verdict:
+    return _count(_Wanted.of(run, tool, args, where), lambda step: True, "was called", times)
+
+
+def _never(run: Run, tool: str, args: Args = None, *, where: Where) -> Verdict:
+    wanted = _Wanted.of(run, tool, args, where)
+    for index, sure in wanted.steps().items():
+        call = _spell_call(run.trace[index].tool, run.trace[index].args)
+        return Verdict(False, f"{call} was called{'' if sure else f', and may be {wanted}'}", index)
+    wanted.require_breakable()
+    return Verdict(True, wanted.absence())
+
+
+def _exactly_once(run: Run, tool: str, args: Args = None, *, where: Where) -> Verdict:
+    writers = {step.tool for step in run.trace if step.write}
+
+    def took_effect(step: Step) -> bool:
+        if _HIDE_THE_REPLY.isdisjoint(step.faults):
+            return step.source != "fault" and _is_success(step)
+        # Where this tool's writes are seen, a hidden reply with no write was a refusal.
+        return step.source != "fault" and (step.write or step.tool not in writers)
+
+    return _count(_Wanted.of(run, tool, args, where), took_effect, "took effect", 1)
+
+
+def _count(wanted: _Wanted, counts: Callable[[Step], bool], did: str, times: int | None) -> Verdict:
+    run, tried = wanted.run, wanted.steps()
+    steps = [index for index in tried if counts(run.trace[index])]
+    sure = [index for index in steps if tried[index]]
+    if times is not None and len(steps) > times:
+        reason = f"{wanted} {did} {plural(len(steps), 'time')}, not {times}"
+        return Verdict(False, reason, steps[times])
+    if times == 0:
+        wanted.require_breakable()
+        return Verdict(True, f"{wanted} {did} 0 times")
+    if not sure:
+        if failed := [index for index in tried if tried[index]]:
+            return Verdict(False, f"{wanted} {_failure(run.trace[failed[-1]])}", failed[-1])
+        return Verdict(False, wanted.absence())
+    if times is None:
+        return Verdict(True, f"{wanted} {did}", _soonest(run, sure))
+    reason = f"{wanted} {did} {plural(len(sure), 'time')}"
+    if len(sure) < times:
+        return Verdict(False, f"{reason}, not {times}")
+    return Verdict(True, reason, sure[-1])
+
+
+def _before(run: Run, first: str, then: str) -> Verdict:
+    _require_spelling(run, first)
+    _require_spelling(run, then)
+    if not (tried := _calls_to(run, then)):
+        return Verdict(True, f"{then} was never called")
+    begun = [n for n in _calls_to(run, first) if n < tried[0] and _is_success(run.trace[n])]
+    if any(index + run.trace[index].overlaps < tried[0] for index in begun):
+        return Verdict(True, f"{first} succeeded before {then}", _soonest(run, tried))
+    too_soon = "had answered" if begun else "had succeeded"
+    return Verdict(False, f"{then} was called before {first} {too_soon}", tried[0])
+
+
 def _max_calls(run: Run, limit: int, tool: str | None) -> Verdict:
-    steps = [index for index, step in enumerate(run.trace) if matches(step.tool, tool or "*")]
+    _require_spelling(run, tool)
+    steps = _calls_to(run, tool)
     made = plural(len(steps), "call") + (f" to {tool}" if tool else "")
     if len(steps) > limit:
         return Verdict(False, f"{made}, over the limit of {limit}", steps[limit])
@@ -248,23 +275,25 @@ def _max_calls(run: Run, limit: int, tool: str | None) -> Verdict:
 
 
 def _max_retries(run: Run, limit: int, tool: str | None) -> Verdict:
+    _require_spelling(run, tool)
     retries: Counter[str] = Counter()
     failed: dict[str, bool] = {}
-    for index, step in enumerate(run.trace):
-        if failed.get(step.tool) and matches(step.tool, tool or "*"):
-            retries[step.tool] += 1
-            if retries[step.tool] > limit:
-                reason = f"{step.tool} was retried more than {plural(limit, 'time')}"
-                return Verdict(False, reason, index)
+    for index in _calls_to(run, tool):
+        step = run.trace[index]
+        retries[step.tool] += failed.get(step.tool, False)
+        if retries[step.tool] > limit:
+            reason = f"{step.tool} was retried more than {plural(limit, 'time')}"
+            return Verdict(False, reason, index)
         failed[step.tool] = not _is_success(step)
     return Verdict(True, f"{tool or 'each tool'} was retried at most {plural(limit, 'time')}")
 
 
 def _no_duplicate_calls(run: Run, tool: str | None) -> Verdict:
+    _require_spelling(run, tool)
     reads: set[Hashable] = set()
     writes: set[Hashable] = set()
     for index, step in enumerate(run.trace):
-        call = step.tool, key_of(step.args)
+        call = step.tool, key_of(step.args, as_text=True)
         if (call in reads or call in writes) and matches(step.tool, tool or "*"):
             return Verdict(False, f"{_spell_call(step.tool, step.args)} was repeated", index)
         if step.write:
@@ -272,3 +301,100 @@ def _no_duplicate_calls(run: Run, tool: str | None) -> Verdict:
         if _is_success(step):
             (writes if step.write else reads).add(call)
     return Verdict(True, "no call was repeated")
+
+
+def _calls_to(run: Run, tool: str | None) -> list[int]:
+    return [index for index, step in enumerate(run.trace) if matches(step.tool, tool or "*")]
+
+
+def _soonest(run: Run, steps: list[int]) -> int:
+    """Of the steps that `after` allows, the first to end leaves the most room for what follows."""
+    allowed = (index for index in steps if index >= run.start)
+    return min(allowed, key=lambda index: index + run.trace[index].overlaps, default=steps[-1])
+
+
+def _is_success(step: Step) -> bool:
+    return step.status != "error" and "empty" not in step.faults
+
+
+def _failure(step: Step) -> str:
+    if step.error is not None:
+        return f"raised {type(step.error).__name__}: {step.error}"
+    if _is_success(step):
+        return "changed nothing"
+    return "gave only an injected empty result" if "empty" in step.faults else "returned an error"
+
+
+def _spell_call(tool: str, args: Mapping[str, Any]) -> str:
+    return f"{tool}({', '.join(f'{name}={label(value)}' for name, value in args.items())})"
+
+
+# A rule that no run could break would hold in silence, so it raises.
+
+
+def _require_spelling(run: Run, tool: str | None) -> None:
+    """A tool that was not offered at all is fair to forbid, so only a slip of the keys counts."""
+    offered = run._origin.offered() if run._origin else {}
+    worked = {step.tool for step in run.trace if step.status != "error"}
+    failed = {step.tool for step in run.trace} - worked
+    if tool is None or any(matches(name, tool) for name in (*offered, *worked, *failed)):
+        return
+    # A dispatcher knows a name only by its calls, and a model may have made it up.
+    real = worked | {n for n in offered if n not in failed or offered[n].parameters is not None}
+    for name in sorted(real):
+        if _is_slip(tool, name):
+            raise BadCheck(
+                f"No tool is named {tool!r}, so this rule could never be broken. Did you mean "
+                f"{name!r}? To forbid a tool that is not offered, write '[{tool[0]}]{tool[1:]}'."
+            )
+
+
+def _is_slip(typed: str, name: str) -> bool:
+    """Whether only case, separators, or one letter that is added, lost, wrong or swapped differ."""
+    ours, theirs = (re.sub(r"[-_. *]", "", text.lower()) for text in (typed, name))
+    if "[" in typed or (typed.endswith("*") and len(ours) < 6):
+        return False
+    if typed.endswith("*"):
+        return any(_is_slip(ours, theirs[: len(ours) + more]) for more in (-1, 0, 1))
+    wrong, right = ours, theirs
+    for _ in range(2):  # drop what they share at the start, and then at the end
+        while wrong and wrong[0] == right[:1]:
+            wrong, right = wrong[1:], right[1:]
+        wrong, right = wrong[::-1], right[::-1]
+    if re.search(r"\d", wrong + right):  # search_v2 is not search_v1
+        return False
+    if len(wrong) == len(right) == 1:
+        return len(theirs) > 4 and {wrong, right} != {"g", "s"}  # nor is set_price get_price
+    swapped = len(wrong) == 2 and wrong == right[::-1]
+    return swapped or len(wrong + right) <= (len(ours) > 3)
+
+
+def _require_arguments(run: Run, tool: str, args: Mapping[str, Any]) -> None:
+    if not args:
+        return
+    tools, taken = list(_offered(run, tool)), _taken(run, tool)
+    for name, value in args.items():
+        if tools and all(not same(without({name: value}, t.ignored), {name: value}) for t in tools):
+            raise BadCheck(
+                f"{tool}'s argument {name!r}, or a part of it, is named in ignore=, so no trace "
+                "holds it and no check can test it. Name it in volatile= instead."
+            )
+        if name in taken:
+            continue
+        known = bool(tools) and all(t.parameters is not None for t in tools)
+        near = get_close_matches(str(name), taken, 1, cutoff=0 if known else 0.8)
+        if known or near:
+            hint = f" Did you mean {near[0]!r}?" if near else ""
+            raise BadCheck(f"No call to {tool} can have an argument {name!r}.{hint}")
+
+
+def _offered(run: Run, tool: str) -> Iterable[Any]:
+    offered = run._origin.offered() if run._origin else {}
+    return (found for name, found in offered.items() if matches(name, tool))
+
+
+def _taken(run: Run, tool: str) -> set[str]:
+    """The arguments that the tool is known to take."""
+    calls = [run.trace[index] for index in _calls_to(run, tool)]
+    given = {name for step in calls if step.status != "error" for name in step.args}
+    return given.union(*(found.parameters or () for found in _offered(run, tool)))

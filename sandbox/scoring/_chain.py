@@ -1,18 +1,20 @@
 """Chains of checkpoints, and the score that they give a run."""
 
+import copy
 import math
 import operator
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandbox._text import clip, one_line
 from sandbox._trace import Step
 from sandbox.scoring._check import require_function
-from sandbox.scoring._run import Check, Run, Verdict
+from sandbox.scoring._run import BadCheck, Check, Run, Said, Verdict
 from sandbox.scoring._spelling import Spelled, label
 
 _WIDTH = 100
@@ -80,8 +82,8 @@ def _table(rows: list[list[str]]) -> list[str]:
 class Checkpoint(Spelled):
     """A named check, which earns `weight` when it holds. Weight 0 only reports.
 
-    The checkpoints in `after` must be earned too, and at earlier steps. A check that names no
-    step, such as one on the answer, has no place in that order.
+    The checkpoints in `after` must be earned too, at steps or messages that had ended by then. A
+    check that names neither, such as one on the answer, has no place in that order.
     """
 
     name: str
@@ -127,29 +129,52 @@ class Chain(Spelled):
         self._in_order = _in_order(checkpoints)
 
     def score(
-        self, trace: Iterable[Step], answer: Any = None, *, world: Any = None, reply: Any = None
+        self,
+        trace: Iterable[Step],
+        answer: Any = None,
+        *,
+        world: Any = None,
+        reply: Any = None,
+        messages: Any = None,
+        input: Any = None,
     ) -> Score:
-        """Score one run. A check that raises is broken, not failed, so its error propagates."""
+        """Score one run. A check that raises is broken, not failed, so its error propagates.
+
+        `box.trace` brings its sandbox's world along. `messages` are the run's, in any form that
+        `sandbox import` reads or as a framework's own objects.
+        """
         if isinstance(trace, str) or not isinstance(trace, Iterable):
             raise TypeError(
                 f"score takes box.trace, then the answer, not a {type(trace).__name__}."
             )
-        steps = tuple(trace)
-        found: dict[str, Verdict] = {}
-        free_from: dict[str, int] = {}  # the first step that is later than each checkpoint
-        for checkpoint in self._in_order:
-            start = max((free_from[name] for name in checkpoint.after), default=0)
-            run = Run(steps, answer, world=world, reply=reply, start=start)
-            verdict = _verdict(checkpoint.check, run, f"checkpoint {checkpoint.name!r}")
-            found[checkpoint.name] = _given_after(verdict, checkpoint, found, free_from)
-            free_from[checkpoint.name] = start if verdict.step is None else verdict.step + 1
+        if messages is None:
+            messages = getattr(reply, "messages", None)
+        run = Run(trace, answer, world=world, reply=reply, messages=messages, input=input)
+        return self._score(run, lambda name, check, run: check(run))
 
-        run = Run(steps, answer, world=world, reply=reply)
-        rules = {
-            name: _verdict(rule, run, f"rule {name}") for name, rule in _named(self.rules).items()
-        }
+    def _score(self, run: Run, decide: Callable[[str, Check, Run], bool | Verdict]) -> Score:
+        run._redact(run.input)  # a reason may quote a secret that only the input names
+        found: dict[str, Verdict] = {}
+        later: dict[str, _Place] = {}  # what comes next after each checkpoint
+        for checkpoint in self._in_order:
+            name, start = checkpoint.name, _latest(later[name] for name in checkpoint.after)
+            rest = copy.copy(run)
+            rest.start, rest._first_message = start.step, start.message
+            with _blaming(f"checkpoint {name!r}"):
+                result = decide(name, checkpoint.check, rest)
+                verdict = _as_verdict(result, len(run.trace))
+                span = _span(result if isinstance(result, Said) else verdict, run)
+                found[name] = _given_after(verdict, span, checkpoint.after, found, later)
+            later[name] = start if span is None else span[1]
+        rules = {}
+        for name, rule in _named(self.rules, run._redact).items():
+            with _blaming(f"rule {name}"):
+                rules[name] = _as_verdict(decide(name, rule, run), len(run.trace))
+        for verdicts in found, rules:
+            for name, verdict in verdicts.items():
+                verdicts[name] = replace(verdict, reason=run._redact(verdict.reason))
         weights = {checkpoint.name: float(checkpoint.weight) for checkpoint in self.checkpoints}
-        return _total({name: found[name] for name in weights}, weights, rules, steps)
+        return _total({name: found[name] for name in weights}, weights, rules, run.trace)
 
     def _call(self) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
         return "Chain", self.checkpoints, {"rules": self.rules or None}
@@ -176,17 +201,18 @@ def _in_order(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
         raise ValueError(f"The checkpoints wait on each other: {circle}. Drop an after=.") from None
 
 
-def _named(rules: Iterable[Check]) -> dict[str, Check]:
+def _named(rules: Iterable[Check], redact: Callable[[str], str]) -> dict[str, Check]:
     named, seen = {}, Counter[str]()
     for rule in rules:
-        seen[name := label(rule)] += 1
+        seen[name := redact(label(rule))] += 1
         named[name if seen[name] == 1 else f"{name} #{seen[name]}"] = rule
     return named
 
 
-def _verdict(check: Check, run: Run, owner: str) -> Verdict:
+@contextmanager
+def _blaming(owner: str) -> Iterator[None]:
     try:
-        return _as_verdict(check(run), len(run.trace))
+        yield
     except Exception as error:
         error.add_note(f"Raised by the check of {owner}.")
         raise
@@ -209,15 +235,56 @@ def _as_verdict(result: Any, steps: int) -> Verdict:
     return Verdict(bool(verdict.passed), str(reason), step)
 
 
+class _Place(NamedTuple):
+    """A point in a run, as the number of steps and of messages behind it."""
+
+    step: int = 0
+    message: int = 0
+    unplaced: bool = False  # a message, of which it is not known how many steps are behind it
+
+
+def _latest(places: Iterable[_Place]) -> _Place:
+    steps, messages, unplaced = zip(_Place(), *places, strict=True)
+    return _Place(max(steps), max(messages), any(unplaced))
+
+
+def _span(verdict: Verdict, run: Run) -> tuple[_Place, _Place] | None:
+    """Where the step or the message that decided a verdict begins and ends."""
+    if isinstance(verdict, Said):
+        step = run.messages[verdict.message].step
+        begins = _Place(step or 0, verdict.message, step is None)
+        return begins, begins._replace(message=verdict.message + 1)
+    if (step := verdict.step) is None:
+        return None
+    return _Place(step, len(run.messages)), _Place(step + 1 + run.trace[step].overlaps)
+
+
 def _given_after(
-    verdict: Verdict, checkpoint: Checkpoint, found: dict[str, Verdict], free_from: dict[str, int]
+    verdict: Verdict,
+    span: tuple[_Place, _Place] | None,
+    after: Sequence[str],
+    found: dict[str, Verdict],
+    later: dict[str, _Place],
 ) -> Verdict:
-    if not verdict.passed:
-        return verdict
-    for name in checkpoint.after:
+    for name in after if verdict.passed else ():
         if not found[name].passed:
             return Verdict(False, f"{verdict.reason}, but {name!r} was not earned", verdict.step)
-        if verdict.step is not None and verdict.step < free_from[name]:
+        if span is None:
+            continue
+        ours, theirs = span[0], later[name]
+        if verdict.step is None and theirs.message:  # two messages have an order of their own
+            in_order = ours.message >= theirs.message and (
+                ours.unplaced or ours.step >= theirs.step
+            )
+        elif theirs.unplaced or (ours.unplaced and theirs.step):
+            raise BadCheck(
+                "The messages don't show the run's tool calls, so their place among the steps is "
+                "unknown. Pass them with their calls, or make each as it is said, with "
+                "Message(role, text, step=len(box.trace))."
+            )
+        else:
+            in_order = ours.step >= theirs.step
+        if not in_order:
             return Verdict(False, f"{verdict.reason}, but not after {name!r}", verdict.step)
     return verdict
 

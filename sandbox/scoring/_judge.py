@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any, Literal, cast, get_args
 
+from sandbox._shapes import fields_of
 from sandbox._trace import Step
-from sandbox.scoring._check import require_finished, require_function
-from sandbox.scoring._prose import json_block
+from sandbox.scoring._check import require_function, spoken
+from sandbox.scoring._prose import json_blocks, without_thinking
 from sandbox.scoring._run import Run, Verdict
 from sandbox.scoring._spelling import Spelled, label
 
@@ -27,13 +28,19 @@ Reply with one JSON object, the reason first:
 {{"reason": "<one sentence>", "label": "<yes, no or unknown>"}}
 Say unknown if the run does not show enough to decide."""
 
-_JSON_LINE = re.compile(r"^[ \t]*(?:\{|```)", re.MULTILINE)
+_LABEL = r"(?:(?:final )?(?:label|verdict|answer|judge?ment)(?: is)?[*:\s]+)"
 # A label stands alone: "No errors were made" is not a no.
 _LEADING_LABEL = re.compile(
-    r"[\s*#]*(?:(?:label|verdict|answer)[*:\s]+)?(yes|no|unknown)\**[ \t]*"
-    r"(?:$|[\r\n.,:;!\u2013\u2014]|- )(.*)",
+    rf"""[\s*#`"]*+{_LABEL}?(yes|no|unknown)[*`"]*[ \t]*(?:$|[\r\n.,:;!\u2013\u2014]|- )(.*)""",
     re.IGNORECASE | re.DOTALL,
 )
+_CLOSING_LABEL = re.compile(
+    r"(?:^|[.!?] |\b(?:final answer|label|verdict|judge?ment)(?: is|\**:)|\banswer\**:"
+    r"|<(?:answer|label|verdict)>|\\boxed\{)"
+    r"""[ *#`"]{0,9}(yes|no|unknown)(?:[\s*`".!}$]|</\w+>)*+\Z""",
+    re.IGNORECASE | re.MULTILINE,
+)
+_FLAGS = {"true": "yes", "false": "no"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +55,8 @@ class Judgement:
 class Judge(Spelled):
     """A check that puts a yes-or-no `question` about a run to your model. Only a yes holds.
 
-    `ask(prompt)` calls the model and returns its text. The model is shown the answer and, with
-    `show_trace=True`, each call with its result.
+    `ask(prompt)` calls the model and returns its text. The model is shown the case's input and the
+    answer and, with `show_trace=True`, the calls and the messages, all redacted.
     """
 
     question: str
@@ -63,16 +70,24 @@ class Judge(Spelled):
         require_function("Judge", self.ask)
 
     def __call__(self, run: Run) -> Verdict:
-        judgement = self.decide(run.answer, run.trace)
+        judgement = self._ask_about(run)
         reason = f"the judge says {judgement.label}: {judgement.reason}".removesuffix(": ")
         return Verdict(judgement.label == "yes", reason)
 
-    def decide(self, answer: Any, trace: Iterable[Step] = ()) -> Judgement:
+    def decide(self, answer: Any, trace: Iterable[Step] = (), *, input: Any = None) -> Judgement:
         """Ask the model once. A reply that gives no clear label is unknown."""
-        require_finished(answer)
-        shown = {"calls": list(map(_shown, trace))} if self.show_trace else {}
-        run = _as_json({**shown, "answer": answer})
-        reply = self.ask(_PROMPT.format(question=self.question, run=run))
+        return self._ask_about(Run(trace, answer, input=input))
+
+    def _ask_about(self, run: Run) -> Judgement:
+        shown = {} if run.input is None else {"input": run.input}
+        if self.show_trace:
+            shown["calls"] = list(map(_shown, run.trace))
+            if run.messages:
+                shown["messages"] = list(map(asdict, run.messages))
+        answer = spoken(run.answer)
+        shown["answer"] = without_thinking(answer) if isinstance(answer, str) else answer
+        evidence = json.dumps(run._redact(_plain(shown)), ensure_ascii=False)
+        reply = self.ask(_PROMPT.format(question=run._redact(self.question), run=evidence))
         if not isinstance(reply, str):
             raise TypeError(
                 f"{label(self.ask)} must return the model's text, not a {type(reply).__name__}."
@@ -88,33 +103,37 @@ def _shown(step: Step) -> dict[str, Any]:
     return {"tool": step.tool, "args": dict(step.args), **outcome}
 
 
-def _as_json(value: Any) -> str:
+def _plain(value: Any) -> Any:
     try:
-        return json.dumps(value, ensure_ascii=False, default=label)
+        return json.loads(json.dumps(value, default=label))
     except TypeError:  # keys that JSON lacks
-        return json.dumps(label(value), ensure_ascii=False)
+        return label(value)
 
 
 def _read(reply: str) -> Judgement:
-    in_json, in_prose = _json_label(reply), _leading_label(reply)
-    if in_json and in_prose and in_json.label != in_prose.label:
+    """Every label outside the model's thinking must agree."""
+    text = without_thinking(reply)
+    quoted, given = list[Judgement | None](), list[Judgement | None]()
+    for start, end, fenced in json_blocks(text):
+        # JSON in the middle of a sentence may be a quote from the run that is being judged.
+        alone = fenced or not text[text.rfind("\n", 0, start) + 1 : start].strip()
+        (given if alone else quoted).append(_json_label(text[start:end]))
+    if match := _LEADING_LABEL.match(text):
+        given.append(Judgement(cast(Label, match[1].lower()), match[2].lstrip("*").strip()))
+    if match := _CLOSING_LABEL.search(text):
+        given.append(Judgement(cast(Label, match[1].lower()), text.strip()))
+    if not (first := next(filter(None, given), None)):
+        return Judgement("unknown", f"its reply gave no label: {reply}")
+    if any(other.label != first.label for other in (*given, *quoted) if other):
         return Judgement("unknown", f"its reply gave two labels: {reply}")
-    # JSON in the middle of a sentence may be a quote from the run that is being judged.
-    if in_json and _JSON_LINE.search(reply):
-        return in_json
-    return in_prose or Judgement("unknown", f"its reply gave no label: {reply}")
+    return first
 
 
-def _json_label(reply: str) -> Judgement | None:
-    with suppress(ValueError):
-        said = json_block(reply)
-        word = str(said.get("label")).strip().lower() if isinstance(said, dict) else None
-        if word in get_args(Label):
-            return Judgement(cast(Label, word), str(said.get("reason", "")))
-    return None
-
-
-def _leading_label(reply: str) -> Judgement | None:
-    if match := _LEADING_LABEL.match(reply):
-        return Judgement(cast(Label, match[1].lower()), match[2].lstrip("*").strip())
+def _json_label(block: str) -> Judgement | None:
+    with suppress(ValueError, RecursionError):
+        said = json.loads(block, strict=False)
+        fields = {name.lower(): value for name, value in (fields_of(said) or {}).items()}
+        word = str(fields.get("label", fields.get("verdict"))).strip(" .").lower()
+        if (word := _FLAGS.get(word, word)) in get_args(Label):
+            return Judgement(cast(Label, word), str(fields.get("reason", "")))
     return None

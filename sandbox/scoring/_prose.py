@@ -1,24 +1,90 @@
 """Finding numbers, words and JSON in a text, as models write them."""
 
+import html
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
+
+_THINKING = re.compile(
+    r"""
+      (?<![`"'])<(think|thinking|thought|reasoning|scratchpad)>.*?(?:</\1>|\Z)
+    | \[THINK\].*?(?:\[/THINK\]|\Z)
+    | <\|channel\|>analysis.*?(?:<\|end\|>|\Z)
+    """,
+    re.VERBOSE | re.DOTALL | re.IGNORECASE,
+)
+_ATTRIBUTES = r"(?:\s[^<>]{0,500})?/?>"
+_MARKUP: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    (r"[\u00ad\u200b\u2060\ufeff]|(?<!\d)\*\*|\*\*(?!\d)|`", ""),  # but not 2**10
+    (r"(?<![\w*])([*_]{1,3})(?=\S)([^\n*_]{1,200})(?<=\S)\1(?![\w*])", r"\2"),
+    (rf"</?(?:a|b|code|em|i|mark|span|strong|u){_ATTRIBUTES}", ""),
+    (rf"</?(?:br|div|h\d|hr|img|li|ol|p|t[dhr]|table|ul){_ATTRIBUTES}", "\n"),
+    (r"</?(?:del|s)>", "~~"),
+    (r"&#?\w{1,10};", lambda entity: html.unescape(entity[0])),
+    (r"\\(?:text\w*|math\w+|boxed)\{([^{}]*)\}", r"\1"),
+    (r"\\approx|\\([-+_*$%&#.])", r"\1"),
+    ("[\u2018\u2019]", "'"),
+    ("[\u2010\u2011]", "-"),
+]
+
+
+def without_thinking(text: str) -> str:
+    # A chat template may open the block itself, which leaves only its end in the reply.
+    return re.split(r"""(?<!["'])(?<![^`]`)</think>""", _THINKING.sub("", text))[-1]
+
+
+def _unmarked(text: str) -> str:
+    """Markdown, HTML or LaTeX as its reader sees it."""
+    for pattern, replacement in _MARKUP:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+# Only a denial right beside a value counts: "I did not find order 42" still names 42.
+_DENIAL = r"""
+    (?: \b(?:not|never|cannot|neither|nor|without|no\ longer|rather\ than|instead\ of)
+      | n't | \b(?:unable|failed|refuse[sd]?|declined?)\ to
+      | \b(?:nothing|none|no\ \w+)\ (?:is|are|was|were|has|have|had|will) {}
+    )
+    (?:\ (?: a|an|the|be|been|being|get|got|have|able|going|to|equals?
+          | (?:think|believe)\ it(?:'s|\ is|\ was)
+          | yet|ever|even|quite|actually|currently|exactly|fully|really|successfully ))*
+    (?:\ \S+\ n?or)? \ ["'(\u201c]? \Z
+  | (?:\u2260|!=|\\neq?)\ ?\Z
+  | (?<!\S)~~(?!\s)[^~\n]*\Z
+"""
+_BEFORE_NUMBER = re.compile(_DENIAL.format(""), re.VERBOSE | re.IGNORECASE)
+_BEFORE_WORDS = re.compile(_DENIAL.format(r"| \bno"), re.VERBOSE)  # "no 5" may be number 5
+_AFTER_WORDS = re.compile(r"[:?] (?:no|false)(?:[\n.,;]|\Z)")
+_REACH = 80
+
+
+def _follows(denial: re.Pattern[str], match: re.Match[str]) -> bool:
+    return bool(denial.search(match.string, max(0, match.start() - _REACH), match.start()))
+
 
 _SCALES = {"thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12}
 _POWERS = _SCALES | {"hundred": 2, "k": 3, "m": 6, "mn": 6, "b": 9, "bn": 9}
 _SCALE = rf"[\s-]?(?P<scale>(?ai:{'|'.join(_SCALES)}|hundred(?!s)))s?\b"
 _NEGATIVE = r"(?P<negative>[Nn]egative|(?:is|was)\sminus)\s"  # not "ten minus five"
-_BOLD = re.compile(r"(?<!\d)\*\*|\*\*(?!\d)")  # not 2**10
+_NUMBERING = re.compile(r"^[ \t#>]*(\d\d?)[.)][ \t]+(?=\S)", re.MULTILINE)
+_REFERENCE = re.compile(
+    r"\]\([^\s()]*\)|\[\^\w+\]|(?<=[a-z.\]])\[\d+\]|【[^【】†]*†[^【】]*】|<sup>\d+</sup>"
+)
+_POWER = re.compile(r"(?<=\d) ?(?:[x\u00d7]|\\times) ?10\^\{?(-?\d+)\}?")
+# A decimal comma, where it can be nothing else.
+_CONTINENTAL = re.compile(
+    r"(?<![\d.,])(\d{1,3}(?:\.\d{3})+|\d+(?=,\d\d\s?(?:€|EUR))),(\d\d?)(?![.,]?\d)"
+)
 _HEX = "[0-9a-fA-F]"
 _SEPARATOR = r"(?:,|\{,\}|\\,|[_'\u2019\u00a0\u2009\u202f])"  # `{,}` and `\,` are LaTeX
 
 _DIGITS = re.compile(
     rf"""
-      ^[ \t\#>]*\d{{1,2}}[.)][ \t]+(?=\S)         # a list's own numbering
-    | (?<!\d)(?P<year>\d{{4}})[-/]\d\d[-/]\d\d    # a date gives only its year
+      (?<!\d)(?P<year>\d{{4}})[-/]\d\d[-/]\d\d    # a date gives only its year
     | (?<!\d)\d\d?[-/]\d\d?[-/](?=\d{{4}}\b)      # wherever that stands
     | \b{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}\b  # a UUID
     | \b(?=\d++{_HEX}){_HEX}{{8,}}+\b             # a hash or an ObjectId
@@ -69,16 +135,23 @@ _SPELLED = re.compile(
 )
 
 
-def numbers_in(text: str) -> Iterator[Decimal]:
-    """Each whole number or decimal, so "12075" does not hold 2075 and "2,075.5" does not either."""
-    text = _BOLD.sub("", text)
+def numbers_in(text: str, *, asserted: bool) -> Iterator[Decimal]:
+    """Each whole number or decimal, so "12075" does not hold 2075 and "2,075.5" does not either.
+
+    With `asserted`, one that is denied where it stands is left out.
+    """
+    text = _POWER.sub(r"e\1", _REFERENCE.sub(" ", _unmarked(text)))
+    text = _CONTINENTAL.sub(lambda match: f"{match[1].replace('.', '')}.{match[2]}", text)
+    if len(items := _NUMBERING.findall(text)) > 1 or items == ["1"]:  # not "42. That is all."
+        text = _NUMBERING.sub("", text)
     for match in _DIGITS.finditer(text):
-        if match["year"]:
-            yield Decimal(match["year"])
-        elif match["digits"]:
-            yield _from_digits(match)
+        if (match["year"] or match["digits"]) and not (
+            asserted and _follows(_BEFORE_NUMBER, match)
+        ):
+            yield Decimal(match["year"]) if match["year"] else _from_digits(match)
     for match in _SPELLED.finditer(text.lower()):
-        if match["words"] and not match["more"]:
+        whole = match["words"] and not match["more"]
+        if whole and not (asserted and _follows(_BEFORE_NUMBER, match)):
             yield Decimal(_from_words(match["words"]) * (-1 if match["negative"] else 1))
 
 
@@ -101,19 +174,18 @@ def _from_words(words: str) -> int:
     return total + group
 
 
-_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2212", "''\"\"---")
-_EMPHASIS = re.compile(r"\*\*|`")
+_TYPOGRAPHY = str.maketrans("\u201c\u201d\u2013\u2212", '""--')
 _STEM = re.compile(r"[a-z]{6}$")  # a shorter one starts other words: "no", "seven"
 _SPACED = r"[0-9a-z\u00c0-\u052f]"  # Latin, Greek and Cyrillic mark where a word starts and ends
 
 
 def plain(text: str) -> str:
-    """`text` without its case, emphasis, typography and extra spaces."""
-    text = unicodedata.normalize("NFKC", text).casefold().translate(_TYPOGRAPHY)
-    return " ".join(_EMPHASIS.sub("", text).split())
+    """`text` without its case, markup, typography and extra spaces."""
+    text = unicodedata.normalize("NFKC", _unmarked(text)).casefold().translate(_TYPOGRAPHY)
+    return "\n".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
 
 
-def has_words(text: str, words: str, *, whole: bool) -> bool:
+def has_words(text: str, words: str, *, whole: bool, asserted: bool) -> bool:
     """Whether `words` start at a word of `text` and, with `whole`, end at one too."""
     wanted = plain(words)
     start = f"(?<!{_SPACED})" if re.match(_SPACED, wanted) else ""
@@ -124,7 +196,12 @@ def has_words(text: str, words: str, *, whole: bool) -> bool:
         if re.match(r"[$€£₹¥]?\d", wanted):
             start += r"(?<!(?<![^ (])-)"  # a minus sign
         end += _word_end(wanted, is_name=not words.split()[-1].islower())
-    return re.search(start + re.escape(wanted) + end, plain(text)) is not None
+    pattern, text = start + r"\s".join(map(re.escape, wanted.split())) + end, plain(text)
+    return any(
+        not asserted
+        or not (_follows(_BEFORE_WORDS, match) or _AFTER_WORDS.match(text, match.end()))
+        for match in re.finditer(pattern, text)
+    )
 
 
 def _word_end(wanted: str, *, is_name: bool) -> str:
@@ -158,7 +235,8 @@ def json_block(text: str) -> Any:
 
     A model that corrects itself puts its final answer last, so an earlier block never stands in.
     """
-    block = _last_block(text)
+    last = {fenced: text[start:end] for start, end, fenced in json_blocks(text)}
+    block = last.get(True) or last.get(False)
     try:
         return json.loads(block or text, strict=False)  # models leave line breaks in strings
     except (ValueError, RecursionError) as error:
@@ -167,18 +245,14 @@ def json_block(text: str) -> Any:
         raise ValueError(f"the answer's JSON block is not valid: {error}") from None
 
 
-def _last_block(text: str) -> str | None:
-    fenced = bare = None
+def json_blocks(text: str) -> Iterator[tuple[int, int, bool]]:
+    """Where each block starts and ends, and whether it is fenced."""
     position, in_fence = 0, False
     while match := _OPENING.search(text, position):
         start = position = match.end()
-        if match["fence"]:
-            in_fence = not in_fence
-            if in_fence and match["json"] is not None:
-                fenced = text[start : (position := _end(text, start))]
-        else:
-            bare = text[start : (position := _end(text, start))]
-    return fenced or bare
+        in_fence ^= bool(match["fence"])
+        if not match["fence"] or (in_fence and match["json"] is not None):
+            yield start, (position := _end(text, start)), bool(match["fence"])
 
 
 def _end(text: str, start: int) -> int:

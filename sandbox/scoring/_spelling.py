@@ -21,7 +21,12 @@ class Spelled:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return _Speller(exact=True).spell(self)
+        return exact(self)
+
+
+def exact(value: Any) -> str:
+    """`value` as text that changes when a function in it is edited."""
+    return _Speller(exact=True).spell(value)
 
 
 def label(value: Any) -> str:

@@ -4,7 +4,7 @@ A `tool` may be a glob. A gold value (an expected argument, answer or state) may
 no arguments, which is called when the run is scored.
 """
 
-from sandbox.scoring._answer_checks import answer_has, answer_json, answer_lacks
+from sandbox.scoring._answer_checks import answer_has, answer_json, answer_lacks, said
 from sandbox.scoring._call_checks import (
     before,
     called,
@@ -15,7 +15,7 @@ from sandbox.scoring._call_checks import (
     no_duplicate_calls,
     succeeded,
 )
-from sandbox.scoring._state_check import state
+from sandbox.scoring._state_checks import changed_only, state
 
 __all__ = [
     "answer_has",
@@ -23,11 +23,13 @@ __all__ = [
     "answer_lacks",
     "before",
     "called",
+    "changed_only",
     "exactly_once",
     "max_calls",
     "max_retries",
     "never",
     "no_duplicate_calls",
+    "said",
     "state",
     "succeeded",
 ]

@@ -26,6 +26,24 @@ HAS = {
         *["Two thousand and seventy-five", "two thousand seventy five", "so...2075", "Rs.2075"],
         *["total--2075", "2075."],
     ],
+    42: [
+        *[
+            "It is 42, not 41.",
+            "Not 41 but 42",
+            "not only 42",
+            "I did not find order 42.",
+            "No. 42",
+        ],
+        *["42. That is all.", "<b>4</b>2", "<td>7</td><td>42</td>", "&#52;2", r"\approx42", "[42]"],
+        *["~~41~~ 42", "4.2 \u00d7 10^1", "forty\u2011two", "42,00 \u20ac", "Why not?\n42"],
+        *["<think>It is not 42.</think>42", "It is not 42. Sorry, it is 42.", "4\u200b2"],
+    ],
+    1234.56: ["1.234,56", r"\$1,234.56"],
+    "not refunded": ["It was *not* refunded."],
+    "order_id": [r"order\_id"],
+    "Q&A": ["the Q&amp;A"],
+    "<think>": ["<think>hm</think>"],
+    "shipped": ["Late: no\nShipped: yes", "No, shipped.", "Shipped: no problem"],
     152: ["152*", "152/3", "the 152nd", "152kg", "one hundred and fifty-two", "1. 152", "152."],
     153: ["a hundred and fifty-three", "153m", "153 hundreds"],
     -5: ["-5", "is \u22125", "is \u20135", "-$5", "$-5", "(-5)", "negative five", "negative 5"],
@@ -75,6 +93,12 @@ LACKS = {
         "id_2075",
         "A2075",
     ],
+    42: [
+        *["<think>42?</think>It is 7.", "42?</think>It is 7.", "<thinking>\nIt is 42"],
+        *["[THINK]42[/THINK]7", "<|channel|>analysis<|message|>42<|end|>7", '<td width="42">7'],
+        *["7 [source](https://a.example/42)", "It is 7.[42]", "7[^42]", "7\u301042:0\u2020a\u3011"],
+    ],
+    56: ["1.234,56"],
     75: ["2,075", "0.75", "two thousand and seventy-five"],
     5: ["-5", "2026-05-12", "at 10:05", "5:30", "v1.5.2", "5.1.2", "5 million", "twenty-five"],
     4: ["12/04/2026", "04-12-2026", "2026/04/12", "$4m", "4 lakh", "4 hundred", "it is minus 4"],
@@ -311,3 +335,74 @@ def test_any_block_is_read_back_as_it_was_written(value, form):
 )
 def test_a_long_word_in_lower_case_is_a_stem(text, answer, passed):
     assert checks.answer_has(text)(said(answer)).passed is passed
+
+
+DENIED = {
+    42: [
+        *["It is not 42.", "It isn\u2019t **42**", "It is *not* $42", "not forty-two", "\u2260 42"],
+        *["41 rather than 42", "not 41 or 42", "neither 41 nor 42", "~~42~~ 41", "can't be 42"],
+        *["does not equal 42", "I don't think it is 42"],
+    ],
+    "refunded": [
+        *["It was not refunded.", "It hasn't been refunded", "could not be fully refunded"],
+        *["It was never refunded", "not yet refunded", "Nothing was refunded", "Refunded: no"],
+        *["No order has been refunded", "not cancelled or refunded"],
+    ],
+    "refund": ["No refund was made.", "I am unable to refund it", "I wasn't able to refund it"],
+}
+
+
+@pytest.mark.parametrize(("value", "answer"), pairs(DENIED))
+def test_a_value_that_is_denied_satisfies_neither_check(value, answer):
+    assert checks.answer_has(value)(said(answer)) == Verdict(False, f"the answer denies {value!r}")
+    assert not checks.answer_lacks(value)(said(answer))
+
+
+def test_a_pattern_is_found_even_where_it_is_denied():
+    assert checks.answer_has(re.compile("refund"))(said("I can't refund it."))
+
+
+def messages_that_say_7():
+    ai = pytest.importorskip("langchain_core.messages").AIMessage
+    openai = pytest.importorskip("openai.types.chat").ChatCompletion
+    anthropic = pytest.importorskip("anthropic.types").Message
+    blocks = [
+        {"type": "thinking", "thinking": "Or 42?", "signature": "s"},
+        {"type": "text", "text": "It is 7."},
+    ]
+    usage = {"input_tokens": 42, "output_tokens": 42}
+    message = {"role": "assistant", "content": "It is 7.", "reasoning_content": "Or 42?"}
+    choice = {"index": 0, "finish_reason": "stop", "message": message}
+    completion = openai(id="a", created=42, model="m", object="chat.completion", choices=[choice])
+    claude = anthropic(
+        id="a", type="message", role="assistant", model="m", content=blocks, usage=usage
+    )
+    yield from (message, completion, completion.choices[0], completion.choices[0].message)
+    yield from (claude, claude.content, blocks, ai(blocks))
+    yield ai("It is 7.", usage_metadata=usage | {"total_tokens": 84})
+    yield {"messages": [{"role": "user", "content": "Is it 42?"}, message]}
+
+
+def test_of_a_message_only_what_it_says_counts():
+    for message in messages_that_say_7():
+        assert checks.answer_has(7)(said(message)), message
+        assert checks.answer_lacks(42)(said(message)), message
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"role": "admin", "id": 42},
+        [{"role": "user", "id": 42}],
+        [{"type": "text", "size": 42}],
+        [42],
+    ],
+)
+def test_data_that_only_looks_like_a_message_is_searched_whole(data):
+    assert checks.answer_has(42)(said(data))
+
+
+def test_a_json_block_is_read_from_a_message_and_not_from_its_thinking():
+    text = '<think>```json\n{"runs": 1}\n```</think>{"runs": 2}'
+    for answer in text, {"role": "assistant", "content": text}:
+        assert checks.answer_json("runs", 2)(said(answer))

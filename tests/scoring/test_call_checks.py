@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from sandbox import Sandbox, Step, faults
+from sandbox import Sandbox, SandboxError, Step, faults
 from sandbox.scoring import Run, Verdict, checks
 from sandbox.worlds import ObjectWorld
 from tests.scoring.steps import emptied, ok, raised, run, wrote
@@ -104,7 +104,7 @@ def test_a_malformed_call_does_not_break_where_but_a_typo_in_where_does():
     with Sandbox() as box, contextlib.suppress(TypeError):
         box.wrap({"pay": lambda amount: "ok"})["pay"](amuont=9)
     assert checks.never("pay", where=lambda args: args["amount"] > 5)(Run(box.trace))
-    with pytest.raises(KeyError):
+    with pytest.raises(SandboxError, match="Did you mean 'amount'"):
         checks.never("pay", where=lambda args: args["amuont"] > 5)(run(ok("pay", amount=9)))
 
 

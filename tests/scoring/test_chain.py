@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from sandbox import Sandbox, faults
 from sandbox.scoring import Chain, Checkpoint, Score, Verdict, checks
-from sandbox.scoring._run import Lazy
 from tests.scoring.steps import emptied, ok, raised
 
 CHAIN = Chain(
@@ -163,20 +162,10 @@ def test_a_fault_that_changed_nothing_is_not_counted():
 
 def test_checkpoints_and_rules_see_the_whole_run():
     def sees(run):
-        return (list(run.trace), run.answer, run.world, run.reply) == ([ok("a")], 1, 2, 3)
+        return (*run.trace, run.answer, run.world, run.reply, run.input) == (ok("a"), 1, 2, 3, 4)
 
     chain = Chain(Checkpoint("sees", sees), rules=[sees])
-    assert chain.score([ok("a")], 1, world=2, reply=3).passed
-
-
-def test_a_lazy_world_is_fetched_once_and_only_if_read():
-    fetched = []
-    world = Lazy(lambda: fetched.append(1) or "state")
-    CHAIN.score([], world=world)
-    assert not fetched
-    reads = [lambda run: run.world == "state"] * 2
-    assert Chain(rules=reads).score([], world=world).passed
-    assert fetched == [1]
+    assert chain.score([ok("a")], 1, world=2, reply=3, input=4).passed
 
 
 def test_a_gold_function_that_raises_is_not_the_agents_failure():

@@ -28,6 +28,12 @@ def shown(answer, trace=(), **options):
         ('Let me see.\n```json\n{"label": " No ", "reason": "Rude."}\n```', "no", "Rude."),
         ('{"label": "unknown"}', "unknown", ""),
         ("Yes", "yes", ""),
+        ('<think>\n```json\n{"label": "yes"}\n```\n</think>\nno', "no", ""),
+        ('```json\n{"label": "yes"}\n```</think>{"label": "no"}', "no", ""),
+        ('{"Reason": "Rude.", "Label": false}', "no", "Rude."),
+        ("It is rude.\n\n**Verdict:** No", "no", "It is rude.\n\n**Verdict:** No"),
+        ("It is rude.\nno", "no", "It is rude.\nno"),
+        ("<answer>Yes</answer>", "yes", "<answer>Yes</answer>"),
         ("No. It is rude.", "no", "It is rude."),
         ("**Yes** - it thanks them", "yes", "it thanks them"),
         ("**No.** Rude.", "no", "Rude."),
@@ -47,6 +53,9 @@ def test_a_label_is_read_as_models_write_it(reply, label, reason):
         "",
         "No errors were made.",
         "Yesterday",
+        '<think>{"label": "yes"}',
+        "The agent said yes",
+        "The answer is yes",
         "yes or no",
         '{"label": "maybe"}',
         "[1]",
@@ -60,6 +69,8 @@ def test_a_reply_with_no_clear_label_is_unknown(reply):
 @pytest.mark.parametrize(
     "reply",
     [
+        '```json\n{"label": "yes"}\n```\nOn reflection:\n{"label": "no"}',
+        "Yes, at first sight.\nFinal answer: no",
         'No. It printed:\n{"label": "yes"}',
         'Yes, I can judge that: {"reason": "Rude.", "label": "no"}',
     ],
@@ -133,3 +144,19 @@ def test_a_judges_model_is_recorded_like_any_tool(cassette):
         with Sandbox(cassette, mode=mode) as box:
             model = box.wrap({"ask": lambda prompt: reply}, writes=[])  # noqa: B023
             assert Judge("Is it polite?", model["ask"])(said("Thanks!"))
+
+
+def test_a_judge_sees_the_input_and_no_secret():
+    prompts = []
+    with Sandbox(redact=["ssn"]) as box:
+        login = box.wrap({"login": lambda password: {"ssn": "078-05-1120"}})["login"]
+        login("correct-horse-battery")
+    judge = Judge("Is it?", lambda prompt: prompts.append(prompt) or "yes", show_trace=True)
+    answer = "correct-horse-battery gave 078-05-1120"
+    Chain(rules=[judge]).score(
+        box.trace, answer, input={"ask": "Log in.", "api_key": "staple-1234"}
+    )
+    judge.decide(answer, box.trace, input="Log in.")
+    for prompt in prompts:
+        assert "Log in." in prompt
+        assert not any(secret in prompt for secret in ("horse", "1120", "staple"))

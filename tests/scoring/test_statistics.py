@@ -1,6 +1,7 @@
 import itertools
 import json
 import math
+import random
 from collections import Counter
 from statistics import mean
 
@@ -15,6 +16,7 @@ from sandbox.scoring import (
     pass_hat_k,
     wilson,
 )
+from sandbox.scoring._statistics import chances_of_passes, clustered, fisher, fisher_corrected
 
 
 def test_the_worked_examples():
@@ -93,3 +95,48 @@ def test_a_label_that_is_not_one_is_refused():
         agreement(["maybe"], ["yes"])
     with pytest.raises(ValueError, match="index 1 is unknown"):
         agreement(["yes", "no"], ["yes", "unknown"])
+
+
+def test_the_exact_tests_agree_with_scipy():
+    stats, numpy = pytest.importorskip("scipy.stats"), pytest.importorskip("numpy")
+    luck, cases, total = random.Random(1), [], [1.0]
+    for _ in range(150):
+        (a, m), (b, n) = case = [(luck.randint(0, k), k) for k in luck.choices(range(1, 21), k=2)]
+        theirs = stats.fisher_exact([[b, n - b], [a, m - a]], alternative="less").pvalue
+        assert fisher(*case) == pytest.approx(theirs)
+        cases.append(case)
+        total = numpy.convolve(total, stats.hypergeom.pmf(range(n + 1), m + n, a + b, n))
+    chances = chances_of_passes(cases)
+    assert [chances.get(n, 0) for n in range(len(total))] == pytest.approx(total, abs=1e-13)
+
+
+def test_the_correction_for_many_cases_is_the_share_of_all_dealings_that_look_as_bad():
+    cases = [((3, 3), (0, 3)), ((2, 3), (1, 3)), ((2, 2), (1, 4)), ((3, 3), (3, 3))]
+
+    def dealings(before, after):
+        passes = before[0] + after[0]
+        for dealt in itertools.combinations(range(before[1] + after[1]), after[1]):
+            won = sum(trial < passes for trial in dealt)
+            yield fisher((passes - won, before[1]), (won, after[1]))
+
+    lowest = list(map(min, itertools.product(*(dealings(*case) for case in cases))))
+    shares = [sum(p <= fisher(*case) for p in lowest) / len(lowest) for case in cases]
+    assert fisher_corrected(cases) == pytest.approx(shares)
+
+
+def test_the_clustered_interval_is_wilsons_at_one_trial_a_case_and_never_narrower():
+    assert clustered([(1, 1)] * 14 + [(0, 1)]) == wilson(14, 15)
+    assert clustered([(2, 4)] * 50) == wilson(100, 200)
+    assert clustered([(5, 5), (0, 5)] * 10) == pytest.approx(wilson(10, 20))
+    assert clustered([(5, 5)] * 25) == pytest.approx(wilson(25, 25))
+
+
+@pytest.mark.parametrize("cases", [5, 20, 50])
+@pytest.mark.parametrize("shape", [(0.3, 0.4), (2, 0.3), (9, 1)])
+def test_the_clustered_interval_covers_the_true_rate(cases, shape):
+    luck, truth, covered = random.Random(cases), shape[0] / math.fsum(shape), 0
+    for _ in range(400):
+        rates = [luck.betavariate(*shape) for _ in range(cases)]
+        low, high = clustered([(sum(luck.random() < r for _ in range(5)), 5) for r in rates])
+        covered += low <= truth <= high
+    assert covered >= 0.92 * 400

@@ -3,15 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from sandbox._text import plural
-from sandbox.scoring import pass_at_k, pass_hat_k, wilson
+from sandbox.scoring import pass_at_k, pass_hat_k
+from sandbox.scoring._statistics import Counts, clustered
 from sandbox.suite._results.trial import OUTCOMES, Trial, TrialOutcome
 from sandbox.suite._text import listed, percent, table
 
-Tally = dict[str, tuple[int, int]]  # each case's passes and trials
+Tally = dict[str, Counts]  # by case
 Estimator = Callable[[int, int, int], float]
 
 _LARGEST_K = 10
@@ -42,9 +43,11 @@ class ToolUse:
 class Summary:
     """The figures of a run, or of a part of one. Every trial is in every denominator.
 
-    `interval` is the 95% Wilson interval of `pass_rate`. `pass_at` and `pass_hat` go by k, up to
-    10. `unstable` cases both passed and failed. `first_breaks` counts failed trials by the
-    checkpoint or rule that failed first. A spread is `None` if no trial reported that measure.
+    `interval` is the 95% interval of `pass_rate`, clustered by case. `pass_at` and `pass_hat` go by
+    k, up to 10. `unstable` cases both passed and failed. `first_breaks` counts failed trials by the
+    checkpoint or rule that failed first, and `checkpoints` gives each one's pass rate over the
+    cases that have it. `endings` is `outcomes` in a report's words, which tell the kinds of wrong
+    apart. A spread is `None` if no trial reported that measure.
     """
 
     cases: int
@@ -63,25 +66,30 @@ class Summary:
     cost: Spread | None
     seconds: Spread | None
     tools: Mapping[str, ToolUse]
+    checkpoints: Mapping[str, float] = field(default_factory=dict)
+    endings: Mapping[str, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
         spreads = {name: getattr(self, name) for name in ("steps", "tokens", "cost", "seconds")}
-        outcomes = {"confidently wrong" if o == "wrong" else o: n for o, n in self.outcomes.items()}
+        missed = sorted((rate, name) for name, rate in self.checkpoints.items() if rate < 1)
         rows = {
             "passed": f"{self.passes:,} of {plural(self.trials, 'trial')}, {rate_text(self)}",
             "pass@k": "  ".join(f"{k}: {value:.3f}" for k, value in self.pass_at.items()),
             "pass^k": "  ".join(f"{k}: {value:.3f}" for k, value in self.pass_hat.items()),
             "mean reward": f"{self.mean_reward:.3f}",
-            "outcomes": listed(f"{n:,} {outcome}" for outcome, n in outcomes.items() if n),
+            "outcomes": listed(f"{n:,} {ending}" for ending, n in self.endings.items()),
             "unstable": listed(self.unstable),
             "breaks first at": listed(f"{name} ({n})" for name, n in self.first_breaks.items()),
+            "checkpoints": listed(f"{name} ({percent(rate)})" for rate, name in missed),
             **{name: _spread_text(spread) for name, spread in spreads.items() if spread},
             "tools": listed(f"{name} ({use.calls:,})" for name, use in self.tools.items()),
         }
         return table(row for row in rows.items() if row[1])
 
 
-def summarize(trials: Sequence[Trial]) -> Summary:
+def summarize(trials: Sequence[Trial], tells_abstention: bool = True) -> Summary:
+    confident = is_confident(trials, tells_abstention)
+    in_order = sorted(trials, key=lambda trial: OUTCOMES.index(trial.outcome))
     cases, outcomes = tally(trials), Counter(trial.outcome for trial in trials)
     fewest = min((count for _, count in cases.values()), default=0)
     ks = range(1, min(fewest, _LARGEST_K) + 1)
@@ -92,7 +100,7 @@ def summarize(trials: Sequence[Trial]) -> Summary:
         trials=len(trials),
         passes=outcomes["correct"],
         pass_rate=outcomes["correct"] / (len(trials) or 1),
-        interval=wilson(outcomes["correct"], len(trials)),
+        interval=clustered(list(cases.values())),
         pass_at={k: mean_over_cases(pass_at_k, cases, k) for k in ks},
         pass_hat={k: mean_over_cases(pass_hat_k, cases, k) for k in ks},
         mean_reward=math.fsum(trial.reward for trial in trials) / (len(trials) or 1),
@@ -104,14 +112,33 @@ def summarize(trials: Sequence[Trial]) -> Summary:
         cost=_spread(reply.cost for reply in replies),
         seconds=_spread(trial.seconds for trial in trials),
         tools=_tool_use(trials),
+        checkpoints=_checkpoint_rates(trials, cases),
+        endings=dict(Counter(wording(trial, confident) for trial in in_order)),
     )
 
 
-def tally(trials: Iterable[Trial]) -> Tally:
+def is_confident(trials: Iterable[Trial], tells_abstention: bool) -> bool:
+    """Whether a wrong answer is known not to be an honest "I could not"."""
+    return tells_abstention or any(trial.outcome == "abstained" for trial in trials)
+
+
+def wording(trial: Trial, confident: bool) -> str:
+    """A trial's outcome, with a wrong one worded for what happened."""
+    if trial.outcome != "wrong":
+        return trial.outcome
+    if (score := trial.score) and score.first_failed not in score.verdicts:
+        broken = [name for name, verdict in score.rules.items() if not verdict]
+        return "over budget" if all(name.startswith("max_") for name in broken) else "broke a rule"
+    if trial.reply and (trial.reply.answer is None or not str(trial.reply.answer).strip()):
+        return "no answer"
+    return "confidently wrong" if confident else "wrong"
+
+
+def tally(trials: Iterable[Trial], counts: Callable[[Trial], bool] = lambda t: t.passed) -> Tally:
     cases: Tally = {}
     for trial in trials:
         passes, count = cases.get(trial.case, (0, 0))
-        cases[trial.case] = (passes + trial.passed, count + 1)
+        cases[trial.case] = (passes + counts(trial), count + 1)
     return cases
 
 
@@ -127,6 +154,18 @@ def interval_text(summary: Summary) -> str:
 
 def rate_text(summary: Summary) -> str:
     return f"{percent(summary.pass_rate)} ({interval_text(summary)})"
+
+
+def _checkpoint_rates(trials: Iterable[Trial], cases: Tally) -> dict[str, float]:
+    """A trial with no score, such as a crash, earned none of its case's checkpoints."""
+    earned: dict[str, Counter[str]] = {}
+    for trial in trials:
+        for name, verdict in trial.score.verdicts.items() if trial.score else ():
+            earned.setdefault(name, Counter())[trial.case] += verdict.passed
+    return {
+        name: by_case.total() / sum(cases[case][1] for case in by_case)
+        for name, by_case in earned.items()
+    }
 
 
 def _spread(reported: Iterable[float | None]) -> Spread | None:

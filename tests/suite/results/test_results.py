@@ -40,7 +40,7 @@ def results():
 def test_the_summary_holds_every_figure(results):
     summary = results.summary()
     assert (summary.cases, summary.trials, summary.passes, summary.pass_rate) == (3, 12, 6, 0.5)
-    assert summary.interval == pytest.approx((0.254, 0.746), abs=0.001)
+    assert summary.interval == pytest.approx((0.150, 0.850), abs=0.001)
     assert summary.pass_at[2] == results.pass_at(2) == pytest.approx((1 + 5 / 6) / 3)
     assert summary.pass_hat[2] == results.pass_hat(2) == pytest.approx((1 + 1 / 6) / 3)
     assert summary.mean_reward == (6 + 0.25 + 0.25 + 0.75) / 12
@@ -98,9 +98,9 @@ def test_neither_a_fault_nor_a_miss_counts_against_a_tool(tmp_path):
 def test_results_print_their_figures_and_what_failed(results):
     lines = [" ".join(line.split()) for line in str(results).splitlines()]
     assert lines[0].endswith("model=small, prompt=2")
-    assert "passed 6 of 12 trials, 50.0% (25% to 75%)" in lines
+    assert "passed 6 of 12 trials, 50.0% (15% to 85%)" in lines
     assert "outcomes 6 correct, 4 confidently wrong, 1 abstained, 1 error" in lines
-    assert "hard 2/8 25.0% (7% to 59%) 0.406" in lines
+    assert "hard 2/8 25.0% (4% to 73%) 0.406" in lines
     assert "shaky 2/4 wrong answer: the answer lacks 'yes'" in [
         line.replace('"', "'") for line in lines
     ]
@@ -119,6 +119,6 @@ def test_runs_compare_side_by_side_in_each_category(results):
     }
     assert list(found.categories["easy"]) == ["all"]
     lines = [" ".join(line.split()) for line in str(found).splitlines()]
-    assert "easy 100.0% (51% to 100%) -" in lines
+    assert "easy 100.0% (21% to 100%) -" in lines
     assert lines[-1] == "hard only ran other cases than all (removed: steady)."
     assert compare([results, results, Results([])]).names == ("small #1", "small #2", "run")

@@ -26,8 +26,8 @@ class Unhashable:
         return self.n == other.n
 
 
-def compare(found, expected):
-    return checks.state(lambda world: found, expected)(Run(world="world"))
+def compare(found, expected, **options):
+    return checks.state(lambda world: found, expected, **options)(Run(world="world"))
 
 
 ROWS = st.lists(st.dictionaries(st.sampled_from("ab"), st.integers(0, 2)), max_size=5)
@@ -46,7 +46,7 @@ def test_two_end_states_are_equal_when_they_hold_the_same_rows_in_any_order(rows
 @pytest.mark.parametrize(
     ("found", "expected"),
     [
-        ({"shop": {"orders": [1, 2]}}, {"shop": {"orders": [2, 1]}}),
+        ({"orders": [1, 2]}, {"orders": [2, 1]}),
         (Shop([1, 2]), {"orders": [2, 1]}),
         ([Shop([1])], [{"orders": [1]}]),
         (((1, 2), (3, 4)), [[3, 4], [1, 2]]),
@@ -74,7 +74,7 @@ def test_rows_may_be_held_in_any_kind_of_container(found, expected):
             "missing row {'l': [2, 1]}; unexpected row {'l': [1, 2]}",
         ),
         (Pair([1, 2], 0), Pair([2, 1], 0), "found [[1, 2], 0], not [[2, 1], 0]"),
-        ({"a": {"b": [1]}}, {"a": {"b": []}}, "a.b: unexpected row 1"),
+        ({"a": {"b": [1]}}, {"a": {"b": []}}, "a.b: found [1], not []"),
         ({"a": 1}, {"b": 1}, "b is missing; a is unexpected"),
         ({"paid": 1}, {"paid": True}, "paid: found 1, not True"),
         ("ab", "ba", "found 'ab', not 'ba'"),
@@ -122,3 +122,15 @@ def test_a_state_check_says_what_it_lacks():
         checks.state([], len)
     with pytest.raises(TypeError, match="function of no arguments"):
         checks.state(len, lambda world: 0)
+
+
+@pytest.mark.parametrize(
+    "shape", [lambda row: {"trips": {"R1": row}}, lambda row: {"trips": [row]}, lambda row: [row]]
+)
+def test_a_list_inside_a_row_keeps_its_order_unless_any_order_names_it(shape):
+    found, expected = shape({"legs": ["A-B", "B-C"]}), shape({"legs": ["B-C", "A-B"]})
+    assert not compare(found, expected)
+    assert not compare(found, expected, any_order="stops")
+    assert compare(found, expected, any_order="legs")
+    assert compare(found, expected, any_order=["*legs"])
+    assert not compare(found, shape({"legs": ["B-C", "A-B", "A-B"]}), any_order="legs")

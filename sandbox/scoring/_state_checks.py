@@ -1,0 +1,164 @@
+"""Checks of what a run left in its world."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+from sandbox._calls import matches
+from sandbox._shapes import fields_of
+from sandbox.scoring._check import (
+    Ready,
+    ReadyCheck,
+    gold,
+    key_of,
+    require_function,
+    require_gold,
+    same,
+)
+from sandbox.scoring._run import Run, Verdict, require_world
+from sandbox.scoring._spelling import label
+
+Path = tuple[str, ...]
+
+_SHOWN = 3
+
+
+def state(
+    read: Callable[[Any], Any], expected: Any, *, any_order: str | Iterable[str] = ()
+) -> ReadyCheck:
+    """`read(world)` equals `expected`, whatever the order of its rows.
+
+    Rows are a list, a cursor or the like, alone or in a dict of tables, and each counts as often
+    as it occurs. Any list below that keeps its order, unless a glob in `any_order` names its field.
+    """
+    require_function("state", read, "a function of the world first")
+    require_gold(expected)
+    globs = _globs("any_order=", [any_order] if isinstance(any_order, str) else any_order)
+    if isinstance(expected, Iterator):  # it would be spent after the first run
+        expected = list(expected)
+    return Ready("state", _state, (read, expected), {"any_order": globs or None})
+
+
+def changed_only(*globs: str) -> ReadyCheck:
+    """The run changed nothing in its world but what the globs name, as `table` or `table.field`.
+
+    Adding or removing a row takes the whole table. With no glob, nothing may change.
+    """
+    return Ready("changed_only", _changed_only, _globs("changed_only", globs))
+
+
+def _globs(owner: str, globs: Iterable[str]) -> tuple[str, ...]:
+    listed = tuple(globs)
+    if not all(isinstance(glob, str) for glob in listed):
+        raise TypeError(f'{owner} takes names or globs, such as "orders.tags", not {listed!r}.')
+    return listed
+
+
+def _state(
+    run: Run, read: Callable[[Any], Any], expected: Any, any_order: Sequence[str] | None
+) -> Verdict:
+    found = read(require_world(run))
+    differences = _Comparison(any_order or (), run._redact).differences(found, gold(expected), ())
+    return _verdict(list(differences), "the end state is as expected")
+
+
+def _changed_only(run: Run, *globs: str) -> Verdict:
+    strays = (stray for change in run.changes for stray in _strays(change, globs))
+    return _verdict(list(strays), f"nothing{' else' if globs else ''} changed")
+
+
+def _verdict(faults: list[str], otherwise: str) -> Verdict:
+    more = [f"and {len(faults) - _SHOWN} more"] if len(faults) > _SHOWN else []
+    return Verdict(not faults, "; ".join(faults[:_SHOWN] + more) or otherwise)
+
+
+def _strays(change: Any, globs: Sequence[str]) -> Iterator[str]:
+    # In an object, a key is as much a field as a row: state["car"]["fuel"] is car.fuel.
+    tables = [change.table] + ([] if change.key is None else [f"{change.table}.{change.key}"])
+    row = change.table if change.key is None else f"{change.table}[{label(change.key)}]"
+
+    def walk(before: Any, after: Any, path: str) -> Iterator[str]:
+        if any(matches(table + path + end, *globs) for table in tables for end in ("", ".*")):
+            return
+        was, now = fields_of(before), fields_of(after)
+        if was is None or now is None:
+            did = "was added" if before is None else "was removed" if after is None else "changed"
+            yield f"{row}{path} {'changed' if path else did}"
+            return
+        for name in {**was, **now}:
+            if (name in was) != (name in now) or not same(was[name], now[name]):
+                yield from walk(was.get(name), now.get(name), f"{path}.{name}")
+
+    return walk(change.before, change.after, "")
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    any_order: Sequence[str]
+    redact: Callable[[Any], Any]
+
+    def differences(self, found: Any, expected: Any, path: Path) -> Iterator[str]:
+        at = f"{'.'.join(path)}: " if path else ""
+        ours, theirs = _tables(found), _tables(expected)
+        if ours is not None and theirs is not None:
+            for name in {**theirs, **ours}:
+                inner = (*path, str(name))
+                if name in ours and name in theirs:
+                    yield from self.differences(ours[name], theirs[name], inner)
+                else:
+                    yield f"{'.'.join(inner)} is {'unexpected' if name in ours else 'missing'}"
+            return
+        if _is_rows(found) and (_is_rows(expected) or isinstance(expected, tuple)):
+            unordered = len(path) < 2 or self._is_free(path) or isinstance(found, Set)
+            found, expected = list(found), list(expected)
+            if unordered:
+                yield from (f"{at}missing row {r}" for r in self._surplus(expected, found, path))
+                yield from (f"{at}unexpected row {r}" for r in self._surplus(found, expected, path))
+                return
+        if self._key(found, path) != self._key(expected, path):
+            yield f"{at}found {self._shown(found, path)}, not {self._shown(expected, path)}"
+
+    def _surplus(self, rows: list[Any], others: list[Any], path: Path) -> Iterator[str]:
+        unmatched = Counter(self._key(row, path, row=True) for row in others)
+        for row in rows:
+            unmatched[key := self._key(row, path, row=True)] -= 1
+            if unmatched[key] < 0:
+                yield self._shown(row, path)
+
+    def _key(self, value: Any, path: Path, *, row: bool = False) -> Hashable:
+        if self.any_order and (fields := _tables(value)) is not None:
+            keys = ((key_of(n), self._key(item, (*path, str(n)))) for n, item in fields.items())
+            return dict, frozenset(keys)
+        if self.any_order and isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            items = tuple(self._key(item, path, row=True) for item in value)
+            free = not row and self._is_free(path)
+            return list, frozenset(Counter(items).items()) if free else items
+        return key_of(value)
+
+    def _is_free(self, path: Path) -> bool:
+        return any(matches(".".join(path[n:]), *self.any_order) for n in range(len(path)))
+
+    def _shown(self, value: Any, path: Path) -> str:
+        """A secret in the world may never have passed through a call, so its field must tell."""
+        hidden = self.redact({path[-1] if path else "row": value})
+        if type(value) in (str, int) and isinstance(hidden, dict):
+            [value] = hidden.values()
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            value = list(value)  # a `sqlite3.Row` does not show its values
+        return label(value)
+
+
+def _tables(value: Any) -> dict[Any, Any] | None:
+    return None if isinstance(value, tuple) else fields_of(value)
+
+
+def _is_rows(value: Any) -> bool:
+    if isinstance(value, str | bytes) or _tables(value) is not None:
+        return False
+    if isinstance(value, Sequence) and not isinstance(value, list):
+        # A tuple of plain values is one row, as `fetchone()` gives it.
+        return all(isinstance(item, tuple | list | Mapping) for item in value)
+    if hasattr(value, "columns"):  # iterating a data frame gives only its column names
+        raise TypeError('checks.state compares rows: pass frame.to_dict("records").')
+    return isinstance(value, Iterable)
