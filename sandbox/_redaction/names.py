@@ -113,8 +113,9 @@ def is_credential(name: str, value: object) -> bool:
 
 # A value ends at the next setting, or calls that differ only there would share a key.
 NEXT_SETTING = r"[\w-][\w -]{0,64}=[^=]"
+_LONG = 1_000
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
-_CODE = r"[A-Za-z_][A-Za-z_.]*(?:[(\[].*)?"
+_CODE = r"(?:[A-Za-z_]+|[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)+)(?:[(\[].*)?|[(\[{`].*"
 _ATTRIBUTE = r"(?:self|os|args|request|settings|config|process|env)\.|[\w.]*[(\[]$"
 
 
@@ -127,13 +128,13 @@ def _patterns() -> list[re.Pattern[str]]:
         r"""(?:"(?P<json>(?:[^"\\\n]+|\\.)++)|'(?P<quoted>(?:[^'\\\n]+|\\.)++))"""
         r"""|["']\s?:\s*(?P<number>\d+)(?![\w.])"""
         r"|>(?P<element>[^<>\n]{1,1024})</"
-        rf"""|=(?P<bare>[^\s"'=][^\s"']{{0,1024}}?)(?=[\s"']|\Z|\\+[nr"]|[&;,]{NEXT_SETTING})"""
+        rf"""|=(?P<bare>[^\s"'=][^\s"']*?)(?=[\s"']|\Z|\\+[nr"]|[&;,]{NEXT_SETTING})"""
         rf"""|(?:: +| += +| is | )(?P<loose>(?:{_SCHEME})?[^\s"'<>\\]{{6,1024}}+)"""
     )
     patterns = (
         rf"""(?i)(?:{STEMS})s?(?:[_-]?(?:{SUFFIXES}))?\d*(?=["']?[\s:=>])""",
-        rf"""=(?P<query>[^&#;\s"'<>\\]{{1,4096}}+)|{value}""",
-        rf"""[:=] ?(?P<cookies>[\w.-]+=[^\r\n"'\\]{{1,4096}}+)|{value}""",
+        rf"""=(?P<query>[^&#;\s"'<>\\]++)|{value}""",
+        rf"""[:=] ?(?P<cookies>[\w.-]+=[^\r\n"'\\]++)|{value}""",
         value,
     )
     return [*map(re.compile, patterns)]
@@ -156,6 +157,8 @@ def named_in(text: str) -> Iterator[tuple[int, int, str, str, bool]]:
         if not found or not (form := found.lastgroup):
             continue
         start, written = found.start(form), found[form]
+        if len(written) > _LONG and form not in ("json", "quoted"):
+            done = found.end()  # or each name inside it would cost its length again
         if form in ("bare", "loose"):
             written = _unquoted(name, text[end:start], written)
         value = unescape(written, form)

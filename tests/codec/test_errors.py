@@ -11,6 +11,7 @@ import pytest
 
 from sandbox import Sandbox, SandboxError, Trace, verify
 from tests.http.stub import Raw, Stub
+from tests.worlds.postgres import server as postgres
 
 KEY = "q7Wm2Xp9Lk4Vb8Zr3Tn6"
 
@@ -177,3 +178,74 @@ def test_using_an_attribute_that_was_lost_stops_the_run_even_if_that_is_swallowe
 def test_an_exception_written_in_c(cassette):
     core = pytest.importorskip("pydantic_core")
     both(cassette, raising(core.SchemaError("odd")), core.SchemaError, lambda error: None)
+
+
+@pytest.fixture(scope="module")
+def database():
+    with postgres.running() as url:
+        yield url
+
+
+ORPHAN = """
+    create table parent (id int primary key);
+    create table child (parent int constraint has_parent references parent);
+    insert into child values (7)
+"""
+
+
+def read_violation(error):
+    return error.sqlstate, error.diag.constraint_name, error.diag.table_name
+
+
+def test_psycopg_keeps_its_sqlstate_and_constraint(cassette, database):
+    import psycopg
+
+    def tool():
+        with psycopg.connect(database) as connection:
+            connection.execute(ORPHAN)
+
+    kind = psycopg.errors.ForeignKeyViolation
+    assert both(cassette, tool, kind, read_violation) == ("23503", "has_parent", "child")
+    assert verify(cassette, {"tool": tool}, writes=[])
+
+
+def test_psycopg_that_cannot_connect_keeps_no_password(cassette, closed):
+    psycopg = pytest.importorskip("psycopg")
+    url = closed.replace("http://", f"postgresql://app:{KEY}@")
+    kind = psycopg.OperationalError
+    assert both(cassette, lambda: psycopg.connect(url), kind, lambda e: e.sqlstate) is None
+
+
+def test_sqlalchemy_keeps_its_statement_and_the_drivers_error(cassette, database):
+    import psycopg
+
+    sqlalchemy = pytest.importorskip("sqlalchemy")
+    engine = sqlalchemy.create_engine(
+        "postgresql+psycopg://", creator=lambda: psycopg.connect(database)
+    )
+
+    def tool():
+        with engine.connect() as connection:
+            connection.execute(sqlalchemy.text(ORPHAN))
+
+    def read(error):
+        return error.statement, error.params, *read_violation(error.orig)
+
+    kind = sqlalchemy.exc.IntegrityError
+    assert both(cassette, tool, kind, read) == (ORPHAN, {}, "23503", "has_parent", "child")
+    engine.dispose()
+
+
+def test_a_librarys_error_replays_though_only_the_real_tool_imports_it(cassette):
+    pytest.importorskip("requests")
+    code = f"""
+import sandbox
+def tool():
+    import requests
+    raise requests.Timeout("slow")
+with sandbox.Sandbox({str(cassette)!r}, mode="extend") as box:
+    box.wrap(tool, writes=[])()
+"""
+    for _ in "recorded", "served":
+        done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+        assert done.stderr.endswith("requests.exceptions.Timeout: slow\n")

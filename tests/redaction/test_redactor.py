@@ -329,6 +329,7 @@ HOSTILE = [
         "~redacted.a",
     ),
     *("\\", "%25", "&amp;", "&#", '"pin":', '"pin": "\\', "pin='", "?pin=;", " ", "a", "["),
+    *("password=", "key=", "cookie: a=", '["token",', "<secret>"),
     *(" pin=", " pin=a,", "sk-a-", "://a.", "://a@"),
     *(f"aaaa{CUT_MARKER}", "input_value=aaaa...aaab"),
 ]
