@@ -31,6 +31,11 @@ JOBS = {
     "a pattern": (LINKED, [re.compile(r"ACCT-\d{8}")]),
     "a rule that one row meets": ([*LINKED[1:], {"account": KEY}], ["account"]),
     "a password in one row": ([*LINKED[1:], {"password": KEY}], []),
+    "a `key` that is data in every row": (
+        [row | {"key": f"PROJ-{row['id']}"} for row in LINKED],
+        [],
+    ),
+    "a secret in every row": (LINKED, ["contact"]),
 }
 
 
@@ -43,7 +48,7 @@ def record(result, redact):
 
 
 def main():
-    best = {name: min(record(*job) for _ in range(7)) for name, job in JOBS.items()}
+    best = {name: min(record(*job) for _ in range(3)) for name, job in JOBS.items()}
     print(f"| recording {ROWS:,} rows | CPU | against plain rows |\n|---|---|---|")
     for name, seconds in best.items():
         print(f"| {name} | {seconds * 1000:.0f} ms | {seconds / best['plain rows']:.1f} |")

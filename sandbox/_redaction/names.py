@@ -42,7 +42,7 @@ def is_opaque(value: str) -> bool:
     return len(value) >= 8 and " " not in value and not (value.isalpha() and len(value) < 16)
 
 
-def is_mask(value: str) -> bool:
+def _is_mask(value: str) -> bool:
     return len(value) < 200 and re.fullmatch(_NO_VALUE, value) is not None
 
 
@@ -98,9 +98,15 @@ def secrets_in(name: str, value: str) -> list[tuple[int, int]]:
         return [found.span(1) for found in cookies if test(found[1])]
     scheme = re.match(_SCHEME, value)
     start = scheme.end() if scheme and test is not _is_random else 0
-    if is_mask(value[start:]) or value.lower() == name.lower():
+    if _is_mask(value[start:]) or value.lower() == name.lower():
         return []
     return [(start, len(value))] if test(value[start:]) else []
+
+
+def is_setting(name: str, value: str) -> bool:
+    """Whether an environment variable is a credential. There a UUID is one, and a path is not."""
+    is_uuid = test_for(name) is not None and re.fullmatch(_UUID, value) is not None
+    return is_uuid or (value[:1] != "/" and secrets_in(name, value) == [(0, len(value))])
 
 
 def is_credential(name: str, value: object) -> bool:

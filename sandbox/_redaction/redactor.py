@@ -66,6 +66,7 @@ class Redactor:
         self._seen: dict[str, str] = {}
         self._real: dict[str, Any] = {}  # by placeholder
         self._unruled: set[str] = set()  # brought, and found with no rule
+        self._settings: set[str] = set()  # the environment's credentials
         self._lock = threading.RLock()
         self._origin: bytes | None = None
         self._ambient = self._in_call = False
@@ -94,8 +95,9 @@ class Redactor:
 
     def require_key(self) -> None:
         """Refuse, before any real call, a recording that is bound to need a key."""
-        wanted = any(field.pseudonym for field in self._rules.fields.values())
-        if wanted and not (self._digests.keyed or self._digests.has_pseudonyms()):
+        if self._rules.has_pseudonyms and not (
+            self._digests.keyed or self._digests.has_pseudonyms()
+        ):
             raise placeholders.no_key_for_pseudonyms()
 
     def add(self, secret: Secret) -> None:
@@ -279,11 +281,12 @@ class Redactor:
     def _read_environment(self) -> None:
         for name in filter(names.test_for, os.environ):
             value = os.environ.get(name, "")
-            wanted = names.is_opaque(value) and value[0] != "/" and value not in self._seen
-            if wanted and not self._rules.revealed(name) and not names.is_mask(value):
-                self._unruled.add(value)
-                self._real[shared(name)] = value
-                self._learn(value, shared(name), hunt=True)
+            if names.is_setting(name, value) and not (value in self._seen or self.revealed(name)):
+                self._settings.add(value)
+                if names.is_opaque(value):
+                    self._unruled.add(value)
+                    self._real[shared(name)] = value
+                    self._learn(value, shared(name), hunt=True)
 
     def _stands_for(self, held: str, text: str, field: str) -> bool:
         seen = self._placeholder_for(text)
@@ -427,7 +430,7 @@ class Redactor:
         if field and (either := self._either(text, field.name)):
             yield 0, len(text), either
         if field:
-            whole = text in self._unruled or _variable_of(text, named_only=True)
+            whole = text in self._unruled or text in self._settings
             spans = names.secrets_in(field.name, text) or ([(0, len(text))] if whole else [])
             named = [(start, end, field.name, text[start:end], False) for start, end in spans]
         if self._rules.by_name:
@@ -474,14 +477,11 @@ def _is_worth_hunting(value: str) -> bool:
     return len(value) >= 16 or (len(value) >= 6 and not value.isalpha())
 
 
-def _variable_of(value: str, *, named_only: bool = False) -> str | None:
+def _variable_of(value: str) -> str | None:
     """The environment variable that a credential came from."""
-    for name in filter(names.test_for, os.environ) if named_only else os.environ:
-        text = os.environ.get(name, "")
-        if text == value and text.strip("/ ") and text[0] != "/":
-            if names.test_for(name) or names.is_opaque(value):
-                return name
-        elif not named_only and (f":{value}@" in text or text == f"Bearer {value}"):
+    for name, text in dict(os.environ).items():
+        whole = text == value and (names.is_opaque(value) or names.is_setting(name, value))
+        if whole or f":{value}@" in text or text == f"Bearer {value}":
             return name
     return None
 

@@ -76,6 +76,7 @@ class Rules:
         self.field_in_text = _field_in_text(self.fields) if self.fields else None
         self._dots = max((name.count(".") for name in self.fields), default=0)
         self._endings = {name.rpartition(".")[2].encode() for name in self.fields}
+        self.has_pseudonyms = any(field.pseudonym for field in self.fields.values())
         self.any = bool(self.fields or self.patterns or self.secrets)
         shown = [reveal] if isinstance(reveal, str) else list(reveal)
         if not all(isinstance(name, str) and _fold(name) for name in shown):

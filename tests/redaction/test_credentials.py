@@ -321,7 +321,9 @@ class TestOneThatAToolGaveOut:
 
 
 @pytest.mark.usefixtures("no_key")
-def test_a_page_token_and_a_key_are_data(cassette):
+def test_a_page_token_and_a_key_are_data(cassette, monkeypatch):
+    monkeypatch.setenv("SORT_COLUMN_KEY", "size")
+
     def rows(key, token):
         return {"key": key, "token": f"page-{int(token[-1]) + 1}", "next_page_token": KEY}
 
