@@ -48,7 +48,7 @@ def record(result, redact):
 
 
 def main():
-    best = {name: min(record(*job) for _ in range(3)) for name, job in JOBS.items()}
+    best = {name: min(record(*job) for _ in range(5)) for name, job in JOBS.items()}
     print(f"| recording {ROWS:,} rows | CPU | against plain rows |\n|---|---|---|")
     for name, seconds in best.items():
         print(f"| {name} | {seconds * 1000:.0f} ms | {seconds / best['plain rows']:.1f} |")

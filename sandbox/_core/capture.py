@@ -1,6 +1,6 @@
 """Turning a call and its outcome into what a cassette may hold: keyed, stored and redacted."""
 
-import operator
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,10 +18,11 @@ from sandbox._core.registry import Tool
 from sandbox._core.run_tool import PendingCall
 from sandbox._errors import CassetteError, SandboxError, UnstorableValue, run_with
 from sandbox._redaction import Redactor, find_placeholder, gives_token, without_suffixes
-from sandbox._redaction.placeholders import refuse_unkeyed_pseudonyms
+from sandbox._redaction.placeholders import PLACEHOLDER, refuse_unkeyed_pseudonyms
 from sandbox._redaction.redactor import Dummies
 
 _encode = msgspec.json.Encoder().encode
+_PLACEHOLDERS = re.compile(PLACEHOLDER.pattern.encode())
 _TILDE = ord("~")  # in every placeholder, and quicker to find as an int
 
 
@@ -63,7 +64,7 @@ class Capture:
         if tool.ignored or call.injected:  # a secret that is left out may come back in a result
             for name, value in call.all_args().items():
                 if name not in tree or any(path[1:] for path in tool.ignored):
-                    self._learn_left_out(name, value, tree.get(name))
+                    self._learn_left_out(name, value)
         if self.redactor.may_change(call.raw + call.vary):
             self._redact_arguments(call, tree)
 
@@ -172,19 +173,20 @@ class Capture:
         raw = b" ".join(raws)
         if (_TILDE not in raw and b"Basic " not in raw) or not find_placeholder(raw):
             return
-        given = call.positional, call.keywords
-        call.positional = tuple(map(self._restored, call.positional))
-        call.keywords = {name: self._restored(value) for name, value in call.keywords.items()}
-        # A framework may keep its own copy of the arguments, which is out of reach.
-        if any(
-            map(
-                operator.is_not,
-                [*given[0], *given[1].values()],
-                [*call.positional, *call.keywords.values()],
-            )
-        ):
-            passed = [*call.positional, *call.keywords.values(), *(call.injected or {}).values()]
-            raw = b" ".join(map(self._json, passed))
+        # A context may quote the call, but it is the framework's and can't be changed.
+        quoted = b" ".join(map(self._json, (call.injected or {}).values()))
+        for placeholder in _PLACEHOLDERS.findall(call.raw):
+            quoted = quoted.replace(placeholder, b"")
+        if call.injected is None:
+            call.positional = tuple(map(self._restored, call.positional))
+            call.keywords = {name: self._restored(value) for name, value in call.keywords.items()}
+            passed = [*call.positional, *call.keywords.values()]
+        else:
+            args, injected = call.positional
+            args = {name: self._restored(value) for name, value in args.items()}
+            call.positional, passed = (args, injected), list(args.values())
+        known = _encode(self.redactor.restore(parse(call.raw or b"null")))
+        raw = b" ".join([known, quoted, *map(self._json, passed)])
         if placeholder := find_placeholder(raw):
             raise SandboxError(
                 f"{self.describe(call)} would hand the placeholder {placeholder} to the real "
@@ -215,10 +217,9 @@ class Capture:
                 "every tool in its wrap, and must give a value that can be stored."
             ) from error
 
-    def _learn_left_out(self, name: str, value: Any, kept: Any) -> None:
+    def _learn_left_out(self, name: str, value: Any) -> None:
         raw = self._json(value)
         if self.redactor.may_change(b"%b:%b" % (_encode(ascii(name)), raw)):
-            self.redactor.tree({name: kept})  # first, so that what stays is matched by value
             self.redactor.learn(name, parse(raw))
 
     def _learn_defaults(self, call: PendingCall) -> None:
@@ -226,7 +227,7 @@ class Capture:
         for name, value in call.args.items():
             default = call.tool.defaults.get(name)
             if value is default or (type(value) is type(default) is str and value == default):
-                self.redactor.learn(name, parse(self._json(value)))
+                self.redactor.arguments({name: parse(self._json(value))}, ambient=True)
 
     def _redact_arguments(self, call: PendingCall, tree: Any) -> None:
         self._learn_defaults(call)

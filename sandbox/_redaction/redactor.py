@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,7 @@ class Redactor:
         self._seen: dict[str, str] = {}
         self._real: dict[str, Any] = {}  # by placeholder
         self._unruled: set[str] = set()  # brought, and found with no rule
+        self._overheard: set[str] = set()  # from `learn`, and in no call yet
         self._settings: set[str] = set()  # the environment's credentials
         self._lock = threading.RLock()
         self._origin: bytes | None = None
@@ -107,8 +109,14 @@ class Redactor:
                 self._learn(secret.value, shared(secret.name), hunt=True)
 
     def learn(self, name: str, tree: Any) -> None:
-        """Note the secrets in a value that the agent did not pass, such as a default."""
-        self.tree({name: tree}, ambient=True)
+        """Hunt for the secrets in a value that is no part of a call, such as a context.
+
+        One that the agent goes on to pass still matches by value.
+        """
+        with self._lock:
+            count = len(self._seen)
+            self.tree({name: tree}, ambient=True)
+            self._overheard.update(islice(reversed(self._seen), len(self._seen) - count))
 
     def digest(self, name: str, value: str) -> str:
         """A placeholder that is the same for this value, and no other, in every run."""
@@ -175,12 +183,12 @@ class Redactor:
             except RecursionError:
                 raise CassetteError("A value nests too deeply to be redacted.") from None
 
-    def arguments(self, tree: Any) -> tuple[Any, Dummies]:
+    def arguments(self, tree: Any, *, ambient: bool = False) -> tuple[Any, Dummies]:
         """Redact a call, and tell which of its values the result no longer distinguishes."""
         with self._lock:
             self._in_call = True
             try:
-                return self.tree(tree), self._dummies
+                return self.tree(tree, ambient=ambient), self._dummies
             finally:
                 self._in_call = False
 
@@ -352,6 +360,10 @@ class Redactor:
     def _conceal(self, value: str, field: Field) -> str:
         """The placeholder for `value`, made the first time that it is met."""
         by_name = self._rules.by_name
+        if self._in_call and value in self._overheard and value in self._unruled:
+            self._overheard.remove(value)
+            if self._digests.salt and not (field.ruled or self._ambient or _variable_of(value)):
+                self._learn(value, self._digests.secret(field.name, value), hunt=True)
         if field.pseudonym:
             placeholder = (self._digests.pseudonym if by_name else placeholders.old_pseudonym)(
                 value
@@ -395,6 +407,8 @@ class Redactor:
 
     def _scrub(self, text: str, field: Field | None) -> str:
         """Redact inside text. `field` is a name that may give it away, or that is revealed."""
+        if not (field or self.may_change(b'"%b"' % _in_json(text))):
+            return text
         text = self._aliased(text)
         standing, bare = [], text
         if "~" in text:
@@ -469,7 +483,7 @@ class Redactor:
 
 
 def _in_json(text: str) -> bytes:
-    return msgspec.json.encode(text)[1:-1]
+    return msgspec.json.encode(text.encode(errors="replace").decode())[1:-1]
 
 
 def _is_worth_hunting(value: str) -> bool:

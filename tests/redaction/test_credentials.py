@@ -119,6 +119,17 @@ class TestOneThatTheAgentPassed:
         with pytest.raises(CassetteMiss):
             agent("replay", WRONG)
 
+    def test_it_matches_by_value_though_an_ignored_context_holds_it_too(self, cassette):
+        def agent(mode, password):
+            with Sandbox(cassette, mode=mode) as box:
+                tools = {"log_in": lambda password, context: log_in("ann", password)}
+                tool = box.wrap(tools, writes=[], ignore=["context"])["log_in"]
+                return tool(password, {"said": json.dumps({"password": password})})
+
+        assert agent("record", PASSWORD) == agent("replay", PASSWORD) == "welcome"
+        with pytest.raises(CassetteMiss):
+            agent("replay", WRONG)
+
     def test_verify_runs_a_call_only_with_the_password_that_it_had(self, cassette):
         run(cassette, "record", log_in, ("ann", WRONG), ("ann", PASSWORD))
         drift = verify(cassette, {"tool": log_in}, writes=[], supply={"password": PASSWORD})
