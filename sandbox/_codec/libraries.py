@@ -1,7 +1,8 @@
-"""Tags for pydantic, pymongo, SQLAlchemy and PIL. No validator runs on the way back."""
+"""Tags for pydantic, pymongo, SQL rows and PIL. No validator runs on the way back."""
 
 import base64
 import zlib
+from contextlib import closing
 from itertools import product
 from typing import Any
 
@@ -120,7 +121,8 @@ def _result(name: str, cls: str, **arguments: Any) -> Tag:
 
 
 def _split_row(row: Any) -> dict[str, Any] | list[list[Any]]:
-    pairs = [[str(name), item] for name, item in zip(row._fields, row, strict=True)]
+    names = row._fields if hasattr(type(row), "_fields") else row.keys()
+    pairs = [[str(name), item] for name, item in zip(names, row, strict=True)]
     named = dict(pairs)
     return named if len(named) == len(pairs) else pairs  # a join may repeat a name
 
@@ -129,6 +131,16 @@ def _build_row(columns: Any) -> Any:
     pairs = list(columns.items()) if type(columns) is dict else columns
     make = lazy("sqlalchemy.engine", "result_tuple")([name for name, _ in pairs])
     return make([item for _, item in pairs])
+
+
+def _build_sqlite_row(columns: Any) -> Any:
+    import sqlite3
+
+    pairs = list(columns.items()) if type(columns) is dict else columns
+    # Only a cursor can name a row's columns.
+    names = ", ".join('null as "{}"'.format(name.replace('"', '""')) for name, _ in pairs)
+    with closing(sqlite3.connect(":memory:")) as connection:
+        return sqlite3.Row(connection.execute(f"select {names}"), tuple(item for _, item in pairs))
 
 
 def _split_image(image: Any) -> tuple[Any, ...]:
@@ -160,6 +172,7 @@ def _build_image(mode: str, width: int, height: int, packed: str, *more: Any) ->
 
 
 TAGS = (
+    Tag("!sqlite.row", "sqlite3:Row", dict | list, _split_row, _build_sqlite_row),
     Tag("!sqlalchemy.row", "sqlalchemy:Row", dict | list, _split_row, _build_row),
     Tag(
         "!sqlalchemy.mapping",

@@ -224,8 +224,6 @@ class Writer:
         ):
             fix = "Make the tool return a list, or make it a generator function"
             raise _Refusal(value, "it yields items that it does not hold", fix)
-        if label_of(cls) == "sqlite3:Row":
-            raise _Refusal(value, "only a cursor can make one", "Return dict(row)")
         for base in cls.__mro__[1:-1]:
             if base in self._encoders:
                 raise _Refusal(value, f"the Codec for {base.__name__} does not cover subclasses")

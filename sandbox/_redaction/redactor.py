@@ -363,7 +363,7 @@ class Redactor:
         if self._in_call and value in self._overheard and value in self._unruled:
             self._overheard.remove(value)
             if self._digests.salt and not (field.ruled or self._ambient or _variable_of(value)):
-                self._learn(value, self._digests.secret(field.name, value), hunt=True)
+                self._learn(value, self._digests.secret(field.name, value), hunt=len(value) >= 8)
         if field.pseudonym:
             placeholder = (self._digests.pseudonym if by_name else placeholders.old_pseudonym)(
                 value

@@ -1,8 +1,10 @@
 """Values that an app's libraries hand to its tools need no codec."""
 
 import io
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -33,6 +35,14 @@ def test_sqlalchemy_rows(cassette):
     assert (type(row), row.item, row[0], row._asdict()["id"]) == (sqlalchemy.Row, "cap", 7, 7)
     assert (type(mapping), mapping["item"], tuple(joined)) == (sqlalchemy.RowMapping, "cap", (1, 2))
     assert "hunter2" not in cassette.read_text()
+
+
+def test_a_sqlite_row(cassette):
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.row_factory = sqlite3.Row
+        row = connection.execute("""select 7 as id, x'ff' as "a"";b", count(*)""").fetchone()
+    again = served(cassette, lambda: row)
+    assert (again, again["ID"], again.keys()) == (row, 7, ["id", 'a";b', "count(*)"])
 
 
 def test_a_completed_process(cassette):

@@ -6,7 +6,6 @@ import enum
 import io
 import os
 import socket
-import sqlite3
 import subprocess
 import sys
 from collections import OrderedDict, defaultdict
@@ -187,14 +186,6 @@ def cycle():
     return rows
 
 
-def sqlite_row():
-    connection = sqlite3.connect(":memory:")
-    connection.row_factory = sqlite3.Row
-    row = connection.execute("select 1").fetchone()
-    connection.close()
-    return row
-
-
 class TestWhatCannotBeStored:
     @pytest.mark.parametrize(
         ("value", "says"),
@@ -205,7 +196,6 @@ class TestWhatCannotBeStored:
             (Order, "the only classes that are stored"),
             (io.BytesIO(), r"Codec\(BytesIO,"),
             ([iter([1])], "return a list"),
-            (sqlite_row(), r"dict\(row\)"),
             (defaultdict(lambda: 0), "default_factory"),
             (cycle(), r"value\[1\]\['all'\]: it contains itself"),
             (nested(MAX_DEPTH + 1, lambda inner: [inner]), "limit of 128 levels"),
