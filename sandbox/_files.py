@@ -15,7 +15,7 @@ import msgspec
 
 from sandbox._errors import SandboxError
 
-FORMAT = 1
+FORMAT = 2
 MAX_FILE_BYTES = 256 * 2**20
 
 _PIECE = 2**20

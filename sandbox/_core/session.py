@@ -267,6 +267,7 @@ class Session:
             path,
             self.mode,
             self.redactor,
+            self.coder,
             pipeline.runner.in_tool,
             pipeline.report,
             test=self.test,

@@ -1,19 +1,33 @@
-"""HTTP format 1: a header, then one exchange a line. docs/http.md is its specification."""
+"""The HTTP file: a header, then one exchange a line. docs/cassette-format.md specifies it."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import parse_qsl, urlencode
 
 import msgspec
+from msgspec import structs
 
 from sandbox import _files
+from sandbox._cassette.diff import shared_start
 from sandbox._cassette.format import MAX_LINE_BYTES
 from sandbox._codec import MAX_DEPTH
-from sandbox._errors import CassetteError
+from sandbox._errors import CassetteError, SandboxError
 
 HTTP = _files.Kind("http", "an HTTP file", "record again", MAX_LINE_BYTES, CassetteError)
+FORM = re.compile(r"[\w.%\[\]-]+=\S*")
 
+_MAX_WHOLE_BYTES = 2**31  # of a file's lines, with their dittos filled in
+_DITTO = re.compile(r"\^(\d+) ?")
+_WORTH_A_DITTO = 64  # characters
+_BEDROCK = re.compile(r"/model/[^?]+/(?:invoke|converse)")
+_FLEETING = re.compile(r"^date$|request-?id|trace|ratelimit|cf-ray|timing|-time$|-ms$", re.I)
+_REFUSALS = (401, 402, 403, 404, 408, 429)
+
+_json = msgspec.json.Encoder().encode
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -22,10 +36,13 @@ class Message(
 ):
     """The body is in one of `json`, `text` and `base64`, or is empty."""
 
-    headers: dict[str, str] = {}
+    headers: dict[str, str | list[str]] = {}
     json: dict[str, Any] | list[Any] | None = None
     text: str = ""
     base64: bytes = b""
+
+    def body(self) -> bytes:
+        return self.base64 or self.text.encode() if self.json is None else _sorted_json(self.json)
 
 
 class Request(Message, frozen=True):
@@ -33,20 +50,68 @@ class Request(Message, frozen=True):
     url: str
 
     def key(self) -> bytes:
-        return _sorted_json(self)
+        """The same in any order of JSON keys, and of the fields of a query or a form."""
+        path, _, query = self.url.partition("?")
+        text = _sorted_fields(self.text) if FORM.fullmatch(self.text) else self.text
+        return _sorted_json(structs.replace(self, url=f"{path}?{_sorted_fields(query)}", text=text))
+
+    def turns(self) -> list[Any]:
+        """The conversation so far, where this asks a model."""
+        body = self.json if isinstance(self.json, dict) else {}
+        held = (body.get(name) for name in ("messages", "contents", "input"))
+        return next((turns for turns in held if isinstance(turns, list)), [])
+
+    def asks_model(self) -> bool:
+        fields = self.json.keys() if isinstance(self.json, dict) else set()
+        return bool(
+            fields & {"messages", "contents"}
+            or ("model" in fields and fields & {"input", "prompt", "query", "texts", "message"})
+            or _BEDROCK.search(self.url)
+        )
 
 
 class Response(Message, frozen=True):
     status: Annotated[int, msgspec.Meta(ge=100, le=999)]
+    reason: str | None = None  # where it is not the status's usual phrase
+    layout: str = ""  # how `json` was spelled
 
 
 class Exchange(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A model answers one prompt in many ways, so each test and trial keeps its own answers."""
+    """A request, and its `response`, the client's `error`, or the seconds until it was `cancelled`.
+
+    A model answers one prompt in many ways, so each test and trial keeps its own answers.
+    """
 
     request: Request
-    response: Response
+    response: Response | None = None
+    error: Any = None
+    cancelled: Annotated[int, msgspec.Meta(ge=0)] = 0
     test: str = ""
     trial: int = 0
+    branch: str = ""  # a sweep's rerun, which is a fresh sample from the turn where it forks
+    caller: dict[str, str] = {}  # digests of credentials, where a run showed one host several
+    after: str = ""  # for a read, a digest of the writes that its host had been sent
+    loose: bool = False  # from format 1, which kept few headers, no caller and no order
+
+    def place(self) -> tuple[str, int, int, bytes, bytes]:
+        """Prompts grow, so this is a conversation's order, whatever the order of threads was."""
+        key = self.request.key()
+        rest = _sorted_json([self.branch, self.after, self.caller, self.loose])
+        return self.test, self.trial, len(key), key, rest
+
+    def name(self) -> str:
+        """Shared by the answers to one request, in one test and trial."""
+        return hashlib.sha256(_json(self.place())).hexdigest()[:10]
+
+    def answer(self) -> object:
+        """What tells it from another answer. Dates and ids in headers don't."""
+        response = self.response
+        return (response.status, response.body()) if response else _json(self.error)
+
+    def failed(self) -> bool:
+        """A bad key or an outage, as opposed to an answer."""
+        status = self.response.status if self.response else 500
+        return status in _REFUSALS or status >= 500
 
 
 def path_beside(cassette: Path) -> Path:
@@ -56,28 +121,77 @@ def path_beside(cassette: Path) -> Path:
 def read(path: Path) -> list[Exchange]:
     """A missing file holds no exchange; a damaged one raises."""
     exchanges: list[Exchange] = []
-    _files.read_lines(path, HTTP, dict, lambda line, _: exchanges.append(_parse_exchange(line)))
+    bases: dict[str, tuple[Any, int]] = {}
+    total = 0
+
+    def add(line: bytes, number: int) -> None:
+        nonlocal total
+        tree, size = msgspec.json.decode(line, type=dict), len(line)
+        if too_deep(tree, MAX_DEPTH + 2):
+            raise RecursionError
+        if (like := tree.pop("like", None)) is not None:
+            if str(like) not in bases:
+                raise ValueError("the line that this one continues was edited or removed")
+            tree, size = _filled(tree, bases[like][0]), size + bases[like][1]
+        if (total := total + size) > _MAX_WHOLE_BYTES:
+            raise SandboxError(f"a file's requests may add up to {_MAX_WHOLE_BYTES:,} bytes.")
+        exchanges.append(_checked(msgspec.convert(tree, Exchange)))
+        bases[exchanges[-1].name()] = tree, size
+
+    header = _files.read_lines(path, HTTP, dict, add)
+    if header and header["format"] == 1:
+        return [structs.replace(exchange, loose=True) for exchange in exchanges]
     return exchanges
 
 
-def replace(path: Path, exchanges: Sequence[Exchange], test: str) -> None:
+def write(path: Path, exchanges: Iterable[Exchange]) -> None:
+    if ordered := sorted(exchanges, key=Exchange.place):
+        _files.write_lines(path, HTTP, None, _lines(ordered))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def replace(path: Path, exchanges: Sequence[Exchange], test: str = "") -> None:
     """Replace everything or, in a file that tests share, what is `test`'s."""
-    _update(path, lambda held: [*(old for old in held if test and old.test != test), *exchanges])
+
+    def replaced(held: list[Exchange]) -> list[Exchange]:
+        unchanged = {_gist(old): old for old in held}  # these keep their lines, for a short diff
+        others = [old for old in held if test and old.test != test]
+        return others + [unchanged.get(_gist(new), new) for new in exchanges]
+
+    _update(path, replaced)
 
 
 def extend(path: Path, exchanges: Sequence[Exchange]) -> None:
+    """Where the file answers a request differently it wins, unless its answer is an outage."""
     _update(path, lambda held: _merged(held, exchanges))
 
 
 def merge_into(target: Path, source: Path) -> None:
-    """Add another file's exchanges. Where the two answer a request differently, `target` wins."""
     if exchanges := read(source):
         extend(target, exchanges)
 
 
-def too_deep(tree: Any) -> bool:
+def prune(path: Path, used: Collection[str]) -> int:
+    """Keep the exchanges with these names, and tell how many went."""
+    return -_update(path, lambda held: [kept for kept in held if kept.name() in used])
+
+
+def by_name(exchanges: Iterable[Exchange]) -> dict[str, list[Exchange]]:
+    answers = defaultdict(list)
+    for exchange in exchanges:
+        answers[exchange.name()].append(exchange)
+    return dict(answers)
+
+
+def ends_in_outage(answers: Sequence[Exchange]) -> bool:
+    """Whether a model never did answer this request, so that it is worth asking again."""
+    return answers[-1].failed() and answers[-1].request.asks_model()
+
+
+def too_deep(tree: Any, limit: int = MAX_DEPTH) -> bool:
     level = [tree]
-    for _ in range(MAX_DEPTH):
+    for _ in range(limit):
         nodes = (node for node in level if type(node) in (dict, list))
         level = [item for n in nodes for item in (n.values() if type(n) is dict else n)]
         if not level:
@@ -85,43 +199,93 @@ def too_deep(tree: Any) -> bool:
     return True
 
 
-def _parse_exchange(line: bytes) -> Exchange:
-    exchange = msgspec.json.decode(line, type=Exchange)
-    for message in exchange.request, exchange.response:
+def _sorted_fields(query: str) -> str:
+    fields = parse_qsl(query, keep_blank_values=True, errors="surrogateescape")
+    return urlencode(sorted(fields, key=lambda field: field[0]), errors="surrogateescape")
+
+
+def _gist(exchange: Exchange) -> bytes:
+    if response := exchange.response:
+        lasting = {n: value for n, value in response.headers.items() if not _FLEETING.search(n)}
+        exchange = structs.replace(exchange, response=structs.replace(response, headers=lasting))
+    return hashlib.sha256(_json(exchange)).digest()
+
+
+def _checked(exchange: Exchange) -> Exchange:
+    if (exchange.response is not None) + bool(exchange.error) + bool(exchange.cancelled) != 1:
+        raise ValueError('a line has one of "response", "error" and "cancelled"')
+    for message in filter(None, (exchange.request, exchange.response)):
         if (message.json is not None) + bool(message.text) + bool(message.base64) > 1:
             raise ValueError('a body is in only one of "json", "text" and "base64"')
-        if too_deep(message.json):
-            raise ValueError(f"a body may be nested {MAX_DEPTH} levels deep")
     return exchange
 
 
-def _update(path: Path, change: Callable[[list[Exchange]], list[Exchange]]) -> None:
+def _update(path: Path, change: Callable[[list[Exchange]], list[Exchange]]) -> int:
     with _files.locked(path, CassetteError):
         held = read(path)
-        exchanges = sorted(change(held), key=_place)
-        if not exchanges:
-            path.unlink(missing_ok=True)
-        elif _sorted_json(exchanges) != _sorted_json(held):
-            _files.write_lines(path, HTTP, None, exchanges)
-
-
-def _place(exchange: Exchange) -> tuple[str, int, int, bytes]:
-    """Prompts grow, so this is a conversation's order, whatever the order of threads was."""
-    key = exchange.request.key()
-    return exchange.test, exchange.trial, len(key), key
+        exchanges = sorted(change(held), key=Exchange.place)
+        if _json(exchanges) != _json(sorted(held, key=Exchange.place)):
+            write(path, exchanges)
+    return len(exchanges) - len(held)
 
 
 def _merged(held: list[Exchange], incoming: Iterable[Exchange]) -> list[Exchange]:
-    answers = defaultdict(list)
-    for exchange in held:
-        answers[_place(exchange)].append(exchange.response)
-    merged, repeats, disputed = list(held), Counter[object](), set()
-    for exchange in incoming:
-        place = _place(exchange)
-        if repeats[place] < len(answers[place]):
-            if answers[place][repeats[place]] != exchange.response:
-                disputed.add(place)
-        elif place not in disputed:
-            merged.append(exchange)
-        repeats[place] += 1
-    return merged
+    merged = by_name(held)
+    for name, theirs in by_name(incoming).items():
+        ours = merged.get(name, [])
+        agreed = shared_start([e.answer() for e in ours], [e.answer() for e in theirs])
+        if agreed == len(ours):
+            merged[name] = ours + theirs[agreed:]
+        elif ends_in_outage(ours) and not ends_in_outage(theirs):
+            merged[name] = theirs
+    return [exchange for answers in merged.values() for exchange in answers]
+
+
+def _lines(exchanges: Iterable[Exchange]) -> Iterator[Any]:
+    """Each turn repeats the one before, so a line holds only what is new to its conversation."""
+    latest: dict[object, tuple[str, Any]] = {}
+    for exchange in exchanges:
+        tree, run = msgspec.to_builtins(exchange), (exchange.test, exchange.trial)
+        conversation = run, exchange.request.url, _json(exchange.request.turns()[:1])
+        if not exchange.request.turns():
+            yield tree
+            continue
+        name, base = latest.get(conversation) or latest.get(run) or ("", {})
+        yield {"like": name} | {n: _dittoed(tree[n], base.get(n)) for n in tree} if name else tree
+        latest[conversation] = latest[run] = exchange.name(), tree
+
+
+def _dittoed(new: Any, old: Any = None) -> Any:
+    """With "^" for a value that `old` has in the same place, and "^5" for its first five parts."""
+    alike = type(new) is type(old)
+    if alike and len(text := _json(new)) > len('"POST"') and text == _json(old):
+        return "^"
+    if type(new) is dict:
+        return {name: _dittoed(new[name], old.get(name) if alike else None) for name in new}
+    if type(new) is list:
+        kept = shared_start([*map(_json, new)], [*map(_json, old)]) if alike else 0
+        return [f"^{kept}"] * bool(kept) + [_dittoed(item) for item in new[kept:]]
+    if type(new) is str:
+        if alike and (kept := shared_start(new, old)) >= _WORTH_A_DITTO:
+            return f"^{kept} {new[kept:]}"
+        return "^" * new.startswith("^") + new
+    return new
+
+
+def _filled(new: Any, old: Any = None) -> Any:
+    if type(new) is dict:
+        old = old if type(old) is dict else {}
+        return {name: _filled(item, old.get(name)) for name, item in new.items()}
+    if type(new) is list:
+        ditto = type(old) is list and new and _DITTO.fullmatch(str(new[0]))
+        kept, rest = (old[: int(ditto[1])], new[1:]) if ditto else ([], new)
+        return kept + [_filled(item) for item in rest]
+    if type(new) is not str or not new.startswith("^"):
+        return new
+    if new.startswith("^^"):
+        return new[1:]
+    if new == "^" and old is not None:
+        return old
+    if type(old) is str and (ditto := _DITTO.match(new)):
+        return old[: int(ditto[1])] + new[ditto.end() :]
+    raise ValueError('a "^" stands for nothing in the line that this one continues')

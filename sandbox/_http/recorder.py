@@ -1,67 +1,105 @@
 """One run's requests: serving them from the file, and saving the new ones."""
 
 import hashlib
+import math
 import threading
+import time
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from asyncio import CancelledError
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import islice
+from dataclasses import dataclass
+from functools import partial
+from http.cookiejar import http2time  # type: ignore[attr-defined]
 from pathlib import Path
-from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from sandbox import _files
-from sandbox._cassette.diff import differences, shared_start
 from sandbox._cassette.format import MAX_LINE_BYTES
-from sandbox._errors import CassetteMiss, SandboxError, SandboxWarning, UnstorableValue, run_with
+from sandbox._codec import Coder
+from sandbox._errors import CassetteMiss, SandboxError, SandboxWarning, UnstorableValue
 from sandbox._http import file, wire
-from sandbox._http.file import Exchange, Request, Response
+from sandbox._http.file import Exchange, Response
+from sandbox._http.matching import AFRESH, History, Matcher, Question, Unanswered
 from sandbox._http.secrets import Scrubber
-from sandbox._redaction import Redactor
+from sandbox._http.wire import Received, Sent
+from sandbox._redaction import Redactor, find_placeholder, placeholders
 
-_SHOWN = 10
+__tracebackhide__ = True
+
+Branch = tuple[str, Callable[[], bool]]  # its name, and whether the run has forked into it yet
+
+_CLOCK_SKEW = 300  # the seconds that a signature may be off by
 _in_use = threading.Lock()
+_json = msgspec.json.encode
+
+
+@dataclass(slots=True)
+class _Entry:
+    question: Question
+    exchange: Exchange | None = None  # until it is answered
+    learned: int | None = None  # how many secrets were known when it was redacted, if it is new
+    racing: bool = False  # it was sent while another write to its host was under way
 
 
 class HttpRecorder:
-    """`in_tool()` exempts a request, and `report(error)` keeps an error that an SDK may wrap."""
+    """`exempt()` lets a request go by, and `report(error)` keeps an error that an SDK may wrap."""
 
     def __init__(
         self,
         cassette: Path,
         mode: str,
         redactor: Redactor,
-        in_tool: Callable[[], bool],
+        coder: Coder,
+        exempt: Callable[[], bool],
         report: Callable[[SandboxError], object],
         *,
         test: str | None = None,
         trial: int = 0,
+        ignore_headers: Iterable[str] = (),
+        branch: Branch | None = None,
     ) -> None:
+        self.exempt = exempt
+        self.tally: Counter[str] = Counter()  # of requests: "live", "replayed" and "missed"
+        self.used: set[str] = set()  # the names of the exchanges that a prune must keep
         self._path = file.path_beside(cassette)
-        self._mode, self._test, self._trial = mode, test or "", trial
-        self._redactor, self._scrubber = redactor, Scrubber(redactor)
-        self._in_tool, self._report = in_tool, report
+        self._mode = "extend" if mode == "refresh" else mode
+        self._test, self._trial = test or "", trial
+        self._redactor, self._coder, self._report = redactor, coder, report
+        self._scrubber = Scrubber(redactor, ignore_headers)
+        self._branch = branch
         self._undo = ExitStack()
         self._lock = threading.Lock()
-        self._held: list[Exchange] = []
-        self._answers: dict[bytes, list[Response]] = {}
-        self._asked: Counter[bytes] = Counter()
+        self._entries: list[_Entry] = []
         self._originals: dict[bytes, bytes] = {}  # a digest of each request before redaction
         self._reported: set[str] = set()
-        self._made: list[tuple[int, Exchange]] = []  # each with how many secrets were known
-        self._has_new = False
+        self._responses: Counter[bytes] = Counter()  # so that two logins get two placeholders
+        self._writing: Counter[str] = Counter()  # by host, the writes that are under way
+        self._behind: set[str] = set()  # hosts that lack a write, as it was replayed
+        self._outages: dict[bytes, Exchange] = {}  # by conversation
+
+    @property
+    def outage(self) -> str | None:
+        """How a model's provider failed this run, where no retry or fallback got past it."""
+        for exchange in self._outages.values():
+            status = exchange.response and exchange.response.status
+            what = f"was answered with {status}" if status else "got no answer"
+            return f"{exchange.request.method} {exchange.request.url} {what}"
+        return None
 
     def start(self) -> None:
-        from sandbox._http.hooks import intercepted  # vcrpy imports every HTTP library it finds
+        from sandbox._http.clients import intercepted  # vcrpy imports every HTTP library it finds
 
-        self._held = file.read(self._path)  # even to record, so a damaged file is not overwritten
-        self._redactor.recorded.append(lambda: map(msgspec.json.encode, self._held))
+        held = file.read(self._path)  # even to record, so that a damaged file is not overwritten
         if self._mode != "replay":
             _files.check_writable(self._path, file.HTTP)
-        if self._mode != "record":
-            self._index()
+        self._redactor.recorded.append(lambda: map(_json, held))
+        self._matcher = Matcher(
+            self._servable(held), self._test, self._trial, self._redactor, self._scrubber
+        )
         with ExitStack() as stack:
             if not _in_use.acquire(blocking=False):
                 raise SandboxError(
@@ -70,141 +108,209 @@ class HttpRecorder:
                     "processes (pytest -n, or a ProcessPoolExecutor)."
                 )
             stack.callback(_in_use.release)
-            stack.enter_context(intercepted(self._serve, self._keep, self._in_tool))
+            stack.enter_context(intercepted(self, offline=self._mode == "replay"))
             self._undo = stack.pop_all()
 
-    def stop(self, *, clean: bool, test: str | None = None) -> None:
+    def stop(self, *, clean: bool, test: str | None = None, keep_outage: bool = True) -> None:
         """`test` owns the recording, in a file that has turned out to be shared."""
         self._undo.close()
-        if self._mode == "record" and clean:
-            test = test or self._test
-            made = [msgspec.structs.replace(e, test=test) for e in self._redacted_again()]
-            file.replace(self._path, made, test)
-        elif self._mode == "extend" and self._has_new:
-            made = self._redacted_again()
-            file.extend(self._path, [e for e in made if clean or not _may_pass(e.response)])
+        if not self.tally["live"] or (self._mode == "record" and not clean):
+            return
+        test = test or self._test
+        with self._lock:
+            made = file.by_name(replace(exchange, test=test) for exchange in self._finished())
+        for answers in made.values():
+            passing = not clean or (not keep_outage and _conversation(answers[0]) in self._outages)
+            while passing and answers and answers[-1].failed():
+                answers.pop()
+        exchanges = [exchange for answers in made.values() for exchange in answers]
+        self._redactor.refuse_guessable(_json([exchange.caller for exchange in exchanges]))
+        self.used |= made.keys()
+        if self._mode == "extend":
+            file.extend(self._path, exchanges)
+        elif exchanges:
+            file.replace(self._path, exchanges, test)
 
-    def _index(self) -> None:
-        """A request's answers all come from one test: this one, if it has any."""
-        owners: dict[bytes, str] = {}
-        for exchange in sorted(self._held, key=lambda exchange: exchange.test != self._test):
-            if exchange.trial == self._trial:
-                key = exchange.request.key()
-                if owners.setdefault(key, exchange.test) == exchange.test:
-                    self._answers.setdefault(key, []).append(exchange.response)
-
-    def _serve(self, sent: Any) -> dict[str, Any] | None:
-        with self._lock, self._reporting():
-            request = self._identify(sent)
-            key = request.key()
-            answers, asked = self._answers.get(key, []), self._asked[key]
-            self._asked[key] += 1
+    def ask(self, sent: Sent) -> Received | Callable[[Received | BaseException], None]:
+        """The recorded response; or, if the request is to be sent, what takes its outcome."""
+        with self._lock:
+            question = self._question(sent)
+            answers, asked = self._matcher.find(question)
             if asked < len(answers):
-                served = Exchange(request, answers[asked], self._test, self._trial)
-                self._made.append((0, served))
-                return wire.for_vcr(answers[asked], sent.uri)
+                return self._serve(_Entry(question), answers[asked])
             if self._mode != "replay":
-                return None
-            if answers and all(answer == answers[0] for answer in answers):
-                return wire.for_vcr(answers[0], sent.uri)
-            raise CassetteMiss(_explain(self._path, self._held, request, self._trial, len(answers)))
-
-    def _keep(self, sent: Any, received: dict[str, Any]) -> None:
-        with self._lock, self._reporting():
-            learned = self._redactor.learned
-            request = self._scrubber.request(wire.request_from(sent))
-            response = self._scrubber.response(wire.response_from(received), request)
-            exchange = Exchange(request, response, self._test, self._trial)
-            if (size := len(msgspec.json.encode(exchange))) >= MAX_LINE_BYTES:
-                raise UnstorableValue(
-                    f"{request.method} {request.url} takes {size:,} bytes with its response, and a "
-                    f"line may hold {MAX_LINE_BYTES:,}. Make that request before the sandbox opens."
-                )
-            self._made.append((learned, exchange))
-            self._has_new = True
-
-    def _identify(self, sent: Any) -> Request:
-        self._scrubber.learn_from(wire.headers_of(sent.headers))
-        original = wire.request_from(sent)
-        request, digest = self._scrubber.request(original), hashlib.sha256(original.key()).digest()
-        if self._originals.setdefault(request.key(), digest) != digest:
-            raise SandboxError(
-                f"Two requests to {request.url} differ only in a redacted value, so one could get "
-                'the other\'s answer. Keep the values distinct with redact=[Pseudonym("field")], '
-                "or give each its own Secret(name, value)."
-            )
-        return request
+                return self._let_out(_Entry(question), sent)
+            if answers and all(other.answer() == answers[0].answer() for other in answers):
+                return self._serve(_Entry(question), answers[0])
+            raise CassetteMiss(self._matcher.explain(self._path, question, len(answers)))
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def reporting(self) -> Iterator[None]:
         try:
             yield
         except SandboxError as error:
             if str(error) not in self._reported:  # an SDK's retries are one miss
                 self._reported.add(str(error))
+                self.tally["missed"] += isinstance(error, CassetteMiss)
                 self._report(error)
             raise
 
-    def _redacted_again(self) -> list[Exchange]:
-        """Take the secrets that were learned later out of the earlier exchanges."""
+    def _servable(self, held: list[Exchange]) -> list[Exchange]:
+        if self._mode == "record":
+            return []
+        recordings = file.by_name(held).values()
+        for answers in recordings if self._mode == "extend" else ():
+            while answers and file.ends_in_outage(answers):
+                answers.pop()
+        return [exchange for answers in recordings for exchange in answers]
+
+    def _question(self, sent: Sent) -> Question:
+        original = wire.request_from(sent)
+        anonymous, login = self._scrubber.take_login(original)
+        request = self._scrubber.request(anonymous)
+        digest = hashlib.sha256(anonymous.key()).digest()
+        if self._originals.setdefault(hashlib.sha256(request.key()).digest(), digest) != digest:
+            raise SandboxError(
+                f"Two requests to {request.url} differ only in a redacted value, so one could get "
+                'the other\'s answer. Keep the values distinct with redact=[Pseudonym("field")], '
+                "or give each its own Secret(name, value)."
+            )
+        branch = self._branch[0] if self._branch and self._branch[1]() else ""
+        return Question(original, anonymous, request, login, branch)
+
+    def _serve(self, entry: _Entry, exchange: Exchange) -> Received:
+        self.tally["replayed"] += 1
+        exchange = self._matcher.as_stored(exchange)
+        self.used.add(exchange.name())
+        self._entries.append(entry)
+        self._settle(entry, exchange)
+        if entry.question.writes():
+            self._matcher.note_write(entry.question, exchange.request)
+            self._behind.add(entry.question.host)
+        if exchange.response:
+            restored = self._redactor.unalias(_json(exchange.response))
+            return wire.received_from(msgspec.json.decode(restored, type=Response))
+        if exchange.error:
+            raise self._coder.decode(exchange.error)
+        miss = Unanswered(
+            f"{exchange.request.method} {exchange.request.url} was cancelled while recording, so "
+            f"it has no answer, and this run still waits for one. Fix: {AFRESH}."
+        )
+        miss.seconds = 2 * exchange.cancelled
+        raise miss
+
+    def _let_out(self, entry: _Entry, sent: Sent) -> Callable[[Received | BaseException], None]:
+        question, request = entry.question, entry.question.request
+        # A model may be shown a placeholder, but no server would accept one.
+        body = "" if request.asks_model() else sent.body.decode("latin-1")
+        if placeholder := find_placeholder(_json([sent.url, sent.headers, body])):
+            raise CassetteMiss(
+                f"{request.method} {request.url} is new, and would be sent {placeholder} in place "
+                f'of a secret that was replayed. Fix: record this run afresh, with mode="record".'
+            )
+        if question.reads() and question.host in self._behind:
+            raise CassetteMiss(
+                f"{request.method} {request.url} is new, and its host was never sent the writes "
+                f"that this run has replayed, so its answer could be stale. Fix: {AFRESH}."
+            )
+        self._redactor.refuse_guessable(_json([request, self._matcher.caller(question)]))
+        self.tally["live"] += 1
+        self._entries.append(entry)
+        if question.writes():
+            self._matcher.note_write(question, request)
+            entry.racing = self._writing[question.host] > 0
+            self._writing[question.host] += 1
+        return partial(self._keep, entry, sent, time.monotonic())
+
+    def _keep(
+        self, entry: _Entry, sent: Sent, began: float, outcome: Received | BaseException
+    ) -> None:
         with self._lock:
-            made = list(self._made)
-        redacted = [
-            exchange if learned == self._redactor.learned else self._scrubber.exchange(exchange)
-            for learned, exchange in made
-        ]
-        for (_, was), now in zip(made, redacted, strict=True):
-            if was.request != now.request:
-                warnings.warn(
-                    f"A request to {now.request.url} held a value that only later proved secret. "
-                    "It is redacted, so replay will miss it. Name it with Secret(name, value).",
-                    SandboxWarning,
-                    stacklevel=2,
+            question, request = entry.question, entry.question.request
+            self._writing[question.host] -= question.writes()
+            entry.learned = self._redactor.learned
+            if isinstance(outcome, Received):
+                _refuse_stale_signature(sent, outcome)
+                exchange = Exchange(request, self._redacted(wire.response_from(outcome), entry))
+            elif isinstance(outcome, CancelledError):
+                exchange = Exchange(request, cancelled=math.ceil(time.monotonic() - began) or 1)
+            else:
+                exchange = Exchange(request, error=self._redactor.tree(self._coder.encode(outcome)))
+            if len(line := _json(exchange)) >= MAX_LINE_BYTES:
+                raise UnstorableValue(
+                    f"{request.method} {request.url} takes {len(line):,} bytes with its response, "
+                    f"and a line may hold {MAX_LINE_BYTES:,}. Make it before the sandbox opens."
                 )
-                break
-        return redacted
+            self._redactor.refuse_guessable(line)
+            self._settle(entry, exchange)
+
+    def _redacted(self, response: Response, entry: _Entry) -> Response:
+        request = entry.question.request
+        self._responses[key := hashlib.sha256(request.key()).digest()] += 1
+        return self._scrubber.response(response, request, b"%b %d" % (key, self._responses[key]))
+
+    def _settle(self, entry: _Entry, exchange: Exchange) -> None:
+        entry.exchange = exchange
+        if exchange.request.asks_model() and not exchange.cancelled:
+            if exchange.failed():
+                self._outages[_conversation(exchange)] = exchange
+            elif self._outages:
+                self._outages.pop(_conversation(exchange), None)
+
+    def _finished(self) -> Iterator[Exchange]:
+        """The run's exchanges, with what only its end can tell: callers, races and late secrets."""
+        histories: dict[str, History] = defaultdict(History)
+        raced = set()
+        for entry in self._entries:
+            question, exchange = entry.question, entry.exchange
+            history = histories[question.host]
+            if exchange and entry.learned is not None:
+                state = history.in_any_order if question.host in raced else history.in_order
+                exchange = replace(
+                    self._redacted_again(entry, exchange),
+                    trial=self._trial,
+                    branch=question.branch,
+                    caller=self._matcher.caller(question),
+                    after=state if question.reads() else "",
+                )
+            if question.writes():
+                history.add(exchange.request if exchange else question.request)
+                raced |= {question.host} if entry.racing else set()
+            if exchange:
+                yield exchange
+
+    def _redacted_again(self, entry: _Entry, exchange: Exchange) -> Exchange:
+        """Take the secrets that were learned later out of an earlier exchange."""
+        if entry.learned == self._redactor.learned:
+            return exchange
+        request = self._scrubber.request(exchange.request)
+        if _shared(request.key()) > _shared(exchange.request.key()):
+            warnings.warn(
+                f"A request to {request.url} held a value that only later proved secret. "
+                "It is redacted, so replay will miss it. Name it with Secret(name, value).",
+                SandboxWarning,
+                stacklevel=2,
+            )
+        response = exchange.response and self._redacted(exchange.response, entry)
+        error = self._redactor.tree(exchange.error)
+        return replace(exchange, request=request, response=response, error=error)
 
 
-def _may_pass(response: Response) -> bool:
-    """A bad key or an outage, which `extend` would otherwise serve for ever."""
-    return response.status in (401, 402, 403, 408, 429) or response.status >= 500
+def _conversation(exchange: Exchange) -> bytes:
+    """The same for a retry, and for a fallback to another model."""
+    return _json(exchange.request.turns()) if exchange.request.turns() else exchange.request.body()
 
 
-def _explain(path: Path, held: Sequence[Exchange], request: Request, trial: int, used: int) -> str:
-    """`used` counts the recorded answers to this very request, if they have run out."""
-    fix = f"add it with {run_with('extend')}, or start afresh with --sandbox-mode=record."
-    ours = [exchange.request for exchange in held if exchange.trial == trial]
-    if not held:
-        reasons = ["That file does not exist yet, or is empty."]
-        fix = f"record it with http=True and {run_with('record')}."
-    elif used:
-        reasons = [f"Its {used} recorded answers differ from each other, and all are used up."]
-    elif not ours:
-        reasons = [f"Each trial keeps its own answers, and trial {trial} has none."]
-    else:
-        reasons = _nearest(ours, request)
-    heading = f"{request.method} {request.url} has no recording in {path}."
-    return "\n  ".join([heading, *reasons, f"Fix: {fix}"])
+def _shared(raw: bytes) -> int:
+    return sum(not placeholders.is_distinct(held) for *_, held in placeholders.spans(raw.decode()))
 
 
-def _nearest(recorded: Sequence[Request], request: Request) -> list[str]:
-    now, key = msgspec.to_builtins(request), request.key()
-
-    def distance(other: Request) -> tuple[int, int]:
-        changed = sum(1 for _ in differences(msgspec.to_builtins(other), now))
-        return changed, -shared_start(other.key(), key)
-
-    # A later turn differs from the one before it only by a few messages, so shapes come first.
-    alike = [other for other in recorded if _shape(other) == _shape(request)]
-    nearest = min(alike or recorded, key=distance)
-    changes = islice(differences(msgspec.to_builtins(nearest), now), _SHOWN)
-    return [
-        f"Nearest: {nearest.method} {nearest.url}",
-        *(f"  {change.removeprefix('json.')}" for change in changes),
-    ]
-
-
-def _shape(request: Request) -> list[int]:
-    body = request.json if isinstance(request.json, dict) else {}
-    turns = (body.get(name) for name in ("messages", "input", "contents"))
-    return [len(items) for items in turns if isinstance(items, list)]
+def _refuse_stale_signature(sent: Sent, received: Received) -> None:
+    signed = wire.joined(sent.headers).keys() & {"x-amz-date", "x-ms-date", "x-goog-date"}
+    server_time = http2time(wire.joined(received.headers).get("date", ""))
+    skewed = server_time and abs(server_time - time.time()) > _CLOCK_SKEW
+    if signed and skewed and received.status in (400, 401, 403):
+        raise SandboxError(
+            f"A signed request was refused with {received.status}, and it was signed at the time "
+            "that now= pins, which is not the server's. Leave now= out while recording it."
+        )

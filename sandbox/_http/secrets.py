@@ -1,35 +1,43 @@
 """Taking credentials, and the run's own secrets, out of requests and responses."""
 
+import base64
 import re
+import struct
+import time
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from http.cookiejar import http2time  # type: ignore[attr-defined]
+from itertools import count
 from typing import Any, TypeVar
 from urllib.parse import unquote_plus
 
 import msgspec
 from msgspec.structs import replace
 
-from sandbox._http.file import Exchange, Message, Request, Response
-from sandbox._http.wire import json_in
-from sandbox._redaction import Redactor, Secret, placeholders
+from sandbox._calls import matches
+from sandbox._http.file import FORM, Exchange, Message, Request, Response
+from sandbox._http.wire import CHECKSUMS, grouped, json_in, pairs
+from sandbox._redaction import Redactor, Secret, names, placeholders
 
 M = TypeVar("M", bound=Message)
+Login = dict[str, str]  # a request's credentials, by the header, cookie or field that holds each
 
-_NAMES = (
-    "api[_-]?key|authorization|password|client[_-]?(?:secret|assertion)|assertion"
-    "|(?:access|refresh|id|auth|authorization)[_-]?token|(?:x|x-goog)-api-key"
-)
-_FIELD = re.compile(_NAMES, re.IGNORECASE)
-_PARAMETER = re.compile(
-    rf"(?<![^?&])({_NAMES}|key|token|sig|subscription-key"
-    r"|x-(?:amz|goog)-(?:signature|credential|security-token))=([^&#\s>]*)",
+HIDDEN = placeholders.shared("credential")
+
+# In a body, these are the client's own. Any other credential there is matched as an argument is.
+_CLIENTS_OWN = re.compile(
+    "api[_-]?key|authorization|client[_-]?(?:secret|assertion)|assertion"
+    "|(?:access|refresh|id|auth|authorization)[_-]?token|(?:x|x-goog)-api-key",
     re.IGNORECASE,
 )
-_HEADER = re.compile(r"authorization|(?<!idempotency-)key$|token$|secret$|-auth$")
-_FORM = re.compile(r"[\w.%\[\]-]+=\S*")
-_LOGIN = re.compile(r"(?<=://)[^/?#]*@")
+_PARAMETER = re.compile(r"(?<![^?&])([\w.-]+)=([^&#\s]*)")
+_SIGNATURE = re.compile(r"sig|.*signature", re.IGNORECASE)  # of one request, so it names nobody
+_SIGNER = re.compile(r'(?:Credential|oauth_token|username)="?([^/",]+)')
+_USER = re.compile(r"(?<=://)[^/?#]*@")
+_BALANCERS_COOKIE = re.compile(r"\s*(?:__?cf|AWSALB|ARRAffinity|GCLB)")
+_EXPIRES = re.compile(r";\s*expires=([^;]*)", re.IGNORECASE)
 _SHORTEST = 12  # a dummy key such as "test" is an ordinary word elsewhere
-_HIDDEN = placeholders.shared("credential")
 
 # In a model's API, a tool's own data lies under these keys, or in text.
 _TOOL_DATA = frozenset({"args", "arguments", "input", "json", "metadata", "response"})
@@ -42,115 +50,237 @@ _SHIELD = "\0"
 
 _EVENT = re.compile(r"^(data: ?)?(\{.*\})(?=\r?$)", re.MULTILINE)  # server-sent, or JSON Lines
 _PIECES = frozenset(
-    {"arguments", "content", "delta", "partial_json", "reasoning", "reasoning_content"}
-    | {"refusal", "response", "text", "thinking", "transcript"}
+    {"arguments", "content", "delta", "partial_json", "reasoning", "reasoning_content", "input"}
+    | {"refusal", "response", "text", "thinking", "transcript", "completion", "generation"}
+    | {"outputText"}
 )
-_POSITIONS = ("index", "output_index", "content_index", "summary_index")
+_POSITIONS = ("index", "output_index", "content_index", "summary_index", "contentBlockIndex")
+_AWS_STREAM = "application/vnd.amazon.eventstream"
 
 
 class Scrubber:
-    def __init__(self, redactor: Redactor) -> None:
+    def __init__(self, redactor: Redactor, ignore_headers: Iterable[str]) -> None:
         self._redactor = redactor
+        self._ignored = [name.lower() for name in ignore_headers]
 
-    def learn_from(self, headers: dict[str, str]) -> None:
-        """These headers are never stored, but a body may repeat their values."""
-        for name, value in headers.items():
-            if _HEADER.search(name):
-                self._hide(name, value.rpartition(" ")[2])
+    def take_login(self, request: Request) -> tuple[Request, Login]:
+        """Split off who asks, so that CI's dummy key makes the same request."""
+        login: Login = {}
 
-    def exchange(self, exchange: Exchange) -> Exchange:
-        request = self.request(exchange.request)
-        return replace(
-            exchange, request=request, response=self.response(exchange.response, request)
-        )
+        def take(name: str, value: str) -> str:
+            if not value or self._redactor.revealed(name):
+                return value
+            if (rule := self._redactor.rule_for(name)) and rule.pseudonym:
+                return str(self._redactor.tree({name: value})[name])
+            if len(value) >= _SHORTEST and not placeholders.spans(value):
+                self._redactor.add(Secret("credential", value))  # a body may repeat it
+            if not (_SIGNATURE.fullmatch(name) or matches(name.lower(), *self._ignored)):
+                login[name] = value
+            return HIDDEN
+
+        def parameters(text: str, counts: Callable[[str, str], object]) -> str:
+            def hidden(found: re.Match[str]) -> str:
+                name, value = found[1], unquote_plus(found[2])
+                taken = take(name, value) if counts(name, value) else value
+                return found[0] if taken == value else f"{name}={taken}"
+
+            return _PARAMETER.sub(hidden, text)
+
+        def fields(node: Any) -> Any:
+            if type(node) is not dict:
+                return [fields(item) for item in node] if type(node) is list else node
+            taken = dict(node)
+            for name, item in node.items():
+                if type(item) is str and _CLIENTS_OWN.fullmatch(name):
+                    taken[name] = take(name, item)
+                elif not (model and name in _TOOL_DATA and _is_tool_data(item)):
+                    taken[name] = fields(item)
+            return taken
+
+        model, headers = request.asks_model(), {}
+        for name, value in pairs(request.headers):
+            if name == "cookie":
+                value = "" if model or matches(name, *self._ignored) else _cookies(value, take)
+            elif name == "authorization" or _is_secret(name, value):
+                signer = _SIGNER.search(value)
+                value = take(name, signer[1] if signer else value.rpartition(" ")[2])
+            if value and not matches(name, *self._ignored):
+                headers[name] = value
+        url, text = parameters(_USER.sub("", request.url, count=1), _is_secret), request.text
+        if FORM.fullmatch(text):
+            text = parameters(text, lambda name, _: _CLIENTS_OWN.fullmatch(name))
+        json = fields(request.json)
+        return replace(request, url=url, headers=dict(headers), text=text, json=json), login
+
+    def less_ignored(self, exchange: Exchange) -> Exchange:
+        """So that `ignore_headers=` mends a miss without a new recording."""
+
+        def kept(named: dict[str, Any]) -> dict[str, Any]:
+            return {n: value for n, value in named.items() if not matches(n, *self._ignored)}
+
+        request = replace(exchange.request, headers=kept(exchange.request.headers))
+        return replace(exchange, request=request, caller=kept(exchange.caller))
+
+    def label(self, credential: str) -> str | None:
+        """What tells it from others without its value: a `Secret`, a variable, or who issued it."""
+        held = placeholders.spans(self._redactor.tree(credential, ambient=True))
+        return "".join(found for *_, found in held if found != HIDDEN) or None
 
     def request(self, request: Request) -> Request:
-        url = self._redactor.text(self._parameters(_LOGIN.sub("", request.url, count=1)))
-        return replace(self._message(request, _asks_model(request)), url=url)
+        redacted = self._message(request, request.asks_model(), self._redactor.tree)
+        return replace(redacted, url=self._redactor.text(request.url))
 
-    def response(self, response: Response, request: Request) -> Response:
-        return self._message(response, _asks_model(request))
+    def response(self, response: Response, request: Request, origin: bytes) -> Response:
+        """A secret that a server gives out gets its own placeholder, which replay sends back."""
+        model, numbers = request.asks_model(), count()
 
-    def _message(self, message: M, model: bool) -> M:
-        text = self._redactor.text
-        return replace(
-            message,
-            headers={name: text(self._parameters(v)) for name, v in message.headers.items()},
-            json=self._tree(message.json, model),
-            text=self._text(message.text, model),
-            base64=text(message.base64.decode("latin-1")).encode("latin-1"),
-        )
+        def given_out(tree: Any) -> Any:
+            return self._redactor.tree(tree, b"%b %d" % (origin, next(numbers)))
 
-    def _hide(self, name: str, credential: str) -> str:
-        if (field := self._redactor._rules.field((name,))) and field.pseudonym:
-            (credential,) = self._redactor.tree({name: credential}).values()
-        if len(credential) >= _SHORTEST and not placeholders.spans(credential):
-            self._redactor.add(Secret("credential", credential))
-        # One that a tool gave out keeps its own placeholder, which is what replay will send.
-        held = (found for *_, found in placeholders.spans(self._redactor.text(credential)))
-        return "".join(filter(placeholders.is_distinct, held)) or _HIDDEN
+        headers = [
+            (name, _EXPIRES.sub(_if_past, value) if name.lower() == "set-cookie" else value)
+            for name, value in pairs(response.headers)
+            if name.lower() != "set-cookie" or not (model or _BALANCERS_COOKIE.match(value))
+        ]
+        plain = replace(response, headers=grouped(headers))
+        redacted = self._message(plain, model, self._redactor.tree if model else given_out)
+        if redacted.body() == response.body():
+            return redacted
+        kept = {n: v for n, v in redacted.headers.items() if not CHECKSUMS.fullmatch(n)}
+        return replace(redacted, headers=kept)
 
-    def _parameters(self, text: str) -> str:
-        return _PARAMETER.sub(
-            lambda found: f"{found[1]}={self._hide(found[1], unquote_plus(found[2]))}", text
-        )
+    def _message(self, message: M, model: bool, redact: Callable[[Any], Any]) -> M:
+        def tree(node: Any) -> Any:
+            return _unshielded(redact(_shielded(node, model)))
 
-    def _tree(self, tree: Any, model: bool) -> Any:
-        return _unshielded(self._redactor.tree(self._prepared(tree, model)))
+        def events(stream: list[Any]) -> Any:
+            _join_split_secrets(stream, redact)
+            return tree(stream)
 
-    def _prepared(self, node: Any, model: bool, *, schema: bool = False) -> Any:
-        """Hide credentials, and shield from field rules the keys that name no field of the user's.
+        def binary(data: bytes) -> bytes:
+            return data and str(redact(data.decode("latin-1"))).encode("latin-1", "replace")
 
-        Else `redact=["name"]` would take each tool's name for a secret.
-        """
-        if type(node) is list:
-            return [self._prepared(item, model) for item in node]
-        if type(node) is not dict:
-            return node
-        prepared = {}
-        for name, item in node.items():
-            if type(item) is str and _FIELD.fullmatch(name):
-                item = self._hide(name, item)
-            elif schema or not (model and name in _TOOL_DATA and _is_tool_data(item)):
-                item = self._prepared(item, model, schema=name == "properties" and not schema)
-            shielded = name.startswith(_SHIELD) or (model and (schema or name in _PROTOCOL))
-            prepared[_SHIELD + name if shielded else name] = item
-        return prepared
-
-    def _text(self, text: str, model: bool) -> str:
-        if _FORM.fullmatch(text):
-            text = self._parameters(text)
-        found = [(match, json_in(match[2])) for match in _EVENT.finditer(text)]
-        found = [(match, event) for match, event in found if event is not None]
-        if not found:
-            return self._redactor.text(text)
-        events = [event for _, event in found]
-        before = [msgspec.json.encode(event) for event in events]
-        self._join_split_secrets(events)
-        parts, done = [], 0
-        for (match, _), was, event in zip(found, before, self._tree(events, model), strict=True):
-            now = msgspec.json.encode(event)
-            between = self._redactor.text(text[done : match.start(2)])
-            parts += [between, match[2] if now == was else now.decode()]
-            done = match.end(2)
-        return "".join([*parts, self._redactor.text(text[done:])])
-
-    def _join_split_secrets(self, events: list[Any]) -> None:
-        """A stream cuts a secret into pieces. Text that holds one goes whole into its first."""
-        texts = defaultdict(list)
-        for event in events:
-            for place, holder, name in _pieces(event, (str(event.get("type")),)):
-                texts[place].append((holder, name))
-        for pieces in texts.values():
-            whole = "".join(holder[name] for holder, name in pieces)
-            if (redacted := self._redactor.text(whole)) != whole:
-                for holder, name in pieces:
-                    holder[name], redacted = redacted, ""
+        if any(_AWS_STREAM in value for value in message.headers.values()) and (
+            frames := _frames(message.body())
+        ):
+            body: dict[str, Any] = {"text": "", "base64": _reframed(frames, events, binary)}
+        elif message.text:
+            body = {"text": _text(message.text, events, redact)}
+        else:
+            body = {"json": tree(message.json), "base64": binary(message.base64)}
+        return replace(message, headers=redact(message.headers), **body)
 
 
-def _asks_model(request: Request) -> bool:
-    body = request.json
-    return isinstance(body, dict) and not body.keys().isdisjoint(("model", "messages", "contents"))
+def _is_secret(name: str, value: str) -> bool:
+    """A placeholder counts too, as on replay it stands where a token stood."""
+    return bool(
+        names.secrets_in(name, value)
+        or (names.test_for(name) and placeholders.spans(value))
+        or name.lower() in ("x-amz-credential", "x-goog-credential", "sig")
+    )
+
+
+def _cookies(header: str, take: Callable[[str, str], str]) -> str:
+    kept = []
+    for cookie in sorted(map(str.strip, header.split(";"))):
+        name, _, value = cookie.partition("=")
+        if not _BALANCERS_COOKIE.match(name):
+            secret = _is_secret("cookie", cookie)
+            kept.append(f"{name}={take(name, value.strip(chr(34))) if secret else value}")
+    return "; ".join(kept)
+
+
+def _if_past(expires: re.Match[str]) -> str:
+    """A cookie that was good while recording must be good on any later day."""
+    return expires[0] if (http2time(expires[1]) or 0) <= time.time() else ""
+
+
+def events_in(text: str) -> list[tuple[int, int, Any]]:
+    """Where each piece of JSON lies, in a stream or as the whole text, and its tree."""
+    spans = [(0, len(text))] if json_in(text) else [m.span(2) for m in _EVENT.finditer(text)]
+    return [(start, end, tree) for start, end in spans if (tree := json_in(text[start:end]))]
+
+
+def _text(text: str, events: Callable[[list[Any]], Any], redact: Callable[[Any], Any]) -> str:
+    """Redact the JSON in text by its fields, and leave its spelling alone if it holds no secret."""
+    found = events_in(text)
+    before = [msgspec.json.encode(tree) for *_, tree in found]
+    parts, done = [], 0
+    for (start, end, _), was, event in zip(
+        found, before, events([tree for *_, tree in found]), strict=True
+    ):
+        now = msgspec.json.encode(event)
+        parts += [redact(text[done:start]), text[start:end] if now == was else now.decode()]
+        done = end
+    return "".join([*parts, redact(text[done:])])
+
+
+def _frames(stream: bytes) -> list[tuple[bytes, bytes]]:
+    """The headers and payload of each message in one of AWS's event streams, if it is whole."""
+    frames, start = [], 0
+    while start + 16 <= len(stream):
+        size, head = struct.unpack_from(">II", stream, start)
+        if size < 16 + head:
+            return []
+        content, start = stream[start + 12 : start + size - 4], start + size
+        frames.append((content[:head], content[head:]))
+    return frames if start == len(stream) else []
+
+
+def _reframed(
+    frames: list[tuple[bytes, bytes]],
+    events: Callable[[list[Any]], Any],
+    binary: Callable[[bytes], bytes],
+) -> bytes:
+    def unwrapped(event: Any) -> Any:
+        """InvokeModel sends each of a model's own events in base64."""
+        if type(event) is dict and re.fullmatch(r"(?:[\w+/=]{4})+", str(event.get("bytes", ""))):
+            return json_in(base64.b64decode(event["bytes"]))
+        return None
+
+    outer = [json_in(payload) for _, payload in frames]
+    stream = bytearray()
+    redacted = events([unwrapped(event) or event or {} for event in outer])
+    for (head, payload), was, event in zip(frames, outer, redacted, strict=True):
+        if unwrapped(was):
+            event = was | {"bytes": msgspec.json.encode(event)}
+        payload = binary(payload) if was is None else msgspec.json.encode(event)
+        frame = struct.pack(">II", 16 + len(head) + len(payload), len(head))
+        frame += zlib.crc32(frame).to_bytes(4) + head + payload
+        stream += frame + zlib.crc32(frame).to_bytes(4)
+    return bytes(stream)
+
+
+def _join_split_secrets(events: list[Any], redact: Callable[[Any], Any]) -> None:
+    """A stream cuts a secret into pieces. Text that holds one goes whole into its first."""
+    texts = defaultdict(list)
+    for event in events:
+        kind = event.get("type") if type(event) is dict else None
+        for place, holder, name in pieces(event, (str(kind),)):
+            texts[place].append((holder, name))
+    for parts in texts.values() if events[1:] else ():
+        whole = "".join(holder[name] for holder, name in parts)
+        if (redacted := redact(whole)) != whole:
+            for holder, name in parts:
+                holder[name], redacted = redacted, ""
+
+
+def _shielded(node: Any, model: bool, *, schema: bool = False) -> Any:
+    """Hide from field rules the keys that name no field of the user's.
+
+    Else `redact=["name"]` would take each tool's name for a secret.
+    """
+    if type(node) is list:
+        return [_shielded(item, model) for item in node]
+    if type(node) is not dict:
+        return node
+    shielded = {}
+    for name, item in node.items():
+        users = not schema and name in _TOOL_DATA and _is_tool_data(item)
+        item = _shielded(item, model and not users, schema=name == "properties" and not schema)
+        hide = name.startswith(_SHIELD) or (model and (schema or name in _PROTOCOL))
+        shielded[_SHIELD + name if hide else name] = item
+    return shielded
 
 
 def _is_tool_data(node: object) -> bool:
@@ -166,15 +296,15 @@ def _unshielded(node: Any) -> Any:
     return node
 
 
-def _pieces(node: Any, place: tuple[str, ...]) -> Iterator[tuple[object, dict[str, Any], str]]:
+def pieces(node: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[object, dict[str, Any], str]]:
     """Each piece of streamed text in an event, and which of the stream's texts it continues."""
     if type(node) is list:
         for item in node:
-            yield from _pieces(item, place)
+            yield from pieces(item, place)
     elif type(node) is dict:
         place += tuple(str(node[name]) for name in _POSITIONS if name in node)
         for name, item in node.items():
             if type(item) is str and name in _PIECES:
                 yield (*place, name), node, name
             else:
-                yield from _pieces(item, (*place, name))
+                yield from pieces(item, (*place, name))

@@ -1,109 +1,171 @@
-"""Between vcrpy's requests and responses, and what the file holds of them."""
+"""Between the bytes that a client sends and gets, and what the file holds of them."""
 
+import gzip
 import importlib
 import io
+import json
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from http.client import responses
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import msgspec
 
 from sandbox._errors import UnstorableValue
-from sandbox._http.file import Message, Request, Response, too_deep
+from sandbox._http.file import Request, Response, too_deep
 
-# Any other header may hold a credential, or differs from one recording to the next.
-_REQUEST_HEADERS = ("anthropic-beta", "anthropic-version", "openai-beta", "range", "x-amz-target")
-_RESPONSE_HEADERS = (
-    "content-range",
-    "content-type",
-    "link",
-    "location",
-    "retry-after",
-    "retry-after-ms",
-    "x-should-retry",
+_FRAMING = r"connection|keep-alive|transfer-encoding|content-length|.*content-encoding"
+CHECKSUMS = re.compile(r"content-md5|(?:\w+-)?digest|x-amz-(?:crc32|checksum-.*)|x-goog-hash", re.I)
+# What transports, SDKs and tracing vary from one run, machine or version to the next.
+_VARYING = re.compile(
+    rf"{_FRAMING}|{CHECKSUMS.pattern}|te|expect|proxy-.*|accept-encoding|(?:.*-)?user-agent"
+    r"|(?:x-amz-|x-ms-)?date|.*(?:request|correlation|invocation)-?id|.*idempotency-(?:key|token)"
+    r"|amz-sdk-.*|x-amz-content-sha256|x-stainless-.*|x-fern-.*|x-goog-api-client|.*-telemetry"
+    r"|x-client-(?:sku|ver|os|cpu)|x-sdk-.*|x-litellm-.*|x-server-timeout"
+    r"|traceparent|tracestate|baggage|(?:x-)?b3(?:-.*)?|.*-trace(?:-id|-context)?|x-datadog-.*"
+    r"|newrelic|x-newrelic-.*|elastic-apm-.*|request-context"
 )
+_NOT_STORED = re.compile(rf"{_FRAMING}|openai-(?:organization|project)|anthropic-organization-id")
 _BOUNDARY = re.compile(r'multipart/.*boundary="?([^";]+)', re.IGNORECASE)
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    "gzip": gzip.compress,
+    "deflate": zlib.compress,
+}
+
+Headers = list[tuple[str, str]]
 
 
-def headers_of(headers: Any) -> dict[str, str]:
-    """vcrpy's stubs give a mapping or pairs, of text, bytes or lists."""
-    pairs = headers.items() if isinstance(headers, Mapping) else headers
-    return {_text(name).lower(): _text(value) for name, value in pairs}
+class Sent(NamedTuple):
+    method: str
+    url: str
+    headers: Headers
+    body: bytes
 
 
-def request_from(sent: Any) -> Request:
-    headers = headers_of(sent.headers)
-    body = _decompressed(_body_of(sent), headers)
-    if boundary := _BOUNDARY.match(headers.get("content-type", "")):
-        body = body.replace(f"--{boundary[1]}".encode(), b"--boundary")  # it is random
-    kept = {name: headers[name] for name in _REQUEST_HEADERS if name in headers}
-    stored = _stored(body)
-    if type(fields := stored.get("json")) is dict:
-        # It never changes an answer, and the OpenAI Agents SDK draws a new one for each run.
-        fields.pop("prompt_cache_key", None)
-    return Request(sent.method.upper(), sent.uri, headers=kept, **stored)
+class Received(NamedTuple):
+    status: int
+    reason: str
+    headers: Headers
+    body: bytes
 
 
-def response_from(received: dict[str, Any]) -> Response:
-    headers = headers_of(received["headers"])
-    body = _decompressed(received["body"].get("string") or b"", headers)
-    kept = {name: headers[name] for name in _RESPONSE_HEADERS if name in headers}
-    return Response(received["status"]["code"], headers=kept, **_stored(body))
-
-
-def for_vcr(response: Response, url: str) -> dict[str, Any]:
-    body = _bytes(response)
-    headers = {**response.headers, "content-length": str(len(body))}
-    return {
-        "status": {"code": response.status, "message": responses.get(response.status, "")},
-        "headers": {name: [value] for name, value in headers.items()},
-        "body": {"string": body},
-        "url": url,
+def request_from(sent: Sent) -> Request:
+    headers = joined(sent.headers)
+    body = _decompressed(sent.body, headers)
+    if boundary := _BOUNDARY.match(headers.get("content-type", "")):  # it is random
+        body = body.replace(f"--{boundary[1]}".encode(), b"--boundary")
+        headers["content-type"] = headers["content-type"].partition(";")[0]
+    implied = {"accept": "*/*", "host": urlsplit(sent.url).netloc}
+    kept: dict[str, Any] = {
+        name: value
+        for name, value in sorted(headers.items())
+        if not _VARYING.fullmatch(name) and value != implied.get(name)
     }
+    if not body:
+        kept.pop("content-type", None)
+    stored = _stored(body)
+    if (tree := json_in(stored.get("text", ""))) is not None:
+        stored = {"json": tree}
+    if type(tree) is dict:
+        # It never changes an answer, and the OpenAI Agents SDK draws a new one for each run.
+        tree.pop("prompt_cache_key", None)
+    return Request(sent.method.upper(), sent.url.partition("#")[0], headers=kept, **stored)
 
 
-def json_in(text: str) -> Any:
+def response_from(received: Received) -> Response:
+    headers = joined(received.headers)
+    body = _decompressed(received.body, headers)
+    # The client was handed compressed bytes, or a length with no body, and may rely on either.
+    encoded = body != received.body and headers["content-encoding"] in _COMPRESSORS
+    wanted = "content-encoding" if encoded else "" if body else "content-length"
+    kept = grouped(
+        (name, value)
+        for name, value in received.headers
+        if name.lower() == wanted or not _NOT_STORED.fullmatch(name.lower())
+        if not ("content-encoding" in headers and CHECKSUMS.fullmatch(name))
+    )
+    stored = _stored(body)
+    if (tree := json_in(text := stored.get("text", ""))) is not None:
+        layout = _layout(text)
+        if _spelled(tree, layout) == text:
+            stored = {"json": tree, "layout": layout}
+    reason = None if received.reason == responses.get(received.status) else received.reason
+    return Response(received.status, reason, headers=kept, **stored)
+
+
+def received_from(response: Response) -> Received:
+    headers = list(pairs(response.headers))
+    named = joined(headers)
+    if response.json is None:
+        body = response.body()
+    else:
+        body = _spelled(response.json, response.layout).encode()
+    if compress := _COMPRESSORS.get(named.get("content-encoding", "")):
+        body = compress(body)
+    if "content-length" not in named:
+        headers.append(("Content-Length", str(len(body))))
+    reason = responses.get(response.status, "") if response.reason is None else response.reason
+    return Received(response.status, reason, headers, body)
+
+
+def pairs(headers: Any) -> Iterator[tuple[str, str]]:
+    """From a mapping of names to text, bytes or lists of them."""
+    for name, values in headers.items():
+        for value in values if isinstance(values, list | tuple) else [values]:
+            yield _text(name), _text(value)
+
+
+def grouped(headers: Iterable[tuple[str, str]]) -> dict[str, str | list[str]]:
+    lists: dict[str, list[str]] = {}
+    for name, value in headers:
+        lists.setdefault(name, []).append(value)
+    return {name: values if values[1:] else values[0] for name, values in lists.items()}
+
+
+def joined(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
+    lowered = grouped((name.lower(), value) for name, value in headers)
+    return {name: v if isinstance(v, str) else ", ".join(v) for name, v in lowered.items()}
+
+
+def json_in(text: str | bytes) -> Any:
     """The object or list that `text` spells, else `None`."""
     with suppress(ValueError, RecursionError):
-        tree = msgspec.json.decode(text)
+        tree = msgspec.json.decode(text.removeprefix("\ufeff") if isinstance(text, str) else text)
         if type(tree) in (dict, list) and not too_deep(tree):
             return tree
     return None
 
 
-def _body_of(sent: Any) -> bytes:
-    if isinstance(sent.body, dict | list):  # aiohttp's, not yet serialized
-        return msgspec.json.encode(sent.body, enc_hook=str)
-    if isinstance(body := sent.body_bytes or b"", bytes | bytearray | memoryview):
-        return bytes(body)
-    raise UnstorableValue(
-        f"A request with a body of type {type(body).__name__} can't be matched. Send bytes, text, "
-        "a dict or a list, or make the request inside a wrapped tool."
-    )
+def _layout(text: str) -> str:
+    """How a server wrote some JSON, if it is one of the usual ways."""
+    signs = {
+        "indented": text[1:2] == "\n",
+        "spaced": text[1:2] != "\n" and bool(re.match(r'[\[{]*(?:"[^"]*"|[^,]*)[:,] ', text)),
+        "ascii": text.isascii() and "\\u" in text,
+        "newline": text.endswith("\n"),
+    }
+    return " ".join(word for word, seen in signs.items() if seen)
+
+
+def _spelled(tree: Any, layout: str) -> str:
+    indent = 2 if "indented" in layout else None
+    separators = None if indent or "spaced" in layout else (",", ":")
+    text = json.dumps(tree, indent=indent, separators=separators, ensure_ascii="ascii" in layout)
+    return text + "\n" * ("newline" in layout)
 
 
 def _stored(body: bytes) -> dict[str, Any]:
     try:
-        text = body.decode()
+        return {"text": body.decode()}
     except UnicodeDecodeError:
         return {"base64": body}
-    tree = json_in(text.removeprefix("\ufeff"))  # as text, its credentials would go unseen
-    return {"text": text} if tree is None else {"json": tree}
-
-
-def _bytes(message: Message) -> bytes:
-    if message.json is None:
-        return message.base64 or message.text.encode()
-    return msgspec.json.encode(message.json)
 
 
 def _text(value: object) -> str:
-    if isinstance(value, list | tuple):
-        return ", ".join(map(_text, value))
     return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 

@@ -64,7 +64,7 @@ class TestTheFrozenCassette:
     def test_this_release_writes_the_same_bytes(self, cassette):
         read = store.read(frozen.PATH)
         store.replace(cassette, read.header, read.lines)
-        assert cassette.read_bytes() == FROZEN.replace(b"\r\n", b"\n")
+        assert cassette.read_bytes() == FROZEN.replace(b"\r\n", b"\n").replace(b":1,", b":2,", 1)
 
 
 def test_the_manual_names_every_tag_and_field():
@@ -98,8 +98,8 @@ def call(**fields):
 
 
 REFUSED = {
-    "a newer format": (b'{"cassette":"tool-sandbox","format":2,"new":1}\n', 1, "upgrade"),
-    "no format": (b'{"cassette":"tool-sandbox"}\n', 1, 'needs "format":1'),
+    "a newer format": (b'{"cassette":"tool-sandbox","format":3,"new":1}\n', 1, "upgrade"),
+    "no format": (b'{"cassette":"tool-sandbox"}\n', 1, 'needs "format":2'),
     "no header": (READ, 1, "not a cassette, which starts"),
     "a trace": (b'{"trace":"tool-sandbox","format":1}\n', 1, "not a cassette, which starts"),
     "a bad time": (HEADER.replace(b"}", b',"now":"noon"}'), 1, "not a time"),

@@ -11,7 +11,8 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def fetch(url, body=None, headers=()):
     data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-    with _OPENER.open(urllib.request.Request(url, data, dict(headers)), timeout=10) as reply:
+    kind = {} if data is body else {"Content-Type": "application/json"}
+    with _OPENER.open(urllib.request.Request(url, data, kind | dict(headers)), timeout=10) as reply:
         return reply.read()
 
 
@@ -29,3 +30,16 @@ def offline(cassette, mode="replay", test=None, **options):
 
 def http_file(cassette):
     return cassette.with_name(f"{cassette.name}.http")
+
+
+def record(cassette, stub, *prompts, mode="record", **options):
+    with offline(cassette, mode, **options):
+        return [ask(stub, prompt) for prompt in prompts]
+
+
+def replay(cassette, stub, *prompts, **options):
+    sent = len(stub.requests)
+    try:
+        return record(cassette, stub, *prompts, mode="replay", **options)
+    finally:
+        assert len(stub.requests) == sent

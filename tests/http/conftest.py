@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from tests.http.stub import Stub
@@ -8,3 +10,11 @@ def stub():
     server = Stub()
     yield server
     server.stop()
+
+
+@pytest.fixture
+def sampler(stub):
+    """A model that never gives the same answer twice."""
+    numbers = itertools.count(1)
+    stub.answer = lambda request: f"answer {next(numbers)}"
+    return stub

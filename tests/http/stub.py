@@ -8,11 +8,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class Stub:
     """`answer(request)` gives text, a `(tool, arguments)` pair, or a ready `Raw` reply."""
 
-    def __init__(self, answer=lambda request: "Rao made 152."):
+    def __init__(self, answer=lambda request: "Rao made 152.", tls=None):
         self.answer, self.requests = answer, []
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.stub = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self._server.handle_error = lambda *_: None  # a client that gave up
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.005,), daemon=True).start()
 
     def stop(self):
@@ -21,7 +24,8 @@ class Stub:
 
 
 class Raw:
-    def __init__(self, body, status=200, headers=()):
+    def __init__(self, body, status=200, headers=(), reason=None):
+        self.reason = reason
         self.body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.status, self.headers = status, {"Content-Type": "application/json", **dict(headers)}
 
@@ -36,14 +40,19 @@ class _Handler(BaseHTTPRequestHandler):
         if not isinstance(reply, Raw):
             plain, events = _APIS[self.path.partition("?")[0].rpartition("/")[2]](reply)
             reply = _stream(events) if self.json.get("stream") else Raw(plain)
-        self.send_response(reply.status)
+        self.send_response(reply.status, reply.reason)
         volatile = {"X-Request-Id": f"req_{len(stub.requests)}", "Content-Length": len(reply.body)}
-        for name, value in (reply.headers | volatile).items():
-            self.send_header(name, value)
+        for name, values in (volatile | reply.headers).items():
+            for value in values if isinstance(values, list) else [values]:
+                self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(reply.body)
+        if self.command != "HEAD":
+            self.wfile.write(reply.body)
 
-    do_GET = do_POST
+    do_GET = do_HEAD = do_PUT = do_POST
+
+    def date_time_string(self, timestamp=None):
+        return "Fri, 01 May 2026 09:00:00 GMT"
 
     def log_message(self, *args):
         pass

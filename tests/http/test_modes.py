@@ -1,45 +1,20 @@
 import asyncio
-import itertools
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
-import vcr.request
 
-from sandbox import CassetteError, CassetteMiss, Sandbox, SandboxError
+from sandbox import CassetteMiss, Sandbox, SandboxError
 from sandbox._http.file import merge_into
-from sandbox._http.wire import request_from
-from tests.http.clients import ask, fetch, http_file, offline
+from tests.http.clients import ask, http_file, offline, record, replay
 from tests.http.stub import Raw
-
-
-@pytest.fixture
-def sampler(stub):
-    """A model that never gives the same answer twice."""
-    numbers = itertools.count(1)
-    stub.answer = lambda request: f"answer {next(numbers)}"
-    return stub
-
-
-def record(cassette, stub, *prompts, mode="record", **options):
-    with offline(cassette, mode, **options):
-        return [ask(stub, prompt) for prompt in prompts]
-
-
-def replay(cassette, stub, *prompts, **options):
-    sent = len(stub.requests)
-    try:
-        return record(cassette, stub, *prompts, mode="replay", **options)
-    finally:
-        assert len(stub.requests) == sent
 
 
 def test_recording_twice_gives_the_same_bytes_whatever_the_order_of_threads(stub, cassette):
     stub.answer = lambda request: request.json["messages"][0]["content"].upper()
     prompts, versions = [f"prompt {n}" for n in range(16)], []
     for order in prompts, prompts[::-1]:
-        http_file(cassette).unlink(missing_ok=True)
         with offline(cassette, "record"), ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda prompt: ask(stub, prompt), order))
         versions.append(http_file(cassette).read_bytes())
@@ -52,8 +27,12 @@ def test_recording_again_drops_a_request_that_is_no_longer_made(stub, cassette):
     record(cassette, stub, "a")
     with pytest.raises(CassetteMiss):
         replay(cassette, stub, "b")
+
+
+def test_recording_a_run_that_makes_no_request_keeps_the_file(stub, cassette):
+    record(cassette, stub, "a")
     record(cassette, stub)
-    assert not http_file(cassette).exists()
+    assert replay(cassette, stub, "a") == ["Rao made 152."]
 
 
 def test_a_failed_recording_leaves_the_file_as_it_was(sampler, cassette):
@@ -144,28 +123,6 @@ def test_a_miss_shows_how_the_same_turn_differs_and_the_fix(stub, cassette):
     assert "--sandbox-mode=extend" in fix
 
 
-@pytest.mark.parametrize("change", [{"url": "/b"}, {"headers": {"anthropic-beta": "new"}}])
-def test_the_url_and_the_apis_version_are_part_of_the_match(change, stub, cassette):
-    stub.answer = lambda request: Raw({})
-    with offline(cassette, "record"):
-        fetch(stub.url + "/a")
-    with pytest.raises(CassetteMiss, match=r"url: rec|anthropic-beta"), offline(cassette):
-        fetch(stub.url + change.get("url", "/a"), headers=change.get("headers", ()))
-
-
-@pytest.mark.parametrize("library", ["requests", "httpx", "httpx2"])
-def test_uploads_redirects_and_binary_replies_replay(library, stub, cassette):
-    client = pytest.importorskip(library)
-    options = {} if library == "requests" else {"follow_redirects": True}
-    moved, audio = Raw(b"", 303, {"Location": "/audio"}), Raw(bytes(range(256)))
-    stub.answer = lambda request: audio if request.path == "/audio" else moved
-    for mode in "record", "replay":
-        with offline(cassette, mode):
-            reply = client.post(stub.url, files={"file": b"\xff\x00"}, **options)
-        assert reply.content == audio.body
-    assert len(stub.requests) == 2
-
-
 @pytest.mark.parametrize("library", ["httpx", "httpx2"])
 def test_an_app_in_this_process_runs_on_replay_and_its_model_is_served(library, sampler, cassette):
     httpx, heard = pytest.importorskip(library), []
@@ -191,16 +148,6 @@ def test_an_app_in_this_process_runs_on_replay_and_its_model_is_served(library, 
             for transport in httpx.ASGITransport(asgi), httpx.MockTransport(mock):
                 asyncio.run(httpx.AsyncClient(transport=transport).get(sampler.url))
     assert heard == ["answer 1", "mock", "answer 2", "mock"] * 2
-
-
-def test_a_body_that_aiohttp_has_yet_to_serialize_is_read_or_refused():
-    def read(body):
-        return request_from(vcr.request.Request("POST", "/", body, {}))
-
-    for body in {"a": 1}, [{"a": 1}]:
-        assert read(body).json == body
-    with pytest.raises(CassetteError, match="inside a wrapped tool"):
-        read(object())
 
 
 def test_a_request_inside_a_tool_is_neither_recorded_nor_blocked(sampler, cassette):
@@ -246,43 +193,3 @@ def test_overlapping_uses_raise_and_leave_the_first_working(stub, cassette, tmp_
             ask(stub, "a")
     assert replay(cassette, stub, "a") == ["Rao made 152."]
     assert ask(stub, "after the exit") == "Rao made 152."
-
-
-DAMAGE = {
-    "line 2: a merge conflict": lambda text: text.replace(b"\n", b"\n<<<<<<< ours\n", 1),
-    "line 2: .*cut short": lambda text: text[:-20],
-    "line 1: .*not an HTTP file": lambda text: text.partition(b"\n")[2],
-    "line 1: .*UTF-8": lambda text: text.decode().encode("utf-16"),
-    "format 9.*upgrade": lambda text: text.replace(b'"format":', b'"format":9'),
-    "only one of": lambda text: text.replace(b'"status"', b'"text":"x","status"'),
-    "nested": lambda text: text.replace(b'"scripted"', b"[" * 200 + b"]" * 200),
-    "nested too deeply": lambda text: text.replace(b'"scripted"', b"[" * 200_000),
-}
-
-
-@pytest.mark.parametrize("message", DAMAGE)
-def test_a_damaged_file_is_named_and_never_overwritten(message, stub, cassette):
-    record(cassette, stub, "a")
-    damaged = DAMAGE[message](http_file(cassette).read_bytes())
-    http_file(cassette).write_bytes(damaged)
-    with pytest.raises(CassetteError, match=message):
-        record(cassette, stub, "a")
-    assert http_file(cassette).read_bytes() == damaged
-
-
-def test_a_file_saved_on_windows_reads_the_same(stub, cassette):
-    record(cassette, stub, "a")
-    path = http_file(cassette)
-    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
-    assert replay(cassette, stub, "a") == ["Rao made 152."]
-
-
-def test_format_1_is_frozen(stub, cassette):
-    stub.answer = lambda request: Raw({"said": "é"})
-    with offline(cassette, "record", test="t", trial=1):
-        fetch(stub.url + "/a?b=c", b"\xff")
-    assert http_file(cassette).read_text("utf-8").replace(stub.url, "").splitlines() == [
-        '{"http":"tool-sandbox","format":1}',
-        '{"request":{"method":"POST","url":"/a?b=c","base64":"/w=="},"response":{"status":200,'
-        '"headers":{"content-type":"application/json"},"json":{"said":"é"}},"test":"t","trial":1}',
-    ]

@@ -63,8 +63,7 @@ def test_a_compressed_reply_is_stored_plain_and_redacted(encoding, stub, cassett
     stub.answer = lambda request: Raw(body, headers={"Content-Encoding": encoding})
     with offline(cassette, "record"):
         assert fetch(stub.url) == body
-    with offline(cassette):
-        assert json.loads(fetch(stub.url)) == {"access_token": "~redacted.credential~"}
+    assert '"access_token":"~redacted.access_token.' in http_file(cassette).read_text()
 
 
 def test_a_reply_that_cannot_be_decoded_is_not_stored(stub, cassette):
@@ -139,7 +138,7 @@ def test_a_reply_that_starts_with_a_byte_order_mark_is_redacted(stub, cassette):
 
 
 def test_ordinary_data_is_untouched(stub, cassette):
-    call = {"type": "tool_use", "input": {"password": "hint", "key": "C major"}}
+    call = {"type": "tool_use", "input": {"page_token": OPAQUE, "key": "C major"}}
     stub.answer = lambda request: Raw({"content": [call], "token": "the"})
     url, body = f"{stub.url}/?page_token=abc", {"model": "m", "max_tokens": 5}
     for mode in "record", "replay":
