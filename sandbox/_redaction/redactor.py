@@ -73,6 +73,7 @@ class Redactor:
         self._origin: bytes | None = None
         self._ambient = self._in_call = False
         self.aliases: dict[str, str] = {}
+        self._clean: dict[str, int] = {}  # rows repeat their texts: when each was found harmless
         self._given_out = 0
         self._dummies: Dummies = {}
         self.recorded = self._digests.recorded
@@ -182,6 +183,8 @@ class Redactor:
                 return walk.visit(tree)  # a secret that was met late may stand, unnamed, earlier
             except RecursionError:
                 raise CassetteError("A value nests too deeply to be redacted.") from None
+            finally:
+                self._clean = {}
 
     def arguments(self, tree: Any, *, ambient: bool = False) -> tuple[Any, Dummies]:
         """Redact a call, and tell which of its values the result no longer distinguishes."""
@@ -407,7 +410,10 @@ class Redactor:
 
     def _scrub(self, text: str, field: Field | None) -> str:
         """Redact inside text. `field` is a name that may give it away, or that is revealed."""
+        if field is None and self._clean.get(text) == self.learned:
+            return text
         if not (field or self.may_change(b'"%b"' % _in_json(text))):
+            self._clean[text] = self.learned
             return text
         text = self._aliased(text)
         standing, bare = [], text
@@ -420,6 +426,8 @@ class Redactor:
             spans += self._credentials_in(text, bare, field)
         spans += self._known.find(bare)
         if not spans:
+            if not (field or self.aliases):
+                self._clean[text] = self.learned
             return text
         pieces, done = [], 0
         for start, end, placeholder in _outermost(spans + standing):

@@ -6,12 +6,14 @@ import hashlib
 import json
 import os
 import secrets
+import urllib.request
 
 import pydantic
 import pytest
 
 from sandbox import CassetteMiss, Pseudonym, Sandbox, SandboxError, verify
 from sandbox.worlds import ObjectWorld
+from tests.http.stub import Raw, Stub
 
 PASSWORD, WRONG = "correct-horse-9", "wrong-horse-77"
 KEY = "9f86d081884c7d659a2feaa0c55ad015"
@@ -347,3 +349,29 @@ def test_a_page_token_and_a_key_are_data(cassette, monkeypatch):
 def test_a_field_cannot_be_both_redacted_and_revealed():
     with pytest.raises(SandboxError, match="both redact= and reveal="):
         Sandbox(redact=["api_key"], reveal=["apiKey"])
+
+
+@pytest.mark.usefixtures("any_key")
+def test_a_password_goes_from_the_prompt_through_the_model_to_a_tool(cassette):
+    def scripted(request):
+        told = request.json["messages"][0]["content"].split()[-1]
+        arguments = json.dumps({"user": "ann", "password": told})
+        return Raw({"choices": [{"message": {"tool_calls": [{"arguments": arguments}]}}]})
+
+    def agent(mode, password):
+        messages = [{"role": "user", "content": f"I am Ann, with {password}"}]
+        body = json.dumps({"model": "scripted", "messages": messages}).encode()
+        request = urllib.request.Request(model.url, body, {"Content-Type": "application/json"})
+        with Sandbox(cassette, mode=mode, http=True) as box:
+            with urllib.request.urlopen(request) as reply:
+                [call] = json.load(reply)["choices"][0]["message"]["tool_calls"]
+            return box.wrap(log_in, writes=[])(**json.loads(call["arguments"]))
+
+    model = Stub(scripted)
+    try:
+        assert agent("record", PASSWORD) == agent("replay", PASSWORD) == "welcome"
+        with pytest.raises(CassetteMiss):
+            agent("replay", WRONG)
+    finally:
+        model.stop()
+    assert not any("horse" in path.read_text() for path in cassette.parent.iterdir())

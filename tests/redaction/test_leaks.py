@@ -64,7 +64,8 @@ def test_a_run_in_each_mode_with_its_steps_score_and_trace(python):
             with Sandbox("c.jsonl", mode=mode) as box:
                 box.inject("read_file", faults.truncate(chars=30))
                 answer = agent(box)
-            print(box.trace, list(box.trace), box.trace[-1])
+            score = CHAIN.score(box.trace, answer=answer)
+            print(box.trace, list(box.trace), box.trace[-1], score, repr(score))
             box.trace.save(f"{mode}.jsonl")
         print(verify("c.jsonl", TOOLS | {"read_file": TOOLS["assume_role"]}, writes=["pay"]))
         """)
