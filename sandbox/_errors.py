@@ -21,6 +21,14 @@ class UnstorableValue(CassetteError):
     """A value would not come back from a cassette as it went in."""
 
 
+class CannotRebuild(SandboxError):
+    """A recorded call can't be run again. Its text says why."""
+
+
+class Halt(BaseException):
+    """Ends a suite's trial at once. It is no `Exception`, which an agent's loop would swallow."""
+
+
 class SandboxWarning(UserWarning):
     """Something was left out of a cassette, so a later run may miss."""
 

@@ -195,7 +195,9 @@ def check_writable(path: Path, kind: Kind | None = None) -> None:
             tempfile.TemporaryFile(dir=folder).close()
 
 
-def write(path: Path, chunks: Iterable[bytes], error: Error = SandboxError) -> None:
+def write(
+    path: Path, chunks: Iterable[bytes], error: Error = SandboxError, *, sync: bool = True
+) -> None:
     """Replace the file in one step, keeping its mode and any link to it."""
     with _explaining("write", path, error):
         if _is_stream(path):
@@ -209,8 +211,9 @@ def write(path: Path, chunks: Iterable[bytes], error: Error = SandboxError) -> N
                 with suppress(FileNotFoundError):
                     shutil.copymode(target, draft)
                 file.writelines(chunks)
-                file.flush()
-                os.fsync(file.fileno())
+                if sync:
+                    file.flush()
+                    os.fsync(file.fileno())
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

@@ -1,10 +1,11 @@
 """All that the core knows of a world, and all that an adapter knows of the core."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from sandbox._calls import Status
+from sandbox._errors import SandboxError
 
 Args = dict[str, Any]
 Failed = Callable[[Exception], Any]
@@ -46,7 +47,8 @@ class Router(Protocol):
 
     `run(args, injected)` is the real tool. It may never be called, or be called later, with a
     copy of `args`, to catch the world up. `injected` stays out of key, file and trace; only
-    `vary` and a fault's `where` see it.
+    `vary` and a fault's `where` see it. `contexts` is the user's own part of it, by the name of
+    the tool's parameter: what the tool reads there is matched, and what it changes is replayed.
     """
 
     def declare(
@@ -54,6 +56,11 @@ class Router(Protocol):
         name: str,
         *,
         source: object = None,
+        function: object = None,
+        run: Callable[[Args, Args], Any] | None = None,
+        needs: Iterable[str] = (),
+        parameters: Iterable[str] | None = None,
+        defaults: Mapping[str, Any] | None = None,
         returns: Any = ...,
         status: Callable[[Any], Status] | None = None,
         read_only: bool | None = None,
@@ -62,11 +69,16 @@ class Router(Protocol):
     ) -> None:
         """Make a tool known before its first call. The user's own options come first.
 
-        `source` tells two tools of one name apart, and `returns` is the result's annotation.
-        Where a result is an envelope, faults hit only `content(result)`, the part that the model
-        sees, and `with_content(result, part)` puts it back. That result is `None` if a fault stood
-        in for the call.
+        `source` tells two tools of one name apart, `function` is the user's own code behind it,
+        `parameters` are the arguments that it takes, and `returns` is the result's annotation.
+        `run` makes a call with none at hand, for `verify` and `refresh`, from the injected values
+        that `needs` names. Where a result is an envelope, faults hit only `content(result)`, the
+        part that the model sees, and `with_content(result, part)` puts it back. That result is
+        `None` if a fault stood in for the call.
         """
+
+    def report(self, error: SandboxError) -> SandboxError:
+        """Keep an error for the end of the run, since the framework may swallow it."""
 
     def check_names(self) -> None:
         """Say that the tools which `wrap` could not list are all declared by now."""
@@ -78,10 +90,14 @@ class Router(Protocol):
         args: Args,
         injected: Mapping[str, Any],
         failed: Failed | None = None,
+        *,
+        contexts: Mapping[str, Any] | None = None,
+        as_sent: Args | None = None,
     ) -> Any:
         """Return the result, or raise the error, that the agent should see.
 
         An error that a fault made goes to `failed`, which reports it as the framework would.
+        `as_sent` holds the arguments before the framework converted them, as format 1 stored them.
         """
 
     async def acall(
@@ -91,5 +107,8 @@ class Router(Protocol):
         args: Args,
         injected: Mapping[str, Any],
         failed: Failed | None = None,
+        *,
+        contexts: Mapping[str, Any] | None = None,
+        as_sent: Args | None = None,
     ) -> Any:
         """As `call`, for an async tool."""

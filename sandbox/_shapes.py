@@ -3,8 +3,14 @@
 import copy
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
+
+_ERROR_TEXT = re.compile(
+    r"\s*(?:[\w.]*(?:Error|Exception)|error|ERROR)(?::| (?:executing|calling) tool\b)"
+    r"|Traceback \(most recent call last\)"
+)
 
 
 def from_json_text(value: object) -> list[Any] | dict[str, Any] | None:
@@ -70,3 +76,19 @@ def _holds_nothing(value: Any) -> bool:
     if value is None or isinstance(value, bool):
         return True
     return (is_rows(value) or isinstance(value, str | int | float)) and not value
+
+
+def is_error(value: Any) -> bool:
+    """Whether a result says that the call failed. A count such as `{"errors": 3}` is data."""
+    value = from_json_text(value) or value
+    if isinstance(value, str):
+        return _ERROR_TEXT.match(value) is not None
+    fields = fields_of(value) or {}
+    told = [fields.get(name) for name in ("error", "isError", "is_error")]
+    if fields.keys() <= {"errors", "data"} and is_empty(fields.get("data")):
+        told.append(fields.get("errors"))
+    return (
+        any(said is True or (isinstance(said, str | dict | list) and said) for said in told)
+        or any(fields.get(name) is False for name in ("ok", "success"))
+        or (isinstance(status := fields.get("status"), str) and status.lower() == "error")
+    )

@@ -16,7 +16,7 @@ from sandbox._calls import Cut, Source, Status
 from sandbox._codec import Codec, Coder
 from sandbox._errors import CassetteError, SandboxError, UnstorableValue
 from sandbox._redaction import Redactor, gives_token
-from sandbox._shapes import is_empty
+from sandbox._shapes import is_empty, is_error
 
 _KIND = _files.Kind("trace", "a trace", "save it again")
 
@@ -125,7 +125,9 @@ def _status(entry: Entry, result: Any) -> Status:
     if judge is None:
         # What could not be stored may be too large or too deep to look through.
         unwieldy = type(entry.result) is not Raw and isinstance(result, Mapping) and result
-        return "empty" if not unwieldy and is_empty(result) else "ok"
+        if unwieldy:
+            return "ok"
+        return "error" if is_error(result) else "empty" if is_empty(result) else "ok"
     try:
         status = judge(result)
     except Exception:

@@ -1,25 +1,30 @@
-"""Format 1: a header, then one call a line. docs/cassette-format.md is its specification."""
+"""A header, then one call a line. docs/cassette-format.md is the specification.
+
+Format 1 is format 2 without the fields that watching added, so it is read as it is.
+"""
 
 import hashlib
+from collections import ChainMap
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
 import msgspec
 from msgspec import Raw
 
 from sandbox._codec import MAX_JSON_DEPTH, call_key, key
-from sandbox._codec.ignore import Paths, without
 from sandbox._codec.stored import ABSENT, Stored, parse
 from sandbox._errors import CassetteError
 from sandbox._files import FORMAT, Kind
+from sandbox._watch.code import Code
 
 MAX_LINE_BYTES = 64 * 2**20
 MAX_LINE_DEPTH = MAX_JSON_DEPTH + 1
 CASSETTE = Kind("cassette", "a cassette", "record again", MAX_LINE_BYTES, CassetteError)
 
-Effect = Literal["write", "external", "unknown"]
+Effect = Literal["write", "external", "local", "unknown"]
 
 
 class SeedId(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -32,6 +37,13 @@ class CassetteHeader(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     format: int = FORMAT
     now: str | None = None
     world: SeedId | None = None
+    code: dict[str, Code] = {}  # by the id that lines give
+
+    def for_lines(self, lines: Iterable["Line"], *others: "CassetteHeader | None") -> Self:
+        """With just the code that `lines` name, from here or from the other headers."""
+        known = ChainMap(self.code, *(other.code for other in others if other))
+        used = sorted({line.code for line in lines if line.code} & known.keys())
+        return msgspec.structs.replace(self, code={name: known[name] for name in used})
 
     def fits(self, other: "CassetteHeader") -> bool:
         """Whether calls recorded under both may share a file."""
@@ -50,10 +62,21 @@ class Line(Stored, gc=False, omit_defaults=True, forbid_unknown_fields=True):
     id: str | None = None
     world: str | None = None  # the new fingerprint, if the call changed the world
     tests: tuple[str, ...] = ()
+    code: str | None = None  # the tool's source, as an id in the header
+    bound: Raw = ABSENT  # what it read from its object, closure or context
+    reach: tuple[str, ...] = ()  # what it did outside the world, each as "kind target"
+    own: tuple[str, ...] = ()  # the attributes of its own object that it changed
+    edits: Raw = ABSENT  # what it did to its arguments and its context
 
-    def key(self, ignored: Paths = ()) -> bytes:
-        args = call_key(without(parse(self.args), ignored))
+    def key(self, matched: Callable[[Any], Any] | None = None) -> bytes:
+        """`matched` gives the part of the arguments that counts in this run."""
+        args = parse(self.args)
+        args = call_key(matched(args) if matched else args)
         return args + key(parse(self.vary)) if self.vary else args
+
+    def identity(self) -> bytes:
+        """Equal for recordings of one call by one version of its tool, for one caller."""
+        return self.key() + key([self.code, parse(self.bound or b"null")])
 
     def same_ending(self, other: "Line") -> bool:
         """Whether two recordings of a call lead to one state."""
@@ -62,7 +85,9 @@ class Line(Stored, gc=False, omit_defaults=True, forbid_unknown_fields=True):
     def make_id(self, call_key: bytes) -> str:
         """Made from the content, so that any process gives one write the same id."""
         content = (self.after, self.tool, Raw(call_key), self.parts(), self.world)
-        return hashlib.sha256(_encode(content)).hexdigest()[:16]
+        # With no fingerprint to tell, an edited tool may have done anything under the same reply.
+        cause = (None if self.world else self.code, self.bound or None, self.edits or None)
+        return hashlib.sha256(_encode((*content, *filter(None, cause)))).hexdigest()[:16]
 
 
 @dataclass(slots=True)
@@ -75,6 +100,7 @@ class Cassette:
     numbers: list[int] = field(default_factory=list)
     writes: dict[str, Line] = field(default_factory=dict)
     children: dict[str | None, list[int]] = field(default_factory=dict)  # indexes, by `after`
+    tools: set[str] = field(default_factory=set)
     partial: bool = False  # a journal may point at writes that it does not hold
 
     def add(self, text: bytes, number: int) -> None:
@@ -89,11 +115,15 @@ class Cassette:
         if line.id is not None or line.effect is not None or line.world is not None:
             _add_write(self, line)
         self.children.setdefault(line.after, []).append(len(self.lines))
+        self.tools.add(line.tool)
         self.lines.append(line)
         self.numbers.append(number)
 
     def where(self, index: int) -> str:
         return f"{self.path}, line {self.numbers[index]}"
+
+    def code_of(self, line: Line) -> Code | None:
+        return self.header.code.get(line.code) if self.header and line.code else None
 
     def writes_before(self, line: Line) -> list[Line]:
         path = []
@@ -101,6 +131,26 @@ class Cassette:
             line = self.writes[line.after]
             path.append(line)
         return path[::-1]
+
+
+def code_id(code: Code) -> str:
+    return hashlib.sha256(_encode(code)).hexdigest()[:8]
+
+
+def in_order(lines: Iterable[Line]) -> list[Line]:
+    """With each write ahead of what follows it, and less the lines whose write is gone."""
+    ordered: list[Line] = []
+    known: set[str | None] = {None}
+    waiting: dict[str | None, list[Line]] = {}
+    for line in lines:
+        ready = [line] if line.after in known else []
+        if not ready:
+            waiting.setdefault(line.after, []).append(line)
+        for each in ready:  # which grows
+            known.add(each.id)
+            ready += waiting.pop(each.id, [])
+        ordered += ready
+    return ordered
 
 
 _encode = msgspec.json.Encoder().encode

@@ -1,13 +1,13 @@
 """Finding the recorded answer to a call in the state that a run has reached."""
 
 import threading
-from collections.abc import Callable, Iterator
-from typing import Protocol
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, Protocol
 
 from msgspec import Raw
 
 from sandbox._cassette.format import Cassette, Line
-from sandbox._codec.ignore import Paths
+from sandbox._codec import plain_json
 from sandbox._errors import CassetteError
 
 
@@ -17,9 +17,10 @@ class Declaration(Protocol):
     @property
     def name(self) -> str: ...
     @property
-    def ignored(self) -> Paths: ...
-    @property
     def writes(self) -> bool | None: ...
+    @property
+    def defaults(self) -> Mapping[str, Any]: ...
+    def matched(self, args: Any) -> Any: ...
 
 
 class Matcher:
@@ -31,6 +32,7 @@ class Matcher:
     def __init__(self, cassette: Cassette, declared: Callable[[str], Declaration | None]) -> None:
         self.lock = threading.RLock()
         self.path: list[Line] = []  # the writes that led here
+        self.fills_defaults = False  # so that a line is found after its tool has gained a parameter
         self._declared = declared
         self._anchors: list[str | None] = [None]
         self._by_tool: dict[str, list[int]] | None = None
@@ -58,14 +60,14 @@ class Matcher:
             self._slots[tool.name] = slots  # only once whole, for `take_read`
         return slots.get(key)
 
-    def take_read(self, tool: str, key: bytes) -> Raw | None:
-        """The result of a read that is recorded once and already indexed. It needs no lock."""
+    def take_read(self, tool: str, key: bytes, current: Container[str | None]) -> Raw | None:
+        """The result of a plain read that is recorded once and indexed. It needs no lock."""
         slots = self._slots.get(tool)
         if slots and (slot := slots.get(key)) and len(slot) == 1:
             line = self.cassette.lines[slot[0]]
-            if line.effect is None and line.result:
+            if line.code in current and not (line.effect or line.bound or line.edits):
                 self.used[slot[0]] = 1
-                return line.result
+                return line.result or None
         return None
 
     def take(self, slot: list[int]) -> int | None:
@@ -98,6 +100,11 @@ class Matcher:
         self._anchors = list(dict.fromkeys([write.id, *twins]))
         self._forget()
 
+    def jump(self, path: list[Line]) -> None:
+        self.path = path
+        self._anchors = [path[-1].id if path else None]
+        self._forget()
+
     def leave(self) -> None:
         """Go to a state that no recording belongs to."""
         self._anchors = [""]
@@ -119,7 +126,10 @@ class Matcher:
 
     def key(self, index: int, tool: Declaration) -> bytes:
         try:
-            return self.cassette.lines[index].key(tool.ignored)
+            if not self.fills_defaults:
+                return self.cassette.lines[index].key(tool.matched)
+            plain = {name: value for name, value in tool.defaults.items() if plain_json(value)}
+            return self.cassette.lines[index].key(lambda args: tool.matched(plain | args))
         except CassetteError as error:
             raise CassetteError(f"{self.cassette.where(index)}: {error}") from None
 

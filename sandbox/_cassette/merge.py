@@ -29,7 +29,7 @@ def merge(base: Sequence[Line], incoming: Iterable[Line]) -> Merged:
     def by_key(state: str | None, tool: str) -> dict[bytes, list[int]]:
         found: dict[bytes, list[int]] = {}
         for index in by_state.get((state, tool), ()):
-            found.setdefault(base[index].key(), []).append(index)
+            found.setdefault(base[index].identity(), []).append(index)
         return found
 
     repeats: Counter[_Call] = Counter()
@@ -38,7 +38,7 @@ def merge(base: Sequence[Line], incoming: Iterable[Line]) -> Merged:
         if line.after not in states:
             merged.dropped.append(line)
             continue
-        call = (states[line.after], line.tool, line.key())
+        call = (states[line.after], line.tool, line.identity())
         held = by_key(*call[:2]).get(call[2], [])
         repeat = repeats[call]
         repeats[call] += 1

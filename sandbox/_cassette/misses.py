@@ -1,30 +1,30 @@
 """Saying why a call missed, and what fixes it."""
 
-from collections.abc import Mapping
+import re
 from difflib import SequenceMatcher, get_close_matches
 from typing import Any, Protocol
 
 from sandbox._cassette.diff import describe, describe_line, differences, shared_start
 from sandbox._cassette.format import Line
 from sandbox._cassette.matching import Declaration, Matcher
-from sandbox._codec.ignore import without
 from sandbox._codec.stored import parse
 from sandbox._errors import run_with
 
 _CANDIDATES = 20
+_VARYING = re.compile(r"^\w+ \w|[0-9a-f]{8}-?[0-9a-f]{4}|\d\d:\d\d:\d\d")
 
 
 class Signed(Declaration, Protocol):
     @property
     def parameters(self) -> frozenset[str] | None: ...
-    @property
-    def defaults(self) -> Mapping[str, Any]: ...
 
 
-def explain(matcher: Matcher, tool: Signed, call: Line, fix: str | None = None) -> str:
+def explain(
+    matcher: Matcher, tool: Signed, call: Line, reasons: list[str], fix: str | None = None
+) -> str:
     """The message for a miss. `call` holds the redacted arguments."""
     heading = f"{describe_line(call)} has no recording in {matcher.cassette.path}."
-    reasons = _reasons(matcher, tool, call)
+    reasons = reasons or _reasons(matcher, tool, call)
     return "\n  ".join([heading, *reasons, f"Fix: {fix or _fix(matcher)}"])
 
 
@@ -41,7 +41,7 @@ def _fix(matcher: Matcher) -> str:
 
 
 def _reasons(matcher: Matcher, tool: Signed, call: Line) -> list[str]:
-    cassette, key = matcher.cassette, call.key()
+    cassette, key = matcher.cassette, call.key(tool.matched)
     if cassette.header is None:
         return ["That cassette does not exist yet, or is empty."]
     if slot := matcher.slot(tool, key):
@@ -92,11 +92,18 @@ def _nearest(matcher: Matcher, tool: Signed, call: Line, recorded: list[int]) ->
     reasons += [f"  {difference}" for difference in diffs[index][:_CANDIDATES]]
     if index not in here:
         reasons.append(_other_state(matcher, index)[1])
+    if varying := [name for name, value in args.items() if _may_vary(theirs.get(name), value)]:
+        reasons.append(f"If that does not matter, pass volatile={varying} or ignore= to wrap.")
     return reasons + _signature_changes(tool, theirs, args)
 
 
+def _may_vary(recorded: object, now: object) -> bool:
+    """Whether they differ as two wordings, generated ids or times would."""
+    return recorded != now and all(_VARYING.search(str(value)) for value in (recorded, now))
+
+
 def _fields(line: Line, tool: Signed) -> dict[str, Any]:
-    args = without(parse(line.args), tool.ignored)
+    args = tool.matched(parse(line.args))
     return {**args, "<vary>": parse(line.vary)} if line.vary else dict(args)
 
 

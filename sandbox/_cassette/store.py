@@ -17,6 +17,7 @@ from sandbox._cassette.merge import Merged, merge, release
 from sandbox._errors import CassetteError, SandboxWarning
 from sandbox._redaction import Redactor
 from sandbox._redaction.placeholders import needs_its_value
+from sandbox._watch.code import Code
 
 # Each new secret costs a pass over the earlier calls, so past this many they wait for the exit.
 _PROMPT_PASSES = 32
@@ -54,7 +55,7 @@ def load(path: Path, mode: str) -> Cassette:
 
 def replace(path: Path, header: CassetteHeader, lines: Sequence[Line]) -> None:
     with _files.locked(path, CassetteError):
-        _files.write_lines(path, CASSETTE, header, lines)
+        _write(path, header, lines)
     for partial in abandoned(path):
         partial.unlink(missing_ok=True)
 
@@ -70,7 +71,7 @@ def extend(path: Path, header: CassetteHeader, lines: Sequence[Line]) -> int:
             )
         merged = merge(current.lines, lines)
         if merged.lines != current.lines:
-            _files.write_lines(path, CASSETTE, current.header or header, merged.lines)
+            _write(path, current.header or header, merged.lines, header)
     _warn_of_dropped(path, merged, "new")
     return len(merged.lines) - len(current.lines)
 
@@ -83,8 +84,24 @@ def replace_share(path: Path, header: CassetteHeader, lines: Sequence[Line], tes
         others = release(current.lines, test)
         fits = current.header is None or current.header.fits(header)
         merged = merge(lines, others) if fits else Merged(list(lines), others)
-        _files.write_lines(path, CASSETTE, header, merged.lines)
+        _write(path, header, merged.lines, current.header)
     _warn_of_dropped(path, merged, "older")
+
+
+def renew(old: Cassette, header: CassetteHeader, lines: Sequence[Line]) -> None:
+    """Replace what `old` held, keeping what another run has added since under the same header."""
+    with _files.locked(old.path, CassetteError):
+        current = read(old.path)
+        if current.lines != old.lines and current.header and current.header.fits(header):
+            before = set(map(CASSETTE.line, old.lines))
+            lines = merge(lines, (n for n in current.lines if CASSETTE.line(n) not in before)).lines
+        _write(old.path, header, lines, current.header, old.header)
+
+
+def _write(
+    path: Path, header: CassetteHeader, lines: Sequence[Line], *others: CassetteHeader | None
+) -> None:
+    _files.write_lines(path, CASSETTE, header.for_lines(lines, *others), lines)
 
 
 def recover(path: Path) -> int:
@@ -116,7 +133,7 @@ def _warn_of_dropped(path: Path, merged: Merged, age: str) -> None:
         warnings.warn(
             f"{path}: two recordings of {merged.dropped[0].tool} disagree, so "
             f"{len(merged.dropped)} {age} call(s) were left out and a replay of them may miss. "
-            "Make the tool repeatable (now=, world.uuid()), or use separate cassettes.",
+            "Make the tool repeatable (now=), or use separate cassettes.",
             SandboxWarning,
             stacklevel=3,
         )
@@ -144,6 +161,14 @@ class Journal:
         self._learned = redactor.learned
         self._passes = 0
         self._served: set[int] = set()  # these are in the cassette already, and must stay alike
+        self._outdated = False  # the file must be written anew
+
+    def name_code(self, name: str | None, code: Code | None) -> None:
+        """Call it before adding a line with that `code`, so that the header on disk holds it."""
+        if name and code and name not in self.header.code:
+            with self._lock:
+                self.header = structs.replace(self.header, code={**self.header.code, name: code})
+                self._outdated = True
 
     def add(self, order: int, line: Line, *, new: bool) -> None:
         """Keep a call. Once there is a new one, all are on disk when this returns."""
@@ -158,7 +183,7 @@ class Journal:
             if not new:
                 self._served.add(order)
             spoiled = self._passes < _PROMPT_PASSES and self._redact_again()
-            if self._file and not spoiled:
+            if self._file and not (spoiled or self._outdated):
                 self._file.append(text or CASSETTE.line(line))
             elif self.new:
                 self._start_file(line for _, line in self._lines)
@@ -179,13 +204,17 @@ class Journal:
                     self._file.path.unlink(missing_ok=True)
 
     def _start_file(self, lines: Iterable[Line]) -> None:
-        path = self.path.with_name(f"{self.path.name}.{os.urandom(4).hex()}.partial")
-        self._held.enter_context(_files.locked(path, CassetteError))
-        old, self._file = self._file, _files.Appender(path, CassetteError)
-        self._file.append(b"".join([CASSETTE.header(self.header), *map(CASSETTE.line, lines)]))
-        if old:
-            old.close(sync=False)
-            old.path.unlink(missing_ok=True)
+        """Or write it anew."""
+        if self._file:
+            path = self._file.path
+        else:
+            path = self.path.with_name(f"{self.path.name}.{os.urandom(4).hex()}.partial")
+            self._held.enter_context(_files.locked(path, CassetteError))
+        texts = [CASSETTE.header(self.header), *map(CASSETTE.line, lines)]
+        _files.write(path, texts, CassetteError, sync=False)
+        if self._file:
+            self._file.close(sync=False)
+        self._file, self._outdated = _files.Appender(path, CassetteError), False
 
     def _redact_again(self) -> bool:
         """Take newly learned secrets out of earlier calls, and tell whether there were any."""

@@ -57,7 +57,7 @@ class Capture:
         except UnstorableValue as error:
             raise self._unstorable_argument(call, error) from error.__cause__
         call.raw = call.redacted = _encode(tree)
-        call.key = call_key(tree)
+        call.key = call_key(tool.volatile.masked(tree) if tool.volatile else tree)
         if tool.vary is not None:
             call.vary = self._vary(call)
             call.key += call.vary
@@ -120,7 +120,22 @@ class Capture:
         was = parse_parts(recorded.parts())
         now = self.redactor.recall(was, parse_parts(stored.parts()))
         old, new = (parse(without_suffixes(_encode(tree))) for tree in (was, now))
+        if call.tool.volatile:
+            old, new = call.tool.volatile.masked([old, new])
         yield from differences(old, new)
+
+    def as_recorded(self, call: PendingCall, line: Line) -> PendingCall:
+        """A copy for later, with the recorded value for whatever is volatile."""
+        later = call.for_later()
+        if call.tool.volatile and line.args != call.redacted:
+            now, recorded = parse(call.redacted), parse(self.redactor.unalias(bytes(line.args)))
+            assert isinstance(now, dict)
+            assert isinstance(recorded, dict)
+            later.args = {k: v for k, v in later.args.items() if k in recorded or k not in now}
+            later.args |= self.coder.decode({k: v for k, v in recorded.items() if now.get(k) != v})
+            later.raw = later.redacted = bytes(line.args)
+            later.respread()
+        return later
 
     def respell(self, call: PendingCall, matcher: Matcher) -> list[int] | None:
         """Find a recording that spells this call's secrets another way, and spell them so."""
@@ -128,7 +143,7 @@ class Capture:
         if not others and call.raw == call.redacted and not call.vary:
             return None
         real: list[Any] = [parse(call.raw), parse((tool.vary and self._vary(call)) or b"null")]
-        if slot := matcher.slot(tool, _key_of(real)):  # in clear text, as format 1 had it
+        if slot := matcher.slot(tool, _key_of(tool, real)):  # in clear text, as format 1 had it
             self._spell(call, real)
             return slot
         redacted, dummies = self.redactor.arguments(real)
@@ -241,7 +256,7 @@ class Capture:
             )
 
     def _spell(self, call: PendingCall, trees: list[Any]) -> None:
-        call.redacted, call.key = _encode(trees[0]), _key_of(trees)
+        call.redacted, call.key = _encode(trees[0]), _key_of(call.tool, trees)
         call.vary = call.vary and key(trees[1])
 
     def _claim(self, tool: Tool, call_key: bytes, dummies: Dummies) -> bool:
@@ -279,6 +294,6 @@ class Capture:
         )
 
 
-def _key_of(trees: list[Any]) -> bytes:
+def _key_of(tool: Tool, trees: list[Any]) -> bytes:
     args, vary = trees
-    return call_key(args) + (b"" if vary is None else key(vary))
+    return call_key(tool.matched(args)) + (b"" if vary is None else key(vary))

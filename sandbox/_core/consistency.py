@@ -10,7 +10,7 @@ __tracebackhide__ = True
 
 
 def clock_for(cassette: Cassette, now: str | None, mode: str) -> str | None:
-    if cassette.header is None or (mode == "record" and now is not None):
+    if cassette.header is None or (mode in ("record", "refresh") and now is not None):
         return now
     try:
         recorded = None if cassette.header.now is None else _clock.normalize(cassette.header.now)
@@ -38,7 +38,9 @@ def check_seed(cassette: Cassette, seed: SeedId) -> None:
         )
     else:
         return
-    raise CassetteError(f"{cassette.path} {problem}. Record again with {run_with('record')}.")
+    raise CassetteError(
+        f"{cassette.path} {problem}. Bring it up to date with {run_with('refresh')}."
+    )
 
 
 class Declarations:
@@ -55,6 +57,7 @@ class Declarations:
         with pipeline.matcher.lock:
             is_new = tool.name not in pipeline.registry.tools
             pipeline.registry.add(tool)
+            pipeline.bind(tool)
             if is_new:
                 pipeline.matcher.redeclare()
         self._check(tool)
@@ -71,12 +74,14 @@ class Declarations:
         if not (registry.tools or registry.dispatchers):
             return
         self._pipeline.matcher.redeclare()
-        for name in {line.tool for line in self._cassette.lines}:
+        for name in self._cassette.tools:
             if tool := registry.declared(name):
                 self._check(tool)
         if self._needs_writes():
             unknown = [tool.name for tool in registry.tools.values() if tool.writes is None]
-            unknown += ["the dispatcher's tools" for o in registry.dispatchers if o.writes is None]
+            unknown += [
+                "the dispatcher's tools" for o, _ in registry.dispatchers if o.writes is None
+            ]
             if unknown:
                 raise _unknown_effects(unknown[0])
 

@@ -2,10 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Raw
 
@@ -17,14 +16,22 @@ from sandbox._codec.ignore import without
 from sandbox._core.call_queue import CallQueue
 from sandbox._core.capture import Capture
 from sandbox._core.catch_up import WorldTracker
+from sandbox._core.inject import with_faults
 from sandbox._core.record import Recorder
 from sandbox._core.registry import Registry, Tool
 from sandbox._core.replay import Replayer
 from sandbox._core.run_tool import PendingCall, Resumable, ToolRunner
-from sandbox._errors import CassetteError, CassetteMiss, SandboxError, UnstorableValue, run_with
+from sandbox._errors import (
+    CassetteError,
+    CassetteMiss,
+    Halt,
+    SandboxError,
+    UnstorableValue,
+    run_with,
+)
 from sandbox._protocols import World
 from sandbox._trace import Entry, Step, to_step
-from sandbox.faults._fault import Target
+from sandbox._watch.bound import Bindings
 from sandbox.faults._plan import Plan
 
 __tracebackhide__ = True
@@ -40,23 +47,35 @@ class Pipeline:
         self.mode = mode
         self.open = False
         self.errors: list[SandboxError] = []
+        self.checks_code = True
+        self.halts = False  # a suite's trial ends at its first error, so nothing more is paid for
+        self.max_steps: int | None = None
+        self.halted: Literal["steps", "external"] | None = None
+        self.refresh: Callable[[PendingCall], Resumable[Outcome]] | None = None
         self.registry = Registry()
         self.capture = capture
         self.coder = capture.coder
         self.coder.report_to(self.report)
         self.plan = plan
-        self.runner = ToolRunner(capture.prepare, has_world=world is not None)
+        self._bindings = Bindings(world, capture.redactor)
+        self.runner = ToolRunner(world, self.coder, self._bindings, capture.prepare)
+        self.runner.watches = mode != "live" or world is not None
         self.tracker = WorldTracker(world, self.runner, capture)
         self.matcher = Matcher(cassette, self.registry.declared)
         self.queue = CallQueue()
         self.replayer = Replayer(self.matcher, capture, self.runner, self.tracker)
-        self.recorder = Recorder(
-            self.matcher, capture, self.runner, self.tracker, extends=mode == "extend"
-        )
+        self.recorder = Recorder(self.matcher, capture, self.runner, self.tracker)
+        self.recorder.makes_lines = mode != "live"
         self.replayer.on_served = self.recorder.keep_served
         self.entries: list[Entry | list[Entry]] = []  # a list holds the place of a slower call
         self._steps: list[Step] = []
         self._settled = 0
+        self._hidden: list[tuple[CassetteMiss, tuple[str, ...]]] = []
+
+    def bind(self, tool: Tool) -> None:
+        tool.checks_code = self.checks_code
+        if not tool.passthrough:
+            self._bindings.add(tool.name, tool.function, tool.ignored)
 
     def quick_read(self, call: PendingCall) -> Any:
         """The commonest call: a replayed read with JSON arguments and one answer. Else `NOT_TAKEN`.
@@ -64,16 +83,17 @@ class Pipeline:
         It gives what `begin` would, in about half the time.
         """
         started, tool = time.perf_counter(), call.tool
-        if self.mode != "replay" or tool.ignored or tool.vary or tool.passthrough or not self.open:
+        if self.mode != "replay" or self.halts or not self.open:
             return NOT_TAKEN
-        if self.plan.injections or self.registry.unchecked or self.capture.redactor.eager:
+        if tool.ignored or tool.vary or tool.volatile or tool.passthrough:
+            return NOT_TAKEN
+        redactor = self.capture.redactor
+        if self.plan.injections or self.registry.unchecked or redactor.eager or redactor.aliases:
             return NOT_TAKEN
         # A recorded key holds no credential, so a call with one finds nothing here.
         args = plain_json(call.args)
-        if (
-            args is None
-            or (stored := self.matcher.take_read(tool.name, call_key(call.args))) is None
-        ):
+        stored = args and self.matcher.take_read(tool.name, call_key(call.args), tool.current)
+        if not (args and stored):
             return NOT_TAKEN
         try:
             result = self.coder.loads(bytes(stored))
@@ -81,7 +101,9 @@ class Pipeline:
             return NOT_TAKEN
         next(tool.numbers)
         seconds = time.perf_counter() - started
-        self.entries.append(Entry(tool, Raw(args), stored, None, "cassette", seconds, False))
+        call.entry = Entry(tool, Raw(args), stored, None, "cassette", seconds, False)
+        self.entries.append(call.entry)
+        call.began = len(self.entries)
         return result
 
     def begin(self, call: PendingCall) -> Outcome | Resumable[Outcome]:
@@ -90,26 +112,40 @@ class Pipeline:
         self.require_open(tool)
         if self.registry.unchecked:
             self._check_names()
+        if tool.arranges:
+            return self._arrange(call)
         number = next(tool.numbers)
-        if self.mode != "replay" or self.plan.injections or tool.passthrough:
+        if self.mode != "replay" or self.plan.injections or tool.passthrough or self.halts:
             return self._call(call, number)
         started = time.perf_counter()
         try:
             self.capture.identify(call)
+            self.tracker.place(call)
             outcome = self.replayer.replay(call)
         except SandboxError as error:
             outcome = Outcome(error=self.report(error))
         self.entries.append(self._entry(call, outcome, started))
+        call.began = len(self.entries)
         return outcome
+
+    def ended(self, call: PendingCall) -> None:
+        """Note how many later steps began while this one was under way."""
+        if call.entry:
+            call.entry.overlaps = len(self.entries) - call.began
 
     def wrong_call(self, tool: Tool, keywords: dict[str, Any], error: TypeError) -> None:
         """Arguments that don't fit the signature fail alike in every mode, and count as a step."""
         self.require_open(tool)
         next(tool.numbers)
         args = without(keywords, tool.ignored)
-        self.entries.append(Entry(tool, args, None, error, "live", 0.0, False))
+        if not tool.arranges:
+            self.entries.append(Entry(tool, args, None, error, "live", 0.0, False))
 
-    def require_open(self, tool: Tool) -> None:
+    def require_open(self, tool: Tool, *, begun: bool = False) -> None:
+        if self.max_steps is not None and len(self.entries) - begun >= self.max_steps:
+            self.halted = self.halted or "steps"
+        if self.halted or (self.halts and (self.errors or not self.open)):
+            raise Halt
         if not self.open:
             raise SandboxError(
                 f"{tool.name} was called outside its sandbox. Make the call inside the `with` "
@@ -118,10 +154,28 @@ class Pipeline:
 
     def report(self, error: SandboxError) -> SandboxError:
         """Keep an error for the exit, since the agent may swallow it."""
+        if any(error is known for known in self.errors[-1:]):
+            return error
         error.args = tuple(self.capture.redactor.text(str(arg)) for arg in error.args)
-        if not any(error is known for known in self.errors[-1:]):
-            self.errors.append(error)
+        self.errors.append(error)
+        if isinstance(error, CassetteMiss) and self.open:
+            # A model that is shown the nearest recording copies it.
+            self._hidden.append((error, error.args))
+            heading, *rest = str(error).splitlines()
+            error.args = ("\n".join([heading, *(text for text in rest if "  Fix: " in text[:7])]),)
         return error
+
+    def stop(self, error: SandboxError) -> SandboxError:
+        """Report an error that arose in the agent's own flow, which ends a suite's trial."""
+        self.report(error)
+        if self.halts:
+            raise Halt from error
+        return error
+
+    def reveal_misses(self) -> None:
+        while self._hidden:
+            miss, whole = self._hidden.pop()
+            miss.args = whole
 
     def steps(self) -> list[Step]:
         """The finished calls. Those before the first one still under way are built only once."""
@@ -140,8 +194,10 @@ class Pipeline:
         """How many calls were replayed, and how many missed."""
         tally = Counter[str]()
         for entry in self._finished():
-            if entry.source == "cassette":
-                tally["missed" if isinstance(entry.error, CassetteMiss) else "replayed"] += 1
+            if isinstance(entry.error, CassetteMiss):
+                tally["missed"] += 1
+            elif entry.source == "cassette":
+                tally["replayed"] += 1
         return tally
 
     def _check_names(self) -> None:
@@ -149,7 +205,7 @@ class Pipeline:
             with self.matcher.lock:
                 self.registry.check_names()
         except SandboxError as error:
-            raise self.report(error) from None
+            raise self.stop(error) from None
 
     def _finished(self, start: int = 0) -> Iterator[Entry]:
         for entry in self.entries[start:]:
@@ -157,24 +213,37 @@ class Pipeline:
 
     def _call(self, call: PendingCall, number: int) -> Resumable[Outcome]:
         started, outcome, place = time.perf_counter(), Outcome(), list[Entry]()
-        fired: list[str] = []
         self.entries.append(place)
+        call.began = len(self.entries)
         try:
             self._identify(call)
-            if self.plan.injections:
-                outcome = yield from self._with_faults(call, number, fired)
+            name = call.tool.name
+            faults = self.plan.injections and self.plan.faults_for(
+                name, number, call.key, call.all_args()
+            )
+            if faults:
+                outcome = yield from with_faults(call, faults, self._true_answer, self._results)
             else:
                 outcome = yield from self._answer(call)
         except SandboxError as error:
-            call.stored, outcome = None, Outcome(error=self.report(error))
+            call.stored, outcome = None, Outcome(error=error)
+            if self.halted:
+                raise Halt from error
+            self.stop(error)
         except BaseException as error:
             call.stored, outcome = None, Outcome(error=error)
             raise
         finally:
-            entry = self._entry(call, outcome, started)
-            entry.faults, entry.cut, entry.status = tuple(fired), outcome.cut, call.status
-            place.append(entry)
+            place.append(self._entry(call, outcome, started))
+            self.ended(call)
         return outcome
+
+    def _arrange(self, call: PendingCall) -> Resumable[Outcome]:
+        try:
+            self._identify(call)
+            return (yield from self._answer(call))
+        except SandboxError as error:
+            raise self.stop(error) from error.__cause__
 
     def _answer(self, call: PendingCall) -> Resumable[Outcome]:
         """The call's true answer: from the cassette, or else from the real tool."""
@@ -183,21 +252,30 @@ class Pipeline:
             call.write = bool(tool.writes)
             return (yield from self.runner.run(call))
         if self.mode == "replay":
-            return self.replayer.replay(call)
+            with self.matcher.lock:
+                self.tracker.place(call)
+                return self.replayer.replay(call)
         ticket = self.queue.ask(tool.name, alone=has_world or tool.writes is not False)
         try:
             if ticket.ready:
                 yield ticket
-                self.require_open(tool)
+                self.require_open(tool, begun=True)
             self.tracker.check()
+            self.tracker.place(call)
+            if self.refresh:
+                return (yield from self.refresh(call))
+            served = None
             if self.mode == "extend":
                 with self.matcher.lock:
                     if fix := self._why_not_extend():
                         return self.replayer.replay(call, fix)
                     if (outcome := self.replayer.serve(call, repeat=False)) is not None:
                         return outcome
+                    if self.replayer.holds_as_external(call):
+                        raise self.replayer.miss(call)
+                    served = self.replayer.slot(call)
                 yield from self.tracker.catch_up()
-            return (yield from self.recorder.ask(call))
+            return (yield from self.recorder.ask(call, served))
         finally:
             self.queue.end(ticket)
 
@@ -205,7 +283,7 @@ class Pipeline:
         header = self.matcher.cassette.header
         if header and header.world and self.tracker.world is None:
             return "pass world= to the sandbox, as extend needs the cassette's world to add it."
-        if obstacle := self.tracker.obstacle():
+        if obstacle := self.tracker.obstacle:
             return f"extend can't add it, as {obstacle}. Record with {run_with('record')}."
         return None
 
@@ -216,48 +294,13 @@ class Pipeline:
             if self.mode != "live" and not call.tool.passthrough:  # else no key is needed
                 raise
 
-    def _with_faults(self, call: PendingCall, number: int, fired: list[str]) -> Resumable[Outcome]:
-        tool = call.tool
-        faults = self.plan.faults_for(tool.name, number, call.key, call.all_args())
-        for fault in faults:
-            if fault._seconds:
-                fired.append(fault.name)
-                yield fault._seconds
-        hitting = [fault for fault in faults if not fault._replaces]
-        if stand_in := next((fault for fault in faults if fault._replaces), None):
-            call.source, hitting = "fault", [stand_in, *hitting]
-            true = seen = Outcome()
-        else:
-            true = seen = yield from self._answer(call)
-            if hitting and true.error is None:
-                seen = replace(true, result=tool.content(true.result))
-            if hitting:
-                self._learn_secrets(true)
-        target = Target(
-            tool.name,
-            call.stream,
-            tool.returns,
-            lambda: map(tool.content, self._results(call)),
-        )
-        whole = seen
-        for fault in hitting:
-            if (altered := fault._apply(seen, target)) is not seen:
-                fired.append(fault.name)
-                call.stored, seen = None, altered
-        if seen is whole:
-            return true
-        if tool.status and set(fired) <= {"truncate", "delay"}:
-            with suppress(Exception):  # a failure that is cut short is a failure still
-                call.status = "error" if tool.status(true.result) == "error" else None
-        if seen.error is None:
-            seen.result = tool.with_content(true.result, seen.result)
-        return seen
-
-    def _learn_secrets(self, outcome: Outcome) -> None:
+    def _true_answer(self, call: PendingCall) -> Resumable[Outcome]:
         """Once a result is cut, what is left of a secret can no longer be told by its look."""
+        outcome = yield from self._answer(call)
         if self.mode == "live":
             with suppress(UnstorableValue):
                 self.capture.redactor.json(self.coder.dumps(outcome.result))
+        return outcome
 
     def _results(self, call: PendingCall) -> Iterator[Any]:
         yield from self.replayer.recorded_results(call)
@@ -275,4 +318,7 @@ class Pipeline:
             with suppress(UnstorableValue):
                 result = Raw(self.coder.dumps(result))
         seconds = time.perf_counter() - started
-        return Entry(call.tool, args, result, outcome.error, call.source, seconds, call.write)
+        entry = Entry(call.tool, args, result, outcome.error, call.source, seconds, call.write)
+        entry.faults, entry.cut, entry.status = call.faults, outcome.cut, call.status
+        call.entry = entry
+        return entry

@@ -3,46 +3,84 @@
 import functools
 import inspect
 import itertools
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Any, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 from sandbox._calls import Call, Status, matches
+from sandbox._cassette.format import Line, code_id
 from sandbox._codec import ignore
+from sandbox._core.volatile import Volatile
 from sandbox._errors import SandboxError, SandboxWarning
+from sandbox._watch.code import Code, code_of
 
 Names = str | Iterable[str]
 
+ARRANGE = "arrange."  # starts the name of a set-up's line
 
-@dataclass(slots=True, eq=False)
+
+@dataclass(eq=False)
 class Tool:
     name: str
     writes: bool | None  # None where nothing was declared
     external: bool
+    repeatable: bool
     passthrough: bool
     ignored: ignore.Paths
+    volatile: Volatile | None
     vary: Callable[[Call], Any] | None
     status: Callable[[Any], Status] | None
     labels: Mapping[str, Any]
-    source: Any = None
+    stand_in: Callable[..., Any] | None = None
+    source: Any = None  # what tells two tools of one name apart
+    function: Any = None  # the user's own code, where that is known
+    run: Any = None  # makes a call from its arguments alone
+    needs: tuple[str, ...] = ()  # the injected values that `run` takes
     adapted: bool = False  # `source` is not a function of the tool's arguments
+    dispatched: bool = False
+    arranges: bool = False
     returns: Callable[[], Any] = lambda: ...
     content: Callable[[Any], Any] = lambda result: result  # the part that faults hit
     with_content: Callable[[Any, Any], Any] = lambda result, content: content
     parameters: frozenset[str] | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    current: set[str | None] = field(default_factory=lambda: {None})  # unedited code, by id
+    checks_code: bool = True
+
+    @functools.cached_property
+    def code(self) -> Code | None:
+        if self.function is None:
+            return None
+        return code_of(self.function, self.name if self.dispatched else None)
+
+    @functools.cached_property
+    def code_id(self) -> str | None:
+        return code_id(self.code) if self.code else None
+
+    def matched(self, args: Any) -> Any:
+        """The part of a call's stored arguments that it is matched by."""
+        args = ignore.without(args, self.ignored) if self.ignored else args
+        return self.volatile.masked(args) if self.volatile else args
+
+    def is_external(self, line: Line) -> bool:
+        """Whether a recorded call of this tool must never be run again."""
+        return self.external or (line.effect == "external" and not (self.repeatable and line.reach))
 
 
 class WrapOptions(TypedDict, total=False):
     writes: Names | None
     external: Names
+    repeatable: Names
     ignore: Names | Mapping[str, Names]
+    volatile: str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
     vary: Callable[[Call], Any] | None
     passthrough: Names
+    stand_ins: Mapping[str, Callable[..., Any]] | None
     status: Callable[[Any], Status] | None
     labels: Mapping[str, Mapping[str, Any]] | None
 
@@ -58,6 +96,13 @@ class Options:
         self.writes = None if writes is None else _names("writes", writes)
         self.external = _names("external", given.get("external", ()))
         self.passthrough = _names("passthrough", given.get("passthrough", ()))
+        self.repeatable = _names("repeatable", given.get("repeatable", ()))
+        self.volatile = Volatile(volatile) if (volatile := given.get("volatile")) else None
+        self.stand_ins = given.get("stand_ins") or {}
+        if not (
+            isinstance(self.stand_ins, Mapping) and all(map(callable, self.stand_ins.values()))
+        ):
+            raise TypeError('stand_ins takes a function for each tool: {"email": fake_email}.')
         by_tool = ignored if isinstance(ignored, Mapping) else {"*": ignored}
         self.ignore = {tool: _names("ignore", names) for tool, names in by_tool.items()}
         self.vary, self.status = given.get("vary"), given.get("status")
@@ -66,23 +111,31 @@ class Options:
             raise TypeError('labels takes a dict for each tool: {"find": {"tier": "fallback"}}.')
 
     def tool(self, name: str, read_only: bool | None = None) -> Tool:
-        external = matches(name, *self.external)
-        passthrough = matches(name, *self.passthrough)
+        stand_in = next((fn for tool, fn in self.stand_ins.items() if matches(name, tool)), None)
+        external = matches(name, *self.external) and not stand_in
+        passthrough = matches(name, *self.passthrough) or bool(stand_in)
+        repeatable = matches(name, *self.repeatable)
         writes = None if read_only is None else not read_only
         if self.writes is not None or external:
             writes = external or matches(name, *self.writes or ())
-        if passthrough and writes and self.writes is not None and name in self.writes:
+        if passthrough and not stand_in and (external or name in (self.writes or ())):
             raise SandboxError(
-                f"{name} is named in both writes= and passthrough=. A passthrough tool is not "
-                "recorded, so it can't move the state. Keep one."
+                f"{name} is named in both {'external' if external else 'writes'}= and "
+                "passthrough=. A passthrough tool always runs, even in replay, and is not "
+                "recorded. Keep one."
             )
+        if external and repeatable:
+            raise SandboxError(f"{name} is named in both external= and repeatable=. Keep one.")
         ignored = (names for tool, names in self.ignore.items() if matches(name, tool))
         labels = (labels for tool, labels in self.labels.items() if matches(name, tool))
         return Tool(
             name=name,
             writes=False if passthrough else writes,
             external=external,
+            repeatable=repeatable,
             passthrough=passthrough,
+            volatile=self.volatile,
+            stand_in=stand_in,
             ignored=ignore.paths(itertools.chain(*ignored)),
             vary=self.vary,
             status=self.status,
@@ -90,12 +143,18 @@ class Options:
         )
 
 
+class Dispatcher(NamedTuple):
+    options: Options
+    make: Callable[[str], Tool]
+
+
 class Registry:
     """One sandbox's tools, by name. A dispatcher's are made when first named."""
 
     def __init__(self) -> None:
         self.tools: dict[str, Tool] = {}
-        self.dispatchers: list[Options] = []
+        self.dispatchers: list[Dispatcher] = []
+        self.arranging: dict[str, Tool] = {}
         self.unchecked: list[Options] = []
 
     def add(self, tool: Tool) -> Tool:
@@ -108,8 +167,8 @@ class Registry:
             )
         if _declaration(known) != _declaration(tool):
             raise SandboxError(
-                f"{tool.name} is wrapped twice with different writes=, external=, passthrough= or "
-                "ignore=. Give both the same options."
+                f"{tool.name} is wrapped twice with different options, such as writes= or "
+                "ignore=. Give both the same."
             )
         tool.numbers = known.numbers
         return tool
@@ -120,17 +179,21 @@ class Registry:
         This waits for the next call, as several wraps may share one list of writes.
         """
         reads = [tool.name for tool in self.tools.values() if not tool.writes]
-        declared = (name for o in self.unchecked for name in (*(o.writes or ()), *o.external))
+        declared = (
+            name for o in self.unchecked for name in (*(o.writes or ()), *o.external, *o.stand_ins)
+        )
         for pattern in dict.fromkeys(declared):
-            if any(matches(name, pattern) for name in self.tools):
+            # A dotted name is a member's tool, which is wrapped only when it is reached.
+            if "." in pattern or any(matches(name, pattern) for name in self.tools):
                 continue
-            stray = f"{pattern!r} is declared as a write, but matches no wrapped tool"
+            stray = f"{pattern!r} is declared as a write or a stand-in, but matches no wrapped tool"
             alike = [name for name in reads if name[:1] == pattern[:1]]  # not get_x for set_x
             if close := get_close_matches(pattern, alike, 1, cutoff=0.8):
                 raise SandboxError(f"{stray}. Did you mean {close[0]!r}? Correct or remove it.")
             warnings.warn(f"{stray}. Was it renamed?", SandboxWarning, stacklevel=1)
         for options in self.unchecked:
             self._warn_of_typos("passthrough", options.passthrough)
+            self._warn_of_typos("repeatable", options.repeatable)
             self._warn_of_typos("ignore", options.ignore)
             self._warn_of_typos("labels", options.labels)
         self.unchecked.clear()
@@ -144,15 +207,23 @@ class Registry:
                 )
                 warnings.warn(message, SandboxWarning, stacklevel=1)
 
+    def for_line(self, line: Line) -> Tool | None:
+        """The tool that would run a recorded call again."""
+        if line.tool.startswith(ARRANGE):
+            return self.arranging.get(line.tool) or self.tools.get(line.tool.removeprefix(ARRANGE))
+        if line.tool not in self.tools and len(self.dispatchers) == 1:
+            return self.dispatchers[0].make(line.tool)
+        return self.tools.get(line.tool)
+
     def declared(self, name: str) -> Tool | None:
         """What this run says of a recorded tool, which it may not have called."""
         if name not in self.tools and len(self.dispatchers) == 1:
-            return self.dispatchers[0].tool(name)
+            return self.dispatchers[0].options.tool(name)
         return self.tools.get(name)
 
 
 def _declaration(tool: Tool) -> tuple[object, ...]:
-    return tool.writes, tool.external, tool.passthrough, set(tool.ignored)
+    return tool.writes, tool.external, tool.passthrough, set(tool.ignored), tool.volatile
 
 
 def _names(option: str, names: Any) -> tuple[str, ...]:

@@ -2,25 +2,41 @@
 
 import contextvars
 import copy
+import hashlib
 import threading
 import time
 from collections.abc import Callable, Generator, Mapping
-from contextlib import aclosing, closing, suppress
+from contextlib import AbstractContextManager, aclosing, closing, nullcontext, suppress
+from functools import partial
 from types import CoroutineType
 from typing import Any, TypeVar, cast
 
 import msgspec
 
+from sandbox import _clock
 from sandbox._calls import Outcome, Source, Status
-from sandbox._cassette.format import MAX_LINE_BYTES
+from sandbox._cassette.format import MAX_LINE_BYTES, Line
 from sandbox._codec import Coder
 from sandbox._codec.ignore import without
 from sandbox._codec.stored import Stored
 from sandbox._core.call_queue import Ticket
 from sandbox._core.registry import Tool
-from sandbox._core.signatures import Kind
-from sandbox._errors import SandboxError, UnstorableValue, WorldDiverged
+from sandbox._core.signatures import Kind, signature_of, unbind, unbind_dispatched
+from sandbox._errors import (
+    CannotRebuild,
+    CassetteMiss,
+    SandboxError,
+    UnstorableValue,
+    WorldDiverged,
+    run_with,
+)
+from sandbox._protocols import World
+from sandbox._trace import Entry
+from sandbox._watch.bound import Bindings, Touched
+from sandbox._watch.effects import Reach, Watch
+from sandbox._watch.ids import Pinned
 from sandbox._watch.scope import Scope
+from sandbox._watch.snapshot import path_of
 
 __tracebackhide__ = True
 
@@ -38,6 +54,8 @@ class PendingCall(msgspec.Struct, eq=False):
     keywords: dict[str, Any]
     args: dict[str, Any]  # by name, ignored ones too
     injected: Mapping[str, Any] | None = None
+    context: Mapping[str, Any] = {}  # the user's own part of what is injected
+    as_sent: dict[str, Any] | None = None
 
     # Filled in as the call goes.
     raw: bytes = b""  # the arguments as stored, secrets and all; empty if they can't be
@@ -51,10 +69,37 @@ class PendingCall(msgspec.Struct, eq=False):
     external: bool = False
     running: bool = False
     again: bool = False  # it is only being run again, to catch up or to verify
+    reads: bool | None = None  # whether its recording shows that its reach changes nothing
+    seed: bytes = b""  # what its generated ids come from
+    depth: int = 0  # how many writes came before it
+    reached: list[Reach] = []
+    touched: Touched | None = None
+    line: Line | None = None  # once it is recorded
+    changes: list[str] = []  # from an earlier recording
+    faults: tuple[str, ...] = ()
+    entry: Entry | None = None
+    began: int = 0  # how many steps had begun, with this one
 
     @property
     def stream(self) -> bool:
         return self.kind in ("stream", "async stream")
+
+    @property
+    def only_reads(self) -> bool:
+        """Whether the user has said that what it does outside changes nothing."""
+        return self.tool.writes is False and not self.write if self.reads is None else self.reads
+
+    @property
+    def own(self) -> list[str]:
+        return self.touched.own if self.touched else []
+
+    @property
+    def changed_itself(self) -> bool:
+        """Whether it changed its own object or its context, which later calls may read."""
+        if not self.touched:
+            return False
+        roots = (path_of(edit).partition(".")[0] for edit in self.touched.given)
+        return bool(self.touched.own) or any(root in self.context for root in roots)
 
     def all_args(self) -> dict[str, Any]:
         return {**(self.injected or {}), **self.args}
@@ -66,15 +111,35 @@ class PendingCall(msgspec.Struct, eq=False):
             without(self.args, self.tool.ignored, dropped)
         return dropped
 
+    def follow(self, write: "PendingCall | None", repeat: int) -> None:
+        """Take its place after the run's last write."""
+        name = b"%b %b %d" % (ascii(self.tool.name).encode(), self.key, repeat)
+        self.seed = hashlib.sha256((write.seed if write else b"") + name).digest()
+        self.depth = write.depth + 1 if write else 0
+
+    def supplied(self) -> dict[str, Any]:
+        """The ignored and injected values by name, which another call could be made with."""
+        kept = without(self.args, self.tool.ignored)
+        return {name: value for name, value in self.all_args().items() if name not in kept}
+
     def for_later(self) -> "PendingCall":
         """A copy that the agent can't change by reusing its arguments."""
-        later = msgspec.structs.replace(self, again=True)
+        later = msgspec.structs.replace(self, again=True, reached=[], touched=None)
         shared = {id(value): value for value in self.left_out()}  # a context is not ours to copy
         with suppress(TypeError, copy.Error):
-            later.positional, later.keywords = copy.deepcopy(
-                (self.positional, self.keywords), shared
+            later.positional, later.keywords, later.args = copy.deepcopy(
+                (self.positional, self.keywords, self.args), shared
             )
         return later
+
+    def respread(self) -> None:
+        """Have the real tool get `args`, once they were changed."""
+        if self.injected is not None:
+            self.positional = self.args, dict(self.injected)
+        elif self.tool.dispatched:
+            self.positional, self.keywords = unbind_dispatched(self.tool.name, self.fn, self.args)
+        else:
+            self.positional, self.keywords = unbind(signature_of(self.fn), self.args)
 
 
 # The path of a call is written once, as a generator. It yields what it must wait for: seconds to
@@ -85,23 +150,38 @@ Resumable = Generator[Wait, Any, T]
 
 
 class ToolRunner:
-    """Runs real tools, and notices what they do to each other."""
+    """Runs real tools, sees what they do, and stops what they must not."""
 
-    def __init__(self, prepare: Callable[[PendingCall], None], *, has_world: bool) -> None:
+    def __init__(
+        self,
+        world: World | None,
+        coder: Coder,
+        bindings: Bindings,
+        prepare: Callable[[PendingCall], None],
+    ) -> None:
+        self.watches = True  # false where nothing is stored and nothing is forbidden
+        self.pins_ids = world is not None
+        self.unmade: dict[str, str] = {}  # hosts that lack an effect of this run's, and why
+        self.forbid: Callable[[PendingCall, str], SandboxError] | None = None  # a new effect
+        self._world, self._coder, self._bindings, self._prepare = world, coder, bindings, prepare
         self._inside = Scope[PendingCall]()
-        self._prepare = prepare
-        self._has_world = has_world
         self._lock = threading.Lock()
-        self._watched: dict[PendingCall, bool] = {}  # whether each has met another call's write
+        self._under_way: dict[PendingCall, bool] = {}  # whether each has met another call's write
         self._writing: set[PendingCall] = set()
         self._refusals: dict[PendingCall, SandboxError] = {}
 
     def run(self, call: PendingCall) -> Resumable[Outcome]:
+        tool = call.tool
         self._prepare(call)
+        if tool.external and (refusal := self._refusal(call, "is external")):
+            raise refusal
         call.source, call.running = "live", True
         try:
-            with self._inside.entered(None if call.tool.passthrough else call):
-                outcome: Outcome = yield call
+            with self._inside.entered(None if tool.passthrough else call):
+                if tool.passthrough or not self.watches:
+                    outcome: Outcome = yield call
+                else:
+                    outcome = yield from self._watched(call)
         finally:
             call.running = False  # a task that it started may outlive it
         if refusal := self._refusals.pop(call, None):
@@ -109,6 +189,56 @@ class ToolRunner:
         if isinstance(outcome.error, SandboxError):
             raise outcome.error
         return outcome
+
+    def _watched(self, call: PendingCall) -> Resumable[Outcome]:
+        tool, watch = call.tool, Watch(self._world, partial(self._refuse, call))
+        pinned: AbstractContextManager[object] = nullcontext()
+        if self.pins_ids and not tool.external:
+            now = _clock.current() and time.time()
+            pinned = Pinned(tool.name, call.seed, call.depth, now or None)
+        if not tool.repeatable:
+            call.reached = watch.reached
+        with (
+            self._bindings.watching(tool.name, call.args, call.context) as call.touched,
+            pinned,
+            watch,
+        ):
+            outcome: Outcome = yield call
+        if watch.refused:
+            raise watch.refused
+        return outcome
+
+    def _refuse(self, call: PendingCall, reach: Reach) -> SandboxError | None:
+        if why := self.unmade.get(reach.target) if reach.on_network else None:
+            return _missing_effect(call, str(reach), why)
+        if reach.read or call.tool.repeatable or call.only_reads:
+            return None
+        return self._refusal(call, str(reach))
+
+    def _refusal(self, call: PendingCall, doing: str) -> SandboxError | None:
+        """Why this call may have no effect outside the world, if it may not."""
+        if call.again:
+            return WorldDiverged(
+                f"{call.tool.name} was stopped as it was being run again, since it {doing}, which "
+                "its recording does not show. If a repeat does no harm, pass "
+                f'repeatable="{call.tool.name}" to wrap. Else record afresh with '
+                f"{run_with('record')}."
+            )
+        if self.unmade:
+            return _missing_effect(call, doing, next(iter(self.unmade.values())))
+        return self.forbid(call, doing) if self.forbid else None
+
+    def bound_values(self, call: PendingCall) -> dict[str, Any]:
+        return self._bindings.values(call.tool.name, call.context)
+
+    def apply_edits(
+        self, call: PendingCall, line: Line
+    ) -> Callable[[], AbstractContextManager[object]]:
+        """Do to a served call's arguments what the real one did, and give a way to undo that."""
+        if not (line.edits or call.context):
+            return nullcontext
+        edits = self._coder.loads(bytes(line.edits)) if line.edits else {}
+        return self._bindings.apply(call.tool.name, call.args, call.context, edits).rewound
 
     def in_tool(self) -> bool:
         """Whether this code runs inside a real tool whose answer is being recorded."""
@@ -120,40 +250,42 @@ class ToolRunner:
         outer = self._inside.get()
         if outer is None or not outer.running:
             return False
-        if tool.external and outer.again:
-            raise self._refusals.setdefault(outer, _repeat_refused(outer, tool))
+        if tool.external and (refusal := self._refusal(outer, f"calls the external {tool.name}")):
+            raise self._refusals.setdefault(outer, refusal)
         outer.external |= tool.external
-        if tool.writes or (tool.writes is None and not self._has_world):
+        if tool.writes or (tool.writes is None and self._world is None):
             self.mark_write(outer)
         return True
 
-    def watch(self, call: PendingCall) -> None:
+    def begin(self, call: PendingCall) -> None:
         with self._lock:
-            self._watched[call] = bool(self._writing)
+            self._under_way[call] = bool(self._writing)
 
     def mark_write(self, call: PendingCall) -> None:
         call.write = True
         with self._lock:
-            if call in self._watched:
+            if call in self._under_way:
                 self._writing.add(call)
-            for other in self._watched:
+            for other in self._under_way:
                 if other is not call:
-                    self._watched[other] = True
+                    self._under_way[other] = True
 
     def overlapped(self, call: PendingCall) -> bool:
-        """Whether another call wrote while this one was watched."""
-        return self._watched[call]
+        """Whether another call wrote while this one was under way."""
+        return self._under_way[call]
 
-    def unwatch(self, call: PendingCall) -> None:
+    def end(self, call: PendingCall) -> None:
         with self._lock:
-            del self._watched[call]
+            del self._under_way[call]
             self._writing.discard(call)
 
 
-def _repeat_refused(outer: PendingCall, tool: Tool) -> SandboxError:
-    return WorldDiverged(
-        f"Running {outer.tool.name} again would call the external {tool.name}, which its "
-        "recording does not show, so it was stopped. Record afresh with --sandbox-mode=record."
+def _missing_effect(call: PendingCall, doing: str, why: str) -> SandboxError:
+    if call.again and not call.write:  # on a walk of the cassette
+        return CannotRebuild(f"it {doing}, and {why}")
+    return CassetteMiss(
+        f"{call.tool.name} was stopped since it {doing}, where the state is not the run's: {why}.\n"
+        f"  Fix: record this run afresh with {run_with('record')}."
     )
 
 

@@ -1,62 +1,85 @@
 """The life of a run: opening its cassette, clock and world, and saving what it recorded."""
 
+import inspect
+import itertools
 import os
+import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from msgspec import structs
 
 from sandbox import _clock
-from sandbox._calls import Call
+from sandbox._calls import Call, Outcome
 from sandbox._cassette import store
-from sandbox._cassette.format import Cassette, CassetteHeader, SeedId
+from sandbox._cassette.format import Cassette, CassetteHeader, Line, SeedId, in_order
 from sandbox._cassette.store import Journal
-from sandbox._codec import Codec, Coder
 from sandbox._codec.stored import parse
 from sandbox._core import consistency, toolsets
 from sandbox._core.capture import Capture
 from sandbox._core.catch_up import known_seed, to_seed
 from sandbox._core.consistency import Declarations
 from sandbox._core.pipeline import Pipeline
-from sandbox._core.registry import Options, Tool
-from sandbox._core.run_tool import Resumable, drive
-from sandbox._core.wrappers import Router
-from sandbox._errors import SandboxError, SandboxWarning, WorldDiverged
-from sandbox._protocols import World
-from sandbox._redaction import Redactor, Rule
+from sandbox._core.rebuild import call_of
+from sandbox._core.refresh import Refresh
+from sandbox._core.registry import ARRANGE, Options, Tool
+from sandbox._core.run_tool import PendingCall, Resumable, drive
+from sandbox._core.wrappers import Router, outcome_of
+from sandbox._errors import (
+    CannotRebuild,
+    CassetteError,
+    Halt,
+    SandboxError,
+    SandboxWarning,
+    WorldDiverged,
+)
+from sandbox._protocols import Change, World
 from sandbox._trace import Trace, load_value
 from sandbox.faults._plan import Plan
 
+if TYPE_CHECKING:
+    from sandbox._http.recorder import Branch, HttpRecorder
+
 __tracebackhide__ = True
 
-Mode = Literal["replay", "record", "extend", "live"]
+Mode = Literal["replay", "record", "extend", "refresh", "live"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 MODE_VARIABLE = "TOOL_SANDBOX_MODE"
+HTTP_VARIABLE = "TOOL_SANDBOX_HTTP"
 
 # The pytest plugin sets it. It is told of each run, and gives what the run is saved inside.
 host: Callable[["Session"], AbstractContextManager[object]] = nullcontext
 
 
 class BadMode(SandboxError, ValueError):
-    """The mode is not one of the four, or needs a cassette."""
+    """The mode is not one of the five, or needs a cassette."""
 
 
-def resolve_mode(mode: str | None, *, has_cassette: bool) -> Mode:
-    source = "mode"
+def resolve_mode(mode: str | None, *, has_cassette: bool, source: str = "mode") -> Mode:
     if mode is None:
         source = MODE_VARIABLE
         mode = (os.environ.get(MODE_VARIABLE) or "replay") if has_cassette else "live"
     if mode not in MODES:
         raise BadMode(f"{source}={mode!r} is not a mode. The modes are {', '.join(MODES)}.")
     if mode != "live" and not has_cassette:
-        raise BadMode(f'mode={mode!r} needs a cassette: Sandbox("cassettes/name.jsonl", ...).')
+        raise BadMode(f'{source}={mode!r} needs a cassette: Sandbox("cassettes/name.jsonl", ...).')
     return mode
+
+
+def resolve_http(http: bool | str, mode: Mode, *, has_cassette: bool) -> Mode:
+    """The mode of the run's requests. In "live" they are left alone."""
+    if isinstance(http, str):
+        return resolve_mode(http, has_cassette=has_cassette, source="http")
+    if not (http and has_cassette):
+        return "live"
+    given = os.environ.get(HTTP_VARIABLE) or mode
+    return resolve_mode(given, has_cassette=True, source=HTTP_VARIABLE)
 
 
 class Session:
@@ -68,27 +91,32 @@ class Session:
         mode: Mode,
         world: World | None,
         now: str | None,
-        redact: Iterable[Rule],
-        reveal: str | Iterable[str],
-        types: Iterable[Codec | type],
-        fault_seed: int,
+        capture: Capture,
+        plan: Plan,
         trial: int,
-        http: bool,
     ) -> None:
-        self.path, self.mode, self.world, self.now = path, mode, world, now
-        self.coder, self.redactor = Coder(types), Redactor(redact, reveal)
-        capture = Capture(self.coder, self.redactor)
-        self.trial, plan = trial, Plan((fault_seed, trial))
+        self.path, self.mode, self.world, self.now, self.trial = path, mode, world, now, trial
+        self.coder, self.redactor = capture.coder, capture.redactor
         self.pipeline = Pipeline(mode, Cassette(path or Path()), world, capture, plan)
-        self.trace = Trace._of_run(self.pipeline.steps, self.coder, self.redactor)
+        self.trace = Trace._of_run(self.pipeline.steps, self.coder, self.redactor, self)
         self.undo = ExitStack()
+        self.seed: SeedId | None = None
         self.test: str | None = None  # whose calls these are, in a cassette that tests share
-        self.lenient = False  # a suite's trial may leave faults unfired and tools uncalled
-        self._patches: list[tuple[object, dict[str, Any]]] = []
-        self._declarations = Declarations(self.pipeline)
-        self._http = http
-        self._entered = False
+        self.lenient = False  # a sweep's fault may be aimed at a call that never comes
+        self.warns = True  # of tools that were wrapped and never called
         self.clean = False
+        self.refreshed: str | None = None  # what a refresh changed
+        self.http: HttpRecorder | None = None
+        self.http_mode: Mode = "live"
+        self.ignore_headers: list[str] = []
+        self.keeps_outage = True  # a suite's trial does not, so that a resume asks again
+        self.branch: Branch | None = None
+        self._patches: list[tuple[object, dict[str, Any]]] = []
+        self._set_ups: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
+        self._declarations = Declarations(self.pipeline)
+        self._journal: Journal | None = None
+        self._refresh: Refresh | None = None
+        self._entered = False
         self._saved = False
         self._saving: AbstractContextManager[object] = nullcontext()
         self._closing = threading.Lock()  # taken for good, by whichever thread ends the run
@@ -102,6 +130,60 @@ class Session:
     def tools(self) -> dict[str, Tool]:
         return self.pipeline.registry.tools
 
+    def offered(self) -> dict[str, Tool]:
+        """Every tool that is known to have been at the agent's disposal."""
+        registry = self.pipeline.registry
+        recorded = self.cassette.tools if registry.dispatchers else ()
+        return {name: tool for name in recorded if (tool := registry.declared(name))} | self.tools
+
+    def run_as_trial(
+        self,
+        *,
+        max_steps: int | None = None,
+        block_external: bool = False,
+        alone: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """End the run with `Halt` at its first error, past `max_steps`, or at a new external call.
+
+        Each real call and each reset happens inside `alone()`.
+        """
+        pipeline, self.warns = self.pipeline, False
+        pipeline.halts, pipeline.max_steps, pipeline.tracker.alone = True, max_steps, alone
+
+        def halt(call: PendingCall, doing: str) -> SandboxError:
+            pipeline.halted = "external"
+            return SandboxError(f"{call.tool.name} was not run, since it {doing}.")
+
+        if block_external:
+            pipeline.runner.forbid, pipeline.runner.watches = halt, True
+
+    @property
+    def halted(self) -> str | None:
+        return self.pipeline.halted
+
+    @property
+    def outage(self) -> str | None:
+        return self.http.outage if self.http else None
+
+    def requests(self) -> Counter[str]:
+        """How many requests were "live", "replayed" and "missed"."""
+        return +self.http.tally if self.http else Counter()
+
+    def report(self, error: SandboxError) -> SandboxError:
+        return self.pipeline.report(error)
+
+    def has_moved(self) -> bool:
+        """Whether the world is not as this run left it."""
+        return self.pipeline.tracker.expected is not None and self.pipeline.tracker.has_moved()
+
+    def is_caught_up(self) -> bool:
+        return not self.pipeline.tracker.is_behind
+
+    def changes(self) -> list[Change]:
+        """What the agent's calls changed in the world."""
+        self.catch_up()
+        return self.pipeline.tracker.arranged.agents_changes()
+
     def external_tools(self) -> frozenset[str]:
         """Those that were declared external, or whose calls on this run's path are."""
         declared = (tool.name for tool in self.tools.values() if tool.external)
@@ -110,7 +192,7 @@ class Session:
 
     def end_state(self) -> str | None:
         """What tells two runs' worlds apart, if a world was watched."""
-        if self.mode == "live":
+        if self.mode in ("live", "refresh"):
             return self.pipeline.tracker.expected
         changes = [line.world for line in self.pipeline.matcher.path if line.world]
         watched = self.world is not None or (self.cassette.header and self.cassette.header.world)
@@ -140,10 +222,22 @@ class Session:
         self.pipeline.open = True
 
     def close(self, failure: BaseException | None) -> None:
+        drive(self.closing(failure), self.coder)
+
+    def closing(self, failure: BaseException | None) -> Resumable[None]:
         """Save what may be saved, then raise the first error that the agent may have swallowed."""
-        if self._end(clean=failure is None and not self._errors(failure)):
+        clean = failure is None and not self._errors(failure)
+        if clean and self._refresh and self.pipeline.open and self.tools:
+            self.pipeline.open = False
+            try:
+                yield from self._refresh.finish()
+            except BaseException:
+                self.abandon()
+                raise
+            self.refreshed = self._refresh.report()
+        if self._end(clean=clean):
             self.check(failure)
-            if self.clean and not self.lenient:
+            if self.clean and self.warns and not self.lenient:
                 self._warn_if_bypassed()
 
     def abandon(self) -> None:
@@ -155,14 +249,17 @@ class Session:
         if not self._closing.acquire(blocking=False):
             return False
         self.pipeline.open, self.clean = False, clean
+        self.pipeline.reveal_misses()
         with self._saving, self.undo:
+            self.pipeline.tracker.leave()
             self._save()
         return True
 
     def check(self, failure: BaseException | None) -> None:
+        self.pipeline.reveal_misses()
         errors = self._errors(failure)
         # An interrupt stands. Any other failure after a swallowed miss is most likely its effect.
-        if errors and failure not in errors and isinstance(failure, Exception | None):
+        if errors and failure not in errors and isinstance(failure, Exception | Halt | None):
             more = f", and {len(errors) - 1} more followed" if len(errors) > 1 else ""
             errors[0].add_note(
                 f"Raised at the end of the run{more}. A test that expects it clears box.errors."
@@ -171,7 +268,7 @@ class Session:
 
     def tally(self) -> Counter[str]:
         """How many calls were replayed, missed, and recorded or left unsaved."""
-        tally, journal = self.pipeline.tally(), self.pipeline.recorder.journal
+        tally, journal = self.pipeline.tally(), self._journal
         if journal:
             tally["recorded" if self._saved else "unsaved"] = journal.new
         return tally
@@ -184,7 +281,8 @@ class Session:
         yield router
         if router.tools:
             self.pipeline.registry.unchecked.append(options)
-        if options in self.pipeline.registry.dispatchers:
+        self._check_left_behind(router.tools.values())
+        if any(options is each.options for each in self.pipeline.registry.dispatchers):
             self._declarations.check_all()
 
     def patch(self, target: object, wrappers: dict[str, Any]) -> None:
@@ -199,82 +297,145 @@ class Session:
             if not used
         ]
 
+    def used_lines(self) -> list[Line]:
+        """Those that the run was served, or consulted for a fault, and those that it recorded."""
+        used = itertools.compress(self.cassette.lines, self.pipeline.matcher.used)
+        made = (
+            self._refresh.own_lines if self._refresh else self._journal and self._journal.finish()
+        )
+        return [*used, *self.pipeline.replayer.consulted, *(made or ())]
+
+    def arrange(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def admit(tool: Tool) -> Tool:
+            self.pipeline.registry.arranging[tool.name] = tool
+            self.pipeline.bind(tool)
+            return tool
+
+        self._set_ups.append((fn, args, kwargs))
+        router = Router(self.pipeline, Options(writes="*"), admit)
+        return router.function(ARRANGE + toolsets.name_of(fn), fn, arranges=True)(*args, **kwargs)
+
+    def adopt(self, other: "Session") -> None:
+        """Take over the tools that another run wrapped, and repeat its set-up."""
+        for tool in other.tools.values():
+            self._declarations.admit(tool)
+        for fn, args, kwargs in other._set_ups:
+            if inspect.iscoroutine(begun := self.arrange(fn, args, kwargs)):
+                import asyncio
+
+                asyncio.run(begun)
+
+    def call(self, name: str, args: Mapping[str, Any], supply: Mapping[str, Any]) -> Outcome:
+        """Make a call with no agent. It leaves a step, as any other does."""
+        if name not in self.tools:
+            raise CannotRebuild(f"there is no tool named {name}")
+        call = call_of(self.tools[name], dict(args), supply, self.pipeline.capture)
+        return outcome_of(self.pipeline, call)
+
     def catch_up(self) -> World:
+        return drive(self.catching_up(), self.coder)
+
+    def catching_up(self) -> Resumable[World]:
         if self.world is None:
             raise SandboxError("catch_up() needs a world: Sandbox(..., world=...).")
         if not self._entered:
             raise SandboxError("catch_up() comes after the run's calls, not before its `with`.")
-        try:
-            with _clock.pinned(self.now), ExitStack() as undo:
-                # After the exit too, a write that runs again must not reach a bare external tool.
-                for target, wrappers in () if self.pipeline.open else self._patches:
-                    toolsets.patch(target, wrappers, undo)
-                drive(self._catch_up(), self.coder)
-        except SandboxError as error:
-            self.pipeline.report(error)
-            raise
-        return self.world
-
-    def _catch_up(self) -> Resumable[None]:
         tracker, queue = self.pipeline.tracker, self.pipeline.queue
         ticket = queue.ask("catch_up()", alone=True)
         try:
             yield ticket
-            if obstacle := tracker.obstacle(for_checks=True):
+            if tracker.unrepeatable:
                 raise WorldDiverged(
-                    f"The world can't be caught up, as {obstacle}, and it changed the world too. "
-                    "Check this end state in record or live mode."
+                    f"The world can't be caught up, as {tracker.unrepeatable}. That call changed "
+                    "the world too, so check this end state in record or live mode."
                 )
-            if (self.mode == "replay" or not self.pipeline.open) and tracker.needs_seeding():
-                self._seed()
-            yield from tracker.catch_up()
+            with _clock.pinned(self.now), ExitStack() as undo:
+                # After the exit too, a write that runs again must not reach a bare external tool.
+                for target, wrappers in self._patches if self._closing.locked() else ():
+                    toolsets.patch(target, wrappers, undo)
+                undo.callback(tracker.leave)
+                if (self.mode == "replay" or not self.pipeline.open) and tracker.needs_seeding():
+                    self._seed()
+                yield from tracker.catch_up()
+        except SandboxError as error:
+            self.pipeline.report(error)
+            raise
         finally:
             queue.end(ticket)
+        return self.world
 
     def _open(self) -> None:
+        pipeline = self.pipeline
         if self.path and (self.mode != "live" or self.now is None):
             cassette = store.load(self.path, self.mode)
             self.now = consistency.clock_for(cassette, self.now, self.mode)
-            self.pipeline.matcher.load(cassette)
+            pipeline.matcher.load(cassette)
             if self.mode != "live":
-                self.pipeline.capture.open(cassette, self.mode)
+                pipeline.capture.open(cassette, self.mode)
         self._saving = host(self)
         self.undo.enter_context(_clock.pinned(self.now))
-        header = self.cassette.header
-        seed = header.world if header and self.mode == "extend" else None
+        for placeholder, value in getattr(self.world, "placeholders", dict)().items():
+            self.redactor.alias(placeholder, value)
+        recorded = self.cassette.header.world if self.cassette.header else None
         if self.world is not None and self.mode != "replay":
-            seed = self._seed()
-        elif self.world is not None and header and header.world:
-            consistency.check_seed(self.cassette, known_seed(self.world) or header.world)
+            self._seed(entry=True)
+        elif self.world is not None and recorded:
+            consistency.check_seed(self.cassette, known_seed(self.world) or recorded)
+        elif recorded and self.mode == "refresh":
+            raise CassetteError(f"{self.path} was recorded against a world. Pass it to refresh it.")
         self._declarations.cassette_loaded()
-        if self.path and self.mode in ("record", "extend"):
-            header = CassetteHeader(now=self.now, world=seed)
-            self.pipeline.recorder.journal = Journal(self.path, header, self.redactor, self.test)
-        if self._http and self.path and self.mode != "live":
+        if self.path and self.mode not in ("replay", "live"):
+            seed = self.seed or (recorded if self.mode == "extend" else None)
+            self._start_journal(self.path, CassetteHeader(now=self.now, world=seed))
+        if self.path and self.http_mode != "live":
             self._record_http(self.path)
 
-    def _seed(self) -> SeedId:
+    def _seed(self, *, entry: bool = False) -> None:
         serves = self.mode in ("replay", "extend")
-        return self.pipeline.tracker.seed(
-            partial(consistency.check_seed, self.cassette) if serves else None
-        )
+        check = partial(consistency.check_seed, self.cassette) if serves else None
+        self.seed = self.pipeline.tracker.seed(check, entry=entry)
+        self._check_left_behind(self.tools.values())
+
+    def _check_left_behind(self, tools: Iterable[Tool]) -> None:
+        if left_behind := getattr(self.world, "left_behind", None):
+            for tool in tools:
+                if left_behind(owner := getattr(tool.function, "__self__", None)):
+                    raise SandboxError(
+                        f"The {type(owner).__name__} behind {tool.name} was part of the world's "
+                        "state until a reset replaced it, so the world would not see its writes. "
+                        "Wrap world.state or an object directly in it, or look it up in the tool."
+                    )
+
+    def _start_journal(self, path: Path, header: CassetteHeader) -> None:
+        pipeline = self.pipeline
+        if self.mode == "refresh":
+            self._journal = Journal(path, header, self.redactor, None)
+            self._refresh = Refresh(self.cassette, pipeline, self._journal, self.test)
+            pipeline.refresh = self._refresh.answer
+        else:
+            self._journal = Journal(path, header, self.redactor, self.test)
+            pipeline.recorder.journal = self._journal
 
     def _record_http(self, path: Path) -> None:
         from sandbox._http import HttpRecorder
 
         pipeline = self.pipeline
-        recorder = HttpRecorder(
+        recorder = self.http = HttpRecorder(
             path,
-            self.mode,
+            self.http_mode,
             self.redactor,
             self.coder,
             pipeline.runner.in_tool,
-            pipeline.report,
+            pipeline.stop,
             test=self.test,
             trial=self.trial,
+            ignore_headers=self.ignore_headers,
+            branch=self.branch,
         )
         recorder.start()
-        self.undo.callback(lambda: recorder.stop(clean=self.clean, test=self.test))
+        self.undo.callback(
+            lambda: recorder.stop(clean=self.clean, test=self.test, keep_outage=self.keeps_outage)
+        )
 
     def _warn_if_bypassed(self) -> None:
         """An agent that was handed the original tools would run them for real, unnoticed."""
@@ -285,7 +446,7 @@ class Session:
                 "Tools were wrapped, but none was called. Unless the agent needed none, hand it "
                 "what box.wrap(tools) returns: the originals are not changed.",
                 SandboxWarning,
-                stacklevel=4,
+                stacklevel=6,
             )
 
     def _errors(self, failure: BaseException | None) -> list[SandboxError]:
@@ -298,9 +459,7 @@ class Session:
         plan, registry = self.pipeline.plan, self.pipeline.registry
         if not plan.injections:
             return []
-        known = set(registry.tools)
-        if registry.dispatchers:
-            known |= {line.tool for line in self.cassette.lines}
+        known = self.offered()
         # A dispatcher may hold a tool that this run never named.
         errors = [] if self.lenient and registry.dispatchers else list(plan.unknown_tools(known))
         if errors or self.lenient:
@@ -315,14 +474,15 @@ class Session:
         )
 
     def _save(self) -> None:
-        journal = self.pipeline.recorder.journal
-        if journal is None:
+        if (journal := self._journal) is None:
             return
-        path, header = journal.path, journal.header
         try:
-            lines = journal.finish()
+            lines, path, header = journal.finish(), journal.path, journal.header
             if self.mode == "extend" and (journal.new or self.test):  # a test claims its calls
                 store.extend(path, header, lines)
+            elif self.refreshed:
+                store.renew(self.cassette, header, in_order(lines))
+                print(self.refreshed, file=sys.stderr)
             elif self.mode == "record" and self.clean and (lines or not self._still_fits(header)):
                 if self.test:
                     store.replace_share(path, header, lines, self.test)

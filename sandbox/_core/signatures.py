@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import sys
 import typing
 from collections.abc import Callable
@@ -23,6 +24,7 @@ else:
     _signature, annotations_of = inspect.signature, inspect.get_annotations
 
 Kind = Literal["sync", "async", "stream", "async stream"]
+Spread = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword arguments
 Binder = Callable[..., dict[str, Any]]
 
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -134,7 +136,7 @@ def _storable(value: Any, coder: Coder) -> bool:
     return True
 
 
-def unbind(signature: Signature, args: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def unbind(signature: Signature, args: dict[str, Any]) -> Spread:
     """Ticket arguments by name back into a call."""
     keywords, positional = dict(args), []
     parameters = signature.parameters.values()
@@ -145,3 +147,16 @@ def unbind(signature: Signature, args: dict[str, Any]) -> tuple[tuple[Any, ...],
         elif p.kind is p.POSITIONAL_ONLY or (spread and p.kind is p.POSITIONAL_OR_KEYWORD):
             positional.append(keywords.pop(p.name, p.default))
     return tuple(positional), {name.removeprefix("**"): v for name, v in keywords.items()}
+
+
+def unbind_dispatched(tool: str, fn: Any, args: dict[str, Any]) -> Spread:
+    """A line holds the tool's arguments and the dispatcher's own side by side."""
+    _, second, *others = signature_of(fn).parameters.values()
+    if second.kind in VARIADIC:
+        return (tool,), args
+    args, own = dict(args), {}
+    for name in (parameter.name for parameter in others):
+        if stored := next((k for k in (f"**{name}", name) if k in args), None):
+            own[name] = args.pop(stored)
+    as_text = hints_of(fn).get(second.name) is str
+    return (tool, json.dumps(args) if as_text else args), own

@@ -27,10 +27,20 @@ def wrap(tools: Any, router: Router) -> Any:
     if type(tools) in (list, tuple, set, frozenset):
         return type(tools)(_wrap_one(tool, None, router) for tool in tools)
     plain_data = type(tools).__module__ == "builtins" and not inspect.ismodule(tools)
-    if plain_data or not (names := list(_public_tools(tools))):
+    if plain_data or not (any(_public_tools(tools)) or _has_members(tools, router)):
         raise _refusal(tools)
-    methods = {name: _wrap_one(getattr(tools, name), name, router) for name in names}
-    return _Proxy(tools, methods)
+    return _Proxy(tools, router, "")
+
+
+def _has_members(holder: object, router: Router) -> bool:
+    """Whether it is a client whose tools all lie one level down, as in `client.refunds.create`."""
+    members = (v for k, v in getattr(holder, "__dict__", {}).items() if not k.startswith("_"))
+    return any(_is_member(member, router) for member in members)
+
+
+def _is_member(value: object, router: Router) -> bool:
+    is_object = not (callable(value) or inspect.ismodule(value) or adapter_for(value))
+    return is_object and not router.is_data(value) and any(_public_tools(value))
 
 
 def wrappers_for(target: Any, patterns: tuple[str, ...], router: Router) -> dict[str, Any]:
@@ -83,10 +93,10 @@ def _wrap_one(tool: Any, name: str | None, router: Router) -> Any:
         return adapter(tool, router)
     if not callable(tool) or inspect.isclass(tool):
         raise _refusal(tool)
-    return router.function(name or _name_of(tool), tool)
+    return router.function(name or name_of(tool), tool)
 
 
-def _name_of(tool: Any) -> str:
+def name_of(tool: Any) -> str:
     while isinstance(tool, functools.partial) and not hasattr(tool, "__name__"):
         tool = tool.func
     name = getattr(tool, "__name__", None) or getattr(tool, "name", None)
@@ -121,20 +131,33 @@ def _refusal(tool: Any) -> SandboxError:
 
 
 class _Proxy:
-    """The object with its public methods wrapped. Everything else reaches the original."""
+    """The object with its public methods wrapped, and theirs in turn on its members."""
 
-    def __init__(self, target: Any, methods: dict[str, Any]) -> None:
-        vars(self).update(methods, _Proxy__target=target)
+    def __init__(self, target: Any, router: Router, prefix: str) -> None:
+        names = _public_tools(target)
+        tools = {name: _wrap_one(getattr(target, name), prefix + name, router) for name in names}
+        vars(self).update(
+            tools, _Proxy__target=target, _Proxy__router=router, _Proxy__prefix=prefix
+        )
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.__target)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_Proxy__target"), name)
+        target = vars(self).get("_Proxy__target")
+        if name.startswith("__"):
+            return getattr(target, name)
+        self.__router.check_read(target, name)
+        value = getattr(target, name)
+        if name.startswith("_") or not _is_member(value, self.__router):
+            return value
+        return vars(self).setdefault(name, _Proxy(value, self.__router, f"{self.__prefix}{name}."))
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__target, name, value)
+        if isinstance(vars(self).get(name), _Proxy):
+            del vars(self)[name]
 
     def __dir__(self) -> list[str]:
         return dir(self.__target)

@@ -1,6 +1,7 @@
 """The corners of matching, merging and recording, where a slip would serve or keep a wrong line."""
 
 import asyncio
+import json
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from sandbox import CassetteError, CassetteMiss, Sandbox, SandboxError, SandboxWarning, faults
 from sandbox._core.sandbox import session_of
 from sandbox.worlds import ObjectWorld
-from tests.core.bank import Bank, lines, record, replay
+from tests.core.bank import Bank, flaky, lines, record, replay
 
 
 def extend(cassette, tools, script):
@@ -157,14 +158,10 @@ class TestASharedCassette:
         assert run("a", lambda bank: bank.find("x")) == [("find", ["a"]), ("balance", None)]
 
     def test_a_write_that_changed_takes_only_its_own_branch_with_it(self, run):
-        class Declining(Bank):
-            def pay(self, amount):
-                return "declined"
-
-        run("a", lambda bank: [bank.pay(30), bank.balance()])
+        run("a", lambda bank: [bank.pay(30), bank.balance()], bank=flaky("paid"))
         run("b", lambda bank: bank.find("x"), "extend")
         with pytest.warns(SandboxWarning, match="pay disagree, so 2 older"):
-            kept = run("c", lambda bank: bank.pay(30), bank=Declining)
+            kept = run("c", lambda bank: bank.pay(30), bank=flaky("declined"))
         assert kept == [("pay", ["c"]), ("find", ["b"])]
 
 
@@ -180,8 +177,9 @@ class TestThePartialRecording:
             bank.find("x")
             bank.pay(1)
             assert tools_in(partial) == ["balance", "find", "find", "pay"]
-            assert partial.read_bytes().splitlines()[0] == cassette.read_bytes().splitlines()[0]
+            header = partial.read_bytes().splitlines()[0]
         assert list(cassette.parent.iterdir()) == [cassette]
+        assert json.loads(header) == json.loads(cassette.read_bytes().splitlines()[0])
 
     def test_a_call_that_ends_after_the_exit_starts_none(self, cassette):
         async def outlive():

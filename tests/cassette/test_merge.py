@@ -3,7 +3,7 @@
 import pytest
 
 from sandbox import CassetteError, CassetteMiss, Sandbox, SandboxWarning
-from tests.core.bank import Bank, lines, replay
+from tests.core.bank import Bank, flaky, lines, replay
 
 
 def race(cassette, first, second, banks=None, **options):
@@ -29,12 +29,9 @@ def test_two_paths_become_two_branches(cassette):
 
 
 def test_where_two_writes_disagree_the_files_wins_and_what_followed_the_other_goes(cassette):
-    class Declining(Bank):
-        def pay(self, amount):
-            return "declined"
-
+    banks = flaky("paid")(), flaky("declined")()
     with pytest.warns(SandboxWarning, match="two recordings of pay disagree, so 2 new call"):
-        race(cassette, lambda b: b.pay(1), lambda b: [b.pay(1), b.balance()], (Bank(), Declining()))
+        race(cassette, lambda b: b.pay(1), lambda b: [b.pay(1), b.balance()], banks)
     assert [line["result"] for line in lines(cassette)] == ["paid"]
     with pytest.raises(CassetteMiss):
         replay(cassette, Bank(), lambda b: [b.pay(1), b.balance()])

@@ -126,7 +126,7 @@ def test_an_external_call_that_a_write_has_gained_is_not_made_after_the_exit(pai
         else:
             till.send_email = box.wrap(till.send_email, external=["send_email"])
         box.wrap(till.pay)(30)
-    with pytest.raises(WorldDiverged, match="would call the external send_email"):
+    with pytest.raises(WorldDiverged, match="calls the external send_email"):
         box.catch_up()
     assert till.ran == []
 

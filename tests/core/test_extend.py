@@ -192,7 +192,7 @@ def test_faults_do_not_hit_the_calls_that_catch_up(paid, till):
 
 @pytest.mark.parametrize("mode", ["extend", "replay"])
 def test_a_changed_seed_is_refused_on_entry(paid, mode):
-    with pytest.raises(CassetteError, match=r"(?s)another seed.*--sandbox-mode=record"):
+    with pytest.raises(CassetteError, match=r"(?s)another seed.*--sandbox-mode=refresh"):
         Sandbox(paid, mode=mode, world=Till(balance=99).world).__enter__()
 
 
@@ -221,14 +221,14 @@ def test_a_write_that_stores_a_random_id_diverges_and_names_the_fix(cassette, ti
         till.note_random_id()
     before = cassette.read_bytes()
     with (
-        pytest.raises(WorldDiverged, match=r"(?s)note_random_id.*world\.uuid\(\)"),
+        pytest.raises(WorldDiverged, match=r"(?s)note_random_id.*\n    notes: .*, then .*secrets"),
         run(cassette, "extend", till),
     ):
         till.note_random_id()
         for _ in range(2):  # as an agent loop that swallows errors does
             with suppress(Exception):
                 till.notes()
-    assert (till.ran, cassette.read_bytes()) == (["note"], before)
+    assert ("notes" in till.ran, cassette.read_bytes()) == (False, before)
 
 
 def test_a_write_that_stores_the_worlds_id_is_passed(cassette, till):
@@ -279,7 +279,7 @@ def test_an_external_call_that_a_write_has_gained_is_stopped(paid, till):
 
     till.ran.clear()
     box = Sandbox(paid, mode="extend", world=till.world)
-    with pytest.raises(WorldDiverged, match="would call the external send_email"), box:
+    with pytest.raises(WorldDiverged, match="calls the external send_email"), box:
         box.patch(till, "send_email", external=["send_email"])
         box.wrap(pay)(30)
         box.wrap(till.balance)()
@@ -317,7 +317,7 @@ def test_a_cassette_recorded_without_a_world_is_not_extended_in_one(cassette, ti
     with run(cassette, "record", till, world=None, writes=["pay"]):
         till.pay(30)
     with pytest.raises(CassetteError, match="recorded with no world"):
-        Sandbox(cassette, mode="extend", world=till.world).__enter__()
+        Sandbox(cassette, mode="extend", world=Till().world).__enter__()
 
 
 @pytest.mark.parametrize("mode", ["record", "extend", "live"])

@@ -73,8 +73,8 @@ def test_writes_can_be_declared_after_recording(cassette):
 
 def test_a_recorded_read_cannot_be_declared_a_write(cassette):
     record(cassette, Bank(), spend, writes=[])
-    with pytest.raises(CassetteError, match=r"line 3: pay is declared a write"):
-        replay(cassette, Bank(), lambda b: b.balance(), writes=["pay"])
+    with pytest.raises(CassetteError, match=r"line 2: balance is declared a write"):
+        replay(cassette, Bank(), lambda b: b.pay(30), writes=["balance", "pay"])
 
 
 def test_answers_that_varied_replay_in_order_and_then_miss(cassette):
@@ -280,7 +280,7 @@ def test_the_mode_comes_from_the_argument_then_the_environment(cassette, monkeyp
 
 
 def test_a_wrong_mode_lists_the_modes(cassette):
-    with pytest.raises(SandboxError, match="replay, record, extend, live"):
+    with pytest.raises(SandboxError, match="replay, record, extend, refresh, live"):
         Sandbox(cassette, mode="replya")
     with pytest.raises(SandboxError, match="needs a cassette"):
         Sandbox(mode="record")

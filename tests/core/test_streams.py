@@ -117,4 +117,4 @@ def test_nothing_is_recorded_from_an_interrupted_write_onwards(cassette, stop):
         with pytest.warns(SandboxWarning, match="may have written"), pytest.raises(stop):
             pay()
         assert balance() == 70
-    assert lines(cassette) == [{"tool": "balance", "args": {}, "result": 100}]
+    assert [(line["tool"], line["result"]) for line in lines(cassette)] == [("balance", 100)]

@@ -28,7 +28,7 @@ def test_every_path_is_run_and_the_file_is_untouched(tree):
     assert drift
     assert str(drift) == "7 checked, 0 changed, 0 skipped"
     assert (len(till.ran), tree.read_bytes()) == (7, before)
-    assert vars(till).keys() == {"world", "ran"}
+    assert vars(till).keys() == {"world"}
 
 
 def test_an_answer_that_changed_only_after_a_write_is_caught(tree):
@@ -129,7 +129,7 @@ def test_an_external_call_that_a_write_has_gained_is_stopped(tree):
 
     till = Chatty()
     drift = verify(tree, till, till.world, external=["send_email"])
-    assert "would call the external send_email" in str(drift.changed[0])
+    assert "calls the external send_email" in str(drift.changed[0])
     assert "send_email" not in till.ran
 
 
@@ -139,7 +139,7 @@ def test_without_a_world_only_the_reads_before_any_write_are_run(cassette):
         till.balance(), till.pay(30), till.balance()
     till = Till()
     drift = verify(cassette, till)
-    assert (drift.passed, lines(drift.skipped), till.ran) == (True, [3, 4], ["balance"])
+    assert (drift.passed, lines(drift.skipped), till.ran) == (False, [3, 4], ["balance"])
     with pytest.raises(CassetteError, match="recorded with no world"):
         verify(cassette, till, till.world)
 
@@ -210,7 +210,7 @@ def test_a_call_recorded_under_vary_is_run_only_for_its_own_value(cassette):
         tool = box.wrap(whoami, **options)
         tool("ann"), tool("bo")
     drift = verify(cassette, whoami, supply={"user": "bo"}, **options)
-    assert (drift.passed, lines(drift.skipped)) == (True, [2])
+    assert (drift.passed, lines(drift.skipped)) == (False, [2])
 
 
 def with_a_dict(name, args):

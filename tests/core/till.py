@@ -1,16 +1,23 @@
 """Tools over an `ObjectWorld`, which note every real call."""
 
-import uuid
+import secrets
+import weakref
 from contextlib import contextmanager
 
 from sandbox import Sandbox
 from sandbox.worlds import ObjectWorld
 
+_RAN = weakref.WeakKeyDictionary()
+
 
 class Till:
     def __init__(self, balance=100):
         self.world = ObjectWorld(lambda: {"balance": balance, "notes": []})
-        self.ran = []
+
+    @property
+    def ran(self):
+        """Kept off the object, where a change would make every call a write."""
+        return _RAN.setdefault(self, [])
 
     def balance(self):
         self.ran.append("balance")
@@ -32,7 +39,7 @@ class Till:
         self.world.state["notes"].append(list(words))
 
     def note_random_id(self):
-        self.note([str(uuid.uuid4())])
+        self.note([secrets.token_hex()])
         return "ok"
 
     def note_seeded_id(self):

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from sandbox import CassetteMiss
+from sandbox import CassetteMiss, Secret
 from tests.http.clients import ask, fetch, http_file, offline
 from tests.http.stub import Raw
 
@@ -31,6 +31,13 @@ def test_a_header_counts_and_the_miss_names_it(name, get, cassette):
     for headers in {name: "a=south"}, {}:
         with pytest.raises(CassetteMiss, match=named), offline(cassette):
             get(**headers)
+
+
+def test_ignore_headers_drops_one_also_from_a_recording_that_has_it(get, cassette):
+    with offline(cassette, "record"):
+        get(x_run="1")
+    with offline(cassette, ignore_headers=["X-Run"]):
+        assert get(x_run="2") == get() == 1
 
 
 def test_what_transports_sdks_and_tracing_vary_does_not_count(get, cassette):
@@ -99,6 +106,15 @@ def test_a_guest_is_not_served_a_members_answer(get, cassette):
         get(authorization=ANN)
     with pytest.raises(CassetteMiss, match="authorization"), offline(cassette):
         get()
+
+
+def test_callers_that_are_named_or_ignored_replay_with_dummies(get, cassette):
+    for mode, ann, bob in ("record", ANN, BOB), ("replay", "dummy-of-ann", "dummy-of-bob"):
+        with offline(cassette, mode, redact=[Secret("ann", ann), Secret("bob", bob)]):
+            assert [get(authorization=ann), get(authorization=bob)] == [1, 2]
+    for mode, keys in ("record", [ANN, BOB]), ("replay", ["dummy"] * 2):
+        with offline(cassette, mode, ignore_headers=["authorization"]):
+            assert [get(authorization=key) for key in keys] == [3, 4]
 
 
 def test_a_fresh_token_for_the_same_person_is_the_same_caller(get, cassette):

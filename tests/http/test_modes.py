@@ -6,8 +6,9 @@ from contextlib import suppress
 import pytest
 
 from sandbox import CassetteMiss, Sandbox, SandboxError
-from sandbox._http.file import merge_into
-from tests.http.clients import ask, http_file, offline, record, replay
+from sandbox._core.sandbox import session_of
+from sandbox._http.file import merge_into, prune
+from tests.http.clients import ask, fetch, http_file, offline, record, replay
 from tests.http.stub import Raw
 
 
@@ -193,3 +194,61 @@ def test_overlapping_uses_raise_and_leave_the_first_working(stub, cassette, tmp_
             ask(stub, "a")
     assert replay(cassette, stub, "a") == ["Rao made 152."]
     assert ask(stub, "after the exit") == "Rao made 152."
+
+
+def test_http_takes_a_mode_of_its_own_so_a_new_prompt_runs_no_tool(sampler, cassette, monkeypatch):
+    ran = []
+
+    def run(prompt, mode="replay", http=True):
+        with Sandbox(cassette, mode=mode, http=http) as box:
+            score = box.wrap({"score": lambda: ran.append(1) or 152}, writes=[])["score"]()
+            return ask(sampler, f"{prompt} {score}"), session_of(box).requests()
+
+    assert run("Old", "record") == ("answer 1", {"live": 1})
+    assert run("New", http="record") == ("answer 2", {"live": 1})
+    assert run("New") == ("answer 2", {"replayed": 1})
+    monkeypatch.setenv("TOOL_SANDBOX_HTTP", "extend")
+    assert run("Newer") == ("answer 3", {"live": 1})
+    assert run("New", "live", "replay") == ("answer 2", {"replayed": 1})
+    assert len(ran) == 2
+
+
+def test_a_wrong_http_mode_is_named(cassette):
+    with pytest.raises(SandboxError, match="http='recrod' is not a mode"):
+        Sandbox(cassette, http="recrod")
+    with pytest.raises(SandboxError, match="http='record' needs a cassette"):
+        Sandbox(http="record")
+
+
+def test_an_outage_is_told_unless_a_fallback_got_past_it(stub, cassette):
+    stub.answer = lambda request: Raw({}, 503 if request.json["model"] == "large" else 200)
+    for models, outage in (
+        (["large"], f"POST {stub.url}/chat was answered with 503"),
+        (["large", "small"], None),
+    ):
+        with offline(cassette, "record") as box:
+            for model in models:
+                with suppress(urllib.error.HTTPError):
+                    fetch(f"{stub.url}/chat", {"model": model, "messages": ["Hi"]})
+        assert session_of(box).outage == outage
+
+
+def test_each_branch_is_a_fresh_sample_from_where_it_forks(sampler, cassette):
+    def run(mode, name):
+        said, box = [], offline(cassette, mode)
+        session_of(box).branch = name and (name, lambda: bool(said))
+        with box:
+            for prompt in "ab":
+                said.append(ask(sampler, prompt)[-1])
+        return "".join(said)
+
+    for mode in "extend", "replay":
+        assert [run(mode, name) for name in (None, "first", "second")] == ["12", "13", "14"]
+
+
+def test_a_prune_keeps_what_a_run_used(sampler, cassette):
+    record(cassette, sampler, "a", "b")
+    with offline(cassette) as box:
+        ask(sampler, "b")
+    assert prune(http_file(cassette), session_of(box).http.used) == 1
+    assert replay(cassette, sampler, "b") == ["answer 2"]
