@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
+_NAME = "tool-sandbox"  # vcrpy names its stubs after their cassette
 _LAST_URL = "X-Effective-Url"  # tornado follows redirects out of sight
 
 _patches = Patches()
@@ -40,7 +41,7 @@ _canned: ContextVar[Received | None] = ContextVar("canned", default=None)
 @contextmanager
 def intercepted(recorder: "HttpRecorder", *, offline: bool) -> Iterator[None]:
     with ExitStack() as stack:
-        cassette = stack.enter_context(_Cassette.use(path="tool-sandbox", persister=_NoFile))
+        cassette = stack.enter_context(_Cassette.use(path=_NAME, persister=_NoFile))
         _outlast_this_run(VCRConnection, cassette)
         stack.enter_context(_patches)
         if offline:
@@ -159,7 +160,7 @@ class _Cassette(Cassette):  # type: ignore[misc]
 
 def _outlast_this_run(stub: Any, cassette: _Cassette) -> None:
     """A client may keep a connection, which vcrpy would tie to the run that opened it."""
-    if vars(stub).get("cassette") is not None:
+    if stub.__name__.endswith(_NAME):
         stub.cassette = cassette
     for subclass in stub.__subclasses__():
         _outlast_this_run(subclass, cassette)

@@ -1,9 +1,10 @@
-"""The HTTP file: a header, then one exchange a line. docs/cassette-format.md specifies it."""
+"""The HTTP file: a header, then one exchange a line. docs/http.md specifies it."""
 
 import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import parse_qsl, urlencode
@@ -21,7 +22,6 @@ HTTP = _files.Kind("http", "an HTTP file", "record again", MAX_LINE_BYTES, Casse
 FORM = re.compile(r"[\w.%\[\]-]+=\S*")
 
 _MAX_WHOLE_BYTES = 2**31  # of a file's lines, with their dittos filled in
-_DITTO = re.compile(r"\^(\d+) ?")
 _WORTH_A_DITTO = 64  # characters
 _BEDROCK = re.compile(r"/model/[^?]+/(?:invoke|converse)")
 _FLEETING = re.compile(r"^date$|request-?id|trace|ratelimit|cf-ray|timing|-time$|-ms$", re.I)
@@ -255,37 +255,47 @@ def _lines(exchanges: Iterable[Exchange]) -> Iterator[Any]:
         latest[conversation] = latest[run] = exchange.name(), tree
 
 
-def _dittoed(new: Any, old: Any = None) -> Any:
-    """With "^" for a value that `old` has in the same place, and "^5" for its first five parts."""
-    alike = type(new) is type(old)
-    if alike and len(text := _json(new)) > len('"POST"') and text == _json(old):
+def _dittoed(new: Any, old: Any) -> Any:
+    """With "^" for what `old` has in the same place. docs/http.md lists the forms."""
+    old = old if type(old) is type(new) else None
+    if old and len(text := _json(new)) > len('"^"') and text == _json(old):
         return "^"
     if type(new) is dict:
-        return {name: _dittoed(new[name], old.get(name) if alike else None) for name in new}
+        fields = {_escaped(name): _dittoed(new[name], old and old.get(name)) for name in new}
+        if old and [*old] == [*new] and [*fields.values()].count("^") > 1:
+            return {"^": "^"} | {name: item for name, item in fields.items() if item != "^"}
+        return fields
     if type(new) is list:
-        kept = shared_start([*map(_json, new)], [*map(_json, old)]) if alike else 0
-        return [f"^{kept}"] * bool(kept) + [_dittoed(item) for item in new[kept:]]
+        kept = shared_start([*map(_json, new)], [*map(_json, old or ())])
+        rest = zip(new[kept:], chain((old or [])[kept:], repeat(None)), strict=False)
+        return [f"^{kept}"] * bool(kept) + [_dittoed(*pair) for pair in rest]
     if type(new) is str:
-        if alike and (kept := shared_start(new, old)) >= _WORTH_A_DITTO:
-            return f"^{kept} {new[kept:]}"
-        return "^" * new.startswith("^") + new
+        kept = shared_start(new, old or "")
+        return f"^{kept} {new[kept:]}" if kept >= _WORTH_A_DITTO else _escaped(new)
     return new
 
 
-def _filled(new: Any, old: Any = None) -> Any:
-    if type(new) is dict:
-        old = old if type(old) is dict else {}
-        return {name: _filled(item, old.get(name)) for name, item in new.items()}
-    if type(new) is list:
-        ditto = type(old) is list and new and _DITTO.fullmatch(str(new[0]))
-        kept, rest = (old[: int(ditto[1])], new[1:]) if ditto else ([], new)
-        return kept + [_filled(item) for item in rest]
-    if type(new) is not str or not new.startswith("^"):
-        return new
-    if new.startswith("^^"):
-        return new[1:]
+def _escaped(text: str) -> str:
+    return "^" * text.startswith("^") + text
+
+
+def _filled(new: Any, old: Any) -> Any:
     if new == "^" and old is not None:
         return old
-    if type(old) is str and (ditto := _DITTO.match(new)):
+    old = old if type(old) is type(new) else None
+    if type(new) is dict:
+        fields = {name.removeprefix("^"): item for name, item in new.items() if name != "^"}
+        fields = {name: _filled(item, old and old.get(name)) for name, item in fields.items()}
+        return (old or {}) | fields if "^" in new else fields
+    if type(new) is list:
+        ditto = old and new and type(new[0]) is str and re.fullmatch(r"\^(\d+)", new[0])
+        kept = int(ditto[1]) if ditto else 0
+        rest = zip(new[bool(ditto) :], chain((old or [])[kept:], repeat(None)), strict=False)
+        return (old or [])[:kept] + [_filled(*pair) for pair in rest]
+    if type(new) is not str or not new.startswith("^"):
+        return new
+    if old and (ditto := re.match(r"\^(\d+) ", new)):
         return old[: int(ditto[1])] + new[ditto.end() :]
+    if new.startswith("^^"):
+        return new[1:]
     raise ValueError('a "^" stands for nothing in the line that this one continues')

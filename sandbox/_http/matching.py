@@ -119,7 +119,7 @@ class Matcher:
     def explain(self, path: Path, question: Question, used: int) -> str:
         """`used` counts the recorded answers to this very request, if they have run out."""
         request = question.request
-        fix = f"add it with {run_with('extend')}, or start afresh with --sandbox-mode=record."
+        fix = f"add it with {run_with('extend')}. After a change of prompt, {AFRESH}."
         firsts = (answers[0] for answers in self._by_key.get(request.key(), ()))
         same = [exchange for exchange in firsts if exchange.branch == question.branch]
         if not self._held:

@@ -96,7 +96,8 @@ class HttpRecorder:
         held = file.read(self._path)  # even to record, so that a damaged file is not overwritten
         if self._mode != "replay":
             _files.check_writable(self._path, file.HTTP)
-        self._redactor.recorded.append(lambda: map(_json, held))
+        lasting = [old for old in held if not (old.loose and self._mode == "record")]
+        self._redactor.recorded.append(lambda: map(_json, lasting))
         self._matcher = Matcher(
             self._servable(held), self._test, self._trial, self._redactor, self._scrubber
         )

@@ -37,6 +37,7 @@ _SIGNER = re.compile(r'(?:Credential|oauth_token|username)="?([^/",]+)')
 _USER = re.compile(r"(?<=://)[^/?#]*@")
 _BALANCERS_COOKIE = re.compile(r"\s*(?:__?cf|AWSALB|ARRAffinity|GCLB)")
 _EXPIRES = re.compile(r";\s*expires=([^;]*)", re.IGNORECASE)
+_KEYS_EXPIRY = re.compile(rb"(Expiration\W{1,8})\d{4}(?=-\d\d-\d\d)")
 _SHORTEST = 12  # a dummy key such as "test" is an ordinary word elsewhere
 
 # In a model's API, a tool's own data lies under these keys, or in text.
@@ -147,7 +148,7 @@ class Scrubber:
         if redacted.body() == response.body():
             return redacted
         kept = {n: v for n, v in redacted.headers.items() if not CHECKSUMS.fullmatch(n)}
-        return replace(redacted, headers=kept)
+        return _unexpiring(replace(redacted, headers=kept))
 
     def _message(self, message: M, model: bool, redact: Callable[[Any], Any]) -> M:
         def tree(node: Any) -> Any:
@@ -193,6 +194,14 @@ def _cookies(header: str, take: Callable[[str, str], str]) -> str:
 def _if_past(expires: re.Match[str]) -> str:
     """A cookie that was good while recording must be good on any later day."""
     return expires[0] if (http2time(expires[1]) or 0) <= time.time() else ""
+
+
+def _unexpiring(response: Response) -> Response:
+    """An SDK would refuse the placeholders of temporary cloud keys once their hour is over."""
+    line = msgspec.json.encode(response)
+    if b"secretaccesskey" not in line.lower():
+        return response
+    return msgspec.json.decode(_KEYS_EXPIRY.sub(rb"\g<1>2999", line), type=Response)
 
 
 def events_in(text: str) -> list[tuple[int, int, Any]]:

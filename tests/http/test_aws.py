@@ -41,6 +41,7 @@ def assert_none_is_stored(cassette):
 
 def test_an_assumed_roles_keys_are_not_stored_and_their_requests_replay(client, stub, cassette):
     fields = "".join(f"<{name}>{value}</{name}>" for name, value in TEMPORARY.items())
+    fields += "<Expiration>2026-05-01T10:00:00Z</Expiration>"
     role = f"<R><AssumeRoleResult><Credentials>{fields}</Credentials></AssumeRoleResult></R>"
     stub.answer = lambda request: Raw(role.encode() if request.body else b"the file")
     for mode in "record", "replay":
@@ -49,7 +50,7 @@ def test_an_assumed_roles_keys_are_not_stored_and_their_requests_replay(client, 
             keys = client("sts").assume_role(RoleArn=arn, RoleSessionName="test")["Credentials"]
             found = client("s3", *map(keys.get, TEMPORARY)).get_object(Bucket="b", Key="k")
             assert found["Body"].read() == b"the file"
-    assert len(stub.requests) == 2
+    assert (len(stub.requests), keys["Expiration"].year) == (2, 2999)
     assert_none_is_stored(cassette)
 
 

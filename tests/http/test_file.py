@@ -97,7 +97,7 @@ def test_any_exchanges_read_back_as_they_were_written(tmp_path, turns):
 FORMAT_2 = """\
 {"http":"tool-sandbox","format":2}
 {"request":{"method":"POST","url":"http://127.0.0.1:9/chat","headers":{"content-type":"application/json"},"json":{"model":"small","messages":["Hi"]}},"response":{"status":200,"layout":"spaced","json":{"said":"Hello"}}}
-{"like":"b89c4a3329","request":{"method":"POST","url":"^","headers":"^","json":{"model":"^","messages":["^1","Hello","^^Bye"]}},"response":{"status":200,"text":"^^_^"}}
+{"like":"b89c4a3329","request":{"^":"^","json":{"model":"^","messages":["^1","Hello","^^Bye"]}},"response":{"status":200,"text":"^^_^"}}
 """
 
 
