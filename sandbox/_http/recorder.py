@@ -75,7 +75,7 @@ class HttpRecorder:
         self._lock = threading.Lock()
         self._entries: list[_Entry] = []
         self._originals: dict[bytes, bytes] = {}  # a digest of each request before redaction
-        self._reported: set[str] = set()
+        self._reported: dict[str, SandboxError] = {}
         self._responses: Counter[bytes] = Counter()  # so that two logins get two placeholders
         self._writing: Counter[str] = Counter()  # by host, the writes that are under way
         self._behind: set[str] = set()  # hosts that lack a write, as it was replayed
@@ -150,10 +150,11 @@ class HttpRecorder:
         try:
             yield
         except SandboxError as error:
-            if str(error) not in self._reported:  # an SDK's retries are one miss
-                self._reported.add(str(error))
-                self.tally["missed"] += isinstance(error, CassetteMiss)
-                self._report(error)
+            first = self._reported.setdefault(str(error), error)
+            if first is not error:  # an SDK's retries are one miss
+                raise first from None
+            self.tally["missed"] += isinstance(error, CassetteMiss)
+            self._report(error)
             raise
 
     def _servable(self, held: list[Exchange]) -> list[Exchange]:

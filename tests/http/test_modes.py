@@ -1,4 +1,5 @@
 import asyncio
+import re
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,6 +9,7 @@ import pytest
 from sandbox import CassetteMiss, Sandbox, SandboxError
 from sandbox._core.sandbox import session_of
 from sandbox._http.file import merge_into, prune
+from sandbox.worlds import DirectoryWorld
 from tests.http.clients import ask, fetch, http_file, offline, record, replay
 from tests.http.stub import Raw
 
@@ -174,7 +176,7 @@ def test_a_request_inside_a_tool_is_neither_recorded_nor_blocked(sampler, casset
     world = World()
     for mode in "record", "replay":
         with offline(cassette, mode, world=world) as box:
-            box.wrap(save)()
+            box.wrap(save, repeatable=["save"])()
             box.catch_up()
     assert len(sampler.requests) == 3
 
@@ -252,3 +254,53 @@ def test_a_prune_keeps_what_a_run_used(sampler, cassette):
         ask(sampler, "b")
     assert prune(http_file(cassette), session_of(box).http.used) == 1
     assert replay(cassette, sampler, "b") == ["answer 2"]
+
+
+def test_a_miss_shows_no_recorded_value_until_the_run_has_ended(stub, cassette):
+    record(cassette, stub, "the recorded prompt")
+    told = []
+
+    def retry():
+        with offline(cassette) as box:
+            for _ in range(2):
+                try:
+                    ask(stub, "a new prompt")
+                except CassetteMiss as miss:
+                    told.append(str(miss))
+            assert session_of(box).requests() == {"missed": 1}
+
+    with pytest.raises(CassetteMiss, match="the recorded prompt"):
+        retry()
+    assert ["the recorded prompt" in text for text in told] == [False, False]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_worlds_folder_replays_as_this_runs(stream, stub, cassette):
+    stub.answer = lambda request: request.json["messages"][0]["content"]
+    for mode in "record", "replay":
+        with DirectoryWorld({"a.txt": ""}) as world, offline(cassette, mode, world=world):
+            body = {"messages": [{"content": f"Edit {world.path}/a.txt"}], "stream": stream}
+            reply = fetch(f"{stub.url}/v1/chat/completions", body).decode()
+            said = "".join(re.findall(r'"content": ?"(.*?)"', reply))
+            assert said == f"Edit {world.path}/a.txt"
+    assert len(stub.requests) == 1
+
+
+def test_a_refresh_asks_the_model_only_where_an_answer_changed(sampler, cassette):
+    def run(mode, runs):
+        with offline(cassette, mode) as box:
+            score = box.wrap({"score": lambda: runs.pop()}, writes=[])["score"]
+            return [ask(sampler, "Who?"), ask(sampler, f"{score()} runs")]
+
+    assert run("record", [152]) == run("refresh", [152]) == ["answer 1", "answer 2"]
+    assert run("refresh", [153]) == run("replay", []) == ["answer 1", "answer 3"]
+
+
+def test_a_thread_that_a_tool_starts_is_inside_it(sampler, cassette):
+    def search():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(ask, sampler, "a").result()
+
+    with offline(cassette, "record") as box:
+        assert box.wrap(search, writes=[])() == "answer 1"
+    assert not http_file(cassette).exists()
