@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 from sandbox import Sandbox, SandboxError, Step, faults
-from sandbox.scoring import Run, Verdict, checks
+from sandbox.scoring import Chain, Checkpoint, Run, Verdict, checks
 from sandbox.worlds import ObjectWorld
 from tests.scoring.steps import emptied, ok, raised, run, wrote
 
@@ -257,3 +257,144 @@ def test_an_exact_name_matches_itself_even_if_it_reads_as_a_glob():
     assert not checks.before("auth", "get[0]")(trace)
     assert not checks.max_calls(1, "get[0]")(trace)
     assert not checks.no_duplicate_calls("get[0]")(trace)
+
+
+def shop(**options):
+    """A sandbox in which `refund` and `verify` were offered, and neither was called yet."""
+    tools = {"refund": lambda order_id, note=None: "done", "verify": lambda: "ok"}
+    box = Sandbox()
+    return box, box.wrap(tools | {"get_price": lambda: 1, "search_v1": lambda: 1}, **options)
+
+
+@pytest.mark.parametrize("typed", ["refnud", "Refund", "refunds", "refun", "refumd", "re_fnud*"])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        checks.never,
+        checks.no_duplicate_calls,
+        lambda tool: checks.before("verify", tool),
+        lambda tool: checks.before(tool, "verify"),
+        lambda tool: checks.max_calls(1, tool),
+        lambda tool: checks.max_retries(1, tool),
+        lambda tool: checks.called(tool, times=0),
+    ],
+)
+def test_a_rule_that_misspells_a_wrapped_tool_raises(rule, typed):
+    with pytest.raises(SandboxError, match="Did you mean 'refund'"):
+        Chain(rules=[rule(typed)]).score(shop()[0].trace)
+
+
+@pytest.mark.parametrize(
+    "tool", ["delete", "set_price", "search_v2", "refund_all", "unverify", "del*", "[r]efunds"]
+)
+def test_a_tool_that_was_not_offered_can_be_forbidden(tool):
+    assert Chain(rules=[checks.never(tool)]).score(shop()[0].trace).passed
+
+
+def test_a_name_that_the_model_made_up_is_not_taken_for_the_right_spelling():
+    with Sandbox() as box, contextlib.suppress(KeyError):
+        box.wrap_dispatcher(lambda name, args: {}[name])("refnud", {})
+    assert checks.never("refund")(Run(box.trace))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"args": {"order": 3}}, r"argument 'order'\. Did you mean 'order_id'"),
+        ({"args": {"note": "x"}}, "'note'.* is named in ignore="),
+        ({"where": lambda args: args.get("amount", 0) > 5}, "argument 'amount'"),
+        ({"where": lambda args: args["note"] == "x"}, "'note'.* is named in ignore="),
+    ],
+)
+def test_a_rule_on_an_argument_that_is_unknown_or_ignored_raises(options, message):
+    box, tools = shop(ignore="note")
+    with box:
+        tools["refund"](3, note="x")
+    with pytest.raises(SandboxError, match=message):
+        checks.never("refund", **options)(Run(box.trace))
+
+
+def test_a_rule_on_an_unknown_argument_raises_before_the_tool_is_ever_called():
+    with pytest.raises(SandboxError, match="argument 'id'"):
+        checks.never("refund", {"id": 3})(Run(shop()[0].trace))
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_a_call_that_is_still_under_way_does_not_come_before_another(cassette, together):
+    async def verify():
+        await asyncio.sleep(0.01)
+
+    async def refund(): ...
+
+    async def agent(verify, refund):
+        return (
+            await asyncio.gather(verify(), refund())
+            if together
+            else [await verify(), await refund()]
+        )
+
+    chain = Chain(
+        Checkpoint("verified", checks.succeeded("verify")),
+        Checkpoint("refunded", checks.succeeded("refund"), after="verified"),
+        rules=[checks.before("verify", "refund")],
+    )
+    for mode in "live", "record", "replay":
+        with Sandbox(cassette, mode=mode) as box:
+            asyncio.run(agent(*box.wrap([verify, refund], writes=[])))
+        score = chain.score(box.trace)
+        verdicts = [score.verdicts["refunded"], *score.rules.values()]
+        assert list(map(bool, verdicts)) == [not together] * 2, mode
+
+
+@pytest.mark.parametrize(
+    ("result", "succeeded"),
+    [
+        *((r, False) for r in ({"error": "declined"}, {"ok": False}, "Error: declined")),
+        *((r, False) for r in ('{"success": false}', {"status": "error"}, "ValueError: no")),
+        *((r, True) for r in ({"error": None, "id": 1}, {"errors": 3}, "Errors: none", False)),
+    ],
+)
+def test_a_call_that_returned_an_error_did_not_succeed_unless_status_says_so(result, succeeded):
+    for options, expected in ({}, succeeded), ({"status": lambda result: "ok"}, True):
+        with Sandbox() as box:
+            box.wrap({"pay": lambda: result}, **options)["pay"]()
+        assert checks.succeeded("pay")(Run(box.trace)).passed is expected
+
+
+def test_a_refused_call_whose_reply_was_lost_took_no_effect():
+    lost = Step("pay", error=TimeoutError(), status="error", faults=("timeout",))
+    assert checks.exactly_once("pay")(run(lost, wrote("pay")))
+
+
+@pytest.mark.parametrize(
+    ("meant", "sent"),
+    [(3, "3"), ("3", 3), (30.5, "30.50"), (True, "true"), ([3], ["3"]), ([3], "[3]"), (3.0, "3")],
+)
+def test_a_value_sent_as_text_breaks_a_rule_but_earns_no_checkpoint(meant, sent):
+    args = {"order_id": meant}
+    assert not checks.never("refund", args)(run(wrote("refund", order_id=sent)))
+    assert not checks.succeeded("refund", args)(run(wrote("refund", order_id=sent)))
+    twice = run(wrote("refund", **args), wrote("refund", order_id=sent))
+    assert not checks.exactly_once("refund", args)(twice)
+
+
+def test_two_texts_are_not_read_as_numbers_and_a_repeat_as_text_is_a_duplicate():
+    assert checks.never("deploy", {"version": "1.10"})(run(ok("deploy", version="1.1")))
+    assert not checks.no_duplicate_calls()(run(wrote("refund", n=3), wrote("refund", n="3")))
+
+
+@pytest.mark.parametrize("amount", [None, "lots", [1]])
+def test_a_value_that_where_cannot_compare_fails_the_run_and_not_the_check(amount):
+    def large(args):
+        return args["amount"] > 5
+
+    odd = ok("pay", amount=amount)
+    assert "may be pay where large" in checks.never("pay", where=large)(run(odd)).reason
+    assert not checks.succeeded("pay", where=large)(run(odd))
+    assert checks.succeeded("pay", where=large)(run(odd, ok("pay", amount=9))).step == 1
+
+
+@pytest.mark.parametrize("where", [lambda args: args["amount"] > "5", lambda args: args.amount])
+def test_a_bug_in_where_still_raises(where):
+    with pytest.raises((TypeError, AttributeError)):
+        checks.never("pay", where=where)(run(ok("pay", amount=9)))

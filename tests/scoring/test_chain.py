@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from sandbox import Sandbox, faults
 from sandbox.scoring import Chain, Checkpoint, Score, Verdict, checks
+from sandbox.worlds import ObjectWorld
 from tests.scoring.steps import emptied, ok, raised
 
 CHAIN = Chain(
@@ -287,3 +288,21 @@ def test_control_characters_do_not_reach_the_terminal():
 
 def test_a_blank_reason_leaves_its_row():
     assert table(" ").splitlines()[1] == "FAIL  it          1"
+
+
+@pytest.mark.parametrize(("name", "rules"), [("password", ()), ("nickname", ["nickname"])])
+def test_a_score_holds_no_secret(name, rules):
+    secret, other = "correct-horse-battery", "staple-never-called-with"
+    world = ObjectWorld(lambda: {"users": [{name: other}], "admin": {name: other + "2"}})
+    with Sandbox(world=world, redact=rules) as box:
+        box.wrap({"login": lambda **given: "ok"})["login"](**{name: secret})
+    chain = Chain(
+        Checkpoint("state", checks.state(lambda w: w.state, {"users": [], "admin": {name: ""}})),
+        Checkpoint("mine", lambda run: Verdict(False, f"it used {run.trace[0].args[name]}")),
+        rules=[checks.never("login"), checks.never("login", {name: secret})],
+    )
+    score = chain.score(box.trace)
+    assert "login(" in str(score)
+    for text in str(score), repr(score):
+        assert "horse" not in text
+        assert "staple" not in text

@@ -140,9 +140,10 @@ def test_a_judge_that_always_says_yes_gets_a_true_negative_rate_of_zero():
 
 
 def test_a_judges_model_is_recorded_like_any_tool(cassette):
-    for mode, reply in ("record", "yes"), ("replay", "no"):
+    replies = ["yes"]
+    for mode in "record", "replay":
         with Sandbox(cassette, mode=mode) as box:
-            model = box.wrap({"ask": lambda prompt: reply}, writes=[])  # noqa: B023
+            model = box.wrap({"ask": lambda prompt: replies.pop()}, writes=[])
             assert Judge("Is it polite?", model["ask"])(said("Thanks!"))
 
 

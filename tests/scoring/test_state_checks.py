@@ -1,3 +1,4 @@
+import copy
 import sqlite3
 from collections import namedtuple
 from contextlib import closing
@@ -7,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox.scoring import Run, Verdict, checks
-from sandbox.worlds import MongoWorld
+from sandbox import Sandbox, SandboxError
+from sandbox.scoring import Chain, Run, Verdict, checks
+from sandbox.worlds import MongoWorld, ObjectWorld
 
 Pair = namedtuple("Pair", "a b")
 
@@ -134,3 +136,62 @@ def test_a_list_inside_a_row_keeps_its_order_unless_any_order_names_it(shape):
     assert compare(found, expected, any_order="legs")
     assert compare(found, expected, any_order=["*legs"])
     assert not compare(found, shape({"legs": ["B-C", "A-B", "A-B"]}), any_order="legs")
+
+
+def shop():
+    seed = {"orders": {"A1": {"status": "paid", "total": 30}}, "refunds": [], "funds": 100}
+    return ObjectWorld(lambda: copy.deepcopy(seed))
+
+
+def refunding(cassette, mode, world, watched=True):
+    def refund(order):
+        world.state["orders"][order]["status"] = "refunded"
+        world.state["refunds"].append({"order": order})
+        world.state["funds"] -= 30
+
+    with Sandbox(cassette, mode=mode, world=world if watched else None) as box:
+        box.wrap(refund, writes=["refund"])("A1")
+    return box
+
+
+@pytest.mark.parametrize("passed", [True, False])
+def test_a_check_catches_the_world_up_and_only_if_it_reads_it(cassette, passed):
+    refunding(cassette, "record", shop())
+    box = refunding(cassette, "replay", world := shop())
+    given = {"world": world} if passed else {}
+    assert Chain(rules=[checks.called("refund")]).score(box.trace, **given).passed
+    assert world.state["funds"] == 100
+    chain = Chain(rules=[checks.state(lambda world: world.state["funds"], 70)] * 2)
+    assert chain.score(box.trace, **given).passed
+
+
+def test_a_world_that_the_sandbox_never_had_is_refused_after_replayed_writes(cassette):
+    refunding(cassette, "record", shop())
+    box = refunding(cassette, "replay", world := shop(), watched=False)
+    with pytest.raises(SandboxError, match=r"Sandbox\(\.\.\., world=world\)"):
+        checks.state(lambda world: world.state["funds"], 100)(Run(box.trace, world=world))
+
+
+@pytest.mark.parametrize(
+    ("globs", "reason"),
+    [
+        (["refunds", "orders.status", "funds"], "nothing else changed"),
+        (["*unds", "orders"], "nothing else changed"),
+        (["refunds.*", "orders.A1.status", "funds"], "nothing else changed"),
+        (["refunds", "orders.total", "funds"], "orders['A1'].status changed"),
+        (["refunds.order", "orders", "funds"], "refunds was added"),
+        (["refunds", "orders"], "funds changed"),
+    ],
+)
+def test_changed_only_names_whatever_else_changed(cassette, globs, reason):
+    for mode in "record", "replay":
+        verdict = checks.changed_only(*globs)(Run(refunding(cassette, mode, shop()).trace))
+        assert verdict == Verdict(reason == "nothing else changed", reason)
+
+
+def test_what_a_test_arranged_is_no_change():
+    world = shop()
+    with Sandbox(world=world) as box:
+        box.arrange(lambda: world.state.update(funds=5))
+    assert checks.changed_only()(Run(box.trace)) == Verdict(True, "nothing changed")
+    assert not checks.changed_only()(Run(world=world))
