@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,14 @@ from sandbox._core.sandbox import Sandbox
 from sandbox._core.session import Mode, resolve_mode
 from sandbox._errors import SandboxError
 from sandbox.faults import Fault
+from sandbox.scoring._check import require_function
+from sandbox.scoring._run import Check
 from sandbox.suite._cases.case import Case, WorldFactory, as_meta, as_names, check_factory
+from sandbox.suite._results.judging import Rescorer, check_hashes
 from sandbox.suite._results.results import Results
 from sandbox.suite._running.cassettes import CaseCassette, file_name
 from sandbox.suite._running.play import Setup
-from sandbox.suite._running.run import Watcher, claimed, keep_old, reporting, run_trials
+from sandbox.suite._running.run import Watcher, case_hash, claimed, keep_old, reporting, run_trials
 from sandbox.suite._running.workers import Workers
 from sandbox.suite._sweep.breaking import (
     Budget,
@@ -54,12 +58,15 @@ class Suite:
         world: WorldFactory | None = None,
         cassettes: File | None = None,
         meta: Mapping[str, Any] | None = None,
+        abstained: Check | None = None,
         **sandbox_options: Any,
     ) -> None:
         if not isinstance(name, str) or not callable(run):
             raise TypeError("A suite takes its name, then a function run(case, box), then cases.")
         check_factory(world, f"Suite {name!r}")
-        self.name = name
+        if abstained is not None:
+            require_function("abstained=", abstained, "a check, fn(run), or a Judge")
+        self.name, self._abstained = name, abstained
         self.cases = _checked_cases(cases)
         self.cassettes = None if cassettes is None else Path(cassettes)
         self.meta = as_meta(meta, f"Suite {name!r}")
@@ -97,6 +104,7 @@ class Suite:
                 cases,
                 self._cassettes(cases),
                 per_case=trials,
+                selected=bool(tags or ids),
                 mode=resolve_mode(mode or self._mode, has_cassette=self.cassettes is not None),
                 out=None if out is None else Path(out).absolute(),
                 resume=resume,
@@ -155,6 +163,41 @@ class Suite:
                 Sweep(self.name, passing, (), tuple(thresholds), skipped | unsettled), out
             )
 
+    def rescore(self, results: Results) -> Results:
+        """Score saved trials by today's chains, with no agent, model or tool.
+
+        A judge, or a check that needs the live world, keeps its verdict if it is unchanged, and
+        otherwise breaks the trial. Cases that the suite no longer has are left out.
+        """
+        if not isinstance(results, Results):
+            raise TypeError(f"rescore takes Results, such as Results.load(path), not {results!r}.")
+        setup = self._workers(None).setup
+        cases = [case for case in self.cases if case.id in results.cases]
+        if not cases:
+            raise SandboxError(
+                f"These results hold no case of suite {self.name!r}. Check the path."
+            )
+        hashes = {case.id: case_hash(case, setup) for case in cases}
+        checks = {case.id: check_hashes(case.chain, setup.redactor()) for case in cases}
+        # Results of format 1 have only the case's hash to tell that its checks are unchanged.
+        then = {id: checks[id] for id in checks if hashes[id] == results.cases[id]} | {
+            **results.checks
+        }
+        rescorers = {
+            case.id: Rescorer(
+                case,
+                then.get(case.id, []),
+                self._abstained,
+                setup.coder(),
+                setup.redactor,
+                has_world=(case.world or self._world) is not None,
+            )
+            for case in cases
+        }
+        trials = [rescorers[t.case].rescore(t) for t in results.trials if t.case in rescorers]
+        tells = self._abstained is not None
+        return replace(results, trials=trials, cases=hashes, checks=checks, tells_abstention=tells)
+
     def __repr__(self) -> str:
         return f"<Suite {self.name!r} of {len(self.cases)} cases>"
 
@@ -184,7 +227,9 @@ class Suite:
 
     def _workers(self, executor: Executor | None, meta: Mapping[str, Any] | None = None) -> Workers:
         meta = self.meta | as_meta(meta, f"Suite {self.name!r}")
-        return Workers(Setup(self._run, self._world, self._options, meta), executor)
+        return Workers(
+            Setup(self._run, self._world, self._options, meta, self._abstained), executor
+        )
 
     def _cassettes(self, cases: Iterable[Case]) -> dict[str, Path]:
         folder = self.cassettes
@@ -242,7 +287,7 @@ def _checked_cases(given: Iterable[Case]) -> tuple[Case, ...]:
 def _checked_options(options: dict[str, Any]) -> dict[str, Any]:
     allowed = set(inspect.signature(Sandbox).parameters) - {"cassette", "trial"}
     if unknown := set(options) - allowed:
-        names = ", ".join(sorted(allowed | {"cassettes", "meta"}))
+        names = ", ".join(sorted(allowed | {"cassettes", "meta", "abstained"}))
         raise TypeError(f"A suite has no option {min(unknown)}=. It has {names}.")
     options = {n: tuple(v) if isinstance(v, Iterator) else v for n, v in options.items()}
     if options.get("now") is not None:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from sandbox._protocols import World
-from sandbox.scoring import Chain
+from sandbox._transcripts import read_messages
+from sandbox.scoring import Chain, Message
 
 WorldFactory = Callable[[], World]
 
@@ -48,7 +49,11 @@ class Case:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """An answer with what it took. `abstained` means that the agent said it could not answer."""
+    """An answer with what it took. `abstained` means that the agent said it could not answer.
+
+    `messages` are the run's, in any form that `sandbox import` reads or as a framework's own
+    objects. `tokens` and `turns` come from them where they are not given.
+    """
 
     answer: Any
     _: KW_ONLY
@@ -56,15 +61,28 @@ class Reply:
     tokens: int | None = None
     cost: float | None = None
     turns: int | None = None
+    messages: Any = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "abstained", bool(self.abstained))
+        for name, told in _usage(self.messages).items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, told)
         for name, kind in (("tokens", int), ("cost", float), ("turns", int)):
             if (given := getattr(self, name)) is None:
                 continue
             if not hasattr(given, "__float__") or not 0 <= float(given) < math.inf:
                 raise ValueError(f"A Reply's {name} is a number, 0 or more, not {given!r}.")
             object.__setattr__(self, name, kind(given))
+
+
+def _usage(messages: Any) -> dict[str, int | None]:
+    if messages is None:
+        return {}
+    if isinstance(messages, list | tuple) and all(isinstance(m, Message) for m in messages):
+        return {"turns": sum(message.role == "assistant" for message in messages)}
+    transcript = read_messages(messages)
+    return {"tokens": transcript.tokens, "turns": transcript.turns}
 
 
 def as_names(names: str | Collection[str]) -> tuple[str, ...]:

@@ -186,7 +186,7 @@ def _within(measure: str, run: Run, limit: int) -> Verdict:
     if used is None:
         raise SandboxError(
             f"The case sets max_{measure}, but the run did not report its {measure}. "
-            f"Return Reply(answer, {measure}=...)."
+            f"Return Reply(answer, {measure}=...), or messages= that hold them."
         )
     return Verdict(used <= limit, f"the run took {used:,} {measure}, and may take {limit:,}")
 

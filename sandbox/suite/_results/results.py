@@ -46,14 +46,23 @@ class ResultsHeader(msgspec.Struct):
     seed: str | None = None
     started: str | None = None
     meta: dict[str, Any] = {}
+    selected: bool = False
+    tells_abstention: bool = False
+    checks: dict[str, list[str]] = {}
+    sources: dict[str, dict[str, str]] = {}  # only for resuming, so `Results` has none
+
+
+_ABOUT = [name for name in ResultsHeader.__struct_fields__ if name != "sources"]
 
 
 @dataclass(frozen=True, repr=False)
 class Results:
     """A run's `trials`, by case and then by number. `print(results)` gives its figures.
 
-    The rest says what was run: the `commit`, the user's `meta`, a hash of each of the `cases`, and
-    one of the `seed`, which covers the worlds, `now` and `fault_seed`.
+    The rest says what was run: the `commit`, the user's `meta`, a hash of each of the `cases` and
+    of each of their `checks`, and one of the `seed`, which covers the worlds, `now` and
+    `fault_seed`. `selected` says that tags or ids narrowed the run, and `tells_abstention` that
+    the suite had `abstained=`.
     """
 
     trials: Sequence[Trial]
@@ -66,6 +75,9 @@ class Results:
     seed: str | None = None
     cases: Mapping[str, str] = field(default_factory=dict)
     trials_per_case: int | None = None
+    selected: bool = False
+    tells_abstention: bool = False
+    checks: Mapping[str, list[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         trials = list(self.trials)
@@ -86,6 +98,11 @@ class Results:
         """The share of trials that passed, or 0 if there are none."""
         return sum(trial.passed for trial in self.trials) / (len(self.trials) or 1)
 
+    @property
+    def requests(self) -> Counter[str]:
+        """How many HTTP requests were `"live"`, `"replayed"` and `"missed"`."""
+        return sum((Counter(trial.requests) for trial in self.trials), Counter())
+
     def pass_at(self, k: int) -> float:
         """The chance that at least one of `k` trials of a case passes, as a mean over cases."""
         return mean_over_cases(pass_at_k, tally(self.trials), k)
@@ -96,7 +113,7 @@ class Results:
 
     def summary(self) -> Summary:
         """Every figure of these trials."""
-        return summarize(self.trials)
+        return summarize(self.trials, self.tells_abstention)
 
     def by(self, field: str) -> dict[Any, "Results"]:
         """Split the trials by one of their fields, such as `"category"`, or a key of their `meta`.
@@ -130,7 +147,7 @@ class Results:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a results file, as `suite.run(out=...)` does."""
-        fields = {name: getattr(self, name) for name in ResultsHeader.__struct_fields__}
+        fields = {name: getattr(self, name) for name in _ABOUT}
         fields["meta"] = save_meta(self.meta, Coder(), Redactor())
         _files.write_lines(
             Path(path), RESULTS, ResultsHeader(**fields), map(save_again, self.trials)
@@ -152,6 +169,10 @@ class Results:
         title = f"{one_line(self.suite or 'Results')}: {listed(filter(None, facts))}"
         if self.missing:
             title += f"\nUnfinished: it lacks {plural(self.missing, 'trial')}."
+        if asked := self.requests:
+            real = sum(step.source == "live" for trial in self.trials for step in trial.trace)
+            counts = (f"{asked[kind]:,} {kind}" for kind in ("live", "replayed", "missed"))
+            title += f"\nRequests: {', '.join(counts)}. Tools: {plural(real, 'real call')}."
         parts = [title, str(self.summary()), self._categories(), self._failures()]
         return "\n\n".join(filter(None, parts))
 
@@ -207,6 +228,6 @@ def read_results(path: Path) -> tuple[ResultsHeader, list[SavedTrial]]:
 
 
 def with_trials(header: ResultsHeader, trials: Sequence[Trial], coder: Coder) -> Results:
-    fields = msgspec.structs.asdict(header)
+    fields = {name: getattr(header, name) for name in _ABOUT}
     fields["meta"] = load_meta(header.meta, coder)
     return Results(trials, **fields)

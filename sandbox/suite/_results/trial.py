@@ -9,9 +9,10 @@ import msgspec
 
 from sandbox._codec import Coder
 from sandbox._errors import UnstorableValue
+from sandbox._protocols import Change
 from sandbox._redaction import Redactor
 from sandbox._trace import SavedStep, Trace, load_step, load_value, save_steps, save_value
-from sandbox.scoring import Score, Verdict
+from sandbox.scoring import Message, Score, Verdict
 from sandbox.suite._cases.case import Reply
 
 TrialOutcome = Literal["correct", "wrong", "abstained", "error", "miss", "broken"]
@@ -24,7 +25,11 @@ class Trial:
 
     `outcome` is `"correct"` if it passed, else `"wrong"`, `"abstained"`, `"error"` (the agent
     crashed), `"miss"` or `"broken"` (a check raised, or the sandbox had to stop). The last three
-    have no `score`, and `error` holds their text. Equality leaves out timing and `source`.
+    have no `score`, and `error` holds their text.
+
+    `changes` are the world's, if they were known without running a tool. `requests` counts the HTTP
+    requests that were live, replayed and missed. Equality leaves out those two, timing and each
+    step's `source`, which all depend on what was recorded before.
     """
 
     case: str
@@ -41,6 +46,9 @@ class Trial:
     tags: tuple[str, ...] = ()
     critical: bool = False
     meta: Mapping[str, Any] = field(default_factory=dict)
+    messages: tuple[Message, ...] = ()
+    changes: tuple[Change, ...] | None = None
+    requests: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def passed(self) -> bool:
@@ -75,7 +83,8 @@ class Trial:
         steps = [
             (replace(step, error=None, source="live"), repr(step.error)) for step in self.trace
         ]
-        names = [item.name for item in fields(self) if item.name not in ("trace", "seconds")]
+        apart = ("trace", "seconds", "changes", "requests")
+        names = [item.name for item in fields(self) if item.name not in apart]
         return [steps, *(getattr(self, name) for name in names)]
 
 
@@ -112,7 +121,7 @@ class SavedReply(msgspec.Struct, omit_defaults=True):
 
 
 class SavedTrial(msgspec.Struct, omit_defaults=True):
-    """`input`, the answer and the values of `meta` are stored trees."""
+    """`input`, the answer, the values of `meta` and the parts of a change are stored trees."""
 
     case: str
     trial: Count
@@ -127,6 +136,10 @@ class SavedTrial(msgspec.Struct, omit_defaults=True):
     score: SavedScore | None = None
     error: str | None = None
     trace: list[SavedStep] = []
+    messages: tuple[Message, ...] = ()
+    changes: tuple[Change, ...] | None = None
+    requests: dict[str, Count] = {}
+    outage: bool = False  # the model's provider failed it, so a resumed run plays it again
     recorded: bool = False  # `record` had replaced the case's cassette, so a resumed run must not
 
 
@@ -146,6 +159,9 @@ def save_trial(trial: Trial, coder: Coder, redactor: Redactor) -> SavedTrial:
         reply=_save_reply(trial.reply, coder, redactor) if trial.reply else None,
         score=_save_score(trial.score, redactor) if trial.score else None,
         error=trial.error and save_text(trial.error, redactor),
+        messages=tuple(_save_message(message, redactor) for message in trial.messages),
+        changes=trial.changes and tuple(_save_change(c, coder, redactor) for c in trial.changes),
+        requests=dict(trial.requests),
     )
     # Any part may name a secret that stands unnamed in another, so it goes on until none is new.
     return saved if redactor.learned == learned else save_trial(trial, coder, redactor)
@@ -167,6 +183,9 @@ def load_trial(saved: SavedTrial, coder: Coder) -> Trial:
         tags=saved.tags,
         critical=saved.critical,
         meta=load_meta(saved.meta, coder),
+        messages=saved.messages,
+        changes=saved.changes and tuple(_load_change(change, coder) for change in saved.changes),
+        requests=saved.requests,
     )
 
 
@@ -186,6 +205,24 @@ def load_meta(trees: Mapping[str, Any], coder: Coder) -> dict[str, Any]:
 
 def save_text(text: str, redactor: Redactor) -> str:
     return redactor.text(text).encode(errors="backslashreplace").decode()
+
+
+def _save_message(message: Message, redactor: Redactor) -> Message:
+    calls = tuple(save_text(name, redactor) for name in message.calls)
+    return replace(message, text=save_text(message.text, redactor), calls=calls)
+
+
+def _save_change(change: Change, coder: Coder, redactor: Redactor) -> Change:
+    # Under its name, which may be what tells that a lone value is a secret.
+    name = change.key if isinstance(change.key, str) else change.table.rpartition("/")[2]
+    sides = [{name: save_value(side, coder)} for side in (change.before, change.after)]
+    key, before, after = redactor.tree([save_value(change.key, coder), *sides])
+    return Change(save_text(change.table, redactor), key, *before.values(), *after.values())
+
+
+def _load_change(saved: Change, coder: Coder) -> Change:
+    parts = (saved.key, saved.before, saved.after)
+    return Change(saved.table, *(load_value(part, coder) for part in parts))
 
 
 def _save_reply(reply: Reply, coder: Coder, redactor: Redactor) -> SavedReply:

@@ -26,8 +26,9 @@ from sandbox._protocols import World
 from sandbox._redaction import Redactor
 from sandbox._trace import Trace
 from sandbox.faults import Fault
-from sandbox.scoring._run import Lazy
+from sandbox.scoring._run import Check, Lazy
 from sandbox.suite._cases.case import Case, Reply, WorldFactory
+from sandbox.suite._results.judging import GuardedRun, outcome_of
 from sandbox.suite._results.results import RESULTS
 from sandbox.suite._results.trial import (
     SavedTrial,
@@ -49,6 +50,7 @@ class Setup:
     world: WorldFactory | None
     options: Mapping[str, Any]
     meta: Mapping[str, Any]
+    abstained: Check | None = None
 
     def coder(self) -> Coder:
         return Coder(self.options.get("types", ()))
@@ -228,9 +230,18 @@ class _OpenTrial:
 
     def _score(self, reply: Reply) -> None:
         box, chain = self._box, self._plan.case.chain
-        world = None if box.world is None else Lazy(box.catch_up)
         try:
-            self._found["score"] = chain.score(box.trace, reply.answer, world=world, reply=reply)
+            run = GuardedRun(
+                box.trace,
+                reply.answer,
+                world=None if box.world is None else Lazy(box.catch_up),
+                reply=reply,
+                input=self._plan.case.input,
+                messages=reply.messages,
+            )
+            self._found["messages"] = run.messages
+            self._found["score"] = score = chain._score(run, lambda _, check, run: check(run))
+            self._found["outcome"] = outcome_of(score, run, self._setup.abstained)
         except Exception as error:
             self._failure = ("broken", error)
 
@@ -272,13 +283,9 @@ class _OpenTrial:
             self._failure = ("broken", error)
         if self._failure:
             outcome, failure = self._failure
-            found |= {"score": None, "error": _describe(failure)}
-            return self._plan.trial(
-                "miss" if isinstance(failure, CassetteMiss) else outcome, **found
-            )
-        if found["score"].passed:
-            return self._plan.trial("correct", **found)
-        return self._plan.trial("abstained" if found["reply"].abstained else "wrong", **found)
+            outcome = "miss" if isinstance(failure, CassetteMiss) else outcome
+            found |= {"outcome": outcome, "score": None, "error": _describe(failure)}
+        return self._plan.trial(**found)
 
     def _saved(self, trial: Trial) -> SavedTrial:
         """Written and read back here, so that what a results file can't hold stops no other."""
@@ -311,7 +318,8 @@ def _wait_for(answer: Awaitable[Any]) -> Any:
 def _describe(error: BaseException) -> str:
     """The error first, so that its first line can stand for it, and then where it came from."""
     if isinstance(error, SandboxError):
-        return f"{type(error).__name__}: {error}"
+        notes = [note for note in getattr(error, "__notes__", ()) if "box.errors" not in note]
+        return "\n".join([f"{type(error).__name__}: {error}", *notes])
     report = traceback.TracebackException.from_exception(error)
     # The frames above the user's code depend on the executor.
     own = [n for n, frame in enumerate(report.stack) if frame.filename == __file__]

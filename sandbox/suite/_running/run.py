@@ -2,10 +2,11 @@
 
 import datetime as dt
 import hashlib
+import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -18,8 +19,10 @@ from sandbox._core.session import Mode
 from sandbox._errors import SandboxError
 from sandbox._redaction import Redactor
 from sandbox._trace import save_value
+from sandbox._watch.code import code_of
 from sandbox.suite._cases.case import Case
 from sandbox.suite._results.gate import describe_changes
+from sandbox.suite._results.judging import check_hashes
 from sandbox.suite._results.results import (
     RESULTS,
     Results,
@@ -53,23 +56,29 @@ def run_trials(
     paths: Mapping[str, Path],
     *,
     per_case: int,
+    selected: bool,
     mode: Mode,
     out: Path | None,
     resume: bool,
     progress: Watcher,
 ) -> Results:
+    setup = workers.setup
     cassettes = {case.id: CaseCassette(paths.get(case.id), mode) for case in cases}
     for cassette in cassettes.values():
         cassette.check_writable()
     header = ResultsHeader(
         suite=name,
-        cases={case.id: case_hash(case, workers.setup) for case in cases},
+        cases={case.id: case_hash(case, setup) for case in cases},
         trials_per_case=per_case,
         mode=mode,
-        commit=_commit(),
+        commit=_git("rev-parse", "--verify", "HEAD") or None,
         seed=_seed_hash(workers, cases, cassettes),
         started=dt.datetime.now(dt.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-        meta=save_meta(workers.setup.meta, workers.coder, workers.setup.redactor()),
+        meta=save_meta(setup.meta, workers.coder, setup.redactor()),
+        selected=selected,
+        tells_abstention=setup.abstained is not None,
+        checks={case.id: check_hashes(case.chain, setup.redactor()) for case in cases},
+        sources=_sources(setup, paths.values(), out) if out else {},
     )
 
     def strands() -> Iterator[Strand]:
@@ -159,6 +168,8 @@ def _changes(old: ResultsHeader, new: ResultsHeader) -> Iterator[str]:
     for name in ("suite", "commit", "mode"):
         if (was := getattr(old, name)) != (now := getattr(new, name)):
             yield f"the {name} changed from {was} to {now}"
+    if edited := _edited(old.sources, new.sources):
+        yield f"the agent was edited ({listed(edited)})"
     names = old.meta | new.meta
     if differing := [n for n in names if key(old.meta.get(n)) != key(new.meta.get(n))]:
         yield f"meta changed ({listed(differing)})"
@@ -195,12 +206,39 @@ def _digest(tree: Any) -> str:
     return hashlib.sha256(key(tree)).hexdigest()[:16]
 
 
-def _commit() -> str | None:
+def _sources(setup: Setup, cassettes: Iterable[Path], out: Path) -> dict[str, dict[str, str]]:
+    """What the commit does not tell: the code that `run` reaches, and git's edited files."""
+    code, root = code_of(setup.run), Path(_git("rev-parse", "--show-toplevel"))
+    # The script is edited to resume, and counts only by the code that `run` reaches in it.
+    script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "").resolve()
+    folders, files = {path.resolve().parent for path in cassettes}, {}
+    for name in filter(
+        None, _git("diff", "HEAD", "--name-only", "--no-relative", "-z").split("\0")
+    ):
+        path = root / name
+        recorded = path.parent in folders and ".jsonl" in path.suffixes
+        if not recorded and path not in (script, out.resolve()) and path.is_file():
+            with path.open("rb") as file:
+                files[name] = hashlib.file_digest(file, "sha256").hexdigest()[:12]
+    return {"<files>": files} | ({code.name: dict(code.parts)} if code else {})
+
+
+def _edited(old: Mapping[str, dict[str, str]], new: Mapping[str, dict[str, str]]) -> list[str]:
+    """A file that only one side lists was edited, whereas such code may merely not be loaded."""
+    return [
+        name
+        for kind in old.keys() & new.keys()
+        for name in sorted(old[kind].keys() | new[kind].keys())
+        if old[kind].get(name) != new[kind].get(name)
+        and (kind == "<files>" or (name in old[kind] and name in new[kind]))
+    ]
+
+
+def _git(*args: str) -> str:
     try:
-        command = ["git", "rev-parse", "--verify", "HEAD"]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):  # no git, or no repository here
-        return None
+        return os.fsdecode(subprocess.run(["git", *args], capture_output=True).stdout).strip()
+    except OSError:
+        return ""
 
 
 @contextmanager

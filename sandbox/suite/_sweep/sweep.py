@@ -13,6 +13,7 @@ from sandbox import _files
 from sandbox._codec import Codec, Coder
 from sandbox._text import one_line, plural
 from sandbox.suite._results.results import read_records
+from sandbox.suite._results.summary import wording
 from sandbox.suite._results.trial import SavedTrial, Trial, load_trial, save_again
 from sandbox.suite._text import listed, table
 
@@ -22,7 +23,11 @@ CellOutcome = Literal[
     "recovered",
     "gave up",
     "no effect",
+    "chance",
     "confidently wrong",
+    "no answer",
+    "over budget",
+    "external call",
     "repeated a write",
     "crashed",
     "miss",
@@ -37,6 +42,9 @@ class Cell:
 
     The call is that run's step number `step`, from 0, and the `call`-th to its `tool`, from 1.
     `inject` is the line that does it again, and `trial` is the run with the fault.
+
+    `faulted` counts the trials that held up, and all in which the fault changed something.
+    `controls` counts the same of the unfaulted trials that it was compared with, if any.
     """
 
     case: str
@@ -47,11 +55,20 @@ class Cell:
     outcome: CellOutcome
     inject: str
     trial: Trial
+    faulted: tuple[int, int] | None = None
+    controls: tuple[int, int] | None = None
+    confident: bool = True  # whether the suite can tell a false answer from an honest "I could not"
+
+    @property
+    def label(self) -> str:
+        """The outcome, worded for no more than is known."""
+        wrong = self.outcome == "confidently wrong" and self.trial.outcome == "wrong"
+        return wording(self.trial, self.confident) if wrong else self.outcome
 
     @property
     def failed(self) -> bool:
         """Whether this needs a fix. Giving up, and saying so, does not."""
-        return self.outcome not in ("recovered", "gave up", "no effect")
+        return self.outcome not in ("recovered", "gave up", "no effect", "chance")
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +158,7 @@ class Sweep:
         return "\n\n".join(filter(None, parts))
 
     def _totals(self) -> str:
-        outcomes = Counter(cell.outcome for cell in self.cells).most_common()
+        outcomes = Counter(cell.label for cell in self.cells).most_common()
         swept = f"{plural(len(self.runs), 'case')} swept"
         return f"{swept}; {listed(f'{n} {name}' for name, n in outcomes)}" if outcomes else swept
 
@@ -150,7 +167,7 @@ class Sweep:
         rows: dict[tuple[str, str], dict[str, str]] = {}
         for cell in self.cells:
             row = rows.setdefault((cell.case, f"{cell.step + 1}. {cell.tool}"), {})
-            row[cell.fault] = cell.outcome.upper() if cell.failed else cell.outcome
+            row[cell.fault] = cell.label.upper() if cell.failed else cell.label
         head = ["case", "call", *(fault.removeprefix("faults.") for fault in faults)]
         body = [[*call, *(row.get(fault, "-") for fault in faults)] for call, row in rows.items()]
         return table([head, *body])
@@ -159,7 +176,11 @@ class Sweep:
 def _reproduction(cell: Cell) -> str:
     where = f"{cell.case}, trial {cell.trial.trial}" if cell.trial.trial else cell.case
     reason = f" ({cell.trial.reason})" if cell.trial.reason else ""
-    return f"{one_line(f'{where}: {cell.outcome}{reason}')}\n    {one_line(cell.inject)}"
+    if cell.faulted and cell.controls:
+        reason += "; {}/{} held up, against {}/{} with no fault".format(
+            *cell.faulted, *cell.controls
+        )
+    return f"{one_line(f'{where}: {cell.label}{reason}')}\n    {one_line(cell.inject)}"
 
 
 def _threshold_row(found: Threshold) -> list[str]:
@@ -183,7 +204,9 @@ def _record_of(cls: type, trial: object) -> Any:
     """A line of the file has the fields of `cls`, with its trial in the saved form."""
     named = [(f.name, trial if f.name == "trial" else f.type, f.default) for f in fields(cls)]
     spec: Any = [item[:2] if item[2] is MISSING else item for item in named]
-    return msgspec.defstruct(cls.__name__, spec, tag_field="kind", tag=str.lower)
+    return msgspec.defstruct(
+        cls.__name__, spec, tag_field="kind", tag=str.lower, omit_defaults=True
+    )
 
 
 class _SavedRun(msgspec.Struct, tag_field="kind", tag="run"):

@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import sys
@@ -111,11 +112,12 @@ def test_resuming_after_a_change_is_refused(tmp_path, monkeypatch, changed, tria
     assert out.read_bytes() == before
 
 
-def test_resuming_at_another_commit_is_refused(tmp_path, monkeypatch):
-    def git(*args):
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        return subprocess.check_output(["git", *identity, *args], text=True).strip()
+def git(*args):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    return subprocess.check_output(["git", *identity, *args], text=True).strip()
 
+
+def test_resuming_at_another_commit_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     git("init", "-q")
     git("commit", "-q", "--allow-empty", "-m", "One")
@@ -176,3 +178,55 @@ def test_a_disk_that_fills_stops_the_run_and_leaves_a_file_to_resume(tmp_path, r
     assert printed.startswith(f"Can't write {out}")
     assert out.read_text().endswith("\n")
     assert 0 < Results.load(out).missing < 15
+
+
+AGENT = """
+from pathlib import Path
+
+def answer():
+    return "yes" + Path("prompt.txt").read_text()
+"""
+SCRIPT = """
+from agent import answer
+from sandbox.scoring import Chain, Checkpoint, checks
+from sandbox.suite import Case, Suite
+
+def run(case, box):
+    return box.wrap(lambda: box.trial, writes=[])() + 1 and answer()
+
+cases = [Case("a", None, Chain(Checkpoint("answer", checks.answer_has("yes"))))]
+Suite("s", run, cases, cassettes="cassettes").run(1, mode="extend", out="out.jsonl")
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "named"),
+    [
+        ("agent.py", "yes", "no", "answer"),
+        ("script.py", "and answer()", "and 'no'", "run"),
+        ("prompt.txt", ".", "!", "prompt.txt"),
+        ("out.jsonl", '"suite":', '"suite": ', None),
+    ],
+)
+def test_resuming_after_an_uncommitted_edit_is_refused(
+    tmp_path, monkeypatch, name, old, new, named
+):
+    def start():
+        return subprocess.run([sys.executable, "script.py"], capture_output=True, text=True).stderr
+
+    def edit(name, old, new):
+        (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new))
+
+    monkeypatch.chdir(tmp_path)
+    for file, text in {"agent.py": AGENT, "script.py": SCRIPT, "prompt.txt": "."}.items():
+        (tmp_path / file).write_text(text)
+    git("init", "-q")
+    git("add", "agent.py", "script.py", "prompt.txt")
+    git("commit", "-q", "-m", "One")
+    assert start() == ""
+    edit("script.py", "run(1,", "run(5, resume=True,")
+    edit(name, old, new)
+    if named:
+        assert re.search(f"the agent was edited .*{named}", start())
+    else:
+        assert (start(), len(Results.load("out.jsonl").trials)) == ("", 5)
