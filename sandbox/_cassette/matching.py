@@ -1,13 +1,12 @@
 """Finding the recorded answer to a call in the state that a run has reached."""
 
 import threading
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator
 from typing import Any, Protocol
 
 from msgspec import Raw
 
 from sandbox._cassette.format import Cassette, Line
-from sandbox._codec import plain_json
 from sandbox._errors import CassetteError
 
 
@@ -18,8 +17,7 @@ class Declaration(Protocol):
     def name(self) -> str: ...
     @property
     def writes(self) -> bool | None: ...
-    @property
-    def defaults(self) -> Mapping[str, Any]: ...
+    def with_defaults(self, args: Any) -> Any: ...
     def matched(self, args: Any) -> Any: ...
 
 
@@ -126,10 +124,10 @@ class Matcher:
 
     def key(self, index: int, tool: Declaration) -> bytes:
         try:
-            if not self.fills_defaults:
-                return self.cassette.lines[index].key(tool.matched)
-            plain = {name: value for name, value in tool.defaults.items() if plain_json(value)}
-            return self.cassette.lines[index].key(lambda args: tool.matched(plain | args))
+            line = self.cassette.lines[index]
+            if self.fills_defaults:
+                return line.key(lambda args: tool.matched(tool.with_defaults(args)))
+            return line.key(tool.matched)
         except CassetteError as error:
             raise CassetteError(f"{self.cassette.where(index)}: {error}") from None
 

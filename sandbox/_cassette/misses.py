@@ -1,6 +1,7 @@
 """Saying why a call missed, and what fixes it."""
 
 import re
+from collections.abc import Mapping
 from difflib import SequenceMatcher, get_close_matches
 from typing import Any, Protocol
 
@@ -17,6 +18,8 @@ _VARYING = re.compile(r"^\w+ \w|[0-9a-f]{8}-?[0-9a-f]{4}|\d\d:\d\d:\d\d")
 class Signed(Declaration, Protocol):
     @property
     def parameters(self) -> frozenset[str] | None: ...
+    @property
+    def defaults(self) -> Mapping[str, Any]: ...
 
 
 def explain(

@@ -5,11 +5,13 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-from msgspec import structs
+import msgspec
+from msgspec import Raw, structs
 
 from sandbox._calls import Outcome
 from sandbox._cassette.format import Cassette, Line
 from sandbox._cassette.store import Journal
+from sandbox._codec.stored import parse
 from sandbox._core.pipeline import Pipeline
 from sandbox._core.registry import ARRANGE
 from sandbox._core.run_tool import PendingCall, Resumable
@@ -158,6 +160,8 @@ class Refresh(Walk):
             line.code = tool.code_id
             since = f"though {', '.join(edited)} changed"
             self._note("kept", index, [f"it is external, so it was not run again, {since}"])
+        if tool and (args := tool.with_defaults(recorded := parse(old.args))) != recorded:
+            line.args = Raw(self._pipeline.capture.redactor.json(msgspec.json.encode(args)))
         if line.id and line.after != old.after:
             line.id = line.make_id(line.key())
         self._write(index, line, own=own)

@@ -7,13 +7,13 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 from sandbox._calls import Call, Status, matches
 from sandbox._cassette.format import Line, code_id
-from sandbox._codec import ignore
+from sandbox._codec import ignore, plain_json
 from sandbox._core.volatile import Volatile
 from sandbox._errors import SandboxError, SandboxWarning
 from sandbox._watch.code import Code, code_of
@@ -66,6 +66,11 @@ class Tool:
         """The part of a call's stored arguments that it is matched by."""
         args = ignore.without(args, self.ignored) if self.ignored else args
         return self.volatile.masked(args) if self.volatile else args
+
+    def with_defaults(self, args: Any) -> Any:
+        """Stored arguments, with the plain default of each parameter that was added since."""
+        added = {k: v for k, v in self.defaults.items() if k not in args and plain_json(v)}
+        return args | ignore.without(added, self.ignored)
 
     def is_external(self, line: Line) -> bool:
         """Whether a recorded call of this tool must never be run again."""
@@ -210,7 +215,11 @@ class Registry:
     def for_line(self, line: Line) -> Tool | None:
         """The tool that would run a recorded call again."""
         if line.tool.startswith(ARRANGE):
-            return self.arranging.get(line.tool) or self.tools.get(line.tool.removeprefix(ARRANGE))
+            if line.tool not in self.arranging and (
+                fn := self.tools.get(line.tool[len(ARRANGE) :])
+            ):
+                self.arranging[line.tool] = replace(fn, name=line.tool, writes=True, arranges=True)
+            return self.arranging.get(line.tool)
         if line.tool not in self.tools and len(self.dispatchers) == 1:
             return self.dispatchers[0].make(line.tool)
         return self.tools.get(line.tool)

@@ -12,6 +12,7 @@ from sandbox._codec.stored import parse
 from sandbox._core.pipeline import Pipeline
 from sandbox._core.rebuild import rebuild
 from sandbox._core.record import Recorder
+from sandbox._core.registry import ARRANGE
 from sandbox._core.replay import Replayer
 from sandbox._core.run_tool import PendingCall, Resumable
 from sandbox._errors import CannotRebuild, SandboxError
@@ -80,6 +81,8 @@ class Walk(ABC):
         tool = self._pipeline.registry.for_line(line)
         if state.out_of_reach:
             raise CannotRebuild(state.out_of_reach)
+        if tool is None and line.tool.startswith(ARRANGE):
+            raise CannotRebuild(f"pass {line.tool.removeprefix(ARRANGE)} among the tools")
         if tool is None:
             raise SandboxError(f"there is no tool named {line.tool} any more")
         if self._tracker.world is None and self._is_write(line) and line.effect != "local":

@@ -94,3 +94,15 @@ def test_it_shows_a_models_fields_by_name(cassette):
     assert "Slot(day=2, hour=9), limit=10) has no recording" in miss(Slot(day=2))
     assert "query.day: recorded 1, now 2" in miss(Slot(day=2))
     assert 'query (fields unset, and extras): recorded [["hour"]]' in miss(Slot(day=1, hour=9))
+
+
+def test_the_agent_is_shown_no_recorded_value_and_the_test_is_shown_all(cassette):
+    record(cassette, Bank(), lambda bank: bank.find("Delhi"), writes=[])
+    with Sandbox(cassette) as box:
+        with pytest.raises(CassetteMiss) as caught:
+            box.wrap(Bank()).find("Pune")
+        shown = str(caught.value), repr(caught.value), str(box.trace[0].error)
+        box.errors.clear()
+    assert all("Pune" in text and "Delhi" not in text for text in shown)
+    assert "--sandbox-mode=extend" in shown[0]
+    assert 'query: recorded "Delhi", now "Pune"' in str(caught.value)
