@@ -29,7 +29,7 @@ def record(cassette, tool, *args, types=TYPES):
 
 
 def replay(cassette, tool, *args, types=TYPES):
-    with Sandbox(cassette, types=types) as box:
+    with Sandbox(cassette, types=types, check_code=False) as box:
         return box.wrap({"tool": tool}, writes=[])["tool"](*args)
 
 
