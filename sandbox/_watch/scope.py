@@ -181,10 +181,15 @@ class Scope(Generic[T]):
     """Like a `ContextVar`, but threads inherit it too. Work that outlives the block keeps it.
 
     `started(value, done)` hears of each such piece of work, but for a library's own housekeeping.
+    `around(fn)` wraps each function that will run on another thread.
     """
 
-    def __init__(self, started: Callable[[T, Done], None] | None = None) -> None:
-        self.started = started
+    def __init__(
+        self,
+        started: Callable[[T, Done], None] | None = None,
+        around: Callable[[Real], Real] | None = None,
+    ) -> None:
+        self.started, self.around = started, around
 
     def get(self) -> T | None:
         value: T | None = _values.get().get(self)
@@ -233,6 +238,8 @@ def _call_with(values: Values, fn: Real, /, *args: Any, **kwargs: Any) -> Any:
 
 def _carried(fn: Real) -> Real:
     values = _values.get()
+    for scope in values:
+        fn = scope.around(fn) if scope.around else fn
     return lambda *args, **kwargs: _call_with(values, fn, *args, **kwargs)
 
 

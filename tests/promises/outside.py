@@ -2,9 +2,14 @@
 
 import datetime as dt
 import ipaddress
+import smtplib
 import socketserver
+import sqlite3
 import ssl
+import subprocess
 import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 
@@ -99,3 +104,61 @@ def self_signed(path):
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     path.write_bytes(secret + certificate.public_bytes(pem))
     return str(path)
+
+
+class Outside:
+    """Each way of having an effect, by name, and what has happened so far."""
+
+    WAYS = ("post", "mail", "process", "file", "sqlite", "post_from_a_pool")
+
+    def __init__(self, web, mail, folder):
+        self.web, self._mail, self._ledger = web, mail, folder / "ledger.txt"
+        self._db = sqlite3.connect(folder / "crm.db", isolation_level=None)
+        self._db.executescript("pragma synchronous = off; create table notes (text)")
+        self._pool = ThreadPoolExecutor(1)
+        self.clear()
+
+    def post(self, text):
+        urllib.request.urlopen(self.web.url, text.encode()).close()
+
+    def post_from_a_pool(self, text):
+        self._pool.submit(self.post, text).result()
+
+    def mail(self, text):
+        with smtplib.SMTP(*self._mail.server_address, local_hostname="shop") as smtp:
+            smtp.sendmail("shop@example.com", "ann@example.com", text)
+
+    def process(self, text):
+        subprocess.run(
+            ["tee", "-a", self._ledger], input=f"{text}\n".encode(), stdout=subprocess.DEVNULL
+        )
+
+    def file(self, text):
+        with self._ledger.open("a") as ledger:
+            print(text, file=ledger)
+
+    def sqlite(self, text):
+        self._db.execute("insert into notes values (?)", [text])
+
+    def count(self):
+        """What a tool can read back: all but the mail."""
+        with urllib.request.urlopen(self.web.url) as reply:
+            return int(reply.read()) + len(self._stored())
+
+    def happened(self):
+        sent = [body.decode().strip() for body in self.web.got + self._mail.got]
+        return sorted(sent + self._stored())
+
+    def clear(self):
+        self.web.got.clear()
+        self._mail.got.clear()
+        self._ledger.write_text("")
+        self._db.execute("delete from notes")
+
+    def close(self):
+        self._db.close()
+        self._pool.shutdown()
+
+    def _stored(self):
+        notes = [text for (text,) in self._db.execute("select text from notes")]
+        return notes + self._ledger.read_text().splitlines()

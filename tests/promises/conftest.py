@@ -1,0 +1,17 @@
+from contextlib import closing
+
+import pytest
+
+from sandbox.worlds import ObjectWorld
+from tests.promises.outside import Mail, Outside, Web, serving
+
+
+@pytest.fixture
+def outside(tmp_path):
+    with serving(Web) as web, serving(Mail) as mail, closing(Outside(web, mail, tmp_path)) as found:
+        yield found
+
+
+@pytest.fixture
+def bank():
+    return ObjectWorld(lambda: {"funds": 100})
