@@ -79,6 +79,7 @@ class Watch:
         self.reached: list[Reach] = []  # the effects that happened, each once; no reads
         self.refused: SandboxError | None = None  # the first, which the tool may have swallowed
         self.folders: dict[int, Path] = {}  # by file descriptor, for `dir_fd=`
+        self.written: set[object] = set()  # the names of open files that were let through
         self.scratch_databases: set[int] = set()  # the ids of connections that the call opened
         self._world, self._refuse = world, refuse
         self._created: dict[Path, Reach] = {}  # scratch files, unless they outlast the call
@@ -306,6 +307,19 @@ def _open(real: Real, /, file: Any, *args: Any, **kwargs: Any) -> Any:
     if writing and (watch := _watching.get()) and (path := _path(watch, file)):
         watch.change(path, creates=True, follows=True)
     return real(file, *args, **kwargs)
+
+
+@_patches.on("io", "TextIOWrapper.write", "BufferedWriter.write", "BufferedRandom.write")
+def _write(real: Real, file: Any, data: Any, /) -> Any:
+    """The file may have been opened before the call, as a ledger that an app keeps open is."""
+    watch = _watching.get()
+    name = watch and getattr(file, "name", None)
+    if watch and isinstance(name, str | os.PathLike) and name not in watch.written:
+        streams = (getattr(stream, "name", None) for stream in (sys.stdout, sys.stderr))
+        if name not in streams and not _is_quiet():
+            watch.change(Path(name), follows=True)
+        watch.written.add(name)
+    return real(file, data)
 
 
 @_patches.on("os", "open")

@@ -4,6 +4,7 @@ import pytest
 
 from sandbox.worlds import ObjectWorld
 from tests.promises.outside import Mail, Outside, Web, serving
+from tests.worlds.conftest import mongo_uri, postgres_url  # noqa: F401
 
 
 @pytest.fixture

@@ -15,7 +15,6 @@ from psycopg import sql
 import sandbox
 from sandbox import CassetteMiss, Sandbox, WorldDiverged
 from sandbox.worlds import MongoWorld, ObjectWorld, PostgresWorld, SqliteWorld
-from tests.worlds.conftest import mongo_uri, postgres_url  # noqa: F401
 
 
 def extend(cassette, world, tools, *names, **options):
@@ -31,7 +30,7 @@ def seed(tmp_path):
 
 
 @pytest.fixture
-def postgres(seed, postgres_url):  # noqa: F811
+def postgres(seed, postgres_url):
     with closing(PostgresWorld(seed, postgres_url)) as world:
         yield world
 
@@ -69,7 +68,7 @@ def test_extend_goes_past_an_insert_whose_id_is_a_uuid4_default(cassette, databa
     engine.dispose()
 
 
-def test_extend_goes_past_an_insert_by_the_apps_own_mongo_client(cassette, mongo_uri):  # noqa: F811
+def test_extend_goes_past_an_insert_by_the_apps_own_mongo_client(cassette, mongo_uri):
     with closing(MongoWorld({"orders": []}, mongo_uri)) as world:
 
         def order():
@@ -113,7 +112,7 @@ def test_a_write_to_another_database_on_the_worlds_server_is_external(
     postgres,
     seed,
     postgres_url,
-    send,  # noqa: F811
+    send,
 ):
     insert = "insert into orders values (gen_random_uuid(), 1)"
     with closing(PostgresWorld(seed, postgres_url)) as crm:

@@ -226,6 +226,19 @@ class TestAChangeToAFile:
         assert listing(folder) == before
 
 
+@pytest.mark.parametrize(("mode", "data"), [("a", "x"), ("ab", b"x"), ("a+b", b"x")])
+def test_a_write_to_a_file_that_was_open_before_the_call_is_seen(folder, mode, data):
+    with Path("old/ledger.txt").open(mode) as ledger:
+        assert blocked(lambda: ledger.write(data)) == "changes ledger.txt"
+        assert reached(lambda: ledger.write(data)) == [Reach("file", "ledger.txt")]
+    assert Path("old/ledger.txt").read_text() == "paid\nx"
+
+
+def test_printing_is_inside_wherever_it_goes(folder):
+    with Path("out.txt").open("w") as out, contextlib.redirect_stdout(out):
+        assert reached(lambda: print("paid", flush=True)) == []
+
+
 def test_a_link_out_of_the_worlds_folder_leads_outside(folder):
     (folder / "world").mkdir()
     (folder / "world/link").symlink_to(folder / "old/ledger.txt")
