@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Status = Literal["ok", "empty", "error"]
 Source = Literal["cassette", "live", "fault"]
@@ -47,3 +47,32 @@ class Outcome:
 def matches(name: str, *patterns: str) -> bool:
     """Whether a tool is named by any of the globs. A name such as `get[0]` matches itself."""
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+class Reach(NamedTuple):
+    """One way in which a call went outside its world.
+
+    `target` is a host with no port, a program with no arguments or a file's name with no folder
+    or numbers. So it holds no secret, and the next run gives the same.
+    """
+
+    kind: Literal["http", "mail", "socket", "database", "process", "file"]
+    target: str
+    read: bool = False  # it only asked, as a GET or a SELECT does
+
+    @property
+    def on_network(self) -> bool:
+        return self.kind not in ("process", "file")
+
+    def __str__(self) -> str:
+        return ("asks {}" if self.read else _REACHES[self.kind]).format(self.target)
+
+
+_REACHES = {
+    "http": "sends a request to {}",
+    "mail": "sends mail through {}",
+    "socket": "sends data to {}",
+    "database": "writes to a database on {}",
+    "process": "runs {}",
+    "file": "changes {}",
+}

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from sandbox._calls import Reach
 from sandbox._cassette.format import Effect, Line, SeedId
 from sandbox._core.capture import Capture
 from sandbox._core.changes import Arranged, describe_changes, since
 from sandbox._core.run_tool import PendingCall, Resumable, ToolRunner
 from sandbox._errors import SandboxError, WorldDiverged, run_with
 from sandbox._protocols import Change, World
-from sandbox._watch.effects import Reach
 
 __tracebackhide__ = True
 

@@ -58,7 +58,10 @@ class Pipeline:
         self.coder.report_to(self.report)
         self.plan = plan
         self._bindings = Bindings(world, capture.redactor)
-        self.runner = ToolRunner(world, self.coder, self._bindings, capture.prepare)
+        self.runner = ToolRunner(
+            world, self.coder, self._bindings, self.registry.tools, capture.prepare, self.report
+        )
+        self.runner.stores = mode != "live"
         self.runner.watches = mode != "live" or world is not None
         self.tracker = WorldTracker(world, self.runner, capture)
         self.matcher = Matcher(cassette, self.registry.declared)

@@ -2,9 +2,11 @@
 
 import contextvars
 import copy
+import errno
 import hashlib
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager, aclosing, closing, nullcontext, suppress
 from functools import partial
@@ -14,7 +16,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from sandbox import _clock
-from sandbox._calls import Outcome, Source, Status
+from sandbox._calls import Outcome, Reach, Source, Status
 from sandbox._cassette.format import MAX_LINE_BYTES, Line
 from sandbox._codec import Coder
 from sandbox._codec.ignore import without
@@ -32,9 +34,8 @@ from sandbox._errors import (
 )
 from sandbox._protocols import World
 from sandbox._trace import Entry
+from sandbox._watch import inner
 from sandbox._watch.bound import Bindings, Touched
-from sandbox._watch.effects import Reach, Watch
-from sandbox._watch.ids import Pinned
 from sandbox._watch.scope import Scope
 from sandbox._watch.snapshot import path_of
 
@@ -42,6 +43,9 @@ __tracebackhide__ = True
 
 
 MAX_STREAM_ITEMS = 100_000
+GRACE = 0.5  # seconds for which a recording waits on work that a call left running
+_GLANCE = 0.002
+_DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, "SQLITE_FULL", "SQLITE_IOERR_WRITE", "53100"}
 
 
 class PendingCall(msgspec.Struct, eq=False):
@@ -157,13 +161,18 @@ class ToolRunner:
         world: World | None,
         coder: Coder,
         bindings: Bindings,
+        tools: Mapping[str, Tool],
         prepare: Callable[[PendingCall], None],
+        report: Callable[[SandboxError], SandboxError],
     ) -> None:
+        self.stores = True  # false in a live run
         self.watches = True  # false where nothing is stored and nothing is forbidden
         self.pins_ids = world is not None
         self.unmade: dict[str, str] = {}  # hosts that lack an effect of this run's, and why
         self.forbid: Callable[[PendingCall, str], SandboxError] | None = None  # a new effect
         self._world, self._coder, self._bindings, self._prepare = world, coder, bindings, prepare
+        self._tools, self._report = tools, report
+        self._callees: dict[tuple[Tool, int], inner.Listeners] = {}
         self._inside = Scope[PendingCall]()
         self._lock = threading.Lock()
         self._under_way: dict[PendingCall, bool] = {}  # whether each has met another call's write
@@ -188,9 +197,21 @@ class ToolRunner:
             raise refusal
         if isinstance(outcome.error, SandboxError):
             raise outcome.error
+        if outcome.error and self.stores and _is_full_disk(outcome.error) and self._is_on_disk():
+            raise SandboxError(
+                f"{tool.name} failed because the disk is full, which is no answer of the world's, "
+                "so it is not recorded. Free some space, or point TMPDIR at another disk."
+            ) from outcome.error
         return outcome
 
+    def _is_on_disk(self) -> bool:
+        """A world in memory may only be acting out a full disk."""
+        return any(getattr(self._world, "places", list)())
+
     def _watched(self, call: PendingCall) -> Resumable[Outcome]:
+        from sandbox._watch.effects import Watch  # replay needs neither
+        from sandbox._watch.ids import Pinned
+
         tool, watch = call.tool, Watch(self._world, partial(self._refuse, call))
         pinned: AbstractContextManager[object] = nullcontext()
         if self.pins_ids and not tool.external:
@@ -202,18 +223,54 @@ class ToolRunner:
             self._bindings.watching(tool.name, call.args, call.context) as call.touched,
             pinned,
             watch,
+            inner.listening(callees) if (callees := self._callees_of(tool)) else nullcontext(),
         ):
             outcome: Outcome = yield call
+            if self.stores and watch.is_busy() and not (call.external or tool.repeatable):
+                # Mail is often sent in the background, and the call's line should show it.
+                for _ in range(int(GRACE / _GLANCE)):
+                    yield _GLANCE
+                    if watch.reached or not watch.is_busy():
+                        break
         if watch.refused:
             raise watch.refused
         return outcome
 
+    def _callees_of(self, tool: Tool) -> inner.Listeners:
+        """The declared writes that a tool's source names, and so may call past their wrappers."""
+        key = tool, len(self._tools)
+        if key not in self._callees:
+            tools = {each: inner.body_of(each.function) for each in [*self._tools.values(), tool]}
+            bodies = Counter(map(id, tools.values()))  # one that tools share tells nothing
+            self._callees[key] = {
+                id(body): partial(self.is_inner, other)
+                for other, body in tools.items()
+                if (other.external or (other.writes and not tool.writes))
+                and not tool.external
+                and body
+                and bodies[id(body)] == 1
+                and tool.code
+                and any(part.rpartition(".")[2] == body.co_name for part in tool.code.parts)
+            }
+        return self._callees[key]
+
     def _refuse(self, call: PendingCall, reach: Reach) -> SandboxError | None:
+        refusal, name = None, call.tool.name
         if why := self.unmade.get(reach.target) if reach.on_network else None:
-            return _missing_effect(call, str(reach), why)
-        if reach.read or call.tool.repeatable or call.only_reads:
+            refusal = _missing_effect(call, str(reach), why)
+        elif reach.read or call.tool.repeatable or call.only_reads:
             return None
-        return self._refusal(call, str(reach))
+        else:
+            refusal = self._refusal(call, str(reach))
+        if call.running:
+            return refusal
+        if self.stores and not (refusal or call.external or call.reached):
+            refusal = SandboxError(
+                f"Work that {name} left running was stopped since it {reach}, too late for the "
+                f'recording to show it. Pass external="{name}" to wrap, or repeatable="{name}" if '
+                "a repeat does no harm."
+            )
+        return refusal and self._report(refusal)
 
     def _refusal(self, call: PendingCall, doing: str) -> SandboxError | None:
         """Why this call may have no effect outside the world, if it may not."""
@@ -278,6 +335,15 @@ class ToolRunner:
         with self._lock:
             del self._under_way[call]
             self._writing.discard(call)
+
+
+def _is_full_disk(error: BaseException | None) -> bool:
+    for _ in range(10):  # libraries wrap their drivers' errors, and a chain may be a loop
+        codes = (getattr(error, name, None) for name in ("errno", "sqlite_errorname", "sqlstate"))
+        if any(isinstance(code, int | str) and code in _DISK_FULL for code in codes):
+            return True
+        error = error and (error.__cause__ or error.__context__)
+    return False
 
 
 def _missing_effect(call: PendingCall, doing: str, why: str) -> SandboxError:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Self
 
+from sandbox._calls import Reach
 from sandbox._errors import SandboxError
 from sandbox._watch import commands, ids, scope, sockets
 from sandbox._watch.scope import Done, Patches, Real, Scope, callers
@@ -18,7 +19,6 @@ __tracebackhide__ = True
 
 LINGER = 10  # seconds for which work that a call left running is still watched
 
-Kind = Literal["http", "mail", "socket", "database", "process", "file"]
 
 # What these modules do is no effect of the tool's. Tracers also wrap the app's own requests, so
 # only the part of each that ships its reports is named.
@@ -39,35 +39,6 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _SQL = ("query", "statement", "sql")  # what the drivers name that argument
 
 
-class Reach(NamedTuple):
-    """One way in which a call went outside its world.
-
-    `target` is a host with no port, a program with no arguments or a file's name with no folder
-    or numbers. So it holds no secret, and the next run gives the same.
-    """
-
-    kind: Kind
-    target: str
-    read: bool = False  # it only asked, as a GET or a SELECT does
-
-    @property
-    def on_network(self) -> bool:
-        return self.kind not in ("process", "file")
-
-    def __str__(self) -> str:
-        return ("asks {}" if self.read else _WORDS[self.kind]).format(self.target)
-
-
-_WORDS = {
-    "http": "sends a request to {}",
-    "mail": "sends mail through {}",
-    "socket": "sends data to {}",
-    "database": "writes to a database on {}",
-    "process": "runs {}",
-    "file": "changes {}",
-}
-
-
 class Watch:
     """A `with` block around one real call, which covers the threads and tasks that it starts.
 
@@ -84,7 +55,7 @@ class Watch:
         self._world, self._refuse = world, refuse
         self._created: dict[Path, Reach] = {}  # scratch files, unless they outlast the call
         self._work: list[Done] = []
-        self._returned = self._ended = False
+        self._ended = False
 
     def __enter__(self) -> Self:
         self._entered = _watching.entered(self)
@@ -94,17 +65,20 @@ class Watch:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._returned = True
         try:
             if self._created:
                 _watching.without(self._settle_files)
         finally:
-            if self._work and not self._all_done():
+            if self._work and self.is_busy():
                 scope.patches.__enter__()
                 _watching.without(threading.Thread(target=self._linger, daemon=True).start)
             else:
                 self._end()
             self._entered.__exit__()
+
+    def is_busy(self) -> bool:
+        """Whether a thread, job or task that the call started is still at work."""
+        return not all(done() for done in self._work)
 
     def started(self, done: Done) -> None:
         if not self._ended:
@@ -143,7 +117,7 @@ class Watch:
             return
         if scratch := self._scratch(path):
             self._created.setdefault(path, scratch)
-        elif os.path.lexists(path) or (creates and self._returned):
+        elif os.path.lexists(path):
             self._reach(Reach("file", _file_name(path)), data)
         elif creates and not _is_quiet():
             self._created[path] = Reach("file", _file_name(path))
@@ -214,14 +188,12 @@ class Watch:
             if isinstance(place, tuple)
         )
 
-    def _all_done(self) -> bool:
-        return all(done() for done in self._work)
-
     def _linger(self) -> None:
         pause = threading.Event()
         for _ in range(LINGER * 100):
-            if pause.wait(0.01) or self._all_done():
+            if pause.wait(0.01) or not self.is_busy():
                 break
+        self._settle_files()
         self._end()
         scope.patches.__exit__()
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import errno
 import json
 import logging
 import sys
 import tempfile
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +18,8 @@ import requests
 
 import sandbox
 from sandbox import CassetteMiss, Sandbox, SandboxError, WorldDiverged
-from sandbox.worlds import ObjectWorld
+from sandbox._core import run_tool
+from sandbox.worlds import DirectoryWorld, ObjectWorld
 from tests.promises.outside import Outside, Web, serving
 
 
@@ -105,35 +108,81 @@ def test_a_post_that_writes_leaves_out_is_a_read(run, cassette, bank, outside):
     assert sandbox.verify(cassette, tools, bank, writes="pay").checked == 2
 
 
-@pytest.mark.parametrize("name", ["pay", "notify"])
-def test_an_effect_that_comes_after_the_call_has_returned_is_not_repeated(
-    run, cassette, bank, outside, name
-):
-    returned, threads = threading.Event(), []
+def test_mail_that_a_call_leaves_to_a_thread_makes_it_external(run, bank, outside, monkeypatch):
+    monkeypatch.setattr(run_tool, "GRACE", 60)
+    threads = []
 
     def later(text):
-        def send():
-            returned.wait()
-            with contextlib.suppress(SandboxError):
-                outside.mail(text)
-
-        threads.append(threading.Thread(target=send))
+        threads.append(threading.Timer(0.05, outside.mail, [text]))
         threads[-1].start()
 
-    def finish():
-        returned.set()
-        for thread in threads:
-            thread.join()
-        returned.clear()
+    run(tools_of(bank, later), ("pay", 30))
+    with pytest.raises(CassetteMiss, match="sends mail"):
+        run(tools_of(bank, later), ("pay", 30), ("funds",))
+    threads.pop().join()
+    assert (threads, outside.happened()) == ([], ["paid 30"])
 
-    tools = tools_of(bank, later)
-    for calls in ([], [("funds",)]):
-        with contextlib.suppress(SandboxError):
-            run(tools, (name, "30" if name == "notify" else 30), *calls)
-        finish()
-    sandbox.verify(cassette, tools, bank)
-    finish()
-    assert len(outside.happened()) == 1
+
+def test_a_post_that_an_async_call_leaves_to_a_task_makes_it_external(
+    cassette, bank, outside, monkeypatch
+):
+    monkeypatch.setattr(run_tool, "GRACE", 60)
+    tasks = []
+
+    async def pay(amount):
+        bank.state["funds"] -= amount
+        tasks.append(asyncio.create_task(asyncio.to_thread(outside.post, "paid")))
+
+    async def run(*amounts):
+        async with Sandbox(cassette, mode="extend", world=bank) as box:
+            for amount in amounts:
+                await box.wrap(pay)(amount)
+            await asyncio.gather(*tasks)
+
+    asyncio.run(run(30))
+    with pytest.raises(CassetteMiss, match="sends a request"):
+        asyncio.run(run(30, 5))
+    assert outside.happened() == ["paid"]
+
+
+@pytest.mark.filterwarnings("ignore::sandbox.SandboxWarning")
+def test_an_effect_that_comes_too_late_to_be_recorded_stops_the_run(
+    cassette, bank, outside, monkeypatch
+):
+    monkeypatch.setattr(run_tool, "GRACE", 0.01)
+
+    def record(**options):
+        returned = threading.Event()
+        with ThreadPoolExecutor(1) as pool, Sandbox(cassette, mode="record", world=bank) as box:
+            tools = tools_of(bank, lambda text: pool.submit(send, returned, text))
+            box.wrap(tools, **options)["pay"](30)
+            returned.set()
+            pool.shutdown()
+
+    def send(returned, text):
+        returned.wait()
+        outside.mail(text)
+
+    with pytest.raises(SandboxError, match='external="pay"'):
+        record()
+    record(external="pay")
+    assert outside.happened() == ["paid 30"]
+
+
+def test_a_full_disk_under_a_world_is_not_recorded_as_an_answer(cassette):
+    def save():
+        try:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        except OSError as error:
+            raise RuntimeError("could not save") from error
+
+    with (
+        contextlib.closing(DirectoryWorld({})) as world,
+        pytest.raises(SandboxError, match="disk is full"),
+        Sandbox(cassette, mode="record", world=world) as box,
+    ):
+        box.wrap(save)()
+    assert not cassette.exists() or "could not save" not in cassette.read_text()
 
 
 class Shop:
@@ -339,6 +388,7 @@ def test_a_write_that_does_something_harmless_is_still_caught_up(run, cassette, 
     assert not drift.skipped
 
 
+@pytest.mark.filterwarnings("ignore::sandbox.SandboxWarning")
 def test_a_pinned_id_is_stopped_on_its_way_out_and_external_gives_fresh_ones(cassette, outside):
     def charge():
         outside.post(f"key-{uuid.uuid4().hex[:12]}")

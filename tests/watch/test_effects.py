@@ -31,8 +31,9 @@ import pytest
 import requests
 
 from sandbox import SandboxError
+from sandbox._calls import Reach
 from sandbox._watch import commands
-from sandbox._watch.effects import Reach, Watch
+from sandbox._watch.effects import Watch
 from tests.promises import outside
 
 POST = Reach("http", "localhost")
