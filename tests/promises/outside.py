@@ -13,10 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-
 
 class Web(BaseHTTPRequestHandler):
     """Keeps the body of each POST, and answers every request with how many it has."""
@@ -90,6 +86,10 @@ def serving(handler, certificate=None):
 
 def self_signed(path):
     """Write a key and its certificate for 127.0.0.1 to one file."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name.from_rfc4514_string("CN=outside")
     address = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))

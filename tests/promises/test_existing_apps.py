@@ -5,16 +5,14 @@ import random
 import uuid
 from contextlib import closing
 
-import psycopg
-import psycopg2
 import pymongo
 import pytest
-import sqlalchemy as sa
-from psycopg import sql
 
 import sandbox
 from sandbox import CassetteMiss, Sandbox, WorldDiverged
 from sandbox.worlds import MongoWorld, ObjectWorld, PostgresWorld, SqliteWorld
+
+psycopg, psycopg2, sa = map(pytest.importorskip, ["psycopg", "psycopg2", "sqlalchemy"])
 
 
 def extend(cassette, world, tools, *names, **options):
@@ -90,7 +88,7 @@ def test_extend_goes_past_an_insert_by_the_apps_own_mongo_client(cassette, mongo
 
 def by_psycopg(url, statement):
     with psycopg.connect(url) as db:
-        db.execute(sql.SQL(statement))
+        db.execute(psycopg.sql.SQL(statement))
 
 
 def by_async_psycopg(url, statement):

@@ -8,13 +8,13 @@ import logging
 import sys
 import tempfile
 import threading
+import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import requests
 
 import sandbox
 from sandbox import CassetteMiss, Sandbox, SandboxError, WorldDiverged
@@ -326,8 +326,7 @@ def logs(web, stack, folder, monkeypatch):
 
 
 def reports_to_sentry(web, stack, folder, monkeypatch):
-    import sentry_sdk
-
+    sentry_sdk = pytest.importorskip("sentry_sdk")
     dsn = web.url.replace("//", "//public@") + "/1"
     client = sentry_sdk.Client(dsn, default_integrations=False, server_name="shop")
     stack.callback(client.close)
@@ -336,6 +335,7 @@ def reports_to_sentry(web, stack, folder, monkeypatch):
 
 
 def exports_a_span(web, stack, folder, monkeypatch):
+    pytest.importorskip("opentelemetry.exporter.otlp.proto.http")
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.trace import TracerProvider, export
 
@@ -362,7 +362,7 @@ def uses_a_scratch_file(web, stack, folder, monkeypatch):
 
 
 def asks_for_the_weather(web, stack, folder, monkeypatch):
-    return lambda text: requests.get(web.url, headers={"X-Request-Id": str(uuid.uuid4())})
+    return lambda text: urllib.request.urlopen(f"{web.url}?request={uuid.uuid4()}").close()
 
 
 @pytest.mark.parametrize(

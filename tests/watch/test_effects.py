@@ -24,17 +24,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
-import aiohttp
-import aiosqlite
-import httpx
 import pytest
-import requests
 
 from sandbox import SandboxError
 from sandbox._calls import Reach
 from sandbox._watch import commands
 from sandbox._watch.effects import Watch
 from tests.promises import outside
+
+aiohttp, aiosqlite, httpx, requests, *_ = map(
+    pytest.importorskip, ["aiohttp", "aiosqlite", "httpx", "requests", "cryptography", "websockets"]
+)
 
 POST = Reach("http", "localhost")
 GET = Reach("http", "localhost", read=True)
