@@ -100,8 +100,15 @@ class Cassette:
     numbers: list[int] = field(default_factory=list)
     writes: dict[str, Line] = field(default_factory=dict)
     children: dict[str | None, list[int]] = field(default_factory=dict)  # indexes, by `after`
-    tools: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)  # the tools that have a write
+    first_reads: dict[str, int] = field(default_factory=dict)  # by tool
+    has_unknown: bool = False
+    slots: dict[object, dict[bytes, list[int]]] = field(default_factory=dict)  # the matcher's
     partial: bool = False  # a journal may point at writes that it does not hold
+
+    @property
+    def tools(self) -> set[str]:
+        return self.written | self.first_reads.keys()
 
     def add(self, text: bytes, number: int) -> None:
         if len(text) > 2 * MAX_LINE_DEPTH:
@@ -114,8 +121,9 @@ class Cassette:
             )
         if line.id is not None or line.effect is not None or line.world is not None:
             _add_write(self, line)
+        elif line.tool not in self.first_reads:
+            self.first_reads[line.tool] = len(self.lines)
         self.children.setdefault(line.after, []).append(len(self.lines))
-        self.tools.add(line.tool)
         self.lines.append(line)
         self.numbers.append(number)
 
@@ -181,6 +189,8 @@ def _check(line: Line) -> None:
 def _add_write(cassette: Cassette, line: Line) -> None:
     if line.id is None or line.effect is None or line.id == line.after:
         raise CassetteError('a write needs both an "effect" and an "id" of its own.')
+    cassette.written.add(line.tool)
+    cassette.has_unknown |= line.effect == "unknown"
     first = cassette.writes.setdefault(line.id, line)
     if first is not line and not (
         (first.after, first.tool, first.key()) == (line.after, line.tool, line.key())

@@ -1,12 +1,13 @@
 """Finding the recorded answer to a call in the state that a run has reached."""
 
 import threading
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from typing import Any, Protocol
 
 from msgspec import Raw
 
 from sandbox._cassette.format import Cassette, Line
+from sandbox._codec.ignore import Paths
 from sandbox._errors import CassetteError
 
 
@@ -18,6 +19,10 @@ class Declaration(Protocol):
     @property
     def writes(self) -> bool | None: ...
     def with_defaults(self, args: Any) -> Any: ...
+    @property
+    def ignored(self) -> Paths: ...
+    @property
+    def volatile(self) -> Hashable: ...
     def matched(self, args: Any) -> Any: ...
 
 
@@ -42,7 +47,6 @@ class Matcher:
     def load(self, cassette: Cassette) -> None:
         self.cassette = cassette
         self.used = bytearray(len(cassette.lines))
-        self._has_unknown = any(line.effect == "unknown" for line in cassette.writes.values())
         self._forget()
 
     @property
@@ -52,11 +56,19 @@ class Matcher:
     def slot(self, tool: Declaration, key: bytes) -> list[int] | None:
         slots = self._slots.get(tool.name)
         if slots is None:
-            slots = {}
-            for index in self.in_state(tool.name):
-                slots.setdefault(self.key(index, tool), []).append(index)
-            self._slots[tool.name] = slots  # only once whole, for `take_read`
+            slots = self._slots[tool.name] = self._index(tool)
         return slots.get(key)
+
+    def _index(self, tool: Declaration) -> dict[bytes, list[int]]:
+        """It is kept with the cassette, for the next trial, unless it depends on this run."""
+        lasts = not (self.cassette.has_unknown or self.fills_defaults)
+        name = tuple(self._anchors), tool.name, frozenset(tool.ignored), tool.volatile
+        if lasts and name in self.cassette.slots:
+            return self.cassette.slots[name]
+        slots: dict[bytes, list[int]] = {}
+        for index in self.in_state(tool.name):
+            slots.setdefault(self.key(index, tool), []).append(index)
+        return self.cassette.slots.setdefault(name, slots) if lasts else slots
 
     def take_read(self, tool: str, key: bytes, current: Container[str | None]) -> Raw | None:
         """The result of a plain read that is recorded once and indexed. It needs no lock."""
@@ -110,7 +122,7 @@ class Matcher:
 
     def redeclare(self) -> None:
         """A new declaration may turn calls of unknown effect into reads, and so merge states."""
-        if self._has_unknown:
+        if self.cassette.has_unknown:
             self._forget()
 
     def _forget(self) -> None:

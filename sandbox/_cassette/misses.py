@@ -1,5 +1,6 @@
 """Saying why a call missed, and what fixes it."""
 
+import heapq
 import re
 from collections.abc import Mapping
 from difflib import SequenceMatcher, get_close_matches
@@ -12,6 +13,7 @@ from sandbox._codec.stored import parse
 from sandbox._errors import run_with
 
 _CANDIDATES = 20
+_WORD = re.compile(rb"[^\W_]{1,4}")  # in pieces, so that ids which are nearly alike share some
 _VARYING = re.compile(r"^\w+ \w|[0-9a-f]{8}-?[0-9a-f]{4}|\d\d:\d\d:\d\d")
 
 
@@ -79,17 +81,21 @@ def _other_state(matcher: Matcher, index: int) -> tuple[int, str]:
 def _nearest(matcher: Matcher, tool: Signed, call: Line, recorded: list[int]) -> list[str]:
     lines, here = matcher.cassette.lines, set(matcher.in_state(tool.name))
     args = _fields(call, tool)
-    diffs = {index: list(differences(_fields(lines[index], tool), args)) for index in recorded}
+    words = set(_WORD.findall(call.args))
 
-    def distance(index: int) -> tuple[int, bool]:
-        return len(diffs[index]), index not in here
+    def roughly(index: int) -> tuple[int, bool, int]:
+        """Cheap enough for every line, which a diff is not."""
+        theirs = _fields(lines[index], tool)
+        differing = sum(theirs.get(name) != args.get(name) for name in theirs | args)
+        return differing, index not in here, len(words ^ set(_WORD.findall(lines[index].args)))
 
-    def unlikeness(index: int) -> float:
-        recorded_args, called_args = (bytes(line.args)[:500] for line in (lines[index], call))
-        return -SequenceMatcher(None, recorded_args, called_args).ratio()
+    def distance(index: int) -> tuple[int, bool, float]:
+        ours, theirs = (bytes(line.args)[:300] for line in (call, lines[index]))
+        return len(diffs[index]), index not in here, -SequenceMatcher(None, theirs, ours).ratio()
 
-    least = min(map(distance, recorded))
-    index = min([i for i in recorded if distance(i) == least][:1000], key=unlikeness)
+    near = heapq.nsmallest(_CANDIDATES, recorded, key=roughly)
+    diffs = {index: list(differences(_fields(lines[index], tool), args)) for index in near}
+    index = min(near, key=distance)
     theirs = _fields(lines[index], tool)
     reasons = [f"Nearest, on line {matcher.cassette.numbers[index]}: {describe(tool.name, theirs)}"]
     reasons += [f"  {difference}" for difference in diffs[index][:_CANDIDATES]]

@@ -1,10 +1,12 @@
 """A cassette on disk: reading it, journalling a run's calls beside it, and saving them into it."""
 
+import functools
+import itertools
 import os
 import re
 import threading
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from operator import itemgetter
 from pathlib import Path
@@ -30,6 +32,20 @@ def read(path: Path, *, partial: bool = False) -> Cassette:
     return cassette
 
 
+def read_cached(path: Path) -> Cassette:
+    """For a suite, whose trials open one file again and again."""
+    try:
+        found = path.stat()
+    except OSError:
+        return read(path)
+    return _read_version(path, (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=32)
+def _read_version(path: Path, version: object) -> Cassette:
+    return read(path)
+
+
 def read_existing(path: str | os.PathLike[str]) -> Cassette:
     cassette = read(Path(path))
     if cassette.header is None:
@@ -37,12 +53,15 @@ def read_existing(path: str | os.PathLike[str]) -> Cassette:
     return cassette
 
 
-def load(path: Path, mode: str) -> Cassette:
+def load(path: Path, mode: str, *, cached: bool = False) -> Cassette:
     """For a run. It is read even to record over it, so that a damaged file is never overwritten."""
-    cassette = read(path)
+    cassette = (read_cached if cached else read)(path)
     if mode not in ("replay", "live"):
         _files.check_writable(path, CASSETTE)
-    if partials := abandoned(path):
+    # Listing a large folder would cost more than the rest of a short run.
+    if any(each.exists() for each in itertools.islice(_journals(path), 8)) and (
+        partials := abandoned(path)
+    ):
         otherwise = "a clean recording discards it" if mode == "record" else "delete that file"
         warnings.warn(
             f"An earlier run did not finish, and left its calls in {partials[-1]}. "
@@ -128,6 +147,11 @@ def abandoned(cassette: Path) -> list[Path]:
     return [path for _, path in sorted(found)]
 
 
+def _journals(cassette: Path) -> Iterator[Path]:
+    """A run takes the first of these names that is free."""
+    return (cassette.with_name(f"{cassette.name}.{n:08x}.partial") for n in itertools.count())
+
+
 def _warn_of_dropped(path: Path, merged: Merged, age: str) -> None:
     if merged.dropped:
         warnings.warn(
@@ -205,16 +229,19 @@ class Journal:
 
     def _start_file(self, lines: Iterable[Line]) -> None:
         """Or write it anew."""
-        if self._file:
-            path = self._file.path
-        else:
-            path = self.path.with_name(f"{self.path.name}.{os.urandom(4).hex()}.partial")
-            self._held.enter_context(_files.locked(path, CassetteError))
+        path = self._file.path if self._file else next(filter(self._claim, _journals(self.path)))
         texts = [CASSETTE.header(self.header), *map(CASSETTE.line, lines)]
         _files.write(path, texts, CassetteError, sync=False)
         if self._file:
             self._file.close(sync=False)
         self._file, self._outdated = _files.Appender(path, CassetteError), False
+
+    def _claim(self, path: Path) -> bool:
+        with ExitStack() as stack:
+            free = stack.enter_context(_files.locked(path, CassetteError, wait=False))
+            if free := free and not path.exists():
+                self._held.enter_context(stack.pop_all())
+            return free
 
     def _redact_again(self) -> bool:
         """Take newly learned secrets out of earlier calls, and tell whether there were any."""

@@ -47,7 +47,6 @@ class Declarations:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._loaded = False
-        self._first_reads: dict[str, int] | None = None
 
     def admit(self, tool: Tool) -> Tool:
         """Register a tool, unless it contradicts the cassette."""
@@ -99,10 +98,7 @@ class Declarations:
         cassette = self._cassette
         if not (tool.writes and cassette.header and self._pipeline.mode in ("replay", "extend")):
             return
-        if self._first_reads is None:
-            backwards = ((n, cassette.lines[n]) for n in reversed(range(len(cassette.lines))))
-            self._first_reads = {line.tool: n for n, line in backwards if line.effect is None}
-        if (index := self._first_reads.get(tool.name)) is not None:
+        if (index := cassette.first_reads.get(tool.name)) is not None:
             raise CassetteError(
                 f"{cassette.where(index)}: {tool.name} is declared a write, but was recorded as a "
                 "read, so the answers after it can't be trusted. "

@@ -367,7 +367,7 @@ class Session:
     def _open(self) -> None:
         pipeline = self.pipeline
         if self.path and (self.mode != "live" or self.now is None):
-            cassette = store.load(self.path, self.mode)
+            cassette = store.load(self.path, self.mode, cached=pipeline.halts)
             self.now = consistency.clock_for(cassette, self.now, self.mode)
             pipeline.matcher.load(cassette)
             if self.mode != "live":

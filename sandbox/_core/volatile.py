@@ -22,6 +22,9 @@ class Volatile:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Volatile) and vars(self) == vars(other)
 
+    def __hash__(self) -> int:
+        return hash((*self._names, *self._patterns))
+
     def masked(self, tree: Any) -> Any:
         """A stored tree less those fields, at any depth and in JSON text, and those matches."""
         if type(tree) is list:
