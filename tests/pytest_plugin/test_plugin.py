@@ -2,9 +2,11 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
+XDIST = ["-p", "xdist", "-n", "2"]
 TOOLS = """
 import os
 
@@ -18,6 +20,7 @@ def look(word):
 def project(pytester, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # the frameworks' plugins are slow
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p tool_sandbox -p no:cacheprovider")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     pytester.makeini("[pytest]\npythonpath = .\naddopts = --import-mode=importlib")
     pytester.makepyfile(tools=TOOLS)
     return pytester
@@ -66,7 +69,7 @@ def test_a_test_misses_then_records_then_replays(project, record, replay):
     missed = replay()
     missed.assert_outcomes(failed=1)
     missed.stdout.fnmatch_lines(
-        ["Calls: 0 replayed, 0 recorded, 1 missed.", "*--sandbox-mode=record*"]
+        ["Calls: 0 replayed, 0 recorded, 1 missed.", "*--sandbox-mode=extend*"]
     )
     assert "engine.py" not in missed.stdout.str()
     record().stdout.fnmatch_lines(["Calls: 0 replayed, 1 recorded, 0 missed.", "*1 passed*"])
@@ -157,7 +160,7 @@ class TestB:
 def test_One(tool_sandbox): tool_sandbox.wrap(look)("capital")
 """
     write(project, **{"left/test_it": source + ONE, "right/test_it": ONE})
-    parallel = record("-p", "xdist", "-n", "2")
+    parallel = record(*XDIST)
     parallel.stdout.fnmatch_lines(["Calls: 0 replayed, 16 recorded, 0 missed.", "*16 passed*"])
     names = files(project)
     assert len({name.lower() for name in names}) == 16
@@ -226,7 +229,7 @@ def test_third(tool_sandbox):
     assert words(shared) == ["borrowed", "new", "second"]
 
 
-@pytest.mark.parametrize("workers", [[], ["-p", "xdist", "-n", "2"]], ids=["serial", "xdist"])
+@pytest.mark.parametrize("workers", [[], XDIST], ids=["serial", "xdist"])
 def test_plain_sandboxes_that_record_into_one_cassette_keep_each_others_calls(
     project, record, replay, workers
 ):
@@ -281,6 +284,156 @@ def test_with_a_call_in_teardown(tidy):
     write(project, test_it=source)
     record().assert_outcomes(passed=3)
     replay().assert_outcomes(passed=3)
+
+
+ASKS = """
+from tests.cli.model import ask
+from sandbox import Sandbox
+
+@pytest.mark.parametrize("n", "12")
+def test_asks(n):
+    with Sandbox("shared.jsonl", http=True) as box:
+        assert box.wrap(look, writes=[])(ask({!r} + n)[-1]) == n
+"""
+
+
+def test_a_new_prompt_is_sampled_while_the_tools_replay(project, record, replay, model):
+    write(project, test_it=ASKS.format("old"))
+    record(*XDIST).stdout.fnmatch_lines(["Requests: 0 replayed, 2 live, 0 missed.", "*2 passed*"])
+    replay().stdout.fnmatch_lines(["Requests: 2 replayed, 0 live, 0 missed.", "*2 passed*"])
+    write(project, test_it=ASKS.format("a new one"))
+    replay().stdout.fnmatch_lines(["Requests: 0 replayed, 0 live, 2 missed.", "*--sandbox-http*"])
+    replay("--sandbox-http=extend").stdout.fnmatch_lines(
+        ["Calls: 2 replayed, 0 recorded, 0 missed.", "Requests: 0 replayed, 2 live*", "*2 passed*"]
+    )
+    replay("--sandbox-prune").stdout.fnmatch_lines(["Pruned 0 calls, 2 requests and 0 cassettes."])
+    replay().assert_outcomes(passed=2)
+
+
+def test_sampling_afresh_keeps_the_requests_of_each_test_that_shares_a_cassette(
+    project, record, replay, model
+):
+    write(project, test_it=ASKS.format("old"))
+    record(mode="extend").assert_outcomes(passed=2)
+    write(project, test_it=ASKS.format("a new one"))
+    replay("--sandbox-http=record").assert_outcomes(passed=2)
+    replay().assert_outcomes(passed=2)
+
+
+def test_under_replay_a_sandbox_with_no_cassette_sends_nothing(project, replay):
+    source = """
+from pathlib import Path
+from sandbox import Sandbox
+
+def test_sends():
+    with Sandbox() as box:
+        box.wrap({"send": lambda: Path("sent").touch()}, external="send")["send"]()
+"""
+    write(project, test_it=source)
+    replay("--sandbox-mode=replay").assert_outcomes(failed=1)
+    assert not (project.path / "sent").exists()
+
+
+@pytest.mark.parametrize("style", ["long", "native"])
+def test_a_failure_shows_no_secret_of_its_run(project, record, monkeypatch, style):
+    source = """
+import os
+from sandbox import Sandbox
+
+def log_in(password):
+    return "welcome"
+
+def agent(log_in, word):
+    print("trying", word)
+    raise ValueError(f"{log_in(word)} with {word}")
+
+def test_fixture(tool_sandbox):
+    agent(tool_sandbox.wrap(log_in, writes=[]), os.environ["WORD"])
+
+def test_plain():
+    with Sandbox() as box:
+        agent(box.wrap(log_in, writes=[]), os.environ["WORD"])
+"""
+    write(project, test_it=source)
+    monkeypatch.setenv("WORD", "plum-Tree-7781")
+    result = record("--showlocals", f"--tb={style}", "--junitxml=j.xml", "-o", "junit_logging=all")
+    result.assert_outcomes(failed=2)
+    result.stdout.fnmatch_lines(["*ValueError: welcome with ~redacted.*"])
+    assert "plum-Tree" not in result.stdout.str() + (project.path / "j.xml").read_text()
+
+
+LOOKS = """
+def looks(box, *words):
+    for word in words:
+        box.wrap(look, writes=[])(word)
+
+def test_kept(tool_sandbox): looks(tool_sandbox, *{words})
+def test_{name}(tool_sandbox): looks(tool_sandbox, "x")
+
+@pytest.mark.sandbox("cassettes/shared.jsonl")
+@pytest.mark.parametrize("word", {words})
+def test_shares(tool_sandbox, word): looks(tool_sandbox, word)
+"""
+
+
+@pytest.fixture
+def outgrown(project, record):
+    """Since it was recorded, a module, a test, a parameter and a call have gone."""
+    write(project, test_it=LOOKS.format(words=["a", "b", "c"], name="old"))
+    write(project, test_gone=ONE, test_other=ONE)
+    record().assert_outcomes(passed=7)
+    (project.path / "test_gone.py").unlink()
+    write(project, test_it=LOOKS.format(words=["a", "b"], name="old").replace("def test_old", "#"))
+    (project.path / "cassettes/test_it/test_notes.jsonl").write_text("{}")
+    return lambda: {
+        name: (project.path / "cassettes" / name).read_text() for name in files(project)
+    }
+
+
+@pytest.mark.parametrize("args", [[], XDIST, [".", "--sandbox-mode=extend"]], ids=range(3))
+def test_prune_drops_what_no_test_used(project, outgrown, replay, args):
+    result = replay("--sandbox-prune", *args)
+    result.stdout.fnmatch_lines(["Pruned 2 calls, 0 requests and 2 cassettes."])
+    assert files(project) == [
+        "shared.jsonl",
+        "test_it/test_kept.jsonl",
+        "test_it/test_notes.jsonl",
+        "test_other/test_one.jsonl",
+    ]
+    assert words(project.path / "cassettes/shared.jsonl") == ["a", "b"]
+    assert (result.ret, replay().ret) == (0, 0)
+
+
+def test_prune_deletes_nothing_after_a_filtered_failed_or_interrupted_run(
+    project, outgrown, replay
+):
+    def assert_refused(*args):
+        result = replay("--sandbox-prune", *args)
+        result.stdout.fnmatch_lines(["Nothing was pruned*"])
+        assert result.ret != 0
+        assert outgrown() == before
+
+    before = outgrown()
+    assert_refused("-k", "kept")
+    assert_refused("test_it.py")
+    assert_refused("test_it.py::test_kept", "test_other.py")
+    assert_refused("--collect-only")
+    project.makeconftest("def pytest_collection_modifyitems(items): items.pop()")
+    assert_refused(*XDIST)
+    project.makeconftest("")
+    for ending in "assert False", "raise KeyboardInterrupt", "pytest.exit('bye', returncode=0)":
+        write(project, test_z=f"def test_last(): {ending}")
+        assert_refused()
+
+
+def test_prune_leaves_alone_what_a_skipped_test_may_need(project, outgrown, replay):
+    source = LOOKS.format(words=["a"], name="old")
+    write(project, test_it=source.replace("def test_old", "@pytest.mark.skip\ndef test_old"))
+    write(project, test_other="pytest.importorskip('absent')\n" + ONE)
+    before = outgrown()
+    replay("--sandbox-prune").stdout.fnmatch_lines(["Pruned 2 calls*1 cassette. *was skipped."])
+    changed = {name for name, text in before.items() if outgrown().get(name) != text}
+    assert changed == {"test_gone/test_one.jsonl", "test_it/test_kept.jsonl"}
 
 
 def test_a_misspelt_mode_lists_the_modes(record):

@@ -1,0 +1,1 @@
+from tests.cli.model import model  # noqa: F401
