@@ -14,6 +14,7 @@ from sandbox._cli.common import explained
 from sandbox._cli.importing import import_
 from sandbox._cli.mcp import mcp
 from sandbox._cli.suites import run, sweep
+from sandbox._cli.upkeep import diff, merge
 from sandbox._cli.verdicts import gate, report
 
 _GRACE_SECONDS = 3
@@ -48,7 +49,7 @@ def _root(
     """
 
 
-for _command in run, sweep, gate, report, show, verify, import_, mcp, recover:
+for _command in run, sweep, gate, report, show, diff, merge, verify, import_, mcp, recover:
     app.command(_command.__name__.rstrip("_"))(explained(_command))
 
 

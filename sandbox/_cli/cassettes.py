@@ -11,6 +11,7 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 
 import sandbox
+from sandbox import _files
 from sandbox._cassette import store
 from sandbox._cassette.diff import describe_line
 from sandbox._cassette.format import Cassette, Line
@@ -28,7 +29,8 @@ from sandbox._cli.common import (
     target,
     verdict,
 )
-from sandbox._codec.stored import parse, parse_parts
+from sandbox._codec.stored import parse
+from sandbox._redaction import Redactor
 from sandbox._text import clip, one_line, plural
 
 _CLIPPED = 80
@@ -36,12 +38,16 @@ _DIM, _BOLD, _RED = Style(dim=True), Style(bold=True), Style(color="red")
 
 
 def show(
-    cassette: Annotated[Path, typer.Argument(help="The cassette to show.")],
+    cassette: Annotated[Path, typer.Argument(help="A cassette, or its .http file.")],
     full: Annotated[bool, typer.Option("--full", help="Do not shorten values.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a cassette as a tree of states."""
-    recorded = store.read_existing(cassette)
+    """Show a cassette as a tree of states, or its .http file as a conversation."""
+    if _files.marker_of(cassette) == "http":
+        lines = list(conversation(cassette, full=full))
+        say_json({"lines": lines}) if as_json else say(*lines)
+        return
+    recorded = to_show(store.read_existing(cassette))
     if as_json:
         say_json({"header": recorded.header, "states": list(_states(recorded))})
         return
@@ -52,6 +58,23 @@ def show(
         for index, branches in _walk(recorded)
     )
     console().print(Segments(segment for row in rows for segment in row), end="", crop=False)
+
+
+def to_show(cassette: Cassette) -> Cassette:
+    """Format 1 kept credentials that no rule named, which are not to reach a terminal or a log."""
+    if cassette.header and cassette.header.format == 1:
+        redactor = Redactor()
+        for _ in range(2):  # a secret that a later call names may be in an earlier one
+            for line in cassette.lines:
+                for name, raw in {"args": line.args, "vary": line.vary, **line.parts()}.items():
+                    setattr(line, name, raw and msgspec.Raw(redactor.json(bytes(raw))))
+    return cassette
+
+
+def conversation(path: Path, *, full: bool) -> Iterator[str]:
+    from sandbox._http import upkeep as http  # slow to import
+
+    return map(Redactor().text, http.show(path, full))
 
 
 def _heading(cassette: Cassette) -> str:
@@ -91,11 +114,10 @@ def _walk(cassette: Cassette) -> Iterator[tuple[int, str]]:
 
 def _row(margin: str, line: Line, full: bool) -> list[Segment]:
     call = f"{line.tool}{bytes(line.args).decode()}" if full else describe_line(line)
-    if line.vary:
-        call += f" for {_value(line.vary, full)}"
+    call += "".join(f" for {_value(raw, full)}" for raw in (line.vary, line.bound) if raw)
     ending = [f" -> {_value(line.result, full)}" if line.result else ""]
     ending += [f" yields {_value(line.items, full)}" if line.items else ""]
-    effect = f" [{line.effect}]" if line.effect in ("external", "unknown") else ""
+    effect = f" [{line.effect}]" if line.effect not in (None, "write") else ""
     return [
         Segment(margin, _DIM),
         Segment(
@@ -135,8 +157,7 @@ def _states(cassette: Cassette) -> Iterator[dict[str, Any]]:
 
 
 def _fields(line: Line) -> dict[str, Any]:
-    raws = {"args": line.args, **({"vary": line.vary} if line.vary else {}), **line.parts()}
-    return {"tool": line.tool, **parse_parts(raws), "effect": line.effect, "id": line.id}
+    return {"effect": None, "id": None, **msgspec.json.decode(msgspec.json.encode(line))}
 
 
 def verify(
@@ -149,7 +170,13 @@ def verify(
     ] = False,
     writes: common.Writes = None,
     external: Annotated[Many, listing("TOOL", "Writes that must never run again.")] = None,
+    repeatable: Annotated[Many, listing("TOOL", "Tools whose outside reach is harmless.")] = None,
     ignore: common.Ignore = None,
+    volatile: Annotated[Many, listing("FIELD", "Fields that vary and do not matter.")] = None,
+    volatile_pattern: Annotated[
+        Many, typer.Option(metavar="REGEX", help="Text that varies and does not matter.")
+    ] = None,
+    pin_random: Annotated[bool, typer.Option(help="As when recording.")] = True,
     vary: Annotated[str | None, target("The vary function that it was recorded with.")] = None,
     supply: Annotated[
         Many,
@@ -163,6 +190,7 @@ def verify(
     pattern: common.Pattern = None,
     secret: common.Secrets = None,
     pseudonym: common.Pseudonyms = None,
+    reveal: common.Reveal = None,
     as_json: AsJson = False,
 ) -> None:
     """Run recorded calls on the real tools, and report drift."""
@@ -170,12 +198,17 @@ def verify(
         raise typer.BadParameter("give one of them", param_hint="--tools / --make-tools")
     if make_tools and not world:
         raise typer.BadParameter("it needs --world", param_hint="--make-tools")
+    patterns = [common.pattern(text, "--volatile-pattern") for text in volatile_pattern or ()]
     settings: dict[str, Any] = {
         "dispatcher": dispatcher,
         "supply": dict(map(_supplied, supply or ())),
         "writes": None if writes is None else common.names(writes),
         "ignore": common.names(ignore),
         "external": common.names(external),
+        "repeatable": common.names(repeatable),
+        "volatile": [*common.names(volatile), *patterns],
+        "pin_random": pin_random,
+        "reveal": common.names(reveal),
         "redact": common.rules(redact, pattern, secret, pseudonym),
     }
     with stdout_aside(), ExitStack() as stack:

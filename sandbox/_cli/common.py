@@ -22,7 +22,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from sandbox._errors import SandboxError
-from sandbox._redaction import Pseudonym, Rule, Secret
+from sandbox._redaction import Pseudonym, Redactor, Rule, Secret
 from sandbox._text import printable
 
 FAILED_CHECK = 1
@@ -46,6 +46,7 @@ Ignore = Annotated[Many, listing("ARGUMENT", "Arguments that are left out of key
 Redact = Annotated[Many, listing("FIELD", "Fields to redact.", "--redact")]
 Pattern = Annotated[Many, typer.Option("--redact-pattern", metavar="REGEX", help="Text to redact.")]
 Secrets = Annotated[Many, listing("VARIABLE", "Environment variables to redact.", "--secret")]
+Reveal = Annotated[Many, listing("FIELD", "Credential fields that are only test data.", "--reveal")]
 Pseudonyms = Annotated[Many, listing("FIELD", "Fields to keep as distinct digests.", "--pseudonym")]
 
 
@@ -57,7 +58,7 @@ def names(values: Many) -> list[str]:
 def rules(fields: Many, patterns: Many, secrets: Many, pseudonyms: Many) -> list[Rule]:
     return [
         *names(fields),
-        *map(_pattern, patterns or ()),
+        *map(pattern, patterns or ()),
         *(Secret(name, variable(name, "--secret")) for name in names(secrets)),
         *map(Pseudonym, names(pseudonyms)),
     ]
@@ -72,11 +73,11 @@ def variable(name: str, option: str) -> str:
     return os.environ[name]
 
 
-def _pattern(text: str) -> re.Pattern[str]:
+def pattern(text: str, option: str = "--redact-pattern") -> re.Pattern[str]:
     try:
         return re.compile(text)
     except re.error as error:
-        raise typer.BadParameter(f"{text!r}: {error}", param_hint="--redact-pattern") from None
+        raise typer.BadParameter(f"{text!r}: {error}", param_hint=option) from None
 
 
 def load(target: str) -> Any:
@@ -206,6 +207,7 @@ def explained(command: Callable[..., None]) -> Callable[..., None]:
             message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
         except Exception:  # a bug, here or in the user's code, so its place matters
             message = traceback.format_exc().rstrip()
+        message = Redactor().text(message)  # the user's own error may quote a key or a URL
         _note("error", "red", message)
         if options.get("as_json"):
             say_json({"error": message})

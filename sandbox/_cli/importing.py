@@ -26,6 +26,7 @@ from sandbox._trace import Step, Trace
 from sandbox._transcripts import SHAPES, LoggedCall, Transcript, TranscriptError, read_transcripts
 from sandbox._transcripts.formats import from_json
 
+_OPTIONS = {"Pseudonym(": "--pseudonym", "reveal=": "--reveal"}
 _SUFFIXES = (".jsonl", ".trace.jsonl", ".answer.txt")
 
 
@@ -36,6 +37,7 @@ class _Settings:
     writes: Sequence[str] | None = None
     ignore: Sequence[str] = ()
     redact: Sequence[Rule] = ()
+    reveal: Sequence[str] = ()
     defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     error_prefixes: tuple[str, ...] = ()
     parse_json: bool = False
@@ -77,6 +79,7 @@ def import_(
     pattern: common.Pattern = None,
     secret: common.Secrets = None,
     pseudonym: common.Pseudonyms = None,
+    reveal: common.Reveal = None,
     as_json: AsJson = False,
 ) -> None:
     """Turn transcripts into cassettes and traces.
@@ -91,6 +94,7 @@ def import_(
         writes=declared,
         ignore=common.names(ignore),
         redact=common.rules(redact, pattern, secret, pseudonym),
+        reveal=common.names(reveal),
         defaults=defaults,
         error_prefixes=tuple(error_prefix or ()),
         parse_json=parse_json,
@@ -136,7 +140,7 @@ def _import_all(
     paths: Sequence[Path], out: Path, settings: _Settings, name_by: Sequence[str], force: bool
 ) -> list[_Imported]:
     """Nothing is written unless every run can be imported."""
-    runs = _by_name(paths, name_by, Redactor(settings.redact))
+    runs = _by_name(paths, name_by, Redactor(settings.redact, settings.reveal))
     _check_tools({call.tool for run in runs.values() for call in run.calls}, settings)
     targets = [out / f"{name}{suffix}" for name in runs for suffix in _SUFFIXES]
     for path in filter(Path.exists, targets):
@@ -150,7 +154,8 @@ def _import_all(
             try:
                 imported.append(_play(name, run, Path(folder), out, settings))
             except SandboxError as error:
-                hint = " Here, that is --pseudonym FIELD." if "Pseudonym(" in str(error) else ""
+                options = (flag for text, flag in _OPTIONS.items() if text in str(error))
+                hint = "".join(f" Here, that is {flag} FIELD." for flag in options)
                 raise TranscriptError(f"Nothing was imported. In {name}: {error}{hint}") from None
         for path in targets:
             if (draft := Path(folder, path.name)).exists():
@@ -225,7 +230,13 @@ def _play(
             raise outcome.error
         return outcome.result
 
-    with Sandbox(drafts / cassette, mode="record", now=settings.now, redact=settings.redact) as box:
+    with Sandbox(
+        drafts / cassette,
+        mode="record",
+        now=settings.now,
+        redact=settings.redact,
+        reveal=settings.reveal,
+    ) as box:
         dispatch = box.wrap_dispatcher(answer, writes=settings.writes, ignore=settings.ignore)
         for call in recorded:
             with suppress(Exception):  # the sandbox raises its own errors again at exit

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.cli.command import project  # noqa: F401
+from tests.cli.model import model  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
