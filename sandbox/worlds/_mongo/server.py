@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import bson
 from bson.raw_bson import DEFAULT_RAW_BSON_OPTIONS, RawBSONDocument
 from pymongo import ReadPreference, WriteConcern
 from pymongo.database import Database
@@ -36,7 +37,7 @@ _URI = re.compile(
 class _Use(NamedTuple):
     """A collection's counters in `top`."""
 
-    writes: bytes
+    writes: object
     commands: int
     command_time: int
 
@@ -68,6 +69,7 @@ class Server:
             raise SandboxError(f"MongoWorld can't use its uri or database: {error}") from None
         self._admin: Database[Any] = Database(self._client, "admin", CODEC, *options)
         self.db = self._client.get_database()
+        self._entry = re.compile(rb"\x03%b\.([^\0]+)\0" % re.escape(self._name.encode()))  # in BSON
         self._lock = threading.RLock()
         self._held = ExitStack()
         self._pid: int | None = None  # of the process that began to seed
@@ -209,24 +211,26 @@ class Server:
         # Describing a collection is a command too. A write in the meantime must still show.
         later = self._read_top() or {}
         self._top = new and {
-            n: use._replace(writes=new[n].writes if n in new else b"") for n, use in later.items()
+            n: use._replace(writes=new[n].writes if n in new else None) for n, use in later.items()
         }
 
     def _read_top(self) -> dict[str, _Use] | None:
         if self._top is None:
             return None
         try:
-            reply = self._admin.command("top", codec_options=DEFAULT_RAW_BSON_OPTIONS)
+            # It is asked twice a call, so it skips pymongo's sessions and retries.
+            with self._client._conn_for_writes(None, "top") as connection:
+                raw: Any = DEFAULT_RAW_BSON_OPTIONS
+                reply: Any = connection.command("admin", {"top": 1}, codec_options=raw)
         except OperationFailure:  # a mongos, or a user without the right: every look is a scan
             return None
-        prefix = f"{self._name}."
-        return {
-            name.removeprefix(prefix): _Use(
-                bytes(use["writeLock"].raw), use["commands"]["count"], use["commands"]["time"]
-            )
-            for name, use in reply["totals"].items()
-            if name.startswith(prefix)
-        }
+        top, data = {}, bytes(reply.raw)  # most of it is about other databases
+        for found in self._entry.finditer(data):
+            size = int.from_bytes(data[found.end() : found.end() + 4], "little")
+            use = bson.decode(data[found.end() : found.end() + size])
+            commands = use["commands"]
+            top[found[1].decode()] = _Use(use["writeLock"], commands["count"], commands["time"])
+        return top
 
     def _read_catalogue(self) -> dict[str, tuple[str, Any]]:
         catalogue = {

@@ -80,7 +80,9 @@ class PostgresWorld(BaseWorld):
             return fingerprint_of(self._seed_id + database.state(), self._uuids)
 
     def seed_hash(self) -> str | None:
-        """The fingerprint that `reset()` leads to. It is `None` for a function, which must run."""
+        """The fingerprint that `reset()` leads to. It is `None` until a function has run."""
+        if self._database is not None:
+            return fingerprint_of(self._seed_id)
         return None if callable(self._seed) else fingerprint_of(self._script_id())
 
     def changes(self) -> list[Change]:

@@ -256,4 +256,5 @@ def test_a_function_seeds_it_and_its_rows_are_in_the_fingerprint(postgres_url):
         with PostgresWorld(migrations(rows), postgres_url) as world:
             assert world.seed_hash() is None
             seen.append(world.fingerprint())
+            assert world.seed_hash() == seen[-1]
     assert seen[0] == seen[1] != seen[2]
