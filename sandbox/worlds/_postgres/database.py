@@ -3,6 +3,7 @@
 import gc
 import re
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
@@ -53,6 +54,7 @@ _SEQUENCES = """
 _TAKE_NOTES = """
     WITH notes AS (DELETE FROM information_schema.sandbox_log RETURNING *)
     SELECT array_agg(relation), array_agg(ddl) FILTER (WHERE ddl IS NOT NULL),
+        array_agg(made) FILTER (WHERE made IS NOT NULL), array_agg(dropped),
         EXISTS (
             SELECT FROM pg_locks WHERE relation = 'information_schema.sandbox_log'::regclass
             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
@@ -85,6 +87,8 @@ class Database:
         self.connection, self._fill, self._seeded_at = connection, fill, at
         self._now: str | None = None
         self._positions: dict[str, str] = {}  # of the sequences, as "last_value,is_called"
+        # Only its own session can read a temporary table, so its state is how often it was written.
+        self._temporary: Counter[int] = Counter()
         connection.execute(_SETTINGS)
         connection.execute(files(__package__).joinpath("watch.sql").read_bytes())
         self._seed()
@@ -94,7 +98,8 @@ class Database:
         self._refresh()
         tables = [(name, digest) for name, digest in sorted(self._digests.items()) if digest]
         sequences = sorted(self._positions.items() - self._seed_positions.items())
-        differences = [sorted(self._ddl), tables, sequences]
+        temporary = [count for _, count in sorted(self._temporary.items())]
+        differences = [sorted(self._ddl), tables, sequences, *temporary]
         return ascii(differences) if any(differences) else ""
 
     def describe_seed(self) -> str:
@@ -122,6 +127,10 @@ class Database:
     def restore(self) -> None:
         """Put the seed back, under every open connection."""
         self._look()
+        if self._temporary:
+            query = "SELECT relkind, oid::regclass::text FROM pg_class WHERE oid = ANY(%s::oid[])"
+            for kind, name in self.connection.execute(query, [list(self._temporary)]).fetchall():
+                self._run(f"DROP {'VIEW' if kind == 'v' else 'TABLE'} IF EXISTS {name} CASCADE")
         if self._ddl:
             self._empty()
             self._seed()
@@ -157,6 +166,7 @@ class Database:
 
     def _at_seed(self) -> None:
         self._ddl = []
+        self._temporary.clear()
         self._stale: set[str] = set()
         self._digests: dict[str, str] = {}  # of the tables that were written; "" if as seeded
 
@@ -185,11 +195,16 @@ class Database:
     def _take_notes(self) -> bool:
         """Learn what was written, in one round trip, and tell whether a write is uncommitted."""
         try:
-            [(written, ddl, writing, positions)] = self._run(self._notes_query, prepare=True)
+            [notes] = self._run(self._notes_query, prepare=True)
         except (UndefinedTable, UndefinedColumn):  # a sequence was dropped
             self._survey()
             return self._take_notes()
+        written, ddl, made, dropped, writing, positions = notes
         self._stale |= {self._names[oid] for oid in written or () if oid in self._names}
+        self._temporary.update(made)
+        self._temporary.update(oid for oid in written or () if oid in self._temporary)
+        for oid in dropped or ():
+            del self._temporary[oid]
         self._positions = dict(zip(self._sequences, positions.split(), strict=True))
         if ddl:
             self._ddl += ddl

@@ -2,9 +2,9 @@
 -- and random values repeat. All of it goes in information_schema, which an app that lists its
 -- tables leaves out. The world's own statements run with sandbox.own on, and leave no notes.
 
--- A row names a table that was written, or holds a statement that changed the schema. Rows are
--- only ever added by the app, so its transactions never wait for each other here.
-CREATE TABLE information_schema.sandbox_log (relation oid, ddl text);
+-- A row names a table that was written, a statement that changed the schema, or a temporary table
+-- that came or went. The app only adds rows, so its transactions never wait for each other here.
+CREATE TABLE information_schema.sandbox_log (relation oid, ddl text, made oid, dropped oid);
 CREATE TABLE information_schema.sandbox_clock (pinned timestamptz);
 INSERT INTO information_schema.sandbox_clock VALUES (NULL);
 CREATE SEQUENCE information_schema.sandbox_draws;
@@ -22,7 +22,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION information_schema.sandbox_watch(relation regclass) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET sandbox.own = 'on' AS $$
 BEGIN
     EXECUTE format($sql$
         CREATE OR REPLACE TRIGGER sandbox_rows AFTER INSERT OR UPDATE OR DELETE ON %1$s
@@ -150,8 +150,19 @@ BEGIN
     IF current_setting('sandbox.own', true) = 'on' THEN
         RETURN;
     ELSIF TG_EVENT = 'sql_drop' THEN
+        INSERT INTO information_schema.sandbox_log (dropped)
+        SELECT objid FROM pg_event_trigger_dropped_objects()
+        WHERE is_temporary AND object_type IN ('table', 'view');
         PERFORM FROM pg_event_trigger_dropped_objects() WHERE original AND NOT is_temporary;
     ELSE
+        FOR object IN SELECT objid FROM pg_event_trigger_ddl_commands()
+            WHERE schema_name = 'pg_temp' AND object_type IN ('table', 'view')
+                AND command_tag ~ '^(CREATE|SELECT)' AND current_query() !~* 'ON\s+COMMIT\s+D'
+        LOOP
+            INSERT INTO information_schema.sandbox_log (made) VALUES (object);
+            PERFORM information_schema.sandbox_watch(oid) FROM pg_class
+            WHERE oid = object AND relkind = 'r';
+        END LOOP;
         FOR object IN SELECT objid FROM pg_event_trigger_ddl_commands()
             WHERE NOT in_extension AND schema_name IS DISTINCT FROM 'pg_temp'
         LOOP

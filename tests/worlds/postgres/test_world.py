@@ -63,6 +63,8 @@ WRITES = [
     "CREATE INDEX by_label ON items (label)",
     "ALTER TABLE items ADD COLUMN size int",
     "DROP TABLE audit",
+    "CREATE TEMP TABLE shops AS SELECT 1",
+    "CREATE TEMP VIEW shops AS SELECT 1",
     "DROP TABLE shops CASCADE",
     "DROP SCHEMA public CASCADE",
 ]
@@ -74,6 +76,7 @@ READS = [
     "CREATE TABLE IF NOT EXISTS audit (what text)",
     "DROP TABLE IF EXISTS absent",
     "CREATE TEMP TABLE scratch (id serial); INSERT INTO scratch DEFAULT VALUES; DROP TABLE scratch",
+    "CREATE TEMP TABLE scratch ON COMMIT DROP AS SELECT 1",
     "BEGIN READ ONLY; SELECT * FROM shops ORDER BY random(); COMMIT",
 ]
 
@@ -145,6 +148,18 @@ def test_a_table_that_a_tool_made_is_watched_too(world, app):
         seen.add(world.fingerprint())
     assert len(seen) == 3
     assert world.changes() == [Change("notes", None, None, {"id": 1})] * 2
+
+
+def test_extend_catches_up_on_a_temporary_table_that_outlasts_its_call(world, app, cassette):
+    def run(sql):
+        cursor = app.execute(sql)
+        return cursor.fetchall() if cursor.description else None
+
+    steps = ["CREATE TEMP TABLE picks (n int)", "INSERT INTO picks VALUES (1)", "TABLE picks"]
+    for mode, count in ("record", 2), ("extend", 3):
+        with Sandbox(cassette, mode=mode, world=world) as box:
+            answers = list(map(box.wrap(run), steps[:count]))
+    assert answers == [None, None, [(1,)]]
 
 
 def test_another_process_is_seen_writing(world):
