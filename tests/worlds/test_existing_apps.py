@@ -9,6 +9,7 @@ import pytest
 from pymongo.errors import DuplicateKeyError
 
 from sandbox import Sandbox, SandboxError, WorldDiverged, verify, worlds
+from tests.worlds.capped import run_capped
 from tests.worlds.test_object import Car
 
 NOW = "2026-05-01T09:00Z"
@@ -51,6 +52,26 @@ def test_wrapping_an_object_that_a_reset_left_behind_stops():
     with pytest.raises(SandboxError, match="reset"), Sandbox(world=world) as box:
         box.wrap(car).fill(5)
     assert car.fuel == 10
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "sqlite3.connect(db.path).executescript('INSERT INTO t VALUES (zeroblob(4000000))')",
+        "(files.path / 'big').write_bytes(bytes(4000000))",
+    ],
+)
+def test_a_full_disk_under_the_apps_own_handle_stops_the_run_unrecorded(tmp_path, cassette, write):
+    (tmp_path / "seed.sql").write_text("CREATE TABLE t (a);")
+    code = f"""
+import sqlite3
+from sandbox.worlds import DirectoryWorld, Worlds
+db, files = SqliteWorld({str(tmp_path / "seed.sql")!r}), DirectoryWorld({{}})
+with Sandbox({str(cassette)!r}, mode="record", world=Worlds(db=db, files=files)) as box:
+    box.wrap({{"store": lambda: {write}}})["store"]()
+"""
+    assert "disk" in run_capped("RLIMIT_FSIZE", 2**20, code)
+    assert not cassette.exists()
 
 
 def test_the_ids_and_errors_of_the_apps_own_mongo_client_repeat_in_another_world(
