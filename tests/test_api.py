@@ -1,6 +1,6 @@
-"""The public API is a promise: api.txt may gain lines, but never lose or change one.
+"""The public API is a promise: docs/api.md may gain entries, but a program that used one must work.
 
-After adding to the API, run `python -m tests.test_api > tests/api.txt`.
+After a change to the API or its docstrings, run `python -m tests.test_api > docs/api.md`.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ import pkgutil
 import re
 import subprocess
 import sys
+import textwrap
 import typing
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import typer
 import sandbox
 from sandbox._cli import app
 
+DOCS = Path(__file__).parent.parent / "docs"
 MODULES = [
     "sandbox",
     "sandbox.faults",
@@ -51,19 +53,51 @@ def signature(thing):
     return text
 
 
-def api():
+def entry(name, thing):
+    if inspect.isclass(thing) and issubclass(thing, BaseException):
+        name += f"({thing.__base__.__name__})"
+    elif callable(thing):
+        name += re.sub(r"\(self(, /)?(, )?", "(", signature(thing))
+    documented = callable(thing) or isinstance(thing, property)
+    text = inspect.getdoc(thing) if documented else ""
+    return f"- `{name}`" + (f"\n\n{textwrap.indent(text, '  ')}\n" if text else "")
+
+
+def reference():
+    yield "# API reference\n\nEvery public name. Anything else is private, and may change."
+    section = None
     for name, thing in public_names():
-        if inspect.isclass(thing) and issubclass(thing, BaseException):
-            yield f"{name} < {thing.__base__.__name__}"
-        else:
-            yield name + (signature(thing) if callable(thing) else "")
+        module = max((module for module in MODULES if name.startswith(f"{module}.")), key=len)
+        if module != section:
+            yield f"\n## {(section := module)}\n"
+        if not (inspect.ismodule(thing) or inspect.ismemberdescriptor(thing)):
+            yield entry(name.removeprefix(f"{module}."), thing)
+    yield "\n## The command line\n\n`sandbox COMMAND --help` explains each option.\n"
     for name, command in typer.main.get_command(app).commands.items():
-        for parameter in command.params:
-            yield f"sandbox {name} {' '.join(parameter.opts + parameter.secondary_opts)}"
+        options = (word for each in command.params for word in each.opts + each.secondary_opts)
+        yield f"- `sandbox {name} {' '.join(options)}`"
 
 
-def test_the_public_names_and_signatures_are_those_promised():
-    assert list(api()) == Path(__file__).with_name("api.txt").read_text().splitlines()
+def page():
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(reference())) + "\n"
+
+
+def test_the_reference_has_the_public_names_and_signatures():
+    assert page() == (DOCS / "api.md").read_text(encoding="utf-8")
+
+
+def test_every_name_in_the_manual_is_public():
+    public = {name for name, _ in public_names()}
+    homes = {
+        "box": "sandbox.Sandbox",
+        "faults": "sandbox.faults",
+        "checks": "sandbox.scoring.checks",
+    }
+    text = " ".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
+    used = {f"{homes[a]}.{b}" for a, b in re.findall(r"\b(box|faults|checks)\.(?!md)(\w+)", text)}
+    for module, names in re.findall(r"^from (sandbox[\w.]*) import (.*)", text, re.M):
+        used |= {f"{module}.{name}" for name in names.split(", ")}
+    assert used - public == set()
 
 
 def test_every_other_module_is_private():
@@ -102,4 +136,4 @@ def test_importing_the_package_loads_no_driver_http_library_framework_or_pytest(
 
 
 if __name__ == "__main__":
-    print(*api(), sep="\n")
+    print(page(), end="")
