@@ -17,7 +17,8 @@ _FEW = 200  # up to here one search per spelling beats one pass in Python
 _WHOLE_WORD = 8  # a shorter secret inside a longer word is taken for chance
 _CUT = re.compile(re.escape(CUT_MARKER))
 _ABRIDGED = re.compile(r"input_value=.{0,25}(\.\.\.)")  # in pydantic's error messages
-_ABRIDGED_TAIL = 24
+_ABRIDGED_TAIL = 128
+_TELLING = 6
 
 
 class Known:
@@ -54,7 +55,7 @@ class Known:
         """A quick look at JSON."""
         if len(self._needles) > _FEW or any(map(raw.__contains__, self._needles)):
             return True
-        return bool(self._needles) and (CUT_MARKER.encode() in raw or b"input_value=" in raw)
+        return bool(self._needles) and b"..." in raw
 
     def placeholder_for(self, text: str) -> str | None:
         """The placeholder of the secret that the whole of `text` spells."""
@@ -100,6 +101,10 @@ class Known:
         for gap in _ABRIDGED.finditer(text):
             yield from self._heads(text, gap.start(1))
             yield from self._tails(text, gap.end())
+        # Any other ellipsis, such as pytest's, is more often prose, so it takes a longer part.
+        for gap in re.finditer(r"\.\.\.", text):
+            found = *self._heads(text, gap.start()), *self._tails(text, gap.end())
+            yield from (span for span in found if span[1] - span[0] >= _TELLING)
 
     def _heads(self, text: str, cut: int) -> Iterator[Span]:
         for end in {cut, _before_unfinished(text, cut)}:

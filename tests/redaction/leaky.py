@@ -8,7 +8,7 @@ from sandbox.scoring import Chain, Checkpoint, checks
 from sandbox.suite import Case, Suite
 
 # Each starts and ends with the mark, so that a part of one is found too.
-MARK = "Zq7x"
+MARK = "Zq7xWv"
 PASSWORD, API_KEY, ACCESS, REFRESH, COOKIE, CLOUD, IN_FILE, WEATHER = (
     f"{MARK}{number}b4N8k2V6m{number}{MARK}" for number in range(8)
 )

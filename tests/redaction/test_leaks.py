@@ -99,3 +99,15 @@ def test_a_suite_that_fails_with_its_results_and_every_report(python, tmp_path, 
     command = "-m sandbox run tests.redaction.leaky:suite --trials 2 --out r.jsonl --html r.html"
     python(*command.split(), "--junit", "r.xml", "--markdown", "r.md", "--mode", mode, status=1)
     assert len(list(tmp_path.glob("r.*"))) >= 4
+
+
+def test_a_pytest_test_that_fails_with_its_locals_its_output_and_its_junit(python, tmp_path):
+    code = """
+        def test_it(tool_sandbox):
+            answer = agent(tool_sandbox)
+            print(answer)
+            raise RuntimeError(answer)
+    """
+    (tmp_path / "test_it.py").write_text(START + dedent(code))
+    options = "-m pytest -l --sandbox-mode=record --junitxml=r.xml -p no:cacheprovider"
+    assert "RuntimeError: I typed ~redacted." in python("-B", *options.split(), status=1)

@@ -217,6 +217,12 @@ def test_a_pattern_takes_its_secret_group_or_else_all_of_its_match():
     assert redacted(value, *rules) == [f"pin {hidden}", f"card {hidden}", hidden, 1234567]
 
 
+def test_what_an_ellipsis_leaves_of_a_secret_goes_unless_it_is_too_short_to_tell():
+    hidden, rule = "~redacted.it~", Secret("it", "wait-7-for-8-it-9")
+    assert redacted("'wait-7-f...8-it-9'", rule) == f"'{hidden}...{hidden}'"
+    assert redacted("wait... for it", rule) == "wait... for it"
+
+
 def test_a_secret_from_an_unset_variable_redacts_nothing():
     assert redacted("None", Secret("a", None), Secret("b", "")) == "None"
 
@@ -329,7 +335,7 @@ HOSTILE = [
         "~redacted.a",
     ),
     *("\\", "%25", "&amp;", "&#", '"pin":', '"pin": "\\', "pin='", "?pin=;", " ", "a", "["),
-    *("password=", "key=", "cookie: a=", '["token",', "<secret>"),
+    *("password=", "key=", "cookie: a=", '["token",', "<secret>", "...", "a...a"),
     *(" pin=", " pin=a,", "sk-a-", "://a.", "://a@"),
     *(f"aaaa{CUT_MARKER}", "input_value=aaaa...aaab"),
 ]
