@@ -132,7 +132,7 @@ class WorldTracker:
     def leave(self) -> None:
         """Note how the run left the world, so that the next can tell that from a test's set-up."""
         if self.world is not None and self.expected is not None:
-            with suppress(SandboxError):
+            with suppress(Exception):  # it may have been closed, or lost its server
                 _known_of(self.world).last = self._fingerprint()
 
     def place(self, call: PendingCall) -> None:

@@ -25,13 +25,20 @@ def rebuild(line: Line, tool: Tool, supply: Mapping[str, Any], capture: Capture)
     """`supply` holds, by name, the arguments that the line leaves out."""
     call = call_of(tool, _arguments(line, tool, supply, capture), supply, capture)
     call.again = True
-    call.reads = False if line.world else True if line.reach and not line.effect else None
+    call.reads = shows_a_read(line)
     capture.identify(call)
     if line.vary and call.vary != key(parse(line.vary)):
         raise CannotRebuild(
             "it was recorded under vary=; pass that, and supply= what gives its value"
         )
     return call
+
+
+def shows_a_read(line: Line) -> bool | None:
+    """Whether a recording shows that the call's reach changes nothing. `None` if it can't tell."""
+    if line.world:
+        return False
+    return True if line.reach and not line.effect else None
 
 
 def call_of(tool: Tool, args: Args, supply: Mapping[str, Any], capture: Capture) -> PendingCall:

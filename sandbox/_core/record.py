@@ -167,6 +167,12 @@ class Recorder:
 
     def _overlapped(self, call: PendingCall) -> None:
         named = self._capture.describe(call)
+        if call.own:
+            raise SandboxError(
+                f"{named} changed self.{call.own[0]} while another write was under way, so their "
+                f'order is unknown. If no answer depends on it, pass ignore=["self.{call.own[0]}"] '
+                "to wrap. Else name both tools in writes=."
+            )
         if call.write:
             raise SandboxError(
                 f"{named} wrote while another write was under way, so their order is unknown. Name "

@@ -13,6 +13,7 @@ from sandbox._cassette.format import Cassette, Line
 from sandbox._cassette.store import Journal
 from sandbox._codec.stored import parse
 from sandbox._core.pipeline import Pipeline
+from sandbox._core.rebuild import shows_a_read
 from sandbox._core.registry import ARRANGE
 from sandbox._core.run_tool import PendingCall, Resumable
 from sandbox._core.walk import Finding, State, Walk
@@ -65,6 +66,10 @@ class Refresh(Walk):
         real = self._pipeline.capture.as_recorded(call, old) if old and call.tool.volatile else call
         real.again, later = False, real.for_later()
         yield from self._tracker.catch_up()
+        if old and not recorded.edits_since(call.tool, old):
+            # Only an edit can give it a first effect. Format 1 shows none, though it was made.
+            self._pipeline.capture.prepare(real)
+            real.again, real.reads = True, shows_a_read(old)
         outcome = yield from self._recorder.ask(real, like=old)
         call.source, call.stored, call.write = real.source, real.stored, real.write
         if real.line is None:  # it overlapped a write

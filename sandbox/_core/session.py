@@ -251,8 +251,8 @@ class Session:
         self.pipeline.open, self.clean = False, clean
         self.pipeline.reveal_misses()
         with self._saving, self.undo:
-            self.pipeline.tracker.leave()
             self._save()
+            self.pipeline.tracker.leave()
         return True
 
     def check(self, failure: BaseException | None) -> None:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import json
 import random
 import re
 import socketserver
@@ -10,7 +11,7 @@ from contextlib import suppress
 
 import pytest
 
-from sandbox import CassetteError, CassetteMiss, Sandbox, verify
+from sandbox import CassetteError, CassetteMiss, Sandbox, WorldDiverged, verify
 from sandbox.worlds import ObjectWorld
 from tests.core.bank import lines
 
@@ -198,6 +199,17 @@ def test_a_write_that_has_gained_an_email_is_dropped_and_sends_none(project, cap
     project.run("refresh", BALANCE)
     assert (project.sent, len(lines(project.cassette))) == ([], 1)
     assert "since it sends mail" in capsys.readouterr().err
+
+
+def test_an_email_that_an_unwatched_recording_does_not_show_is_not_sent_again(project):
+    project.grow([("checkout", 30)])
+    header, line = map(json.loads, project.cassette.read_text().splitlines())
+    del header["code"], line["code"], line["reach"]
+    unwatched = [header | {"format": 1}, line | {"effect": "write"}]
+    project.cassette.write_text("\n".join(map(json.dumps, unwatched)))
+    with pytest.raises(WorldDiverged, match="since it sends mail"):
+        project.run("refresh", ("checkout", 30))
+    assert len(project.sent) == 1
 
 
 def test_the_lines_of_a_renamed_tool_are_dropped_by_name(project, capsys):
