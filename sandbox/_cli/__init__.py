@@ -13,7 +13,7 @@ from sandbox._cli.cassettes import recover, show, verify
 from sandbox._cli.common import explained
 from sandbox._cli.importing import import_
 from sandbox._cli.mcp import mcp
-from sandbox._cli.suites import run, sweep
+from sandbox._cli.suites import audit, rescore, run, sweep
 from sandbox._cli.upkeep import diff, merge
 from sandbox._cli.verdicts import gate, report
 
@@ -49,7 +49,8 @@ def _root(
     """
 
 
-for _command in run, sweep, gate, report, show, diff, merge, verify, import_, mcp, recover:
+_OF_SUITES = run, sweep, rescore, audit, gate, report
+for _command in *_OF_SUITES, show, diff, merge, verify, import_, mcp, recover:
     app.command(_command.__name__.rstrip("_"))(explained(_command))
 
 

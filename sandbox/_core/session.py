@@ -111,7 +111,7 @@ class Session:
         self.ignore_headers: list[str] = []
         self.keeps_outage = True  # a suite's trial does not, so that a resume asks again
         self.branch: Branch | None = None
-        self._patches: list[tuple[object, dict[str, Any]]] = []
+        self.patches: list[tuple[object, dict[str, Any]]] = []
         self._set_ups: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
         self._declarations = Declarations(self.pipeline)
         self._journal: Journal | None = None
@@ -287,7 +287,7 @@ class Session:
 
     def patch(self, target: object, wrappers: dict[str, Any]) -> None:
         toolsets.patch(target, wrappers, self.undo)
-        self._patches.append((target, wrappers))
+        self.patches.append((target, wrappers))
 
     def unused(self) -> list[Call]:
         lines = self.cassette.lines if self.mode in ("replay", "extend") else []
@@ -351,7 +351,7 @@ class Session:
                 )
             with _clock.pinned(self.now), ExitStack() as undo:
                 # After the exit too, a write that runs again must not reach a bare external tool.
-                for target, wrappers in self._patches if self._closing.locked() else ():
+                for target, wrappers in self.patches if self._closing.locked() else ():
                     toolsets.patch(target, wrappers, undo)
                 undo.callback(tracker.leave)
                 if (self.mode == "replay" or not self.pipeline.open) and tracker.needs_seeding():

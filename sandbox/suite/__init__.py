@@ -9,13 +9,16 @@ from sandbox.suite._results.summary import Summary
 from sandbox.suite._results.trial import Trial
 from sandbox.suite._running.run import Progress
 from sandbox.suite._suite import Suite
+from sandbox.suite._sweep.audit import Audit, Mutant
 from sandbox.suite._sweep.sweep import Cell, Sweep, Threshold
 
 __all__ = [
+    "Audit",
     "Case",
     "Cell",
     "Comparison",
     "GateResult",
+    "Mutant",
     "Progress",
     "Reply",
     "Results",

@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -12,21 +12,23 @@ from typing import Any
 
 from sandbox import _clock
 from sandbox._core.sandbox import Sandbox
-from sandbox._core.session import Mode, resolve_mode
+from sandbox._core.session import Mode, resolve_http, resolve_mode
 from sandbox._errors import SandboxError
+from sandbox._protocols import World
 from sandbox.faults import Fault
 from sandbox.scoring._check import require_function
 from sandbox.scoring._run import Check
-from sandbox.suite._cases.case import Case, WorldFactory, as_meta, as_names, check_factory
+from sandbox.suite._cases.case import Case, WorldFactory, as_meta, as_names, check_world
 from sandbox.suite._results.judging import Rescorer, check_hashes
 from sandbox.suite._results.results import Results
 from sandbox.suite._running.cassettes import CaseCassette, file_name
 from sandbox.suite._running.play import Setup
 from sandbox.suite._running.run import Watcher, case_hash, claimed, keep_old, reporting, run_trials
 from sandbox.suite._running.workers import Workers
+from sandbox.suite._running.worlds import WorldSlot
+from sandbox.suite._sweep.audit import Audit, audit
 from sandbox.suite._sweep.breaking import (
     Budget,
-    Passing,
     Sweeper,
     as_faults,
     sweep_budget,
@@ -45,8 +47,10 @@ class Suite:
     """Cases to run many times, each time in a fresh sandbox.
 
     `run(case, box)` plays one trial, sync or async, and returns the answer or a `Reply`. `world`
-    is a factory, and the suite closes what it builds. `cassettes` is a folder with one cassette a
-    case. `meta` (a model, a prompt version) goes into the results. The rest goes to `Sandbox`.
+    is a factory, whose worlds the suite closes, or a world that the trials take turns with.
+    `cassettes` is a folder with one cassette a case. `meta` (a model, a prompt version) goes into
+    the results. `abstained` is a check or a judge that holds where a failed trial's answer is an
+    honest "I could not". The rest goes to `Sandbox`.
     """
 
     def __init__(
@@ -55,7 +59,7 @@ class Suite:
         run: Callable[[Case, Sandbox], Any],
         cases: Iterable[Case],
         *,
-        world: WorldFactory | None = None,
+        world: World | WorldFactory | None = None,
         cassettes: File | None = None,
         meta: Mapping[str, Any] | None = None,
         abstained: Check | None = None,
@@ -63,7 +67,7 @@ class Suite:
     ) -> None:
         if not isinstance(name, str) or not callable(run):
             raise TypeError("A suite takes its name, then a function run(case, box), then cases.")
-        check_factory(world, f"Suite {name!r}")
+        check_world(world, f"Suite {name!r}")
         if abstained is not None:
             require_function("abstained=", abstained, "a check, fn(run), or a Judge")
         self.name, self._abstained = name, abstained
@@ -73,6 +77,7 @@ class Suite:
         self._run, self._world = run, world
         self._mode: str | None = sandbox_options.pop("mode", None)
         self._options = _checked_options(sandbox_options)
+        self._used: dict[Path, set[str]] = {}  # by the last run, of each cassette
 
     def run(
         self,
@@ -86,18 +91,23 @@ class Suite:
         ids: Names = (),
         meta: Mapping[str, Any] | None = None,
         progress: Watcher = None,
+        timeout: float | None = None,
+        max_steps: int | None = 1000,
     ) -> Results:
         """Run each case `trials` times, here or on `executor`.
 
         Each trial is written to `out` as it ends, and `resume` runs only those that it lacks.
         `tags` and `ids` select cases, and `meta` adds to the suite's. `progress` is a function of
-        a `Progress`, or `False` for none of the bar that a terminal gets.
+        a `Progress`, or `False` for none of the bar that a terminal gets. A trial that goes past
+        `timeout` seconds or `max_steps` calls is an error.
         """
         _require_positive("trials", trials)
         if resume and out is None:
             raise SandboxError("resume needs the file to resume from. Pass out= too.")
         cases = self._select(tags, ids)
-        with closing(self._workers(executor, meta)) as workers:
+        setup, self._used = self._setup(meta, timeout, max_steps), {}
+        mode, http = self._modes(mode or self._mode)
+        with closing(Workers(setup, executor, cases)) as workers:
             return run_trials(
                 self.name,
                 workers,
@@ -105,7 +115,9 @@ class Suite:
                 self._cassettes(cases),
                 per_case=trials,
                 selected=bool(tags or ids),
-                mode=resolve_mode(mode or self._mode, has_cassette=self.cassettes is not None),
+                mode=mode,
+                http=http,
+                used=self._used,
                 out=None if out is None else Path(out).absolute(),
                 resume=resume,
                 progress=progress,
@@ -122,17 +134,23 @@ class Suite:
         ids: Names = (),
         tries: int = 3,
         progress: Watcher = None,
+        timeout: float | None = None,
+        max_steps: int | None = 1000,
+        trials: int = 1,
+        external: bool = False,
     ) -> Sweep:
         """Break each call of each case's first passing run, in `tries`, with each fault in turn.
 
         The default faults are an empty result, an error, a timeout and a cut to 100 characters. A
-        write also has its reply lost. A case with a world is swept in `extend` mode, on a copy: a
-        sweep never changes a cassette.
+        write also has its reply lost. Each cell gets `trials` trials, and one that fails gets more,
+        beside unfaulted controls. A new external call ends its cell, unless `external` allows it.
+        A case with a world is swept in `extend` mode, on a copy of its cassette.
         """
-        chosen = as_faults(faults)
-        with self._sweeping(mode, executor, out, tags, ids, tries, progress) as started:
-            sweeper, runs, skipped = started
-            cells = sweep_faults(sweeper, runs, chosen)
+        _require_positive("trials", trials)
+        chosen, setup = as_faults(faults), self._setup(None, timeout, max_steps)
+        with self._sweeping(setup, executor, out, progress, external) as sweeper:
+            runs, skipped = sweeper.find_passing(self._copies(mode, tags, ids), tries)
+            cells = sweep_faults(sweeper, runs, chosen, trials)
             passing = {run.case.id: run.trial for run in runs}
             return _saved(Sweep(self.name, passing, tuple(cells), (), skipped), out)
 
@@ -149,19 +167,53 @@ class Suite:
         ids: Names = (),
         tries: int = 3,
         progress: Watcher = None,
+        timeout: float | None = None,
+        max_steps: int | None = 1000,
+        external: bool = False,
     ) -> Sweep:
         """Find the size, in `unit`, that `tool`'s results can be cut to before each case fails.
 
         `"tokens"` needs your `count(text)`. The other options are those of `sweep`.
         """
-        budget = Budget(tool, unit, count)
-        with self._sweeping(mode, executor, out, tags, ids, tries, progress) as started:
-            sweeper, runs, skipped = started
+        budget, setup = Budget(tool, unit, count), self._setup(None, timeout, max_steps)
+        with self._sweeping(setup, executor, out, progress, external) as sweeper:
+            runs, skipped = sweeper.find_passing(self._copies(mode, tags, ids), tries)
             thresholds, unsettled = sweep_budget(sweeper, runs, budget)
             passing = {run.case.id: run.trial for run in runs if run.case.id not in unsettled}
             return _saved(
                 Sweep(self.name, passing, (), tuple(thresholds), skipped | unsettled), out
             )
+
+    def audit(
+        self,
+        *,
+        mode: Mode | str | None = None,
+        tags: Names = (),
+        ids: Names = (),
+        tries: int = 3,
+        progress: Watcher = None,
+        max_steps: int | None = 1000,
+    ) -> Audit:
+        """Test the chains: score each case's first passing run again with one thing made wrong.
+
+        A write is dropped, repeated or borrowed from another case, and run for real on the world;
+        or the answer is left out. The agent is called only to find the passing run, as in `sweep`.
+        """
+        runs, unproven = [], dict[str, str]()
+        with (
+            self._sweeping(self._setup(max_steps=max_steps), None, None, progress, True) as sweeper,
+            ExitStack() as worlds,
+        ):
+            player = sweeper.workers.player
+            slots: dict[object, WorldSlot] = {}  # a run's tools are of use only with its world
+            for case, cassette in self._copies(mode, tags, ids):
+                key = (id(player.setup.world_of(case)), cassette.now)
+                player.worlds = slots.setdefault(key, WorldSlot())
+                worlds.callback(player.worlds.close)
+                passing, why_not = sweeper.find_passing([(case, cassette)], tries)
+                runs += [player.last] if passing and player.last else []
+                unproven |= why_not
+            return audit(self.name, runs, unproven)
 
     def rescore(self, results: Results) -> Results:
         """Score saved trials by today's chains, with no agent, model or tool.
@@ -171,7 +223,7 @@ class Suite:
         """
         if not isinstance(results, Results):
             raise TypeError(f"rescore takes Results, such as Results.load(path), not {results!r}.")
-        setup = self._workers(None).setup
+        setup = self._setup()
         cases = [case for case in self.cases if case.id in results.cases]
         if not cases:
             raise SandboxError(
@@ -190,7 +242,7 @@ class Suite:
                 self._abstained,
                 setup.coder(),
                 setup.redactor,
-                has_world=(case.world or self._world) is not None,
+                has_world=setup.world_of(case) is not None,
             )
             for case in cases
         }
@@ -225,47 +277,60 @@ class Suite:
             )
         return cases
 
-    def _workers(self, executor: Executor | None, meta: Mapping[str, Any] | None = None) -> Workers:
+    def _setup(
+        self,
+        meta: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        max_steps: int | None = None,
+    ) -> Setup:
+        if max_steps is not None:
+            _require_positive("max_steps", max_steps)
+        if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+            raise SandboxError(f"timeout takes a number of seconds above 0, not {timeout!r}.")
         meta = self.meta | as_meta(meta, f"Suite {self.name!r}")
-        return Workers(
-            Setup(self._run, self._world, self._options, meta, self._abstained), executor
+        return Setup(
+            self._run, self._world, self._options, meta, self._abstained, timeout, max_steps
+        )
+
+    def _modes(self, mode: str | None) -> tuple[Mode, Mode]:
+        """The tools' mode, and that of the model's requests."""
+        has_cassette = self.cassettes is not None
+        tools = resolve_mode(mode, has_cassette=has_cassette)
+        return tools, resolve_http(
+            self._options.get("http", False), tools, has_cassette=has_cassette
         )
 
     def _cassettes(self, cases: Iterable[Case]) -> dict[str, Path]:
         folder = self.cassettes
         return {case.id: folder / file_name(case.id) for case in cases} if folder else {}
 
+    def _copies(self, mode: str | None, tags: Names, ids: Names) -> list[tuple[Case, CaseCassette]]:
+        copies = []
+        for case in self._select(tags, ids):
+            path = self._cassettes([case]).get(case.id)
+            # Without a world, extend would reach real systems, so that has to be asked for.
+            has_world = case.world is not None or self._world is not None
+            tools, http = self._modes(mode or ("extend" if path and has_world else self._mode))
+            if http == "replay" and mode is None and self._options.get("http") is True:
+                http = self._modes("extend")[1]  # a fault is bound to lead to a new request
+            copies.append((case, CaseCassette(path, tools, http, keep=False)))
+        return copies
+
     @contextmanager
     def _sweeping(
         self,
-        mode: str | None,
+        setup: Setup,
         executor: Executor | None,
         out: File | None,
-        tags: Names,
-        ids: Names,
-        tries: int,
         progress: Watcher,
-    ) -> Iterator[tuple[Sweeper, list[Passing], dict[str, str]]]:
-        _require_positive("tries", tries)
-        cases = self._select(tags, ids)
-        paths = self._cassettes(cases)
-
-        def cassette(case: Case) -> CaseCassette:
-            # Without a world, extend would reach real systems, so that has to be asked for.
-            default = "extend" if paths and (case.world or self._world) else self._mode
-            return CaseCassette(
-                paths.get(case.id),
-                resolve_mode(mode or default, has_cassette=bool(paths)),
-                keep=False,
-            )
-
+        external: bool,
+    ) -> Iterator[Sweeper]:
         with (
             nullcontext() if out is None else claimed(Path(out), SWEEP),
-            closing(self._workers(executor)) as workers,
+            closing(Workers(setup, executor, self.cases)) as workers,
             reporting(progress, None) as report,
         ):
-            sweeper = Sweeper(workers, report)
-            yield sweeper, *sweeper.find_passing(((case, cassette(case)) for case in cases), tries)
+            yield Sweeper(workers, report, external)
 
 
 def _checked_cases(given: Iterable[Case]) -> tuple[Case, ...]:
@@ -292,7 +357,9 @@ def _checked_options(options: dict[str, Any]) -> dict[str, Any]:
     options = {n: tuple(v) if isinstance(v, Iterator) else v for n, v in options.items()}
     if options.get("now") is not None:
         options["now"] = _clock.normalize(options["now"])
-    Sandbox(**options)  # so that a wrong option fails here, not in every trial
+    Sandbox(
+        "unopened.jsonl", mode="live", **options
+    )  # so that a wrong option fails here, not in every trial
     return options
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from sandbox._protocols import World
 from sandbox._transcripts import read_messages
@@ -17,7 +17,7 @@ class Case:
     """One task: the `input` that the agent gets, and the `chain` that scores what it does.
 
     `tags` select subsets, and a case tagged `"holdout"` runs only when asked for. One failed trial
-    of a `critical` case fails the gate. `world` is a factory that replaces the suite's.
+    of a `critical` case fails the gate. `world` replaces the suite's.
     """
 
     id: str
@@ -27,7 +27,7 @@ class Case:
     category: str = "general"
     tags: Collection[str] = ()
     critical: bool = False
-    world: WorldFactory | None = None
+    world: World | WorldFactory | None = None
     meta: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -41,7 +41,7 @@ class Case:
         tags = as_names(self.tags)
         if not all(isinstance(name, str) for name in (self.category, *tags)):
             raise TypeError(f"{where}: the category and each tag must be text.")
-        check_factory(self.world, where)
+        check_world(self.world, where)
         object.__setattr__(self, "tags", tags)
         object.__setattr__(self, "critical", bool(self.critical))
         object.__setattr__(self, "meta", as_meta(self.meta, where))
@@ -99,9 +99,13 @@ def as_meta(meta: Mapping[str, Any] | None, where: str) -> dict[str, Any]:
     return dict(meta)
 
 
-def check_factory(factory: object, where: str) -> None:
-    if factory is not None and not callable(factory):
+def is_world(value: object) -> TypeGuard[World]:
+    return not isinstance(value, type) and hasattr(value, "reset") and hasattr(value, "fingerprint")
+
+
+def check_world(world: object, where: str) -> None:
+    if not (world is None or callable(world) or is_world(world)):
         raise TypeError(
-            f"{where}: world= takes a function that builds a world, so that trials which run at "
-            f"once each get their own. Write world=lambda: {type(factory).__name__}(...)."
+            f"{where}: world= takes a world, or a function that builds one, not a "
+            f"{type(world).__name__}. For plain state, write world=lambda: ObjectWorld(build)."
         )

@@ -10,6 +10,7 @@ import platform
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from sandbox import _clock, _files
 from sandbox._cassette import store
 from sandbox._cassette.format import CASSETTE
 from sandbox._core.session import Mode
-from sandbox._errors import CassetteError, SandboxError
+from sandbox._errors import CassetteError
 from sandbox._http import file as http
 
 _PORTABLE = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9_-]{0,79}", re.I | re.A)
@@ -37,8 +38,8 @@ def file_name(case: str) -> str:
 class Recordings:
     """The content of a cassette and of its HTTP file. A file that is missing is empty."""
 
-    calls: bytes
-    requests: bytes
+    calls: bytes = b""
+    requests: bytes = b""
 
     @classmethod
     def read(cls, path: Path) -> "Recordings":
@@ -57,13 +58,14 @@ class Recordings:
             yield path
 
     def save(self, path: Path, *, replace: bool) -> None:
+        """Only the part that differs from the files is written."""
+        held = Recordings.read(path)
         with self.on_disk() as copy:
-            cassette = store.read(copy)
-            if cassette.header is not None:
+            if self.calls != held.calls and (cassette := store.read(copy)).header:
                 (store.replace if replace else store.extend)(path, cassette.header, cassette.lines)
-            if replace:
+            if self.requests != held.requests and replace:
                 http.replace(http.path_beside(path), http.read(http.path_beside(copy)), "")
-            else:
+            elif self.requests != held.requests:
                 http.merge_into(http.path_beside(path), http.path_beside(copy))
 
 
@@ -75,9 +77,10 @@ class Source:
     path: Path
     copy: Recordings | None
     host: str | None  # a worker on this machine has no need of the copy
+    keep: bool = False  # the copy is to replace the files
 
     @contextmanager
-    def opened(self, mode: Mode) -> Iterator[Path]:
+    def opened(self) -> Iterator[Path]:
         if self.copy is None or (self.host == platform.node() and self.path.parent.is_dir()):
             yield self.path
             return
@@ -85,49 +88,55 @@ class Source:
             try:
                 yield path
             finally:  # what an unfinished recording holds is for `sandbox recover`
-                for partial in store.abandoned(path) if mode == "record" else ():
+                for partial in store.abandoned(path) if self.keep else ():
                     with suppress(OSError):
                         shutil.move(partial, f"{self.path}{partial.name.removeprefix(path.name)}")
 
 
 class CaseCassette:
-    """Follows a case's cassette from trial to trial. With `keep=False` its files never change."""
+    """Follows a case's cassette from trial to trial: the first may replace it, and the rest extend.
 
-    def __init__(self, name: Path | None, mode: Mode, *, keep: bool = True) -> None:
-        self.name, self.mode = name, mode
+    With `keep=False`, as in a sweep, they go on from a draft and the files never change.
+    """
+
+    def __init__(self, name: Path | None, mode: Mode, http: Mode, *, keep: bool = True) -> None:
+        self.name, self.mode, self.http, self._keep = name, mode, http, keep
         self.path = name.resolve() if name else None
         self.now = _clock_of(self.path) if self.path else None
-        self.replaces = mode == "record"  # until it has
-        self._keep = keep
-        self._draft: Recordings | None = None
+        self.writes = not {mode, http} <= {"replay", "live"}
+        self.replaces = bool({mode, http} & {"record", "refresh"})  # until it has
+        self.draft: Recordings | None = None
 
     def check_writable(self) -> None:
         """A file that is no cassette is left to break its own case."""
-        if self.path and self.mode not in ("replay", "live") and _files.marker_of(self.path) != "":
+        if self.path and self.writes and _files.marker_of(self.path) != "":
             _files.check_writable(self.path, CASSETTE)
             self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def source(self, *, remote: bool) -> Source | None:
         if self.name is None or self.path is None:
             return None
+        if not (self.draft or self._keep):
+            self.draft = _for_sweeps(self.path)
         # An agent that can't even start must not wipe out good recordings.
-        if not self._draft and (not self._keep or (self.replaces and self.path.exists())):
-            self._draft = Recordings.read(self.path)
-        if self._draft or not remote:
-            return Source(self.name, self.path, self._draft, None)
+        if not self.draft and "record" in (self.mode, self.http):
+            held = Recordings.read(self.path)
+            self.draft = held if held.calls or held.requests else None
+        if self.draft or not remote:
+            return Source(self.name, self.path, self.draft, None, self._keep)
         return Source(self.name, self.path, Recordings.read(self.path), platform.node())
 
-    def save(self, saved: bool, copy: Recordings | None, *, crashed: bool = False) -> None:
-        """Take note that a trial has `saved` its calls, into a `copy` or else into the file."""
-        if not (saved and self.path):
+    def save(self, copy: Recordings | None = None, *, crashed: bool = False) -> None:
+        """Take note that a trial has saved its calls, into a `copy` or else into the files."""
+        self.mode, self.http = (
+            mode if mode in ("replay", "live") else "extend" for mode in (self.mode, self.http)
+        )
+        if self.draft and (crashed or not self._keep):
+            self.draft = copy
             return
-        self.mode = "extend"
-        if self._draft and (crashed or not self._keep):
-            self._draft = copy
-            return
-        if copy and (self.replaces or copy != Recordings.read(self.path)):
+        if copy and self.path:
             copy.save(self.path, replace=self.replaces)
-        self._draft, self.replaces = None, False
+        self.draft, self.replaces = None, False
 
     def recover(self) -> None:
         """Take in the calls of a trial that was killed, so that none is made twice."""
@@ -135,16 +144,28 @@ class CaseCassette:
             with suppress(CassetteError):  # the next trial names what is wrong
                 store.recover(self.path)
 
-    def require_known_effects(self) -> None:
-        assert self.path is not None
-        with Source(self.path, self.path, self._draft, None).opened("extend") as path:
-            lines = store.read(path).lines
-        if tool := next((line.tool for line in lines if line.effect == "unknown"), None):
-            raise SandboxError(
-                f"The trials of a case share {self.name}, which needs to know which calls change "
-                f"state, and the effects of {tool} are unknown. Pass world= to the suite, or "
-                "writes=[...] to wrap (writes=[] if no tool writes)."
-            )
+
+def _for_sweeps(path: Path) -> Recordings:
+    """The cassette, with what earlier sweeps paid the model for, as far as that still fits it."""
+    recordings, kept = Recordings.read(path), Recordings.read(_beside_for_sweeps(path))
+    if not kept.requests:
+        return recordings
+    with recordings.on_disk() as copy, warnings.catch_warnings(action="ignore"):
+        with suppress(CassetteError):
+            kept.save(copy, replace=False)
+        return Recordings.read(copy)
+
+
+def keep_for_sweeps(recordings: Recordings, path: Path) -> None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # two trials of a cell may well disagree
+            recordings.save(_beside_for_sweeps(path), replace=False)
+    except CassetteError:  # it is of another seed or clock
+        recordings.save(_beside_for_sweeps(path), replace=True)
+
+
+def _beside_for_sweeps(path: Path) -> Path:
+    return path.parent / "sweeps" / path.name
 
 
 def _clock_of(path: Path) -> str | None:

@@ -12,14 +12,15 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, BinaryIO, NoReturn
 
-from sandbox._errors import SandboxError
-from sandbox.suite._running.play import Player, Setup
+from sandbox._errors import Halt, SandboxError
+from sandbox.suite._running.play import OpenTrial, Played, Player, Setup
 
 Job = Callable[[Player], Any]
 
@@ -29,13 +30,49 @@ _GRACE = 10  # seconds for a helper to close its worlds
 class Died(SandboxError):
     """The helper's process is gone."""
 
+    overdue = False  # it was killed for not heeding its timeout
+
+
+@contextmanager
+def _timer(answer: Callable[[Played], object], trial: OpenTrial) -> Iterator[None]:
+    """When the time is up, another thread ends the trial and answers for it."""
+    timer = threading.Timer(trial.setup.timeout or 0, lambda: answer(trial.end(expired=True)))
+    timer.daemon = True
+    if trial.setup.timeout:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@contextmanager
+def _timer_and_alarm(answer: Callable[[Played], object], trial: OpenTrial) -> Iterator[None]:
+    """Code such as a regular expression can keep every other thread from running, but no signal."""
+    alarm = getattr(signal, "alarm", int)
+    alarm(round(trial.setup.timeout + _GRACE) if trial.setup.timeout else 0)
+    try:
+        with _timer(answer, trial):
+            yield
+    finally:
+        alarm(0)
+
+
+def _expired(result: object) -> bool:
+    return isinstance(result, Played) and result.stopped == "timeout"
+
 
 class HelperThread:
     """A daemon, so that a hung agent does not keep the program from ending."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(
+        self, setup: Setup, lingering: Callable[[], None], haunted: threading.Event
+    ) -> None:
         self.spent = False
         self._player = Player(setup)
+        self._player.timer = partial(_timer, self._give)
+        self._player.worlds.has_neighbors = True
+        self._player.lingering, self._player.haunted = lingering, haunted
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._answer: Future[Any] = Future()
         self._thread = threading.Thread(target=self._serve, name="sandbox-trial", daemon=True)
@@ -46,7 +83,8 @@ class HelperThread:
         if self.spent:
             raise KeyboardInterrupt
         self._jobs.put(job)
-        return answer.result()
+        self.spent |= _expired(result := answer.result())
+        return result
 
     def stop(self) -> None:
         self.spent = True
@@ -57,15 +95,23 @@ class HelperThread:
     def close(self) -> None:
         self._jobs.put(None)
         self._thread.join(0.2 if self.spent else None)
-        self._player.worlds.close()  # if the thread never got to it
+        if self._thread.is_alive():  # it may hold a lock that closing its world would wait for
+            closer = threading.Thread(target=self._player.worlds.close, daemon=True)
+            closer.start()
+            closer.join(_GRACE)
+
+    def _give(self, result: object) -> None:
+        with suppress(InvalidStateError):
+            self._answer.set_result(result)
 
     def _serve(self) -> None:
-        while job := self._jobs.get():
-            with suppress(InvalidStateError):
+        with suppress(Halt):
+            while job := self._jobs.get():
                 try:
-                    self._answer.set_result(job(self._player))
+                    self._give(job(self._player))
                 except BaseException as error:
-                    self._answer.set_exception(error)
+                    with suppress(InvalidStateError):
+                        self._answer.set_exception(error)
         self._player.worlds.close()
 
 
@@ -112,10 +158,12 @@ class HelperProcess:
                 raise KeyboardInterrupt from None
             status = self.close()
             how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
-            raise Died(f"The trial's process died: it {how}.") from None
+            died = Died(f"The trial's process died: it {how}.")
+            died.overdue = status == -getattr(signal, "SIGALRM", 0)
+            raise died from None
         if error:
             raise error
-        self.spent = False
+        self.spent = _expired(result)
         return result
 
     def stop(self) -> None:
@@ -141,7 +189,7 @@ def _serve(pipe: BinaryIO, answers: BinaryIO) -> NoReturn:
     """The main thread plays, as an agent may set signals, and another sees the pipe close."""
     jobs: SimpleQueue[Any] = SimpleQueue()
     players: list[Player] = []
-    busy, leaving = threading.Lock(), threading.Lock()
+    busy, sending, leaving = threading.Lock(), threading.Lock(), threading.Lock()
 
     def leave() -> NoReturn:
         leaving.acquire()
@@ -154,6 +202,14 @@ def _serve(pipe: BinaryIO, answers: BinaryIO) -> NoReturn:
             sys.stdout.flush()
         finally:
             os._exit(0)
+
+    def send(result: object, error: BaseException | None = None) -> None:
+        with sending:  # held for good after a timeout, which both threads would answer
+            if not leaving.locked():
+                pickle.dump((result, error), answers)
+                answers.flush()
+            if _expired(result):
+                leave()
 
     def listen() -> None:
         with suppress(EOFError, pickle.UnpicklingError):
@@ -171,18 +227,19 @@ def _serve(pipe: BinaryIO, answers: BinaryIO) -> NoReturn:
             with busy:
                 if not jobs.empty():  # the pipe has closed already
                     break
-                answer = _answer(players, *message)
-            if not leaving.locked():
-                pickle.dump(answer, answers)
-                answers.flush()
+                answer = _answer(players, partial(_timer_and_alarm, send), *message)
+            send(*answer)
     finally:
         leave()
 
 
-def _answer(players: list[Player], loads: tuple[bytes, ...], job: bytes) -> tuple[Any, Any]:
+def _answer(
+    players: list[Player], timer: Any, loads: tuple[bytes, ...], job: bytes
+) -> tuple[Any, Any]:
     try:
         if loads:
             players.append(Player([_unpickled(load)() for load in loads][-1]))
+            players[0].timer = timer
         return _unpickled(job)(players[0]), None
     except KeyboardInterrupt:
         return None, KeyboardInterrupt()

@@ -58,12 +58,15 @@ def run_trials(
     per_case: int,
     selected: bool,
     mode: Mode,
+    http: Mode,
+    used: dict[Path, set[str]],
     out: Path | None,
     resume: bool,
     progress: Watcher,
 ) -> Results:
+    """`used` is filled with what a prune must keep of each cassette."""
     setup = workers.setup
-    cassettes = {case.id: CaseCassette(paths.get(case.id), mode) for case in cases}
+    cassettes = {case.id: CaseCassette(paths.get(case.id), mode, http) for case in cases}
     for cassette in cassettes.values():
         cassette.check_writable()
     header = ResultsHeader(
@@ -81,6 +84,8 @@ def run_trials(
         sources=_sources(setup, paths.values(), out) if out else {},
     )
 
+    replacing = any(cassette.replaces for cassette in cassettes.values())
+
     def strands() -> Iterator[Strand]:
         done = {(saved.case, saved.trial) for saved in earlier}
         recorded = {saved.case for saved in earlier if saved.recorded}
@@ -88,10 +93,10 @@ def run_trials(
             left = [number for number in range(per_case) if (case.id, number) not in done]
             cassette = cassettes[case.id]
             if case.id in recorded:
-                cassette.mode, cassette.replaces = "extend", False
+                cassette.save()
             if resume and left:
                 cassette.recover()
-            if mode in ("replay", "live"):
+            if not cassette.writes:
                 yield from (strand(case, [number], cassette) for number in left)
             else:
                 # In order, each from what the last recorded: no real call is made twice, and any
@@ -99,14 +104,21 @@ def run_trials(
                 yield strand(case, left, cassette)
 
     def strand(case: Case, numbers: list[int], cassette: CaseCassette) -> Strand:
-        unchecked = mode == "record"
+        unknown = frozenset[str]()
         for number in numbers:
-            if unchecked and cassette.mode == "extend":
-                cassette.require_known_effects()
-                unchecked = False
+            if unknown:
+                raise SandboxError(
+                    f"The trials of a case share {cassette.name}, which needs to know which calls "
+                    f"change state, and the effects of {min(unknown)} are unknown. Pass world= to "
+                    "the suite, or writes=[...] to wrap (writes=[] if no tool writes)."
+                )
             trial, played = yield from workers.play(case, number, cassette)
-            cassette.save(played.saved, played.recordings, crashed=trial.reply is None)
-            played.trial.recorded = mode == "record" and not cassette.replaces
+            if played.saved:
+                unknown = played.unknown
+                cassette.save(played.recordings, crashed=not trial.reply or played.trial.outage)
+            played.trial.recorded = replacing and not cassette.replaces
+            if played.used is not None and cassette.path:
+                used.setdefault(cassette.path, set()).update(played.used)
             if file:
                 file.append(RESULTS.line(played.trial))
             trials.append(trial)
@@ -158,6 +170,7 @@ def _start(out: Path, header: ResultsHeader, *, resume: bool) -> list[SavedTrial
                 f"{'; '.join(changes)}. Undo that, or run afresh without resuming."
             )
         header.started = old.started
+        earlier = [saved for saved in earlier if not saved.outage]
     else:
         keep_old(out)
     _files.write_lines(out, RESULTS, header, earlier)

@@ -1,12 +1,16 @@
 """Sending trials to any executor, some in order and the rest at once."""
 
+import io
 import multiprocessing.util
 import os
 import pickle
+import pkgutil
+import sys
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from contextvars import Context, copy_context
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
@@ -16,11 +20,20 @@ from typing import Any
 import cloudpickle
 
 from sandbox._errors import CassetteError, SandboxError
-from sandbox.suite._cases.case import Case
+from sandbox.suite._cases.case import Case, is_world
 from sandbox.suite._results.trial import Trial, load_trial
 from sandbox.suite._running.cassettes import CaseCassette
 from sandbox.suite._running.helpers import Died, HelperProcess, HelperThread, Job
-from sandbox.suite._running.play import Injection, Played, Player, Setup, TrialPlan, unplayed
+from sandbox.suite._running.play import (
+    Haunted,
+    Injection,
+    Played,
+    Player,
+    Setup,
+    TrialPlan,
+    timed_out,
+    unplayed,
+)
 
 Task = Callable[[], Any]
 # Tasks that must run in order: it yields each, and is sent its result. It runs in the caller's
@@ -42,28 +55,29 @@ class Processes(ThreadPoolExecutor):
 class Workers:
     """Where a run's trials are played."""
 
-    def __init__(self, setup: Setup, executor: Executor | None) -> None:
+    def __init__(self, setup: Setup, executor: Executor | None, cases: Iterable[Case]) -> None:
         if executor is not None and not hasattr(executor, "submit"):
             raise TypeError(
                 f"executor= takes an Executor, such as ThreadPoolExecutor(8), not {executor!r}."
             )
         self.setup, self.coder = setup, setup.coder()
+        self.player = Player(setup)  # with no executor
+        self._shared = [world for case in cases if is_world(world := setup.world_of(case))]
+        self._closing = ExitStack()
+        if executor is None and setup.timeout:
+            executor = self._closing.enter_context(ThreadPoolExecutor(1))
         self._executor = executor
-        self._player = Player(setup)  # with no executor
-        self._crew = _Crew(partial(HelperThread, setup))
         self._remote = not isinstance(executor, ThreadPoolExecutor | ProcessPoolExecutor | None)
-        self._shipped: bytes | None = None
-        if isinstance(executor, Processes) or not isinstance(executor, ThreadPoolExecutor | None):
-            # Bytes past the pickle tell a worker that this is a new run, and Dask not to reuse one.
-            self._shipped = _pickled(lambda: setup, "The suite") + os.urandom(16)
-        if isinstance(executor, Processes) and self._shipped:
-            self._crew = _Crew(
-                partial(HelperProcess, pickle.dumps(executor.prepare), self._shipped)
-            )
+        self._haunted = threading.Event()  # set once trials can't be played in this process
+        self._threads = _Crew(partial(HelperThread, setup, self._leave_this_process, self._haunted))
+        prepare = [pickle.dumps(executor.prepare)] if isinstance(executor, Processes) else []
+        self._processes = _Crew(lambda: HelperProcess(*prepare, self._shipped))
+        if prepare or not isinstance(executor, ThreadPoolExecutor | None):
+            self._ship()
 
     def plan(self, case: Case, number: int, cassette: CaseCassette) -> TrialPlan:
-        now = self.setup.options.get("now") or cassette.now
-        return TrialPlan(case, number, cassette.mode, now, id(case.world or self.setup.world))
+        now, world = self.setup.options.get("now") or cassette.now, self.setup.world_of(case)
+        return TrialPlan(case, number, cassette.mode, cassette.http, now, id(world))
 
     def play(
         self, case: Case, number: int, cassette: CaseCassette, injection: Injection | None = None
@@ -77,7 +91,9 @@ class Workers:
         else:
             played = yield self._task(methodcaller("play", plan), f"Case {case.id!r}")
         if isinstance(played, Died):
-            played = unplayed(self.setup, plan, "error", SandboxError(str(played)))
+            overdue = played.overdue and self.setup.timeout
+            cause = timed_out(self.setup) if overdue else SandboxError(str(played))
+            played = unplayed(self.setup, plan, "error", cause)
             cassette.recover()
         return load_trial(played.trial, self.coder), played
 
@@ -104,17 +120,47 @@ class Workers:
             self._drive_on(self._executor, strands)
 
     def close(self) -> None:
-        self._player.worlds.close()
-        self._crew.close()
+        with self._closing:
+            self.player.worlds.close()
+            self._threads.close()
+            self._processes.close()
 
     def _task(self, job: Job, subject: str = "The suite") -> Task:
         if self._executor is None:
-            return partial(job, self._player)
-        if self._shipped is None:
-            return partial(self._crew.run, job)
-        if isinstance(self._executor, Processes):
-            return partial(self._crew.run, _pickled(job, subject))
-        return partial(_on_worker, self._shipped, _pickled(job, subject))
+            return partial(job, self.player)
+        if isinstance(self._executor, ThreadPoolExecutor):
+            return partial(self._on_thread, job, copy_context(), subject)
+        # A fork would share the connections of a world that was built on import.
+        return partial(_on_worker, self._shipped, self._pickled(job, subject), not self._shared)
+
+    def _on_thread(self, job: Job, context: Context, subject: str) -> Any:
+        if not self._haunted.is_set():
+            with suppress(Haunted):
+                return self._threads.run(lambda player: context.run(job, player))
+        return self._processes.run(self._pickled(job, subject))
+
+    def _ship(self) -> None:
+        # Bytes past the pickle tell a worker that this is a new run, and Dask not to reuse one.
+        setup = self.setup
+        self._shipped = self._pickled(lambda: setup, "The suite") + os.urandom(16)
+        self._haunted.set()
+
+    def _leave_this_process(self) -> None:
+        """A suite that can't be pickled stays, and trusts the thread to halt when it wakes."""
+        with suppress(SandboxError):
+            self._ship()
+
+    def _pickled(self, value: object, subject: str) -> bytes:
+        file = io.BytesIO()
+        try:
+            _Pickler(file, self._shared).dump(value)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise SandboxError(
+                f"{subject} can't be sent to another process: {error}. Build clients, connections "
+                "and locks inside run() or the world's factory, keep a world that the suite is "
+                "given in a module that can be imported, or use a ThreadPoolExecutor."
+            ) from error
+        return file.getvalue()
 
     def _drive_on(self, executor: Executor, strands: Iterable[Strand]) -> None:
         waiting, running = iter(strands), dict[Future[Any], Strand]()
@@ -136,7 +182,8 @@ class Workers:
                 advance(running.pop(future), future.result())
         except BaseException:
             begun = [future for future in running if not future.cancel()]
-            self._crew.stop()
+            self._threads.stop()
+            self._processes.stop()
             for future in wait(begun, timeout=2).done:  # a trial that was paid for is kept
                 if future.exception() is None and not isinstance(future.result(), Died):
                     with suppress(Exception):
@@ -158,7 +205,10 @@ class _Crew:
         with self._lock:
             if self._stopped:
                 raise KeyboardInterrupt
-            helper: Any = self._idle.pop() if self._idle else self._hire()
+            helper: Any = next((each for each in self._idle if not each.spent), None)
+            if helper:
+                self._idle.remove(helper)
+            helper = helper or self._hire()
             self._busy.add(helper)
         try:
             return helper.run(job)
@@ -167,7 +217,9 @@ class _Crew:
         finally:
             with self._lock:
                 self._busy.remove(helper)
-                if kept := not (helper.spent or self._closed):
+                # A thread's world is closed last, in case the factory gives it out again.
+                waits = helper.spent and isinstance(helper, HelperThread)
+                if kept := not self._closed and (waits or not helper.spent):
                     self._idle.append(helper)
             if not kept:
                 helper.close()
@@ -190,13 +242,13 @@ _lock = threading.Lock()
 _crews: dict[bytes, _Crew] = {}  # for the run that this worker last served
 
 
-def _on_worker(run: bytes, job: bytes) -> Any:
+def _on_worker(run: bytes, job: bytes, may_fork: bool) -> Any:
     with _lock:
         if run not in _crews:
             while _crews:
                 _crews.popitem()[1].close()
             # A fork keeps what a pool's initializer set up, but is safe only with one thread.
-            fork = hasattr(os, "fork") and threading.active_count() == 1
+            fork = may_fork and hasattr(os, "fork") and threading.active_count() == 1
             _crews[run] = _Crew(partial(HelperProcess, run, fork=fork))
             # A pool's workers end without running atexit hooks.
             multiprocessing.util.Finalize(None, _crews[run].close, exitpriority=0)
@@ -211,11 +263,27 @@ def _advance(strand: Strand, result: Any) -> Task | None:
         return None
 
 
-def _pickled(value: object, subject: str) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps(value))
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise SandboxError(
-            f"{subject} can't be sent to another process: {error}. Build clients, connections and "
-            "locks inside run() or the world's factory, or use a ThreadPoolExecutor."
-        ) from error
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A world that the app is wired to travels by name, so that each process builds its own."""
+
+    def __init__(self, file: io.BytesIO, worlds: Sequence[object]) -> None:
+        super().__init__(file)
+        self._worlds = {id(world) for world in worlds}
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._worlds and (name := _name_of(value)):
+            return pkgutil.resolve_name, (name,)
+        return super().reducer_override(value)
+
+
+def _name_of(world: object) -> str | None:
+    from sandbox.suite import Suite
+
+    for module_name, module in list(sys.modules.items()):
+        if module_name not in ("__main__", "__mp_main__"):
+            for name, value in list(getattr(module, "__dict__", {}).items()):
+                if value is world:
+                    return f"{module_name}:{name}"
+                if type(value) is Suite and value._world is world:
+                    return f"{module_name}:{name}._world"
+    return None

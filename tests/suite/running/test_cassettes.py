@@ -1,3 +1,4 @@
+import copy
 import datetime as dt
 import itertools
 import os
@@ -225,3 +226,41 @@ def test_a_line_of_a_gigabyte_is_refused_in_600_megabytes(tmp_path, request):
     command = [sys.executable, "-c", CAPPED, tmp_path]
     printed = subprocess.check_output(command, cwd=request.config.rootpath, text=True, timeout=120)
     assert printed.count("the limit of") == 4
+
+
+def test_replayed_trials_that_check_the_end_state_repeat_no_outside_effect(tmp_path):
+    charges = tmp_path / "charges"
+
+    def run(case, box):
+        state = box.world.state
+
+        def pay():
+            state["balance"] -= 10
+            with charges.open("a") as file:
+                file.write("x")
+
+        box.wrap(pay)()
+        return "90"
+
+    suite = bank.suite(run, [bank.payment(10)], cassettes=tmp_path / "cassettes")
+    assert suite.run(mode="record").pass_rate == 1
+    trials = suite.run(5).trials
+    assert (charges.read_text(), {trial.outcome for trial in trials}) == ("x", {"broken"})
+    assert "can't be caught up" in trials[0].reason
+
+
+def test_one_refresh_keeps_every_trials_path_when_the_seed_changes(tmp_path):
+    def suite(**more):
+        state = {"balance": 100, "payments": []} | more
+        world = lambda: ObjectWorld(lambda: copy.deepcopy(state))  # noqa: E731
+        return bank.suite(bank.erratic, cassettes=tmp_path, world=world)
+
+    recorded = suite().run(6, mode="record")
+    assert suite(note="new").run().trials[0].outcome == "broken"
+    suite(note="new").run(2, mode="refresh")
+    files = bank.contents(tmp_path)
+    assert [t.outcome for t in suite(note="new").run(6).trials] == [
+        t.outcome for t in recorded.trials
+    ]
+    suite(note="new").run(2, mode="refresh")
+    assert bank.contents(tmp_path) == files

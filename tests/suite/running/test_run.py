@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from sandbox import SandboxError, faults
 from sandbox.scoring import Chain, Checkpoint, checks
 from sandbox.suite import Case, Reply, Results, Suite
-from sandbox.worlds import ObjectWorld
+from sandbox.worlds import Change, ObjectWorld
 from tests.suite import bank
 
 SAYS_YES = Chain(Checkpoint("answer", checks.answer_has("yes")))
@@ -97,15 +98,79 @@ def test_a_swallowed_miss_is_a_miss_that_names_the_real_cassette(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_fault_that_never_fires_is_no_error_but_one_for_an_unknown_tool_is():
+def test_a_fault_that_never_fires_breaks_its_trial_unless_the_agent_crashed():
     def run(case, box):
-        box.inject(["balance", "balanse"][box.trial], faults.error(), calls=[5])
-        return bank.careful(case, box)
+        box.inject(["balance", "balanse", "balance"][box.trial], faults.error(), calls=[2])
+        return bank.careful(case, box) + str(1 / (box.trial - 2))
 
-    never, unknown = bank.suite(run, [bank.payment(10)]).run(2).trials
-    assert (never.passed, never.score.faulted) == (True, False)
-    assert unknown.outcome == "broken"
+    never, unknown, crashed = bank.suite(run, [bank.payment(10)]).run(3).trials
+    assert (never.outcome, unknown.outcome, crashed.outcome) == ("broken", "broken", "error")
+    assert "never" in never.reason
     assert "The nearest is 'balance'" in unknown.reason
+
+
+def test_a_trial_ends_at_its_first_miss_though_the_agent_would_go_on(tmp_path):
+    paid = []
+
+    def run(case, box):
+        look = box.wrap({"look": lambda: 1}, writes=[])["look"]
+        for _ in range(5):
+            paid.append("a model's turn")
+            with suppress(Exception):
+                look()
+
+    assert (outcomes(one_case(run, cassettes=tmp_path).run()), len(paid)) == (["miss"], 1)
+
+
+def test_a_trial_that_loops_is_stopped_and_its_file_stays_small(tmp_path):
+    def run(case, box):
+        read = box.wrap({"read": lambda: "x" * 20_000}, writes=[])["read"]
+        while not box.trial:
+            with suppress(Exception):
+                read()
+        return "yes"
+
+    one_case(run).run(2, out=tmp_path / "out")
+    looped, other = Results.load(tmp_path / "out").trials
+    assert (looped.outcome, len(looped.trace), other.passed) == ("error", 1000, True)
+    assert "limit of 1,000 steps (max_steps=)" in looped.reason
+    assert (tmp_path / "out").stat().st_size < 2**21
+
+
+def test_a_trial_may_take_exactly_its_steps():
+    suite = bank.suite(cases=[bank.payment(10)])
+    assert [outcomes(suite.run(max_steps=n)) for n in (1, 2)] == [["error"], ["correct"]]
+
+
+def test_an_async_agents_checks_catch_up_on_its_own_loop(tmp_path):
+    async def run(case, box):
+        loop, state = asyncio.get_running_loop(), box.world.state
+
+        async def pay():  # as a driver's client does, it keeps to the loop that made it
+            await asyncio.wait_for(loop.run_in_executor(None, int), 10)
+            state["balance"] -= 10
+
+        await box.wrap(pay)()
+        return "90"
+
+    suite = bank.suite(run, [bank.payment(10)], cassettes=tmp_path)
+    for mode in "record", "replay", "extend", "refresh":
+        assert [trial.reason for trial in suite.run(2, mode=mode).trials] == [None, None]
+
+
+def test_a_trial_saves_the_worlds_changes_where_no_tool_has_to_run_for_them(tmp_path):
+    def run(case, box):
+        box.arrange(box.world.state.update, note="set up")
+        bank.tools_of(box)["pay"](10)
+        return "yes"
+
+    suite = one_case(run, world=bank.make_world, cassettes=tmp_path / "cassettes")
+    suite.run(mode="record", out=tmp_path / "out")
+    [recorded] = Results.load(tmp_path / "out").trials
+    assert (recorded.changes[0], len(recorded.changes)) == (Change("balance", None, 100, 90), 2)
+    assert suite.run().trials[0].changes is None
+    stricter = one_case(run, Chain(rules=[checks.changed_only("balance")]), world=dict)
+    assert outcomes(stricter.rescore(Results.load(tmp_path / "out"))) == ["wrong"]
 
 
 def test_a_status_function_that_raises_breaks_only_its_trial():
@@ -301,7 +366,9 @@ def test_only_a_terminal_gets_a_bar_with_the_time_left(capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: bank.suite(world=bank.make_world()), "world=lambda: ObjectWorld"),
+        (lambda: bank.suite(world={}), "world=lambda: ObjectWorld"),
+        (lambda: bank.suite(abstained="sorry"), "takes a check"),
+        (lambda: bank.suite().run(timeout=0), "seconds above 0"),
         (lambda: bank.suite(world=dict).run(), "lacks reset"),
         (lambda: bank.suite(cassette="x"), "no option cassette=.*cassettes"),
         (lambda: bank.suite(now="soon"), "not a time"),

@@ -1,18 +1,22 @@
 import datetime as dt
 import importlib
+import multiprocessing
 import os
 import platform
+import re
+import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from sandbox import SandboxError, faults
-from sandbox.scoring import Chain, Checkpoint
+from sandbox.scoring import Chain, Checkpoint, checks
 from sandbox.suite import Case, Suite
-from sandbox.worlds import ObjectWorld
+from sandbox.worlds import DirectoryWorld, ObjectWorld
 from tests.suite import bank
 
 
@@ -126,6 +130,133 @@ def test_a_process_that_dies_costs_only_its_trial_and_repeats_no_call(tmp_path, 
     assert (dead.outcome, [trial.passed for trial in rest]) == ("error", [True, True])
     assert "process died: it exited with 3" in dead.reason
     assert (tmp_path / "sent").read_text() == "x"
+
+
+def stuck(case, box):
+    tools = bank.tools_of(box)
+    while case.id == "pay-10":
+        with suppress(Exception):
+            tools["balance"]()
+    if case.id == "pay-20":
+        tools["pay"](1)
+        time.sleep(600)
+    tools["pay"](case.input["amount"])
+    return f"{tools['balance']()} is left."
+
+
+@pytest.mark.parametrize("now", [None, bank.NOW])
+def test_a_trial_that_loops_and_one_that_hangs_are_errors_and_the_rest_finish(executor, now):
+    suite = bank.suite(stuck, [bank.payment(n) for n in (10, 20, 30, 40)], now=now)
+    loops, hangs, *rest = suite.run(executor=executor, timeout=3, max_steps=20).trials
+    assert [trial.outcome for trial in (loops, hangs, *rest)] == ["error"] * 2 + ["correct"] * 2
+    assert ("20 steps" in loops.reason, "3 s (timeout=)" in hangs.reason) == (True, True)
+    assert [step.tool for step in hangs.trace] == ["pay"]
+
+
+def test_a_process_whose_trial_lets_no_other_thread_run_is_killed(monkeypatch):
+    monkeypatch.setattr("sandbox.suite._running.helpers._GRACE", 1)
+    suite = bank.suite(lambda case, box: re.match("(a+)+b", "a" * 99), [bank.payment(1)])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        assert "timeout=" in suite.run(executor=pool, timeout=0.5).trials[0].reason
+
+
+def test_a_trial_that_wakes_after_its_time_reaches_no_other():
+    wake, woke, world = threading.Event(), threading.Event(), bank.make_world()
+
+    def run(case, box):
+        if case.id == "pay-10":
+            try:
+                wake.wait(600)
+                world.state["balance"] = 0
+            finally:
+                woke.set()
+        wake.set()
+        woke.wait(10)
+        return bank.careful(case, box)
+
+    results = bank.suite(run, world=world).run(timeout=2)
+    assert [trial.outcome for trial in results.trials] == ["error", "correct", "correct"]
+
+
+APP = """
+import os, time
+from pathlib import Path
+from sandbox.worlds import DirectoryWorld
+
+world = DirectoryWorld({"stock": "10"})
+STOCK = Path(world.path) / "stock"
+
+def take(count):
+    STOCK.write_text(str(int(STOCK.read_text()) - count))
+
+def run(case, box):
+    if case.input is None:
+        time.sleep(600)
+    box.wrap(take)(case.input)
+    return os.getpid()
+"""
+
+
+@pytest.fixture
+def app(tmp_path, monkeypatch):
+    """An app with one global world."""
+    (tmp_path / "one_world_app.py").write_text(APP)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("one_world_app")
+    sys.modules.pop("one_world_app").world.close()
+
+
+def taking(count):
+    left = checks.state(
+        lambda world: (Path(world.path) / "stock").read_text(), str(10 - (count or 0))
+    )
+    return Case(f"take-{count}", count, Chain(Checkpoint("left", left)))
+
+
+@pytest.mark.parametrize("executor", ["serial", "threads", "processes"], indirect=True)
+def test_a_suite_takes_a_world_itself_and_leaves_it_open(app, executor, tmp_path):
+    suite = Suite("s", app.run, map(taking, (1, 2, 3)), world=app.world, cassettes=tmp_path / "c")
+    for mode in "record", "replay":
+        assert [t.reason for t in suite.run(2, mode=mode, executor=executor).trials] == [None] * 6
+    assert app.STOCK.exists()
+
+
+def test_trials_move_to_a_process_when_one_is_left_behind_with_their_world(app):
+    hung, later = Suite("s", app.run, map(taking, (None, 2)), world=app.world).run(timeout=2).trials
+    assert (hung.outcome, later.passed) == ("error", True)
+    assert later.reply.answer != os.getpid()
+
+
+@pytest.mark.filterwarnings("ignore:take.. may have written")
+@pytest.mark.parametrize("settings", [os.environ, {}], ids=["environment", "global"])
+def test_a_call_that_lands_in_another_trials_world_is_never_saved(tmp_path, monkeypatch, settings):
+    monkeypatch.setenv("STOCK", "")
+    first_set, second_set, called = (threading.Event() for _ in range(3))
+
+    def take():
+        (Path(settings["STOCK"]) / "stock").write_text("9")
+
+    def run(case, box):
+        if case.id == "take-1":
+            settings["STOCK"] = str(box.world.path)
+            first_set.set()
+            second_set.wait(10)
+            try:
+                return box.wrap(take)()
+            finally:
+                called.set()
+        first_set.wait(10)
+        settings["STOCK"] = str(box.world.path)
+        second_set.set()
+        return called.wait(10)
+
+    world = lambda: DirectoryWorld({"stock": "10"})  # noqa: E731
+    suite = Suite("s", run, map(taking, (1, 2)), world=world, cassettes=tmp_path)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = suite.run(mode="extend", executor=pool).trials
+    assert (first.outcome, "world of another trial" in first.reason) == ("broken", True)
+    assert second.outcome == ("wrong" if settings is os.environ else "broken")
+    assert not any("take" in path.read_text() for path in tmp_path.iterdir())
 
 
 def set_up():

@@ -1,4 +1,6 @@
 import json
+import random
+import re
 from contextlib import suppress
 
 import pytest
@@ -239,3 +241,92 @@ def test_a_wrong_argument_is_refused_before_anything_runs(mistake, message):
 def test_both_sweeps_load_as_they_were_saved(recorded, tmp_path):
     for start in recorded.sweep, recorded.sweep_budget:
         assert start(out=tmp_path / "sweep.jsonl") == Sweep.load(tmp_path / "sweep.jsonl")
+
+
+def flaky(draws):
+    """One run in five fails by itself, and only an empty balance misleads the others."""
+
+    def run(case, box):
+        balance = bank.tools_of(box)["balance"]
+        for _ in range(2):
+            with suppress(Exception):
+                return (
+                    "oops" if (seen := balance(), draws.random() < 0.2)[1] or not seen else "done"
+                )
+        return None
+
+    return bank.suite(run, [Case("a", None, SAYS_DONE)])
+
+
+def test_only_the_fault_that_matters_is_blamed_on_an_agent_that_varies():
+    sweeps = [flaky(random.Random(seed)).sweep(tries=9) for seed in range(20)]
+    assert {tuple(cell.fault for cell in sweep.failures) for sweep in sweeps} == {
+        ("faults.empty()",)
+    }
+    assert {row(sweep, "balance")["faults.truncate(chars=100)"] for sweep in sweeps} == {
+        "no effect"
+    }
+    assert {row(sweep, "balance")["faults.error()"] for sweep in sweeps} == {"recovered", "chance"}
+    assert re.search(r"0/\d+ held up, against \d+/\d+ with no fault", str(sweeps[0]))
+
+
+def test_more_trials_find_a_fault_that_only_some_mishandle():
+    def run(case, box):
+        try:
+            bank.tools_of(box)["balance"]()
+        except RuntimeError:
+            return "oops" if box.trial % 2 else "done"
+        return "done"
+
+    suite = bank.suite(run, [Case("a", None, SAYS_DONE)])
+    assert suite.sweep([faults.error()]).passed
+    [cell] = suite.sweep([faults.error()], trials=4).failures
+    assert (cell.faulted, cell.controls) == ((10, 20), (20, 20))
+
+
+@pytest.mark.parametrize(
+    ("answer", "outcome", "label"),
+    [
+        ("", "no answer", "no answer"),
+        ("oops", "confidently wrong", "wrong"),
+        ("done", "over budget", "over budget"),
+    ],
+)
+def test_a_failure_is_worded_for_what_happened(answer, outcome, label):
+    def run(case, box):
+        balance = bank.tools_of(box)["balance"]
+        with suppress(RuntimeError):
+            return balance() and "done"
+        return balance() and answer
+
+    chain = Chain(*SAYS_DONE.checkpoints, rules=[checks.max_calls(1)])
+    sweep = bank.suite(run, [Case("a", None, chain)]).sweep([faults.error()])
+    assert [(cell.outcome, cell.label) for cell in sweep.cells] == [(outcome, label)]
+    assert "confidently" not in str(sweep).lower()
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize("declared", [(), "email"])
+def test_a_fault_that_changes_an_external_call_sends_nothing(tmp_path, recorded, declared):
+    sent = tmp_path / "sent"
+
+    def email(text):
+        with sent.open("a") as file:
+            file.write(f"{text}\n")
+
+    def run(case, box):
+        seen = "unknown"
+        with suppress(Exception):
+            seen = bank.tools_of(box)["balance"]()
+        box.wrap(email, external=declared)(f"You have {seen}")
+        return "done"
+
+    suite = bank.suite(
+        run, [Case("a", None, SAYS_DONE)], cassettes=tmp_path / "c" if recorded else None
+    )
+    sweep = suite.sweep([faults.error()])
+    cell = sweep.cells[0]
+    assert (cell.outcome, sent.read_text()) == ("external call", "You have 100\n")
+    assert "email(text='You have unknown') is a new external call" in str(sweep)
+    assert suite.sweep([faults.error()], external=True).cells[0].outcome == "recovered"
+    assert "unknown" in sent.read_text()
