@@ -32,4 +32,4 @@ def run(case: Case, box: Sandbox) -> str:
 
 
 # The app has one engine, so each process has one world, on which its trials take turns.
-suite = Suite("shop", run, CASES, world=lambda: world, cassettes=ROOT / "cassettes/shop", now=NOW)
+suite = Suite("shop", run, CASES, world=world, cassettes=ROOT / "cassettes/shop", now=NOW)

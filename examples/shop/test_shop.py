@@ -1,3 +1,6 @@
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
 import pytest
 
 pytest.importorskip("psycopg")
@@ -6,7 +9,7 @@ pytest.importorskip("sqlalchemy")
 import sqlalchemy
 
 from examples.shop import agents
-from examples.shop.suite import refunds
+from examples.shop.suite import refunds, suite
 from examples.shop.world import NOW, app, world
 from sandbox import Sandbox, SandboxError, faults
 
@@ -62,3 +65,9 @@ def test_a_new_path_extends_a_recording_and_then_replays(server, tmp_path):
     assert sources == ["cassette"] * 3 + ["live"] * 4
     assert (answers[0], answers[2]) == (first, "Order 1 can't be refunded by that much.")
     assert run("replay", 30, 50, 1) == (answers, ["cassette"] * 7)
+
+
+def test_the_suite_passes_on_processes(server):
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        results = suite.run(trials=2, executor=pool)
+    assert [trial.passed for trial in results.trials] == [True] * 8

@@ -1,5 +1,6 @@
 """A real, throwaway PostgreSQL on loopback."""
 
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -26,3 +27,10 @@ def running():
     server = PrivateServer()
     with server.running():
         yield server.url
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

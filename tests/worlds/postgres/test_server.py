@@ -3,7 +3,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -45,13 +44,6 @@ sys.stdin.read()
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     command = [sys.executable, "-c", code, *arguments]
     return subprocess.Popen(command, text=True, start_new_session=True, **pipes)
-
-
-def eventually(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_replay_connects_to_nothing_and_still_notices_an_edited_seed(seed, postgres_url, cassette):
@@ -120,7 +112,7 @@ def test_a_private_server_ends_with_its_process(seed, how):
         url, data = process.stdout.readline().split()
         assert Path(data).exists()
         os.killpg(process.pid, how)
-    eventually(lambda: not Path(data).parent.exists())
+    server.eventually(lambda: not Path(data).parent.exists())
     with pytest.raises(psycopg.OperationalError):
         psycopg.connect(url)
 
@@ -136,7 +128,7 @@ def test_ctrl_c_drops_the_database_and_the_next_world_drops_what_a_kill_left(
             process.wait()
         assert len(databases(admin) - before) == (how == signal.SIGKILL)
         query = "SELECT FROM pg_stat_activity WHERE datname <> ALL(%s)"
-        eventually(lambda query=query: not admin.execute(query, [list(before)]).rowcount)
+        server.eventually(lambda query=query: not admin.execute(query, [list(before)]).rowcount)
     with PostgresWorld(seed, postgres_url, database="fixed") as world:
         world.reset()
     assert databases(admin) == before
@@ -145,7 +137,7 @@ def test_ctrl_c_drops_the_database_and_the_next_world_drops_what_a_kill_left(
 def test_a_lost_server_stops_the_run_unrecorded_and_a_reset_starts_anew(seed, cassette):
     def count():
         os.kill(int((Path(data) / "postmaster.pid").read_text().split()[0]), signal.SIGQUIT)
-        eventually(lambda: not Path(data).exists())
+        server.eventually(lambda: not Path(data).exists())
         try:
             return psycopg.connect(world.url).execute("TABLE t").fetchall()
         except psycopg.OperationalError as error:
