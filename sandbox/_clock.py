@@ -1,17 +1,28 @@
 """Stopping the wall clock, for the whole process."""
 
 import datetime as dt
+import dis
+import functools
+import itertools
 import sys
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import CodeType, FrameType
 from typing import Any
 
 from sandbox._errors import SandboxError
+from sandbox._watch.scope import Scope
+
+_BEYOND_THE_TOOL = ("sandbox.", "asyncio.", "concurrent.")
+_PATIENCE_NS = 10**9  # after which a loop that waits on the clock sees it run
 
 _lock = threading.Lock()
 _holders: list[str] = []
 _stopped = ExitStack()
+# In a real call, each frame that waits on the clock: where its loop lies, and when it began.
+_waits = Scope[dict[FrameType, tuple[range, int]]]()
 
 
 def normalize(now: str | dt.date) -> str:
@@ -38,7 +49,7 @@ def pinned(now: str | None) -> Iterator[None]:
         return
     with _lock:
         if not _holders:
-            _stopped.enter_context(_stop(dt.datetime.fromisoformat(now)))
+            _stop(dt.datetime.fromisoformat(now))
         elif _holders[0] != now:
             raise SandboxError(
                 f"This sandbox pins the clock to {now}, but an open one holds it at {_holders[0]}. "
@@ -54,10 +65,71 @@ def pinned(now: str | None) -> Iterator[None]:
                 _stopped.close()
 
 
-def _stop(moment: dt.datetime) -> AbstractContextManager[Any]:
+def letting_waits_end() -> AbstractContextManager[object]:
+    """Around a real call, which may poll until a deadline that a stopped clock never reaches."""
+    return _waits.entered({}) if _holders else nullcontext()
+
+
+def _stop(moment: dt.datetime) -> None:
     if dt.datetime.__name__ == "FakeDatetime":  # time-machine refuses to start under freezegun
-        freezer: AbstractContextManager[Any] = sys.modules["freezegun"].freeze_time(moment)
-        return freezer
+        _stopped.enter_context(sys.modules["freezegun"].freeze_time(moment))
+        return
     import time_machine  # it loads pytest where that is installed
 
-    return time_machine.travel(moment, tick=False)
+    traveller: Any = _stopped.enter_context(time_machine.travel(moment, tick=False))
+    stopped_at = traveller.time_ns
+    traveller.time_ns = lambda: stopped_at() + _waited(sys._getframe(1))
+
+
+def _waited(reader: FrameType) -> int:
+    """How far the clock has run for a reader: not at all, unless it is a long wait's condition."""
+    if (waits := _waits.get()) is None:
+        return 0
+    for frame, (span, _) in [*waits.items()]:
+        if frame.f_lasti not in span:  # it is done, and may be setting its next deadline
+            waits.pop(frame, None)
+    if not (waiter := _waiter(reader)):
+        return 0
+    waited = time.monotonic_ns() - waits.setdefault(waiter[0], (waiter[1], time.monotonic_ns()))[1]
+    return waited if waited > _PATIENCE_NS else 0
+
+
+def _waiter(reader: FrameType) -> tuple[FrameType, range] | None:
+    """The frame and place of the `while` loop in which this reading is compared with something."""
+    frame: FrameType | None = reader
+    compared = False
+    for _ in range(4):  # the reading and the comparison may each be in a helper
+        if frame is None or str(frame.f_globals.get("__name__")).startswith(_BEYOND_THE_TOOL):
+            break
+        use, loop = _use_at(frame.f_code, frame.f_lasti)
+        compared |= use == "compared"
+        if compared and loop is not None:
+            return (frame, loop) if loop else None
+        if not compared and use != "returned":
+            break
+        frame = frame.f_back
+    return None
+
+
+@functools.lru_cache(1024)
+def _use_at(code: CodeType, offset: int) -> tuple[str, range | None]:
+    """What becomes of a call's value, and the innermost loop around it, which is empty if `for`."""
+    steps = {step.offset: step for step in dis.get_instructions(code)}
+    loops = [
+        range(step.argval, at + 1)
+        for at, step in steps.items()
+        if "JUMP_BACKWARD" in step.opname and "INTERRUPT" not in step.opname
+        if step.argval <= offset <= at
+    ]
+    loop = max(loops, key=lambda span: (span.start, span.stop), default=None)
+    head = (steps[at].opname for at in loop or () if at in steps)
+    if next((name for name in head if name != "EXTENDED_ARG"), "") in ("FOR_ITER", "GET_ANEXT"):
+        loop = range(0)
+    for step in itertools.islice((step for at, step in steps.items() if at > offset), 12):
+        if step.opname == "COMPARE_OP" and step.argval not in ("==", "!="):
+            return "compared", loop
+        if step.opname == "RETURN_VALUE":
+            return "returned", loop
+        if "JUMP" in step.opname or step.opname in ("POP_TOP", "STORE_ATTR", "STORE_SUBSCR"):
+            break
+    return "kept", loop

@@ -10,7 +10,7 @@ import freezegun
 import pydantic
 import pytest
 
-from sandbox import CassetteError, Sandbox, SandboxError, faults
+from sandbox import CassetteError, Sandbox, SandboxError, _clock, faults
 
 NOW = "2026-05-01T09:00Z"
 MOMENT = dt.datetime(2026, 5, 1, 9, tzinfo=dt.UTC)
@@ -40,6 +40,60 @@ def test_sleeps_timeouts_and_threads_work_and_see_the_pinned_day():
     with Sandbox(now=NOW) as box:
         assert asyncio.run(box.wrap(tool)()) == (MOMENT, MOMENT.timestamp())
     assert box.trace[0].seconds > 0
+
+
+def polls():
+    deadline = time.time() + 0.05
+    while time.time() < deadline:
+        time.sleep(0.01)
+
+
+def polls_through_helpers():
+    def is_late():
+        return clock() - began > dt.timedelta(seconds=0.05)
+
+    began = clock()
+    while not is_late():
+        pass
+
+
+def polls_twice():
+    for _ in range(2):
+        began, deadline = time.monotonic(), time.time() + 0.05
+        while True:
+            left = deadline - time.time()
+            if left <= 0:
+                break
+        assert time.monotonic() - began > 0.04
+
+
+def polls_in_a_task():
+    async def poll(deadline):
+        while time.time() < deadline:
+            await asyncio.sleep(0.01)
+
+    asyncio.run(poll(time.time() + 0.05))
+
+
+@pytest.mark.parametrize("poll", [polls, polls_through_helpers, polls_twice, polls_in_a_task])
+def test_a_tool_that_polls_until_a_deadline_ends_and_the_clock_still_stands(poll, monkeypatch):
+    monkeypatch.setattr(_clock, "_PATIENCE_NS", 10**7)
+    with Sandbox(now=NOW) as box:
+        assert box.wrap({"wait": lambda: (poll(), clock())})["wait"]() == (None, MOMENT)
+
+
+def test_a_slow_loop_that_stamps_or_filters_rows_sees_the_stopped_clock(monkeypatch):
+    monkeypatch.setattr(_clock, "_PATIENCE_NS", 0)
+
+    def stamp():
+        rows = []
+        while len(rows) < 3:
+            rows.append(clock())
+            time.sleep(0.001)
+        return [row for row in rows if time.sleep(0.001) or row >= clock()]
+
+    with Sandbox(now=NOW) as box:
+        assert box.wrap(stamp)() == [MOMENT] * 3
 
 
 def test_a_pydantic_model_can_be_defined_under_the_pinned_clock():

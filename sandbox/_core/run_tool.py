@@ -186,7 +186,10 @@ class ToolRunner:
             raise refusal
         call.source, call.running = "live", True
         try:
-            with self._inside.entered(None if tool.passthrough else call):
+            with (
+                self._inside.entered(None if tool.passthrough else call),
+                _clock.letting_waits_end(),
+            ):
                 if tool.passthrough or not self.watches:
                     outcome: Outcome = yield call
                 else:
