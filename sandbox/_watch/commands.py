@@ -1,4 +1,4 @@
-"""What a command line or an SQL statement will do, as far as its words tell."""
+"""What a command line or a database's command will do, as far as its words tell."""
 
 import os
 import re
@@ -22,6 +22,7 @@ _BEFORE_A_PROGRAM = re.compile(
     re.DOTALL,
 )
 _BETWEEN = ";&|()`\n"
+_SEARCHES = {"grep", "rg", "ls", "tree", "cat", "head", "tail", "wc", "diff", "du", "stat"}
 _VERBS = {"git", "hg", "svn", "npm", "pnpm", "yarn", "cargo", "uv", "poetry"}
 
 _NOT_CODE = re.compile(
@@ -36,9 +37,19 @@ _HARMLESS = re.compile(
     r"|create\s+(?:temp|temporary|[\w\s]*?\bif\s+not\s+exists))\b)"
 )
 
+_MONGO = re.compile(  # an OP_MSG, or the OP_QUERY that opens a connection
+    rb".{8}\0{4}(?:\xdd\x07\0\0.{4}\0.{5}(\w+)\0|\xd4\x07\0\0.{4}admin\.\$cmd\0)", re.DOTALL
+)
+_MONGO_DATABASE = re.compile(rb"\x02\$db\0.{4}([^\0]+)", re.DOTALL)
+_MONGO_READS = re.compile(
+    rb"find|getMore|aggregate|count|distinct|explain|list\w+|\w+Stats|buildinfo|hello|ismaster|ping"
+    rb"|sasl\w+|authenticate|killCursors|endSessions|\w+Transaction",
+    re.IGNORECASE,
+)
 
-def programs(words: list[str], folder: str) -> Iterator[tuple[str, str]]:
-    """Each program that a command starts, such as "ls" or "git push", and the folder it is in."""
+
+def programs(words: list[str], folder: str) -> Iterator[tuple[str, list[str]]]:
+    """Each program that a command starts, such as "git push", and the places where it works."""
     while len(words) > 1 and _BEFORE_A_PROGRAM.fullmatch(words[0]):
         words = words[1:]
     if not words or "=" in words[0]:
@@ -55,10 +66,11 @@ def programs(words: list[str], folder: str) -> Iterator[tuple[str, str]]:
         name += f" {rest[0]}" if rest and re.fullmatch(r"[a-z-]+", rest[0]) else ""
     elif name == "rsync" and any(":" in word for word in rest):
         name += " remote"
-    yield name, folder
+    searches = name in _SEARCHES and not any(">" in word for word in rest)
+    yield name, [folder, *(word for word in rest if searches and word.startswith("/"))]
 
 
-def _script(text: str, folder: str) -> Iterator[tuple[str, str]]:
+def _script(text: str, folder: str) -> Iterator[tuple[str, list[str]]]:
     reader = shlex.shlex(text.replace("\\\n", ""), posix=True, punctuation_chars=_BETWEEN)
     reader.whitespace, reader.whitespace_split, reader.commenters = " \t\r", True, ""
     try:
@@ -83,3 +95,13 @@ def writes(sql: str) -> bool:
         _CHANGES.search(statement) if _ASKS.match(statement) else not _HARMLESS.match(statement)
         for statement in _NOT_CODE.sub(" ", sql.lower()).replace("\n", " ").split(";")
     )
+
+
+def mongo(data: bytes) -> tuple[str | None, bool] | None:
+    """Of a message to MongoDB: its database, unless it is for the server, and whether it reads."""
+    if not (message := _MONGO.match(data)):
+        return None
+    named = _MONGO_DATABASE.search(data)
+    database = named[1].decode(errors="replace") if named and named[1] != b"admin" else None
+    reads = _MONGO_READS.fullmatch(message[1] or b"hello")
+    return database, bool(reads) and not re.search(rb"\$(?:out|merge)\0", data)

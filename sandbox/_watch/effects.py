@@ -54,6 +54,7 @@ class Watch:
         self.scratch_databases: set[int] = set()  # the ids of connections that the call opened
         self._world, self._refuse = world, refuse
         self._created: dict[Path, Reach] = {}  # scratch files, unless they outlast the call
+        self._log_folders: set[Path] = set()  # no effect, though they may be new
         self._work: list[Done] = []
         self._ended = False
 
@@ -85,8 +86,13 @@ class Watch:
             self._work.append(done)
 
     def send(self, send: sockets.Send) -> None:
-        trusted = send.protocol == "socket" and self._trusting
-        if not trusted and not self._serves(send.address):
+        if send.protocol == "socket" and self._trusting:
+            return
+        if command := commands.mongo(send.data):
+            database, reads = command
+            if not self._serves(send.address, database):
+                self._reach(Reach("database", send.host, reads), send.data)
+        elif not self._serves(send.address):
             self._reach(Reach(send.protocol, send.host, send.method in _SAFE_METHODS), send.data)
 
     def query(
@@ -98,11 +104,12 @@ class Watch:
             )
 
     def start(self, words: list[str], folder: str) -> None:
-        for program, where in commands.programs(words, folder):
+        for program, places in commands.programs(words, folder):
             if self._trusting:
                 outside = bool(commands.MAIL_AND_WEB.fullmatch(program))
             else:
-                outside = bool(commands.NETWORK.fullmatch(program)) or not self._holds(_real(where))
+                inside = any(self._holds(_real(place)) for place in places)
+                outside = not inside or bool(commands.NETWORK.fullmatch(program))
             if outside:
                 self._reach(Reach("process", program), words)
 
@@ -116,7 +123,10 @@ class Watch:
         if self._holds(path):
             return
         if scratch := self._scratch(path):
-            self._created.setdefault(path, scratch)
+            if creates and _is_quiet():
+                self._log_folders.update(path.parents)
+            else:
+                self._created.setdefault(path, scratch)
         elif os.path.lexists(path):
             self._reach(Reach("file", _file_name(path)), data)
         elif creates and not _is_quiet():
@@ -149,7 +159,7 @@ class Watch:
         created, self._created = self._created, {}
         for path, reach in sorted(created.items(), reverse=True):  # a folder's files before it
             try:
-                if os.path.lexists(path):
+                if os.path.lexists(path) and path not in self._log_folders:
                     self._reach(reach)
             except SandboxError:
                 with suppress(OSError):

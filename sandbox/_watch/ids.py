@@ -17,7 +17,7 @@ _NO_CLOCK = 2_114_380_800
 _SOURCES = {"random", "uuid", "bson.objectid"}
 # These draw for their sessions, requests and spans, which must differ from every other's.
 _DRIVERS = re.compile(
-    r"(?:sandbox|pymongo(?!.*\.(?:collection|bulk|client_bulk)$)|psycopg\w*|asyncpg|redis|kombu"
+    r"(?:sandbox|pymongo(?!.*(?:collection|bulk))|psycopg\w*|asyncpg|redis|kombu"
     r"|celery|urllib3|requests\w*|httpx\d?|httpcore\d?|aiohttp|websockets?|dns|grpc|filelock"
     r"|openai|anthropic|stripe|botocore|boto3|azure|google|mcp|tenacity|backoff|stamina"
     r"|sentry_sdk|opentelemetry|ddtrace|logfire|langfuse|langsmith|posthog|agents\.tracing"

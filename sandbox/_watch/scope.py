@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from types import FrameType, ModuleType
+from types import BuiltinFunctionType, FrameType, MethodType, ModuleType
 from typing import Any, Generic, TypeVar
 
 __tracebackhide__ = True
@@ -39,6 +39,8 @@ class Patches:
     def __init__(self) -> None:
         self._users = 0
         self._points: list[_Point] = []
+        self._modules = 0  # how many there were when points were last looked for
+        self._searched: set[str] = set()
         self._waiting: dict[str, list[tuple[str, Real]]] = {}  # by module, until it is imported
 
     def on(self, module: str, *names: str) -> Callable[[Hook], Hook]:
@@ -47,6 +49,7 @@ class Patches:
         def register(hook: Hook) -> Hook:
             with _lock:
                 self._waiting.setdefault(module, []).extend((name, hook) for name in names)
+                self._modules = 0
             return hook
 
         return register
@@ -72,8 +75,10 @@ class Patches:
                 _imports.take_out()
 
     def _apply(self) -> None:
-        if not sys.modules.keys().isdisjoint(self._waiting):
+        if len(sys.modules) != self._modules:
+            self._modules = len(sys.modules)
             self._find_points()
+            self._find_aliases()
         for point in self._points:
             if (found := point.find(point.name)) is point.before:
                 point.put_in()
@@ -84,12 +89,25 @@ class Patches:
         for name in [*filter(sys.modules.__contains__, self._waiting)]:
             module = sys.modules[name]
             loading = getattr(getattr(module, "__spec__", None), "_initializing", False)
-            if isinstance(module, ModuleType) and not loading:
+            if loading:
+                self._modules = 0
+            elif isinstance(module, ModuleType):
                 for path, hook in self._waiting.pop(name):
                     parent, _, attribute = path.rpartition(".")
                     owner = getattr(module, parent, None) if parent else module
                     if hasattr(owner, attribute):  # it depends on the platform and the version
                         self._points.append(_Point(owner, attribute, hook))
+
+    def _find_aliases(self) -> None:
+        functions = ((point, point.find(point.name)) for point in self._points)
+        hooks = {id(p.before if found is p.ours else found): p.hook for p, found in functions}
+        for name in sys.modules.keys() - self._searched:
+            self._searched.add(name)
+            module = sys.modules.get(name)
+            if type(module) is ModuleType and _is_projects(name, vars(module).get("__file__")):
+                for alias, value in [*vars(module).items()]:
+                    if type(value) is BuiltinFunctionType and id(value) in hooks:
+                        self._points.append(_Alias(module, alias, hooks[id(value)]))
 
 
 class _Point:
@@ -138,14 +156,47 @@ class _Point:
     def _stand_in(self, before: Any) -> Any:
         hook, real = self.hook, getattr(self.owner, self.name)
 
-        @functools.wraps(real)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
+        def method(*args: Any, **kwargs: Any) -> Any:
             return hook(real, *args, **kwargs)
 
-        # A built-in function does not bind when a class keeps it, so neither may its stand-in.
-        ours: Any = hooked if isinstance(self.owner, type) else staticmethod(hooked)
+        is_method = isinstance(self.owner, type)
+        ours: Any = functools.update_wrapper(method if is_method else _Function(self, real), real)
         ours._patch = self, ours, before
         return ours
+
+
+class _Alias(_Point):
+    """A name that the project gave to a hooked function, as by `from os import system`."""
+
+    def __init__(self, module: ModuleType, name: str, hook: Real) -> None:
+        super().__init__(module, name, hook)
+        self._prepare(self._stand_in(self.find(name)), self.find(name))
+
+    def apply(self) -> None:
+        """The name has since been given to something else."""
+
+
+class _Function:
+    """Passes for the function that it stands in for: in a class, a set or a pickle."""
+
+    __slots__ = ("__dict__", "_point", "_real")
+
+    def __init__(self, point: _Point, real: Real) -> None:
+        self._point, self._real = point, real
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._point.hook(self._real, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self._real
+
+    def __hash__(self) -> int:
+        return hash(self._real)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import pkgutil
+
+        return pkgutil.resolve_name, (f"{self._point.owner.__name__}:{self._point.name}",)
 
 
 def _forcer(cls: type) -> Real:
@@ -170,6 +221,7 @@ def _import(real: Real, name: str, /, *args: Any, **kwargs: Any) -> Any:
     module = _call_with(_NONE, real, name, *args, **kwargs)
     with _lock:
         for waiting in [each for each in _in_place if name in each._waiting]:
+            waiting._modules = 0
             waiting._apply()
     return module
 
@@ -249,10 +301,15 @@ def _announce(done: Done) -> None:
             scope.started(value, done)
 
 
+def _is_projects(module: str, file: object) -> bool:
+    package = module.partition(".")[0]
+    return package not in sys.stdlib_module_names and "-packages" not in str(file or "-packages")
+
+
 def _by_library() -> bool:
     for module, frame in callers():
         if module.partition(".")[0] not in sys.stdlib_module_names:
-            return "-packages" in frame.f_code.co_filename
+            return not _is_projects(module, frame.f_code.co_filename)
     return True
 
 
@@ -266,13 +323,13 @@ def _start(real: Real, thread: threading.Thread) -> None:
         return
     run = _carried(thread.run)
 
-    def run_once() -> None:
+    def run_once(_: object) -> None:
         try:
             run()
         finally:
             vars(thread).pop("run", None)  # or the thread would keep itself alive
 
-    vars(thread)["run"] = run_once
+    vars(thread)["run"] = MethodType(run_once, thread)  # Sentry takes it apart as a method
     real(thread)
     if not (thread.daemon and _by_library()):
         _announce(lambda: not thread.is_alive())

@@ -73,17 +73,38 @@ def test_extend_goes_past_an_insert_by_the_apps_own_mongo_client(cassette, mongo
             with pymongo.MongoClient(world.uri) as client, client.start_session() as session:
                 sessions.append(session.session_id["id"])
                 orders = client.get_default_database().orders
+                orders.bulk_write([pymongo.InsertOne({"draft": True})])
                 return orders.insert_one({}, session=session).inserted_id
 
         async def newest_first():
             async with pymongo.AsyncMongoClient(world.uri) as client:
-                return await client.get_default_database().orders.find().sort("_id", -1).to_list()
+                found = client.get_default_database().orders.find({"draft": None})
+                return await found.sort("_id", -1).to_list()
 
         sessions, tools = [], {"order": order, "list": lambda: asyncio.run(newest_first())}
         extend(cassette, world, tools, "order")
         *made, found = extend(cassette, world, tools, "order", "order", "order", "list")
     assert [row["_id"] for row in found] == made[::-1]
     assert len(set(sessions)) == len(sessions) == 4
+
+
+def test_a_write_to_another_mongo_database_is_external_and_a_find_is_not(cassette, mongo_uri):
+    with (
+        closing(MongoWorld({"orders": []}, mongo_uri)) as world,
+        pymongo.MongoClient(world.uri) as client,
+    ):
+        orders, audit = (
+            client.get_default_database().orders,
+            client[f"audit_{uuid.uuid4().hex}"].log,
+        )
+        tools = {
+            "ask": lambda: (orders.insert_one({}).inserted_id, audit.count_documents({})),
+            "tell": lambda: [each.insert_one({"_id": 1}).inserted_id for each in (orders, audit)],
+        }
+        extend(cassette, world, tools, "ask")
+        extend(cassette, world, tools, "ask", "tell")
+        with pytest.raises(CassetteMiss, match="writes to a database"):
+            extend(cassette, world, tools, "ask", "tell", "ask")
 
 
 def by_psycopg(url, statement):

@@ -403,3 +403,21 @@ def test_a_pinned_id_is_stopped_on_its_way_out_and_external_gives_fresh_ones(cas
     record(external="charge")
     record(external="charge")
     assert len(set(outside.happened())) == 2
+
+
+def test_a_thread_that_sentry_has_wrapped_runs_and_is_watched(run, bank, outside, monkeypatch):
+    threads = pytest.importorskip("sentry_sdk.integrations.threading")
+    for owner, name in [(threading.Thread, "start"), (ThreadPoolExecutor, "submit")]:
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # to be put back afterwards
+    threads.ThreadingIntegration.setup_once()
+    client = SimpleNamespace(get_integration=lambda kind: kind())
+    monkeypatch.setattr("sentry_sdk.get_client", lambda: client)
+
+    def in_a_thread(text):
+        (thread := threading.Thread(target=outside.post, args=[text])).start()
+        thread.join()
+
+    run(tools_of(bank, in_a_thread), ("pay", 30))
+    with pytest.raises(CassetteMiss, match="sends a request"):
+        run(tools_of(bank, in_a_thread), ("pay", 30), ("funds",))
+    assert outside.happened() == ["paid 30"]

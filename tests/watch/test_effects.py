@@ -6,6 +6,7 @@ import logging
 import logging.handlers
 import multiprocessing
 import os
+import pickle
 import platform
 import shutil
 import smtplib
@@ -21,6 +22,7 @@ import time
 import urllib.request
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from os import system
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -235,6 +237,27 @@ def test_a_write_to_a_file_that_was_open_before_the_call_is_seen(folder, mode, d
     assert Path("old/ledger.txt").read_text() == "paid\nx"
 
 
+def test_a_folder_that_is_made_for_a_log_is_inside(folder):
+    def log():
+        Path("logs/today").mkdir(parents=True)
+        logging.FileHandler("logs/today/shop.log").close()
+
+    assert reached(log) == []
+
+
+def test_a_search_of_the_worlds_folder_is_inside_wherever_it_starts(folder):
+    world, search = world_at(folder / "old"), f"grep -rq paid {folder}/old"
+    assert reached(lambda: system(search), world) == []
+    assert reached(lambda: system(f"{search} >found"), world) == [Reach("process", "grep")]
+
+
+def test_a_hooked_function_passes_for_the_real_one():
+    with Watch(None, no_effects):
+        assert os.open in os.supports_dir_fd
+        pickled = pickle.dumps([open, os.remove])
+    assert pickle.loads(pickled) == [open, os.remove]
+
+
 def test_printing_is_inside_wherever_it_goes(folder):
     with Path("out.txt").open("w") as out, contextlib.redirect_stdout(out):
         assert reached(lambda: print("paid", flush=True)) == []
@@ -334,6 +357,7 @@ def run_python():
         (lambda: subprocess.run([shutil.which("touch"), "ran"], close_fds=False), "touch"),
         (lambda: subprocess.run("PASSWORD=hunter2 touch ran", shell=True), "touch"),
         (lambda: os.system("touch ran"), "touch"),
+        (lambda: system("touch ran"), "touch"),
         (lambda: asyncio.run(run_async()), "touch"),
         (run_python, "python"),
     ],
@@ -351,6 +375,7 @@ def test_a_process_is_an_effect_unless_it_starts_in_the_worlds_folder(folder, ac
         ("git commit -m 'use curl; then git push' | grep curl", None),
         ("cd old && ls", None),
         ("cd .. && ls", "runs ls"),
+        ("grep -c /bin/ /etc/shells", None),
         ("git -C / status", "runs git status"),
         ("ls && git -c a=b push", "runs git push"),
         ("echo $(timeout 5 /usr/bin/curl --version)", "runs curl"),
@@ -409,7 +434,7 @@ def test_a_thread_that_outlives_its_call_is_still_refused_and_then_all_is_restor
 def test_nothing_stays_patched_after_a_call():
     def hooked():
         owners = [builtins, os, socket.socket, threading.Thread, sqlite3.Cursor, subprocess.Popen]
-        return [dict(vars(owner)) for owner in owners]
+        return [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
 
     before = hooked()
     with Watch(None, no_effects):

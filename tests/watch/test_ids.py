@@ -7,6 +7,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from random import randint
+from random import random as fraction
 from uuid import uuid4
 
 import pydantic
@@ -47,6 +48,7 @@ IN_ORDER = [ObjectId, *([uuid.uuid7] if sys.version_info >= (3, 14) else [])]
         in_a_pool,
         lambda: randint(0, 10**12),
         lambda: random.random(),
+        lambda: fraction(),
         lambda: random.gauss(),
         lambda: random.choices("abcdef", k=20),
         lambda: random.sample(range(99), 20),

@@ -118,7 +118,7 @@ class Server:
 
     def places(self) -> list[Place]:
         servers = self._client.topology_description.server_descriptions()
-        return [(host, port) if port else Path(host) for host, port in servers]
+        return [(host, port, self._name) if port else Path(host) for host, port in servers]
 
     def _seed(self) -> None:
         self._ledger.check_open()

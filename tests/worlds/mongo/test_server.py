@@ -267,7 +267,7 @@ def test_the_apps_own_upserts_get_ids_and_times_that_repeat(world, app):
 def test_the_uri_names_the_database_and_still_finds_its_user(given, options):
     with MongoWorld(SEED, given, database="shop") as world:
         assert world.uri.startswith(f"mongodb://u:p@a:1,b:2/shop?{options}appName=tool_sandbox_")
-        assert sorted(world.places()) == [("a", 1), ("b", 2)]
+        assert sorted(world.places()) == [("a", 1, "shop"), ("b", 2, "shop")]
 
 
 def test_the_embedded_mongo_has_no_uri():
