@@ -15,7 +15,7 @@ from sandbox.scoring._check import (
     same,
     spoken,
 )
-from sandbox.scoring._prose import has_words, json_block, numbers_in, plain, without_thinking
+from sandbox.scoring._prose import has_number, has_words, json_block, plain, without_thinking
 from sandbox.scoring._run import BadCheck, Run, Said, Verdict
 from sandbox.scoring._spelling import label
 
@@ -169,7 +169,7 @@ def _holds(
         if not _NUMERAL.fullmatch(value):
             return has_words(text, value, whole=whole, asserted=asserted)
         value = Decimal(value.replace(",", ""))  # a case file may quote its numbers
-    return any(_close(number, value, tolerance) for number in numbers_in(text, asserted=asserted))
+    return has_number(text, lambda number: _close(number, value, tolerance), asserted=asserted)
 
 
 def _is_number(value: Any) -> bool:

@@ -180,7 +180,7 @@ class _Wanted:
         if not read:
             return False
         if read[-1] not in step.args:
-            return read[-1] in _taken(self.run, self.tool)
+            return read[-1] in _taken(self.run, step.tool)
         return isinstance(error, AttributeError) or type(step.args[read[-1]]) not in (int, float)
 
 
@@ -381,7 +381,8 @@ def _require_arguments(run: Run, tool: str, args: Mapping[str, Any]) -> None:
             )
         if name in taken:
             continue
-        known = bool(tools) and all(t.parameters is not None for t in tools)
+        # A glob may be meant for tools that this run was not offered.
+        known = any(t.name == tool and t.parameters is not None for t in tools)
         near = get_close_matches(str(name), taken, 1, cutoff=0 if known else 0.8)
         if known or near:
             hint = f" Did you mean {near[0]!r}?" if near else ""

@@ -116,7 +116,7 @@ def _read(reply: str) -> Judgement:
     quoted, given = list[Judgement | None](), list[Judgement | None]()
     for start, end, fenced in json_blocks(text):
         # JSON in the middle of a sentence may be a quote from the run that is being judged.
-        alone = fenced or not text[text.rfind("\n", 0, start) + 1 : start].strip()
+        alone = fenced or not text[max(0, start - 40) : start].rpartition("\n")[2].strip()
         (given if alone else quoted).append(_json_label(text[start:end]))
     if match := _LEADING_LABEL.match(text):
         given.append(Judgement(cast(Label, match[1].lower()), match[2].lstrip("*").strip()))

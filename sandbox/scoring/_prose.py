@@ -135,24 +135,24 @@ _SPELLED = re.compile(
 )
 
 
-def numbers_in(text: str, *, asserted: bool) -> Iterator[Decimal]:
-    """Each whole number or decimal, so "12075" does not hold 2075 and "2,075.5" does not either.
+def has_number(text: str, fits: Callable[[Decimal], bool], *, asserted: bool) -> bool:
+    """With `asserted`, a number that is denied where it stands does not count."""
+    found = (match for number, match in _numbers(text) if fits(number))
+    return any(not (asserted and _follows(_BEFORE_NUMBER, match)) for match in found)
 
-    With `asserted`, one that is denied where it stands is left out.
-    """
+
+def _numbers(text: str) -> Iterator[tuple[Decimal, re.Match[str]]]:
+    """Each whole number or decimal, so "12075" does not hold 2075 and "2,075.5" does not either."""
     text = _POWER.sub(r"e\1", _REFERENCE.sub(" ", _unmarked(text)))
     text = _CONTINENTAL.sub(lambda match: f"{match[1].replace('.', '')}.{match[2]}", text)
     if len(items := _NUMBERING.findall(text)) > 1 or items == ["1"]:  # not "42. That is all."
         text = _NUMBERING.sub("", text)
     for match in _DIGITS.finditer(text):
-        if (match["year"] or match["digits"]) and not (
-            asserted and _follows(_BEFORE_NUMBER, match)
-        ):
-            yield Decimal(match["year"]) if match["year"] else _from_digits(match)
+        if match["year"] or match["digits"]:
+            yield Decimal(match["year"]) if match["year"] else _from_digits(match), match
     for match in _SPELLED.finditer(text.lower()):
-        whole = match["words"] and not match["more"]
-        if whole and not (asserted and _follows(_BEFORE_NUMBER, match)):
-            yield Decimal(_from_words(match["words"]) * (-1 if match["negative"] else 1))
+        if match["words"] and not match["more"]:
+            yield Decimal(_from_words(match["words"]) * (-1 if match["negative"] else 1)), match
 
 
 def _from_digits(match: re.Match[str]) -> Decimal:

@@ -53,13 +53,6 @@ class Message:
     calls: tuple[str, ...] = ()
 
 
-class Lazy:
-    """Given as `world=`, it stands for what `get()` returns, asked once and only if it is read."""
-
-    def __init__(self, get: Callable[[], Any]) -> None:
-        self.get = get
-
-
 class Run:
     """What a check looks at: the `trace`, the `answer`, the case's `input`, the `messages`, the
     `world` and its `changes`, and a suite's `reply`.
@@ -107,9 +100,8 @@ class Run:
         return self._changes()
 
     def _caught_up(self, given: Any) -> Any:
-        if isinstance(given, Lazy):
-            return given.get()
-        if self._origin is None:
+        moved_or_replayed = any(step.write or step.source == "cassette" for step in self.trace)
+        if self._origin is None or (given is not None and not moved_or_replayed):
             return given
         if self._origin.world is not None:
             own = self._origin.catch_up()

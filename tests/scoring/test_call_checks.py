@@ -398,3 +398,7 @@ def test_a_value_that_where_cannot_compare_fails_the_run_and_not_the_check(amoun
 def test_a_bug_in_where_still_raises(where):
     with pytest.raises((TypeError, AttributeError)):
         checks.never("pay", where=where)(run(ok("pay", amount=9)))
+
+
+def test_a_rule_on_a_glob_may_name_an_argument_of_tools_that_were_not_offered():
+    assert checks.never("*", {"force": True})(Run(shop()[0].trace))

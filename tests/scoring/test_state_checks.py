@@ -195,3 +195,15 @@ def test_what_a_test_arranged_is_no_change():
         box.arrange(lambda: world.state.update(funds=5))
     assert checks.changed_only()(Run(box.trace)) == Verdict(True, "nothing changed")
     assert not checks.changed_only()(Run(world=world))
+
+
+def test_a_world_that_nothing_replayed_or_wrote_to_is_read_as_it_is():
+    with Sandbox(world=(world := shop())) as box:
+        box.wrap({"pay": lambda: world.state.update(funds=70)}, passthrough="pay")["pay"]()
+    assert checks.state(lambda world: world.state["funds"], 70)(Run(box.trace, world=world))
+
+
+def test_a_list_of_a_runs_steps_is_caught_up_as_its_trace_is(cassette):
+    refunding(cassette, "record", shop())
+    box = refunding(cassette, "replay", world := shop())
+    assert checks.state(lambda world: world.state["funds"], 70)(Run(list(box.trace), world=world))
