@@ -1,8 +1,8 @@
-"""How long the report takes to write, and to open in headless Chromium, at 2,500 trials.
+"""How long the report takes to write, and to open in headless Chromium, at 5,000 trials.
 
     python benchmarks/report_page.py
 
-The trials are invented: 500 cases of 5 trials, each with 8 calls and about 4 KB of results.
+The trials are invented: 1,000 cases of 5 trials, each with 8 calls and about 4 KB of results.
 Exits 1 if the median time to open is 3 seconds or more.
 """
 
@@ -21,7 +21,7 @@ from sandbox import Step, Trace
 from sandbox.scoring import Chain, Checkpoint, checks
 from sandbox.suite import Reply, Results, Trial
 
-CASES, TRIALS, STEPS, REPEATS, LIMIT = 500, 5, 8, 5, 3.0
+CASES, TRIALS, STEPS, REPEATS, LIMIT = 1000, 5, 8, 5, 3.0
 OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
 PAINTED = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 CHAIN = Chain(
@@ -61,7 +61,7 @@ def time_in_browser(path: Path) -> tuple[list[float], list[float]]:
             started = time.perf_counter()
             page.evaluate(f"document.querySelector('.cell.failed').click(), {PAINTED}")
             clicks.append(time.perf_counter() - started)
-            assert page.evaluate("document.querySelector('.trace:target ol').checkVisibility()")
+            assert page.evaluate("document.querySelector('.trace:target .step').checkVisibility()")
             assert page.evaluate("document.querySelectorAll('.trace').length") == CASES * TRIALS
             page.close()
     return opens, clicks

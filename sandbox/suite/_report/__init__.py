@@ -53,7 +53,7 @@ def as_data(report: Report) -> dict[str, Any]:
 
 
 def _run(name: str, results: Results) -> dict[str, Any]:
-    about = ("suite", "mode", "commit", "started", "meta", "missing")
+    about = ("suite", "mode", "commit", "started", "meta", "missing", "requests")
     return {
         "name": name,
         **{field: getattr(results, field) for field in about},

@@ -5,7 +5,8 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from sandbox._text import clip, plural, printable
 from sandbox.suite import GateResult, Results, Sweep, Trial
-from sandbox.suite._report.report import Report, arguments, ending, shown
+from sandbox.suite._report.report import Report, arguments, ending, odds, shown
+from sandbox.suite._results.summary import is_confident, wording
 
 _AGENT_ANSWERED = ("correct", "wrong", "abstained")
 
@@ -24,10 +25,11 @@ def render(report: Report) -> str:
 
 
 def _trials(title: str, results: Results) -> Iterator[Element]:
+    confident = is_confident(results.trials, results.tells_abstention)
     for trial in results.trials:
         case = _case(f"{title}.{trial.category}", f"{trial.case}[{trial.trial}]", trial.seconds)
         if not trial.passed:
-            _mark(case, _tag(trial), trial.outcome, trial.reason or "", _story(trial))
+            _mark(case, _tag(trial), wording(trial, confident), trial.reason or "", _story(trial))
         yield case
     if results.missing or not results.trials:
         case = _case(title, "the run is complete")
@@ -40,8 +42,8 @@ def _cells(sweep: Sweep) -> Iterator[Element]:
         name = f"step {cell.step + 1} {cell.tool}: {cell.fault}"
         case = _case(f"{sweep.suite}.sweep.{cell.case}", name, cell.trial.seconds)
         if cell.failed:
-            message = f"{cell.outcome}: {cell.inject}"
-            _mark(case, _tag(cell.trial), cell.outcome, message, _story(cell.trial))
+            message = f"{cell.label}{odds(cell)}: {cell.inject}"
+            _mark(case, _tag(cell.trial), cell.label, message, _story(cell.trial))
         yield case
     for found in sweep.thresholds:
         case = _case(f"{sweep.suite}.sweep.{found.case}", f"budget in {found.unit}")
@@ -56,7 +58,11 @@ def _cells(sweep: Sweep) -> Iterator[Element]:
 
 def _gate(title: str, gate: GateResult) -> Element:
     case = _case(title, "gate")
-    return case if gate.passed else _mark(case, "failure", "gate", gate.reasons[0], str(gate))
+    if not gate.passed:
+        kind = "inconclusive" if gate.status == "inconclusive" else "gate"
+        return _mark(case, "failure", kind, gate.reasons[0], str(gate))
+    SubElement(case, "system-out").text = printable(gate)
+    return case
 
 
 def _tag(trial: Trial) -> str:

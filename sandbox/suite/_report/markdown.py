@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from sandbox._text import clip, one_line, plural
 from sandbox.suite import GateResult, Results, Sweep
-from sandbox.suite._report.report import OUTCOME_WORDS, Report, call_rows, case_rows, headline
-from sandbox.suite._results.gate import trend_text
+from sandbox.suite._report.report import Report, call_rows, case_rows, headline, odds
+from sandbox.suite._results.gate import status_text, trend_text
 from sandbox.suite._results.summary import interval_text
 from sandbox.suite._text import percent
 
@@ -25,16 +25,17 @@ def render(report: Report) -> str:
 
 
 def _gate(gate: GateResult) -> Iterator[str]:
-    yield f"**The gate {'passed' if gate.passed else 'failed'}.** {trend_text(gate)}".rstrip()
-    yield _list([*map(_code, gate.reasons), *(f"Improved: {_code(c)}" for c in gate.improvements)])
+    yield f"**{status_text(gate)}.** {trend_text(gate)}".rstrip()
+    improved = (f"Improved: {_code(change)}" for change in gate.improvements)
+    yield _list([*map(_code, gate.reasons), *improved, *(f"Note: {_code(n)}" for n in gate.notes)])
 
 
 def _results(report: Report, results: Results) -> Iterator[str]:
-    summary, comparison = results.summary(), report.comparison()
+    summary, comparison = results.summary(), report.comparison
     if results.missing:
         yield f"**This run is unfinished: it lacks {plural(results.missing, 'trial')}.**"
-    yield _list([f"{f.name}: **{f.value}** ({f.note})" for f in headline(summary)])
-    yield ", ".join(f"{n:,} {OUTCOME_WORDS[name]}" for name, n in summary.outcomes.items() if n)
+    yield _list([f"{f.name}: **{f.value}** ({f.note})" for f in headline(results, summary)])
+    yield ", ".join(f"{n:,} {ending}" for ending, n in summary.endings.items())
     parts = [(_code(name), part) for name, part in comparison.categories.items()]
     rates = [
         [label]
@@ -52,17 +53,19 @@ def _results(report: Report, results: Results) -> Iterator[str]:
         if row.failure
     ]
     yield _table(["failing case", "passed", "first failure"], failing)
+    missed = sorted((rate, name) for name, rate in summary.checkpoints.items() if rate < 1)
+    yield _table(["checkpoint", "pass rate"], [[_code(n), percent(rate)] for rate, n in missed])
 
 
 def _sweep(sweep: Sweep) -> Iterator[str]:
     yield f"### {'Budget' if sweep.thresholds else 'Fault'} sweep"
     rows = [
         [_code(row.case), f"{row.step + 1}. {_code(row.tool)}"]
-        + [(f"**{c.outcome}**" if c.failed else c.outcome) if c else "" for c in row.cells]
+        + [(f"**{c.label}**" if c.failed else c.label) if c else "" for c in row.cells]
         for row in call_rows(sweep)
     ]
     yield _table(["case", "call", *map(_code, sweep.faults)], rows)
-    yield _list([f"{_code(c.case)}, {c.outcome}: {_code(c.inject)}" for c in sweep.failures])
+    yield _list([f"{_code(c.case)}, {c.label}{odds(c)}: {_code(c.inject)}" for c in sweep.failures])
     budgets = [
         [
             _code(t.case),
@@ -78,7 +81,7 @@ def _sweep(sweep: Sweep) -> Iterator[str]:
 
 def _code(value: object) -> str:
     """A code span, the one place where no link, mention, emoji or HTML is read."""
-    text = one_line(clip(str(value), 300))
+    text = one_line(clip(str(value), 500))
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     space = " " if "`" in text or not text else ""
     return f"{fence}{space}{text}{space}{fence}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from sandbox._text import clip, plural
@@ -13,17 +14,8 @@ from sandbox.suite._text import percent
 _MOST_CASES = 5
 LONGEST_VALUE = 10_000
 
-OUTCOME_WORDS = {
-    "correct": "correct",
-    "wrong": "confidently wrong",
-    "abstained": "abstained",
-    "error": "error",
-    "miss": "miss",
-    "broken": "broken",
-}
 
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Report:
     """The first of `runs` is the subject. The others stand beside it, per category."""
 
@@ -42,6 +34,7 @@ class Report:
         suites = [run.suite for run in self.runs.values()] + [sweep.suite for sweep in self.sweeps]
         return next(filter(None, suites), "Results")
 
+    @cached_property
     def comparison(self) -> Comparison:
         """The runs, and the baseline too unless it is one of them."""
         runs = dict(self.runs)
@@ -101,7 +94,7 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[object]]
 
 
-def headline(summary: Summary) -> Iterator[Figure]:
+def headline(results: Results, summary: Summary) -> Iterator[Figure]:
     yield Figure("Pass rate", percent(summary.pass_rate), f"95% CI {interval_text(summary)}")
     if (k := max(summary.pass_hat, default=1)) > 1:
         yield Figure(f"pass^{k}", percent(summary.pass_hat[k]), f"all {k} trials pass")
@@ -110,6 +103,16 @@ def headline(summary: Summary) -> Iterator[Figure]:
     yield Figure("Mean reward", f"{summary.mean_reward:.3f}", plural(summary.trials, "trial"))
     if cost := summary.cost:
         yield Figure("Cost", _amount(cost.total), f"{_amount(cost.total / cost.count)} a trial")
+    if asked := results.requests:
+        rest = f"{asked['replayed']:,} replayed, {asked['missed']:,} missed"
+        yield Figure("Live requests", f"{asked['live']:,}", rest)
+
+
+def odds(cell: Cell) -> str:
+    """What a cell's verdict rests on, where it was run again beside controls."""
+    if not (cell.faulted and cell.controls):
+        return ""
+    return " (held {}/{} with it, {}/{} without)".format(*cell.faulted, *cell.controls)
 
 
 def tables(results: Results, summary: Summary) -> list[Table]:

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from sandbox import faults
-from sandbox.scoring import Chain, Checkpoint, checks
-from sandbox.suite import Case, Reply, Results, Suite, gate
+from sandbox import Step, Trace, faults
+from sandbox.scoring import Chain, Checkpoint, Message, checks
+from sandbox.suite import Case, Reply, Results, Suite, Trial, gate
 from sandbox.suite._report import page as report_page
 from sandbox.suite._report.report import Report
+from sandbox.worlds import ObjectWorld
 
 playwright = pytest.importorskip("playwright.sync_api")
 
@@ -27,29 +28,51 @@ OFFLINE = [
 def agent(case, box):
     """Scripted. In trial 1 its lookup comes back empty, except in the last case."""
     tools = {"search": lambda q: SCRIPT, "lookup": lambda: [42]}
+    tools["close"] = lambda: box.world.state["tickets"][7].update(status=SCRIPT)
     tools = box.wrap(tools, labels={"lookup": {"tier": "fallback"}})
     if box.trial == 1 and case.id != "steady":
         box.inject("lookup", faults.empty([]))
     tools["search"](case.input)
-    return Reply(f"It is {tools['lookup']()}", cost=0.5)
+    answer = f"It is {tools['lookup']()}"
+    if case.id == "steady":
+        tools["close"]()
+    messages = [
+        Message("user", SCRIPT, 0),
+        Message("assistant", "One moment.", 1, ("look_up", "lookup")),
+        Message("assistant", answer, len(box.trace)),
+    ]
+    return Reply(answer, cost=0.5, messages=messages)
+
+
+def tickets():
+    return ObjectWorld(lambda: {"tickets": {7: {"status": "open", "owner": "desk"}}})
+
+
+def saved(report, folder):
+    (path := folder / "report.html").write_text(report_page.render(report), encoding="utf-8")
+    return path.as_uri()
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
+def suite():
     chain = Chain(
         Checkpoint("searched", checks.succeeded("search")),
         Checkpoint("answer", checks.answer_has(42)),
     )
-    cases = [Case(id, SCRIPT, chain, category=SCRIPT) for id in ("a", ODD_ID, "steady")]
-    suite = Suite("<i>odd</i>", agent, cases, meta={"model": SCRIPT})
+    cases = [Case(id, SCRIPT, chain, category=SCRIPT, tags=[id]) for id in ("a", ODD_ID)]
+    cases.append(Case("steady", SCRIPT, chain, category="easy", tags=["a"]))
+    return Suite("<i>odd</i>", agent, cases, world=tickets, meta={"model": SCRIPT})
+
+
+@pytest.fixture(scope="module")
+def url(suite, tmp_path_factory):
     results = suite.run(3)
-    baseline = replace(results, trials=[replace(t, outcome="correct") for t in results.trials])
+    passing = {trial.case: trial for trial in results.trials if trial.passed}
+    trials = [replace(passing[trial.case], trial=trial.trial) for trial in results.trials]
+    baseline = replace(results, trials=trials)
     sweeps = [suite.sweep([faults.empty()], ids=["a"]), suite.sweep_budget(ids=["a"])]
-    runs = {"new": results, "old": baseline, "none": Results([])}
-    path = tmp_path_factory.mktemp("report") / "report.html"
-    report = Report(runs, sweeps, gate(results, baseline), baseline)
-    path.write_text(report_page.render(report), encoding="utf-8")
-    return path.as_uri()
+    report = Report({"new": results}, sweeps, gate(results, baseline, max_drop=0.2), baseline)
+    return saved(report, tmp_path_factory.mktemp("report"))
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +109,7 @@ def page(tab, url):
 
 
 def opened(page):
-    return page.locator(".trace:visible:has(header)")
+    return page.locator(".trace:visible .side").first
 
 
 def expect_open(page, label):
@@ -102,13 +125,18 @@ def test_the_page_shows_the_figures_the_grid_and_the_changes(page):
     assert figures == ["77.8%", "33.3%", "100.0%", "2", "0.889", "4.50"]
     assert (page.locator("#cases .cell").count(), page.locator("#cases .failed").count()) == (9, 2)
     assert "a 3/3 → 2/3" in page.locator("#gate").inner_text()
-    assert page.locator("#categories .total b").all_inner_texts() == ["77.8%", "100.0%", "0.0%"]
+    assert page.locator("#categories .total b").all_inner_texts() == ["77.8%", "100.0%"]
+    rates = page.locator("#checkpoints tbody tr").all_inner_texts()
+    assert [row.split() for row in rates] == [
+        ["answer", "77.8%", "100.0%"],
+        ["searched", "100.0%", "100.0%"],
+    ]
     assert opened(page).count() == 0
 
 
 def test_one_click_opens_a_failed_trace_with_its_fault_and_checkpoints_in_place(page):
     page.locator("#cases .failed").first.click()
-    first, second = opened(page).locator("li").all_inner_texts()
+    first, second = opened(page).locator(".step").all_inner_texts()
     assert "searched" in first
     assert "fault: empty" in second
     assert "tier: fallback" in second
@@ -122,7 +150,7 @@ def test_one_click_opens_a_failed_trace_with_its_fault_and_checkpoints_in_place(
 
 def test_a_script_in_a_tool_result_stays_text(page):
     page.locator("#cases .cell").nth(3).click()
-    assert opened(page).locator("li pre").first.inner_text() == SCRIPT
+    assert opened(page).locator(".step pre").first.inner_text() == SCRIPT
     assert page.title() == "<i>odd</i> · tool-sandbox"
     assert page.locator("script").count() == 1
     assert page.locator("img, h1 i, [onfocus]").count() == 0
@@ -130,8 +158,8 @@ def test_a_script_in_a_tool_result_stays_text(page):
 
 def test_a_sweeps_cell_opens_the_line_that_reproduces_it(page):
     assert page.locator(".sweep .cell").all_inner_texts() == [
-        "confidently wrong",
-        "confidently wrong",
+        "wrong",
+        "wrong",
         "3 chars",
     ]
     page.locator(".sweep .failed").nth(1).click()
@@ -150,12 +178,88 @@ def test_the_keyboard_reaches_every_trace(page):
         press(key)
         expect_open(page, label)
     press("Escape")
-    assert (opened(page).count(), focused(page)) == (0, f"{ODD_ID}, trial 1: confidently wrong")
+    assert (opened(page).count(), focused(page)) == (0, f"{ODD_ID}, trial 1: wrong")
     press("Tab")
-    assert page.locator(":focus").inner_text() == "confidently wrong"
+    assert page.locator(":focus").inner_text() == "wrong"
 
 
-def test_the_filter_hides_the_cases_that_always_pass(page):
+def sides(page):
+    """Each open trace's heading, and the first line of what is marked in it."""
+    playwright.expect(page.locator(".trace:target .differs")).to_have_count(2)
+    return [
+        (side.locator("h2 small").inner_text(), side.locator(".differs p").first.inner_text())
+        for side in page.locator(".trace:target .side").all()
+    ]
+
+
+def test_a_regressed_case_opens_beside_the_baselines_pass_with_the_difference_marked(page):
+    page.locator("#gate a").first.click()
+    assert sides(page) == [
+        ("trial 1", "lookup() fault: empty empty tier: fallback"),
+        ("baseline, trial 0", "lookup() tier: fallback"),
+    ]
+    left, right = (side.bounding_box() for side in page.locator(".trace:target .side").all())
+    assert (left["y"], left["x"] + left["width"]) == pytest.approx((right["y"], right["x"]))
+    page.keyboard.press("Escape")
+    page.locator("#gate a").first.click()
+    assert len(sides(page)) == 2
+
+
+def test_a_failed_cell_of_a_sweep_opens_beside_the_run_with_no_fault(page):
+    page.locator(".sweep .failed").nth(1).click()
+    assert sides(page)[1] == ("with no fault", "lookup() tier: fallback")
+
+
+def test_with_no_baseline_the_nearest_pass_of_the_run_is_shown(tab, tmp_path):
+    def trial(number, outcome, *tools):
+        return Trial("a", number, outcome, trace=Trace(map(Step, tools)), reply=Reply(outcome))
+
+    trials = [trial(0, "correct", "z"), trial(1, "correct", "x", "y"), trial(2, "wrong", "x")]
+    tab.goto(saved(Report({"run": Results(trials)}), tmp_path))
+    tab.locator(".failed").click()
+    playwright.expect(tab.locator(".differs")).to_have_text(["Answerwrong", "y()\nNone"])
+
+
+def test_several_agents_stand_side_by_side(tab, suite, tmp_path):
+    runs = {"shaky": suite.run(2, ids=["a"]), "lucky": suite.run(1), "none": Results([])}
+    tab.goto(saved(Report(runs), tmp_path))
+    assert tab.locator("#cases thead th").all_inner_texts()[1:4] == list(runs)
+    assert tab.locator("#cases td.n").all_inner_texts()[:6] == ["1/2", "1/1", "", "", "1/1", ""]
+    assert tab.locator("#categories .total b").all_inner_texts() == ["50.0%", "100.0%", "0.0%"]
+    tab.get_by_label("steady, lucky, trial 0: correct").click()
+    expect_open(tab, "steady, lucky, trial 0")
+
+
+def test_a_trace_holds_the_conversation_and_the_worlds_changes(page):
+    page.get_by_label("steady, trial 0: correct").click()
+    story = opened(page).locator(".message > b, .step code b").all_inner_texts()
+    assert story == ["user", "search", "assistant", "lookup", "close", "assistant"]
+    assert opened(page).locator(".message .tag").inner_text().startswith("asked for look_up,")
+    assert opened(page).locator(".change pre").inner_text() == f"status: 'open' → {SCRIPT!r}"
+
+
+@pytest.mark.parametrize(
+    ("choices", "cases", "trials"),
+    [
+        ({"Outcome": "wrong"}, ["a", ODD_ID], 2),
+        ({"Category": "easy"}, ["steady"], 3),
+        ({"Tag": "a"}, ["a", "steady"], 6),
+        ({"Tool": "close"}, ["steady"], 3),
+        ({"Tag": "a", "Outcome": "wrong"}, ["a"], 1),
+        ({"Tool": "close", "Outcome": "wrong"}, [], 0),
+    ],
+)
+def test_filters_narrow_the_cases(page, choices, cases, trials):
+    for facet, choice in choices.items():
+        page.get_by_label(facet, exact=True).select_option(label=choice)
+    assert page.locator("#cases th[scope=row]:visible").all_inner_texts() == cases
+    assert page.locator("output").inner_text() == f"{trials} of 9 trials"
+    for facet in choices:
+        page.get_by_label(facet, exact=True).select_option(index=0)
+    assert page.locator("#cases th[scope=row]:visible").count() == 3
+
+
+def test_failing_only_hides_the_cases_that_always_pass(page):
     page.get_by_label("Failing only").check()
     assert page.locator("#cases th[scope=row]:visible").all_inner_texts() == ["a", ODD_ID]
 
