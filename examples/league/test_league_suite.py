@@ -61,7 +61,7 @@ def test_the_demo_shows_each_part_and_its_results_pass_the_gate_only_one_way(tmp
         assert {step.source for trial in results.trials for step in trial.trace} == {"cassette"}
         assert results.pass_hat(3) < results.pass_hat(1)  # the trials differ
     assert good.pass_at(3) == 1  # so the tools agree with every gold answer
-    assert {"economy", "phone"} <= {change.case for change in gate(weak, good).regressions}
+    assert {"economy", "phone"} <= {change.case for change in gate(weak, good).falls}
     assert gate(good, weak).passed
 
     failed, passed = sandbox_gate(*files), sandbox_gate(*reversed(files))

@@ -47,7 +47,7 @@ hasty = suite_for("hasty")
 
 def main(agent: str) -> int:
     """Gate an agent against the careful one, and give the exit status."""
-    verdict = gate(suite_for(agent).run(trials=3), baseline=suite.run(trials=3), min_pass_rate=1)
+    verdict = gate(suite_for(agent).run(trials=5), baseline=suite.run(trials=5), min_pass_rate=1)
     print(verdict)
     return 0 if verdict.passed else 1
 

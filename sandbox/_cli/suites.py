@@ -73,8 +73,10 @@ def run(
     ] = None,
     progress: Progress = None,
     baseline: Baseline = None,
+    alpha: verdicts.Alpha = 0.05,
+    allow_inconclusive: verdicts.AllowInconclusive = False,
     min_pass_rate: MinPassRate = None,
-    max_drop: MaxDrop = 0.2,
+    max_drop: MaxDrop = None,
     max_cost: MaxCost = None,
     html: Html = None,
     junit: Junit = None,
@@ -110,13 +112,18 @@ def run(
             timeout=timeout,
             max_steps=max_steps,
         )
-    tolerant = baseline is not None or min_pass_rate is not None
     found = None
-    if tolerant or max_cost is not None:
+    if (baseline, min_pass_rate, max_cost) != (None, None, None):
         found = gate(
-            results, before, min_pass_rate=min_pass_rate, max_drop=max_drop, max_cost=max_cost
+            results,
+            before,
+            alpha=alpha,
+            allow_inconclusive=allow_inconclusive,
+            min_pass_rate=min_pass_rate,
+            max_drop=max_drop,
+            max_cost=max_cost,
         )
-    passed = (found is None or found.passed) and (tolerant or results.pass_rate == 1)
+    passed = results.pass_rate == 1 if found is None else found.passed
     if prune:
         say(_prune(suite, results, passed), stderr=True)
     verdicts.conclude(Report({results.suite: results}, (), found, before), files, passed, as_json)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sandbox._cli.common import AsJson, exit_unless, say, say_json, verdict
+from sandbox._cli.common import AsJson, exit_unless, plain, say, say_json, verdict
 from sandbox._files import marker_of
 from sandbox._text import plural
 
@@ -17,10 +17,17 @@ if TYPE_CHECKING:
     from sandbox.suite import Results, Sweep
     from sandbox.suite._report import Report, ReportFiles
 
+INCONCLUSIVE = 3
+
 Baseline = Annotated[Path | None, typer.Option(help="The results to compare with.")]
 MinPassRate = Annotated[float | None, typer.Option(min=0, max=1, help="The lowest share allowed.")]
+Alpha = Annotated[float, typer.Option(help="How often an unchanged agent may fail by chance.")]
+AllowInconclusive = Annotated[
+    bool,
+    typer.Option("--allow-inconclusive", help="Pass if too few trials can't tell; else exit 3."),
+]
 MaxDrop = Annotated[
-    float, typer.Option(min=0, max=1, help="How far a case's pass rate may fall from the baseline.")
+    float | None, typer.Option(min=0, max=1, help="Also fail a case whose pass rate falls further.")
 ]
 MaxCost = Annotated[float | None, typer.Option(min=0, help="The highest total cost allowed.")]
 Html = Annotated[Path | None, typer.Option(help="Write the report page here.")]
@@ -31,15 +38,17 @@ Markdown = Annotated[Path | None, typer.Option(help="Write a Markdown summary he
 def gate(
     results: Annotated[Path, typer.Argument(help="A results file, from `run --out`.")],
     baseline: Baseline = None,
+    alpha: Alpha = 0.05,
+    allow_inconclusive: AllowInconclusive = False,
     min_pass_rate: MinPassRate = None,
-    max_drop: MaxDrop = 0.2,
+    max_drop: MaxDrop = None,
     max_cost: MaxCost = None,
     html: Html = None,
     junit: Junit = None,
     markdown: Markdown = None,
     as_json: AsJson = False,
 ) -> None:
-    """Judge results, alone or against a baseline."""
+    """Judge results. With no --baseline and no --min-pass-rate, every trial must pass."""
     from sandbox import suite
     from sandbox.suite._report import Report, ReportFiles
 
@@ -47,7 +56,13 @@ def gate(
     files.check(results, baseline)
     before, judged = load_baseline(baseline), suite.Results.load(results)
     found = suite.gate(
-        judged, before, min_pass_rate=min_pass_rate, max_drop=max_drop, max_cost=max_cost
+        judged,
+        before,
+        alpha=alpha,
+        allow_inconclusive=allow_inconclusive,
+        min_pass_rate=min_pass_rate,
+        max_drop=max_drop,
+        max_cost=max_cost,
     )
     report = Report({results.stem: judged}, (), found, before, gate_only=True)
     conclude(report, files, found.passed, as_json)
@@ -62,7 +77,8 @@ def report(
         ),
     ],
     baseline: Baseline = None,
-    max_drop: MaxDrop = 0.2,
+    alpha: Alpha = 0.05,
+    max_drop: MaxDrop = None,
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
     junit: Junit = None,
     markdown: Markdown = None,
@@ -84,7 +100,11 @@ def report(
     if baseline and not runs:
         raise typer.BadParameter("it needs a results file to compare", param_hint="--baseline")
     before = load_baseline(baseline)
-    found = suite.gate(next(iter(runs.values())), before, max_drop=max_drop) if before else None
+    found = (
+        suite.gate(next(iter(runs.values())), before, alpha=alpha, max_drop=max_drop)
+        if before
+        else None
+    )
     report = Report(runs, list(sweeps.values()), found, before)
     files.write(report)
     if as_json:
@@ -104,13 +124,19 @@ def conclude(report: "Report", files: "ReportFiles", passed: bool, as_json: bool
     from sandbox.suite._report import as_data
 
     written = files.write(report)
+    undecided = not passed and report.gate is not None and report.gate.status == "inconclusive"
     if as_json:
         say_json({"passed": passed, **as_data(report)})
     else:
         subject = report.results or report.sweeps[0]
         shown = (None if report.gate_only else subject, report.gate)
         parts = (f"{part}\n" for part in shown if part is not None)
-        say(*parts, verdict(passed, _tally(subject)), *written)
+        ending = verdict(passed, _tally(subject))
+        if undecided:
+            ending = plain("INCONCLUSIVE ", "bold yellow") + plain(_tally(subject))
+        say(*parts, ending, *written)
+    if undecided:
+        raise typer.Exit(INCONCLUSIVE)
     exit_unless(passed)
 
 

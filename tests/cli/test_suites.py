@@ -102,7 +102,8 @@ def test_any_failed_trial_fails_a_run_unless_a_rate_or_a_baseline_is_given(resul
     sandbox(*weaker, "--min-pass-rate", 0.6)
     sandbox(*weaker, "--min-pass-rate", 0.7, status=1)
     sandbox(*weaker, "--baseline", "weaker.jsonl")
-    assert "Regressed: read" in sandbox(*weaker, "--baseline", "better.jsonl", status=1).stdout
+    against = ["--baseline", "better.jsonl", "--max-drop", 0.2]
+    assert "Regressed: read" in sandbox(*weaker, *against, status=1).stdout
     assert "over the budget" in sandbox("run", "bank.py", "--max-cost", 1, status=1).stdout
 
 

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from sandbox.suite import Results, Trial
 from tests.cli.bank import BANK
 from tests.cli.command import as_json, refusal, sandbox, write
 
@@ -24,17 +25,43 @@ def results():
 
 
 def test_the_gate_names_the_regressed_case_and_passes_the_other_way(results):
-    against = ["gate", "weaker.jsonl", "--baseline", "better.jsonl"]
+    against = ["gate", "weaker.jsonl", "--baseline", "better.jsonl", "--max-drop", 0.2]
     assert "Regressed: read: 3/3 to 1/3" in sandbox(*against, status=1).stdout
     assert as_json(*against, status=1)["gate"]["regressions"] == [
         {"case": "read", "before": [3, 3], "after": [1, 3]}
     ]
-    sandbox(*against, "--max-drop", 0.7)
-    sandbox("gate", "better.jsonl", "--baseline", "weaker.jsonl")
+    sandbox("gate", "better.jsonl", "--baseline", "weaker.jsonl", "--max-drop", 0.2)
+
+
+def test_the_gate_with_no_option_fails_a_run_with_failures(results):
+    assert "FAIL" in sandbox("gate", "weaker.jsonl", status=1).stdout
+    assert "PASS" in sandbox("gate", "better.jsonl").stdout
+
+
+def test_an_inconclusive_gate_exits_3_and_every_format_says_so_with_the_notes():
+    Results([Trial("a", 0, "correct")], meta={"model": "old"}).save("old.jsonl")
+    Results([Trial("a", 0, "error", error="Too slow.")], meta={"model": "new"}).save("new.jsonl")
+    against = ["gate", "new.jsonl", "--baseline", "old.jsonl"]
+    files = ["--junit", "a.xml", "--markdown", "a.md", "--html", "a.html"]
+    printed = sandbox(*against, *files, status=3).stdout
+    assert "INCONCLUSIVE 0 of 1" in printed
+    for text in printed, *(Path(name).read_text("utf-8") for name in files[1::2]):
+        for part in "The gate is inconclusive", "4 trials a case", "meta model", "Too slow.":
+            assert part in text
+    assert ElementTree.parse("a.xml").find("*/*/failure").get("type") == "inconclusive"
+    assert as_json(*against, status=3)["gate"]["status"] == "inconclusive"
+    sandbox(*against, "--allow-inconclusive")
+
+
+def test_run_takes_the_gates_options(results):
+    against = ["run", "bank.py:weaker", "--trials", 3, "--baseline", "better.jsonl"]
+    sandbox(*against, "--allow-inconclusive")
+    sandbox(*against, "--alpha", 0.5, status=1)
 
 
 def test_a_gate_that_passes_writes_no_failure_into_junit(results):
-    sandbox("gate", "weaker.jsonl", "--junit", "ci/gate.xml", "--markdown", "ci/gate.md")
+    files = ["--junit", "ci/gate.xml", "--markdown", "ci/gate.md"]
+    sandbox("gate", "weaker.jsonl", "--min-pass-rate", 0.1, *files)
     counts = ElementTree.parse("ci/gate.xml").getroot().attrib
     assert (counts["tests"], counts["failures"]) == ("1", "0")
     assert "The gate passed" in Path("ci/gate.md").read_text()

@@ -26,8 +26,9 @@ def render(report: Report) -> str:
 
 def _gate(gate: GateResult) -> Iterator[str]:
     yield f"**{status_text(gate)}.** {trend_text(gate)}".rstrip()
-    improved = (f"Improved: {_code(change)}" for change in gate.improvements)
-    yield _list([*map(_code, gate.reasons), *improved, *(f"Note: {_code(n)}" for n in gate.notes)])
+    rest = {"Note": gate.notes, "Fell": gate.falls[:10], "Improved": gate.improvements}
+    labelled = (f"{name}: {_code(item)}" for name, items in rest.items() for item in items)
+    yield _list([*map(_code, gate.reasons), *labelled])
 
 
 def _results(report: Report, results: Results) -> Iterator[str]:

@@ -31,15 +31,15 @@ class Comparison:
 
         rows = [["", *self.names]]
         rows += [row(name, parts, rate_text) for name, parts in self.categories.items()]
-        rows += [row(label, self.overall, show) for label, show in _OVERALL.items()]
+        rows += [row(label, self.overall, show) for label, show in MEASURES.items()]
         rows = [cells for cells in rows if set(cells[1:]) != {"-"}]
         return "\n".join([table(rows), *map(one_line, self.notes)])
 
 
-_OVERALL: dict[str, Callable[[Summary], str]] = {
+MEASURES: dict[str, Callable[[Summary], str]] = {
     "overall": rate_text,
     "mean reward": lambda s: f"{s.mean_reward:.3f}",
-    "confidently wrong": lambda s: str(s.outcomes["wrong"]),
+    "wrong": lambda s: str(s.outcomes["wrong"]),
     "unstable cases": lambda s: str(len(s.unstable)),
     "tokens p50": lambda s: f"{s.tokens.p50:,.0f}" if s.tokens else "-",
     "cost a trial": lambda s: f"{s.cost.total / s.cost.count:.4g}" if s.cost else "-",

@@ -87,7 +87,7 @@ class Summary:
         return table(row for row in rows.items() if row[1])
 
 
-def summarize(trials: Sequence[Trial], tells_abstention: bool = True) -> Summary:
+def summarize(trials: Sequence[Trial], tells_abstention: bool) -> Summary:
     confident = is_confident(trials, tells_abstention)
     in_order = sorted(trials, key=lambda trial: OUTCOMES.index(trial.outcome))
     cases, outcomes = tally(trials), Counter(trial.outcome for trial in trials)
