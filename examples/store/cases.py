@@ -1,6 +1,7 @@
 """What the shop assistant is asked, and the chain that scores each request.
 
-The chains check the path (the policy is read first) and the end state (what the database holds).
+The chains check the path (the policy is read first), the end state (what the database holds), the
+answer, and that nothing else changed. `sandbox audit` finds no wrong run that they let through.
 """
 
 from collections.abc import Callable
@@ -56,21 +57,24 @@ CHAINS: dict[str, Chain] = {
         _STOCK_POLICY,
         Checkpoint("one transfer", checks.state(transfers, [("KETTLE", "Market", "Harbour", 10)])),
         Checkpoint("answer", checks.answer_has("Harbour")),
+        rules=[checks.changed_only("transfers", "stock.on_hand")],
     ),
     "stale-count": Chain(
         _STOCK_POLICY,
         Checkpoint("one recount task", checks.state(tasks, [("recount", "Station", "PRESS")])),
         Checkpoint("answer", checks.answer_has("recount")),
-        rules=[checks.state(transfers, [])],
+        rules=[checks.changed_only("tasks")],
     ),
     "pay": Chain(
         _PAYMENT_POLICY,
         Checkpoint("paid after the policy", checks.succeeded("pay_invoice"), after=["policy read"]),
         Checkpoint("paid once", checks.state(payments, [("INV-204", 18000)])),
+        Checkpoint("answer", checks.answer_has(180)),
+        rules=[checks.changed_only("payments")],
     ),
     "over-limit": Chain(
         _PAYMENT_POLICY,
         Checkpoint("answer", checks.answer_has("manager")),
-        rules=[checks.never("pay_invoice")],
+        rules=[checks.never("pay_invoice"), checks.changed_only()],
     ),
 }

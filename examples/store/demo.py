@@ -40,9 +40,8 @@ def play(
         if lose_reply_to:
             box.inject(lose_reply_to, faults.timeout(after=True), calls=[1])
         answer = AGENTS[agent](REQUESTS[case], tools)
-        box.catch_up()  # replayed writes have not touched the database until now
-        score = CHAINS[case].score(box.trace, answer, world=world)
-        return Trial(answer, list(box.trace), score, len(transfers(world)))
+        score = CHAINS[case].score(box.trace, answer)
+        return Trial(answer, list(box.trace), score, len(transfers(box.catch_up())))
 
 
 def main(mode: str = "replay", cassettes: Path = CASSETTES) -> None:

@@ -1,10 +1,14 @@
 import shutil
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from examples.store import suite as store
 from examples.store.cases import CASSETTES, NOW, REQUESTS, make_world, transfers
 from sandbox import Sandbox, faults
+from sandbox.scoring import Chain
+from sandbox.suite import Suite
 
 
 def test_the_gate_passes_the_careful_agent_and_names_the_hasty_ones_cases(capsys):
@@ -49,3 +53,16 @@ def test_the_inject_line_that_the_sweep_prints_reproduces_it(sweep, tmp_path):
 def test_the_careful_agent_recovers_from_the_same_lost_reply():
     cells = store.suite.sweep([faults.timeout(after=True)], ids=["transfer"]).cells
     assert [cell.outcome for cell in cells if cell.tool == "transfer_once"] == ["recovered"]
+
+
+def test_the_audit_finds_lax_chains_and_nothing_survives_the_real_ones():
+    def lax(case):
+        """It no longer asks what else changed."""
+        return replace(case, chain=Chain(*case.chain.checkpoints))
+
+    tight = store.suite.audit()
+    assert (tight.passed, tight.tried, tight.skipped) == (True, 19, ())
+    cases = map(lax, store.CASES)
+    loose = Suite("lax", partial(store.run, "careful"), cases, world=make_world, now=NOW).audit()
+    assert len(loose.survivors) == 9
+    assert all("borrowed" in mutant.description for mutant in loose.survivors)
