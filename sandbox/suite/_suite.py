@@ -22,7 +22,7 @@ from sandbox.suite._cases.case import Case, WorldFactory, as_meta, as_names, che
 from sandbox.suite._results.judging import Rescorer, check_hashes
 from sandbox.suite._results.results import Results
 from sandbox.suite._running.cassettes import CaseCassette, file_name
-from sandbox.suite._running.play import Setup
+from sandbox.suite._running.plan import Setup
 from sandbox.suite._running.run import Watcher, case_hash, claimed, keep_old, reporting, run_trials
 from sandbox.suite._running.workers import Workers
 from sandbox.suite._running.worlds import WorldSlot

@@ -119,9 +119,8 @@ class CaseCassette:
         if not (self.draft or self._keep):
             self.draft = _for_sweeps(self.path)
         # An agent that can't even start must not wipe out good recordings.
-        if not self.draft and "record" in (self.mode, self.http):
-            held = Recordings.read(self.path)
-            self.draft = held if held.calls or held.requests else None
+        if not self.draft and self.mode == "record" and self.path.exists():
+            self.draft = Recordings.read(self.path)
         if self.draft or not remote:
             return Source(self.name, self.path, self.draft, None, self._keep)
         return Source(self.name, self.path, Recordings.read(self.path), platform.node())

@@ -20,7 +20,8 @@ from queue import SimpleQueue
 from typing import Any, BinaryIO, NoReturn
 
 from sandbox._errors import Halt, SandboxError
-from sandbox.suite._running.play import OpenTrial, Played, Player, Setup
+from sandbox.suite._running.plan import Played, Setup
+from sandbox.suite._running.play import OpenTrial, Player
 
 Job = Callable[[Player], Any]
 

@@ -7,8 +7,7 @@ import ctypes
 import inspect
 import threading
 import time
-import traceback
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import (
     AbstractContextManager,
@@ -18,7 +17,7 @@ from contextlib import (
     nullcontext,
     suppress,
 )
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,20 +25,14 @@ from typing import Any
 import msgspec
 
 from sandbox import _clock
-from sandbox._calls import matches
-from sandbox._codec import Coder
 from sandbox._core import prune
 from sandbox._core.catch_up import known_seed, to_seed
 from sandbox._core.sandbox import Sandbox, session_of
-from sandbox._core.session import Mode
 from sandbox._errors import CassetteMiss, Halt, SandboxError
 from sandbox._protocols import World
-from sandbox._redaction import Redactor
 from sandbox._text import clip, plural
-from sandbox._trace import SavedStep, Step, Trace
-from sandbox.faults import Fault
-from sandbox.scoring._run import Check
-from sandbox.suite._cases.case import Case, Reply, WorldFactory, is_world
+from sandbox._trace import SavedStep, Trace
+from sandbox.suite._cases.case import Reply, is_world
 from sandbox.suite._results.judging import GuardedRun, outcome_of
 from sandbox.suite._results.results import RESULTS
 from sandbox.suite._results.trial import (
@@ -50,110 +43,21 @@ from sandbox.suite._results.trial import (
     save_text,
     save_trial,
 )
-from sandbox.suite._running.cassettes import Recordings, Source
+from sandbox.suite._running.cassettes import Recordings
+from sandbox.suite._running.plan import (
+    Played,
+    Setup,
+    TrialPlan,
+    TrialStopped,
+    describe,
+    timed_out,
+    unplayed,
+)
 from sandbox.suite._running.worlds import KeptWorld, WorldSlot, process_turn
 
 _MODEL_SDKS = {"openai", "anthropic", "litellm", "pydantic_ai", "groq", "mistralai", "google"}
-_AGAIN = "Resume the run once it is back."
 _MOST_CHANGES = 10_000
 _STOPPED_TRACE_BYTES = 2**20
-
-
-@dataclass(frozen=True, slots=True)
-class Setup:
-    """What all the trials of a run share."""
-
-    run: Callable[[Case, Sandbox], Any]
-    world: World | WorldFactory | None
-    options: Mapping[str, Any]
-    meta: Mapping[str, Any]
-    abstained: Check | None = None
-    timeout: float | None = None
-    max_steps: int | None = None
-
-    def coder(self) -> Coder:
-        return Coder(self.options.get("types", ()))
-
-    def redactor(self) -> Redactor:
-        return Redactor(self.options.get("redact", ()), self.options.get("reveal", ()))
-
-    def world_of(self, case: Case) -> World | WorldFactory | None:
-        return self.world if case.world is None else case.world
-
-
-@dataclass(frozen=True, slots=True)
-class Injection:
-    """What a sweep adds: a fault on a tool's `call`-th call or on all of them. A control has none.
-
-    From that call on, the model's answers are those of `sample` alone.
-    """
-
-    tool: str
-    fault: Fault | None
-    call: int | None = None
-    sample: int = 0
-    external: bool = False  # whether a new external call may be made
-
-    def __str__(self) -> str:
-        calls = "" if self.call is None else f", calls=[{self.call}]"
-        tool = msgspec.json.encode(self.tool).decode()
-        return f"box.inject({tool}, {self.fault!r}{calls})"
-
-    def landed(self, trace: Sequence[Step]) -> bool:
-        """Whether the fault has changed something or, for a control, its call has been made."""
-        steps = [step for step in trace if matches(step.tool, self.tool)]
-        if self.call is not None:
-            steps = steps[self.call - 1 : self.call]
-        return any(self.fault is None or self.fault.name in step.faults for step in steps)
-
-
-@dataclass(frozen=True, slots=True)
-class TrialPlan:
-    case: Case
-    number: int
-    mode: Mode
-    http: Mode
-    now: str | None
-    world_key: int
-    cassette: Source | None = None
-    injection: Injection | None = None
-
-    def trial(self, outcome: TrialOutcome, **found: Any) -> Trial:
-        case = self.case
-        about = {"category": case.category, "tags": tuple(case.tags), "critical": case.critical}
-        given: dict[str, Any] = about | {"input": case.input, "meta": case.meta or {}}
-        return Trial(case.id, self.number, outcome, **given | found)
-
-
-@dataclass(frozen=True, slots=True)
-class Played:
-    """Plain data, so that none of the user's classes has to travel back."""
-
-    trial: SavedTrial
-    inject: str = ""  # the injection's line, redacted
-    saved: bool = False  # whether the cassette holds its calls
-    recordings: Recordings | None = None  # what the copy then held, if it worked on one
-    used: set[str] | None = None  # the recordings that a prune must keep
-    end_state: str | None = None  # None if no world was watched
-    external: frozenset[str] = frozenset()
-    unknown: frozenset[str] = frozenset()  # the tools of which a recording can't tell the effect
-    stopped: str | None = None  # at "timeout", at max "steps" or at an "external" call
-
-
-def unplayed(setup: Setup, plan: TrialPlan, outcome: TrialOutcome, error: Exception) -> Played:
-    """A trial of which nothing is known but `error`. No call has told its secrets from its data."""
-    trial = plan.trial(outcome, error=_describe(error), input=None)
-    redactor = setup.redactor()
-    saved = save_trial(trial, setup.coder(), redactor)
-    return Played(saved, save_text(str(plan.injection or ""), redactor))
-
-
-def timed_out(setup: Setup) -> SandboxError:
-    return TrialStopped(f"The trial was stopped at its limit of {setup.timeout:g} s (timeout=).")
-
-
-class TrialStopped(SandboxError):
-    """A trial went past a limit."""
 
 
 class Haunted(Exception):
@@ -342,6 +246,8 @@ class OpenTrial:
         try:
             yield
         except (Exception, SystemExit, asyncio.CancelledError, Halt, BaseExceptionGroup) as error:
+            if isinstance(error, BaseExceptionGroup) and error.subgroup(KeyboardInterrupt):
+                raise KeyboardInterrupt from error
             if not self._ended:
                 self._failure = ("broken" if isinstance(error, SandboxError) else outcome, error)
 
@@ -382,20 +288,18 @@ class OpenTrial:
             trial = unplayed(self.setup, plan, "error", problem).trial
         trial.outage = bool(self._outage)
         lines = session.used_lines() if plan.mode == "record" else []
-        if "record" in (plan.mode, plan.http):
-            saved = session.clean and bool(lines)
-            saved |= session.clean and "live" in trial.requests
+        if plan.mode == "refresh":
+            saved = bool(session.refreshed)
+        elif "record" in (plan.mode, plan.http):  # which replaces nothing with nothing
+            saved = session.clean and bool(lines or ("live" in trial.requests and not trial.outage))
         else:
-            saved = bool(session.refreshed) or (plan.mode != "refresh" and plan.http == "extend")
-            saved |= plan.mode == "extend"
-        copy = (
-            session.path if saved and plan.cassette and session.path != plan.cassette.path else None
-        )
+            saved = "extend" in (plan.mode, plan.http)
+        copy = session.path if plan.cassette and session.path != plan.cassette.path else None
         return Played(
             trial,
             save_text(str(plan.injection or ""), session.redactor),
             saved,
-            Recordings.read(copy) if copy else None,
+            Recordings.read(copy) if saved and copy else None,
             prune.used_by(session) if trial.score else None,
             session.end_state(),
             session.external_tools(),
@@ -413,13 +317,11 @@ class OpenTrial:
         if self.session.halted and not self.box.errors:
             failure = ("error", self._halt(found["trace"]))
         elif self._outage:
-            failure = (
-                "broken",
-                SandboxError(f"The model's provider failed: {self._outage}. {_AGAIN}"),
-            )
+            problem = f"The model's provider failed: {self._outage}. Resume once it is back."
+            failure = ("broken", SandboxError(problem))
         if failure:
             outcome = "miss" if isinstance(failure[1], CassetteMiss) else failure[0]
-            found |= {"outcome": outcome, "score": None, "error": _describe(failure[1])}
+            found |= {"outcome": outcome, "score": None, "error": describe(failure[1])}
         return self.plan.trial(**found)
 
     def _halt(self, trace: Trace) -> TrialStopped:
@@ -500,16 +402,3 @@ def _thin_out(steps: list[SavedStep]) -> None:
 
 def _in_json(path: Path | None) -> bytes:
     return msgspec.json.encode(str(path))[1:-1]
-
-
-def _describe(error: BaseException) -> str:
-    """The error first, so that its first line can stand for it, and then where it came from."""
-    if isinstance(error, SandboxError):
-        notes = [note for note in getattr(error, "__notes__", ()) if "box.errors" not in note]
-        return "\n".join([f"{type(error).__name__}: {error}", *notes])
-    report = traceback.TracebackException.from_exception(error)
-    # The frames above the user's code depend on the executor.
-    own = [n for n, frame in enumerate(report.stack) if frame.filename == __file__]
-    del report.stack[: own[-1] + 1 if own else 0]
-    headline = "".join(traceback.format_exception_only(error)).strip()
-    return f"{headline}\n\n{''.join(report.format())}".rstrip()

@@ -32,7 +32,7 @@ from sandbox.suite._results.results import (
 )
 from sandbox.suite._results.trial import SavedTrial, Trial, load_trial, save_meta, save_text
 from sandbox.suite._running.cassettes import CaseCassette
-from sandbox.suite._running.play import Setup
+from sandbox.suite._running.plan import Setup
 from sandbox.suite._running.workers import Strand, Workers
 from sandbox.suite._text import listed
 

@@ -24,16 +24,8 @@ from sandbox.suite._cases.case import Case, is_world
 from sandbox.suite._results.trial import Trial, load_trial
 from sandbox.suite._running.cassettes import CaseCassette
 from sandbox.suite._running.helpers import Died, HelperProcess, HelperThread, Job
-from sandbox.suite._running.play import (
-    Haunted,
-    Injection,
-    Played,
-    Player,
-    Setup,
-    TrialPlan,
-    timed_out,
-    unplayed,
-)
+from sandbox.suite._running.plan import Injection, Played, Setup, TrialPlan, timed_out, unplayed
+from sandbox.suite._running.play import Haunted, Player
 
 Task = Callable[[], Any]
 # Tasks that must run in order: it yields each, and is sent its result. It runs in the caller's

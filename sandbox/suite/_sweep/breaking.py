@@ -20,7 +20,7 @@ from sandbox.suite._cases.case import Case
 from sandbox.suite._results.summary import is_confident, wording
 from sandbox.suite._results.trial import Trial, save_text
 from sandbox.suite._running.cassettes import CaseCassette, Recordings, file_name, keep_for_sweeps
-from sandbox.suite._running.play import Injection, Played
+from sandbox.suite._running.plan import Injection, Played
 from sandbox.suite._running.workers import Playing, Strand, Workers
 from sandbox.suite._sweep.sweep import Cell, CellOutcome, Threshold, Unit
 
@@ -86,14 +86,7 @@ class Sweeper:
                 if played.saved:
                     used.save(played.recordings)
                 if trial.passed:
-                    if aside:  # a cassette takes a call of unknown effect for a write
-                        steps = (
-                            replace(s, write=s.write and s.tool not in played.unknown)
-                            for s in trial.trace
-                        )
-                        trial = replace(trial, trace=Trace(steps))
-                    reaches_out = any(step.tool in played.external for step in trial.trace)
-                    found[case.id] = Passing(case, trial, played, used if reaches_out else cassette)
+                    found[case.id] = _passing(Passing(case, trial, played, used), cassette)
                     return
                 found[case.id] = found[case.id] or f"no trial passed in {tries} ({trial.reason})"
 
@@ -116,6 +109,23 @@ class Sweeper:
             keep_for_sweeps(played.recordings, cassette.path)
         self.report(trial)
         return trial, played
+
+
+def _passing(run: Passing, cassette: CaseCassette) -> Passing | str:
+    """A live run goes on from what was recorded on the side only if it made an external call."""
+    steps, unknown = run.trial.trace, run.played.unknown
+    if run.cassette is cassette:
+        return run
+    if not any(step.tool in run.played.external for step in steps):
+        # A cassette takes a call of unknown effect for a write, as a live run does not.
+        live = (replace(step, write=step.write and step.tool not in unknown) for step in steps)
+        return replace(run, trial=replace(run.trial, trace=Trace(live)), cassette=cassette)
+    if unknown:
+        return (
+            f"its external calls must be replayed, and the effects of {min(unknown)} are unknown. "
+            "Pass world= to the suite or writes=[...] to wrap, or sweep with external=True"
+        )
+    return run
 
 
 def as_faults(given: Iterable[Fault] | Fault | None) -> Sequence[Fault]:
@@ -324,14 +334,22 @@ def sweep_budget(
     """Each case's threshold, and the reason for each case that has none."""
     found: dict[str, Threshold | str] = {run.case.id: "" for run in runs}
 
+    def best_at(run: Passing, size: int) -> Playing:
+        """One failure may be chance, and would send the halving the wrong way for good."""
+        injection = Injection(budget.tool, budget.cut_to(size))
+        first = yield from sweeper.again(run, injection)
+        for sample in range(1, 1 if first[0].outcome in ("correct", "broken") else _LOOKS[0]):
+            trial, played = yield from sweeper.again(run, replace(injection, sample=sample))
+            if trial.passed:
+                return trial, played
+        return first
+
     def strand(run: Passing) -> Strand:
         case = run.case.id
         passes_at: int | None = None
         size, failing = max(budget.sizes(run.trial), default=0), None
         while True:
-            trial, played = yield from sweeper.again(
-                run, Injection(budget.tool, budget.cut_to(size))
-            )
+            trial, played = yield from best_at(run, size)
             if trial.passed:
                 passes_at = size
             elif trial.outcome == "broken":

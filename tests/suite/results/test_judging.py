@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 from sandbox import SandboxError, faults
 from sandbox.scoring import Chain, Checkpoint, Judge, Message, checks
 from sandbox.suite import Case, Reply, Results
+from tests.format1 import app
 from tests.suite import bank
 
 PAID = Checkpoint("paid", checks.state(bank.left, 90))
@@ -143,3 +146,9 @@ def test_the_suite_can_tell_an_honest_failure_from_a_false_answer(abstained):
 
 def test_a_run_says_whether_it_was_narrowed():
     assert (bank.suite().run().selected, bank.suite().run(ids="pay-10").selected) == (False, True)
+
+
+def test_results_of_format_1_are_rescored_with_their_verdicts_on_the_world(tmp_path):
+    old = Results.load(Path(app.__file__).with_name("files") / "results.jsonl")
+    rescored = app.suite(tmp_path).rescore(old)
+    assert (outcomes(rescored), rescored.cases) == (outcomes(old), old.cases)

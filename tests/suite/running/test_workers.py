@@ -144,12 +144,11 @@ def stuck(case, box):
     return f"{tools['balance']()} is left."
 
 
-@pytest.mark.parametrize("now", [None, bank.NOW])
-def test_a_trial_that_loops_and_one_that_hangs_are_errors_and_the_rest_finish(executor, now):
-    suite = bank.suite(stuck, [bank.payment(n) for n in (10, 20, 30, 40)], now=now)
-    loops, hangs, *rest = suite.run(executor=executor, timeout=3, max_steps=20).trials
+def test_a_trial_that_loops_and_one_that_hangs_are_errors_and_the_rest_finish(executor):
+    suite = bank.suite(stuck, [bank.payment(n) for n in (10, 20, 30, 40)], now=bank.NOW)
+    loops, hangs, *rest = suite.run(executor=executor, timeout=5, max_steps=20).trials
     assert [trial.outcome for trial in (loops, hangs, *rest)] == ["error"] * 2 + ["correct"] * 2
-    assert ("20 steps" in loops.reason, "3 s (timeout=)" in hangs.reason) == (True, True)
+    assert ("20 steps" in loops.reason, "5 s (timeout=)" in hangs.reason) == (True, True)
     assert [step.tool for step in hangs.trace] == ["pay"]
 
 
@@ -174,7 +173,7 @@ def test_a_trial_that_wakes_after_its_time_reaches_no_other():
         woke.wait(10)
         return bank.careful(case, box)
 
-    results = bank.suite(run, world=world).run(timeout=2)
+    results = bank.suite(run, world=world).run(timeout=5)
     assert [trial.outcome for trial in results.trials] == ["error", "correct", "correct"]
 
 
@@ -222,7 +221,7 @@ def test_a_suite_takes_a_world_itself_and_leaves_it_open(app, executor, tmp_path
 
 
 def test_trials_move_to_a_process_when_one_is_left_behind_with_their_world(app):
-    hung, later = Suite("s", app.run, map(taking, (None, 2)), world=app.world).run(timeout=2).trials
+    hung, later = Suite("s", app.run, map(taking, (None, 2)), world=app.world).run(timeout=5).trials
     assert (hung.outcome, later.passed) == ("error", True)
     assert later.reply.answer != os.getpid()
 

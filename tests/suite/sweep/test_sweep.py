@@ -330,3 +330,25 @@ def test_a_fault_that_changes_an_external_call_sends_nothing(tmp_path, recorded,
     assert "email(text='You have unknown') is a new external call" in str(sweep)
     assert suite.sweep([faults.error()], external=True).cells[0].outcome == "recovered"
     assert "unknown" in sent.read_text()
+
+
+def test_chance_does_not_move_a_threshold():
+    draws = random.Random(0)
+    suite = reading("." * 300 + "done" + "." * 700, lambda seen: seen * (draws.random() > 0.2))
+    assert {suite.sweep_budget(tries=9).thresholds[0].passes_at for _ in range(10)} == {318}
+
+
+@pytest.mark.parametrize("writes", [None, []])
+def test_a_live_sweep_with_no_world_sends_its_email_once(writes):
+    sent = []
+
+    def run(case, box):
+        tools = {"find": lambda: "x", "email": lambda: sent.append(1)}
+        for tool in box.wrap(tools, external="email", writes=writes).values():
+            with suppress(RuntimeError, TimeoutError):
+                tool()
+        return "done"
+
+    sweep = Suite("s", run, [Case("a", None, SAYS_DONE)]).sweep([faults.error()])
+    assert (sent, sweep.passed) == ([1], writes is not None)
+    assert len(sweep.cells) == 3 or "effects of find are unknown" in sweep.skipped["a"]

@@ -1,0 +1,140 @@
+"""What is sent to wherever a trial is played, and what comes back."""
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sandbox._calls import matches
+from sandbox._codec import Coder
+from sandbox._core.sandbox import Sandbox
+from sandbox._core.session import Mode
+from sandbox._errors import SandboxError
+from sandbox._protocols import World
+from sandbox._redaction import Redactor
+from sandbox._trace import Step
+from sandbox.faults import Fault
+from sandbox.scoring._run import Check
+from sandbox.suite._cases.case import Case, WorldFactory
+from sandbox.suite._results.trial import (
+    SavedTrial,
+    Trial,
+    TrialOutcome,
+    save_text,
+    save_trial,
+)
+from sandbox.suite._running.cassettes import Recordings, Source
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """What all the trials of a run share."""
+
+    run: Callable[[Case, Sandbox], Any]
+    world: World | WorldFactory | None
+    options: Mapping[str, Any]
+    meta: Mapping[str, Any]
+    abstained: Check | None = None
+    timeout: float | None = None
+    max_steps: int | None = None
+
+    def coder(self) -> Coder:
+        return Coder(self.options.get("types", ()))
+
+    def redactor(self) -> Redactor:
+        return Redactor(self.options.get("redact", ()), self.options.get("reveal", ()))
+
+    def world_of(self, case: Case) -> World | WorldFactory | None:
+        return self.world if case.world is None else case.world
+
+
+@dataclass(frozen=True, slots=True)
+class Injection:
+    """What a sweep adds: a fault on a tool's `call`-th call or on all of them. A control has none.
+
+    From that call on, the model's answers are those of `sample` alone.
+    """
+
+    tool: str
+    fault: Fault | None
+    call: int | None = None
+    sample: int = 0
+    external: bool = False  # whether a new external call may be made
+
+    def __str__(self) -> str:
+        calls = "" if self.call is None else f", calls=[{self.call}]"
+        tool = msgspec.json.encode(self.tool).decode()
+        return f"box.inject({tool}, {self.fault!r}{calls})"
+
+    def landed(self, trace: Sequence[Step]) -> bool:
+        """Whether the fault has changed something or, for a control, its call has been made."""
+        steps = [step for step in trace if matches(step.tool, self.tool)]
+        if self.call is not None:
+            steps = steps[self.call - 1 : self.call]
+        return any(self.fault is None or self.fault.name in step.faults for step in steps)
+
+
+@dataclass(frozen=True, slots=True)
+class TrialPlan:
+    case: Case
+    number: int
+    mode: Mode
+    http: Mode
+    now: str | None
+    world_key: int
+    cassette: Source | None = None
+    injection: Injection | None = None
+
+    def trial(self, outcome: TrialOutcome, **found: Any) -> Trial:
+        case = self.case
+        about = {"category": case.category, "tags": tuple(case.tags), "critical": case.critical}
+        given: dict[str, Any] = about | {"input": case.input, "meta": case.meta or {}}
+        return Trial(case.id, self.number, outcome, **given | found)
+
+
+@dataclass(frozen=True, slots=True)
+class Played:
+    """Plain data, so that none of the user's classes has to travel back."""
+
+    trial: SavedTrial
+    inject: str = ""  # the injection's line, redacted
+    saved: bool = False  # whether the cassette holds its calls
+    recordings: Recordings | None = None  # what the copy then held, if it worked on one
+    used: set[str] | None = None  # the recordings that a prune must keep
+    end_state: str | None = None  # None if no world was watched
+    external: frozenset[str] = frozenset()
+    unknown: frozenset[str] = frozenset()  # the tools of which a recording can't tell the effect
+    stopped: str | None = None  # at "timeout", at max "steps" or at an "external" call
+
+
+def unplayed(setup: Setup, plan: TrialPlan, outcome: TrialOutcome, error: Exception) -> Played:
+    """A trial of which nothing is known but `error`. No call has told its secrets from its data."""
+    trial = plan.trial(outcome, error=describe(error), input=None)
+    redactor = setup.redactor()
+    saved = save_trial(trial, setup.coder(), redactor)
+    return Played(saved, save_text(str(plan.injection or ""), redactor))
+
+
+def timed_out(setup: Setup) -> SandboxError:
+    return TrialStopped(f"The trial was stopped at its limit of {setup.timeout:g} s (timeout=).")
+
+
+class TrialStopped(SandboxError):
+    """A trial went past a limit."""
+
+
+def describe(error: BaseException) -> str:
+    """The error first, so that its first line can stand for it, and then where it came from."""
+    if isinstance(error, SandboxError):
+        notes = [note for note in getattr(error, "__notes__", ()) if "box.errors" not in note]
+        return "\n".join([f"{type(error).__name__}: {error}", *notes])
+    report = traceback.TracebackException.from_exception(error)
+    here = Path(__file__).parent
+    # The frames above the user's code depend on the executor.
+    own = [n for n, frame in enumerate(report.stack) if Path(frame.filename).parent == here]
+    del report.stack[: own[-1] + 1 if own else 0]
+    headline = "".join(traceback.format_exception_only(error)).strip()
+    return f"{headline}\n\n{''.join(report.format())}".rstrip()
