@@ -111,19 +111,26 @@ class _Comparison:
             return
         if _is_rows(found) and (_is_rows(expected) or isinstance(expected, tuple)):
             unordered = len(path) < 2 or self._is_free(path) or isinstance(found, Set)
+            columns = [column[0] for column in getattr(found, "description", None) or ()]
             found, expected = list(found), list(expected)
             if unordered:
-                yield from (f"{at}missing row {r}" for r in self._surplus(expected, found, path))
-                yield from (f"{at}unexpected row {r}" for r in self._surplus(found, expected, path))
+                for row in self._surplus(expected, found, path):
+                    yield f"{at}missing row {row}"
+                for row in self._surplus(found, expected, path, columns):
+                    yield f"{at}unexpected row {row}"
                 return
         if self._key(found, path) != self._key(expected, path):
             yield f"{at}found {self._shown(found, path)}, not {self._shown(expected, path)}"
 
-    def _surplus(self, rows: list[Any], others: list[Any], path: Path) -> Iterator[str]:
+    def _surplus(
+        self, rows: list[Any], others: list[Any], path: Path, columns: Sequence[str] = ()
+    ) -> Iterator[str]:
         unmatched = Counter(self._key(row, path, row=True) for row in others)
         for row in rows:
             unmatched[key := self._key(row, path, row=True)] -= 1
             if unmatched[key] < 0:
+                if columns and isinstance(row, tuple):  # only its cursor names its fields
+                    self.redact(dict(zip(columns, row, strict=False)))
                 yield self._shown(row, path)
 
     def _key(self, value: Any, path: Path, *, row: bool = False) -> Hashable:

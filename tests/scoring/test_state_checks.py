@@ -207,3 +207,11 @@ def test_a_list_of_a_runs_steps_is_caught_up_as_its_trace_is(cassette):
     refunding(cassette, "record", shop())
     box = refunding(cassette, "replay", world := shop())
     assert checks.state(lambda world: world.state["funds"], 70)(Run(list(box.trace), world=world))
+
+
+@pytest.mark.parametrize("row_factory", [None, sqlite3.Row])
+def test_a_secret_in_a_cursors_row_is_not_shown(row_factory):
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.row_factory = row_factory
+        check = checks.state(lambda db: db.execute("SELECT 'ann', 'correct-horse' AS password"), [])
+        assert "['ann', '~redacted" in str(Chain(rules=[check]).score([], world=db))
