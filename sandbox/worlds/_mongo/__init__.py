@@ -92,9 +92,10 @@ class MongoWorld(BaseWorld):
     def reset(self) -> None:
         """Go back to the seed, by restoring the collections that were written."""
         self._ledger.check_open()
-        self._backend.reset()
-        self._ledger.clear()
-        self._uuids = 0
+        with self._lock:
+            self._backend.reset()
+            self._ledger.clear()
+            self._uuids = 0
 
     def close(self) -> None:
         """Drop the world's database. It can't be used afterwards."""

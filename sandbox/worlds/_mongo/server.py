@@ -52,7 +52,7 @@ class Server:
     """The backend of a world that has a `uri`. It connects, and seeds, on first use.
 
     The server's `top` counters tell which collections any client has written. A command that
-    changes only the catalogue counts there as any other does, so then the catalogue is read too.
+    changes only the catalog counts there as any other does, so then the catalog is read too.
     """
 
     def __init__(self, ledger: Ledger, uri: str, database: str | None) -> None:
@@ -73,11 +73,11 @@ class Server:
         self._lock = threading.RLock()
         self._held = ExitStack()
         self._pid: int | None = None  # of the process that began to seed
-        self._deed: Path | None = None
+        self._proof: Path | None = None
         self._seeded = self._seeding = False
         self._as_seeded: dict[str, str | None] = {}
         self._top: dict[str, _Use] | None = {}  # None if the server won't tell
-        self._catalogue: dict[str, tuple[str, Any]] = {}  # each collection's UUID and options
+        self._catalog: dict[str, tuple[str, Any]] = {}  # each collection's UUID and options
         self._described: dict[str, str | None] = {}
         self._uncommitted: set[str] = set()
 
@@ -110,8 +110,8 @@ class Server:
                 with self._held, _explaining():
                     self._end_transactions()
                     self._own.command("dropDatabase")
-                    if self._deed:
-                        self._deed.unlink(missing_ok=True)
+                    if self._proof:
+                        self._proof.unlink(missing_ok=True)
         finally:
             self._client.disconnect()
             self._ledger.closed = True
@@ -153,19 +153,17 @@ class Server:
 
         The proof is a file that lists its collections' UUIDs. A tool would see a mark inside it.
         """
-        found = {uuid for uuid, _ in self._read_catalogue().values()}
+        found = {str(entry["info"].get("uuid")) for entry in self._own.list_collections()}
         server = self._admin.command("hello").get("topologyVersion", {}).get("processId")
         key = hashlib.sha256(f"{server} {self._name}".encode()).hexdigest()[:16]
-        deed = Path(tempfile.gettempdir(), f"tool-sandbox-mongo-{key}")
+        proof = Path(tempfile.gettempdir(), f"tool-sandbox-mongo-{key}")
         with ExitStack() as held:
-            if not held.enter_context(_files.locked(deed, wait=False)):
+            if not held.enter_context(_files.locked(proof, wait=False)):
                 why = "another world is using it"
-            elif found and found.isdisjoint(
-                _files.read_text(deed).split() if deed.exists() else ()
-            ):
+            elif found and found.isdisjoint(_uuids_in(proof)):
                 why = "no world is known to have made it, so it is left alone"
             else:
-                self._deed, self._held = deed, held.pop_all()
+                self._proof, self._held = proof, held.pop_all()
                 return
         raise self._ledger.stop(
             SandboxError(
@@ -175,7 +173,7 @@ class Server:
         )
 
     def _at_seed(self) -> None:
-        self._catalogue, self._described = self._read_catalogue(), dict(self._as_seeded)
+        self._catalog, self._described = self._read_catalog(), dict(self._as_seeded)
         self._top, self._uncommitted = self._read_top(), set()
         self._ledger.stale.clear()
         self._ledger.reads.clear()
@@ -192,13 +190,13 @@ class Server:
         ):
             self._top = new
             return
-        catalogue = self._read_catalogue()
+        catalog = self._read_catalog()
         written = set()
-        for name in catalogue.keys() | self._catalogue.keys():
+        for name in catalog.keys() | self._catalog.keys():
             then, now = (old or {}).get(name), (new or {}).get(name)
             if (
                 not (then and now and then.writes == now.writes)
-                or catalogue.get(name) != self._catalogue.get(name)
+                or catalog.get(name) != self._catalog.get(name)
                 or (name not in quiet and self._described.get(name) != self._describe(name))
             ):
                 written.add(name)
@@ -207,7 +205,7 @@ class Server:
         self._uncommitted = written if written and self._transactions() else set()
         self._ledger.stale |= written
         self._described |= {name: self._describe(name) for name in written}
-        self._catalogue = catalogue
+        self._catalog = catalog
         # Describing a collection is a command too. A write in the meantime must still show.
         later = self._read_top() or {}
         self._top = new and {
@@ -232,16 +230,16 @@ class Server:
             top[found[1].decode()] = _Use(use["writeLock"], commands["count"], commands["time"])
         return top
 
-    def _read_catalogue(self) -> dict[str, tuple[str, Any]]:
-        catalogue = {
+    def _read_catalog(self) -> dict[str, tuple[str, Any]]:
+        catalog = {
             entry["name"]: (str(entry["info"].get("uuid")), entry["options"])
             for entry in self._own.list_collections()
             if not entry["name"].startswith("system.")
         }
-        if self._deed and catalogue != self._catalogue:
-            uuids = (f"{uuid}\n".encode() for uuid, _ in catalogue.values() if uuid != "None")
-            _files.write(self._deed, uuids)
-        return catalogue
+        if self._proof and catalog != self._catalog:
+            uuids = (f"{uuid}\n".encode() for uuid, _ in catalog.values() if uuid != "None")
+            _files.write(self._proof, uuids)
+        return catalog
 
     def _restore(self, name: str) -> None:
         if (table := self._ledger.seed.tables.get(name)) is None:
@@ -304,6 +302,10 @@ class Server:
         ours = [op["lsid"] for op in self._transactions() if op.get("appName") == self._app]
         if ours:
             self._admin.command("killSessions", ours, codec_options=CODEC)
+
+
+def _uuids_in(proof: Path) -> list[str]:
+    return _files.read_text(proof).split() if proof.exists() else []
 
 
 def _uri_of(server: str, database: str, app: str) -> str:

@@ -105,7 +105,7 @@ CREATE FUNCTION information_schema.sandbox_pinned(source text) RETURNS text LANG
         WHEN 'localtimestamp' THEN 'timestamp'
         WHEN 'localtime' THEN 'time' END || coalesce(token[3], '') || ')', token[1]), '' ORDER BY n)
     FROM regexp_matches(
-        source, $r$(--[^\n]*|'[^']*'|"[^"]*"|\.\w+|(\w+)(\(\d\))?|.)$r$, 'g'
+        source, $r$(--[^\n]*|'[^']*'|"[^"]*"|\.\w+|as\s+\w+|(\w+)(\(\d\))?|.)$r$, 'gi'
     ) WITH ORDINALITY AS tokens (token, n)
 $$;
 

@@ -277,9 +277,11 @@ def test_the_embedded_mongo_has_no_uri():
 
 def test_a_database_that_no_world_made_or_that_one_is_using_is_refused(mongo_uri, outsider):
     outsider.live.players.insert_one({"_id": "mine"})
-    refused = pytest.raises(SandboxError, match="no world is known to have made it")
-    with refused, MongoWorld(SEED, mongo_uri, database="live") as world:
-        world.reset()
+    outsider.scripts["system.js"].insert_one({"_id": "mine"})
+    for name in "live", "scripts":
+        refused = pytest.raises(SandboxError, match="no world is known to have made it")
+        with refused, MongoWorld(SEED, mongo_uri, database=name) as world:
+            world.reset()
     assert list(outsider.live.players.find()) == [{"_id": "mine"}]
     with MongoWorld(SEED, mongo_uri, database="Asha") as first:
         assert first.db.command("find", "players")["cursor"]["firstBatch"] == SEED["players"]

@@ -7,6 +7,7 @@ import pytest
 
 from sandbox import Sandbox, SandboxError
 from sandbox.worlds import Change
+from tests.worlds.postgres import server
 
 psycopg = pytest.importorskip("psycopg")
 from sandbox.worlds import PostgresWorld  # noqa: E402
@@ -35,7 +36,7 @@ CREATE TABLE stamps (
 CREATE VIEW today WITH (security_barrier) AS SELECT CURRENT_DATE AS day;
 CREATE FUNCTION renamed() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     -- It's kept for ever.
-    INSERT INTO audit VALUES (NEW.name, CURRENT_TIMESTAMP); RETURN NEW;
+    INSERT INTO audit SELECT NEW.name, CURRENT_TIMESTAMP AS current_time; RETURN NEW;
 END $$;
 CREATE TRIGGER renamed AFTER INSERT OR UPDATE OF name ON shops
     FOR EACH ROW EXECUTE FUNCTION renamed();
@@ -273,3 +274,16 @@ def test_a_function_seeds_it_and_its_rows_are_in_the_fingerprint(postgres_url):
             seen.append(world.fingerprint())
             assert world.seed_hash() == seen[-1]
     assert seen[0] == seen[1] != seen[2]
+
+
+def test_a_role_with_few_rights_is_watched_and_sees_the_pinned_clock(tmp_path):
+    server.programs()
+    (tmp_path / "seed.sql").write_text("""
+        CREATE ROLE clerk;
+        CREATE TABLE t (id uuid DEFAULT gen_random_uuid(), at timestamptz DEFAULT now());
+        GRANT INSERT ON t TO clerk;
+    """)
+    with PostgresWorld(tmp_path / "seed.sql") as world, Sandbox(world=world, now=NOW) as box:
+        sql = "SET ROLE clerk; INSERT INTO t DEFAULT VALUES"
+        box.wrap({"add": lambda: world.connection.execute(sql).rowcount})["add"]()
+        assert [change.after["at"] for change in world.changes()] == [NOW]
