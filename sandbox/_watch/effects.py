@@ -24,11 +24,12 @@ LINGER = 10  # seconds for which work that a call left running is still watched
 # only the part of each that ships its reports is named.
 _QUIET = re.compile(
     r"(?:_frozen_importlib\w*|importlib\._bootstrap\w*|platform|uuid|ctypes\.util|filelock"
-    r"|logging|loguru\._handler|structlog\._output|statsd|datadog\.dogstatsd"
+    r"|logging|loguru\._handler|structlog\._output|sandbox\.(?:worlds|_files)"
     r"|sentry_sdk\.(?:transport|worker|client)|bugsnag\.delivery|honeybadger\.connection"
-    r"|opentelemetry\.(?:exporter|sdk\.\w+\.export)|ddtrace\.internal\.(?:writer|telemetry)"
-    r"|prometheus_client|posthog\.request|langsmith\._internal\._background_thread"
-    r"|agents\.tracing\.processors|sandbox\.(?:worlds|_files))(?:\.|$)"
+    r"|rollbar\.lib\.transport|opentelemetry\.(?:exporter|sdk\.\w+\.export)|posthog\.request"
+    r"|statsd\.client\.(?:udp|stream)|datadog\.dogstatsd\.base|prometheus_client\.exposition"
+    r"|ddtrace\.internal\.(?:writer|telemetry)|langsmith\._internal\._background_thread"
+    r"|agents\.tracing\.processors)(?:\.|$)"
 )
 _CALLER = re.compile(
     r"sandbox\._core|asyncio\.events"

@@ -219,10 +219,11 @@ def _forcer(cls: type) -> Real:
 def _import(real: Real, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """An import is done once for all later code, so it is in no scope. Hooks may await it."""
     module = _call_with(_NONE, real, name, *args, **kwargs)
-    with _lock:
-        for waiting in [each for each in _in_place if name in each._waiting]:
-            waiting._modules = 0
-            waiting._apply()
+    for waiting in [each for each in tuple(_in_place) if name in each._waiting]:
+        with _lock:  # not for every import, as its holder may itself be waiting for one
+            if waiting._users:
+                waiting._modules = 0
+                waiting._apply()
     return module
 
 
