@@ -19,7 +19,6 @@ __tracebackhide__ = True
 
 LINGER = 10  # seconds for which work that a call left running is still watched
 
-
 # What these modules do is no effect of the tool's. Tracers also wrap the app's own requests, so
 # only the part of each that ships its reports is named.
 _QUIET = re.compile(
@@ -31,9 +30,7 @@ _QUIET = re.compile(
     r"|ddtrace\.internal\.(?:writer|telemetry)|langsmith\._internal\._background_thread"
     r"|agents\.tracing\.processors)(?:\.|$)"
 )
-_CALLER = re.compile(
-    r"sandbox\._core|asyncio\.events"
-)  # beyond these, the frames are not the tool's
+_CALLER = re.compile(r"sandbox\._core|asyncio\.events")  # no frame beyond these is the tool's
 _STREAMS = re.compile(r"/dev/(?:null|tty|std\w+|fd/\d+)|/proc/self/.*")
 _SAFE_METHODS = {"GET", "HEAD", "OPTIONS", "CONNECT"}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC

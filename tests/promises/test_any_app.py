@@ -2,16 +2,15 @@
 
 import contextlib
 import importlib.util
+import random
 import tempfile
-import warnings
 from collections import Counter
 from pathlib import Path
 
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
+import pytest
 
 import sandbox
-from sandbox import Sandbox, SandboxError, SandboxWarning
+from sandbox import Sandbox, SandboxError
 from sandbox.worlds import ObjectWorld
 from tests.promises.outside import Outside
 
@@ -60,18 +59,9 @@ def tools(world, outside, user, bound_by):
     }}
 """
 UNEDITED = {"fee": 0, "rate": 1, "bonus": 0}
-
-ways = st.sampled_from([None, *Outside.WAYS])
-apps = st.tuples(
-    st.fixed_dictionaries({"pay": ways, "notify": ways}), st.sampled_from(["object", "closure"])
-)
-calls = st.lists(st.sampled_from(["pay", "notify", "funds", "count", "save"]), max_size=2)
-runs = st.tuples(
-    st.sampled_from(["extend", "extend", "replay", "record", "refresh", "live", "verify"]),
-    st.sampled_from(["ann", "ann", "bob"]),
-    st.sampled_from([{}, {}, {}, {"fee": 1}, {"rate": 2}, {"bonus": 5}]),
-    calls,
-)
+EDITS = [{"fee": 1}, {"rate": 2}, {"bonus": 5}]
+MODES = ["extend"] * 4 + ["replay", "replay", "record", "refresh", "live", "verify"]
+CALLS = ["pay", "pay", "notify", "funds", "count", "save"]
 
 
 def build(folder, effects, edit):
@@ -89,53 +79,65 @@ def accounts():
     return ObjectWorld(lambda: {"ann": 100, "bob": 500})
 
 
-def test_no_answer_is_wrong_and_no_effect_happens_twice(tmp_path, outside):
-    seen = Counter()
+def runs_of(draw, effects):
+    """A recording, and then runs that follow an earlier one part of the way."""
+    paths = [draw.choices(CALLS, k=2)]
+    yield "record", "ann", {}, paths[0]
+    modes = draw.choices(MODES, k=5)
+    # A refresh keeps the answer of an external call whose code has changed, and says so.
+    edits = EDITS[2:] if effects["pay"] and "refresh" in modes else EDITS
+    for mode in modes:
+        paths.append(draw.choice(paths)[:2] + draw.choices(CALLS, k=draw.randrange(3)))
+        user = "bob" if draw.random() < 0.2 else "ann"
+        yield mode, user, draw.choice(edits) if draw.random() < 0.2 else {}, paths[-1]
 
-    @settings(max_examples=100, phases=[Phase.generate])
-    @given(apps, calls, st.lists(runs, min_size=3, max_size=6))
-    def check(app, opening, runs):
-        effects, bound_by = app
-        cassette, world, made = (
-            Path(tempfile.mkdtemp(dir=tmp_path), "calls.jsonl"),
-            accounts(),
-            set(),
-        )
-        for mode, user, edit, rest in [("record", "ann", {}, ["funds"]), *runs]:
-            if effects["pay"] and any(run[0] == "refresh" for run in runs):
-                edit = {"bonus": edit.get("bonus", 0)}  # it keeps an external answer, and says so
-            app, path = build(tmp_path, effects, edit), opening + rest
+
+def play(cassette, world, tools, mode, path):
+    """The steps that the agent got an answer for."""
+    steps = []
+    with contextlib.suppress(SandboxError):
+        if mode == "verify":
+            sandbox.verify(cassette, tools, world)
+            return steps
+        with Sandbox(cassette, mode=mode, world=world) as box:
+            wrapped = box.wrap(tools)
+            for name in path:
+                answer = wrapped[name]()
+                steps.append(box.trace[-1])
+                assert steps[-1].result == answer
+        box.catch_up()
+    return steps
+
+
+@pytest.mark.filterwarnings("ignore::sandbox.SandboxWarning")
+@pytest.mark.parametrize("way", Outside.WAYS)
+def test_no_answer_is_wrong_and_no_effect_happens_twice(tmp_path, outside, way):
+    draw, seen = random.Random(way), Counter()
+    for number in range(10):
+        effects = dict(zip(["pay", "notify"], draw.sample([way, way, None], 2), strict=True))
+        bound_by, world, made = draw.choice(["object", "closure"]), accounts(), set()
+        for mode, user, edit, path in runs_of(draw, effects):
+            app, where = build(tmp_path, effects, edit), (number, mode, user, edit, path)
             outside.clear()
             bare = app.tools(accounts(), outside, user, bound_by)
             live = [bare[name]() for name in path]
             outside.clear()
-            tools, answers, box = app.tools(world, outside, user, bound_by), [], None
-            with contextlib.suppress(SandboxError), warnings.catch_warnings():
-                warnings.simplefilter("ignore", SandboxWarning)
-                if mode == "verify":
-                    sandbox.verify(cassette, tools, world)
-                else:
-                    with Sandbox(cassette, mode=mode, world=world) as box:
-                        wrapped = box.wrap(tools)
-                        answers.extend(wrapped[name]() for name in path)
-                    box.catch_up()
-            assert answers == live[: len(answers)]
+            tools = app.tools(world, outside, user, bound_by)
+            steps = play(tmp_path / f"{number}.jsonl", world, tools, mode, path)
+            assert [step.result for step in steps] == live[: len(steps)], where
 
-            # An effect is that of a new call, which is told by all the writes that led to it.
-            steps = list(box.trace)[: len(answers)] if box else []
+            # Each effect is that of a new call, which is told by the writes that led to it.
             new = {
                 (user, step.tool, *((s.tool, s.result) for s in steps[:at] if s.write)): step.tool
                 for at, step in enumerate(steps)
                 if step.source == "live" and effects.get(step.tool)
             }
-            assert mode == "live" or outside.happened() == sorted(new.values())
-            assert not (mode in ("replay", "extend", "refresh") and made & new.keys())
+            assert outside.happened() == sorted(new.values()), where
+            assert mode in ("record", "live") or not made & new.keys(), where
             if mode != "live":
-                made = {*new} if mode in ("record", "refresh") and path else made | new.keys()
+                made = {*new} if mode in ("record", "refresh") else made | new.keys()
             seen.update((mode, step.source) for step in steps)
-            seen["stopped"] += mode != "verify" and len(answers) < len(path)
+            seen["stopped"] += mode != "verify" and len(steps) < len(path)
             seen["effects"] += len(new)
-
-    check()
-    assert seen["stopped"] > 20 < seen["effects"]
-    assert seen["replay", "cassette"] > 20 < min(seen["extend", "cassette"], seen["extend", "live"])
+    assert all(seen[kind] for kind in ["stopped", "effects", ("replay", "cassette")])
+    assert all(seen["extend", source] for source in ["cassette", "live"])
