@@ -36,6 +36,9 @@ _SAFE_METHODS = {"GET", "HEAD", "OPTIONS", "CONNECT"}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _SQL = ("query", "statement", "sql")  # what the drivers name that argument
 
+# By a world's file, how to make a connection whose clock and random numbers repeat.
+sqlite_factories: dict[Path, Real] = {}
+
 
 class Watch:
     """A `with` block around one real call, which covers the threads and tasks that it starts.
@@ -106,7 +109,7 @@ class Watch:
             if self._trusting:
                 outside = bool(commands.MAIL_AND_WEB.fullmatch(program))
             else:
-                inside = any(self._holds(_real(place)) for place in places)
+                inside = any(self.holds(_real(place)) for place in places)
                 outside = not inside or bool(commands.NETWORK.fullmatch(program))
             if outside:
                 self._reach(Reach("process", program), words)
@@ -118,7 +121,7 @@ class Watch:
         if self._trusting or _STREAMS.fullmatch(str(path)):
             return
         path = _real(path) if follows else _entry(path)
-        if self._holds(path):
+        if self.holds(path):
             return
         if scratch := self._scratch(path):
             if creates and _is_quiet():
@@ -180,7 +183,7 @@ class Watch:
     def _trusting(self) -> bool:
         return None in self._places
 
-    def _holds(self, path: Path) -> bool:
+    def holds(self, path: Path) -> bool:
         return any(isinstance(p, Path) and path.is_relative_to(p) for p in self._places)
 
     def _serves(self, address: tuple[str, int] | str, database: str | None = None) -> bool:
@@ -188,7 +191,7 @@ class Watch:
             folder, _, number = address.rpartition("/.s.PGSQL.")
             address = (folder, int(number)) if folder and number.isdigit() else (address, 0)
         host, port = address
-        return (host.startswith("/") and self._holds(_real(host))) or any(
+        return (host.startswith("/") and self.holds(_real(host))) or any(
             place[1] == port
             and (database is None or place[2:] in ((), (database,)))
             and not _addresses(place[0]).isdisjoint(_addresses(host))
@@ -392,6 +395,8 @@ def _connect(real: Real, /, database: Any, *args: Any, **kwargs: Any) -> Any:
     path = watch and not kwargs.get("uri") and _path(watch, database)
     if watch and path and str(path) != ":memory:" and not os.path.lexists(path):
         watch.change(path, creates=True, follows=True)
+    if watch and path and (factory := sqlite_factories.get(path)) and watch.holds(_real(path)):
+        kwargs = kwargs if args[4:] else {"factory": factory} | kwargs
     connection = real(database, *args, **kwargs)
     if watch:
         watch.scratch_databases.add(id(connection))
