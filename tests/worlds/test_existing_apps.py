@@ -1,7 +1,9 @@
 """Tools that know nothing of the sandbox, on each kind of world."""
 
 import asyncio
+import sqlite3
 import uuid
+from contextlib import closing
 from pathlib import Path
 
 import pymongo
@@ -72,6 +74,30 @@ with Sandbox({str(cassette)!r}, mode="record", world=Worlds(db=db, files=files))
 """
     assert "disk" in run_capped("RLIMIT_FSIZE", 2**20, code)
     assert not cassette.exists()
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_the_clock_reaches_a_sqlite_connection_that_a_tool_opens(tmp_path, cassette, pooled):
+    sqlalchemy = pytest.importorskip("sqlalchemy")
+    (tmp_path / "seed.sql").write_text(
+        "CREATE TABLE log (at DEFAULT CURRENT_TIMESTAMP, id DEFAULT (hex(randomblob(8))));"
+    )
+
+    def log():
+        with closing(engine.raw_connection() if pooled else sqlite3.connect(world.path, 9)) as db:
+            db.execute("PRAGMA trusted_schema = OFF")
+            [row] = db.execute("INSERT INTO log DEFAULT VALUES RETURNING *").fetchall()
+            db.commit()
+        return row
+
+    for mode, count in ("record", 1), ("extend", 2):
+        with worlds.SqliteWorld(tmp_path / "seed.sql") as world:
+            engine = sqlalchemy.create_engine(f"sqlite:///{world.path}")
+            with Sandbox(cassette, mode=mode, world=world, now=NOW) as box:
+                wrapped = box.wrap(log)
+                times, ids = zip(*(wrapped() for _ in range(count)), strict=True)
+            engine.dispose()
+    assert (set(times), len(set(ids))) == ({"2026-05-01 09:00:00"}, 2)
 
 
 def test_the_ids_and_errors_of_the_apps_own_mongo_client_repeat_in_another_world(

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Set
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from msgspec import msgpack
 
 from sandbox._errors import SandboxError
 from sandbox._protocols import Change
+from sandbox._watch.effects import sqlite_factories
 from sandbox.worlds._shared import (
     FOLDER_PREFIX,
     BaseWorld,
@@ -36,6 +38,7 @@ _LOCKED = (
     "which the world can't see, or an unfinished read. Have each tool commit or roll back, and "
     "close its connection, before it returns."
 )
+_OWN = {"check_same_thread": False, "cached_statements": 0}
 _SPARE_BYTES = 2**20
 _FOLDER_PREFIX = FOLDER_PREFIX.encode()
 
@@ -128,7 +131,7 @@ class Database:
 
     def __init__(self, seed: Path, seeded_at: datetime) -> None:
         with ExitStack() as stack:
-            self._template = stack.enter_context(closing(WatchedConnection("")))
+            self._template = stack.enter_context(closing(WatchedConnection("", **_OWN)))
             self._template.isolation_level = None
             with self._template.unobserved() as cursor:
                 load_seed(seed, self._template, seeded_at)
@@ -140,11 +143,12 @@ class Database:
             self._functions = stack.enter_context(
                 closing(Functions(lambda: datetime.now(UTC), "world"))
             )
+            sqlite_factories[self.path] = connect = partial(_connect, self._functions)
+            stack.callback(sqlite_factories.pop, self.path)
             # A second connection learns what the first can't: that somebody holds a lock.
             self._probe = sqlite3.connect(self.path, timeout=0, check_same_thread=False)
             stack.callback(self._probe.close)
-            self.connection = WatchedConnection(self.path)
-            self._functions.install(self.connection)
+            self.connection = connect(self.path, **_OWN)
 
             self._seed: dict[str, Digest] = {"main": Digest(), "temp": Digest()}
             with self.connection.unobserved() as cursor:
@@ -295,6 +299,12 @@ class Database:
             raise
         self._probe.rollback()
         return False
+
+
+def _connect(functions: Functions, *args: Any, **options: Any) -> WatchedConnection:
+    connection = WatchedConnection(*args, **options)
+    functions.install(connection)
+    return connection
 
 
 def _attached(cursor: sqlite3.Cursor) -> list[str]:

@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import lru_cache, partial, wraps
 from operator import methodcaller
-from pathlib import Path
 from typing import Any
 
 _READS = {
@@ -83,12 +82,12 @@ class WatchedConnection(sqlite3.Connection):
     """An ordinary connection to its user. The notes are kept until a digest clears them.
 
     SQLite tells an authorizer of every table that a statement may write, through triggers and
-    cascades too. It does so when compiling the statement, so none is cached.
+    cascades too. It does so when compiling the statement, so the world caches none.
     """
 
-    def __init__(self, path: Path | str) -> None:
-        super().__init__(path, check_same_thread=False, cached_statements=0)
+    def __init__(self, *args: Any, **options: Any) -> None:
         self.turn = threading.RLock()
+        super().__init__(*args, **options)
         self.disk_error: str | None = None
         self.active = False  # something ran that was not a plain read
         self.written: set[str] = set()  # table names, in lower case
