@@ -1,21 +1,26 @@
 """`sandbox mcp`: a stdio MCP server that stands in for another, through a sandbox."""
 
 import asyncio
+import json
 import os
 import signal
 import sys
 import threading
+import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import anyio
 from mcp import Client, MCPError, StdioServerParameters, stdio_server, types
 from mcp.server.lowlevel import Server
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import BaseModel
 
 from sandbox._adapters import mcp_results as results
-from sandbox._adapters.mcp import Tools, answer_to, list_all
+from sandbox._adapters.mcp import NOT_A_TOOL, READS, Tools, answer_to, list_all
 from sandbox._core.registry import Options
 from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._errors import CassetteError, CassetteMiss, SandboxError
@@ -25,36 +30,11 @@ from sandbox.faults._typed import Injection
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
 
-
-@dataclass(frozen=True, slots=True)
-class _Read:
-    method: str
-    sender: str  # the Client's method
-    result: type[BaseModel]
-    params: type[BaseModel] = types.PaginatedRequestParams
-
-
-_READS = {
-    "resources": [
-        _Read("resources/list", "list_resources", types.ListResourcesResult),
-        _Read(
-            "resources/templates/list", "list_resource_templates", types.ListResourceTemplatesResult
-        ),
-        _Read(
-            "resources/read",
-            "read_resource",
-            types.ReadResourceResult,
-            types.ReadResourceRequestParams,
-        ),
-    ],
-    "prompts": [
-        _Read("prompts/list", "list_prompts", types.ListPromptsResult),
-        _Read("prompts/get", "get_prompt", types.GetPromptResult, types.GetPromptRequestParams),
-    ],
-}
 _SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGBREAK")]
 _LISTING = "tools/list"
-_NOT_A_TOOL = {"\0request": True}  # marks the calls that no fault may hit
+_ROOTS_SECONDS = 5  # how long a server that asks for roots as it starts is kept waiting
+_SETTLE_SECONDS = 0.25
+_NO_ANSWER = types.ErrorData(code=types.INVALID_PARAMS, message="The client gave no answer.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,12 +44,114 @@ class Settings:
     injections: Sequence[Injection] = ()
 
 
+class Caller:
+    """The proxy's client, to which the real server's requests for input are passed on."""
+
+    def __init__(self, first_message: str | None = None) -> None:
+        self._offers = _capabilities_in(first_message)
+        self._questions = asyncio.Queue[tuple[Any, asyncio.Future[Any]]]()
+        self._paused: dict[str, tuple[asyncio.Future[Any], asyncio.Future[Any]]] = {}
+        self._roots: Any = None
+        self._has_roots = asyncio.Event()
+
+    def callbacks(self) -> Args:
+        """For the real server's client, which then offers just what this one does."""
+
+        async def elicit(context: object, params: Any) -> Any:
+            return await self.ask(types.ElicitRequest(params=params))
+
+        async def sample(context: object, params: Any) -> Any:
+            return await self.ask(types.CreateMessageRequest(params=params))
+
+        async def roots(context: object) -> Any:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_roots.wait(), _ROOTS_SECONDS)
+            return self._roots or types.ListRootsResult(roots=[])
+
+        offers = self._offers
+        return {
+            "elicitation_callback": offers.elicitation and elicit,
+            "elicitation_capabilities": offers.elicitation,
+            "sampling_callback": offers.sampling and sample,
+            "sampling_capabilities": offers.sampling,
+            "list_roots_callback": offers.roots and roots,
+        }
+
+    async def pass_on_roots(self, real: Client) -> None:
+        """Before a real call, since a client can be asked only in the course of one."""
+        if self._offers.roots and not self._has_roots.is_set():
+            self._roots = await self.ask(types.ListRootsRequest())
+            self._has_roots.set()
+            if real.protocol_version not in MODERN_PROTOCOL_VERSIONS:
+                await real.session.send_notification(types.RootsListChangedNotification())
+                await asyncio.sleep(_SETTLE_SECONDS)  # a server does not say when it has them
+
+    async def roots_changed(self, context: object, params: object) -> None:
+        self._has_roots.clear()
+
+    async def ask(self, request: Any) -> Any:
+        answer = asyncio.get_running_loop().create_future()
+        self._questions.put_nowait((request, answer))
+        return await answer
+
+    async def during(self, context: Any, params: Any, work: Callable[[], Awaitable[Any]]) -> Any:
+        """The result of `work`, or under the 2026 protocol a question that it has paused on."""
+        if paused := self._paused.pop(getattr(params, "request_state", None) or "", None):
+            task, answer = paused
+            answer.set_result((params.input_responses or {}).get("input", _NO_ANSWER))
+        else:
+            task = asyncio.ensure_future(work())
+        while True:
+            question = asyncio.ensure_future(self._questions.get())
+            try:
+                await asyncio.wait([task, question], return_when=asyncio.FIRST_COMPLETED)
+                if not question.done():
+                    return task.result()
+                request, answer = question.result()
+                if context.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                    self._paused[state := uuid.uuid4().hex] = task, answer
+                    asked = {"input": request}
+                    return types.InputRequiredResult(input_requests=asked, request_state=state)
+                answer.set_result(await _answer_of(context, request))
+            except asyncio.CancelledError:
+                task.cancel()
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait([task])
+                raise
+            finally:
+                question.cancel()
+
+
+async def _answer_of(context: Any, request: Any) -> Any:
+    kinds = {"roots/list": types.ListRootsResult, "elicitation/create": types.ElicitResult}
+    kind = kinds.get(request.method, types.CreateMessageResultWithTools)
+    try:
+        return await context.session.send_request(request, kind)
+    except MCPError as error:
+        return error.error
+
+
+def _capabilities_in(message: str | None) -> types.ClientCapabilities:
+    """A client names them in its first request, under either protocol."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        params = json.loads(message or "")["params"]
+        named = params.get("capabilities") or params["_meta"][types.CLIENT_CAPABILITIES_META_KEY]
+        return types.ClientCapabilities.model_validate(named)
+    return types.ClientCapabilities()
+
+
 class Proxy:
     """`real` is `None` in replay. `complain` hears of each error at once, as clients hide them."""
 
-    def __init__(self, box: Sandbox, real: Client | None, complain: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        box: Sandbox,
+        real: Client | None,
+        complain: Callable[[str], None],
+        caller: Caller | None = None,
+    ) -> None:
         self._box, self._session = box, session_of(box)
-        self._real, self._complain = real, complain
+        self._real, self._complain, self._caller = real, complain, caller or Caller()
         self._reads = self._router(Options(writes=()))
 
     async def server(self, settings: Settings) -> Server[Any]:
@@ -77,14 +159,18 @@ class Proxy:
         try:
             info = types.Implementation.model_validate(description["server"])
             listing = types.ListToolsResult.model_validate({"tools": description["tools"]})
-            reads = [read for name in description["serves"] for read in _READS[name]]
+            reads = [
+                name
+                for name, read in READS.items()
+                if read.method.split("/")[0] in description["serves"]
+            ]
         except (ValueError, LookupError, TypeError) as error:
             raise CassetteError(
                 f"The cassette's {_LISTING} line does not describe a server ({error!r}). "
                 "Record again with --mode record."
             ) from None
         options = Options(writes=settings.writes, ignore=settings.ignore)
-        tools = Tools(self._router(options))
+        tools, others = Tools(self._router(options)), Tools(self._reads)
         tools.declare(listing.tools)
         for one in settings.injections:
             self._box.inject(one.tool, one.fault, calls=one.calls, rate=one.rate, where=_is_tool)
@@ -94,11 +180,25 @@ class Proxy:
             return listing
 
         async def call_tool(context: object, params: types.CallToolRequestParams) -> BaseModel:
-            name, arguments = params.name, params.arguments
             meta: Any = results.own_meta(params.meta) or None
+
+            async def send(arguments: Args | None) -> Any:
+                return await (await self._ready()).call_tool(params.name, arguments, meta=meta)
+
+            session = self._real.session if self._real else None
             return await tools.call(
-                name, arguments, lambda: self._client.call_tool(name, arguments, meta=meta), {}
+                params.name, params.arguments, send, session, self._caller.ask, {}
             )
+
+        async def read(name: str, context: object, params: BaseModel) -> Any:
+            args = params.model_dump(
+                include={"cursor", "uri", "name", "arguments"}, exclude_none=True
+            )
+
+            async def send() -> Any:
+                return await getattr(await self._ready(), name)(**args)
+
+            return await others.read(READS[name], args, send)
 
         server = Server(
             **dict(info),
@@ -106,13 +206,18 @@ class Proxy:
             on_list_tools=list_tools,
             on_call_tool=self._loud(call_tool),
         )
-        for read in reads:
-            server.add_request_handler(read.method, read.params, self._loud(self._reader(read)))
+        for name in reads:
+            method, _, params = READS[name]
+            server.add_request_handler(method, params, self._loud(partial(read, name)))
+        changed = "notifications/roots/list_changed"
+        server.add_notification_handler(
+            changed, types.NotificationParams, self._caller.roots_changed
+        )
         return server
 
-    @property
-    def _client(self) -> Client:
+    async def _ready(self) -> Client:
         assert self._real is not None, "replay runs no recorded call"
+        await self._caller.pass_on_roots(self._real)
         return self._real
 
     def _router(self, options: Options) -> Router:
@@ -123,15 +228,16 @@ class Proxy:
         """Asked once, before any write, so that clients may list tools in any state."""
 
         async def describe() -> Any:
-            client, tools = self._client, []
+            client, tools = self._real, []
+            assert client is not None
             if client.server_capabilities.tools is not None:
-                tools = await list_all(lambda cursor: client.list_tools(cursor=cursor))
+                tools = await list_all(client.session)
             info = client.server_info or types.Implementation(name="unnamed", version="")
             offered = client.server_capabilities
             found = {
                 "server": results.dump(info),
                 "instructions": client.instructions,
-                "serves": [name for name in _READS if getattr(offered, name) is not None],
+                "serves": [name for name in ("resources", "prompts") if getattr(offered, name)],
                 "tools": list(map(results.dump, tools)),
             }
             return _renamed(found, shield)
@@ -141,7 +247,9 @@ class Proxy:
             return f".{name}" if self._session.redactor.has_fields or name[:1] == "." else name
 
         try:
-            description = await self._read(_LISTING, {}, describe)
+            description = await self._reads.acall(
+                _LISTING, lambda *_: answer_to(_LISTING, describe), {}, NOT_A_TOOL
+            )
         except CassetteMiss:
             self._box.errors.clear()
             raise CassetteError(
@@ -150,31 +258,12 @@ class Proxy:
             ) from None
         return _renamed(description, lambda name: name.removeprefix("."))
 
-    async def _read(self, method: str, args: Args, ask: Callable[[], Awaitable[Args]]) -> Args:
-        answer: Args = await self._reads.acall(
-            method, lambda *_: answer_to(method, ask), args, _NOT_A_TOOL
-        )
-        return answer
-
-    def _reader(self, read: _Read) -> Handler:
-        async def handle(context: object, params: BaseModel) -> BaseModel:
-            args = params.model_dump(
-                include={"cursor", "uri", "name", "arguments"}, exclude_none=True
-            )
-
-            async def ask() -> Args:
-                return results.dump(await getattr(self._client, read.sender)(**args))
-
-            return read.result.model_validate(await self._read(read.method, args, ask))
-
-        return handle
-
     def _loud(self, handler: Handler) -> Handler:
         """A protocol error, since a model would read an error result and carry on."""
 
         async def handle(context: object, params: object) -> Any:
             try:
-                return await handler(context, params)
+                return await self._caller.during(context, params, partial(handler, context, params))
             except SandboxError as error:
                 message = f"{type(error).__name__}: {error}"
                 if isinstance(error, CassetteMiss):
@@ -192,7 +281,7 @@ def agents_trace(box: Sandbox) -> Trace:
 
 
 def _is_tool(args: Mapping[str, Any]) -> bool:
-    return args.keys().isdisjoint(_NOT_A_TOOL)
+    return args.keys().isdisjoint(NOT_A_TOOL)
 
 
 def _renamed(node: Any, rename: Callable[[str], str]) -> Any:
@@ -205,14 +294,17 @@ async def serve(
     box: Sandbox, command: Sequence[str], settings: Settings, complain: Callable[[str], None]
 ) -> SandboxError | None:
     """Serve until the client leaves. A failure to start is raised, and a later one returned."""
-    started, failure = False, None
+    started, failure, lines = False, None, _input_lines()
+    # What the real server is offered depends on what the client offers.
+    first = await anext(lines, None) if box.mode != "replay" else None
+    caller = Caller(first)
     # The cassette is saved before the real server is stopped, which may take seconds.
-    async with _connected(command if box.mode != "replay" else ()) as real:
+    async with _connected(command if box.mode != "replay" else (), caller) as real:
         try:
             with box:
-                server = await Proxy(box, real, complain).server(settings)
+                server = await Proxy(box, real, complain, caller).server(settings)
                 started = True
-                await _over_stdio(server)
+                await _over_stdio(server, first, lines)
         except SandboxError as error:  # the SDK's task groups would wrap it
             failure = error
     if failure and not started:
@@ -220,8 +312,14 @@ async def serve(
     return failure
 
 
-async def _over_stdio(server: Server[Any]) -> None:
-    lines: Any = _input_lines()
+async def _over_stdio(server: Server[Any], first: str | None, rest: AsyncIterator[str]) -> None:
+    async def whole() -> AsyncIterator[str]:
+        if first:
+            yield first
+        async for line in rest:
+            yield line
+
+    lines: Any = whole()
     try:
         async with stdio_server(stdin=lines) as (reading, writing):
             await server.run(reading, writing, server.create_initialization_options())
@@ -230,7 +328,7 @@ async def _over_stdio(server: Server[Any]) -> None:
 
 
 @asynccontextmanager
-async def _connected(command: Sequence[str]) -> AsyncIterator[Client | None]:
+async def _connected(command: Sequence[str], caller: Caller) -> AsyncIterator[Client | None]:
     if not command:
         yield None
         return
@@ -239,7 +337,13 @@ async def _connected(command: Sequence[str]) -> AsyncIterator[Client | None]:
     async with AsyncExitStack() as stack:
         try:
             # Judging results against their schemas is left to the client, as without the proxy.
-            real = Client(launch, cache=None, validate_tool_results=False)
+            real = Client(
+                launch,
+                cache=None,
+                validate_tool_results=False,
+                middleware=[_mend_schemas],
+                **caller.callbacks(),
+            )
             await stack.enter_async_context(real)
         except Exception as error:
             cause: BaseException = error
@@ -250,6 +354,14 @@ async def _connected(command: Sequence[str]) -> AsyncIterator[Client | None]:
                 "Check the command after `--` by running it alone."
             ) from error
         yield real
+
+
+async def _mend_schemas(message: Any, call_next: Any) -> Any:
+    """Arguments are always an object, though some servers write `{}` for a tool that takes none."""
+    result = await call_next(message)
+    for tool in result.get("tools", ()) if message.method == _LISTING else ():
+        tool["inputSchema"] = {"type": "object"} | (tool.get("inputSchema") or {})
+    return result
 
 
 async def _input_lines() -> AsyncIterator[str]:

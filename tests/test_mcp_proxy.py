@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from tests.values import planted
 mcp = pytest.importorskip("mcp")
 
 from sandbox._mcp_proxy import Proxy, Settings, serve  # noqa: E402
-from tests.adapters.mcp_shop import shop  # noqa: E402
+from tests.adapters.mcp_shop import shop, user  # noqa: E402
 
 PROXY = [sys.executable, "-m", "sandbox", "mcp"]
 SHOP = [sys.executable, str(Path(__file__).parent / "adapters/mcp_shop.py")]
@@ -44,11 +45,71 @@ async def connect(server, talk, **options):
         return await talk(client)
 
 
-def test_the_official_client_works_through_the_proxy_with_the_server_and_without(cassette):
-    def proxy(*arguments):
-        arguments = [*PROXY[1:], "--cassette", str(cassette), *arguments]
-        return mcp.StdioServerParameters(command=PROXY[0], args=arguments)
+def proxy(cassette, *arguments):
+    arguments = [*PROXY[1:], "--cassette", str(cassette), *map(str, arguments)]
+    return mcp.StdioServerParameters(command=PROXY[0], args=arguments, env=dict(os.environ))
 
+
+@pytest.mark.parametrize("protocol", ["legacy", "auto"])
+def test_the_filesystem_server_gets_the_clients_roots_and_its_text_is_cut(protocol, cassette):
+    if not (program := shutil.which("mcp-server-filesystem")):
+        pytest.skip("needs @modelcontextprotocol/server-filesystem from npm")
+    (folder := cassette.parent / "notes").mkdir()
+    (note := folder / "note.txt").write_text(text := "A line of a note.\n" * 100)
+
+    async def roots(context):
+        return mcp.types.ListRootsResult(roots=[mcp.types.Root(uri=folder.as_uri())])
+
+    async def read(client):
+        results = [await client.call_tool("read_text_file", {"path": str(note)}) for _ in "abc"]
+        assert all(one.structured_content == {"content": one.content[0].text} for one in results)
+        return [one.content[0].text for one in results]
+
+    def through_proxy(*arguments):
+        server = proxy(cassette, *arguments)
+        return asyncio.run(connect(server, read, mode=protocol, list_roots_callback=roots))
+
+    assert through_proxy("--mode=record", "--", program) == [text] * 3
+    injected = "--inject=read_*:truncate(chars=1000, calls=1)", "--inject=read_*:empty(calls=2)"
+    assert through_proxy(*injected) == [text[:986] + "...[truncated]", "", text]
+
+
+@pytest.mark.parametrize("protocol", ["legacy", "auto"])
+def test_a_question_reaches_the_user_and_another_answer_misses(protocol, cassette):
+    async def delete(client):
+        try:
+            return (await client.call_tool("delete")).content[0].text
+        except mcp.MCPError as error:
+            return error.message.partition(":")[0]
+
+    def ask(sure, *arguments):
+        server, answer = proxy(cassette, *arguments), user(sure, asked)
+        return asyncio.run(connect(server, delete, mode=protocol, elicitation_callback=answer))
+
+    asked = []
+    assert ask(True, "--mode=record", "--", *SHOP, "desk") == "deleted"
+    assert (ask(True), ask(False), asked) == ("deleted", "CassetteMiss", ["Sure?"] * 3)
+
+
+def test_a_call_that_the_client_cancels_is_not_recorded(cassette):
+    async def talk(client):
+        with pytest.raises(mcp.RequestTimeoutError):
+            await client.call_tool("slow", {"seconds": 60}, read_timeout_seconds=0.5)
+        return await quick(client)
+
+    async def quick(client):
+        return (await client.call_tool("slow", {"seconds": 0})).content[0].text
+
+    assert (
+        asyncio.run(
+            connect(proxy(cassette, "--mode=record", "--writes=", "--", *SHOP, "desk"), talk)
+        )
+        == "done"
+    )
+    assert through(Sandbox(cassette), quick) == "done"
+
+
+def test_the_official_client_works_through_the_proxy_with_the_server_and_without(cassette):
     async def visit_with_faults(client):
         emptied = await client.call_tool("search", {"query": "ba"})
         cut = await client.call_tool("search", {"query": "ba"})
@@ -58,10 +119,10 @@ def test_the_official_client_works_through_the_proxy_with_the_server_and_without
         return await visit(client)
 
     direct = asyncio.run(connect(shop(), visit))
-    assert asyncio.run(connect(proxy("--mode", "record", "--", *SHOP), visit)) == direct
+    assert asyncio.run(connect(proxy(cassette, "--mode", "record", "--", *SHOP), visit)) == direct
 
     injected = ["search:empty(calls=1)", "search:truncate(60, calls=2)", "pay:error(calls=[1])"]
-    absent = proxy(*(f"--inject={text}" for text in injected), "--", "no-such-server")
+    absent = proxy(cassette, *(f"--inject={text}" for text in injected), "--", "no-such-server")
     assert asyncio.run(connect(absent, visit_with_faults, mode="legacy")) == direct
 
 
@@ -157,9 +218,6 @@ def test_recording_twice_gives_the_same_bytes(cassette):
 
 
 def test_with_no_hints_only_the_recorded_order_replays_until_writes_is_given(cassette):
-    def unhinted():
-        return mcp.StdioServerParameters(command=ECHO[0], args=ECHO[1:])
-
     def echo(*numbers):
         async def talk(client):
             assert [tool.name for tool in (await client.list_tools()).tools] == ["echo", "exit"]
@@ -171,7 +229,7 @@ def test_with_no_hints_only_the_recorded_order_replays_until_writes_is_given(cas
         with pytest.raises(mcp.MCPError, match="--writes"):
             await echo(2)(client)
 
-    recorded = through(Sandbox(cassette, mode="record"), echo(1, 2), server=unhinted)
+    recorded = asyncio.run(connect(proxy(cassette, "--mode=record", "--", *ECHO), echo(1, 2)))
     with pytest.raises(CassetteMiss):
         through(Sandbox(cassette), out_of_order)
     assert through(Sandbox(cassette), echo(2, 1), writes=[]) == recorded[::-1]

@@ -2,25 +2,42 @@
 
 import functools
 import importlib
+import importlib.metadata
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NoReturn
 
+from sandbox._adapters._contexts import context_parameters, home_of
 from sandbox._errors import SandboxError
 from sandbox._protocols import Router
 
 Adapter = Callable[[Any, Router], Any]
 
-# A package and one of its classes, to the module here whose `wrap` takes its instances.
+# A package and one of its classes, to the function here that takes its instances.
 _ADAPTERS = {
-    ("langchain_core", "BaseTool"): "langchain",
-    ("agents", "FunctionTool"): "openai_agents",
-    ("pydantic_ai", "Tool"): "pydantic_ai",
-    ("pydantic_ai", "AbstractToolset"): "pydantic_ai",
-    ("smolagents", "Tool"): "smolagents",
-    ("mcp", "Client"): "mcp",
-    ("mcp", "ClientSession"): "mcp",
-    ("mcp", "ClientSessionGroup"): "mcp",
+    ("langchain_core", "BaseTool"): "langchain.wrap",
+    ("agents", "FunctionTool"): "openai_agents.wrap",
+    ("pydantic_ai", "Tool"): "pydantic_ai.wrap",
+    ("pydantic_ai", "AbstractToolset"): "pydantic_ai.wrap",
+    ("mcp", "Client"): "mcp.wrap",
+    ("mcp", "ClientSession"): "mcp.wrap",
+    ("mcp", "ClientSessionGroup"): "mcp.wrap",
+    ("claude_agent_sdk", "SdkMcpTool"): "function_tools.claude_agent_sdk",
+    ("crewai", "BaseTool"): "function_tools.crewai",
+    ("crewai", "CrewStructuredTool"): "function_tools.crewai",
+    ("google.adk", "FunctionTool"): "function_tools.google_adk",
+    ("llama_index", "FunctionTool"): "function_tools.llama_index",
+    ("smolagents", "Tool"): "function_tools.smolagents",
+    ("strands", "DecoratedFunctionTool"): "function_tools.strands",
+}
+
+# For each adapter that imports its framework: the distribution, and the versions that work.
+_VERSIONS = {
+    "langchain": ("langchain-core", ">=1.0.7"),
+    "openai_agents": ("openai-agents", ">=0.28"),
+    "pydantic_ai": ("pydantic-ai-slim", ">=2.82"),
+    "mcp": ("mcp", ">=2.4"),
 }
 
 _LANGCHAIN = (
@@ -51,6 +68,22 @@ _REFUSALS = {
         "Of smolagents, pass tools, such as a collection's .tools, and build the agent from those."
     ),
     "mcp": "Of MCP, pass a Client or a ClientSession, or put `sandbox mcp` before the server.",
+    "claude_agent_sdk": (
+        "Of the Claude Agent SDK, pass @tool functions, and make the server from the wrapped ones."
+    ),
+    "crewai": "Of CrewAI, pass tools, and build the agents from the wrapped ones.",
+    "google.adk": (
+        "Of Google ADK, pass functions and FunctionTools, and give the agent the rest as they are. "
+        "Put `sandbox mcp` before a toolset's MCP server."
+    ),
+    "llama_index": (
+        "Of LlamaIndex, pass FunctionTools. For a query engine or a retriever, make one from a "
+        "function that asks it."
+    ),
+    "strands": (
+        "Of Strands, pass @tool functions, and give the agent the rest as they are. Put "
+        "`sandbox mcp` before an MCP server."
+    ),
     **dict.fromkeys(
         (
             "agent_framework",
@@ -58,15 +91,10 @@ _REFUSALS = {
             "autogen",
             "autogen_agentchat",
             "autogen_core",
-            "claude_agent_sdk",
-            "crewai",
             "dspy",
             "fastmcp",
-            "google.adk",
             "haystack",
-            "llama_index",
             "semantic_kernel",
-            "strands",
         ),
         _NO_ADAPTER,
     ),
@@ -77,33 +105,41 @@ def adapter_for(tool: object) -> Adapter | None:
     """The function that wraps `tool`, or refuses it, if it belongs to a framework."""
     classes = _framework_classes(tool)
     for known in classes:
-        if module := _ADAPTERS.get(known):
-            return functools.partial(_adapt, module)
+        if adapter := _ADAPTERS.get(known):
+            return functools.partial(_adapt, adapter)
+    if context_parameters(tool):
+        return functools.partial(_adapt, "function_tools.function")
     return functools.partial(_refuse, _REFUSALS[classes[0][0]]) if classes else None
 
 
 def is_tool(member: object) -> bool:
     """Whether an attribute is a framework's tool, and not the model or agent kept beside them."""
-    return any(
+    return bool(context_parameters(member)) or any(
         (package, name) in _ADAPTERS or name.endswith("Tool")
         for package, name in _framework_classes(member)
     )
 
 
+def load(adapter: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"{__name__}.{adapter}")
+    except ImportError as error:
+        package, versions = _VERSIONS[adapter]
+        raise SandboxError(
+            f"tool-sandbox works with {package}{versions}, and this environment has "
+            f"{importlib.metadata.version(package)}. Upgrade it, or wrap the plain functions."
+        ) from error
+
+
 def _framework_classes(tool: object) -> list[tuple[str, str]]:
-    homes = ((_package(str(cls.__module__)), cls.__name__) for cls in type(tool).__mro__)
-    return [(package, name) for package, name in homes if package in _REFUSALS]
+    homes = [home for home in map(home_of, type(tool).__mro__) if home[0] in _REFUSALS]
+    is_sdk = "agents.tool_guardrails" in sys.modules  # many a project has an `agents` of its own
+    return [home for home in homes if home[0] != "agents" or is_sdk]
 
 
-def _package(module: str) -> str:
-    first, *rest = module.split(".")
-    if first == "agents" and "agents.tool_guardrails" not in sys.modules:
-        return ""  # many a project has an `agents` of its own
-    return f"google.{rest[0]}" if first == "google" and rest else first
-
-
-def _adapt(module: str, tool: object, router: Router) -> Any:
-    return importlib.import_module(f"{__name__}.{module}").wrap(tool, router)
+def _adapt(adapter: str, tool: object, router: Router) -> Any:
+    module, function = adapter.split(".")
+    return getattr(load(module), function)(tool, router)
 
 
 def _refuse(advice: str, tool: object, router: Router) -> NoReturn:

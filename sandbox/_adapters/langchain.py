@@ -16,9 +16,24 @@ from langchain_core.messages.base import TextAccessor
 from langchain_core.messages.tool import ToolOutputMixin
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool, Tool, ToolException
-from langchain_core.tools.base import FILTERED_ARGS, _get_runnable_config_param
+from langchain_core.tools.base import (
+    FILTERED_ARGS,
+    InjectedToolCallId,
+    _get_runnable_config_param,
+    _is_injected_arg_type,
+    get_all_basemodel_annotations,
+)
 
-from sandbox._adapters._functions import bind, defaults_of, describe, refuse_detours, returns_of
+from sandbox._adapters._contexts import Injected
+from sandbox._adapters._functions import (
+    bind,
+    defaults_of,
+    describe,
+    parameters_of,
+    refuse_detours,
+    rerun,
+    returns_of,
+)
 from sandbox._adapters.langgraph import Dialogue, Paused, answering
 from sandbox._calls import Status
 from sandbox._protocols import Args, Router
@@ -30,12 +45,12 @@ _THIS_CALL = "<this call>"
 
 
 def wrap(tool: BaseTool, router: Router) -> BaseTool:
-    refuse_detours(tool, ["invoke", "ainvoke", "run", "arun"], [StructuredTool, Tool], "_run")
-    seams = _seams(tool)
-    _declare(tool, next(filter(None, seams.values()), None), router)
+    refuse_detours(tool, ["invoke", "ainvoke", "run", "arun"], "langchain_core", "_run")
     wrapped = tool.model_copy()
     paused: Paused = {}
-    for (name, fn), shell in zip(seams.items(), (_Seam.shell, _Seam.ashell), strict=True):
+    functions = _functions(tool)
+    _declare(_Seam(tool, next(filter(None, functions.values())), paused), router)
+    for (name, fn), shell in zip(functions.items(), (_Seam.shell, _Seam.ashell), strict=True):
         if fn is not None:
             vars(wrapped)[name] = functools.wraps(fn)(shell(_Seam(wrapped, fn, paused), router))
 
@@ -47,7 +62,7 @@ def wrap(tool: BaseTool, router: Router) -> BaseTool:
     return wrapped
 
 
-def _seams(tool: BaseTool) -> dict[str, Any]:
+def _functions(tool: BaseTool) -> dict[str, Any]:
     """The attributes that hold the sync and the async function. Either may be `None`."""
     cls = type(tool)
     if any((cls._run, cls._arun) == (stock._run, stock._arun) for stock in (StructuredTool, Tool)):
@@ -55,7 +70,8 @@ def _seams(tool: BaseTool) -> dict[str, Any]:
     return {"_run": tool._run, "_arun": None if cls._arun is BaseTool._arun else tool._arun}
 
 
-def _declare(tool: BaseTool, fn: Any, router: Router) -> None:
+def _declare(seam: "_Seam", router: Router) -> None:
+    tool, fn = seam.tool, seam.fn
     returns, paired = returns_of(fn), tool.response_format == "content_and_artifact"
     if paired:
         returns = next(iter(typing.get_args(returns)), ...)
@@ -67,9 +83,18 @@ def _declare(tool: BaseTool, fn: Any, router: Router) -> None:
         changed = _with_content(first(result), shown)
         return (changed, result[1] if _is_pair(result) else None) if paired else changed
 
+    hints = get_all_basemodel_annotations(tool.get_input_schema())
+    ids = [name for name in hints if _is_injected_arg_type(hints[name], InjectedToolCallId)]
+    fixed = dict.fromkeys(ids, _THIS_CALL) | dict.fromkeys(seam.hidden & set(FILTERED_ARGS))
+    pauses = "interrupt" in getattr(getattr(inspect.unwrap(fn), "__code__", None), "co_names", ())
     router.declare(
         tool.name,
-        source=fn and inspect.unwrap(fn),
+        source=inspect.unwrap(fn),
+        function=fn,
+        run=None if pauses else rerun(fn, seam.signature, fixed),
+        needs=sorted(seam.hidden - fixed.keys()),
+        parameters=parameters_of(seam.signature, seam.hidden),
+        defaults=seam.defaults,
         returns=returns,
         status=lambda result: _status(first(result)),
         content=lambda result: _content(first(result)),
@@ -92,15 +117,18 @@ class _Seam:
         schema = tool.args_schema
         fields = schema.get("properties", ()) if isinstance(schema, dict) else tool.args
         self._shown = [name for name in fields if name != self.config_name]
-        self._defaults = defaults_of(self.signature, self._shown)
+        self.defaults = defaults_of(self.signature, self._shown)
         # LangChain injects these only where a parameter asks, so in **kwargs they are the model's.
         self._shown += [name for name in FILTERED_ARGS if name not in self.signature.parameters]
+
+        names = self.signature.parameters
+        self.hidden = self.split(dict.fromkeys(names))[1].keys()
 
     def split(self, given: Args) -> tuple[Args, Args]:
         """The model's arguments and the injected ones. One that may be either is the model's."""
         kept = {*self._shown, *self.tool._filter_injected_args(given)} - {self.config_name}
         args = {name: value for name, value in given.items() if name in kept}
-        return self._defaults | args, {k: v for k, v in given.items() if k not in kept}
+        return self.defaults | args, {k: v for k, v in given.items() if k not in kept}
 
     def shell(self, router: Router) -> Callable[..., Any]:
         def shell(*positional: Any, **keywords: Any) -> Any:
@@ -111,9 +139,8 @@ class _Seam:
                     return call.stored(real())
 
             while True:
-                with call.dialogue.pausing():
-                    result = router.call(self.name, run, call.args(), call.injected, call.failed)
-                    return call.delivered(result)
+                with call.dialogue.pausing(), call.attempt() as details:
+                    return call.delivered(router.call(self.name, run, **details))
 
         return shell
 
@@ -126,9 +153,8 @@ class _Seam:
                     return call.stored(await real())
 
             while True:
-                with call.dialogue.pausing():
-                    result = router.acall(self.name, run, call.args(), call.injected, call.failed)
-                    return call.delivered(await result)
+                with call.dialogue.pausing(), call.attempt() as details:
+                    return call.delivered(await router.acall(self.name, run, **details))
 
         return shell
 
@@ -142,17 +168,34 @@ class _ToolCall:
         self._config = ensure_config()
         self._bound = bind(seam.signature, positional, keywords)
         self._args, self._hidden = seam.split(self._bound.args)
-        self.injected = {"config": self._config} | self._hidden
         self.dialogue = Dialogue(self._config, self._id or repr(self._args), seam.paused)
 
-    def args(self) -> Args:
+    @contextmanager
+    def attempt(self) -> Iterator[Args]:
+        """What the router needs. Each answer to a question leads to another attempt."""
+        runtime = self._config["configurable"].get("__pregel_runtime")
+        asked_for = {
+            "get_config()": self._config,
+            "ensure_config()": self._config,
+            "get_runtime()": runtime,
+            "get_store()": getattr(runtime, "store", None),
+        }
+        given = {name: value for name, value in self._hidden.items() if value is not self._id}
+        self._injected = Injected(given | asked_for)
         answers = self.dialogue.answers
-        return self._args | ({_RESUME: list(answers)} if answers else {})
+        args = self._args | ({_RESUME: list(answers)} if answers else {})
+        with self._injected:
+            yield {
+                "args": args,
+                "injected": {"config": self._config} | self._hidden,
+                "failed": self.failed,
+                "contexts": self._injected.contexts,
+            }
 
     @contextmanager
     def real(self, args: Args) -> Iterator[Callable[[], Any]]:
         """The real call, under its own config even when it runs later, to catch up."""
-        with answering(self._config, args.get(_RESUME, [])) as config:
+        with answering(self._config, args.get(_RESUME, [])) as config, self._injected.real():
             hidden = self._hidden if config is self._config else self._hidden_under(config)
             token = var_child_runnable_config.set(config)
             try:

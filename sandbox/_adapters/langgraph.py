@@ -89,4 +89,7 @@ def _ask(question: Any) -> Any:
     """The answer, if the graph has been resumed with one. Otherwise this pauses it."""
     from langgraph.types import interrupt
 
-    return interrupt(question.value, response_schema=question.response_schema)
+    schema = getattr(question, "response_schema", None)
+    return (
+        interrupt(question.value, response_schema=schema) if schema else interrupt(question.value)
+    )

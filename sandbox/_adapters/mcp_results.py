@@ -55,7 +55,7 @@ def status(wire: Wire) -> Status:
 def payload_of(wire: Wire) -> Any:
     """The structured content, else the text; several blocks are a list."""
     if (structured := wire.get(_STRUCTURED)) is not None:
-        return structured["result"] if _is_boxed(structured) else structured
+        return structured[box] if (box := _box_of(wire)) else structured
     blocks = [block.get("text", block) for block in wire["content"]]
     return blocks[0] if len(blocks) == 1 and isinstance(blocks[0], str) else blocks
 
@@ -68,39 +68,47 @@ def with_payload(tool: Tool, original: Wire | None, payload: Any) -> Wire:
     original = original or {}
     structured = original.get(_STRUCTURED)
     if tool.output_schema is not None and not original.get("isError"):
-        return original | _fitted(tool, payload)
+        return original | _fitted(tool, original, payload)
     wire = {name: value for name, value in original.items() if name != _STRUCTURED}
     if structured is None and original and isinstance(payload, list):
         return wire | {"content": [_block(item) for item in payload]}
-    if _is_boxed(structured):
-        wire[_STRUCTURED] = {"result": payload}
+    if box := _box_of(original):
+        wire[_STRUCTURED] = {box: payload}
     elif structured is not None and isinstance(payload, dict):
         wire[_STRUCTURED] = payload
     return wire | {"content": [_text(payload)]}
 
 
-def _fitted(tool: Tool, payload: Any) -> Wire:
+def _fitted(tool: Tool, original: Wire, payload: Any) -> Wire:
     assert tool.output_schema is not None
-    fitter, fields = Fitter(tool.output_schema), tool.output_schema.get("properties")
-    boxed, value = _is_boxed(fields), payload
+    fitter, fields = Fitter(tool.output_schema), [*tool.output_schema.get("properties", ())]
+    box, value = _box_of(original), payload
+    if not original and len(fields) == 1 and (fields == ["result"] or isinstance(payload, str)):
+        (box,) = fields
     cut = isinstance(payload, str) and payload.endswith(CUT_MARKER)
-    if cut and not (boxed and fitter.accepts({"result": payload})):
+    if cut and not (box and fitter.accepts({box: payload})):
         with suppress(ValueError):  # as much of the data as the cut text spells
-            value = pydantic_core.from_json(payload.removesuffix(CUT_MARKER), allow_partial=True)
-    structured = fitter.fit({"result": value} if boxed else value)
+            text = payload.removesuffix(CUT_MARKER)
+            value = pydantic_core.from_json(text, allow_partial="trailing-strings")
+    structured = fitter.fit({box: value} if box else value)
     if not fitter.accepts(structured):
         raise SandboxError(
             f"What the fault left of a result of {tool.name} can't be made to fit its output "
             "schema, so the client would reject it. Give a value that fits, as in empty(value), "
             "or inject an error."
         )
-    shown = payload_of({_STRUCTURED: structured, "content": []}) if payload == "" else payload
+    shown = payload if payload != "" else structured[box] if box else structured
     return {"content": [_text(shown)], _STRUCTURED: structured}
 
 
-def _is_boxed(fields: object) -> bool:
-    """Structured content is an object, so servers put any other value under "result"."""
-    return isinstance(fields, dict) and fields.keys() == {"result"}
+def _box_of(wire: Wire) -> str | None:
+    """Structured content is an object, so servers put any other value under a lone name."""
+    structured = wire.get(_STRUCTURED)
+    if type(structured) is not dict or len(structured) != 1:
+        return None
+    ((name, value),) = structured.items()
+    is_text = [block.get("text") for block in wire["content"]] == [value]
+    return str(name) if name == "result" or is_text else None
 
 
 def _block(item: Any) -> Wire:

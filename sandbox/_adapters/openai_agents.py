@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import pydantic_core
 from agents import FunctionTool, ToolOutputText
 from agents.agent_tool_state import get_agent_tool_state_scope, peek_agent_tool_run_result
 from agents.tool import (
@@ -17,16 +18,21 @@ from agents.tool import (
     maybe_invoke_function_tool_failure_error_function,
 )
 
-from sandbox._adapters._functions import returns_of
+from sandbox._adapters._contexts import Injected
+from sandbox._adapters._functions import (
+    defaults_of,
+    parameters_of,
+    returns_of,
+)
 from sandbox._calls import CUT_MARKER
-from sandbox._errors import SandboxError
+from sandbox._errors import CannotRebuild, SandboxError
 from sandbox._protocols import Args, Router
 
 Invoke = Callable[[Any, str], Awaitable[Any]]
 
 
 @dataclass(frozen=True)
-class _Injected:
+class _Failure:
     error: Exception
 
 
@@ -35,43 +41,95 @@ def wrap(tool: FunctionTool, router: Router) -> FunctionTool:
     invoker = wrapped.on_invoke_tool
     if isinstance(invoker, _FailureHandlingFunctionToolInvoker):
         # It turns exceptions into text, and approvals look for it, so it stays on the outside.
-        invoker._invoke_tool_impl = _gated(wrapped, invoker._invoke_tool_impl, router, stock=True)
+        invoker._invoke_tool_impl = _routed(wrapped, invoker._invoke_tool_impl, router, stock=True)
     else:
-        wrapped.on_invoke_tool = _gated(wrapped, tool.on_invoke_tool, router, stock=False)
+        wrapped.on_invoke_tool = _routed(wrapped, tool.on_invoke_tool, router, stock=False)
     return wrapped
 
 
-def _gated(tool: FunctionTool, real: Invoke, router: Router, *, stock: bool) -> Invoke:
-    name, function = tool.qualified_name, getattr(tool, "__wrapped__", None)
-    # Only for a decorated function is it certain that the schema's defaults are applied.
-    properties = tool.params_json_schema.get("properties", {}) if function else {}
-    defaults = {key: field["default"] for key, field in properties.items() if "default" in field}
+def _routed(tool: FunctionTool, real: Invoke, router: Router, *, stock: bool) -> Invoke:
+    name, handler = tool.qualified_name, inspect.unwrap(real)
+    # A decorated function and its `FuncSchema`, which the SDK keeps nowhere else.
+    is_decorated = getattr(handler, "__qualname__", "").startswith("function_tool.")
+    held = inspect.getclosurevars(handler).nonlocals if is_decorated else {}
+    function = getattr(tool, "__wrapped__", held.get("the_func")) if held else None
+    schema: Any = held.get("schema")
+    code = function or (_reads_it_all if tool._is_agent_tool else handler)
+    signature = schema.signature if schema else inspect.signature(code)
+    hidden = [*signature.parameters][:1] if not schema or schema.takes_context else []
+
+    async def again(args: Args, supplied: Args) -> Any:
+        if function is None:
+            return await handler(*supplied.values(), json.dumps(args))
+        if "*arguments" in args:
+            raise CannotRebuild("the model's arguments were not JSON")
+        parsed = schema.params_pydantic_model.model_validate(args, by_name=True)
+        positional, keywords = schema.to_call_args(parsed)
+        result = function(*supplied.values(), *positional, **keywords)
+        return await result if inspect.isawaitable(result) else result
+
     router.declare(
         name,
-        source=function or inspect.unwrap(real),
+        source=function or handler,
+        function=code,
+        run=None if tool._is_agent_tool else again,
+        needs=hidden,
+        parameters=schema and parameters_of(signature, hidden),
+        defaults=defaults_of(signature, signature.parameters),
         returns=str if tool._is_agent_tool else returns_of(function or real),
         content=_content,
         with_content=_with_content,
     )
+    properties = tool.params_json_schema.get("properties", {}) if function else {}
+    defaults = {key: field["default"] for key, field in properties.items() if "default" in field}
 
     @functools.wraps(real)  # the SDK reads its annotations and attributes
     async def invoke(context: Any, arguments: str) -> Any:
-        async def run(args: Args, injected: Args) -> Any:
+        sent = defaults | _parse(arguments)
+        args = _converted(schema, sent)
+
+        async def run(given: Args, injected: Args) -> Any:
+            # The recorded value of a volatile argument, or a real token for its placeholder.
+            if changed := {key: value for key, value in given.items() if value != args.get(key)}:
+                context._function_tool_arguments = None
+                return await real(context, pydantic_core.to_json(sent | changed).decode())
             result = await real(context, arguments)
             if tool._is_agent_tool:
                 _refuse_paused_agent(name, context)
             return result
 
-        args = defaults | _parse(arguments)
-        failed = None if stock else _Injected
-        result = await router.acall(name, run, args, {"context": context}, failed=failed)
-        if isinstance(result, _Injected):
+        injected = Injected(dict.fromkeys(hidden, context))
+        result = await router.acall(
+            name,
+            run,
+            dict(args),
+            {"context": context} | injected.given,
+            None if stock else _Failure,
+            contexts=injected.contexts,
+            as_sent=sent,
+        )
+        if isinstance(result, _Failure):
             return await _report(tool, context, result.error)
         if _broken_by_fault(tool, result):
             setattr(context, _DEFAULT_FAILURE_HANDLED_ATTR, True)  # lets it past the schema
         return result
 
     return invoke
+
+
+def _reads_it_all(context: Any) -> str:
+    """Stands for the code of an agent that is a tool, whose own tools get the same context."""
+    return f"{context.context}"
+
+
+def _converted(schema: Any, sent: Args) -> Args:
+    """As the function will get them. Where they don't fit it, the real tool says so."""
+    if schema is None or "*arguments" in sent:
+        return sent
+    try:
+        return dict(vars(schema.params_pydantic_model(**copy.deepcopy(sent))))
+    except Exception:
+        return sent
 
 
 async def _report(tool: FunctionTool, context: Any, error: Exception) -> str:

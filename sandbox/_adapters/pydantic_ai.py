@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import typing
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, T
 from pydantic_ai.toolsets import (
     AbstractToolset,
     CombinedToolset,
+    FilteredToolset,
     FunctionToolset,
     PrefixedToolset,
     RenamedToolset,
@@ -18,7 +20,14 @@ from pydantic_ai.toolsets import (
     WrapperToolset,
 )
 
-from sandbox._adapters._functions import describe, returns_of
+from sandbox._adapters._contexts import Injected
+from sandbox._adapters._functions import (
+    defaults_of,
+    describe,
+    parameters_of,
+    refuse_answers,
+    returns_of,
+)
 from sandbox._protocols import Args, Router
 
 Real = Callable[[Args, RunContext[Any]], Awaitable[Any]]
@@ -26,18 +35,19 @@ Real = Callable[[Args, RunContext[Any]], Awaitable[Any]]
 
 def wrap(tool: Tool[Any] | AbstractToolset[Any], router: Router) -> Any:
     if isinstance(tool, AbstractToolset):
-        known = _known_tools(tool)
-        for name, member in known.items():
-            _declare(router, name, member.function)
+        known = {name: member.function_schema for name, member in _known_tools(tool).items()}
+        for name, schema in known.items():
+            _declare(router, name, schema.function, schema, alone=_only_lists(tool))
         return SandboxedToolset(tool, router, tool, set(known))
-    _declare(router, tool.name, tool.function)
+    schema = tool.function_schema
+    _declare(router, tool.name, tool.function, schema, alone=True)
 
     async def call(args: Args, ctx: RunContext[Any]) -> Any:
         may_ask = tool.takes_ctx and not tool.requires_approval
-        return await _call(router, tool.name, tool.function_schema.call, args, ctx, may_ask=may_ask)
+        return await _call(router, tool.name, schema, schema.call, args, ctx, may_ask=may_ask)
 
     wrapped = copy.copy(tool)
-    wrapped.function_schema = copy.copy(tool.function_schema)
+    wrapped.function_schema = copy.copy(schema)
     vars(wrapped.function_schema)["call"] = call
     return wrapped
 
@@ -46,15 +56,18 @@ def wrap(tool: Tool[Any] | AbstractToolset[Any], router: Router) -> Any:
 class SandboxedToolset(WrapperToolset[Any]):
     router: Router = dataclasses.field(repr=False)
     source: object = dataclasses.field(repr=False)  # `wrapped` may be replaced for each run
-    declared: set[str] = dataclasses.field(repr=False)
+    listed: set[str] = dataclasses.field(repr=False)  # the tools that were known before a run
+    late: dict[str, Any] = dataclasses.field(repr=False, default_factory=dict)
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await super().get_tools(ctx)
-        if late := tools.keys() - self.declared:
-            for name in late:
-                _declare(self.router, name, self.source)
-            self.declared |= late
+        schemas = {name: _schema_of(tools[name]) for name in tools.keys() - self.listed}
+        for name, schema in schemas.items():
+            if self.late.get(name, ...) is not schema:  # each run may build its tools anew
+                _declare(self.router, name, self.source, schema, alone=False)
+        if schemas.keys() - self.late.keys():
             self.router.check_names()
+        self.late |= schemas
         return tools
 
     async def call_tool(
@@ -64,7 +77,25 @@ class SandboxedToolset(WrapperToolset[Any]):
             return await self.wrapped.call_tool(name, args, ctx, tool)
 
         may_ask = tool.tool_def.kind != "unapproved"
-        return await _call(self.router, name, real, tool_args, ctx, may_ask=may_ask)
+        return await _call(
+            self.router, name, _schema_of(tool), real, tool_args, ctx, may_ask=may_ask
+        )
+
+
+def _schema_of(tool: Any) -> Any:
+    """The `FunctionSchema` behind a toolset's tool, if a function is."""
+    while inner := getattr(tool, "source_tool", None):
+        tool = inner
+    return getattr(getattr(tool, "call_func", None), "__self__", None)
+
+
+def _only_lists(toolset: AbstractToolset[Any]) -> bool:
+    """Whether a call reaches its function as it is."""
+    if isinstance(toolset, CombinedToolset):
+        return all(map(_only_lists, toolset.toolsets))
+    if isinstance(toolset, PrefixedToolset | RenamedToolset | FilteredToolset):
+        return _only_lists(toolset.wrapped)
+    return type(toolset).call_tool is FunctionToolset.call_tool
 
 
 def _known_tools(toolset: AbstractToolset[Any]) -> dict[str, Tool[Any]]:
@@ -82,24 +113,58 @@ def _known_tools(toolset: AbstractToolset[Any]) -> dict[str, Tool[Any]]:
     return tools
 
 
-def _declare(router: Router, name: str, source: object) -> None:
-    returns = returns_of(source)
+def _declare(router: Router, name: str, source: object, schema: Any, *, alone: bool) -> None:
+    """`alone` says that the function is the whole tool, and can be run with no agent."""
+    if schema is None:
+        router.declare(name, source=source, content=_content, with_content=_with_content)
+        return
+    signature, hidden = inspect.signature(schema.function), _context_name(schema)
+    returns = returns_of(schema.function)
     if typing.get_origin(returns) is ToolReturn:
         (returns,) = typing.get_args(returns)
+
+    async def run(args: Args, supplied: Args) -> Any:
+        refuse_answers(args)
+        return await schema.call(args, next(iter(supplied.values()), None))
+
     router.declare(
-        name, source=source, returns=returns, content=_content, with_content=_with_content
+        name,
+        source=source,
+        function=schema.function,
+        run=run if alone else None,
+        needs=hidden,
+        parameters=parameters_of(signature, hidden),
+        defaults=defaults_of(signature, signature.parameters),
+        returns=returns,
+        content=_content,
+        with_content=_with_content,
+    )
+
+
+def _context_name(schema: Any) -> list[str]:
+    return (
+        [*inspect.signature(schema.function).parameters][:1] if schema and schema.takes_ctx else []
     )
 
 
 async def _call(
-    router: Router, name: str, real: Real, args: Args, ctx: RunContext[Any], *, may_ask: bool
+    router: Router,
+    name: str,
+    schema: Any,
+    real: Real,
+    args: Args,
+    ctx: RunContext[Any],
+    *,
+    may_ask: bool,
 ) -> Any:
     async def run(given: Args, injected: Args) -> Any:
         return await real({key: given[key] for key in args}, ctx)
 
     # The call that asks for approval and the approved one must never get each other's outcome.
     approval = {"*approved": True} if may_ask and ctx.tool_call_approved else {}
-    return await router.acall(name, run, args | approval, {"context": ctx}, failed=_fail)
+    injected = Injected(dict.fromkeys(_context_name(schema), ctx))
+    given = {"context": ctx} | injected.given
+    return await router.acall(name, run, args | approval, given, _fail, contexts=injected.contexts)
 
 
 def _fail(error: Exception) -> NoReturn:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from sandbox import _adapters
 from sandbox._cli import common
 from sandbox._cli.common import exit_unless, say
 from sandbox._core.sandbox import Sandbox
@@ -59,6 +60,7 @@ def mcp(
 
     import asyncio
 
+    _adapters.load("mcp")  # which names the versions that work
     from sandbox import _mcp_proxy as proxy
 
     declared = None if writes is None else common.names(writes)

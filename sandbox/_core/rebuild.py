@@ -58,7 +58,8 @@ def call_of(tool: Tool, args: Args, supply: Mapping[str, Any], capture: Capture)
     if not tool.adapted:
         bind = signatures.make_binder(tool.name, fn, capture.coder)
         try:
-            call.args = bind(*call.positional, **call.keywords)
+            bound, fixed = bind(*call.positional, **call.keywords), signatures.incidentals(fn)
+            call.args = {k: v for k, v in bound.items() if k in call.keywords or k not in fixed}
         except TypeError as error:
             raise SandboxError(
                 f"its signature has changed: {error}. If the cassette ignored that, pass supply="

@@ -8,11 +8,14 @@ import typing
 from collections.abc import Callable
 from contextlib import suppress
 from inspect import Parameter, Signature
+from pathlib import PurePath
 from types import CodeType, SimpleNamespace
 from typing import Any, Literal
 
 from sandbox._codec import Coder
 from sandbox._errors import UnstorableValue
+from sandbox._redaction import is_credential
+from sandbox._watch.bound import is_incidental
 
 # From 3.14 annotations are evaluated when read, and one may name what only a type checker imports.
 if sys.version_info >= (3, 14):
@@ -71,6 +74,22 @@ def hints_of(fn: Any) -> dict[str, Any]:
 
 def defaults_of(signature: Signature) -> dict[str, Any]:
     return {p.name: p.default for p in signature.parameters.values() if p.default is not p.empty}
+
+
+def incidentals(fn: Any) -> dict[str, Any]:
+    """A partial's keywords that say only where it works, or that it was given no client."""
+    given = fn.keywords if isinstance(fn, functools.partial) else {}
+    return {
+        name: value
+        for name, value in given.items()
+        if value is None
+        or isinstance(value, PurePath)
+        or (
+            type(value) in (str, int)
+            and is_incidental((name,), value)
+            and not is_credential(name, value)
+        )
+    }
 
 
 def make_binder(name: str, fn: Any, coder: Coder, signature: Signature | None = None) -> Binder:
@@ -137,7 +156,7 @@ def _storable(value: Any, coder: Coder) -> bool:
 
 
 def unbind(signature: Signature, args: dict[str, Any]) -> Spread:
-    """Ticket arguments by name back into a call."""
+    """Turn arguments by name back into a call."""
     keywords, positional = dict(args), []
     parameters = signature.parameters.values()
     spread = any(p.kind is p.VAR_POSITIONAL for p in parameters)

@@ -12,6 +12,8 @@ from sandbox._adapters import adapter_for, is_tool
 from sandbox._calls import matches
 from sandbox._core.wrappers import Router
 from sandbox._errors import SandboxError
+from sandbox._watch.snapshot import SCALARS
+from sandbox._watch.source import is_projects
 
 
 def wrap(tools: Any, router: Router) -> Any:
@@ -35,12 +37,23 @@ def wrap(tools: Any, router: Router) -> Any:
 def _has_members(holder: object, router: Router) -> bool:
     """Whether it is a client whose tools all lie one level down, as in `client.refunds.create`."""
     members = (v for k, v in getattr(holder, "__dict__", {}).items() if not k.startswith("_"))
-    return any(_is_member(member, router) for member in members)
+    return any(_is_member(member, router) and any(_public_tools(member)) for member in members)
 
 
 def _is_member(value: object, router: Router) -> bool:
-    is_object = not (callable(value) or inspect.ismodule(value) or adapter_for(value))
-    return is_object and not router.is_data(value) and any(_public_tools(value))
+    if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
+        return False
+    return not adapter_for(value) and (_has_own_methods(value) or not router.is_data(value))
+
+
+def _has_own_methods(value: object) -> bool:
+    """A dataclass can be stored as data, and still be a client."""
+    if isinstance(value, (*SCALARS, tuple, list, dict)) or hasattr(type(value), "fingerprint"):
+        return False
+    members = (
+        item for cls in type(value).__mro__ if is_projects(cls) for item in vars(cls).items()
+    )
+    return any(inspect.isfunction(found) and not name.startswith("_") for name, found in members)
 
 
 def wrappers_for(target: Any, patterns: tuple[str, ...], router: Router) -> dict[str, Any]:
@@ -150,9 +163,20 @@ class _Proxy:
             return getattr(target, name)
         self.__router.check_read(target, name)
         value = getattr(target, name)
-        if name.startswith("_") or not _is_member(value, self.__router):
+        router, path = self.__router, self.__prefix + name
+        if name.startswith("_") or adapter_for(value):
             return value
-        return vars(self).setdefault(name, _Proxy(value, self.__router, f"{self.__prefix}{name}."))
+        if callable(value) and not inspect.isclass(value) and not any(_public_tools(value)):
+            return vars(self).setdefault(name, router.function(path, value))  # made on demand
+        if _is_member(value, router):
+            return vars(self).setdefault(name, _Proxy(value, router, f"{path}."))
+        return value
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self.__target == other)
+
+    def __hash__(self) -> int:
+        return hash(self.__target)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__target, name, value)

@@ -49,6 +49,7 @@ class Router:
             tool.parameters = frozenset(signature.parameters)
         self.tools[name] = self._admit(tool)
         bind = signatures.make_binder(name, fn, pipeline.coder, signature)
+        fixed = signatures.incidentals(fn)
         is_inner, real = pipeline.runner.is_inner, _of_kind(tool.stand_in or fn, kind)
 
         def start(positional: tuple[Any, ...], keywords: dict[str, Any]) -> PendingCall | Real:
@@ -59,7 +60,11 @@ class Router:
             except TypeError as error:
                 pipeline.wrong_call(tool, keywords, error)
                 raise
-            return PendingCall(tool, real, kind, positional, keywords, args)
+            call = PendingCall(tool, real, kind, positional, keywords, args)
+            if fixed:
+                call.args = {k: v for k, v in args.items() if k in keywords or k not in fixed}
+                call.as_sent = self._as_stored(args)
+            return call
 
         return self._marked(make_wrapper(pipeline, fn, kind, start, name), fn)
 
@@ -153,7 +158,7 @@ class Router:
         call = self._pending(name, run, "sync", args, injected)
         if self._pipeline.runner.is_inner(call.tool):
             return call.fn(*call.positional)
-        call.context, call.as_sent = contexts or {}, as_sent
+        call.context, call.as_sent = contexts or {}, as_sent and self._as_stored(as_sent)
         return _deliver(outcome_of(self._pipeline, call), failed)
 
     async def acall(
@@ -170,8 +175,13 @@ class Router:
         call = self._pending(name, run, "async", args, injected)
         if self._pipeline.runner.is_inner(call.tool):
             return await call.fn(*call.positional)
-        call.context, call.as_sent = contexts or {}, as_sent
+        call.context, call.as_sent = contexts or {}, as_sent and self._as_stored(as_sent)
         return _deliver(await aoutcome_of(self._pipeline, call), failed)
+
+    def _as_stored(self, args: Args) -> Args | None:
+        with suppress(UnstorableValue):
+            return cast(Args, self._pipeline.coder.encode(args))
+        return None
 
     def _pending(
         self, name: str, run: Any, kind: Kind, args: Args, injected: Mapping[str, Any]

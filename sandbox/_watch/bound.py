@@ -7,8 +7,9 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from datetime import datetime, time, timezone
 from enum import Enum
 from fnmatch import fnmatchcase
 from types import FunctionType, MethodType
@@ -30,6 +31,8 @@ _PLACE = (
     r"|:memory:|.*\.(db|sqlite3?)"
 )
 _LOGINS = {"auth", "credentials", "secrets"}
+_SET_UP = r"(initiali[sz]ed|loaded)$"  # what a call fills in as it raises such a flag is no change
+_IMMUTABLE = {str, int, float, bool, bytes, type(None)}
 _LONGEST = 200
 
 # Where real calls left a value, in any sandbox, since tests reuse an object that an earlier one's
@@ -52,6 +55,7 @@ class Touched:
 class _Tool:
     fn: object
     ignored: Paths
+    owner: object = None
     reads: Reads | None = None
     values: dict[str, Any] = field(default_factory=dict)
 
@@ -67,11 +71,14 @@ class Bindings:
 
     def __init__(self, world: World | None, redactor: Redactor) -> None:
         self._tools: dict[str, _Tool] = {}
+        self._any_bound: bool | None = None  # whether a tool reads anything that could change
+        self._first_seen: dict[int, Snapshot] = {}
         self._redactor = redactor
         self._in_world = getattr(world, "_holds", lambda value: False)
 
     def add(self, name: str, fn: object, ignored: Paths) -> None:
-        self._tools[name] = _Tool(fn, ignored)
+        self._tools[name] = _Tool(fn, ignored, _owner(fn))
+        self._any_bound = None
 
     def values(self, name: str, contexts: Mapping[str, Any]) -> dict[str, Any]:
         """What a call would read now, as redacted JSON by dotted name. Compare with `differing`."""
@@ -81,16 +88,28 @@ class Bindings:
         reads = self._reads(name, contexts)
         return self._shown(tool, reads) if contexts else tool.values
 
-    @contextmanager
     def watching(
         self, name: str, args: Mapping[str, Any], contexts: Mapping[str, Any]
+    ) -> AbstractContextManager[Touched]:
+        """Goes around each real call. What it gives is filled in at the end."""
+        tool = self._tools.get(name) or _Tool(None, ())
+        if self._any_bound is None:
+            self._any_bound = any(self._reads(other, {}).passed for other in list(self._tools))
+        has_data = contexts or tool.owner is not None or self._any_bound
+        if has_data or not _IMMUTABLE.issuperset(map(type, args.values())):
+            return self._watching(name, tool, args, contexts)
+        return nullcontext(Touched(self.values(name, contexts)))
+
+    @contextmanager
+    def _watching(
+        self, name: str, tool: _Tool, args: Mapping[str, Any], contexts: Mapping[str, Any]
     ) -> Iterator[Touched]:
-        """Goes around each real call. What it yields is filled in at the end."""
-        tool, touched = self._tools.get(name) or _Tool(None, ()), Touched()
+        touched = Touched()
         values = self.values(name, contexts)
         # Those of every tool, since login() may set what whoami() reads.
         before = {other: self._reads(other, {}) for other in list(self._tools)}
-        own = Snapshot({"self": _owner(tool.fn)}, self._skip)
+        own, held = Snapshot({"self": tool.owner}, self._skip), attributes_of(tool.owner)
+        self._first_seen.setdefault(id(tool.owner), own)
         roots = {key: value for key, value in {**contexts, **args}.items() if tool.counts((key,))}
         given = Snapshot(roots, self._skip)
         with self._noting(name, contexts):
@@ -108,6 +127,8 @@ class Bindings:
         }
         edited = map(path_of, own.edits(tool.counts))
         touched.own = sorted({path.removeprefix("self.").partition(".")[0] for path in edited})
+        if any(re.search(_SET_UP, name) and _is_unset(held.get(name)) for name in touched.own):
+            touched.own = [name for name in touched.own if not _is_unset(held.get(name))]
         touched.given = given.edits(tool.counts)
 
     def apply(
@@ -124,6 +145,19 @@ class Bindings:
             with self._noting(name, contexts):
                 redo(given, roots)
         return before
+
+    def restore(self) -> None:
+        """Put the tools' own objects back as they were before the run's first real call."""
+        for snapshot in reversed(self._first_seen.values()):
+            snapshot.restore()
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """At the end, put the tools' own objects back as they are now."""
+        with ExitStack() as undo:
+            for owner in {id(tool.owner): tool.owner for tool in self._tools.values()}.values():
+                undo.enter_context(Snapshot({"self": owner}, self._skip).kept())
+            yield
 
     @contextmanager
     def _noting(self, name: str, contexts: Mapping[str, Any]) -> Iterator[None]:
@@ -153,9 +187,10 @@ class Bindings:
             if (left and left.value is place.value) or not tool.counts(path):
                 continue
             name, value = path[-1].lstrip("_"), _as_json(place.value)
-            if is_credential(name, value):
+            # A token may be one that a tool gives out, and then keeps a placeholder of its own.
+            if is_credential(name, value) and "token" not in name.lower():
                 self._redactor.learn(name, value)  # since it may come back in a reply
-            if _is_incidental(path, value, injected=path[0] in reads.contexts):
+            if is_incidental(path, value, injected=path[0] in reads.contexts):
                 continue
             redacted = self._redactor.tree({name: value})[name]
             if redacted == value or self._redactor.rule_for(name):
@@ -177,6 +212,10 @@ def _note_changes(before: Reads, after: Reads) -> None:
             _left_by_calls.popitem(last=False)
 
 
+def _is_unset(value: object) -> bool:
+    return value is None or value is False
+
+
 def _owner(fn: Any) -> object:
     """The object that a tool is a method of, if any."""
     if isinstance(fn, functools.partial):
@@ -184,7 +223,9 @@ def _owner(fn: Any) -> object:
         return fn.args[0] if is_method and fn.args else _owner(fn.func)
     if type(fn) is MethodType:
         return fn.__self__
-    return _owner(wrapped) if (wrapped := attributes_of(fn).get("__wrapped__")) else fn
+    if wrapped := attributes_of(fn).get("__wrapped__"):
+        return _owner(wrapped)
+    return None if type(fn) is FunctionType else fn
 
 
 def _as_json(value: Any) -> Any:
@@ -197,6 +238,8 @@ def _as_json(value: Any) -> Any:
         return value
     if type(value) is float and math.isfinite(value):
         return value
+    if isinstance(value, datetime | time) and type(value.tzinfo) is not timezone:
+        return f"{value.replace(tzinfo=None)} {getattr(value.tzinfo, 'key', '')}".rstrip()
     text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
     return text.encode(errors="backslashreplace").decode()
 
@@ -209,11 +252,11 @@ def _digested(value: Any) -> Any:
     return f"sha256:{hashlib.sha256(ascii(value).encode()).hexdigest()[:12]}"
 
 
-def _is_incidental(path: Path, value: Any, *, injected: bool) -> bool:
+def is_incidental(path: Path, value: Any, *, injected: bool = False) -> bool:
     """Whether it tells where or as which run a tool works, or proves who may, and not for whom."""
     name = path[-1].lower()
     if type(value) is list:
-        return any(_is_incidental(path, item, injected=injected) for item in value)
+        return any(is_incidental(path, item, injected=injected) for item in value)
     if re.search(rf"(^|_)({_RUN_ID}|{_PLACE_NAME}|token)$", name):
         return True
     if re.search(rf"{_CHAT_ID}$", name) and (injected or re.search(_UUID, str(value))):

@@ -49,14 +49,14 @@ class Reads:
         self.scalars: dict[Path, Place] = {}
         self._entry, self._skip = entry, skip
         self._package: str | None = None  # the tool's own, even if that is installed
-        self._passed: list[Place] = []
+        self.passed: list[Place] = []
         self._entered: set[object] = set()
         self.contexts = {name: [Place((name,), value)] for name, value in contexts.items()}
         self._call(Place(("self",), fn), [], self.contexts)
 
     def still_hold(self) -> bool:
         """Far quicker than looking again."""
-        return all(held(place.holder, place.step) is place.value for place in self._passed)
+        return all(held(place.holder, place.step) is place.value for place in self.passed)
 
     def _call(
         self, callee: Place, args: list[list[Place]], keywords: dict[str, list[Place]]
@@ -191,7 +191,7 @@ class Reads:
         path = place.path and (*place.path, step) if path is None else path
         found = Place(path, value, place.value, step)
         if path:
-            self._passed.append(found)
+            self.passed.append(found)
         if value is not ABSENT:
             yield found
         elif issubclass(type(place.value), dict) and not hasattr(type(place.value), step):
@@ -218,7 +218,7 @@ class Reads:
                 path = (f"{path[0]}'", *path[1:])  # another closure's variable of that name
         elif depth < _MAX_DEPTH and self._is_open(place):
             is_dict = issubclass(type(value), dict)
-            names = value if is_dict else _fields(value) if _is_record(value) else ()
+            names = dict.keys(value) if is_dict else _fields(value) if _is_record(value) else ()
             for name in list(names) if len(names) <= _MAX_FIELDS else ():
                 for field in self._step(place, name) if type(name) is str else ():
                     self._read(field, depth + 1)
@@ -231,7 +231,7 @@ def held(holder: Any, step: str) -> Any:
             return holder.cell_contents if kind is CellType else holder.get()
         except (ValueError, LookupError):  # not set yet
             return None
-    if issubclass(kind, dict):
+    if issubclass(kind, dict) and (kind is dict or dict.__contains__(holder, step)):
         return dict.get(holder, step, ABSENT)
     return _fields(holder).get(step, ABSENT)
 

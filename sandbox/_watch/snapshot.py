@@ -20,6 +20,7 @@ from sandbox._watch.source import attributes_of, by_class, is_projects
 SCALARS = (NoneType, str, bytes, Number, Decimal, Enum, UUID, date, time, timedelta)
 
 _COLLECTIONS = (list, deque, set, bytearray, tuple, frozenset)
+_COMPARED = {str, bytes, int, float, Decimal, UUID, date, timedelta}  # with no code of the user's
 _ABSENT: Any = object()
 # An edit is named by a dotted path. One of these follows, unless the value was simply set.
 _EXTENDED, _REFILLED, _REMOVED = " extended", " refilled", " removed"
@@ -70,17 +71,26 @@ class Snapshot:
                     whole.update([] if how == _EXTENDED else [steps])
         return found
 
+    def restore(self) -> None:
+        for held in self._held:
+            _refill(held.value, held.contents)
+
     @contextmanager
-    def rewound(self) -> Iterator[None]:
-        """Put the data back as it was for a while, and then as it is."""
+    def kept(self) -> Iterator[None]:
+        """At the end, put the same data back as it is now."""
         now = [(held.value, _contents(held.value)) for held in self._held]
         try:
-            for held in self._held:
-                _refill(held.value, held.contents)
             yield
         finally:
             for value, contents in now:
                 _refill(value, contents)
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Put the data back as it was, for a while."""
+        with self.kept():
+            self.restore()
+            yield
 
 
 def redo(edits: Mapping[str, Any], roots: Mapping[str, Any]) -> None:
@@ -146,7 +156,7 @@ def _identical(old: Any, new: Any) -> bool:
 
 def _differs(old: Any, new: Any) -> bool:
     """Opening a connection on first use, or closing it, changes no data."""
-    if old is new or (type(old) is type(new) and isinstance(old, SCALARS) and old == new):
+    if old is new or (type(old) is type(new) and type(old) in _COMPARED and old == new):
         return False
     sides = [side for side in (old, new) if side is not None and side is not _ABSENT]
     data = (_can_change(type(s)) or issubclass(type(s), (*SCALARS, PurePath)) for s in sides)
@@ -172,8 +182,9 @@ def _can_change(kind: type) -> bool:
 
 def _contents(value: Any) -> Any:
     if issubclass(type(value), dict):
-        return dict(value.items())
-    return list(value) if issubclass(type(value), _COLLECTIONS) else attributes_of(value)
+        return dict(dict.items(value))
+    base: Any = next((base for base in _COLLECTIONS if issubclass(type(value), base)), None)
+    return list(base.__iter__(value)) if base else attributes_of(value)
 
 
 def _items(value: Any) -> Iterator[tuple[str, Any]]:

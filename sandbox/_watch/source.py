@@ -6,7 +6,6 @@ import functools
 import importlib.util
 import linecache
 import sys
-import sysconfig
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -22,10 +21,7 @@ Import = ast.Import | ast.ImportFrom
 Chain = tuple[str, ...]  # a name and its attributes, as in config.LIMIT
 
 _FILLERS = {"update", "append", "extend", "add", "setdefault", "insert"}
-_NOT_THE_PROJECT = (
-    Path(sysconfig.get_path("stdlib")).resolve(),
-    Path(__file__).resolve().parents[1],
-)
+_NOT_THE_PROJECT = (Path(ast.__file__).resolve().parent, Path(__file__).resolve().parents[1])
 _loaded: dict[tuple[str, int], tuple[object, "Source | None"]] = {}
 
 
@@ -116,7 +112,9 @@ def is_projects(kind: type) -> bool:
 def attributes_of(value: object) -> dict[str, Any]:
     """What an object holds. No property and no `__getattr__` runs."""
     found: dict[str, Any] = {}
-    with suppress(AttributeError):
+    if issubclass(type(value), type):
+        return found
+    with suppress(Exception):  # a proxy may make a property of it
         found |= object.__getattribute__(value, "__dict__")
     for name, slot in _slots(type(value)):
         with suppress(AttributeError):

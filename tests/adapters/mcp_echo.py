@@ -17,9 +17,9 @@ for line in sys.stdin:
             "serverInfo": info,
         }
     elif request["method"] == "tools/list" and "cursor" in params:
-        result = {"tools": [{"name": "exit", "inputSchema": SCHEMA}]}
+        result = {"tools": [{"name": "exit", "inputSchema": {}}], "nextCursor": ""}
     elif request["method"] == "tools/list":
-        result = {"tools": [{"name": "echo", "inputSchema": SCHEMA}], "nextCursor": "2"}
+        result = {"tools": [{"name": "echo", "inputSchema": SCHEMA}], "nextCursor": ""}
     elif request["method"] == "tools/call":
         if params["name"] == "exit":
             sys.exit()

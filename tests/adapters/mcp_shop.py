@@ -1,8 +1,12 @@
 """An invented shop, as an MCP server on the official SDK."""
 
+import asyncio
+import sys
+from typing import Annotated
+
 from mcp import MCPError
-from mcp.server.mcpserver import MCPServer
-from mcp.types import ImageContent, TextContent, ToolAnnotations
+from mcp.server.mcpserver import Elicit, MCPServer, Resolve
+from mcp.types import ElicitResult, ImageContent, TextContent, ToolAnnotations
 from pydantic import BaseModel, Field
 
 READ = ToolAnnotations(read_only_hint=True)
@@ -71,5 +75,45 @@ def shop(ran=None):
     return server
 
 
+class Confirmation(BaseModel):
+    sure: bool
+
+
+def confirm() -> Elicit[Confirmation]:
+    return Elicit("Sure?", Confirmation)
+
+
+def desk():
+    """A server whose tools ask, wait and log in."""
+    server, token = MCPServer("desk"), "9f8e7d6c5b4a39281706f5e4d3c2b1a0"
+
+    @server.tool()
+    def delete(answer: Annotated[Confirmation, Resolve(confirm)]) -> str:
+        return "deleted" if answer.sure else "kept"
+
+    @server.tool()
+    async def slow(seconds: int) -> str:
+        await asyncio.sleep(seconds)
+        return "done"
+
+    @server.tool()
+    def login() -> dict[str, str]:
+        return {"access_token": token}
+
+    @server.tool()
+    def me(access_token: str) -> bool:
+        return access_token == token
+
+    return server
+
+
+def user(sure, asked):
+    async def answer(context, params):
+        asked.append(params.message)
+        return ElicitResult(action="accept", content={"sure": sure})
+
+    return answer
+
+
 if __name__ == "__main__":
-    shop().run()
+    (desk if sys.argv[1:] else shop)().run()

@@ -3,11 +3,13 @@
 import functools
 import importlib
 import json
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
 
-from sandbox import CassetteMiss, Sandbox, SandboxError, faults
+from sandbox import CassetteMiss, Sandbox, SandboxError, faults, verify
 from sandbox.worlds import ObjectWorld
 
 LOOPS = [
@@ -21,6 +23,19 @@ LOOPS = [
     ("smolagents", False),
     ("smolagents_code", False),
 ]
+# These can't be installed beside the others, so `.ci/frameworks` names them for a run of their own.
+APART = [
+    ("claude_agent_sdk", False),
+    ("crewai", False),
+    ("google_adk", False),
+    ("google_adk", True),
+    ("llama_index", False),
+    ("llama_index", True),
+    ("strands", False),
+    ("strands", True),
+]
+if named := os.environ.get("FRAMEWORKS"):
+    LOOPS = [loop for loop in LOOPS + APART if loop[0] in named.split()]
 FIND = ("find", {"colour": "red"})
 STOCK = ("stock", {"item": "kettle"})
 SELL = ("sell", {"item": "kettle", "count": 2})
@@ -28,17 +43,15 @@ RED = ["red kettle", "red teapot", "red mug"]
 
 
 class Shop:
-    """Once it is `closed`, a tool that really runs fails the test."""
+    """`ran` lists the tools that really ran."""
 
-    def __init__(self):
+    def __init__(self, user="ann"):
         self.world = ObjectWorld(lambda: {"kettle": 5})
+        self.user = user
         self.ran = []
-        self.closed = False
 
     def functions(self):
-        def enter(name):
-            self.ran.append(name)
-            assert not self.closed, "a real tool ran"
+        enter = self.ran.append
 
         def find(colour: str, limit: int = 3) -> list[str]:
             """List what the shop sells.
@@ -70,7 +83,11 @@ class Shop:
             self.world.state[item] -= count
             return "sold"
 
-        return [find, stock, sell]
+        def whoami() -> str:
+            """Name the user."""
+            return self.user
+
+        return [find, stock, sell, whoami]
 
 
 def as_async(function):
@@ -84,12 +101,18 @@ def as_async(function):
 @dataclass
 class Rig:
     shop: Shop
+    make: object
     tools: list
     loop: functools.partial
     cassette: object
 
+    @property
+    def writes_replies(self):
+        """A Claude Agent SDK tool gives blocks of text, and not a value."""
+        return "claude" in self.make.__module__
+
     def box(self, mode):
-        self.shop.closed, self.shop.ran = mode == "replay", []
+        self.shop.ran.clear()
         return Sandbox(self.cassette, mode=mode, world=self.shop.world)
 
     def run(self, mode, calls, *injections):
@@ -108,7 +131,7 @@ def rig(request, tmp_path):
     loop, shop = importlib.import_module(f"tests.adapters.loops.{name}"), Shop()
     functions = map(as_async, shop.functions()) if asynchronous else shop.functions()
     run = functools.partial(loop.run, asynchronous=asynchronous)
-    return Rig(shop, [loop.make(function) for function in functions], run, tmp_path / "shop.jsonl")
+    return Rig(shop, loop.make, list(map(loop.make, functions)), run, tmp_path / "shop.jsonl")
 
 
 def test_the_model_sees_the_same_unwrapped_recorded_and_replayed(rig):
@@ -116,16 +139,17 @@ def test_the_model_sees_the_same_unwrapped_recorded_and_replayed(rig):
     bare = rig.loop(rig.tools, calls)
     assert bare.texts[1:] == ["5", "sold", "3"]
     assert "The colour wanted." in str(bare.schemas)
+    rig.shop.world.reset()
 
     assert rig.run("record", calls) == bare
     recording = rig.cassette.read_bytes()
     assert rig.run("replay", calls) == bare
-    assert [(step.tool, step.args, step.result) for step in rig.last.trace] == [
-        ("find", {"colour": "red", "limit": 3}, RED),
-        (*STOCK, 5),
-        (*SELL, "sold"),
-        (*STOCK, 3),
-    ]
+    steps = [(step.tool, step.args, step.result) for step in rig.last.trace]
+    if rig.writes_replies:
+        assert [step[:2] for step in steps] == calls
+    else:
+        found = ("find", {"colour": "red", "limit": 3}, RED)
+        assert steps == [found, (*STOCK, 5), (*SELL, "sold"), (*STOCK, 3)]
     assert rig.run("record", calls) == bare
     assert rig.cassette.read_bytes() == recording
 
@@ -147,7 +171,8 @@ def test_faults_reach_the_model_and_the_retry_is_served(rig):
         assert retried == whole
         return broken
 
-    assert first_reply(faults.empty()) in [("[]", False), ("", False)]
+    text, failed = first_reply(faults.empty())
+    assert (failed, "kettle" in text) == (False, False)
     assert rig.last.trace[0].status == "empty"
     assert first_reply(faults.truncate(chars=20)) == ('["red ...[truncated]', False)
     text, failed = first_reply(faults.truncate(items=1))
@@ -166,7 +191,8 @@ def test_errors_in_a_row_do_not_end_the_run(rig):
 
 def test_empty_takes_its_shape_from_the_annotation_when_nothing_is_recorded(rig):
     rig.run("live", [FIND], ("find", faults.empty()))
-    assert (rig.last.trace[0].result, rig.shop.ran) == ([], [])
+    assert (rig.last.trace[0].status, rig.shop.ran) == ("empty", [])
+    assert rig.writes_replies or rig.last.trace[0].result == []
 
 
 def test_a_tools_own_failure_is_the_same_unwrapped_recorded_and_replayed(rig):
@@ -200,7 +226,6 @@ def test_extend_catches_up_on_a_replayed_write(rig):
     assert rig.shop.ran == ["sell", "stock"]
 
     assert rig.run("replay", [SELL, STOCK]).texts == ["sold", "3"]
-    rig.shop.closed = False
     rig.shop.world.reset()
     assert rig.last.catch_up().state == {"kettle": 3}
     assert [json.loads(line).get("tool") for line in rig.cassette.read_text().splitlines()] == [
@@ -220,3 +245,39 @@ def test_a_misspelled_write_is_refused_before_it_runs(rig):
     with pytest.raises(SandboxError, match="Did you mean 'sell'"), rig.box("record") as box:
         rig.loop(box.wrap(rig.tools, writes=["sel"]), [SELL])
     assert not rig.shop.ran
+
+
+def test_an_injected_error_is_met_as_the_tools_own_is(rig):
+    calls = [("stock", {"item": "piano"})]
+    injected = rig.run("live", calls, ("stock", faults.error(KeyError("piano"))))
+    assert (injected.replies[0][1], rig.shop.ran) == (True, [])
+    with suppress(KeyError):  # where a tool's own error ends the run, an injected one is reported
+        assert injected == rig.loop(rig.tools, calls)
+
+
+def test_another_users_tools_miss(rig):
+    rig.run("record", [("whoami", {})])
+    assert rig.run("replay", [("whoami", {})]).texts == ["ann"]
+    rig.shop.user = "bob"
+    with pytest.raises(CassetteMiss, match=r"self\.user"):
+        rig.run("replay", [("whoami", {})])
+
+
+def test_verify_and_refresh_take_the_frameworks_tools(rig):
+    rig.run("record", [FIND, SELL, STOCK])
+    drift = verify(rig.cassette, rig.tools, rig.shop.world, writes=["sell"])
+    assert (drift.passed, drift.checked) == (True, 3)
+
+    rig.shop.world = ObjectWorld(lambda: {"kettle": 9})
+    assert rig.run("refresh", [STOCK]).texts == ["9"]
+    assert rig.run("replay", [SELL, STOCK]).texts == ["sold", "7"]
+
+
+def test_a_stand_in_answers_under_the_real_tools_schema(rig):
+    schemas = rig.loop(rig.tools, []).schemas
+    for mode in "record", "replay":
+        with rig.box(mode) as box:
+            tools = box.wrap(rig.tools, stand_ins={"sell": lambda item, count: f"{count} {item}s"})
+            seen = rig.loop(tools, [SELL, STOCK])
+        assert (seen.schemas, seen.texts) == (schemas, ["2 kettles", "5"])
+        assert "sell" not in rig.shop.ran

@@ -1,7 +1,9 @@
 import asyncio
+import uuid
 from typing import Annotated
 
 import pytest
+from pydantic import BaseModel, Field
 
 from sandbox import CassetteMiss, Sandbox, SandboxError, faults
 from sandbox.worlds import ObjectWorld
@@ -269,3 +271,31 @@ def test_a_class_that_goes_around_its_function_is_refused():
         with pytest.raises(SandboxError, match=r"Detour replaces invoke\(\)"):
             box.wrap(Detour())
     assert len(box.trace) == 1
+
+
+def test_an_id_that_a_default_makes_up_is_a_miss_that_names_the_way_on(cassette):
+    class Order(BaseModel):
+        ref: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+    order = StructuredTool(name="order", args_schema=Order, func=lambda ref: "placed")
+    with Sandbox(cassette, mode="record") as box:
+        box.wrap(order).invoke({})
+    with pytest.raises(CassetteMiss, match="ignore="), Sandbox(cassette) as box:
+        box.wrap(order).invoke({})
+    with Sandbox(cassette) as box:
+        assert box.wrap(order, ignore=["ref"]).invoke({}) == "placed"
+
+
+def test_a_key_in_a_default_is_not_written_and_a_dummy_matches(cassette):
+    def forecast_with(secret):
+        @tool
+        def forecast(city: str, api_key: str = secret) -> str:
+            """The weather."""
+            return "rain"
+
+        return forecast
+
+    for mode, secret in ("record", "hunter2-hunter2"), ("replay", "dummy"):
+        with Sandbox(cassette, mode=mode) as box:
+            assert box.wrap(forecast_with(secret)).invoke({"city": "Oslo"}) == "rain"
+    assert "hunter2" not in cassette.read_text()

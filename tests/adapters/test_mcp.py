@@ -2,15 +2,16 @@
 
 import asyncio
 import json
+from contextlib import suppress
 
 import pytest
 
-from sandbox import CassetteMiss, Sandbox, SandboxError, SandboxWarning, faults
+from sandbox import CassetteMiss, Sandbox, SandboxError, faults
 
 mcp = pytest.importorskip("mcp")
 
 from sandbox._adapters.mcp_results import Fitter  # noqa: E402
-from tests.adapters.mcp_shop import shop  # noqa: E402
+from tests.adapters.mcp_shop import desk, shop, user  # noqa: E402
 
 BAT, BALL = {"name": "bat", "price": 90}, {"name": "ball", "price": 8}
 
@@ -72,21 +73,69 @@ def test_a_wrapped_client_can_be_entered_and_its_session_is_wrapped_too():
     assert [(step.tool, step.args) for step in box.trace] == [("balance", {})] * 2
 
 
-@pytest.mark.filterwarnings("error::sandbox.SandboxWarning")
-def test_a_resource_read_after_a_replayed_write_is_not_stale_in_silence(cassette):
+def test_a_resource_is_recorded_once_a_write_may_have_changed_it(cassette):
     async def talk(box):
         async with box.wrap(mcp.Client(shop())) as client:
             await client.call_tool("balance")
-            await client.read_resource("shop://funds")
+            before = await client.read_resource("shop://funds")
             await client.call_tool("pay", {"amount": 30})
-            if box.mode == "record":
-                return (await client.read_resource("shop://funds")).contents[0].text
-            with pytest.warns(SandboxWarning, match="never got the replayed call to pay"):
-                return (await client.read_resource("shop://funds")).contents[0].text
+            after = await client.session.read_resource(uri="shop://funds")
+            return [read.contents[0].text for read in (before, after)]
 
-    for mode, text in ("record", "70 left"), ("replay", "100 left"):
+    for mode in "record", "replay":
         with Sandbox(cassette, mode=mode) as box:
-            assert asyncio.run(talk(box)) == text
+            box.inject("*", faults.truncate(chars=200))
+            assert asyncio.run(talk(box)) == ["100 left", "70 left"]
+    assert [step.tool for step in box.trace] == ["balance", "pay", "resources/read"]
+
+
+@pytest.mark.parametrize("protocol", ["legacy", "auto"])
+def test_a_tool_that_asks_the_user_asks_on_replay_and_another_answer_misses(cassette, protocol):
+    def ask(mode, sure):
+        async def talk(box):
+            client = mcp.Client(desk(), mode=protocol, elicitation_callback=user(sure, asked))
+            async with box.wrap(client) as client:
+                with suppress(CassetteMiss):
+                    return (await client.call_tool("delete")).content[0].text
+
+        asked = []
+        with Sandbox(cassette, mode=mode) as box:
+            return asyncio.run(talk(box)), asked
+
+    assert ask("record", True) == ask("replay", True) == ("deleted", ["Sure?"])
+    with pytest.raises(CassetteMiss, match="asked the user 'Sure"):
+        ask("replay", False)
+
+
+@pytest.mark.parametrize("limit", ["client", "task"])
+def test_a_call_that_is_given_up_on_is_not_recorded(cassette, limit):
+    async def talk(box):
+        async with box.wrap(mcp.Client(desk()), writes=[]) as client:
+            if box.mode == "record":
+                with pytest.raises((mcp.RequestTimeoutError, TimeoutError)):  # noqa: PT012
+                    seconds = {limit: 0.05}
+                    calling = client.call_tool("slow", {"seconds": 60}, seconds.get("client"))
+                    await asyncio.wait_for(calling, seconds.get("task"))
+            return (await client.call_tool("slow", {"seconds": 0})).content[0].text
+
+    for mode in "record", "replay":
+        with Sandbox(cassette, mode=mode) as box:
+            assert asyncio.run(talk(box)) == "done"
+    assert "60" not in cassette.read_text()
+
+
+def test_the_real_token_and_a_stand_in_reach_where_they_should(cassette):
+    async def talk(box, more):
+        options = {"writes": [], "stand_ins": {"delete": lambda: "pretended"}}
+        async with box.wrap(mcp.Client(desk()), **options) as client:
+            token = json.loads((await client.call_tool("login")).content[0].text)
+            calls = [("me", token), ("delete", {})] * more
+            return [(await client.call_tool(*call)).content[0].text for call in calls]
+
+    with Sandbox(cassette, mode="record") as box:
+        asyncio.run(talk(box, False))
+    with Sandbox(cassette, mode="extend") as box:
+        assert asyncio.run(talk(box, True)) == ["true", "pretended"]
 
 
 def test_a_protocol_error_is_raised_again_on_replay(cassette):

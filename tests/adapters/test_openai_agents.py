@@ -6,6 +6,8 @@ import pytest
 from pydantic import BaseModel
 
 from sandbox import Sandbox, SandboxError, faults
+from sandbox.scoring import Chain, Checkpoint, checks
+from sandbox.worlds import ObjectWorld
 from tests.adapters.loops.openai_agents import CONFIG, build, run, seen_by
 
 # isort: split
@@ -204,3 +206,48 @@ def test_an_agent_as_a_tool_that_pauses_is_not_recorded_as_an_answer(cassette):
     with pytest.raises(SandboxError, match="paused"), Sandbox(cassette, mode="record") as box:
         run(box.wrap([clerk], writes=[]), [("clerk", {"input": "pay"})])
     assert not cassette.exists()
+
+
+def test_key_trace_and_checks_see_the_arguments_as_the_function_gets_them(cassette):
+    @function_tool
+    def refund(order_id: int, series: int | None = None) -> str:
+        return f"refunded {order_id!r}"
+
+    with Sandbox(cassette, mode="record") as box:
+        run(box.wrap([refund]), [("refund", {"order_id": "3", "series": None})])
+    rule = checks.never("refund", {"order_id": 3})
+    assert not Chain(Checkpoint("no refund", rule)).score(box.trace).passed
+    with Sandbox(cassette) as box:
+        assert run(box.wrap([refund]), [("refund", {"order_id": 3})]).texts == ["refunded 3"]
+    assert box.trace[0].args == {"order_id": 3, "series": None}
+
+
+def test_a_call_that_format_1_stored_unconverted_still_replays(cassette):
+    @function_tool
+    def show(page: Page, series: int | None = None) -> str:
+        return "real"
+
+    line = {"tool": "show", "args": {"page": {"rows": [1]}}, "result": "recorded"}
+    cassette.write_text(f'{{"cassette":"tool-sandbox","format":1}}\n{json.dumps(line)}\n')
+    with Sandbox(cassette) as box:
+        assert run(box.wrap([show]), [("show", line["args"])]).texts == ["recorded"]
+
+
+def test_extend_hands_the_function_the_real_token(cassette):
+    token, world = "9f8e7d6c5b4a39281706f5e4d3c2b1a0", ObjectWorld(dict)
+
+    @function_tool
+    def login() -> dict:
+        return {"access_token": token}
+
+    @function_tool
+    def me(access_token: str) -> bool:
+        return access_token == token
+
+    with Sandbox(cassette, mode="record", world=world) as box:
+        run(box.wrap([login, me]), [("login", {})])
+    with Sandbox(cassette, mode="extend", world=world) as box:
+        tools = box.wrap([login, me])
+        run(tools, [("login", {})])
+        assert token not in str(given := box.trace[0].result)
+        assert run(tools, [("me", given)]).texts == ["True"]

@@ -30,7 +30,7 @@ def ping() -> str:
 
 def stand_in(module):
     """An object whose class says that it comes from `module`, which is not installed here."""
-    return type("FunctionTool", (), {"__module__": module, "__call__": lambda self: "real"})()
+    return type("OtherTool", (), {"__module__": module, "__call__": lambda self: "real"})()
 
 
 @pytest.mark.parametrize(
@@ -47,9 +47,9 @@ def stand_in(module):
         (lambda: pydantic_ai.build([], [])[0], "Of pydantic-ai"),
         (lambda: ToolCollection([]), r"\.tools"),
         (lambda: ToolCallingAgent([], smolagents.Scripted([])), "Of smolagents"),
-        (lambda: stand_in("llama_index.core.tools"), "no adapter"),
-        (lambda: stand_in("crewai.tools"), "no adapter"),
-        (lambda: stand_in("google.adk.tools"), "no adapter"),
+        (lambda: stand_in("llama_index.core.tools"), "query engine"),
+        (lambda: stand_in("google.adk.tools"), "Of Google ADK"),
+        (lambda: stand_in("haystack.tools"), "no adapter"),
     ],
 )
 def test_what_is_not_understood_is_refused_with_advice(make, advice):

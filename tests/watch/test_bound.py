@@ -1,6 +1,7 @@
 """Which values a tool is bound to, and what a call is seen to change."""
 
 import contextvars
+import datetime
 import enum
 import functools
 import sqlite3
@@ -320,6 +321,34 @@ def test_ignore_drops_a_value_from_both():
     bank = Bank()
     assert touched(bindings(bank.pay, ignore=["self.hits"]), bank.pay, amount=0).own == []
     assert values(Desk().indirect, ignore=["self.api"]) == {"self.account.id": 7}
+
+
+def test_the_objects_can_be_put_back_as_they_were_first_seen_and_then_as_they_are():
+    made = bindings((bank := Bank()).pay, bank.note)
+    touched(made, bank.pay, amount=1), touched(made, bank.note)
+    with made.kept():
+        made.restore()
+        assert bank == Bank()
+    assert bank == Bank(99, 1, [{"read": False}])
+
+
+def test_looking_runs_none_of_the_users_code():
+    class Zone(datetime.tzinfo):
+        def utcoffset(self, when):
+            raise RuntimeError
+
+    class Lazy(dict):
+        def items(self):
+            raise RuntimeError
+
+        __iter__ = items
+
+    def tool(given):
+        return when, Scope, rows.get("user")
+
+    when, rows = datetime.datetime(2026, 5, 1, tzinfo=Zone()), Lazy(user="ann")
+    seen = touched(bindings(tool), tool, given=rows)
+    assert seen.bound == {"rows.user": "ann", "when": "2026-05-01 00:00:00"}
 
 
 def test_a_worlds_state_is_in_neither():

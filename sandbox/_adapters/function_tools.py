@@ -1,0 +1,181 @@
+"""The frameworks whose tool is a function inside an object: a copy, around a wrapped function."""
+
+import copy
+import functools
+import inspect
+import json
+from collections.abc import AsyncIterator
+from typing import Any, NoReturn
+
+from sandbox._adapters._contexts import context_parameters
+from sandbox._adapters._functions import Seam, is_async, refuse_detours, rerun, returns_of
+from sandbox._calls import Status
+from sandbox._errors import SandboxError
+from sandbox._protocols import Args, Router
+from sandbox._shapes import is_empty
+
+_OUTPUT_TYPES = {"string": str, "array": list, "object": dict}
+
+
+def function(fn: Any, router: Router) -> Any:
+    """A plain function that takes a framework's context, as Google ADK's tools mostly are."""
+    return Seam(router, fn.__name__, fn, context_parameters(fn)).declare().wrapper()
+
+
+def google_adk(tool: Any, router: Router) -> Any:
+    if inspect.isgeneratorfunction(tool.func) or inspect.isasyncgenfunction(tool.func):
+        raise SandboxError(
+            f"Can't wrap {tool.name}, which streams. Wrap the function that it reads from."
+        )
+    wrapped = copy.copy(tool)
+    wrapped.func = Seam(router, tool.name, tool.func, tool._ignore_params).declare().wrapper()
+    return wrapped
+
+
+def llama_index(tool: Any, router: Router) -> Any:
+    hidden = [tool.ctx_param_name, *tool.partial_params]
+    seam = Seam(router, tool.metadata.get_name(), tool.real_fn, hidden)
+    seam.declare(
+        run=rerun(seam.fn, seam.signature, tool.partial_params),
+        needs=[tool.ctx_param_name] * tool.requires_context,
+    )
+    wrapped = copy.copy(tool)
+    wrapped._fn, wrapped._async_fn = seam.wrapper(tool.fn), seam.wrapper(tool.async_fn)
+    return wrapped
+
+
+def crewai(tool: Any, router: Router) -> Any:
+    refuse_detours(tool, ["run", "arun"], "crewai", "_run")
+    is_stock = type(tool).__module__.startswith("crewai.") and hasattr(tool, "func")
+    names = ["func"] if is_stock else ["_run", "_arun"]
+    seam = Seam(router, tool.name, getattr(tool, names[0])).declare()
+    wrapped = tool.model_copy()
+    vars(wrapped).update({name: seam.wrapper(getattr(tool, name)) for name in names})
+    return wrapped
+
+
+def smolagents(tool: Any, router: Router) -> Any:
+    refuse_detours(tool, ["__call__"], "smolagents", "forward")
+    # `@tool` gives its function a `self` that it does not take.
+    parameters = inspect.signature(tool.forward).parameters.values()
+    signature = inspect.Signature([p for p in parameters if p.name != "self"])
+
+    @functools.wraps(tool.forward)
+    def forward(*positional: Any, **keywords: Any) -> Any:
+        if not tool.is_initialized:
+            tool.setup()
+        return tool.forward(*positional, **keywords)
+
+    def to_dict() -> NoReturn:
+        raise SandboxError(
+            f"The wrapped {tool.name} can't be saved or sent to a remote executor, where its code "
+            'would run outside the sandbox. Use executor_type="local".'
+        )
+
+    returns = returns_of(tool.forward)
+    seam = Seam(router, tool.name, forward, signature=signature).declare(
+        source=inspect.unwrap(tool.forward),
+        function=tool.forward,
+        returns=_OUTPUT_TYPES.get(tool.output_type, ...) if returns is ... else returns,
+    )
+    wrapped = copy.copy(tool)
+    wrapped.forward, wrapped.to_dict = seam.wrapper(), to_dict
+    wrapped.is_initialized = True  # `setup` loads models and connects, which replay has no use for
+    return wrapped
+
+
+def strands(tool: Any, router: Router) -> Any:
+    fn, hidden = tool._tool_func, [tool._metadata._context_param, "agent"]
+    streams = inspect.isasyncgenfunction(fn)
+
+    @functools.wraps(fn)
+    async def whole(**args: Any) -> Any:
+        result = [item async for item in fn(**args)] if streams else await fn(**args)
+        return _unaddressed(result)
+
+    @functools.wraps(fn)
+    def plain(*positional: Any, **args: Any) -> Any:
+        return _unaddressed(fn(*positional, **args))
+
+    def last(result: Any) -> Any:  # what a stream gives before that is only progress
+        return result[-1] if streams and result else result
+
+    def with_content(result: Any, shown: Any) -> Any:
+        changed = _with_text(last(result), shown) if _is_reply(last(result)) else shown
+        return [*(result or ())[:-1], changed] if streams else changed
+
+    seam = Seam(router, tool.tool_name, whole if streams or is_async(fn) else plain, hidden)
+    wrapper = seam.declare(
+        source=fn,
+        function=fn,
+        returns=... if streams else returns_of(fn),
+        status=lambda result: _status(last(result)),
+        content=lambda result: _text(last(result)),
+        with_content=with_content,
+    ).wrapper()
+
+    async def stream(**args: Any) -> AsyncIterator[Any]:
+        for item in await wrapper(**args):
+            yield item
+
+    wrapped = copy.copy(tool)
+    wrapped._tool_func = functools.wraps(fn)(stream) if streams else wrapper
+    return wrapped
+
+
+def _unaddressed(result: Any) -> Any:
+    """Strands puts the call's id back, and a model makes up a new one on every run."""
+    return {k: v for k, v in result.items() if k != "toolUseId"} if _is_reply(result) else result
+
+
+def claude_agent_sdk(tool: Any, router: Router) -> Any:
+    async def by_name(**args: Any) -> Any:
+        return await tool.handler(args)
+
+    hints = tool.annotations.model_dump(by_alias=True) if tool.annotations else {}
+    seam = Seam(router, tool.name, by_name).declare(
+        source=tool.handler,
+        function=tool.handler,
+        returns=str,
+        read_only=hints.get("readOnlyHint"),
+        status=_status,
+        content=_text,
+        with_content=_with_text,
+    )
+    wrapper, wrapped = seam.wrapper(), copy.copy(tool)
+
+    async def handler(args: Args) -> Any:
+        return await wrapper(**args)
+
+    wrapped.handler = handler
+    return wrapped
+
+
+# Strands and the Claude Agent SDK let a tool write its own reply, as a dict with a list of blocks.
+
+
+def _is_reply(result: Any) -> bool:
+    if type(result) is not dict or type(result.get("content")) is not list:
+        return False
+    return "status" in result or all("type" in block for block in result["content"])
+
+
+def _text(result: Any) -> Any:
+    if not _is_reply(result):
+        return result
+    parts = [block.get("text", block.get("json", block)) for block in result["content"]]
+    return parts[0] if len(parts) == 1 else parts
+
+
+def _with_text(result: Any, shown: Any) -> Any:
+    if _is_reply(shown):
+        return shown
+    text = shown if isinstance(shown, str) else json.dumps(shown, default=str, ensure_ascii=False)
+    kind = {} if result and "status" in result else {"type": "text"}
+    return (result or {}) | {"content": [kind | {"text": text}]}
+
+
+def _status(result: Any) -> Status:
+    if _is_reply(result) and (result.get("is_error") or result.get("status") == "error"):
+        return "error"
+    return "empty" if is_empty(_text(result)) else "ok"

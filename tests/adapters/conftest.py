@@ -1,0 +1,2 @@
+# Their frameworks can't be installed beside the others, so `.ci/frameworks` runs them.
+collect_ignore = ["apart"]
