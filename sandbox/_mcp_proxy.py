@@ -41,6 +41,7 @@ _NO_ANSWER = types.ErrorData(code=types.INVALID_PARAMS, message="The client gave
 class Settings:
     writes: Sequence[str] | None = None
     ignore: Sequence[str] = ()
+    volatile: Sequence[str] = ()
     injections: Sequence[Injection] = ()
 
 
@@ -169,7 +170,9 @@ class Proxy:
                 f"The cassette's {_LISTING} line does not describe a server ({error!r}). "
                 "Record again with --mode record."
             ) from None
-        options = Options(writes=settings.writes, ignore=settings.ignore)
+        options = Options(
+            writes=settings.writes, ignore=settings.ignore, volatile=settings.volatile
+        )
         tools, others = Tools(self._router(options)), Tools(self._reads)
         tools.declare(listing.tools)
         for one in settings.injections:

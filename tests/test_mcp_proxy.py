@@ -20,6 +20,7 @@ from tests.values import planted
 mcp = pytest.importorskip("mcp")
 
 from sandbox._mcp_proxy import Proxy, Settings, serve  # noqa: E402
+from tests.adapters import mcp_shop  # noqa: E402
 from tests.adapters.mcp_shop import shop, user  # noqa: E402
 
 PROXY = [sys.executable, "-m", "sandbox", "mcp"]
@@ -207,6 +208,26 @@ def test_extend_adds_a_read(cassette):
     for mode in "extend", "replay":
         result = through(Sandbox(cassette, mode=mode), lambda client: client.call_tool("balance"))
         assert result.structured_content == {"result": 100}
+
+
+def test_a_volatile_argument_is_not_matched(cassette):
+    def search(query):
+        return lambda client: client.call_tool("search", {"query": query})
+
+    recorded = through(Sandbox(cassette, mode="record"), search("bat"), volatile=["query"])
+    assert through(Sandbox(cassette), search("a bat, please"), volatile=["query"]) == recorded
+
+
+def test_refresh_asks_the_server_again_and_keeps_the_other_calls(cassette, monkeypatch):
+    async def cheapest(client):
+        return (await client.call_tool("cheapest")).structured_content["name"]
+
+    recorded = through(Sandbox(cassette, mode="record"), visit)
+    assert through(Sandbox(cassette, mode="extend"), cheapest) == "bails"
+    monkeypatch.setattr(mcp_shop, "ITEMS", mcp_shop.ITEMS[::-1])
+    assert through(Sandbox(cassette, mode="refresh"), cheapest) == "bat"
+    assert through(Sandbox(cassette), cheapest) == "bat"
+    assert through(Sandbox(cassette), visit) == recorded
 
 
 def test_recording_twice_gives_the_same_bytes(cassette):

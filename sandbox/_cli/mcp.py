@@ -25,10 +25,13 @@ def mcp(
     ] = None,
     mode: Annotated[
         str | None,
-        typer.Option(help="replay, record, extend or live. Else TOOL_SANDBOX_MODE, else replay."),
+        typer.Option(help="replay, record, extend, refresh or live. Else TOOL_SANDBOX_MODE."),
     ] = None,
     writes: common.Writes = None,
     ignore: common.Ignore = None,
+    volatile: Annotated[
+        list[str] | None, common.listing("FIELD", "Fields that vary and do not matter.")
+    ] = None,
     inject: Annotated[
         list[str] | None,
         typer.Option(
@@ -44,12 +47,15 @@ def mcp(
     patterns: common.Pattern = None,
     secrets: common.Secrets = None,
     pseudonyms: common.Pseudonyms = None,
+    reveal: common.Reveal = None,
 ) -> None:
     """Record, replay and break a stdio MCP server."""
     if find_spec("mcp") is None:
         raise SandboxError('`sandbox mcp` needs the MCP SDK: pip install "tool-sandbox[mcp]"')
     rules = common.rules(redact, patterns, secrets, pseudonyms)
-    box = Sandbox(cassette, mode=mode, redact=rules, fault_seed=fault_seed)
+    box = Sandbox(
+        cassette, mode=mode, redact=rules, reveal=common.names(reveal), fault_seed=fault_seed
+    )
     faults = [_typed.parse(text) for text in inject or ()]
     if not command and box.mode != "replay":
         raise SandboxError(
@@ -64,8 +70,8 @@ def mcp(
     from sandbox import _mcp_proxy as proxy
 
     declared = None if writes is None else common.names(writes)
-    settings = proxy.Settings(declared, common.names(ignore), faults)
-    if trace or box.mode in ("record", "extend"):
+    settings = proxy.Settings(declared, common.names(ignore), common.names(volatile), faults)
+    if trace or box.mode in ("record", "extend", "refresh"):
         proxy.save_even_if_killed()
     failure = asyncio.run(proxy.serve(box, command or (), settings, _complain))
     if trace:
