@@ -12,9 +12,11 @@ from sandbox._calls import Reach
 from sandbox._cassette.format import Effect, Line, SeedId
 from sandbox._core.capture import Capture
 from sandbox._core.changes import Arranged, describe_changes, since
+from sandbox._core.registry import Tool
 from sandbox._core.run_tool import PendingCall, Resumable, ToolRunner
 from sandbox._errors import SandboxError, WorldDiverged, run_with
 from sandbox._protocols import Change, World
+from sandbox._watch.sharing import may_share
 
 __tracebackhide__ = True
 
@@ -79,6 +81,11 @@ class _Replayed(NamedTuple):
     rewound: Callable[[], AbstractContextManager[object]]  # its context, as the call found it
 
 
+class _Obstacle(NamedTuple):
+    why: str
+    source: object = None  # the tool's function, if its effect was declared and not seen
+
+
 class WorldTracker:
     """A run follows one path, so the world is always at, or behind, the run's state."""
 
@@ -90,13 +97,13 @@ class WorldTracker:
         self._runner = runner
         self._capture = capture
         self._wrote = False  # a real call changed the world, so a reset would lose that
-        self._lasting: str | None = None  # a real effect that no reset undoes
+        self._lasting: list[_Obstacle] = []  # real effects that no reset undoes
         self._lasting_hosts: dict[str, str] = {}
         self._start_path()
 
     def _start_path(self) -> None:
         self.unrepeatable: str | None = None  # why the world can't reach the run's state
-        self.obstacle: str | None = None  # why a real call may not find what the run has done
+        self._obstacles: list[_Obstacle] = []
         self.stale: dict[str, str] = {}  # the attributes that replayed calls would have changed
         self._replayed: list[_Replayed] = []
         self._done = 0
@@ -109,6 +116,16 @@ class WorldTracker:
     def is_behind(self) -> bool:
         pending = (each.line.world for each in self._replayed[self._done :])
         return self.expected is None or bool(self.unrepeatable) or any(pending)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why a real call may not find what the run has done."""
+        return self._obstacles[0].why if self._obstacles else None
+
+    def obstacle_for(self, tool: Tool) -> str | None:
+        """The same, less the effects in memory that this tool has no way to see."""
+        seen = (o for o in self._obstacles if may_share(o.source, tool.function, self.world))
+        return next((obstacle.why for obstacle in seen), None)
 
     def seed(self, check: Callable[[SeedId], None] | None = None, *, entry: bool = False) -> SeedId:
         """A seed that `check` refuses is not taken up, so the next try is refused too."""
@@ -124,7 +141,7 @@ class WorldTracker:
     def restart(self) -> None:
         """Go back to before the first call, to take another path."""
         self._start_path()
-        self._wrote, self.obstacle = False, self._lasting
+        self._wrote, self._obstacles = False, list(self._lasting)
         self._runner.unmade = dict(self._lasting_hosts)
         if self.world is not None:
             self.seed()
@@ -151,7 +168,7 @@ class WorldTracker:
         if external:
             self._replayed_external(call, line)
         elif call.write and self.world is None and line.effect != "local":
-            self.obstacle = self.obstacle or self._why(call, "there is no world to run it in")
+            self._obstacles.append(_Obstacle(self._why(call, "there is no world to run it in")))
         elif line.world or line.own or self._capture.gave_secret(line):
             self._replayed.append(_Replayed(later, line, rewound))
 
@@ -164,7 +181,8 @@ class WorldTracker:
         if line.world:
             self.unrepeatable = self.unrepeatable or why
         if self.world is None or line.world or line.own or not _only_on_network(reached):
-            self.obstacle = self.obstacle or why
+            unseen = self.world is not None and not (line.world or line.own or reached)
+            self._obstacles.append(_Obstacle(why, call.tool.function if unseen else None))
         else:
             self._runner.unmade |= dict.fromkeys((reach.target for reach in reached), why)
 
@@ -172,15 +190,16 @@ class WorldTracker:
         """Note a real write."""
         self._move_on(call)
         resettable = self.world is not None and not call.changed_itself
-        if self._lasting or (resettable and effect == "write"):
+        if (resettable and effect == "write") or any(not each.source for each in self._lasting):
             return
         why = f"`{self._capture.describe(call)}` was made for real, and no reset undoes it"
+        if call.own:
+            why += f'; if only counters change, pass ignore=["self.{call.own[0]}"]'
         if resettable and _only_on_network(call.reached):
             self._lasting_hosts |= dict.fromkeys((reach.target for reach in call.reached), why)
-        elif call.own:
-            self._lasting = f'{why}; if only counters change, pass ignore=["self.{call.own[0]}"]'
         else:
-            self._lasting = why
+            unseen = resettable and not call.reached
+            self._lasting.append(_Obstacle(why, call.tool.function if unseen else None))
 
     def _move_on(self, call: PendingCall) -> None:
         self._last_write = call

@@ -258,7 +258,7 @@ class Pipeline:
             with self.matcher.lock:
                 self.tracker.place(call)
                 return self.replayer.replay(call)
-        ticket = self.queue.ask(tool.name, alone=has_world or tool.writes is not False)
+        ticket = self.queue.ask(tool.name, alone=has_world or tool.runs_alone)
         try:
             if ticket.ready:
                 yield ticket

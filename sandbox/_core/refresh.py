@@ -51,7 +51,7 @@ class Refresh(Walk):
         old = None if index is None else self.cassette.lines[index]
         state = self._run
         self._today.jump([line for _, line in state.writes[-1:]])
-        stuck = self._tracker.unrepeatable or self._tracker.obstacle
+        stuck = self._tracker.unrepeatable or self._tracker.obstacle_for(call.tool)
         if (
             index is not None
             and old
@@ -120,7 +120,7 @@ class Refresh(Walk):
             self._go_to(state)
             if self._tracker.unrepeatable:
                 raise CannotRebuild(self._tracker.unrepeatable)
-            obstacle = self._tracker.obstacle
+            obstacle = self._tracker.obstacle_for(call.tool)
             after = yield from self._ask(call, old, state)
             if obstacle and not self._is_unmoved(old, call):
                 raise CannotRebuild(obstacle)
@@ -137,6 +137,8 @@ class Refresh(Walk):
         follows = state.out_of_reach or f"it follows line {number}, which could not be run"
         if (isinstance(error, CannotRebuild) or is_others) and self._holds(old, state):
             line = self._carried(index, state)
+            if not state.out_of_reach:
+                self._note("kept", index, [f"it was not run, as {error}"])
             return replace(state, id=line.id, out_of_reach=follows) if line.id else state
         self._note("dropped", index, [str(error)])
         if not self._is_write(old):

@@ -1,5 +1,6 @@
 """What a sandbox knows of each tool: the options of its `wrap`, resolved for its name."""
 
+import dis
 import functools
 import inspect
 import itertools
@@ -20,6 +21,7 @@ from sandbox._watch.code import Code, code_of
 
 Names = str | Iterable[str]
 
+_MUTATORS = {"add", "append", "clear", "extend", "pop", "remove", "setdefault", "update"}
 ARRANGE = "arrange."  # starts the name of a set-up's line
 
 
@@ -61,6 +63,17 @@ class Tool:
     @functools.cached_property
     def code_id(self) -> str | None:
         return code_id(self.code) if self.code else None
+
+    @functools.cached_property
+    def runs_alone(self) -> bool:
+        """Whether it may write, if only to its own object, so that no call should overlap it."""
+        code = getattr(getattr(self.function, "__func__", None), "__code__", None)
+        if self.writes is not False or code is None:
+            return self.writes is not False
+        stores = any(
+            each.opname in ("STORE_ATTR", "STORE_SUBSCR") for each in dis.get_instructions(code)
+        )
+        return stores or not _MUTATORS.isdisjoint(code.co_names)
 
     def matched(self, args: Any) -> Any:
         """The part of a call's stored arguments that it is matched by."""

@@ -111,7 +111,7 @@ class _Check(Walk):
         try:
             call = self._rebuild(line, state)
             self._go_to(state)
-            if obstacle := self._tracker.obstacle:
+            if obstacle := self._tracker.obstacle_for(call.tool):
                 raise CannotRebuild(obstacle)
             after = yield from self._ask(call, line, state)
         except SandboxError as error:

@@ -148,6 +148,23 @@ def test_a_tool_may_call_a_wrapped_read_from_a_plain_thread(cassette, mode):
     assert [step.tool for step in box.trace] == ["report"]
 
 
+def test_parallel_reads_that_count_themselves_on_their_object_record_and_replay(cassette):
+    class Search:
+        def __init__(self):
+            self.asked = []
+
+        async def find(self, n):
+            self.asked.append(n)
+            await asyncio.sleep((3 - n) / 1000)
+            return n
+
+    async def agent(search):
+        return await asyncio.gather(*map(search.find, range(3)))
+
+    for run in record, replay:
+        assert run(cassette, Search(), lambda t: asyncio.run(agent(t)), writes=[]) == [0, 1, 2]
+
+
 def test_many_sandboxes_in_one_process_keep_apart(tmp_path):
     def run(amount):
         path = tmp_path / f"{amount}.jsonl"

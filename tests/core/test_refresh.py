@@ -212,6 +212,21 @@ def test_an_email_that_an_unwatched_recording_does_not_show_is_not_sent_again(pr
     assert len(project.sent) == 1
 
 
+@pytest.mark.parametrize("own", [True, False])
+def test_past_an_outbox_in_memory_only_the_tools_that_cannot_see_it_are_run(project, own):
+    outbox = (
+        "OUTBOX = []\ndef post(): OUTBOX.append(1)\ndef posted(): return len(OUTBOX) + FEE\nTOOLS ="
+    )
+    project.edit(("TOOLS =", outbox), ("(balance, find", "(post, posted, balance, find"))
+    path = [("post",), ("pay", 30), BALANCE]
+    project.run("record", *path, ("posted",), external="post")
+    project.edit(NEW_FEE)
+    project.run("refresh", *path * own, external="post")
+    assert (project.run("replay", *path)[-1], project.app.OUTBOX) == (69, [])
+    with pytest.raises(CassetteMiss):
+        project.run("replay", *path, ("posted",))
+
+
 def test_the_lines_of_a_renamed_tool_are_dropped_by_name(project, capsys):
     project.grow(*PATHS)
     project.edit(("pay(", "spend("), ("pay,", "spend,"))
