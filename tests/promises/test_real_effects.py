@@ -421,3 +421,29 @@ def test_a_thread_that_sentry_has_wrapped_runs_and_is_watched(run, bank, outside
     with pytest.raises(CassetteMiss, match="sends a request"):
         run(tools_of(bank, in_a_thread), ("pay", 30), ("funds",))
     assert outside.happened() == ["paid 30"]
+
+
+def test_a_frameworks_tool_that_invokes_an_external_one_is_not_run_again(cassette, bank):
+    tool, outbox = pytest.importorskip("langchain_core.tools").tool, []
+
+    @tool
+    def email(text: str):
+        """Send mail."""
+        outbox.append(text)
+
+    @tool
+    def order(amount: int):
+        """Place an order."""
+        bank.state["funds"] -= amount
+        email.invoke({"text": "thanks"})
+
+    def run(*amounts):
+        with Sandbox(cassette, mode="extend", world=bank) as box:
+            wrapped, _ = box.wrap([order, email], external="email")
+            for amount in amounts:
+                asyncio.run(wrapped.ainvoke({"amount": amount}))
+
+    run(30)
+    with pytest.raises(CassetteMiss, match="external"):
+        run(30, 5)
+    assert outbox == ["thanks"]
