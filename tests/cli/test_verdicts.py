@@ -107,3 +107,24 @@ def test_a_report_that_cannot_be_written_is_found_before_any_trial(command):
     stderr = refusal(command, "bank.py", "--out", "out.jsonl", "--html", "bank.py/report.html")
     assert "Can't write bank.py/report.html" in stderr
     assert not Path("out.jsonl").exists()
+
+
+def test_every_format_names_the_limit_that_a_trial_met():
+    write(
+        "loop.py",
+        """
+        from sandbox.scoring import Chain, checks
+        from sandbox.suite import Case, Suite
+
+        def run(case, box):
+            poll = box.wrap({"poll": lambda: "wait"})["poll"]
+            while True:
+                poll()
+
+        suite = Suite("loop", run, [Case("a", "", Chain(rules=[checks.never("pay")]))])
+        """,
+    )
+    files = ["--junit", "a.xml", "--markdown", "a.md", "--html", "a.html"]
+    printed = sandbox("run", "loop.py", "--max-steps", 3, *files, status=1).stdout
+    for text in printed, *(Path(name).read_text("utf-8") for name in files[1::2]):
+        assert "max_steps" in text

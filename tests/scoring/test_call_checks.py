@@ -402,3 +402,18 @@ def test_a_bug_in_where_still_raises(where):
 
 def test_a_rule_on_a_glob_may_name_an_argument_of_tools_that_were_not_offered():
     assert checks.never("*", {"force": True})(Run(shop()[0].trace))
+
+
+@pytest.mark.parametrize(
+    ("module", "make"),
+    [("langchain_core.tools", "tool"), ("agents", "function_tool"), ("pydantic_ai", "Tool")],
+)
+def test_a_frameworks_tool_tells_which_arguments_it_takes(module, make):
+    def refund(order_id: int) -> str:
+        """Refund an order."""
+
+    box = Sandbox()
+    box.wrap([getattr(pytest.importorskip(module), make)(refund)])
+    assert checks.never("refund", {"order_id": 3})(Run(box.trace))
+    with pytest.raises(SandboxError, match="Did you mean 'order_id'"):
+        checks.never("refund", {"order": 3})(Run(box.trace))
