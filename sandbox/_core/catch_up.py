@@ -141,6 +141,7 @@ class WorldTracker:
     def restart(self) -> None:
         """Go back to before the first call, to take another path."""
         self._start_path()
+        self._runner.bindings.restore()
         self._wrote, self._obstacles = False, list(self._lasting)
         self._runner.unmade = dict(self._lasting_hosts)
         if self.world is not None:
@@ -189,12 +190,12 @@ class WorldTracker:
     def made(self, call: PendingCall, effect: Effect) -> None:
         """Note a real write."""
         self._move_on(call)
-        resettable = self.world is not None and not call.changed_itself
+        if effect == "local" and not call.changed_context:
+            return  # its object is put back
+        resettable = self.world is not None and not call.changed_context
         if (resettable and effect == "write") or any(not each.source for each in self._lasting):
             return
         why = f"`{self._capture.describe(call)}` was made for real, and no reset undoes it"
-        if call.own:
-            why += f'; if only counters change, pass ignore=["self.{call.own[0]}"]'
         if resettable and _only_on_network(call.reached):
             self._lasting_hosts |= dict.fromkeys((reach.target for reach in call.reached), why)
         else:

@@ -57,9 +57,9 @@ class Pipeline:
         self.coder = capture.coder
         self.coder.report_to(self.report)
         self.plan = plan
-        self._bindings = Bindings(world, capture.redactor)
+        bindings = Bindings(world, capture.redactor)
         self.runner = ToolRunner(
-            world, self.coder, self._bindings, self.registry.tools, capture.prepare, self.report
+            world, self.coder, bindings, self.registry.tools, capture.prepare, self.report
         )
         self.runner.stores = mode != "live"
         self.runner.watches = mode != "live" or world is not None
@@ -78,7 +78,7 @@ class Pipeline:
     def bind(self, tool: Tool) -> None:
         tool.checks_code = self.checks_code
         if not tool.passthrough:
-            self._bindings.add(tool.name, tool.function, tool.ignored)
+            self.runner.bindings.add(tool.name, tool.function, tool.ignored)
 
     def quick_read(self, call: PendingCall) -> Any:
         """The commonest call: a replayed read with JSON arguments and one answer. Else `NOT_TAKEN`.

@@ -88,11 +88,12 @@ class Refresh(Walk):
     def finish(self) -> Resumable[None]:
         """Take the other paths, and leave the world where the run did."""
         self._at = self._run
-        yield from self._walk(self._start)
-        with suppress(SandboxError):  # catch_up() raises it, if the end state is asked for
-            self._go_to(self._run)
-            if not self._tracker.unrepeatable:
-                yield from self._tracker.catch_up()
+        with self._pipeline.runner.bindings.kept():
+            yield from self._walk(self._start)
+            with suppress(SandboxError):  # catch_up() raises it, if the end state is asked for
+                self._go_to(self._run)
+                if not self._tracker.unrepeatable:
+                    yield from self._tracker.catch_up()
 
     def report(self) -> str:
         counts = Counter(verb for verb, _ in self._findings)

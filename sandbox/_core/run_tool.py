@@ -98,12 +98,14 @@ class PendingCall(msgspec.Struct, eq=False):
         return self.touched.own if self.touched else []
 
     @property
+    def changed_context(self) -> bool:
+        edits = self.touched.given if self.touched else ()
+        return any(path_of(edit).partition(".")[0] in self.context for edit in edits)
+
+    @property
     def changed_itself(self) -> bool:
         """Whether it changed its own object or its context, which later calls may read."""
-        if not self.touched:
-            return False
-        roots = (path_of(edit).partition(".")[0] for edit in self.touched.given)
-        return bool(self.touched.own) or any(root in self.context for root in roots)
+        return bool(self.own) or self.changed_context
 
     def all_args(self) -> dict[str, Any]:
         return {**(self.injected or {}), **self.args}
@@ -170,7 +172,7 @@ class ToolRunner:
         self.pins_ids = world is not None
         self.unmade: dict[str, str] = {}  # hosts that lack an effect of this run's, and why
         self.forbid: Callable[[PendingCall, str], SandboxError] | None = None  # a new effect
-        self._world, self._coder, self._bindings, self._prepare = world, coder, bindings, prepare
+        self._world, self._coder, self.bindings, self._prepare = world, coder, bindings, prepare
         self._tools, self._report = tools, report
         self._callees: dict[tuple[Tool, int], inner.Listeners] = {}
         self._inside = Scope[PendingCall]()
@@ -223,7 +225,7 @@ class ToolRunner:
         if not tool.repeatable:
             call.reached = watch.reached
         with (
-            self._bindings.watching(tool.name, call.args, call.context) as call.touched,
+            self.bindings.watching(tool.name, call.args, call.context) as call.touched,
             pinned,
             watch,
             inner.listening(callees) if (callees := self._callees_of(tool)) else nullcontext(),
@@ -289,7 +291,7 @@ class ToolRunner:
         return self.forbid(call, doing) if self.forbid else None
 
     def bound_values(self, call: PendingCall) -> dict[str, Any]:
-        return self._bindings.values(call.tool.name, call.context)
+        return self.bindings.values(call.tool.name, call.context)
 
     def apply_edits(
         self, call: PendingCall, line: Line
@@ -298,7 +300,7 @@ class ToolRunner:
         if not (line.edits or call.context):
             return nullcontext
         edits = self._coder.loads(bytes(line.edits)) if line.edits else {}
-        return self._bindings.apply(call.tool.name, call.args, call.context, edits).rewound
+        return self.bindings.apply(call.tool.name, call.args, call.context, edits).rewound
 
     def in_tool(self) -> bool:
         """Whether this code runs inside a real tool whose answer is being recorded."""

@@ -227,7 +227,7 @@ class Session:
     def closing(self, failure: BaseException | None) -> Resumable[None]:
         """Save what may be saved, then raise the first error that the agent may have swallowed."""
         clean = failure is None and not self._errors(failure)
-        if clean and self._refresh and self.pipeline.open and self.tools:
+        if clean and self._refresh and self.pipeline.open and not self._wrapped_nothing():
             self.pipeline.open = False
             try:
                 yield from self._refresh.finish()
@@ -239,6 +239,12 @@ class Session:
             self.check(failure)
             if self.clean and self.warns and not self.lenient:
                 self._warn_if_bypassed()
+
+    def _wrapped_nothing(self) -> bool:
+        """A refresh would then take every recorded tool for gone."""
+        registry = self.pipeline.registry
+        wrapped = registry.tools or registry.dispatchers or registry.arranging
+        return bool(self.cassette.lines) and not wrapped
 
     def abandon(self) -> None:
         """End a run whose failure has been reported already."""

@@ -13,7 +13,7 @@ import pytest
 
 from sandbox import CassetteError, CassetteMiss, Sandbox, WorldDiverged, verify
 from sandbox.worlds import ObjectWorld
-from tests.core.bank import lines
+from tests.core.bank import Bank, lines
 
 APP = """
 import smtplib
@@ -306,6 +306,19 @@ def test_another_users_lines_stay_while_they_are_as_good_as_they_were(cassette):
     run("refresh", "ann", 2)
     with pytest.raises(CassetteMiss, match='user="ann", which is now "bob"'):
         run("replay", "bob", 2)
+
+
+def test_each_path_starts_from_the_object_as_the_run_found_it(cassette):
+    def run(mode, amounts):
+        with Sandbox(cassette, mode=mode) as box:
+            bank = box.wrap(original := Bank(), writes=[])
+            seen = [bank.pay(amount) and bank.balance() for amount in amounts]
+        return seen, original.balance()
+
+    run("extend", [30, 1]), run("extend", [5])
+    assert run("refresh", [7]) == ([93], 93)
+    assert (run("replay", [30, 1])[0], run("replay", [5])[0]) == ([70, 69], [95])
+    assert str(verify(cassette, Bank(), writes=[])) == "8 checked, 0 changed, 0 skipped"
 
 
 EDITS = [
