@@ -6,12 +6,13 @@ So validation, callbacks and the tool's error handling work on a replayed call a
 import dataclasses
 import functools
 import inspect
+import operator
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.messages.base import TextAccessor
 from langchain_core.messages.tool import ToolOutputMixin
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
@@ -42,6 +43,7 @@ from sandbox._shapes import fields_of, is_empty, with_fields
 _CALL_ID, _RESUME = "*tool_call_id", "*resume"
 # Stands for the call's id in a cassette, since a model makes up a new one on every run.
 _THIS_CALL = "<this call>"
+_THE_STATES = "<the run's messages>"  # and for those that a handoff copies from the state
 
 
 def wrap(tool: BaseTool, router: Router) -> BaseTool:
@@ -206,10 +208,21 @@ class _ToolCall:
     def stored(self, result: Any) -> Any:
         if isinstance(result, TextAccessor):  # `message.text`, as a tool that asks a model returns
             return str(result)
-        return _readdressed(result, self._id, _THIS_CALL)
+        return _readdressed(self._updating(result, _folded), self._id, _THIS_CALL)
 
     def delivered(self, result: Any) -> Any:
-        return _readdressed(result, _THIS_CALL, self._id)
+        return self._updating(_readdressed(result, _THIS_CALL, self._id), _unfolded)
+
+    def _updating(self, result: Any, change: Callable[[list[Any], list[Any]], list[Any]]) -> Any:
+        """A `Command`, with `change` made to each list that it sets and that the state has."""
+        update = getattr(result, "update", None) if isinstance(result, ToolOutputMixin) else None
+        if type(update) is not dict:
+            return result
+        states = (getattr(value, "state", value) for value in self._hidden.values())
+        fields = (item for state in states for item in (fields_of(state) or {}).items())
+        lists = {k: held for k, held in fields if type(held) is type(update.get(k)) is list}
+        changed = {key: change(update[key], held) for key, held in lists.items()}
+        return with_fields(result, {"update": update | changed})
 
     def failed(self, error: Exception) -> Any:
         """An injected error. Raised in a graph, it would end the run before the model saw it."""
@@ -231,6 +244,16 @@ class _ToolCall:
             elif type(value).__name__ == "ToolRuntime":
                 hidden[name] = dataclasses.replace(value, config=value.config | settings)
         return hidden
+
+
+def _folded(items: list[Any], held: list[Any]) -> list[Any]:
+    copies = held and len(items) >= len(held) and all(map(operator.is_, items, held))
+    is_messages = copies and isinstance(held[0], BaseMessage)
+    return [_THE_STATES, *items[len(held) :]] if is_messages else items
+
+
+def _unfolded(items: list[Any], held: list[Any]) -> list[Any]:
+    return [*held, *items[1:]] if items[:1] == [_THE_STATES] else items
 
 
 def _readdressed(result: Any, old: str | None, new: str | None) -> Any:

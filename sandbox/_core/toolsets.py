@@ -170,6 +170,7 @@ class _Proxy:
             return vars(self).setdefault(name, router.function(path, value))  # made on demand
         if _is_member(value, router):
             return vars(self).setdefault(name, _Proxy(value, router, f"{path}."))
+        router.check_world_read(target, name)
         return value
 
     def __eq__(self, other: object) -> bool:

@@ -131,6 +131,19 @@ class Router:
                 )
             )
 
+    def check_world_read(self, holder: object, name: str) -> None:
+        """Stop the reading of a world's own data while replayed writes have left it behind."""
+        tracker = self._pipeline.tracker
+        holds = getattr(tracker.world, "_holds", lambda value: value is tracker.world)
+        if tracker.is_behind and holds(holder) and not self._pipeline.runner.in_tool():
+            raise self._pipeline.stop(
+                SandboxError(
+                    f"{name} can't be read, since this {type(holder).__name__} is the world's and "
+                    "writes to it were replayed. Read it through a method, which is recorded, or "
+                    "call box.catch_up() first."
+                )
+            )
+
     def is_data(self, value: object) -> bool:
         """Whether an attribute is a value or the world, and not a client that has tools."""
         with suppress(UnstorableValue):

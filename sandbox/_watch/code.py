@@ -9,6 +9,7 @@ import ast
 import functools
 import hashlib
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -138,7 +139,7 @@ class _Search:
             self._value(kind)
             for name, member in attributes_of(value).items():
                 if type(member) not in _PLAIN:
-                    self._when_named(name, self._value, member, depth)
+                    self._when_named(re.sub(r"^_\w+?(?=__)", "", name), self._value, member, depth)
         else:
             self._values(filter(callable, map(attributes_of(value).get, _WRAPPED)))
 

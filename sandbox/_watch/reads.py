@@ -7,6 +7,7 @@ into the project's own functions and methods. None of the user's code runs.
 import ast
 import builtins
 import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -28,6 +29,8 @@ Path = tuple[str, ...]  # a variable, then attributes and keys alike
 ABSENT: Any = object()
 _ANY = "*"  # a key that is known only at run time
 _BUILTINS = vars(builtins)
+_SHOWING = {"str", "repr", "format", "vars", "dict", "list", "tuple"}  # which read a whole object
+_PASSES_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _MAX_FIELDS, _MAX_DEPTH, _MAX_CALLS = 32, 3, 500
 
 
@@ -110,10 +113,8 @@ class Reads:
         self._package = self._package or package
         if not (in_project(fn.__code__.co_filename) or package == self._package):
             return followed
-        if not (syntax := syntax_of(fn)):
-            return followed
-        scope, node = dict(keywords), syntax[1]
-        names = [parameter.arg for parameter in (*node.args.posonlyargs, *node.args.args)]
+        code = fn.__code__
+        names, scope = code.co_varnames[: code.co_argcount], dict(keywords)
         defaults = dict(zip(reversed(names), reversed(fn.__defaults__ or ()), strict=False))
         for name, default in (defaults | (fn.__kwdefaults__ or {})).items():
             if bound and not is_scalar(default):  # which is an argument like any other
@@ -122,61 +123,74 @@ class Reads:
             scope[name] = [p._replace(path=(name,)) if p.path == (_ANY,) else p for p in places]
         for name, cell in closure_of(fn).items():
             scope[name] = list(self._step(Place((), cell), "", (name,) * bound))
-            if node.args.vararg or node.args.kwarg:  # a decorator's wrapper passes them on
-                for place in scope[name]:
-                    if type(place.value) is FunctionType:
-                        self._call(place, args, keywords)
-        self._run(fn, node, scope)
+            if code.co_flags & _PASSES_ON and type(scope[name][0].value) is FunctionType:
+                self._call(scope[name][0], args, keywords)  # as a decorator's wrapper does
+        syntax = syntax_of(fn)
+        # With no source to say what it reads, it may read all that it is given.
+        uses = _uses(syntax[1]) if syntax else [_Use([(name,)], "whole") for name in scope]
+        self._run(fn, uses, scope)
         return True
 
-    def _run(self, fn: FunctionType, node: Function, scope: dict[str, list[Place]]) -> None:
-        local = {*fn.__code__.co_varnames, *fn.__code__.co_cellvars}
-
+    def _run(self, fn: FunctionType, uses: list["_Use"], scope: dict[str, list[Place]]) -> None:
         def resolve(paths: list[Path]) -> Iterator[tuple[Place, Path]]:
             for name, *steps in paths:
-                if (
-                    roots := scope.get(name, self.contexts.get(name) if "(" in name else None)
-                ) is None:
-                    value = ABSENT if name in local else fn.__globals__.get(name, ABSENT)
-                    roots = [Place((), value, None, name)] * (value is not ABSENT)
-                for root in roots:
-                    yield self._walk(root, tuple(steps))
+                for root in scope[name] if name in scope else self._outside(fn, name):
+                    yield self._walk(root, tuple(_mangled(step, fn) for step in steps))
 
         def arrive(paths: list[Path]) -> list[Place]:
             return [place for place, rest in resolve(paths) if not rest]
 
-        for use in _uses(node):
+        tested = {place.path for use in uses if use.how == "tested" for place in arrive(use.paths)}
+        for use in uses:
             args = [arrive(paths) for paths in use.args]
             keywords = {name: arrive(paths) for name, paths in use.keywords.items()}
             followed = False
             for place, rest in resolve(use.paths):
                 if is_scalar(place.value):
                     self._read(place)
+                    if place.value is None and place.path and place.path in tested:
+                        self._read(place._replace(path=place.path + rest))  # a guest is not Ann
                 elif rest:
                     called = (args, keywords) if len(rest) == 1 else ([], {})
-                    followed |= (found := self._member(place, rest[0], *called))
-                    if (
-                        not found
-                        and _is_record(place.value)
-                        and hasattr(type(place.value), rest[0])
-                    ):
-                        self._read(place)  # as by model_dump()
+                    followed |= self._attribute(place, rest[0], *called)
                 elif callable(place.value):
                     followed |= self._call(place, args, keywords)
-                elif use.whole and _is_record(place.value):
+                elif use.how == "whole" and not issubclass(type(place.value), dict):
                     self._read(place)
             if not followed and not (use.paths and use.paths[0][0] in _BUILTINS):
                 for place in (place for places in (*args, *keywords.values()) for place in places):
                     self._read(place)
+
+    def _outside(self, fn: FunctionType, name: str) -> list[Place]:
+        """A global, or the context that a framework's function such as `get_config()` gives."""
+        if name.endswith("()"):
+            return self.contexts.get(name, [])
+        is_global = name in fn.__globals__ and name not in fn.__code__.co_varnames
+        return [Place((), fn.__globals__[name], None, name)] if is_global else []
+
+    def _attribute(
+        self, owner: Place, name: str, args: list[list[Place]], keywords: dict[str, list[Place]]
+    ) -> bool:
+        """What an object does not hold itself: a method, a property or its class's own value."""
+        if self._member(owner, name, args, keywords):
+            return True
+        kind = type(owner.value)
+        inherited = next((vars(cls)[name] for cls in kind.__mro__ if name in vars(cls)), ABSENT)
+        if is_scalar(inherited):
+            if owner.path and self._is_open(owner) and not name.isupper():  # a constant is code
+                self._read(Place((*owner.path, name), inherited, owner.value, name))
+                self.passed.append(Place(owner.path, ABSENT, owner.value, name))
+        elif kind is tuple or (inherited is not ABSENT and _is_record(kind)):
+            self._read(owner)  # as by an index, or by model_dump()
+        return False
 
     def _walk(self, place: Place, steps: Path) -> tuple[Place, Path]:
         """As far along `steps` as data leads, and the steps that are left."""
         for at, step in enumerate(steps):
             kind = type(place.value)
             if kind is ContextVar and step == "get":
-                return next(self._step(place, "", place.path or (place.step,)), place), steps[
-                    at + 1 :
-                ]
+                (current,) = self._step(place, "", place.path or (place.step,))
+                return self._walk(current, steps[at + 1 :])
             if step == _ANY:
                 step = self._entry
                 if (tool := held(place.value, step)) is ABSENT or is_scalar(tool):
@@ -195,7 +209,7 @@ class Reads:
         if value is not ABSENT:
             yield found
         elif issubclass(type(place.value), dict) and not hasattr(type(place.value), step):
-            yield found._replace(value=None)  # as with get(): a guest is not Ann
+            yield found._replace(value=None)  # as get() gives
 
     def _is_open(self, place: Place) -> bool:
         """What is installed is a client, whose insides are no concern of ours."""
@@ -206,7 +220,7 @@ class Reads:
         return ours or issubclass(kind, dict | SimpleNamespace | ModuleType)
 
     def _read(self, place: Place, depth: int = 0) -> None:
-        """Note a scalar, or the fields of a record or a small dict that is used as a whole."""
+        """Note a scalar, or those in an object or a small dict that is used as a whole."""
         value = place.value
         if not place.path or place.path == (_ANY,):
             return
@@ -216,9 +230,10 @@ class Reads:
                 if known.holder is place.holder:
                     break
                 path = (f"{path[0]}'", *path[1:])  # another closure's variable of that name
-        elif depth < _MAX_DEPTH and self._is_open(place):
-            is_dict = issubclass(type(value), dict)
-            names = dict.keys(value) if is_dict else _fields(value) if _is_record(value) else ()
+        elif depth < _MAX_DEPTH and (type(value) is tuple or self._is_open(place)):
+            names = dict.keys(value) if issubclass(type(value), dict) else _fields(value)
+            if type(value) is ModuleType:
+                return
             for name in list(names) if len(names) <= _MAX_FIELDS else ():
                 for field in self._step(place, name) if type(name) is str else ():
                     self._read(field, depth + 1)
@@ -243,17 +258,20 @@ def is_scalar(value: Any) -> bool:
     return issubclass(kind, SCALARS) or kind.__name__ == "ObjectId"
 
 
-def _is_record(value: object) -> bool:
-    kind = type(value)
+def _is_record(kind: type) -> bool:
     declared = "__dataclass_fields__", "__pydantic_fields__", "__attrs_attrs__", "_fields"
-    return kind is SimpleNamespace or (
-        not callable(value) and any(hasattr(kind, name) for name in declared)
-    )
+    return kind is SimpleNamespace or any(hasattr(kind, name) for name in declared)
+
+
+def _mangled(step: str, fn: FunctionType) -> str:
+    is_private = step.startswith("__") and not step.endswith("__") and "." in fn.__qualname__
+    return f"_{fn.__qualname__.split('.')[-2].lstrip('_')}{step}" if is_private else step
 
 
 def _fields(value: Any) -> Mapping[str, Any]:
     if issubclass(type(value), tuple):
-        return dict(zip(getattr(value, "_fields", ()), value, strict=False))
+        names = getattr(value, "_fields", None) or map(str, range(_MAX_FIELDS + 1))
+        return dict(zip(names, value, strict=False))
     return attributes_of(value)
 
 
@@ -261,7 +279,7 @@ class _Use(NamedTuple):
     """A name that a function reads, or calls with arguments. An alias gives it several paths."""
 
     paths: list[Path]
-    whole: bool = False
+    how: str = "part"  # or "whole", or "tested" for being there at all
     args: tuple[list[Path], ...] = ()
     keywords: Mapping[str, list[Path]] = {}
 
@@ -305,35 +323,37 @@ def _uses(function: Function) -> list[_Use]:
         return []
 
     uses: list[_Use] = []
-    pending: list[tuple[ast.AST, ast.AST | None, bool]]  # in the order written: aliases come first
-    pending = [(node, None, True) for node in reversed(body)]
+    # In the order written, so that an alias comes before its use.
+    pending: list[tuple[ast.AST, ast.AST | None, str]] = [(n, None, "whole") for n in body[::-1]]
     while pending:
-        node, parent, whole = pending.pop()
-        parts = list(ast.iter_child_nodes(node))
-        partial: list[ast.AST] = []  # the parts that are not used as a whole here
+        node, parent, how = pending.pop()
+        parts, others = list(ast.iter_child_nodes(node)), dict[ast.AST, str]()
         match node:
-            case ast.Assign([ast.Name(name)], value) | ast.NamedExpr(ast.Name(name), value):
+            case (
+                ast.Assign([ast.Name(name)], value)
+                | ast.AnnAssign(ast.Name(name), _, ast.expr() as value)
+                | ast.NamedExpr(ast.Name(name), value)
+            ):
                 aliases[name] = [*aliases[name], *paths(value)][:8]
-                partial = [value]
-            case ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                aliases[name] = [*aliases[name], *paths(value)][:8]
-                parts = partial = [value]
+                parts, others = [value], {value: "part"}
+            case ast.Dict(keys, values) if None in keys:
+                spread = (value for key, value in zip(keys, values, strict=True) if key is None)
+                uses.append(_Use([], "part", tuple(map(paths, spread))))
             case ast.Call(func, args, keywords):
                 named = {word.arg or "**": paths(word.value) for word in keywords}
-                uses.append(_Use(paths(func), False, tuple(map(paths, args)), named))
+                uses.append(_Use(paths(func), "part", tuple(map(paths, args)), named))
                 parts = [func, *args, *(word.value for word in keywords)]
-                partial = parts if paths(func) and paths(func)[0][0] not in _BUILTINS else [func]
-            case (
-                ast.BoolOp()
-                | ast.IfExp()
-                | ast.If()
-                | ast.UnaryOp()
-                | ast.Compare(ops=[ast.Is() | ast.IsNot()])
-            ):
-                partial = parts
+                shows = isinstance(func, ast.Name) and func.id in _SHOWING
+                others = dict.fromkeys([func] if shows else parts, "part")
+            case ast.If(test) | ast.IfExp(test) | ast.UnaryOp(ast.Not(), test):
+                others = dict.fromkeys(parts, "part") | {test: "tested"}
+            case ast.BoolOp() | ast.Compare(ops=[ast.Is() | ast.IsNot()]):
+                others = dict.fromkeys(parts, "tested")
+            case ast.withitem() | ast.Await():
+                others = dict.fromkeys(parts, "part")
         is_set = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
         goes_on = isinstance(parent, ast.Attribute | ast.Subscript) and node is parent.value
         if not (is_set or goes_on) and (found := paths(node)):
-            uses.append(_Use(found, whole))
-        pending += ((part, node, part not in partial) for part in reversed(parts))
+            uses.append(_Use(found, how))
+        pending += ((part, node, others.get(part, "whole")) for part in reversed(parts))
     return uses

@@ -19,7 +19,9 @@ from langgraph.config import get_config
 from langgraph.graph import MessagesState
 from langgraph.prebuilt import InjectedState, ToolRuntime
 from langgraph.store.memory import InMemoryStore
-from pydantic_ai import RunContext
+from pydantic_ai import Agent, RunContext
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import DynamicToolset
 
 
@@ -140,6 +142,26 @@ def test_a_change_to_the_context_is_replayed_and_a_catch_up_does_not_repeat_it(c
     assert shop("record", "bat") == shop("replay", "bat") == (["1"], ["bat"])
     for mode in "extend", "replay":
         assert shop(mode, "bat", "cap") == (["1", "2"], ["bat", "cap"])
+
+
+@pytest.mark.parametrize("writes", [None, ["add"]])
+def test_calls_that_change_one_context_at_once_are_replayed_once_each(cassette, writes):
+    async def add(ctx: RunContext[Customer], item: str) -> str:
+        ctx.deps.cart.append(item)
+        await asyncio.sleep(0.01)
+        return "added"
+
+    async def model(messages, info):
+        calls = [ToolCallPart("add", {"item": item}) for item in ("bat", "cap")]
+        return ModelResponse(calls if len(messages) == 1 else [TextPart("done")])
+
+    def shop(mode):
+        with Sandbox(cassette, mode=mode) as box:
+            agent = Agent(FunctionModel(model), tools=box.wrap([add], writes=writes))
+            asyncio.run(agent.run("go", deps=(user := Customer("ann"))))
+        return user.cart
+
+    assert shop("record") == shop("replay") == ["bat", "cap"]
 
 
 def test_what_a_tool_puts_in_a_graphs_store_is_replayed(cassette):

@@ -192,6 +192,21 @@ def test_a_replayed_command_answers_the_current_call(cassette, reply):
     assert "call_" not in cassette.read_text().replace("tool_call_id", "")
 
 
+def test_a_replayed_handoff_carries_this_runs_messages(cassette):
+    @tool
+    def hand_over(runtime: ToolRuntime) -> Command:
+        """Hand over."""
+        reply = ToolMessage("handed over", tool_call_id=runtime.tool_call_id)
+        return Command(update={"messages": [*runtime.state["messages"], reply]})
+
+    for mode, question in ("record", "first"), ("replay", "second"):
+        with Sandbox(cassette, mode=mode) as box:
+            state = build(box.wrap([hand_over]), [("hand_over", {})]).invoke(
+                {"messages": [question]}
+            )
+        assert [one.text for one in state["messages"]] == [question, "", "handed over", "done"]
+
+
 def test_a_returned_error_message_is_an_error_in_the_trace(cassette):
     @tool
     def refuse(call_id: Annotated[str, InjectedToolCallId]) -> ToolMessage:

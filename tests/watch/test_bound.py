@@ -142,6 +142,54 @@ def test_only_what_a_tool_reads_counts(tool, read):
     assert values(tool) == read
 
 
+class Person:
+    team = "red"
+
+    def __init__(self, name):
+        self.__name = name
+
+    def __str__(self):
+        return self.__name
+
+    def teamed(self):
+        return self.team
+
+
+def with_person(person):
+    def local():
+        def show(someone):
+            return someone
+
+        return show(person)
+
+    people = (person,)
+    return [person.__str__, lambda: f"{person}", lambda: Api(person), local, lambda: people[0]]
+
+
+@pytest.mark.parametrize("way", range(5))
+def test_an_object_that_is_handed_to_code_that_is_not_followed_counts_whole(way):
+    ann, bob = (values(with_person(Person(name))[way]) for name in ("ann", "bob"))
+    assert len(differing(ann, bob)) == 1
+
+
+def test_a_classs_own_value_counts_until_the_object_has_one():
+    made = bindings((person := Person("ann")).teamed)
+    assert made.values("teamed", {}) == {"self.team": "red"}
+    person.team = "blue"
+    assert made.values("teamed", {}) == {"self.team": "blue"}
+
+
+def test_a_guest_differs_from_a_user():
+    def read(user):
+        return values(lambda: user.name if user else "guest")
+
+    assert differing(read(User(1)), read(None)) == ["user.name"]
+
+
+def test_a_function_with_no_source_counts_all_that_it_holds():
+    assert values(eval("lambda user: lambda: user.id")(User(7)))["user.id"] == 7
+
+
 def test_a_dispatcher_reads_what_its_named_tool_does():
     table = {"plain": Desk().plain, "greet": Desk().greet}
     for dispatcher in Desk().dispatch, lambda name, args: table[name](**args):

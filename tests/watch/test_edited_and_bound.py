@@ -267,6 +267,21 @@ def test_a_method_that_changes_its_object_is_a_write_whatever_was_declared(casse
         visit("replay", Bank(funds=500))
 
 
+def test_a_worlds_attribute_is_read_only_once_it_is_caught_up(cassette):
+    world = ObjectWorld(Bank)
+    with Sandbox(cassette, mode="record", world=world) as box:
+        box.wrap(world.state).pay(30)
+    world.reset()
+    with Sandbox(cassette, world=world) as box:
+        bank = box.wrap(world.state)
+        bank.pay(30)
+        with pytest.raises(SandboxError, match="catch_up"):
+            assert bank.funds == 100
+        box.errors.clear()
+        box.catch_up()
+        assert bank.funds == 70
+
+
 def test_a_clients_members_are_served(cassette):
     @dataclass
     class Refunds:
