@@ -15,6 +15,7 @@ from typing import Any, Literal
 from sandbox._codec import Coder
 from sandbox._errors import UnstorableValue
 from sandbox._redaction import is_credential
+from sandbox._redaction.names import test_for
 from sandbox._watch.bound import is_incidental
 
 # From 3.14 annotations are evaluated when read, and one may name what only a type checker imports.
@@ -82,12 +83,15 @@ def incidentals(fn: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in given.items()
-        if value is None
-        or isinstance(value, PurePath)
-        or (
-            type(value) in (str, int)
-            and is_incidental((name,), value)
-            and not is_credential(name, value)
+        if not test_for(name)  # a credential stays, to be redacted and to match a dummy
+        and (
+            value is None
+            or isinstance(value, PurePath)
+            or (
+                type(value) in (str, int)
+                and is_incidental((name,), value)
+                and not is_credential(name, value)
+            )
         )
     }
 
