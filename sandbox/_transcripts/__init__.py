@@ -19,6 +19,7 @@ from sandbox._transcripts.formats import (
     LeftOut,
     Said,
     holds_call,
+    is_from_model,
     is_message,
     read_item,
 )
@@ -43,7 +44,7 @@ __all__ = [
     "said",
 ]
 
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte order marks
 _REQUESTS = ("messages", "contents", "request", "inputs", "input")
 _RESPONSES = ("response", "outputs", "output")
 _UNIQUE_ID = 16  # a provider's ids are longer, and ids such as "call_1" are shared by chance
@@ -62,7 +63,7 @@ class _Run:
             repr(part._replace(text=part.text.strip()) if isinstance(part, Said) else part)
             for item in self.items
             for part in item.parts
-            if not isinstance(part, LeftOut) and part[0] != "system"
+            if not isinstance(part, LeftOut) and getattr(part, "role", None) != "system"
         ]
 
     def calls(self) -> dict[str, Asked]:
@@ -118,7 +119,7 @@ def said(answer: object) -> str | None:
     if "text" in kinds or "output_text" in kinds:
         entries = [{"role": "assistant", "content": entries}]
     parts = [part for entry in filter(is_message, entries) for part in read_item(entry).parts]
-    spoken = [p for p in parts if isinstance(p, Asked) or p[0] == "assistant"]
+    spoken = list(filter(is_from_model, parts))
     return None if not spoken else next((p.text for p in spoken[::-1] if isinstance(p, Said)), "")
 
 

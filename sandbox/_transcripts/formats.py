@@ -76,21 +76,29 @@ class Item(NamedTuple):
 
 
 def is_message(value: object) -> bool:
-    message = _unwrapped(value)
+    return _is_plain_message(_unwrapped(value))
+
+
+def _is_plain_message(message: dict[str, Any]) -> bool:
     return str(message.get("role")) in _ROLES or _kind(message) in _CALLS + _RESULTS
+
+
+def is_from_model(part: Part) -> bool:
+    return isinstance(part, Asked) or (isinstance(part, Said) and part.role == "assistant")
 
 
 def read_item(value: object) -> Item:
     message = _unwrapped(value)
     if not message and not isinstance(value, Mapping):
         return Item([Unreadable(f"Expected `object`, got `{type(value).__name__}`")])
+    tokens = None  # any other record, such as a run's result, repeats its messages' usage
     if "role" in message:
-        parts = list(_message(message))
+        parts, tokens = list(_message(message)), _tokens(message)
     elif holds_call(message) and not is_message(message) and not _HOSTED.fullmatch(_kind(message)):
         parts = [LeftOut(f"{_kind(message) or 'other'} record, which seems to hold a call")]
     else:
         parts = list(_block(message, "assistant"))
-    return Item([] if message.get("partial") else parts, _text_of(message, "id"), _tokens(message))
+    return Item([] if message.get("partial") else parts, _text_of(message, "id"), tokens)
 
 
 def holds_call(value: object) -> bool:
@@ -128,7 +136,7 @@ def _unwrapped(value: object) -> dict[str, Any]:
     outer = fields_of(value)
     match outer:
         case {"role": role}:
-            return outer | {"role": getattr(role, "value", role)}
+            return outer | {"role": str(getattr(role, "value", role)).lower()}
         case {"kind": "request" | "response" as kind, "parts": list()}:  # pydantic-ai
             return outer | {"role": "user" if kind == "request" else "assistant"}
         case {"output": list(items)} if "usage" in outer or outer.get("object") == "response":
@@ -151,7 +159,8 @@ def _unwrapped(value: object) -> dict[str, Any]:
         case _:
             return outer
     kept = {name: outer[name] for name in (*_USAGES, "id", "partial") if name in outer}
-    return kept | _unwrapped(inner) if is_message(inner) or "raw_item" in outer else outer
+    inner = _unwrapped(inner)
+    return kept | inner if _is_plain_message(inner) or "raw_item" in outer else outer
 
 
 def _langchain_role(kind: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from sandbox._calls import Outcome
 from sandbox._errors import SandboxError
-from sandbox._transcripts.formats import Asked, Item, LeftOut, Said, Told, Unreadable
+from sandbox._transcripts.formats import Asked, Item, LeftOut, Said, Told, Unreadable, is_from_model
 
 SHAPES = "docs/import.md lists the shapes that can be read."
 
@@ -84,9 +84,8 @@ def pair(items: Iterable[Item], fields: Mapping[str, Any], where: str) -> Transc
         for part in item.parts:
             position += 1
             if isinstance(part, Said | Asked | Told):
-                by_model = isinstance(part, Asked) or part[0] == "assistant"
-                run.turns += by_model and not responding
-                responding = by_model
+                run.turns += is_from_model(part) and not responding
+                responding = is_from_model(part)
             match part:
                 case Said(role, text):
                     run.messages.append(Message(role, text, len(run.calls)))

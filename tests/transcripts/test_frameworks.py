@@ -1,10 +1,11 @@
 """One run of a scripted model, as each framework logs it.
 
-The files in logs/ were written by Strands 1.70, Google ADK 2.17, google-genai 3.12 and Inspect 0.3,
-and have only lost their stack traces and local settings. The other frameworks run here.
+The files in logs/ were written by Strands 1.70, Google ADK 2.17, google-genai 3.12, Inspect 0.3 and
+pydantic-ai 2.82, less their stack traces and local settings. The rest are made as the tests run.
 """
 
 import json
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,28 @@ def test_a_message_knows_its_place_among_the_calls(write_as):
     run = read_messages(write_as())
     assert (run.messages[0], run.messages[-1].after, run.turns) == (SAID[0], 3, 4)
     assert (run.answer, run.tokens) == (ANSWER, None)
+
+
+def test_tokens_count_once_though_each_piece_of_a_response_and_the_result_repeat_them():
+    usage = {"input_tokens": 3, "output_tokens": 2}
+    pieces = [{"role": "assistant", "id": "m1", "content": text, "usage": usage} for text in "ab"]
+    stream = [{"type": "assistant", "message": piece} for piece in pieces]
+    run = read_messages([*stream, {"type": "result", "result": "b", "usage": usage}])
+    assert (run.turns, run.tokens) == (1, 5)
+
+
+def test_objects_that_say_what_they_are_only_by_their_class_are_read():
+    """With the names and fields of the Claude Agent SDK's dataclasses."""
+
+    def make(cls, **fields):
+        return make_dataclass(cls, fields)(**fields)
+
+    use = make("ToolUseBlock", id="t", name="pay", input={"amount": 30})
+    told = make("ToolResultBlock", tool_use_id="t", content="paid", is_error=None)
+    asked = make("AssistantMessage", content=[make("TextBlock", text="Wait."), use])
+    run = read_messages([asked, make("UserMessage", content=[told])])
+    assert [(c.tool, c.args, c.outcome.result) for c in run.calls] == [("pay", use.input, "paid")]
+    assert run.messages == [Message("assistant", "Wait.", 0)]
 
 
 @pytest.fixture(scope="module")

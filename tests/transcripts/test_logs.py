@@ -102,6 +102,13 @@ def test_a_message_that_was_logged_twice_counts_once():
     assert (calls, notes) == ([[("one", {}, "1")]], "left out: 1 message that was logged twice")
 
 
+def test_a_message_in_many_envelopes_is_read():
+    call = asks(("a", "one", {}))
+    for _ in range(60):
+        call = {"message": call}
+    assert imported(call, tells("a", "1"))[0] == [[("one", {}, "1")]]
+
+
 def test_a_run_beside_a_request_is_kept_only_if_it_has_calls_of_its_own():
     helper = chat([("search", {}, "found")])
     calls, _ = imported({"messages": chat(), "new": chat()[1:], "helper": {"log": helper}})
