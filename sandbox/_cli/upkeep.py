@@ -91,6 +91,7 @@ def merge(
         from sandbox._http import upkeep as http  # slow to import
 
         notes = http.merge(base, ours, theirs)
+        ours.touch()  # a file with no exchange is removed, but git reads this one back
     else:
         with _files.locked(ours, CassetteError):
             held = store.read_existing(ours)

@@ -72,9 +72,10 @@ class Host:
     def opened(self, session: Session) -> AbstractContextManager[object]:
         is_trial = session.lenient or not session.warns  # a suite looks after its own cassettes
         if self._item is None or is_trial:
-            self._totals.spared.add(str(session.path))
+            self._spare(session)
             return ExitStack()
         self._open.append(session)
+        session.undo.callback(self._open.remove, session)
         if session.test is None and any(line.tests for line in session.cassette.lines):
             session.test = paths.name_of(self._item)
         return self._saving(session, self._item)
@@ -101,12 +102,13 @@ class Host:
             yield
 
     def _ended(self, session: Session, item: pytest.Item) -> None:
-        self._open.remove(session)
         if not session.clean:
             session.trace._redact("")  # so that its redactor knows the secrets in every step
         self._redactors = [*self._redactors[1 - _REDACTORS_KEPT :], session.redactor]
-        # A cassette outside the project is a test's scratch file.
-        if not (session.path and session.path.is_relative_to(paths.root_of(item).resolve())):
+        root = paths.root_of(item)
+        homes = root.resolve(), (root / paths.FOLDER).resolve()
+        if not (session.path and any(map(session.path.is_relative_to, homes))):
+            self._spare(session)  # a test's scratch file
             return
         self._totals.calls.update(session.tally())
         self._totals.requests.update(session.requests())
@@ -115,6 +117,10 @@ class Host:
         if self._prunes and session.clean and (names := prune.used_by(session)) is not None:
             self._totals.used.setdefault(str(session.path), set()).update(names)
         else:
+            self._spare(session)
+
+    def _spare(self, session: Session) -> None:
+        if self._prunes:
             self._totals.spared.add(str(session.path))
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:

@@ -10,7 +10,7 @@ import pytest
 
 from sandbox._calls import matches
 
-_FOLDER = "cassettes"
+FOLDER = "cassettes"
 _LONGEST = 80
 # Lower case alone, as two names that differ in case are one file on macOS and Windows.
 _PORTABLE = re.compile(rf"(?!(?:con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_]{{1,{_LONGEST}}}")
@@ -20,7 +20,7 @@ def root_of(item: pytest.Item) -> Path:
     """With no configuration file, pytest's root follows the working folder. Ours stays put."""
     if item.config.inipath is None:
         for folder in item.path.parents:
-            if (folder / _FOLDER).is_dir():
+            if (folder / FOLDER).is_dir():
                 return folder
     return item.config.rootpath
 
@@ -34,7 +34,7 @@ def name_of(item: pytest.Item) -> str:
 
 
 def own_cassette(item: pytest.Item) -> Path:
-    return root_of(item) / _FOLDER / f"{name_of(item)}.jsonl"
+    return root_of(item) / FOLDER / f"{name_of(item)}.jsonl"
 
 
 def _portable(name: str) -> str:
@@ -50,8 +50,8 @@ def of_no_test(config: pytest.Config, root: Path, modules: Collection[Path]) -> 
 
     Their module was collected or is gone. Of any other, such as one that skipped, nothing is known.
     """
-    for path in sorted((root / _FOLDER).rglob("*.jsonl")):
-        name = path.parent.relative_to(root / _FOLDER)
+    for path in sorted((root / FOLDER).rglob("*.jsonl")):
+        name = path.parent.relative_to(root / FOLDER)
         module = root / f"{name}.py"
         gone = _is_test_module(config, module) and not module.exists() and "_up" not in name.parts
         if "test" in path.stem.lower() and (gone or module in modules):

@@ -1,5 +1,6 @@
 """The commands that take a cassette: show, verify and recover."""
 
+import runpy
 import subprocess
 import sys
 from contextlib import suppress
@@ -147,6 +148,27 @@ def test_verify_takes_a_redacted_argument_from_the_environment(monkeypatch):
     assert "hunter22" not in refusal(*command, "--supply", "key=hunter22")
     monkeypatch.setenv("API_KEY", "hunter22")
     assert "1 checked" in sandbox(*command, "--supply", "key=API_KEY").stdout
+
+
+def test_verify_takes_what_varies_and_what_is_only_test_data():
+    source = """
+        import time
+
+        def build(password):
+            return {"took": time.monotonic(), "log": f"{password} at {time.monotonic()}"}
+        """
+    tools = runpy.run_path(str(write("ci.py", source)))
+    with Sandbox("ci.jsonl", mode="record", reveal="password") as box:
+        box.wrap(tools["build"], writes=[])("1234")
+    command = ["verify", "ci.jsonl", "--tools", "ci.py:build", "--reveal", "password"]
+    assert "result.log" in sandbox(*command, "--volatile", "took", status=1).stdout
+    sandbox(*command, "--volatile", "took", "--volatile-pattern", r"at [\d.]+")
+
+
+def test_an_error_in_the_users_code_is_shown_without_its_credentials():
+    write("app.py", "raise OSError('no route to postgresql://shop:plum-Tree-7781@db/shop')")
+    message = refusal("verify", "any.jsonl", "--tools", "app.py")
+    assert ("app.py, line 1" in message, "plum" in message) == (True, False)
 
 
 def test_recover_adds_what_a_failed_recording_left():

@@ -426,6 +426,16 @@ def test_prune_deletes_nothing_after_a_filtered_failed_or_interrupted_run(
         assert_refused()
 
 
+def test_prune_follows_links_to_cassettes_outside_the_project(
+    project, outgrown, replay, tmp_path_factory
+):
+    for name in "cassettes/test_other/test_one.jsonl", "cassettes":
+        link = project.path / name
+        link.symlink_to(link.rename(tmp_path_factory.mktemp("elsewhere") / link.name))
+    replay("--sandbox-prune").stdout.fnmatch_lines(["Pruned 2 calls, 0 requests and 2 cassettes."])
+    replay().assert_outcomes(passed=4)
+
+
 def test_prune_leaves_alone_what_a_skipped_test_may_need(project, outgrown, replay):
     source = LOOKS.format(words=["a"], name="old")
     write(project, test_it=source.replace("def test_old", "@pytest.mark.skip\ndef test_old"))
