@@ -3,6 +3,7 @@
 import re
 import tempfile
 import warnings
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ from sandbox._codec import ignore
 from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._errors import SandboxError, SandboxWarning, UnstorableValue
 from sandbox._redaction import Redactor, Rule
-from sandbox._shapes import is_empty
+from sandbox._shapes import is_empty, is_error
 from sandbox._text import plural
 from sandbox._trace import Step, Trace
 from sandbox._transcripts import SHAPES, LoggedCall, Transcript, TranscriptError, read_transcripts
@@ -120,8 +121,6 @@ def _defaults(tools: Any, writes: list[str] | None) -> dict[str, dict[str, Any]]
         box.wrap(tools, writes=writes)
     defaults: dict[str, dict[str, Any]] = {}
     for tool in session_of(box).tools.values():
-        if tool.adapted:
-            raise SandboxError(f"--tools takes plain functions. Pass the one behind {tool.name}.")
         for name, value in tool.defaults.items():
             with suppress(UnstorableValue):
                 session_of(box).coder.encode(value)
@@ -220,7 +219,11 @@ def _play(
     cassette, trace, said = (name + suffix for suffix in _SUFFIXES)
     calls = [_completed(call, settings) for call in transcript.calls]
     left_out, notes = _left_out(calls, transcript.timed, settings)
-    steps = [_step(call, transcript.timed, settings) for call in calls]
+    starts = [call.start for call in calls]
+    steps = [
+        _step(call, bisect_left(starts, call.end, later) - later, transcript.timed, settings)
+        for later, call in enumerate(calls, 1)
+    ]
     recorded = [call for index, call in enumerate(calls) if index not in left_out]
     outcomes = (call.outcome for call in recorded if call.outcome)
 
@@ -237,12 +240,14 @@ def _play(
         redact=settings.redact,
         reveal=settings.reveal,
     ) as box:
+        coder, redactor = session_of(box).coder, session_of(box).redactor
+        # A key in a default is not the agent's, so any other matches it.
+        redactor.arguments(coder.encode(settings.defaults), ambient=True)
         dispatch = box.wrap_dispatcher(answer, writes=settings.writes, ignore=settings.ignore)
         for call in recorded:
             with suppress(Exception):  # the sandbox raises its own errors again at exit
                 dispatch(call.tool, call.args)
         # Before the exit, so that a secret named only in a left-out call leaves the cassette too.
-        coder, redactor = session_of(box).coder, session_of(box).redactor
         redactor.tree([coder.encode(calls[index].args) for index in left_out])
         last_word = transcript.answer and redactor.text(transcript.answer)
         Trace._of_run(lambda: steps, coder, redactor).save(drafts / trace)
@@ -308,7 +313,7 @@ def _overlapping(calls: list[LoggedCall], settings: _Settings) -> set[int]:
     return found
 
 
-def _step(call: LoggedCall, timed: bool, settings: _Settings) -> Step:
+def _step(call: LoggedCall, overlaps: int, timed: bool, settings: _Settings) -> Step:
     outcome = call.outcome or Outcome()
     if call.outcome is None and not timed:  # a span would have said if it failed
         outcome.error = RuntimeError("The transcript holds no result for this call.")
@@ -320,13 +325,13 @@ def _step(call: LoggedCall, timed: bool, settings: _Settings) -> Step:
         status=_status(outcome, settings) if call.outcome or outcome.error else "ok",
         seconds=(call.end - call.start) / 1e9 if timed else 0.0,
         write=settings.may_write(call.tool),
+        overlaps=overlaps,
     )
 
 
 def _status(outcome: Outcome, settings: _Settings) -> Status:
     result = outcome.result
-    if outcome.error is not None or (
-        isinstance(result, str) and result.startswith(settings.error_prefixes)
-    ):
+    prefixed = isinstance(result, str) and result.startswith(settings.error_prefixes)
+    if outcome.error is not None or prefixed or is_error(result):
         return "error"
     return "empty" if is_empty(result) else "ok"

@@ -7,7 +7,7 @@ import pytest
 from sandbox import CassetteMiss, Sandbox, Trace
 from sandbox.scoring import Chain, Checkpoint, checks
 from tests.cli.command import as_json, refusal, sandbox, write
-from tests.transcripts.formats import ANSWER, CALLS, FORMATS, chat, save
+from tests.transcripts.formats import ANSWER, CALLS, FORMATS, asks, chat, save, tells
 from tests.values import planted
 
 IMPORT = ("import", "run.json", "--out", "out")
@@ -86,18 +86,84 @@ def test_the_real_tools_supply_the_defaults_that_the_model_left_out():
         box.wrap(find)("x")
 
 
+def test_a_frameworks_tools_supply_their_defaults_too():
+    pytest.importorskip("langchain_core")
+    source = """
+        from langchain_core.tools import tool
+
+        @tool
+        def find(query: str, limit: int = 10):
+            "Search."
+        """
+    write("shop.py", source)
+    save(chat([("find", {"query": "x"}, "ten")]))
+    sandbox(*IMPORT, "--writes", "", "--tools", "shop.py:find")
+    from shop import find
+
+    with Sandbox("out/run.jsonl") as box:
+        assert box.wrap(find).invoke({"query": "x"}) == "ten"
+
+
 def test_results_stay_text_unless_they_are_to_be_parsed():
-    save(chat([("find", {}, '{"rows": []}'), ("find", {"id": 1}, "Error: no such row")]))
+    save(chat([("find", {}, '{"rows": []}'), ("find", {"id": 1}, "Oops: no such row")]))
     sandbox(*IMPORT)
     assert [(step.result, step.status) for step in Trace.load("out/run.trace.jsonl")] == [
         ('{"rows": []}', "empty"),
-        ("Error: no such row", "ok"),
+        ("Oops: no such row", "ok"),
     ]
-    sandbox(*IMPORT, "--force", "--parse-json", "--error-prefix", "Error:")
+    sandbox(*IMPORT, "--force", "--parse-json", "--error-prefix", "Oops")
     assert [(step.result, step.status) for step in Trace.load("out/run.trace.jsonl")] == [
         ({"rows": []}, "empty"),
-        ("Error: no such row", "error"),
+        ("Oops: no such row", "error"),
     ]
+
+
+def test_a_result_that_says_it_failed_did_not_succeed():
+    save(chat([("pay", {}, '{"error": "declined"}'), ("pay", {}, "Error: declined")]))
+    sandbox(*IMPORT)
+    assert [step.status for step in Trace.load("out/run.trace.jsonl")] == ["error", "error"]
+
+
+def test_calls_that_were_asked_for_together_come_in_no_order():
+    together = [asks(("a", "verify", {}), ("b", "refund", {})), tells("a", "ok"), tells("b", "ok")]
+    save([together, chat([("verify", {}, "ok"), ("refund", {}, "ok")])])
+    chain = Chain(Checkpoint("safe", checks.before("verify", "refund")))
+    traces = [Trace.load(run["trace"]) for run in as_json(*IMPORT)["runs"]]
+    assert [chain.score(trace, "").passed for trace in traces] == [False, True]
+
+
+@each_format
+def test_a_credential_is_in_no_file_with_no_option_and_still_matches(write_as):
+    word, token = "plum-Tree-7781", "9f8e7d6c5b4a39281706f5e4d3c2b1a0"
+    calls = [("log_in", {"password": word}, json.dumps({"access_token": token}))]
+    save(write_as(calls, f"I used {word} and got {token}."))
+    shown = sandbox(*IMPORT, "--writes", "").output
+    everything = shown + "".join(path.read_text() for path in Path("out").iterdir())
+    assert (word in everything, token in everything) == (False, False)
+    with Sandbox("out/run.jsonl") as box:
+        assert "access_token" in box.wrap({"log_in": lambda password: 0})["log_in"](word)
+
+
+def test_a_password_that_could_be_guessed_needs_a_key_or_to_be_revealed(monkeypatch):
+    monkeypatch.delenv("TOOL_SANDBOX_KEY")
+    save(chat([("log_in", {"password": "1234"}, "ok")]))
+    message = refusal(*IMPORT)
+    assert ("--reveal" in message, "1234" in message) == (True, False)
+    sandbox(*IMPORT, "--reveal", "password")
+    assert "1234" in Path("out/run.jsonl").read_text()
+
+
+def test_a_key_in_a_tools_default_is_not_imported_and_a_dummy_replays():
+    source = "def find(query, api_key={!r}):\n    raise AssertionError\n"
+    write("real.py", source.format("plum-Tree-7781-real"))
+    write("dummy.py", source.format("dummy"))
+    save(chat([("find", {"query": "x"}, "found")]))
+    sandbox(*IMPORT, "--writes", "", "--tools", "real.py:find")
+    assert not any("plum" in path.read_text() for path in Path("out").iterdir())
+    from dummy import find
+
+    with Sandbox("out/run.jsonl") as box:
+        assert box.wrap(find)("x") == "found"
 
 
 def test_ignored_arguments_are_in_neither_file_and_the_clock_is_in_the_header():
@@ -174,12 +240,14 @@ LAST = chat()[-1]
         ({"request": {"messages": chat()[:-1]}, "response": {"choices": [{"message": LAST}]}}, 1),
         ({"request": {"messages": chat()[:-1]}, "response": LAST}, 1),
         ("\ufeff" + json.dumps(chat(), indent=2).replace("\n", "\r\n"), 1),
+        ("\ufeff".join(["", *map(lines, chat())]).replace("\n", "\r"), 1),
+        ([m | {"role": m["role"].upper()} for m in chat()], 1),
         (lines({"messages": chat()}, {"messages": chat()}), 2),
         ([chat(), chat()], 2),
         ({"data": [{"id": 1, "traj": chat()}, {"id": 2, "traj": chat()}]}, 2),
         ({"monday": chat(), "tuesday": chat()}, 2),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_runs_are_found_however_the_file_holds_them(content, runs):
     save(content)
@@ -241,7 +309,7 @@ def test_a_compressed_file_is_held_to_the_size_limit():
 
 def test_every_tau_bench_call_is_paired_with_its_result_and_replays(shared_data):
     writes = "book_reservation,cancel_reservation,send_certificate,update_reservation_*"
-    options = ["--name", "task_id,trial", "--writes", writes, "--error-prefix", "Error:"]
+    options = ["--name", "task_id,trial", "--writes", writes]
     report = as_json(
         "import", shared_data / "tau-airline-transcripts.json.gz", "--out", "out", *options
     )
