@@ -19,7 +19,7 @@ import typer
 from sandbox._cli import common, verdicts
 from sandbox._cli.common import AsJson, exit_unless, say, say_json, stdout_aside, verdict
 from sandbox._cli.verdicts import Baseline, Html, Junit, Markdown, MaxCost, MaxDrop, MinPassRate
-from sandbox._core.session import MODES
+from sandbox._core.modes import MODES
 from sandbox._errors import SandboxError
 from sandbox.faults import Fault, _typed
 

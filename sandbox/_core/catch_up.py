@@ -29,6 +29,7 @@ class _Known:
 
     seed: str | None = None
     last: str | None = None
+    cut_short: bool = False  # the last run was ended under its agent, in some unknown state
 
 
 _known: dict[int, _Known] = {}  # by id, as a world need not be hashable
@@ -57,7 +58,12 @@ def to_seed(world: World, *, spare_set_up: bool = False) -> SeedId:
             found = str(world.fingerprint())
     # A world of the user's own that no sandbox has used may simply not be seeded yet.
     was_seeded = known.last is not None or type(world).__module__.startswith("sandbox.")
-    if spare_set_up and was_seeded and found not in (None, seed, known.last):
+    if (
+        spare_set_up
+        and was_seeded
+        and not known.cut_short
+        and found not in (None, seed, known.last)
+    ):
         raise WorldDiverged(
             f"This {type(world).__name__} was changed outside any sandbox, and the reset on entry "
             "would wipe that out. Make a test's own data inside the sandbox, with "
@@ -71,7 +77,7 @@ def to_seed(world: World, *, spare_set_up: bool = False) -> SeedId:
             f"After reset(), the fingerprint of this {told.kind} is not its seed_hash(). Have "
             "reset() restore all that fingerprint() covers, and seed_hash() give that fingerprint."
         )
-    known.last = found
+    known.last, known.cut_short = found, False
     return SeedId(type(world).__name__, found)
 
 
@@ -147,9 +153,11 @@ class WorldTracker:
         if self.world is not None:
             self.seed()
 
-    def leave(self) -> None:
+    def leave(self, *, cut_short: bool = False) -> None:
         """Note how the run left the world, so that the next can tell that from a test's set-up."""
-        if self.world is not None and self.expected is not None:
+        if self.world is not None and cut_short:  # a hung call may hold the world's lock
+            _known_of(self.world).cut_short = True
+        elif self.world is not None and self.expected is not None:
             with suppress(Exception):  # it may have been closed, or lost its server
                 _known_of(self.world).last = self._fingerprint()
 

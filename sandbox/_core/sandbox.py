@@ -11,9 +11,10 @@ from sandbox._calls import Call
 from sandbox._codec import Codec, Coder
 from sandbox._core import toolsets
 from sandbox._core.capture import Capture
+from sandbox._core.modes import MODE_VARIABLE, Mode, resolve_http, resolve_mode
 from sandbox._core.registry import Options, WrapOptions
 from sandbox._core.run_tool import PendingCall, adrive
-from sandbox._core.session import MODE_VARIABLE, Mode, Session, resolve_http, resolve_mode
+from sandbox._core.session import Session
 from sandbox._errors import SandboxError
 from sandbox._protocols import World
 from sandbox._redaction import Redactor, Rule

@@ -1,38 +1,35 @@
 """The life of a run: opening its cassette, clock and world, and saving what it recorded."""
 
-import inspect
 import itertools
-import os
 import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
 from sandbox import _clock
-from sandbox._calls import Call, Outcome
+from sandbox._calls import Call
 from sandbox._cassette import store
 from sandbox._cassette.format import Cassette, CassetteHeader, Line, SeedId, in_order
 from sandbox._cassette.store import Journal
 from sandbox._codec.stored import parse
 from sandbox._core import consistency, toolsets
 from sandbox._core.capture import Capture
-from sandbox._core.catch_up import known_seed, to_seed
+from sandbox._core.catch_up import known_seed
 from sandbox._core.consistency import Declarations
+from sandbox._core.modes import Mode
 from sandbox._core.pipeline import Pipeline
-from sandbox._core.rebuild import call_of
 from sandbox._core.refresh import Refresh
 from sandbox._core.registry import ARRANGE, Options, Tool
-from sandbox._core.run_tool import PendingCall, Resumable, drive
-from sandbox._core.wrappers import Router, outcome_of
+from sandbox._core.run_tool import Resumable, drive
+from sandbox._core.wrappers import Router
 from sandbox._errors import (
-    CannotRebuild,
     CassetteError,
     Halt,
     SandboxError,
@@ -48,38 +45,8 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
-Mode = Literal["replay", "record", "extend", "refresh", "live"]
-MODES: tuple[Mode, ...] = get_args(Mode)
-MODE_VARIABLE = "TOOL_SANDBOX_MODE"
-HTTP_VARIABLE = "TOOL_SANDBOX_HTTP"
-
 # The pytest plugin sets it. It is told of each run, and gives what the run is saved inside.
 host: Callable[["Session"], AbstractContextManager[object]] = nullcontext
-
-
-class BadMode(SandboxError, ValueError):
-    """The mode is not one of the five, or needs a cassette."""
-
-
-def resolve_mode(mode: str | None, *, has_cassette: bool, source: str = "mode") -> Mode:
-    if mode is None:
-        source = MODE_VARIABLE
-        mode = (os.environ.get(MODE_VARIABLE) or "replay") if has_cassette else "live"
-    if mode not in MODES:
-        raise BadMode(f"{source}={mode!r} is not a mode. The modes are {', '.join(MODES)}.")
-    if mode != "live" and not has_cassette:
-        raise BadMode(f'{source}={mode!r} needs a cassette: Sandbox("cassettes/name.jsonl", ...).')
-    return mode
-
-
-def resolve_http(http: bool | str, mode: Mode, *, has_cassette: bool) -> Mode:
-    """The mode of the run's requests. In "live" they are left alone."""
-    if isinstance(http, str):
-        return resolve_mode(http, has_cassette=has_cassette, source="http")
-    if not (http and has_cassette):
-        return "live"
-    given = os.environ.get(HTTP_VARIABLE) or mode
-    return resolve_mode(given, has_cassette=True, source=HTTP_VARIABLE)
 
 
 class Session:
@@ -112,11 +79,12 @@ class Session:
         self.keeps_outage = True  # a suite's trial does not, so that a resume asks again
         self.branch: Branch | None = None
         self.patches: list[tuple[object, dict[str, Any]]] = []
-        self._set_ups: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
-        self._declarations = Declarations(self.pipeline)
+        self.set_ups: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
+        self.declarations = Declarations(self.pipeline)
         self._journal: Journal | None = None
         self._refresh: Refresh | None = None
         self._entered = False
+        self._opener = threading.get_ident()
         self._saved = False
         self._saving: AbstractContextManager[object] = nullcontext()
         self._closing = threading.Lock()  # taken for good, by whichever thread ends the run
@@ -136,31 +104,6 @@ class Session:
         recorded = self.cassette.tools if registry.dispatchers else ()
         return {name: tool for name in recorded if (tool := registry.declared(name))} | self.tools
 
-    def run_as_trial(
-        self,
-        *,
-        max_steps: int | None = None,
-        block_external: bool = False,
-        alone: Callable[[], AbstractContextManager[object]] = nullcontext,
-    ) -> None:
-        """End the run with `Halt` at its first error, past `max_steps`, or at a new external call.
-
-        Each real call and each reset happens inside `alone()`.
-        """
-        pipeline, self.warns = self.pipeline, False
-        pipeline.halts, pipeline.max_steps, pipeline.tracker.alone = True, max_steps, alone
-
-        def halt(call: PendingCall, doing: str) -> SandboxError:
-            pipeline.halted = "external"
-            return SandboxError(f"{call.tool.name} was not run, since it {doing}.")
-
-        if block_external:
-            pipeline.runner.forbid, pipeline.runner.watches = halt, True
-
-    @property
-    def halted(self) -> str | None:
-        return self.pipeline.halted
-
     @property
     def outage(self) -> str | None:
         return self.http.outage if self.http else None
@@ -172,37 +115,10 @@ class Session:
     def report(self, error: SandboxError) -> SandboxError:
         return self.pipeline.report(error)
 
-    def has_moved(self) -> bool:
-        """Whether the world is not as this run left it."""
-        return self.pipeline.tracker.expected is not None and self.pipeline.tracker.has_moved()
-
-    def is_caught_up(self) -> bool:
-        return not self.pipeline.tracker.is_behind
-
     def changes(self) -> list[Change]:
         """What the agent's calls changed in the world."""
         self.catch_up()
         return self.pipeline.tracker.arranged.agents_changes()
-
-    def external_tools(self) -> frozenset[str]:
-        """Those that were declared external, or whose calls on this run's path are."""
-        declared = (tool.name for tool in self.tools.values() if tool.external)
-        seen = (line.tool for line in self.pipeline.matcher.path if line.effect == "external")
-        return frozenset([*declared, *seen])
-
-    def end_state(self) -> str | None:
-        """What tells two runs' worlds apart, if a world was watched."""
-        if self.mode in ("live", "refresh"):
-            return self.pipeline.tracker.expected
-        changes = [line.world for line in self.pipeline.matcher.path if line.world]
-        watched = self.world is not None or (self.cassette.header and self.cassette.header.world)
-        return changes[-1] if changes else "seed" if watched else None
-
-    def restore_seed(self) -> None:
-        """Replay resets no world on entry, so one that it caught up is put back for the next."""
-        if self.world is not None and self.mode == "replay" and self.pipeline.tracker.expected:
-            with _clock.pinned(self.now):
-                to_seed(self.world)
 
     def check_names(self, known: Iterable[str] = ()) -> None:
         """Refuse now a misspelled write, and a fault aimed at none of the `known` tools."""
@@ -213,7 +129,7 @@ class Session:
     def open(self) -> None:
         if self._entered:
             raise SandboxError("A Sandbox owns one run. Make a new one for the next.")
-        self._entered = True
+        self._entered, self._opener = True, threading.get_ident()
         try:
             self._open()
         except BaseException:
@@ -258,7 +174,7 @@ class Session:
         self.pipeline.reveal_misses()
         with self._saving, self.undo:
             self._save()
-            self.pipeline.tracker.leave()
+            self.pipeline.tracker.leave(cut_short=self._opener != threading.get_ident())
         return True
 
     def check(self, failure: BaseException | None) -> None:
@@ -283,13 +199,13 @@ class Session:
     def router(self, options: Options) -> Iterator[Router]:
         if self._entered and not self.pipeline.open:
             raise SandboxError("This sandbox has exited. Wrap tools inside its `with` block.")
-        router = Router(self.pipeline, options, self._declarations.admit)
+        router = Router(self.pipeline, options, self.declarations.admit)
         yield router
         if router.tools:
             self.pipeline.registry.unchecked.append(options)
         self._check_left_behind(router.tools.values())
         if any(options is each.options for each in self.pipeline.registry.dispatchers):
-            self._declarations.check_all()
+            self.declarations.check_all()
 
     def patch(self, target: object, wrappers: dict[str, Any]) -> None:
         toolsets.patch(target, wrappers, self.undo)
@@ -317,26 +233,9 @@ class Session:
             self.pipeline.bind(tool)
             return tool
 
-        self._set_ups.append((fn, args, kwargs))
+        self.set_ups.append((fn, args, kwargs))
         router = Router(self.pipeline, Options(writes="*"), admit)
         return router.function(ARRANGE + toolsets.name_of(fn), fn, arranges=True)(*args, **kwargs)
-
-    def adopt(self, other: "Session") -> None:
-        """Take over the tools that another run wrapped, and repeat its set-up."""
-        for tool in other.tools.values():
-            self._declarations.admit(tool)
-        for fn, args, kwargs in other._set_ups:
-            if inspect.iscoroutine(begun := self.arrange(fn, args, kwargs)):
-                import asyncio
-
-                asyncio.run(begun)
-
-    def call(self, name: str, args: Mapping[str, Any], supply: Mapping[str, Any]) -> Outcome:
-        """Make a call with no agent. It leaves a step, as any other does."""
-        if name not in self.tools:
-            raise CannotRebuild(f"there is no tool named {name}")
-        call = call_of(self.tools[name], dict(args), supply, self.pipeline.capture)
-        return outcome_of(self.pipeline, call)
 
     def catch_up(self) -> World:
         return drive(self.catching_up(), self.coder)
@@ -389,7 +288,7 @@ class Session:
             consistency.check_seed(self.cassette, known_seed(self.world) or recorded)
         elif recorded and self.mode == "refresh":
             raise CassetteError(f"{self.path} was recorded against a world. Pass it to refresh it.")
-        self._declarations.cassette_loaded()
+        self.declarations.cassette_loaded()
         if self.path and self.mode not in ("replay", "live"):
             seed = self.seed or (recorded if self.mode == "extend" else None)
             self._start_journal(self.path, CassetteHeader(now=self.now, world=seed))

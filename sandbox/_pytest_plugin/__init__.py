@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
+from sandbox._core.modes import HTTP_VARIABLE, MODE_VARIABLE, MODES
 from sandbox._core.sandbox import Sandbox, session_of
-from sandbox._core.session import HTTP_VARIABLE, MODE_VARIABLE, MODES
 from sandbox._pytest_plugin import paths
 from sandbox._pytest_plugin.host import Host
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from sandbox import _clock
+from sandbox._core.modes import MODE_VARIABLE, Mode, resolve_http, resolve_mode
 from sandbox._core.sandbox import Sandbox
-from sandbox._core.session import Mode, resolve_http, resolve_mode
 from sandbox._errors import SandboxError
 from sandbox._protocols import World
 from sandbox.faults import Fault
@@ -105,7 +105,7 @@ class Suite:
         if resume and out is None:
             raise SandboxError("resume needs the file to resume from. Pass out= too.")
         cases = self._select(tags, ids)
-        setup, self._used = self._setup(meta, timeout, max_steps), {}
+        setup, self._used = self._setup(mode, meta, timeout, max_steps), {}
         mode, http = self._modes(mode or self._mode)
         with closing(Workers(setup, executor, cases)) as workers:
             return run_trials(
@@ -147,7 +147,7 @@ class Suite:
         A case with a world is swept in `extend` mode, on a copy of its cassette.
         """
         _require_positive("trials", trials)
-        chosen, setup = as_faults(faults), self._setup(None, timeout, max_steps)
+        chosen, setup = as_faults(faults), self._setup(mode, None, timeout, max_steps)
         with self._sweeping(setup, executor, out, progress, external) as sweeper:
             runs, skipped = sweeper.find_passing(self._copies(mode, tags, ids), tries)
             cells = sweep_faults(sweeper, runs, chosen, trials)
@@ -175,7 +175,7 @@ class Suite:
 
         `"tokens"` needs your `count(text)`. The other options are those of `sweep`.
         """
-        budget, setup = Budget(tool, unit, count), self._setup(None, timeout, max_steps)
+        budget, setup = Budget(tool, unit, count), self._setup(mode, None, timeout, max_steps)
         with self._sweeping(setup, executor, out, progress, external) as sweeper:
             runs, skipped = sweeper.find_passing(self._copies(mode, tags, ids), tries)
             thresholds, unsettled = sweep_budget(sweeper, runs, budget)
@@ -201,7 +201,9 @@ class Suite:
         """
         runs, unproven = [], dict[str, str]()
         with (
-            self._sweeping(self._setup(max_steps=max_steps), None, None, progress, True) as sweeper,
+            self._sweeping(
+                self._setup(mode, max_steps=max_steps), None, None, progress, True
+            ) as sweeper,
             ExitStack() as worlds,
         ):
             player = sweeper.workers.player
@@ -279,6 +281,7 @@ class Suite:
 
     def _setup(
         self,
+        mode: str | None = None,
         meta: Mapping[str, Any] | None = None,
         timeout: float | None = None,
         max_steps: int | None = None,
@@ -288,9 +291,9 @@ class Suite:
         if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
             raise SandboxError(f"timeout takes a number of seconds above 0, not {timeout!r}.")
         meta = self.meta | as_meta(meta, f"Suite {self.name!r}")
-        return Setup(
-            self._run, self._world, self._options, meta, self._abstained, timeout, max_steps
-        )
+        unsaid = self.cassettes is None and not (mode or self._mode)
+        limits = (timeout, max_steps, unsaid and os.environ.get(MODE_VARIABLE) == "replay")
+        return Setup(self._run, self._world, self._options, meta, self._abstained, *limits)
 
     def _modes(self, mode: str | None) -> tuple[Mode, Mode]:
         """The tools' mode, and that of the model's requests."""

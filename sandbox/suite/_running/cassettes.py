@@ -19,7 +19,7 @@ from pathlib import Path
 from sandbox import _clock, _files
 from sandbox._cassette import store
 from sandbox._cassette.format import CASSETTE
-from sandbox._core.session import Mode
+from sandbox._core.modes import Mode
 from sandbox._errors import CassetteError
 from sandbox._http import file as http
 

@@ -1,5 +1,6 @@
 """What is sent to wherever a trial is played, and what comes back."""
 
+import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,8 @@ import msgspec
 
 from sandbox._calls import matches
 from sandbox._codec import Coder
+from sandbox._core.modes import Mode
 from sandbox._core.sandbox import Sandbox
-from sandbox._core.session import Mode
 from sandbox._errors import SandboxError
 from sandbox._protocols import World
 from sandbox._redaction import Redactor
@@ -40,6 +41,7 @@ class Setup:
     abstained: Check | None = None
     timeout: float | None = None
     max_steps: int | None = None
+    offline: bool = False  # replay was asked for from outside, and there are no cassettes
 
     def coder(self) -> Coder:
         return Coder(self.options.get("types", ()))
@@ -118,8 +120,13 @@ def unplayed(setup: Setup, plan: TrialPlan, outcome: TrialOutcome, error: Except
     return Played(saved, save_text(str(plan.injection or ""), redactor))
 
 
-def timed_out(setup: Setup) -> SandboxError:
-    return TrialStopped(f"The trial was stopped at its limit of {setup.timeout:g} s (timeout=).")
+def timed_out(setup: Setup, thread: int = 0) -> SandboxError:
+    error = TrialStopped(f"The trial was stopped at its limit of {setup.timeout:g} s (timeout=).")
+    if frame := sys._current_frames().get(thread):
+        error.add_note(
+            f"It was at:\n{''.join(_users(traceback.extract_stack(frame)).format())}".rstrip()
+        )
+    return error
 
 
 class TrialStopped(SandboxError):
@@ -132,9 +139,13 @@ def describe(error: BaseException) -> str:
         notes = [note for note in getattr(error, "__notes__", ()) if "box.errors" not in note]
         return "\n".join([f"{type(error).__name__}: {error}", *notes])
     report = traceback.TracebackException.from_exception(error)
-    here = Path(__file__).parent
-    # The frames above the user's code depend on the executor.
-    own = [n for n, frame in enumerate(report.stack) if Path(frame.filename).parent == here]
-    del report.stack[: own[-1] + 1 if own else 0]
+    report.stack = _users(report.stack)
     headline = "".join(traceback.format_exception_only(error)).strip()
     return f"{headline}\n\n{''.join(report.format())}".rstrip()
+
+
+def _users(stack: traceback.StackSummary) -> traceback.StackSummary:
+    """Less the frames above the user's code, which depend on the executor."""
+    here = Path(__file__).parent
+    own = [n for n, frame in enumerate(stack) if Path(frame.filename).parent == here]
+    return traceback.StackSummary.from_list(stack[own[-1] + 1 if own else 0 :])

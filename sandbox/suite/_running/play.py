@@ -28,6 +28,7 @@ from sandbox import _clock
 from sandbox._core import prune
 from sandbox._core.catch_up import known_seed, to_seed
 from sandbox._core.sandbox import Sandbox, session_of
+from sandbox._core.trial import TrialControl
 from sandbox._errors import CassetteMiss, Halt, SandboxError
 from sandbox._protocols import World
 from sandbox._text import clip, plural
@@ -94,7 +95,8 @@ class Player:
             world = stack.enter_context(self._world(plan))
             path = stack.enter_context(plan.cassette.opened()) if plan.cassette else None
             options = {**self.setup.options, "http": plan.http, "now": plan.now}
-            box = Sandbox(path, mode=plan.mode, world=world, trial=plan.number, **options)
+            mode = None if self.setup.offline else plan.mode
+            box = Sandbox(path, mode=mode, world=world, trial=plan.number, **options)
             trial = OpenTrial(self.setup, plan, box, self.worlds.kept)
             with self._lock:
                 if self._stopped:
@@ -135,6 +137,12 @@ class OpenTrial:
         self.held = ExitStack()  # its turn, clock, world and cassette
         self.setup, self.plan, self.box, self.session = setup, plan, box, session_of(box)
         self.lingering: Callable[[], None]
+        self.control = TrialControl(
+            self.session,
+            max_steps=setup.max_steps,
+            block_external=bool(plan.injection and not plan.injection.external),
+            around_call=kept.calling if kept else nullcontext,
+        )
         self._kept = kept
         self._found: dict[str, Any] = {}  # of the trial's fields
         self._failure: tuple[TrialOutcome, BaseException] | None = None
@@ -157,7 +165,7 @@ class OpenTrial:
             with ExitStack() as timed:
                 timed.enter_context(timer)
                 with closing(_Loop()) as loop:
-                    if (reply := self._ask(loop)) and not (self.box.errors or self.session.halted):
+                    if (reply := self._ask(loop)) and not (self.box.errors or self.control.halted):
                         self._score(reply, loop)
                     if self.plan.mode == "refresh" and loop.used:  # its other paths need this loop
                         timed.close()
@@ -175,7 +183,7 @@ class OpenTrial:
             self._ended = True
             with self.held:
                 if expired:
-                    self._failure = ("error", timed_out(self.setup))
+                    self._failure = ("error", timed_out(self.setup, self._thread))
                     self._found["seconds"] = self.setup.timeout
                 if interrupt or (expired and self.plan.mode == "refresh"):
                     self._close(lambda _: self.session.abandon())
@@ -187,16 +195,11 @@ class OpenTrial:
                 if self._kept and (expired or self.plan.mode == "replay"):
                     self._kept.use(None)
                 if not expired:
-                    self.session.restore_seed()
+                    self.control.restore_seed()
                 return self._played
 
     def _open(self) -> bool:
         session, injection = self.session, self.plan.injection
-        session.run_as_trial(
-            max_steps=self.setup.max_steps,
-            block_external=bool(injection and not injection.external),
-            alone=self._kept.calling if self._kept else nullcontext,
-        )
         if self._kept:
             self._kept.use(session)
         if injection:
@@ -235,10 +238,11 @@ class OpenTrial:
             self._found["messages"] = run.messages
             self._found["score"] = score = case.chain._score(run, lambda _, check, run: check(run))
             self._found["outcome"] = outcome_of(score, run, self.setup.abstained)
-        if hasattr(box.world, "changes") and self.session.is_caught_up() and not self._failure:
+        if hasattr(box.world, "changes"):
             with suppress(Exception):  # no check has asked for them
-                changes = tuple(run.changes)
-                self._found["changes"] = changes if len(changes) <= _MOST_CHANGES else None
+                changes = self.control.known_changes()
+                if changes is not None and len(changes) <= _MOST_CHANGES:
+                    self._found["changes"] = tuple(changes)
 
     @contextmanager
     def _failing(self, outcome: TrialOutcome) -> Iterator[None]:
@@ -262,7 +266,7 @@ class OpenTrial:
             if self._found.get("outcome") != "correct" and not isinstance(error, TrialStopped):
                 self._outage = session.outage or _outage_behind(error, self.box)
             session.keeps_outage = not self._outage
-            session.lenient |= bool(error or session.halted or self._outage)
+            session.lenient |= bool(error or self.control.halted or self._outage)
             try:
                 close(error if stopped else None)
             except Exception as found:
@@ -301,10 +305,10 @@ class OpenTrial:
             saved,
             Recordings.read(copy) if saved and copy else None,
             prune.used_by(session) if trial.score else None,
-            session.end_state(),
-            session.external_tools(),
+            self.control.end_state(),
+            self.control.external_tools(),
             frozenset(line.tool for line in lines if line.effect == "unknown"),
-            session.halted,
+            self.control.halted,
         )
 
     def _trial(self) -> Trial:
@@ -314,7 +318,7 @@ class OpenTrial:
             found["trace"] = Trace(self.box.trace)
         except Exception as error:  # the user's status= function runs only now
             failure = ("broken", error)
-        if self.session.halted and not self.box.errors:
+        if self.control.halted and not self.box.errors:
             failure = ("error", self._halt(found["trace"]))
         elif self._outage:
             problem = f"The model's provider failed: {self._outage}. Resume once it is back."
@@ -325,7 +329,7 @@ class OpenTrial:
         return self.plan.trial(**found)
 
     def _halt(self, trace: Trace) -> TrialStopped:
-        if self.session.halted == "steps":
+        if self.control.halted == "steps":
             limit = plural(self.setup.max_steps or 0, "step")
             return TrialStopped(f"The trial was stopped at its limit of {limit} (max_steps=).")
         step = next(step for step in reversed(trace) if isinstance(step.error, SandboxError))

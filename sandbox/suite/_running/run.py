@@ -15,7 +15,7 @@ from typing import Any
 
 from sandbox import _files
 from sandbox._codec import key
-from sandbox._core.session import Mode
+from sandbox._core.modes import Mode
 from sandbox._errors import SandboxError
 from sandbox._redaction import Redactor
 from sandbox._trace import save_value

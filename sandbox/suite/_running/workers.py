@@ -206,6 +206,9 @@ class _Crew:
             return helper.run(job)
         except Died as died:
             return died
+        except KeyboardInterrupt:  # a process pool has queued trials that can't be cancelled
+            self._stopped = True
+            raise
         finally:
             with self._lock:
                 self._busy.remove(helper)

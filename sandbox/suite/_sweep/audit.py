@@ -6,6 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from sandbox._core.sandbox import Sandbox, session_of
+from sandbox._core.trial import TrialControl
 from sandbox._errors import Halt, SandboxError
 from sandbox._text import clip, one_line, plural
 from sandbox._trace import Step, Trace
@@ -126,7 +127,7 @@ def _play(run: OpenTrial, variant: _Variant) -> tuple[bool, str]:
     """Whether the chain passes, and the state of the world. Only writes are made again."""
     old, case, reply = run.session, run.plan.case, run.reply
     assert reply is not None
-    steps, external = list(old.trace), old.external_tools()
+    steps, external = list(old.trace), run.control.external_tools()
     for step in (*steps[variant.start : variant.end], *variant.steps):
         if step.tool in external:
             raise SandboxError(f"{step.tool} is external, so it is never run again")
@@ -134,13 +135,13 @@ def _play(run: OpenTrial, variant: _Variant) -> tuple[bool, str]:
     steps[variant.start : variant.end] = variant.steps
     box = Sandbox(world=old.world, **{**run.setup.options, "http": False, "now": old.now})
     session = session_of(box)
-    session.run_as_trial(block_external=True)
+    control = TrialControl(session, block_external=True)
     with box:
-        session.adopt(old)
+        control.adopt(old)
         for index, step in enumerate(steps):
             if old.world is not None and landed(step) and step.tool not in external:
                 try:
-                    session.call(step.tool, step.args, {})
+                    control.call(step.tool, step.args)
                 except Halt as halt:
                     raise SandboxError(str(halt.__cause__ or "it was stopped")) from None
                 steps[index] = box.trace[-1]
@@ -159,7 +160,7 @@ def _play(run: OpenTrial, variant: _Variant) -> tuple[bool, str]:
             raise
         except Exception:  # a check that chokes on the mutant has not let it through
             passed = False
-        return passed, session.end_state() or ""
+        return passed, control.end_state() or ""
 
 
 def _moved(messages: Sequence[Message], variant: _Variant) -> list[Message]:

@@ -74,6 +74,7 @@ class Sweeper:
         def strand(case: Case, cassette: CaseCassette) -> Strand:
             # A live run is recorded on the side, so that its external calls need not be repeated.
             aside = cassette.mode == cassette.http == "live" and not self.external
+            aside &= not self.workers.setup.offline
             for number in range(tries):
                 used = cassette
                 if aside:

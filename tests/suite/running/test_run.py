@@ -137,6 +137,14 @@ def test_a_trial_that_loops_is_stopped_and_its_file_stays_small(tmp_path):
     assert (tmp_path / "out").stat().st_size < 2**21
 
 
+def test_a_suite_with_no_cassettes_reaches_nothing_outside_while_replay_is_asked_for(monkeypatch):
+    sent = []
+    suite = one_case(lambda case, box: box.wrap({"a": sent.append}, external="a")["a"](1) or "yes")
+    monkeypatch.setenv("TOOL_SANDBOX_MODE", "replay")
+    assert (suite.run().pass_rate, list(suite.sweep().skipped), sent) == (0, ["only"], [])
+    assert (suite.run(mode="live").pass_rate, sent) == (1, [1])
+
+
 def test_a_trial_may_take_exactly_its_steps():
     suite = bank.suite(cases=[bank.payment(10)])
     assert [outcomes(suite.run(max_steps=n)) for n in (1, 2)] == [["error"], ["correct"]]
@@ -169,6 +177,8 @@ def test_a_trial_saves_the_worlds_changes_where_no_tool_has_to_run_for_them(tmp_
     [recorded] = Results.load(tmp_path / "out").trials
     assert (recorded.changes[0], len(recorded.changes)) == (Change("balance", None, 100, 90), 2)
     assert suite.run().trials[0].changes is None
+    idle = one_case(lambda case, box: "yes", world=bank.make_world, cassettes=tmp_path / "none")
+    assert idle.run().trials[0].changes == ()
     stricter = one_case(run, Chain(rules=[checks.changed_only("balance")]), world=dict)
     assert outcomes(stricter.rescore(Results.load(tmp_path / "out"))) == ["wrong"]
 

@@ -150,6 +150,7 @@ def test_a_trial_that_loops_and_one_that_hangs_are_errors_and_the_rest_finish(ex
     assert [trial.outcome for trial in (loops, hangs, *rest)] == ["error"] * 2 + ["correct"] * 2
     assert ("20 steps" in loops.reason, "5 s (timeout=)" in hangs.reason) == (True, True)
     assert [step.tool for step in hangs.trace] == ["pay"]
+    assert hangs.error.endswith("time.sleep(600)")
 
 
 def test_a_process_whose_trial_lets_no_other_thread_run_is_killed(monkeypatch):
@@ -159,11 +160,36 @@ def test_a_process_whose_trial_lets_no_other_thread_run_is_killed(monkeypatch):
         assert "timeout=" in suite.run(executor=pool, timeout=0.5).trials[0].reason
 
 
+def test_a_call_that_hangs_with_its_worlds_lock_holds_up_no_other_trial():
+    free = threading.Event()
+
+    class Locking(ObjectWorld):
+        def __init__(self):
+            super().__init__(lambda: {"balance": 100, "payments": []})
+            self.busy = threading.Lock()
+
+        def fingerprint(self):
+            with self.busy:
+                return super().fingerprint()
+
+    def run(case, box):
+        def query():
+            with box.world.busy:
+                free.wait(600)
+
+        return box.wrap(query)() if case.id == "pay-10" else bank.careful(case, box)
+
+    results = bank.suite(run, world=Locking).run(timeout=5)
+    free.set()
+    assert [trial.outcome for trial in results.trials] == ["error", "correct", "correct"]
+
+
 def test_a_trial_that_wakes_after_its_time_reaches_no_other():
     wake, woke, world = threading.Event(), threading.Event(), bank.make_world()
 
     def run(case, box):
         if case.id == "pay-10":
+            bank.tools_of(box)["pay"](1)
             try:
                 wake.wait(600)
                 world.state["balance"] = 0
