@@ -5,10 +5,14 @@ VENV ?= .venv
 EXTRAS ?= test
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo demo-model test lint bench
 
 demo: $(VENV)/.has-test
 	@$(BIN)/python -m examples.league.demo
+
+# `make demo-model ARGS="--case where-102 --trials 3"` runs fewer cases, or more trials.
+demo-model: $(VENV)/.has-model
+	@$(BIN)/python -m examples.support.demo $(ARGS)
 
 test: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/python -m pytest -n auto --dist loadfile
