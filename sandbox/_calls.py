@@ -56,13 +56,13 @@ class Reach(NamedTuple):
     or numbers. So it holds no secret, and the next run gives the same.
     """
 
-    kind: Literal["http", "mail", "socket", "database", "process", "file"]
+    kind: Literal["http", "mail", "socket", "database", "process", "file", "queue"]
     target: str
     read: bool = False  # it only asked, as a GET or a SELECT does
 
     @property
     def on_network(self) -> bool:
-        return self.kind not in ("process", "file")
+        return self.kind not in ("process", "file", "queue")
 
     def __str__(self) -> str:
         return ("asks {}" if self.read else _REACHES[self.kind]).format(self.target)
@@ -75,4 +75,5 @@ _REACHES = {
     "database": "writes to a database on {}",
     "process": "runs {}",
     "file": "changes {}",
+    "queue": "puts work on a {}",
 }

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakSet
 
 from sandbox._calls import Reach
 from sandbox._errors import SandboxError
@@ -56,6 +57,7 @@ class Watch:
         self._world, self._refuse = world, refuse
         self._created: dict[Path, Reach] = {}  # scratch files, unless they outlast the call
         self._log_folders: set[Path] = set()  # no effect, though they may be new
+        self._queues: tuple[WeakSet[Any], WeakSet[Any]] | None = None  # put on; taken from
         self._work: list[Done] = []
         self._ended = False
 
@@ -70,6 +72,8 @@ class Watch:
         try:
             if self._created:
                 _watching.without(self._settle_files)
+            if self._queues:
+                self._settle_queues()
         finally:
             if self._work and self.is_busy():
                 scope.patches.__enter__()
@@ -145,6 +149,11 @@ class Watch:
         if not self._trusting and id(connection) not in self.scratch_databases:
             self._reach(Reach("file", "an SQLite database in memory"))
 
+    def use_queue(self, queue: object, *, takes: bool) -> None:
+        if takes or not (self._trusting or scope.by_library() or _is_quiet()):
+            self._queues = self._queues or (WeakSet(), WeakSet())
+            self._queues[takes].add(queue)
+
     def _reach(self, reach: Reach, data: object = b"") -> None:
         if self._ended or _is_quiet():
             return
@@ -165,6 +174,14 @@ class Watch:
             except SandboxError:
                 with suppress(OSError):
                     path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+
+    def _settle_queues(self) -> None:
+        """A queue that outlasts the call feeds a worker, unless the call also takes from it."""
+        fed, taken = self._queues or ((), ())
+        for queue in fed:
+            if queue not in taken:
+                with suppress(SandboxError):
+                    self._reach(Reach("queue", type(queue).__name__))
 
     def _scratch(self, path: Path) -> Reach | None:
         """How the call made this file, or a folder above it."""
@@ -205,6 +222,7 @@ class Watch:
             if pause.wait(0.01) or not self.is_busy():
                 break
         self._settle_files()
+        self._settle_queues()
         self._end()
         scope.patches.__exit__()
 
@@ -383,6 +401,26 @@ def _fork(real: Real, /, *args: Any) -> Any:
     if watch := _watching.get():
         watch.start(["python"], ".")
     return _watching.without(real, *args)
+
+
+# Queues, whose workers were started before the call
+
+
+@_patches.on("queue", "Queue.put", "SimpleQueue.put", "SimpleQueue.put_nowait")
+@_patches.on("asyncio.queues", "Queue.put_nowait")
+@_patches.on("multiprocessing.queues", "Queue.put", "JoinableQueue.put", "SimpleQueue.put")
+def _put(real: Real, queue: object, /, *args: Any, **kwargs: Any) -> Any:
+    if watch := _watching.get():
+        watch.use_queue(queue, takes=False)
+    return real(queue, *args, **kwargs)
+
+
+@_patches.on("queue", "Queue.get", "SimpleQueue.get", "SimpleQueue.get_nowait")
+@_patches.on("asyncio.queues", "Queue.get_nowait")
+def _take(real: Real, queue: object, /, *args: Any, **kwargs: Any) -> Any:
+    if watch := _watching.get():
+        watch.use_queue(queue, takes=True)
+    return real(queue, *args, **kwargs)
 
 
 # Databases, whose drivers reach the disk and the network from C

@@ -307,7 +307,7 @@ def _is_projects(module: str, file: object) -> bool:
     return package not in sys.stdlib_module_names and "-packages" not in str(file or "-packages")
 
 
-def _by_library() -> bool:
+def by_library() -> bool:
     for module, frame in callers():
         if module.partition(".")[0] not in sys.stdlib_module_names:
             return not _is_projects(module, frame.f_code.co_filename)
@@ -332,14 +332,14 @@ def _start(real: Real, thread: threading.Thread) -> None:
 
     vars(thread)["run"] = MethodType(run_once, thread)  # Sentry takes it apart as a method
     real(thread)
-    if not (thread.daemon and _by_library()):
+    if not (thread.daemon and by_library()):
         _announce(lambda: not thread.is_alive())
 
 
 @patches.on("asyncio.base_events", "BaseEventLoop.create_task")
 def _create_task(real: Real, /, *args: Any, **kwargs: Any) -> Any:
     task = real(*args, **kwargs)
-    if _values.get() and not _by_library():
+    if _values.get() and not by_library():
         _announce(task.done)
     return task
 

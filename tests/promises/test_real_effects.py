@@ -5,6 +5,8 @@ import contextlib
 import errno
 import json
 import logging
+import multiprocessing
+import queue
 import sys
 import tempfile
 import threading
@@ -106,6 +108,44 @@ def test_a_post_that_writes_leaves_out_is_a_read(run, cassette, bank, outside):
     run(tools, ("notify", "search"), writes="pay")
     assert run(tools, ("notify", "search"), ("notify", "more"), writes="pay") == "sent"
     assert sandbox.verify(cassette, tools, bank, writes="pay").checked == 2
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue, multiprocessing.JoinableQueue])
+def test_mail_that_a_call_queues_for_the_apps_worker_is_sent_once(run, bank, outside, kind):
+    outbox = kind()
+    tools = tools_of(bank, lambda text: outbox.put(text))
+    worker = threading.Thread(target=lambda: list(map(outside.mail, iter(outbox.get, None))))
+    worker.start()
+    try:
+        run(tools, ("pay", 30))
+        with pytest.raises(CassetteMiss, match=r'puts work on a \w*Queue.*repeatable="pay"'):
+            run(tools, ("pay", 30), ("funds",))
+    finally:
+        outbox.put(None)
+        worker.join()
+    assert outside.happened() == ["paid 30"]
+
+
+def test_work_for_an_async_worker_is_queued_once(run, bank):
+    outbox = asyncio.Queue()
+    tools = tools_of(bank, lambda text: outbox.put_nowait(text))
+    run(tools, ("pay", 30))
+    with pytest.raises(CassetteMiss, match="puts work on a Queue"):
+        run(tools, ("pay", 30), ("funds",))
+    assert outbox.qsize() == 1
+
+
+@pytest.mark.parametrize("kind", [queue.LifoQueue, queue.SimpleQueue, asyncio.Queue])
+def test_a_pool_and_a_calls_own_queue_are_inside(run, bank, kind):
+    pool = kind()
+    pool.put_nowait("a connection")
+
+    def harmless(text):
+        pool.put_nowait(pool.get_nowait())
+        kind().put_nowait(text)
+
+    run(tools_of(bank, harmless), ("pay", 30))
+    assert run(tools_of(bank, harmless), ("pay", 30), ("funds",)) == 70
 
 
 def test_mail_that_a_call_leaves_to_a_thread_makes_it_external(run, bank, outside, monkeypatch):
