@@ -1,8 +1,12 @@
-"""Every benchmark in turn, as the Markdown tables of docs/performance.md."""
+"""Every benchmark in turn, as Markdown tables."""
 
+import pkgutil
 import subprocess
 import sys
 
-for name in ("peers", "league", "mongo_world", "report_page"):
-    print(f"\n## {name}\n", flush=True)
-    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+import benchmarks
+
+for module in pkgutil.iter_modules(benchmarks.__path__):
+    if module.name not in ("__main__", "contenders"):
+        print(f"\n## {module.name}\n", flush=True)
+        subprocess.run([sys.executable, "-m", f"benchmarks.{module.name}"], check=True)

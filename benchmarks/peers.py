@@ -11,7 +11,7 @@ from typing import NamedTuple
 from benchmarks.contenders import LIBRARIES
 
 SIZES = (1_000, 10_000, 100_000)
-ROUNDS, SLOW_ROUNDS = 15, 3
+ROUNDS, SLOW_ROUNDS = 9, 3
 PATIENCE = 120  # seconds for one job, past which a library is not tried at a larger size
 SLOW = 5  # seconds for one round, past which a library gets fewer
 

@@ -1,4 +1,4 @@
-"""What a world on a server costs as its seed grows: python -m benchmarks.server_worlds"""
+"""What a database world costs as its seed grows: python -m benchmarks.server_worlds"""
 
 import statistics
 import tempfile
@@ -42,25 +42,36 @@ def postgres(size):
                 yield world, read, write
 
 
+def mongo_seed(size):
+    large = ({"_id": n, "player": f"p{n % 500}", "edits": 0} for n in range(size))
+    return {"large": large, "small": [{"_id": 1, "edits": 0}]}
+
+
+def mongo_app(world, db):
+    def read(n):
+        return db.large.find_one({"_id": n})
+
+    def write(table):
+        db[table].update_one({"_id": 1}, {"$inc": {"edits": 1}})
+
+    world.reset()
+    return world, read, write
+
+
 @contextmanager
 def mongo(size):
-    large = ({"_id": n, "player": f"p{n % 500}", "edits": 0} for n in range(size))
-    seed = {"large": large, "small": [{"_id": 1, "edits": 0}]}
     with (
         mongod.running() as uri,
-        MongoWorld(seed, uri) as world,
+        MongoWorld(mongo_seed(size), uri) as world,
         pymongo.MongoClient(world.uri) as client,
     ):
-        world.reset()
-        db = client.get_default_database()
+        yield mongo_app(world, client.get_default_database())
 
-        def read(n):
-            return db.large.find_one({"_id": n})
 
-        def write(table):
-            db[table].update_one({"_id": 1}, {"$inc": {"edits": 1}})
-
-        yield world, read, write
+@contextmanager
+def embedded(size):
+    with MongoWorld(mongo_seed(size)) as world:
+        yield mongo_app(world, world.db)
 
 
 def timed(action, *args):
@@ -92,6 +103,7 @@ def measure(app, size):
 def main():
     apps = {"PostgreSQL": postgres, "MongoDB": mongo}
     columns = {f"{name}, {size:,}": measure(apps[name], size) for name in apps for size in SIZES}
+    columns[f"embedded Mongo, {SIZES[0]:,}"] = measure(embedded, SIZES[0])
     print("| median, in ms |", " | ".join(columns), "|")
     print("|---|" + "--:|" * len(columns))
     for name in next(iter(columns.values())):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sandbox import Sandbox, SandboxError, faults
 from sandbox._core import wrappers
 from sandbox._core.pipeline import NOT_TAKEN, Pipeline
-from tests.core.bank import Bank, record
+from tests.core.bank import record
 
 QUERIES = [
     1,
@@ -23,16 +23,26 @@ QUERIES = [
 calls = st.lists(st.sampled_from([*QUERIES, "pay", "balance", "inject"]), max_size=12)
 
 
+def tools():
+    """Plain functions, since a tool that is bound to a value never takes the shortcut."""
+    payments = []
+    return {
+        "find": lambda query: [query, len(payments)],
+        "pay": lambda: payments.append(1),
+        "balance": lambda: 100 - len(payments),
+    }
+
+
 def play(box, script):
-    bank = box.wrap(Bank(), writes=["pay"])
+    bank = box.wrap(tools(), writes=["pay"])
     for call in script:
         with suppress(SandboxError):
             if call == "inject":
                 box.inject("find", faults.empty(), calls=[3])
             elif call in ("pay", "balance"):
-                bank.pay(1) if call == "pay" else bank.balance()
+                bank[call]()
             else:
-                bank.find(call)
+                bank["find"](call)
 
 
 def everything_seen(path, script):
@@ -61,10 +71,10 @@ def test_the_shortcut_gives_what_the_pipeline_would(recorded, script):
 
 
 def test_the_shortcut_is_taken_once_a_tool_is_indexed(cassette):
-    record(cassette, Bank(), lambda b: [b.find(n) for n in range(5)], writes=[])
+    record(cassette, tools(), lambda t: [t["find"](n) for n in range(5)], writes=[])
     with (
         Sandbox(cassette) as box,
         mock.patch.object(wrappers, "outcome_of", wraps=wrappers.outcome_of) as pipeline,
     ):
-        list(map(box.wrap(Bank()).find, range(5)))
+        list(map(box.wrap(tools())["find"], range(5)))
     assert (pipeline.call_count, len(box.trace)) == (1, 5)
