@@ -275,8 +275,7 @@ class OpenTrial:
     def _left_behind(self, played: Played) -> Played:
         """A thread can't be killed, but it can be made to raise when it next runs any Python."""
         if not self._returned.is_set():
-            halt = (ctypes.c_ulong(self._thread), ctypes.py_object(Halt))
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(*halt)
+            _halt(self._thread)
         shared = is_world(self.setup.world_of(self.plan.case))
         shared |= self.plan.http != "live" or bool(self.session.patches)
         if not self._returned.wait(0.2) and shared:
@@ -406,3 +405,12 @@ def _thin_out(steps: list[SavedStep]) -> None:
 
 def _in_json(path: Path | None) -> bytes:
     return msgspec.json.encode(str(path))[1:-1]
+
+
+def _halt(thread: int) -> None:
+    raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
+    raise_in(ctypes.c_ulong(thread), ctypes.py_object(Halt))
+    # Until some thread takes such an exception, Python 3.11 hangs any code under a tracer or
+    # profiler. The sleeper may never wake, so take one here.
+    with suppress(Halt):
+        raise_in(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(Halt))

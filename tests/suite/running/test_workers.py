@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import platform
 import re
+import subprocess
 import sys
 import threading
 import time
@@ -201,6 +202,19 @@ def test_a_trial_that_wakes_after_its_time_reaches_no_other():
 
     results = bank.suite(run, world=world).run(timeout=5)
     assert [trial.outcome for trial in results.trials] == ["error", "correct", "correct"]
+
+
+def test_a_trial_that_still_sleeps_does_not_hang_code_under_a_tracer():
+    program = """if True:
+        import sys, time
+        from tests.suite import bank
+
+        bank.suite(lambda case, box: time.sleep(600), [bank.payment(1)]).run(timeout=0.2)
+        sys.settrace(lambda *args: None)
+        bank.payment(2)
+    """
+    root = Path(__file__).parents[3]
+    assert subprocess.run([sys.executable, "-c", program], cwd=root, timeout=30).returncode == 0
 
 
 APP = """
