@@ -60,7 +60,7 @@ class TestTheFrozenCassette:
 
 
 def test_the_manual_names_every_tag_and_field():
-    tags = (DOCS / "values.md").read_text(encoding="utf-8")
+    tags = (DOCS / "cassette-format.md").read_text(encoding="utf-8")
     assert set(re.findall(r"`(![\w.]+)`", tags)) == {*BY_NAME, CUSTOM}
     fields = re.findall(r"^\| `(\w+)`", (DOCS / "cassette-format.md").read_text("utf-8"), re.M)
     assert {*format.CassetteHeader.__struct_fields__, *format.Line.__struct_fields__} <= set(fields)

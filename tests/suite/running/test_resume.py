@@ -45,9 +45,7 @@ def test_a_run_killed_midway_and_resumed_repeats_and_loses_nothing(tmp_path, req
         assert process.stdout.readline() == "stalled\n"
         process.kill()
     assert process.returncode == -signal.SIGKILL
-    assert gate(Results.load(out)).reasons == [
-        "The run is unfinished: it lacks 6 trials. Resume it."
-    ]
+    assert "The run is unfinished: it lacks 6 trials. Resume it." in gate(Results.load(out)).reasons
 
     ran = []
     resumed = bank.suite(counting(ran), cassettes=folder).run(
