@@ -75,7 +75,7 @@ class Watch:
             if self._queues:
                 self._settle_queues()
         finally:
-            if self._work and self.is_busy():
+            if self.is_busy():
                 scope.patches.__enter__()
                 _watching.without(threading.Thread(target=self._linger, daemon=True).start)
             else:
@@ -84,7 +84,7 @@ class Watch:
 
     def is_busy(self) -> bool:
         """Whether a thread, job or task that the call started is still at work."""
-        return not all(done() for done in self._work)
+        return bool(self._work) and not all(done() for done in self._work)
 
     def started(self, done: Done) -> None:
         if not self._ended:
