@@ -80,6 +80,20 @@ def timed(action, *args):
     return time.perf_counter() - start
 
 
+def time_looks(world):
+    """A list that gains the seconds of each later `fingerprint()`."""
+    looks, fingerprint = [], world.fingerprint
+
+    def timed_fingerprint():
+        start = time.perf_counter()
+        found = fingerprint()
+        looks.append(time.perf_counter() - start)
+        return found
+
+    world.fingerprint = timed_fingerprint
+    return looks
+
+
 def measure(app, size):
     """Each figure's median, in seconds of wall time, since the server's work counts."""
     figures = {}
@@ -88,11 +102,14 @@ def measure(app, size):
         figures.setdefault(name, []).append(seconds)
 
     with app(size) as (world, read, write):
+        looks = time_looks(world)
         with Sandbox(world=world) as box:
             wrapped = box.wrap(read)
             for n in range(READS):
                 note("a read, bare", bare := timed(read, n))
+                looks.clear()
                 note("what a sandbox adds to it", timed(wrapped, n) - bare)
+                note("of that, finding that it was a read", sum(looks))
         for table in ["small", "large"] * WRITES:
             with Sandbox(world=world) as box:
                 note(f"a write to a {table} table", timed(box.wrap(write), table))

@@ -86,6 +86,7 @@ class Database:
     def __init__(self, connection: Connection, fill: Callable[[], None], at: datetime) -> None:
         self.connection, self._fill, self._seeded_at = connection, fill, at
         self._now: str | None = None
+        self._notes = connection.cursor()  # asked twice a call, and quicker when it is kept
         self._positions: dict[str, str] = {}  # of the sequences, as "last_value,is_called"
         # Only its own session can read a temporary table, so its state is how often it was written.
         self._temporary: Counter[int] = Counter()
@@ -176,7 +177,7 @@ class Database:
         self._names = {table.oid: name for name, table in self._tables.items()}
         self._sequences = dict(self._run(_SEQUENCES))
         positions = (f"SELECT last_value || ',' || is_called FROM {s}" for s in self._sequences)
-        self._notes_query = _TAKE_NOTES.format(" UNION ALL ".join(positions))
+        self._notes_query = _TAKE_NOTES.format(" UNION ALL ".join(positions)).encode()
         self._stale, self._digests = set(self._tables), {}
         for oid in self._names:
             self._run(f"SELECT information_schema.sandbox_watch({oid})")
@@ -195,7 +196,7 @@ class Database:
     def _take_notes(self) -> bool:
         """Learn what was written, in one round trip, and tell whether a write is uncommitted."""
         try:
-            [notes] = self._run(self._notes_query, prepare=True)
+            [notes] = self._notes.execute(self._notes_query, prepare=True).fetchall()
         except (UndefinedTable, UndefinedColumn):  # a sequence was dropped
             self._survey()
             return self._take_notes()
@@ -271,6 +272,6 @@ class Database:
             self._run("CREATE SCHEMA public; GRANT USAGE ON SCHEMA public TO PUBLIC")
             self._run("ALTER SEQUENCE information_schema.sandbox_draws RESTART")
 
-    def _run(self, query: str, *, prepare: bool = False) -> list[Any]:
-        cursor = self.connection.execute(query.encode(), prepare=prepare)
+    def _run(self, query: str) -> list[Any]:
+        cursor = self.connection.execute(query.encode(), prepare=False)
         return cursor.fetchall() if cursor.description else []
