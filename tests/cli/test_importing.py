@@ -281,7 +281,7 @@ def test_a_secret_stays_out_of_a_file_name():
         (b'[{"role": "user", "content": "hi"}]', "No run holds a tool call"),
         (b'[{"role": "user"},\n{"role": ', "line 2, column 10: not JSON"),
         (json.dumps(chat()).encode("utf-16"), "not UTF-8"),
-        (gzip.compress(b"[]"), "end its name in .gz"),
+        (gzip.compress(b"[]", mtime=0), "end its name in .gz"),
         (b"[" * 100_000, "nested too deeply"),
         (b'[{"role": "user"}, 5]', "run 1, message 2: Expected `object`"),
         (b'[{"role": "assistant", "tool_calls": [{"id": "a"}]}]', "a call has no name"),

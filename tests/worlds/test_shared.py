@@ -22,7 +22,7 @@ def test_a_gzipped_seed_that_grows_past_the_limit_is_refused(tmp_path, world, na
     ("content", "cause"),
     [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
-        (gzip.compress(b"SELECT 1;"), "is gzipped. End its name in .gz"),
+        (gzip.compress(b"SELECT 1;", mtime=0), "is gzipped. End its name in .gz"),
         (b"PK\x03\x04\x14\x00", "zip archive"),
     ],
 )
