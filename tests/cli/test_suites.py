@@ -255,7 +255,13 @@ def test_a_signal_ends_hung_workers_and_loses_no_call(options, sent, status):
     hang = write("hang", "")
     command = ["run", "hangs.py", "--out", "out.jsonl"]
     started = [sys.executable, "-m", "sandbox", *command, "--workers", "2", *options]
-    with subprocess.Popen(started, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        started,
+        stderr=subprocess.PIPE,
+        text=True,
+        # Tests run as a background job would hand down an ignored Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         assert [process.stderr.readline() for _ in "ab"] == ["hung\n"] * 2
         process.send_signal(sent)
         process.communicate(timeout=60)  # which waits for each worker too, as they share the pipe
