@@ -305,7 +305,7 @@ class Server:
 
 
 def _uuids_in(proof: Path) -> list[str]:
-    return _files.read_text(proof).split() if proof.exists() else []
+    return _files.read_text(proof).splitlines() if proof.exists() else []
 
 
 def _uri_of(server: str, database: str, app: str) -> str:

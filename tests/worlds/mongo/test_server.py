@@ -291,11 +291,19 @@ def test_a_database_that_no_world_made_or_that_one_is_using_is_refused(mongo_uri
         assert outsider.Asha.players.count_documents({}) == 1
 
 
-def test_a_fixed_name_that_a_killed_process_left_is_taken_over(mongo_uri, outsider):
+@pytest.mark.parametrize("spaced", [False, True])
+def test_a_fixed_name_that_a_killed_process_left_is_taken_over(mongo_uri, outsider, spaced):
+    """About one collection in 16 gets a UUID with the byte of a space in it."""
     code = f"""
-import os
+import os, pymongo
 from sandbox.worlds import MongoWorld
-MongoWorld({{"old": [{{}}]}}, {mongo_uri!r}, database="left").reset()
+world = MongoWorld({{"old": [{{}}]}}, {mongo_uri!r}, database="left")
+world.reset()
+db = pymongo.MongoClient(world.uri).left
+while (b" " in next(db.list_collections())["info"]["uuid"]) != {spaced}:
+    db.old.drop()
+    db.create_collection("old")
+world.fingerprint()
 os._exit(0)
 """
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
