@@ -136,6 +136,7 @@ def test_the_page_shows_the_figures_the_grid_and_the_changes(page):
 
 def test_one_click_opens_a_failed_trace_with_its_fault_and_checkpoints_in_place(page):
     page.locator("#cases .failed").first.click()
+    opened(page).wait_for()
     first, second = opened(page).locator(".step").all_inner_texts()
     assert "searched" in first
     assert "fault: empty" in second
@@ -180,6 +181,20 @@ def test_the_keyboard_reaches_every_trace(page):
     press("Escape")
     assert (opened(page).count(), focused(page)) == (0, f"{ODD_ID}, trial 1: wrong")
     press("Tab")
+    assert page.locator(":focus").inner_text() == "wrong"
+
+
+def test_the_tab_stop_follows_keys_that_come_before_the_page_has_caught_up(page):
+    page.get_by_label("steady, trial 2: correct").click()
+    playwright.expect(page.locator("[aria-current]")).to_have_count(1)
+    # In one task, so that no hashchange comes between them.
+    page.evaluate(
+        "keys => keys.forEach(key => document.body.dispatchEvent("
+        "new KeyboardEvent('keydown', {key, bubbles: true})))",
+        ["p", "Escape"],
+    )
+    assert focused(page) == f"{ODD_ID}, trial 1: wrong"
+    page.keyboard.press("Tab")
     assert page.locator(":focus").inner_text() == "wrong"
 
 
@@ -232,6 +247,7 @@ def test_several_agents_stand_side_by_side(tab, suite, tmp_path):
 
 def test_a_trace_holds_the_conversation_and_the_worlds_changes(page):
     page.get_by_label("steady, trial 0: correct").click()
+    opened(page).wait_for()
     story = opened(page).locator(".message > b, .step code b").all_inner_texts()
     assert story == ["user", "search", "assistant", "lookup", "close", "assistant"]
     assert opened(page).locator(".message .tag").inner_text().startswith("asked for look_up,")

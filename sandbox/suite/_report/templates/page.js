@@ -17,6 +17,8 @@ function select(cell) {
   cell.tabIndex = 0;
 }
 
+addEventListener("focusin", ({ target }) => target.matches(".cell") && select(target));
+
 function parse(trace) {
   const unparsed = trace.querySelector("noscript"); // the template's own markup, already escaped
   if (unparsed) trace.innerHTML = unparsed.textContent;
@@ -78,9 +80,7 @@ addEventListener("keydown", (event) => {
   else if (event.key === "n") stepFailure(1);
   else if (event.key === "p") stepFailure(-1);
   else if (event.key in ARROWS && event.target.matches(".cell")) {
-    const next = neighbor(event.target, ...ARROWS[event.key]);
-    select(next);
-    next.focus();
+    neighbor(event.target, ...ARROWS[event.key]).focus();
     event.preventDefault();
   }
 });
