@@ -36,8 +36,11 @@ def start():
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
+    def names():  # unlike rglob, os.walk passes over a folder that is deleted meanwhile
+        return (name for _, folders, files in os.walk(folder) for name in folders + files)
+
     yield start
-    server.eventually(lambda: not list(folder.rglob("tool-sandbox*")))
+    server.eventually(lambda: not any(name.startswith("tool-sandbox") for name in names()))
     shutil.rmtree(folder)
 
 
