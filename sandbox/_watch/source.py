@@ -3,13 +3,15 @@
 import ast
 import copy
 import functools
+import gc
 import importlib.util
 import linecache
 import sys
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import CodeType, FunctionType, MemberDescriptorType
@@ -23,6 +25,7 @@ Chain = tuple[str, ...]  # a name and its attributes, as in config.LIMIT
 _FILLERS = {"update", "append", "extend", "add", "setdefault", "insert"}
 _NOT_THE_PROJECT = (Path(ast.__file__).resolve().parent, Path(__file__).resolve().parents[1])
 _loaded: dict[tuple[str, int], tuple[object, "Source | None"]] = {}
+_parsing = threading.RLock()  # _parse changes settings that all threads share
 
 
 def by_class(ask: Callable[[type], T]) -> Callable[[type], T]:
@@ -251,13 +254,22 @@ def _module(name: str, parents: list[str] | None) -> tuple[Source | None, list[s
 
 
 def _read(path: str, package: str) -> Source | None:
-    linecache.checkcache(path)
-    return _parse(path, package, "".join(linecache.getlines(path)))
+    with _parsing:
+        linecache.checkcache(path)
+        return _parse(path, package, "".join(linecache.getlines(path)))
 
 
 @functools.cache
 def _parse(path: str, package: str, text: str) -> Source | None:
-    with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, ValueError):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        suppress(SyntaxError, ValueError),
+        ExitStack() as undo,
+    ):
+        # Before Python 3.11.8, a parse fails if a collection lets another thread parse meanwhile.
+        if gc.isenabled():
+            gc.disable()
+            undo.callback(gc.enable)
         return Source(path, package, ast.parse(text))
     return None
 

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import subprocess
 import sys
 import threading
@@ -37,6 +38,40 @@ def test_32_threads_lose_and_duplicate_none_of_10_000_calls(cassette, mode):
     with Sandbox(cassette) as box:
         answers = in_threads(box.wrap({"square": never})["square"], numbers)
     assert (answers, len(box.trace), box.unused) == (list(map(square, numbers)), 10_000, [])
+
+
+PARSING_AT_ONCE = """
+import ast, gc, threading, time, warnings
+from concurrent.futures import ThreadPoolExecutor
+from sandbox import Sandbox
+
+def square(n):
+    return n * n
+
+def parse_until(done):
+    while not done.wait(0.0001):
+        try:
+            ast.literal_eval("1")
+        except SystemError:  # the same fault of Python's, met by the app alone
+            pass
+
+done = threading.Event()
+with Sandbox("calls.jsonl", mode="record") as box, ThreadPoolExecutor(9) as pool:
+    tool, filters = box.wrap(square), list(warnings.filters)
+    gc.callbacks.append(lambda *_: time.sleep(0.001))  # a slow finalizer lets other threads run
+    pool.submit(parse_until, done)
+    try:
+        assert list(pool.map(tool, range(8))) == [n * n for n in range(8)]
+    finally:
+        done.set()
+    assert warnings.filters == filters and gc.isenabled()
+"""
+
+
+def test_first_calls_on_many_threads_read_the_tools_source_unharmed(tmp_path, request):
+    (tmp_path / "app.py").write_text("ROW = [1, 2, 3]\n" * 2000 + PARSING_AT_ONCE)
+    settings = os.environ | {"PYTHONPATH": str(request.config.rootpath)}
+    subprocess.run([sys.executable, "app.py"], cwd=tmp_path, env=settings, check=True, timeout=120)
 
 
 def test_32_tasks_really_overlap_and_are_recorded_in_the_order_they_began(cassette):
