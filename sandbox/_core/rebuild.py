@@ -1,5 +1,6 @@
 """Making a call of a real tool from its arguments alone."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +10,11 @@ from sandbox._cassette.format import Line
 from sandbox._codec import key
 from sandbox._codec.ignore import without
 from sandbox._codec.stored import parse
-from sandbox._core import signatures
 from sandbox._core.capture import Capture
-from sandbox._core.registry import Tool
+from sandbox._core.registry import Tool, incidentals, storable
 from sandbox._core.run_tool import PendingCall
 from sandbox._errors import CannotRebuild, CassetteError, SandboxError
+from sandbox._inspect import signatures
 from sandbox._protocols import Args
 from sandbox._redaction import find_placeholder
 from sandbox._redaction.placeholders import is_digest, is_distinct
@@ -56,9 +57,9 @@ def call_of(tool: Tool, args: Args, supply: Mapping[str, Any], capture: Capture)
         call.args = given | (_left_out(tool, supply) if tool.dispatched else {}) | args
     call.respread()
     if not tool.adapted:
-        bind = signatures.make_binder(tool.name, fn, capture.coder)
+        bind = signatures.make_binder(tool.name, fn, functools.partial(storable, capture.coder))
         try:
-            bound, fixed = bind(*call.positional, **call.keywords), signatures.incidentals(fn)
+            bound, fixed = bind(*call.positional, **call.keywords), incidentals(fn)
             call.args = {k: v for k, v in bound.items() if k in call.keywords or k not in fixed}
         except TypeError as error:
             raise SandboxError(

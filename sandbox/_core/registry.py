@@ -10,13 +10,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from pathlib import PurePath
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 from sandbox._calls import Call, Status, matches
 from sandbox._cassette.format import Line, code_id
-from sandbox._codec import ignore, plain_json
+from sandbox._codec import Coder, ignore, plain_json
 from sandbox._core.volatile import Volatile
-from sandbox._errors import SandboxError, SandboxWarning
+from sandbox._errors import SandboxError, SandboxWarning, UnstorableValue
+from sandbox._redaction import is_credential
+from sandbox._redaction.names import test_for
+from sandbox._watch.bound import is_incidental
 from sandbox._watch.code import Code, code_of
 
 Names = str | Iterable[str]
@@ -242,6 +246,33 @@ class Registry:
         if name not in self.tools and len(self.dispatchers) == 1:
             return self.dispatchers[0].options.tool(name)
         return self.tools.get(name)
+
+
+def incidentals(fn: Any) -> dict[str, Any]:
+    """A partial's keywords that say only where it works, or that it was given no client."""
+    given = fn.keywords if isinstance(fn, functools.partial) else {}
+    return {
+        name: value
+        for name, value in given.items()
+        if not test_for(name)  # a credential stays, to be redacted and to match a dummy
+        and (
+            value is None
+            or isinstance(value, PurePath)
+            or (
+                type(value) in (str, int)
+                and is_incidental((name,), value)
+                and not is_credential(name, value)
+            )
+        )
+    }
+
+
+def storable(coder: Coder, value: Any) -> bool:
+    try:
+        coder.encode(value)
+    except UnstorableValue:
+        return False
+    return True
 
 
 def _declaration(tool: Tool) -> tuple[object, ...]:

@@ -23,7 +23,6 @@ from sandbox._codec.ignore import without
 from sandbox._codec.stored import Stored
 from sandbox._core.call_queue import Ticket
 from sandbox._core.registry import Tool
-from sandbox._core.signatures import Kind, signature_of, unbind, unbind_dispatched
 from sandbox._errors import (
     CannotRebuild,
     CassetteMiss,
@@ -32,6 +31,7 @@ from sandbox._errors import (
     WorldDiverged,
     run_with,
 )
+from sandbox._inspect.signatures import Kind, signature_of, unbind, unbind_dispatched
 from sandbox._protocols import World
 from sandbox._trace import Entry
 from sandbox._watch import inner

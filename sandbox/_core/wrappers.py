@@ -10,12 +10,12 @@ from contextlib import aclosing, suppress
 from typing import Any, cast
 
 from sandbox._calls import Outcome, Status
-from sandbox._core import signatures
 from sandbox._core.pipeline import NOT_TAKEN, Pipeline
-from sandbox._core.registry import Dispatcher, Options, Tool
+from sandbox._core.registry import Dispatcher, Options, Tool, incidentals, storable
 from sandbox._core.run_tool import PendingCall, adrive, drive
-from sandbox._core.signatures import Kind, annotations_of, function_of, signature_of
 from sandbox._errors import SandboxError, UnstorableValue
+from sandbox._inspect import signatures
+from sandbox._inspect.signatures import Kind, annotations_of, function_of, signature_of
 from sandbox._protocols import Args, Failed
 
 __tracebackhide__ = True  # pytest shows the user's frames and the message, not ours
@@ -48,8 +48,8 @@ class Router:
         if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
             tool.parameters = frozenset(signature.parameters)
         self.tools[name] = self._admit(tool)
-        bind = signatures.make_binder(name, fn, pipeline.coder, signature)
-        fixed = signatures.incidentals(fn)
+        bind = signatures.make_binder(name, fn, functools.partial(storable, pipeline.coder))
+        fixed = incidentals(fn)
         is_inner, real = pipeline.runner.is_inner, _of_kind(tool.stand_in or fn, kind)
 
         def start(positional: tuple[Any, ...], keywords: dict[str, Any]) -> PendingCall | Real:
@@ -72,7 +72,7 @@ class Router:
         fn = self._unwrapped(fn)
         pipeline, kind = self._pipeline, signatures.kind_of(fn)
         label = getattr(fn, "__name__", "dispatch")
-        bind = signatures.make_binder(label, fn, pipeline.coder)
+        bind = signatures.make_binder(label, fn, functools.partial(storable, pipeline.coder))
         split = _splitter(fn)
         pipeline.registry.dispatchers.append(
             Dispatcher(self._options, lambda name: self._tool(name, fn))

@@ -3,20 +3,15 @@
 import functools
 import inspect
 import json
+import operator
 import sys
 import typing
 from collections.abc import Callable
 from contextlib import suppress
 from inspect import Parameter, Signature
-from pathlib import PurePath
-from types import CodeType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, Literal
-
-from sandbox._codec import Coder
-from sandbox._errors import UnstorableValue
-from sandbox._redaction import is_credential
-from sandbox._redaction.names import test_for
-from sandbox._watch.bound import is_incidental
+from weakref import WeakKeyDictionary
 
 # From 3.14 annotations are evaluated when read, and one may name what only a type checker imports.
 if sys.version_info >= (3, 14):
@@ -33,6 +28,8 @@ Binder = Callable[..., dict[str, Any]]
 
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+# Of functions, then of methods, each with the parts that it was read from.
+_signatures = [WeakKeyDictionary[Any, tuple[Signature, tuple[object, ...]]]() for _ in range(2)]
 
 
 def function_of(fn: Any) -> Any:
@@ -52,10 +49,19 @@ def kind_of(fn: Any) -> Kind:
 
 
 def signature_of(fn: Any, *, follow_wrapped: bool = True) -> Signature:
-    try:
-        return _signature(fn, follow_wrapped=follow_wrapped)
-    except ValueError:  # some builtins have none
-        return _ANYTHING
+    """Remembered for a plain function or method, since each test and trial wraps its tools anew."""
+    is_method = type(fn) is MethodType
+    function = fn.__func__ if is_method else fn
+    if type(function) is not FunctionType or vars(function):
+        try:
+            return _signature(fn, follow_wrapped=follow_wrapped)
+        except ValueError:  # some builtins have none
+            return _ANYTHING
+    parts = function.__code__, function.__defaults__, function.__kwdefaults__
+    known = _signatures[is_method].get(function)
+    if not (known and all(map(operator.is_, known[1], parts))):
+        known = _signatures[is_method][function] = _signature(fn), parts
+    return known[0]
 
 
 def hints_of(fn: Any) -> dict[str, Any]:
@@ -77,31 +83,15 @@ def defaults_of(signature: Signature) -> dict[str, Any]:
     return {p.name: p.default for p in signature.parameters.values() if p.default is not p.empty}
 
 
-def incidentals(fn: Any) -> dict[str, Any]:
-    """A partial's keywords that say only where it works, or that it was given no client."""
-    given = fn.keywords if isinstance(fn, functools.partial) else {}
-    return {
-        name: value
-        for name, value in given.items()
-        if not test_for(name)  # a credential stays, to be redacted and to match a dummy
-        and (
-            value is None
-            or isinstance(value, PurePath)
-            or (
-                type(value) in (str, int)
-                and is_incidental((name,), value)
-                and not is_credential(name, value)
-            )
-        )
-    }
+def make_binder(name: str, fn: Any, storable: Callable[[Any], bool]) -> Binder:
+    """A function with the tool's signature that returns its arguments by name.
 
-
-def make_binder(name: str, fn: Any, coder: Coder, signature: Signature | None = None) -> Binder:
-    """A function with the tool's signature that returns its arguments by name."""
-    bind = _binder(name, signature or signature_of(fn), coder)
+    It leaves out a default that is not `storable`, such as a sentinel.
+    """
+    bind = _binder(name, signature_of(fn), storable)
     if not hasattr(fn, "__wrapped__"):
         return bind
-    outer = _binder(name, signature_of(fn, follow_wrapped=False), coder)
+    outer = _binder(name, signature_of(fn, follow_wrapped=False), storable)
 
     def bind_either(*args: Any, **kwargs: Any) -> dict[str, Any]:
         try:
@@ -112,10 +102,10 @@ def make_binder(name: str, fn: Any, coder: Coder, signature: Signature | None = 
     return bind_either
 
 
-def _binder(name: str, signature: Signature, coder: Coder) -> Binder:
+def _binder(name: str, signature: Signature, storable: Callable[[Any], bool]) -> Binder:
     defaults = defaults_of(signature)
     parameters = signature.parameters.values()
-    sentinels = {k: v for k, v in defaults.items() if not _storable(v, coder)}
+    sentinels = {k: v for k, v in defaults.items() if not storable(v)}
     scope: dict[str, Any] = {
         "__flatten__": _flatten,
         "__drop__": lambda args: {k: v for k, v in args.items() if v is not sentinels.get(k, args)},
@@ -149,14 +139,6 @@ def _code(kinds: tuple[tuple[str, Any], ...], has_sentinels: bool) -> CodeType:
 def _flatten(named: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
     # `**kwargs` may repeat the name of `*args` or of a positional-only parameter.
     return named | {f"**{k}" if k in named else k: value for k, value in extra.items()}
-
-
-def _storable(value: Any, coder: Coder) -> bool:
-    try:
-        coder.encode(value)
-    except UnstorableValue:
-        return False
-    return True
 
 
 def unbind(signature: Signature, args: dict[str, Any]) -> Spread:

@@ -1,0 +1,1 @@
+"""Looking at the user's functions and objects, without running them."""
