@@ -1,6 +1,7 @@
 import asyncio
 import builtins
 import contextlib
+import functools
 import gzip
 import logging
 import logging.handlers
@@ -18,48 +19,24 @@ import sys
 import tarfile
 import tempfile
 import threading
-import time
 import urllib.request
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from os import system
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from sandbox import SandboxError
-from sandbox._calls import Reach
-from sandbox._watch import commands
-from sandbox._watch.effects import Watch
+from sandbox import Sandbox, SandboxError
 from tests.promises import outside
+from tests.watch.calls import OwnWorld, WorldAt, ado, blocked, do, reached, reaches
+from tests.worlds.postgres.server import eventually
 
 aiohttp, aiosqlite, httpx, requests, *_ = map(
     pytest.importorskip, ["aiohttp", "aiosqlite", "httpx", "requests", "cryptography", "websockets"]
 )
 
-POST = Reach("http", "localhost")
-GET = Reach("http", "localhost", read=True)
-
-
-def world_at(*places):
-    return SimpleNamespace(places=lambda: places)
-
-
-def reached(act, world=None):
-    with Watch(world, lambda reach: None) as watch:
-        act()
-    return watch.reached
-
-
-def no_effects(reach):
-    return None if reach.read else SandboxError(str(reach))
-
-
-def blocked(act, world=None):
-    with Watch(world, no_effects) as watch, contextlib.suppress(Exception):
-        act()
-    return str(watch.refused)
+POST = "http localhost"
 
 
 @pytest.fixture(scope="module")
@@ -118,12 +95,21 @@ def ask(request, web, certificate):
 
 
 def test_a_post_is_an_effect_and_a_get_is_a_read(ask, web):
-    asked = set()
-    with Watch(None, asked.add) as watch:
-        ask("GET")
-    assert (asked, watch.reached) == ({GET}, [])
+    assert reached(lambda: ask("GET")) == []
     assert reached(lambda: ask("POST")) == [POST]
     assert reached(lambda: ask("GET")) == []
+    assert len(web.got) == 1
+
+
+def test_a_get_is_stopped_where_its_host_never_got_a_replayed_post(ask, web, cassette):
+    def run(*methods):
+        with Sandbox(cassette, mode="extend", world=WorldAt()) as box:
+            for method in methods:
+                box.wrap(do, ignore=["act"])(functools.partial(ask, method), method)
+
+    run("POST")
+    with pytest.raises(SandboxError, match="asks localhost"):
+        run("POST", "GET")
     assert len(web.got) == 1
 
 
@@ -139,7 +125,7 @@ def test_mail_is_an_effect_even_in_a_world_of_the_users_own():
             smtp.sendmail("a@example.com", "b@example.com", "Paid.")
 
     with outside.serving(outside.Mail) as mail:
-        assert reached(send, world=object()) == [Reach("mail", "localhost")]
+        assert reached(send, world=OwnWorld()) == ["mail localhost"]
         assert blocked(send) == "sends mail through localhost"
         assert len(mail.got) == 1
 
@@ -152,10 +138,10 @@ def test_any_other_send_is_an_effect_unless_it_goes_to_the_worlds_server():
         def send():
             sock.sendall(b"SET stock 3\n")
 
-        assert reached(send) == [Reach("socket", "localhost")]
-        assert reached(send, world_at(("localhost", port + 1))) == [Reach("socket", "localhost")]
-        assert reached(send, world_at(("localhost", port))) == []
-        assert reached(send, world=object()) == []
+        assert reached(send) == ["socket localhost"]
+        assert reached(send, WorldAt(("localhost", port + 1))) == ["socket localhost"]
+        assert reached(send, WorldAt(("localhost", port))) == []
+        assert reached(send, world=OwnWorld()) == []
 
 
 def test_a_message_on_a_websocket_is_an_effect_though_a_get_opened_it():
@@ -218,10 +204,10 @@ FILE_ACTS = {
 @pytest.mark.parametrize("act", FILE_ACTS.values(), ids=FILE_ACTS)
 class TestAChangeToAFile:
     def test_is_an_effect(self, act, folder):
-        assert {reach.kind for reach in reached(act)} == {"file"}
+        assert {reach.split()[0] for reach in reached(act)} == {"file"}
 
     def test_is_none_in_the_worlds_folder(self, act, folder):
-        assert reached(act, world_at(folder)) == []
+        assert reached(act, WorldAt(folder)) == []
 
     def test_leaves_no_mark_when_refused(self, act, folder):
         before = listing(folder)
@@ -233,7 +219,7 @@ class TestAChangeToAFile:
 def test_a_write_to_a_file_that_was_open_before_the_call_is_seen(folder, mode, data):
     with Path("old/ledger.txt").open(mode) as ledger:
         assert blocked(lambda: ledger.write(data)) == "changes ledger.txt"
-        assert reached(lambda: ledger.write(data)) == [Reach("file", "ledger.txt")]
+        assert reached(lambda: ledger.write(data)) == ["file ledger.txt"]
     assert Path("old/ledger.txt").read_text() == "paid\nx"
 
 
@@ -246,16 +232,18 @@ def test_a_folder_that_is_made_for_a_log_is_inside(folder):
 
 
 def test_a_search_of_the_worlds_folder_is_inside_wherever_it_starts(folder):
-    world, search = world_at(folder / "old"), f"grep -rq paid {folder}/old"
+    world, search = WorldAt(folder / "old"), f"grep -rq paid {folder}/old"
     assert reached(lambda: system(search), world) == []
-    assert reached(lambda: system(f"{search} >found"), world) == [Reach("process", "grep")]
+    assert reached(lambda: system(f"{search} >found"), world) == ["process grep"]
 
 
 def test_a_hooked_function_passes_for_the_real_one():
-    with Watch(None, no_effects):
-        assert os.open in os.supports_dir_fd
-        pickled = pickle.dumps([open, os.remove])
-    assert pickle.loads(pickled) == [open, os.remove]
+    def look():
+        seen.extend([os.open in os.supports_dir_fd, pickle.dumps([open, os.remove])])
+
+    seen = []
+    reached(look)
+    assert (seen[0], pickle.loads(seen[1])) == (True, [open, os.remove])
 
 
 def test_printing_is_inside_wherever_it_goes(folder):
@@ -266,23 +254,23 @@ def test_printing_is_inside_wherever_it_goes(folder):
 def test_a_link_out_of_the_worlds_folder_leads_outside(folder):
     (folder / "world").mkdir()
     (folder / "world/link").symlink_to(folder / "old/ledger.txt")
-    world = world_at(folder / "world")
-    assert reached(lambda: append("world/link"), world) == [Reach("file", "ledger.txt")]
+    world = WorldAt(folder / "world")
+    assert reached(lambda: append("world/link"), world) == ["file ledger.txt"]
     assert reached(Path("world/link").unlink, world) == []
 
 
 def test_a_files_name_is_kept_without_what_varies(folder):
-    assert reached(lambda: append("invoice-2026-05-01_9f3a.mp3")) == [
-        Reach("file", "invoice-*.mp3")
-    ]
-    assert reached(FILE_ACTS["mkstemp"]) == [Reach("file", "a temporary file")]
+    assert reached(lambda: append("invoice-2026-05-01_9f3a.mp3")) == ["file invoice-*.mp3"]
+    assert reached(FILE_ACTS["mkstemp"]) == ["file a temporary file"]
 
 
-def test_scratch_files_reading_and_plumbing_are_inside(folder, monkeypatch):
+@pytest.mark.parametrize(("watched", "nothing"), [(reached, []), (blocked, None)])
+def test_scratch_files_reading_and_plumbing_are_inside(folder, monkeypatch, watched, nothing):
     (folder / "noisy.py").write_text("open('imported.txt', 'w').close()")
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setattr(platform, "_uname_cache", None)
-    with Watch(world_at(folder / "world"), no_effects) as watch:
+
+    def act():
         with tempfile.TemporaryDirectory() as scratch:
             shutil.copytree("old", f"{scratch}/copy")
             insert(f"{scratch}/cache.db")
@@ -299,8 +287,9 @@ def test_scratch_files_reading_and_plumbing_are_inside(folder, monkeypatch):
         asyncio.run(asyncio.to_thread(int))  # it wakes its loop through a socket pair
         platform.processor()  # it runs uname
         __import__("noisy")
-    del sys.modules["noisy"]
-    assert (watch.refused, watch.reached) == (None, [])
+
+    assert watched(act, WorldAt(folder / "world")) == nothing
+    assert sys.modules.pop("noisy")
 
 
 def test_logging_is_inside_wherever_it_goes(folder):
@@ -323,21 +312,26 @@ def test_a_write_through_an_sqlite_connection_from_before_the_call_is_seen(folde
     with contextlib.closing(sqlite3.connect(path)) as db:
         db.execute("create table paid (n)")
         cursor = db.cursor()
-        for _ in range(100):  # the interpreter has cached the method by now
-            assert reached(lambda: cursor.execute("select * from paid")) == []
-            assert blocked(lambda: cursor.execute("insert into paid values (1)")) != "None"
+
+        def execute(sql):
+            cursor.execute(sql)
+
+        for _ in range(3):
+            for _ in range(100):  # the interpreter has cached the method by now
+                execute("select 1")
+            assert reached(lambda: [execute("select * from paid") for _ in range(100)]) == []
+            assert blocked(lambda: execute("insert into paid values (1)"))
         assert len(reached(lambda: db.executemany("insert into paid values (?)", [[1]]))) == 1
         assert db.execute("select count(*) from paid").fetchone() == (1,)
 
 
-def test_a_write_through_aiosqlites_own_thread_is_seen(folder):
+def test_a_write_through_aiosqlites_own_thread_is_seen(folder, cassette):
     async def run():
-        async with aiosqlite.connect("app.db") as db:
-            with Watch(None, lambda reach: None) as watch:
-                await db.execute("create table paid (n)")
-        return watch.reached
+        async with aiosqlite.connect("app.db") as db, Sandbox(cassette, mode="record") as box:
+            await box.wrap(ado, ignore=["act"])(lambda: db.execute("create table paid (n)"))
 
-    assert asyncio.run(run()) == [Reach("file", "app.db")]
+    asyncio.run(run())
+    assert reaches(cassette) == {None: ["file app.db"]}
 
 
 async def run_async():
@@ -365,8 +359,8 @@ def run_python():
 def test_a_process_is_an_effect_unless_it_starts_in_the_worlds_folder(folder, act, program):
     assert blocked(act) == f"runs {program}"
     assert not Path("ran").exists()
-    assert reached(act) == [Reach("process", program)]
-    assert reached(act, world_at(folder)) == []
+    assert reached(act) == [f"process {program}"]
+    assert reached(act, WorldAt(folder)) == []
 
 
 @pytest.mark.parametrize(
@@ -383,9 +377,10 @@ def test_a_process_is_an_effect_unless_it_starts_in_the_worlds_folder(folder, ac
     ],
 )
 def test_a_command_in_the_worlds_folder_is_read_for_network_programs(folder, command, refusal):
-    with Watch(world_at(folder), no_effects) as watch, contextlib.suppress(SandboxError):
-        watch.start(["sh", "-c", command], ".")
-    assert str(watch.refused) == str(refusal)
+    def run():
+        subprocess.run(command, shell=True, env={"PATH": str(folder / "no programs")})
+
+    assert blocked(run, WorldAt(folder)) == refusal
 
 
 @pytest.mark.parametrize(
@@ -403,8 +398,14 @@ def test_a_command_in_the_worlds_folder_is_read_for_network_programs(folder, com
         ("CALL pay(1)", True),
     ],
 )
-def test_a_statement_is_told_by_its_words(sql, writes):
-    assert commands.writes(sql) is writes
+def test_a_statement_is_told_by_its_words(folder, sql, writes):
+    def execute():
+        with contextlib.suppress(sqlite3.Error):  # some are PostgreSQL's
+            db.executescript(sql)
+
+    with contextlib.closing(sqlite3.connect("app.db")) as db:
+        db.execute("create table t (a)")
+        assert reached(execute) == (["file app.db"] if writes else [])
 
 
 def test_only_the_calls_own_threads_are_watched(folder):
@@ -412,31 +413,35 @@ def test_only_the_calls_own_threads_are_watched(folder):
         begun = threading.Event()
         other = pool.submit(lambda: (begun.wait(), append()))
         assert reached(lambda: (begun.set(), other.result())) == []
-        assert reached(lambda: pool.submit(append).result()) == [Reach("file", "ledger.txt")]
+        assert reached(lambda: pool.submit(append).result()) == ["file ledger.txt"]
 
 
-def test_a_thread_that_outlives_its_call_is_still_refused_and_then_all_is_restored(folder):
+def hooked():
+    owners = [builtins, os, socket.socket, threading.Thread, sqlite3.Cursor, subprocess.Popen]
+    return [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
+
+
+def test_a_thread_that_outlives_its_call_is_still_refused_and_then_all_is_restored(
+    folder, cassette
+):
     def later():
         returned.wait()
         with contextlib.suppress(SandboxError):
             append()
 
-    returned, thread = threading.Event(), threading.Thread(target=later, daemon=True)
-    with Watch(None, no_effects) as watch:
-        thread.start()
-    returned.set()
-    thread.join()
-    assert str(watch.refused) == "changes ledger.txt"
-    while hasattr(builtins.open, "_patch"):
-        time.sleep(0.01)
-
-
-def test_nothing_stays_patched_after_a_call():
-    def hooked():
-        owners = [builtins, os, socket.socket, threading.Thread, sqlite3.Cursor, subprocess.Popen]
-        return [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
-
     before = hooked()
-    with Watch(None, no_effects):
-        assert all(now != then for now, then in zip(hooked(), before, strict=True))
+    returned, thread = threading.Event(), threading.Thread(target=later, daemon=True)
+    with Sandbox(cassette, mode="record") as box:
+        box.wrap(do, ignore=["act"])(lambda: thread.start())
+        returned.set()
+        thread.join()
+        assert "changes ledger.txt" in str(box.errors.pop())
+    assert Path("old/ledger.txt").read_text() == "paid\n"
+    eventually(lambda: hooked() == before)
+
+
+def test_nothing_stays_patched_after_the_exit():
+    before, during = hooked(), []
+    reached(lambda: during.extend(hooked()))
+    assert all(now != then for now, then in zip(during, before, strict=True))
     assert hooked() == before

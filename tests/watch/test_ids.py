@@ -14,7 +14,8 @@ import pydantic
 import pytest
 from bson import ObjectId
 
-from sandbox._watch.ids import Pinned
+from sandbox import Sandbox
+from tests.watch.calls import WorldAt, scratch_cassette
 
 
 @dataclass
@@ -31,9 +32,18 @@ def in_a_pool():
         return pool.submit(lambda: uuid4()).result()
 
 
-def drawn(draw, seed=b"seed", depth=0, now=None):
-    with Pinned("pay", seed, depth, now):
-        return [draw() for _ in range(3)]
+def drawn(draw, calls=("pay",), now=None):
+    """What `draw` gives, three times in each of these writes."""
+
+    def write(label, act):
+        world.writes += 1
+        act()
+
+    world, made = WorldAt(), []
+    with scratch_cassette() as path, Sandbox(path, mode="record", world=world, now=now) as box:
+        for label in calls:
+            box.wrap(write, ignore=["act"])(label, lambda: made.extend(draw() for _ in range(3)))
+    return made
 
 
 IN_ORDER = [ObjectId, *([uuid.uuid7] if sys.version_info >= (3, 14) else [])]
@@ -55,10 +65,10 @@ IN_ORDER = [ObjectId, *([uuid.uuid7] if sys.version_info >= (3, 14) else [])]
         *IN_ORDER,
     ],
 )
-def test_what_a_call_draws_depends_on_its_seed_alone(draw):
+def test_what_a_call_draws_depends_on_the_call_alone(draw):
     first, second, _ = once = drawn(draw)
     assert first != second
-    assert once == drawn(draw) != drawn(draw, b"another")
+    assert once == drawn(draw) != drawn(draw, ["another"])
     assert draw() not in once
 
 
@@ -77,12 +87,13 @@ def test_secrets_and_the_systems_own_draws_are_never_pinned(draw):
 
 @pytest.mark.parametrize("draw", IN_ORDER)
 def test_ids_that_hold_a_time_sort_as_they_were_made(draw):
-    made = [each for depth in range(20) for each in drawn(draw, bytes([depth]), depth)]
+    made = drawn(draw, range(20))
     assert made == sorted(set(made))
 
 
 def test_an_object_id_holds_the_pinned_time():
-    assert drawn(ObjectId, now=86400)[0].generation_time.isoformat() == "1970-01-02T00:00:00+00:00"
+    now = "1970-01-02T00:00:00+00:00"
+    assert drawn(ObjectId, now=now)[0].generation_time.isoformat() == now
 
 
 def test_another_modules_draws_do_not_move_a_modules_own():
