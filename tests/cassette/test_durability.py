@@ -4,10 +4,14 @@ import sys
 import pytest
 
 from sandbox import CassetteError, Sandbox, SandboxWarning
-from sandbox._cassette.store import recover
+from tests.cli.command import as_json
 from tests.core.bank import Bank, lines, record, replay
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs fork and resource limits")
+
+
+def recover(cassette):
+    return as_json("recover", cassette)["added"]
 
 
 def fail_halfway(bank):
@@ -66,6 +70,7 @@ def test_a_folder_that_cannot_be_written_is_found_before_any_real_call(mode):
 
 
 def test_the_partial_recording_of_a_live_run_is_left_alone(cassette):
+    record(cassette, Bank(), lambda b: b.pay(1))
     with Sandbox(cassette, mode="record") as box:
         box.wrap(Bank()).balance()
         assert recover(cassette) == 0

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandbox import CassetteError, Sandbox
-from sandbox._cassette import format, store
+from sandbox._cassette import format
 from sandbox._codec.tree import BY_NAME, CUSTOM
 from tests.values import frozen
 from tests.values.specimens import assert_same
@@ -54,9 +54,10 @@ class TestTheFrozenCassette:
         assert set(re.findall(r'\{"(![\w.]+)":', FROZEN.decode())) <= {*BY_NAME, CUSTOM}
 
     def test_this_release_writes_its_lines_with_the_same_bytes(self, cassette):
-        read = store.read(frozen.PATH)
-        store.replace(cassette, read.header, read.lines)
-        assert cassette.read_bytes().splitlines()[1:] == FROZEN.splitlines()[1:]
+        cassette.write_bytes(re.sub(rb',"world":\{.*?\}', b"", FROZEN, count=1))
+        with frozen.sandbox(cassette, mode="extend") as box:
+            box.wrap({"new": lambda: 1}, writes=[])["new"]()
+        assert cassette.read_bytes().splitlines()[1:-1] == FROZEN.splitlines()[1:]
 
 
 def test_the_manual_names_every_tag_and_field():
@@ -90,8 +91,8 @@ def call(**fields):
 
 
 REFUSED = {
-    "a newer format": (b'{"cassette":"tool-sandbox","format":3,"new":1}\n', 1, "upgrade"),
-    "no format": (b'{"cassette":"tool-sandbox"}\n', 1, 'needs "format":2'),
+    "a newer format": (b'{"cassette":"tool-sandbox","format":99,"new":1}\n', 1, "upgrade"),
+    "no format": (b'{"cassette":"tool-sandbox"}\n', 1, r'needs "format":\d'),
     "no header": (READ, 1, "not a cassette, which starts"),
     "a trace": (b'{"trace":"tool-sandbox","format":1}\n', 1, "not a cassette, which starts"),
     "a bad time": (HEADER.replace(b"}", b',"now":"noon"}'), 1, "not a time"),
@@ -150,7 +151,7 @@ def test_brackets_in_text_are_not_nesting(cassette):
 
 
 def test_a_line_past_the_size_limit_is_neither_written_nor_read(cassette):
-    too_long = "x" * format.MAX_LINE_BYTES
+    too_long = "x" * 64 * 2**20
     with (
         pytest.raises(CassetteError, match="a cassette may hold 67,108,864"),
         Sandbox(cassette, mode="record") as box,

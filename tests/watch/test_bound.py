@@ -1,45 +1,67 @@
 """Which values a tool is bound to, and what a call is seen to change."""
 
+import contextlib
 import contextvars
 import datetime
 import enum
 import functools
 import sqlite3
+import sys
 import threading
 import uuid
 from collections import Counter
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import NamedTuple
+from urllib.parse import urlencode
 
 import pytest
 from pydantic import BaseModel
 
-from sandbox import CassetteMiss
-from sandbox._codec.ignore import paths
-from sandbox._redaction import Redactor
-from sandbox._watch.bound import Bindings, differing
+from sandbox import CassetteMiss, Sandbox
 from sandbox.worlds import ObjectWorld
+from tests.watch.calls import WorldAt, lines, scratch_cassette
 
 CURRENT_USER = contextvars.ContextVar("user")
 REGION = "eu"
 
 
-def bindings(*tools, ignore=(), world=None, redact=()):
-    made = Bindings(world, Redactor(redact))
-    for tool in tools:
-        made.add(getattr(tool, "__name__", "tool"), tool, paths(ignore))
-    return made
+def line_of(tool, *args, ignore=(), **options):
+    """What is recorded of one call. An error of the tool's own is an answer like any other."""
+    with scratch_cassette() as cassette:
+        with Sandbox(cassette, mode="record", **options) as box, contextlib.suppress(LookupError):
+            box.wrap({"tool": tool}, ignore=ignore)["tool"](*args)
+        return lines(cassette)[0]
 
 
-def values(tool, contexts=None, **options):
-    return bindings(tool, **options).values(getattr(tool, "__name__", "tool"), contexts or {})
+def values(tool, *args, **options):
+    return line_of(tool, *args, **options).get("bound", {})
 
 
-def touched(made, tool, contexts=None, **args):
-    with made.watching(tool.__name__, args, contexts or {}) as seen:
-        tool(**args, **contexts or {})
-    return seen
+def miss(recorded, replayed):
+    """Why the recording of one tool is not served to another, if it is not."""
+    with scratch_cassette() as cassette:
+        try:
+            for mode, tool in ("record", recorded), ("replay", replayed):
+                with Sandbox(cassette, mode=mode) as box:
+                    box.wrap({"tool": tool})["tool"]()
+        except CassetteMiss as error:
+            assert mode == "replay"
+            return str(error).partition("\n")[2]
+    return None
+
+
+def agent_tool(fn):
+    """As a framework calls it, with a context that holds `deps`."""
+    pydantic_ai = pytest.importorskip("pydantic_ai")
+    from pydantic_ai.models.test import TestModel
+
+    def tool(ctx: pydantic_ai.RunContext):
+        fn(ctx.deps)
+
+    def run(box, deps):
+        pydantic_ai.Agent(TestModel(), tools=[box.wrap(tool)]).run_sync("Go.", deps=deps)
+
+    return run
 
 
 @dataclass(slots=True)
@@ -134,8 +156,8 @@ def name_of(user):
         (functools.partial(name_of, User(1)), {"user.name": "ann"}),
         (functools.partial(lambda db, user: user, None, user=3), {"user": 3}),
         (functools.lru_cache(Desk().plain), {"self.user": "ann"}),
-        (name_of, {}),
-        (len, {}),
+        (lambda: name_of(User(1)), {}),
+        (sys.getrecursionlimit, {}),
     ],
 )
 def test_only_what_a_tool_reads_counts(tool, read):
@@ -160,42 +182,54 @@ def with_person(person):
         def show(someone):
             return someone
 
-        return show(person)
+        return f"{show(person)}"
 
     people = (person,)
-    return [person.__str__, lambda: f"{person}", lambda: Api(person), local, lambda: people[0]]
+    return [
+        person.__str__,
+        lambda: f"{person}",
+        lambda: bool(Api(person)),
+        local,
+        lambda: len(f"{people[0]}"),
+    ]
 
 
 @pytest.mark.parametrize("way", range(5))
 def test_an_object_that_is_handed_to_code_that_is_not_followed_counts_whole(way):
-    ann, bob = (values(with_person(Person(name))[way]) for name in ("ann", "bob"))
-    assert len(differing(ann, bob)) == 1
+    ann, again, bob = (with_person(Person(name))[way] for name in ("ann", "ann", "bob"))
+    assert miss(ann, again) is None
+    assert "name" in miss(ann, bob)
 
 
-def test_a_classs_own_value_counts_until_the_object_has_one():
-    made = bindings((person := Person("ann")).teamed)
-    assert made.values("teamed", {}) == {"self.team": "red"}
-    person.team = "blue"
-    assert made.values("teamed", {}) == {"self.team": "blue"}
+def test_a_classs_own_value_counts_until_the_object_has_one(cassette):
+    with Sandbox(cassette, mode="record") as box:
+        teamed = box.wrap((person := Person("ann")).teamed)
+        teamed()
+        person.team = "blue"
+        teamed()
+    assert [line["bound"] for line in lines(cassette)] == [
+        {"self.team": "red"},
+        {"self.team": "blue"},
+    ]
 
 
 def test_a_guest_differs_from_a_user():
-    def read(user):
-        return values(lambda: user.name if user else "guest")
+    def greeter(user):
+        return lambda: user.name if user else "guest"
 
-    assert differing(read(User(1)), read(None)) == ["user.name"]
+    assert "user.name" in miss(greeter(User(1)), greeter(None))
 
 
 def test_a_function_with_no_source_counts_all_that_it_holds():
     assert values(eval("lambda user: lambda: user.id")(User(7)))["user.id"] == 7
 
 
-def test_a_dispatcher_reads_what_its_named_tool_does():
+def test_a_dispatcher_reads_what_its_named_tool_does(cassette):
     table = {"plain": Desk().plain, "greet": Desk().greet}
     for dispatcher in Desk().dispatch, lambda name, args: table[name](**args):
-        made = Bindings(None, Redactor(()))
-        made.add("plain", dispatcher, ())
-        assert made.values("plain", {}) == {"self.user": "ann"}
+        with Sandbox(cassette, mode="record") as box:
+            box.wrap_dispatcher(dispatcher)("plain", {})
+        assert lines(cassette)[0]["bound"] == {"self.user": "ann"}
 
 
 @pytest.mark.parametrize(
@@ -231,7 +265,7 @@ def test_a_closure_counts_by_its_scalars_but_for_places_and_credentials(value, r
 )
 def test_a_dummy_is_left_out_by_its_name(name):
     settings = {name: 8080 if name == "port" else "dummy", "user": "ann"}
-    assert values(lambda client: client.get(headers=settings)) == {"settings.user": "ann"}
+    assert values(lambda: bool(urlencode(settings))) == {"settings.user": "ann"}
 
 
 def test_what_is_long_or_may_be_a_secret_is_kept_as_a_digest():
@@ -250,31 +284,40 @@ def test_a_field_that_is_named_in_redact_is_not_shown():
 
 def test_a_table_that_is_read_by_an_argument_is_data():
     stock = {"bat": 5}
-    assert values(lambda item: (stock[item], stock.get(item), sorted(stock), len(stock))) == {}
+    assert (
+        values(lambda item: (stock[item], stock.get(item), sorted(stock), len(stock)), "bat") == {}
+    )
 
 
 def test_a_missing_client_differs_in_nothing_but_a_missing_user_does():
-    def read(api, user):
-        return values(lambda: (api.get("/me"), user))
+    def tool(api, user):
+        return lambda: (api.get("/me"), user)
 
-    recorded = read(Api("ann"), "ann")
-    assert differing(recorded, read(None, "ann")) == []
-    assert differing(recorded, read(sqlite3.connect(":memory:"), None)) == ["user"]
-    assert differing(recorded, read(Api("bob"), "ann")) == ["api.user"]
+    recorded = tool(Api("ann"), "ann")
+    assert miss(recorded, tool(None, "ann")) is None
+    assert " user" in miss(recorded, tool(sqlite3.connect(":memory:"), None))
+    assert "api.user" in miss(recorded, tool(Api("bob"), "ann"))
 
 
-def test_a_context_counts_by_its_parameter_but_for_the_frameworks_ids():
-    def tool(ctx, config, client=None):
+def test_a_context_counts_by_its_parameter_but_for_the_frameworks_ids(cassette):
+    tools = pytest.importorskip("langchain_core.tools")
+    from langchain_core.runnables import RunnableConfig
+
+    @tools.tool
+    def whoami(config: RunnableConfig):
+        """Who is asking."""
         settings = (config or {}).get("configurable", {})
-        client.ask(config)
-        return ctx.deps.id, settings["user"], settings["thread_id"]
+        return settings["user"], settings["thread_id"], bool(urlencode(config))
 
-    config = {"configurable": {"user": "ann", "thread_id": "t1", "team": 4}}
-    assert values(tool, {"ctx": SimpleNamespace(deps=User(7)), "config": config}) == {
-        "ctx.deps.id": 7,
-        "config.configurable.user": "ann",
-        "config.configurable.team": 4,
-    }
+    with Sandbox(cassette, mode="record") as box:
+        config = {"configurable": {"user": "ann", "thread_id": "t1", "team": 4}}
+        box.wrap(whoami).invoke({}, config)
+        agent_tool(lambda deps: deps.id)(box, User(7))
+    by_config, by_deps = (line["bound"] for line in lines(cassette))
+    assert by_config["config.configurable.user"] == "ann"
+    assert by_config["config.configurable.team"] == 4
+    assert "thread_id" not in str(by_config)
+    assert by_deps == {"ctx.deps.id": 7}
 
 
 def test_an_apps_own_thread_counts_unless_it_is_made_up_for_the_run():
@@ -290,21 +333,23 @@ def current_user():
 
 def test_a_context_variable_counts():
     def look():
-        made = bindings(tool := lambda: current_user())
-        guest = made.values(tool.__name__, {})
+        guest = values(tool := lambda: current_user())
         CURRENT_USER.set("ann")
-        return guest, made.values(tool.__name__, {})
+        return guest, values(tool)
 
     assert contextvars.copy_context().run(look) == ({"CURRENT_USER": None}, {"CURRENT_USER": "ann"})
 
 
-def test_a_value_that_the_test_sets_between_calls_is_the_current_one():
-    made = bindings((desk := Desk()).plain, desk.indirect)
-    assert made.values("plain", {}) == {"self.user": "ann"}
-    assert made.values("indirect", {})["self.account.id"] == 7
-    desk.user, desk.account = "bob", User(8)
-    assert made.values("plain", {}) == {"self.user": "bob"}
-    assert made.values("indirect", {})["self.account.id"] == 8
+def test_a_value_that_the_test_sets_between_calls_is_the_current_one(cassette):
+    desk = Desk()
+    with Sandbox(cassette, mode="record") as box:
+        plain, indirect = box.wrap([desk.plain, desk.indirect])
+        plain(), indirect()
+        desk.user, desk.account = "bob", User(8)
+        plain(), indirect()
+    bound = [line["bound"] for line in lines(cassette)]
+    assert [each["self.user"] for each in bound[::2]] == ["ann", "bob"]
+    assert [each["self.account.id"] for each in bound[1::2]] == [7, 8]
 
 
 @dataclass
@@ -333,11 +378,13 @@ class Bank:
         self.notes[0]["read"] = True
 
 
-def test_what_real_calls_changed_is_left_out_in_later_runs_too():
-    made = bindings((bank := Bank()).balance, bank.pay)
-    assert touched(made, bank.balance).bound == {"self.funds": 100}
-    assert touched(made, bank.pay, amount=30).bound == {}
-    assert "self.funds" not in made.values("balance", {}) | values(bank.balance)
+def test_what_real_calls_changed_is_left_out_in_later_runs_too(cassette):
+    bank = Bank()
+    with Sandbox(cassette, mode="record") as box:
+        tools = box.wrap(bank)
+        tools.balance(), tools.pay(30), tools.balance()
+    assert [line.get("bound", {}) for line in lines(cassette)] == [{"self.funds": 100}, {}, {}]
+    assert "self.funds" not in values(bank.balance)
     bank.funds = 5
     assert values(bank.balance)["self.funds"] == 5
 
@@ -353,31 +400,33 @@ def test_a_tests_own_counters_are_neither_bound_nor_a_change():
         return count, len(calls), tally["tool"]
 
     for _ in range(2):
-        seen = touched(bindings(tool), tool)
-        assert (seen.bound, seen.own, seen.given) == ({}, [], {})
+        assert line_of(tool).keys().isdisjoint({"bound", "own", "edits"})
 
 
-def test_a_change_to_the_tools_own_data_is_seen_but_not_a_connection_or_a_cache():
-    made = bindings((bank := Bank()).balance, bank.pay, bank.note, bank.read)
-    assert touched(made, bank.balance).own == []
-    assert touched(made, bank.pay, amount=1).own == ["funds", "hits"]
-    assert touched(made, bank.note).own == touched(made, bank.read).own == ["notes"]
-    assert touched(made, bank.read).own == []
+def test_a_change_to_the_tools_own_data_is_seen_but_not_a_connection_or_a_cache(cassette):
+    with Sandbox(cassette, mode="record") as box:
+        bank = box.wrap(Bank())
+        bank.balance(), bank.pay(1), bank.note(), bank.read(), bank.read()
+    own = [line.get("own") for line in lines(cassette)]
+    assert own == [None, ["funds", "hits"], ["notes"], ["notes"], None]
 
 
 def test_ignore_drops_a_value_from_both():
-    bank = Bank()
-    assert touched(bindings(bank.pay, ignore=["self.hits"]), bank.pay, amount=0).own == []
+    assert "own" not in line_of(Bank().pay, 0, ignore=["self.hits"])
     assert values(Desk().indirect, ignore=["self.api"]) == {"self.account.id": 7}
 
 
-def test_the_objects_can_be_put_back_as_they_were_first_seen_and_then_as_they_are():
-    made = bindings((bank := Bank()).pay, bank.note)
-    touched(made, bank.pay, amount=1), touched(made, bank.note)
-    with made.kept():
-        made.restore()
-        assert bank == Bank()
-    assert bank == Bank(99, 1, [{"read": False}])
+def test_a_refresh_takes_other_paths_from_the_object_as_it_was_and_then_puts_it_back(cassette):
+    def run(mode, amount):
+        with Sandbox(cassette, mode=mode, world=WorldAt()) as box:
+            tools = box.wrap(bank := Bank())
+            tools.pay(amount), tools.note()
+            return bank, tools.balance()
+
+    run("extend", 30), run("extend", 1)
+    bank, _ = run("refresh", 1)
+    assert (bank.funds, bank.hits, bank.notes) == (99, 1, [{"read": False}])
+    assert run("replay", 30)[1] == (70, 50)
 
 
 def test_looking_runs_none_of_the_users_code():
@@ -391,19 +440,18 @@ def test_looking_runs_none_of_the_users_code():
 
         __iter__ = items
 
-    def tool(given):
-        return when, Scope, rows.get("user")
+    def tool(looks):
+        return looks and (when, Scope, rows.get("user"))
 
     when, rows = datetime.datetime(2026, 5, 1, tzinfo=Zone()), Lazy(user="ann")
-    seen = touched(bindings(tool), tool, given=rows)
-    assert seen.bound == {"rows.user": "ann", "when": "2026-05-01 00:00:00"}
+    assert values(tool, False) == {"rows.user": "ann", "when": "2026-05-01 00:00:00"}
 
 
 def test_a_worlds_state_is_in_neither():
     world = ObjectWorld(lambda: {"bank": Bank()})
     bank = world.state["bank"]
-    seen = touched(bindings(bank.pay, world=world), bank.pay, amount=1)
-    assert (seen.own, values(Bank().balance)["self.funds"]) == ([], 100)
+    assert "own" not in line_of(bank.pay, 1, world=world)
+    assert values(Bank().balance)["self.funds"] == 100
     assert values(lambda: (bank.funds, world.state["bank"].funds), world=world) == {}
 
 
@@ -415,7 +463,7 @@ class Deps:
     by_id: dict
 
 
-def deps():
+def fresh():
     return Deps(User(7), [{"item": "bat"}], {1}, {1: {"n": 0}, "a.b": 0})
 
 
@@ -437,39 +485,48 @@ def deps():
     ],
 )
 @pytest.mark.parametrize("injected", [False, True])
-def test_an_edit_is_made_again_in_place_and_can_be_taken_back(change, injected):
-    made, real, replayed = bindings(change), deps(), deps()
+def test_an_edit_is_made_again_in_place_and_is_taken_back_to_catch_up(change, injected, cassette):
+    def tool(deps):
+        world.writes += 1
+        began.append(deps == fresh())
+        change(deps)
+
+    def run(mode, deps):
+        with Sandbox(cassette, mode=mode, world=world) as box:
+            agent_tool(tool)(box, deps) if injected else box.wrap(tool)(deps)
+        return box
+
+    world, began, real, replayed = WorldAt(), [], fresh(), fresh()
     cart = replayed.cart
-    seen = touched(made, change, {"deps": real}) if injected else touched(made, change, deps=real)
-    roots = [{}, {"deps": replayed}][:: 1 if injected else -1]
-    before = made.apply(change.__name__, *roots, seen.given)
-    assert vars(replayed) == vars(real) != vars(deps())
+    run("record", real)
+    box = run("replay", replayed)
+    assert vars(replayed) == vars(real) != vars(fresh())
     assert replayed.cart is cart
-    with before.rewound():
-        assert replayed == deps()
-        change(replayed)
+    box.catch_up()
+    assert began == [True, True]
     assert vars(replayed) == vars(real)
 
 
-def test_a_contexts_value_counts_as_it_was_before_the_call_changed_it():
-    def spend(ctx):
-        ctx["funds"] = ctx["funds"] - 30
+def test_a_contexts_value_counts_as_it_was_before_the_call_changed_it(cassette):
+    def spend(deps):
+        deps["funds"] = deps["funds"] - 30
 
-    seen = touched(bindings(spend), spend, {"ctx": {"funds": 100}})
-    assert (seen.bound, seen.given) == ({"ctx.funds": 100}, {"ctx.funds": 70})
+    with Sandbox(cassette, mode="record") as box:
+        agent_tool(spend)(box, {"funds": 100})
+    [line] = lines(cassette)
+    assert (line["bound"], line["edits"]) == ({"ctx.deps.funds": 100}, {"ctx.deps.funds": 70})
 
 
 def test_an_ignored_argument_is_not_watched():
-    def tool(log):
-        log.append(1)
-
-    assert touched(bindings(tool, ignore=["log"]), tool, log=[]).given == {}
+    assert "edits" not in line_of(lambda log: log.append(1), [], ignore=["log"])
 
 
-def test_an_edit_of_a_missing_client_is_skipped_but_one_that_does_not_fit_is_a_miss():
-    def replay(deps):
-        bindings().apply("add", {}, {"ctx": {"deps": deps}}, {"ctx.deps.cart extended": [1]})
+def test_an_edit_of_a_missing_client_is_skipped_but_one_that_does_not_fit_is_a_miss(cassette):
+    def run(mode, deps):
+        with Sandbox(cassette, mode=mode) as box:
+            agent_tool(lambda deps: deps["cart"].append(1))(box, deps)
 
-    replay(None)
+    run("record", {"cart": []})
+    run("replay", None)
     with pytest.raises(CassetteMiss, match=r"changed ctx\.deps\.cart, which"):
-        replay({"cart": "full"})
+        run("replay", {"cart": "full"})

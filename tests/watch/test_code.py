@@ -1,5 +1,6 @@
 """Which edits change the digest of a tool's code, and which do not."""
 
+import contextlib
 import functools
 import importlib
 import json
@@ -9,9 +10,11 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pydantic.alias_generators
 import pytest
 
-from sandbox._watch.code import Code, code_of
+from sandbox import CassetteMiss, Sandbox
+from tests.watch.calls import scratch_cassette
 
 APP = {
     "shop/__init__.py": "from .money import convert\nfrom . import tax\n",
@@ -164,23 +167,75 @@ APP = {
 }
 
 
+ARGUMENTS = {
+    "price": ("bat", 1),
+    "shadows": ("[]",),
+    "hinted": (None,),
+    "by_table": ("first", {}),
+    "by_registry": ("first", {}),
+    "Desk(None).dispatch": ("ask", {}),
+}
+
+
+def ask(cassette, mode, tool, *args, entry=None):
+    """An error of the tool's own is an answer like any other."""
+    with Sandbox(cassette, mode=mode) as box, contextlib.suppress(AttributeError, TypeError):
+        if entry:
+            box.wrap_dispatcher(tool, writes=[])(entry, {})
+        else:
+            box.wrap({"tool": tool}, writes=[])["tool"](*args)
+
+
+def miss(cassette, tool, *args, entry=None):
+    """Why the recording is not served, if it is not."""
+    try:
+        ask(cassette, "replay", tool, *args, entry=entry)
+    except CassetteMiss as error:
+        return str(error).partition("\n")[2]
+    return None
+
+
+def parts_in(cassette):
+    header = json.loads(cassette.read_text().partition("\n")[0])
+    return next((code["parts"] for code in header.get("code", {}).values()), None)
+
+
+def parts(tool, *args):
+    """The digests that a recording of this call holds."""
+    with scratch_cassette() as cassette:
+        ask(cassette, "record", tool, *args)
+        return parts_in(cassette)
+
+
 @pytest.fixture
-def code(tmp_path, monkeypatch):
-    """Loads the app from a new folder, after an edit, and digests one of its tools."""
+def load(tmp_path, monkeypatch):
+    """Loads the app from a new folder, after an edit, and gives one of its tools."""
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def unload():
         for name in [name for name in sys.modules if name.split(".")[0] in ("app", "shop")]:
             del sys.modules[name]
 
-    def load(tool, old="", new="", entry=None):
+    def load(tool, old="", new=""):
         folder = write(tmp_path / str(len(list(tmp_path.iterdir()))), old, new)
         monkeypatch.syspath_prepend(folder)
         unload()
-        return code_of(eval(tool, vars(importlib.import_module("app"))), entry)
+        return eval(tool, vars(importlib.import_module("app")))
 
     yield load
     unload()
+
+
+@pytest.fixture
+def miss_after(load, cassette):
+    """Records a call, edits the app and replays the call."""
+
+    def miss_after(tool, old, new, entry=None):
+        args = ARGUMENTS.get(tool, ())
+        ask(cassette, "record", load(tool), *args, entry=entry)
+        return miss(cassette, load(tool, old, new), *args, entry=entry)
+
+    return miss_after
 
 
 def write(folder, old="", new=""):
@@ -213,7 +268,8 @@ def write(folder, old="", new=""):
         ("price", "total, 100", "total, 1", "Quote.least"),
         ("hidden", 'return "hidden"', "return 0", "hidden"),
         ("hidden", '["logged"', '["told"', "logged"),
-        ("doubled", "scaled(2", "scaled(3", "doubled"),
+        ("doubled", "scaled(2", "scaled(3", "by=2"),
+        ("doubled", "scaled(2", "scaled(1 + 1", "doubled"),
         ("doubled", '@scaled(2, description="Twice.")', "", "doubled"),
         ("functools.partial(price, 'bat')", "499", "500", "shipping"),
         ("Desk(Store()).ask", "FEE + 7", "FEE + 8", "Desk._fee"),
@@ -231,8 +287,8 @@ def write(folder, old="", new=""):
         ("right", '"right"', "0", "<lambda>"),
     ],
 )
-def test_an_edit_to_what_a_tool_uses_is_named(code, tool, old, new, part):
-    assert part in code(tool, old, new).changes(code(tool))
+def test_an_edit_to_what_a_tool_uses_is_named(miss_after, tool, old, new, part):
+    assert part in miss_after(tool, old, new)
 
 
 @pytest.mark.parametrize(
@@ -259,75 +315,83 @@ def test_an_edit_to_what_a_tool_uses_is_named(code, tool, old, new, part):
         ("right", '"left"', "0"),
     ],
 )
-def test_any_other_edit_changes_nothing(code, tool, old, new):
-    was, now = code(tool), code(tool, old, new)
-    assert (now.name, now.changes(was)) == (was.name, [])
+def test_any_other_edit_changes_nothing(miss_after, tool, old, new):
+    assert miss_after(tool, old, new) is None
 
 
 @pytest.mark.parametrize("dispatcher", ["by_table", "by_registry", "by_name"])
-def test_of_a_dispatchers_table_only_the_named_tool_counts(code, dispatcher):
-    was = code(dispatcher, entry="first")
-    assert code(dispatcher, '"one"', "1", entry="first").changes(was) == ["first"]
-    assert code(dispatcher, '"two"', "2", entry="first").changes(was) == []
+def test_of_a_dispatchers_table_only_the_named_tool_counts(miss_after, dispatcher):
+    assert "code of first changed" in miss_after(dispatcher, '"one"', "1", entry="first")
+    assert miss_after(dispatcher, '"two"', "2", entry="first") is None
 
 
-def test_of_a_dispatching_object_only_the_named_method_counts(code):
+def test_of_a_dispatching_object_only_the_named_method_counts(miss_after):
     tool = "Desk(None).dispatch"
-    was = code(tool, entry="other")
-    assert code(tool, '"other"', "0", entry="other").changes(was) == ["Desk.other"]
-    assert code(tool, "FEE + 7", "FEE + 8", entry="other").changes(was) == []
+    assert "code of Desk.other changed" in miss_after(tool, '"other"', "0", entry="other")
+    assert miss_after(tool, "FEE + 7", "FEE + 8", entry="other") is None
 
 
-def test_a_missing_client_hides_its_source_and_is_no_edit(code):
-    was, now = code("make(Store())"), code("make(None)")
-    assert "Store.rows" in was.parts.keys() - now.parts.keys()
-    assert now.changes(was) == was.changes(now) == []
+def test_a_missing_client_hides_its_source_and_is_no_edit(load, cassette):
+    assert "Store.rows" in parts(load("make(Store())")).keys() - parts(load("make(None)")).keys()
+    for was, now in ("Store()", "None"), ("None", "Store()"):
+        ask(cassette, "record", load(f"make({was})"))
+        assert miss(cassette, load(f"make({now})")) is None
 
 
-def test_a_constant_counts_by_its_source_and_not_by_its_value(code, monkeypatch):
-    was = code("price")
+def test_a_constants_code_is_its_source_and_not_its_value(load, monkeypatch):
+    was = parts(load("price"), "bat")
     monkeypatch.setenv("REGION", "us")
-    assert code("price") == was
+    assert parts(load("price"), "bat") == was
 
 
-def test_a_late_import_counts_the_same_before_and_after_it_is_loaded(code):
-    before = code("price")
+def test_a_late_import_counts_the_same_before_and_after_it_is_loaded(load):
+    price = load("price")
     assert "shop.late" not in sys.modules
-    sys.modules["app"].price("bat")
-    assert code_of(sys.modules["app"].price) == before
+    before = parts(price, "bat")
+    assert "shop.late" in sys.modules
+    assert parts(price, "bat") == before == parts(load("price('bat') and price"), "bat")
 
 
-def test_a_file_that_is_edited_counts_only_once_it_is_loaded_again(code):
-    was, app = code("shadows"), sys.modules["app"]
+def test_a_file_that_is_edited_counts_only_once_it_is_loaded_again(load, cassette):
+    ask(cassette, "record", load("shadows"), "[]")
+    app = sys.modules["app"]
     write(Path(app.__file__).parent, "json.loads", "list")
-    assert code_of(app.shadows) == was
-    assert code_of(importlib.reload(app).shadows).changes(was) == ["shadows"]
+    assert miss(cassette, app.shadows, "[]") is None
+    assert "code of shadows changed" in miss(cassette, importlib.reload(app).shadows, "[]")
 
 
-def test_a_stand_in_of_another_name_is_not_compared():
-    assert Code("fake", {"helper": "1"}).changes(Code("real", {"helper": "2"})) == []
+def test_a_stand_in_of_another_name_is_not_compared(load, cassette):
+    ask(cassette, "record", load("price"), "bat")
+    fake = "def fake(item, count=1):\n    return LIMIT\nLIMIT = 11"
+    assert miss(cassette, load("fake", "LIMIT = 10", fake), "bat") is None
 
 
-def test_a_helper_that_is_defined_twice_counts_as_the_tool_has_it():
+def test_a_helper_that_is_defined_twice_counts_as_the_tool_has_it(cassette):
     def helper():
         return 1
 
     def tool():
         return helper()
 
-    was = code_of(tool)
+    ask(cassette, "record", tool)
 
     def helper():  # noqa: F811
         return 2
 
-    assert [name.rpartition(".")[2] for name in code_of(tool).changes(was)] == ["helper"]
+    assert ".helper changed" in miss(cassette, tool)
 
 
 @pytest.mark.parametrize(
-    "tool", [len, json.dumps, functools.partial(pytest.approx), eval("lambda: 1")]
+    "tool",
+    [
+        len,
+        json.dumps,
+        functools.partial(pydantic.alias_generators.to_camel),
+        eval("lambda text: 1"),
+    ],
 )
 def test_what_is_installed_or_has_no_source_has_no_digest(tool):
-    assert code_of(tool) is None
+    assert parts(tool, "json") is None
 
 
 def test_an_object_that_objects_to_being_looked_at_is_left_alone():
@@ -339,20 +403,26 @@ def test_an_object_that_objects_to_being_looked_at_is_left_alone():
 
     lazy, rows = Lazy(), []
     rows.append(rows)
-    assert code_of(lambda: (lazy.user, rows)).parts
+    assert parts(lambda looks: looks and (lazy.user, rows), False)
 
 
-def test_a_script_has_the_digest_that_it_has_when_imported(code, tmp_path):
-    show = "\nfrom sandbox._watch.code import code_of\nprint(json.dumps(code_of(price).parts))\n"
-    folder = write(tmp_path / "script", "left, right =", f"{show}left, right =")
-    env = os.environ | {"PYTHONHASHSEED": "7"}
-    shown = subprocess.check_output([sys.executable, folder / "app.py"], env=env, timeout=60)
-    assert json.loads(shown) == code("price").parts
+RECORD = """
+import sandbox
+with sandbox.Sandbox(os.environ["CASSETTE"], mode="record") as box:
+    box.wrap(price)("bat")
+"""
 
 
-def test_the_digests_never_change_since_cassettes_hold_them(code):
-    parts = code("price").parts
-    assert [parts[name] for name in ("price", "PRICES", "Quote")] == [
+def test_a_script_has_the_digest_that_it_has_when_imported(load, tmp_path, cassette):
+    folder = write(tmp_path / "script", "left, right =", f"{RECORD}left, right =")
+    env = os.environ | {"PYTHONHASHSEED": "7", "CASSETTE": str(cassette)}
+    subprocess.run([sys.executable, folder / "app.py"], env=env, check=True, timeout=60)
+    assert parts_in(cassette) == parts(load("price"), "bat")
+
+
+def test_the_digests_never_change_since_cassettes_hold_them(load):
+    found = parts(load("price"), "bat")
+    assert [found[name] for name in ("price", "PRICES", "Quote")] == [
         "38134cc9",
         "46ceacf7",
         "af8ad888",
