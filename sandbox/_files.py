@@ -1,19 +1,29 @@
-"""Every file is read here, within a limit, and written here, so that no crash can damage it."""
+"""Every file is read here, within a limit, and written here, so that no crash can damage it.
+
+Tests mock `open`, `os` and `pathlib` for their own tools, so this calls the modules beneath those.
+"""
 
 import io
-import os
 import re
-import shutil
+import stat
+import sys
+from _io import open as _open
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
+from os.path import realpath
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
 from sandbox._errors import SandboxError
+
+if sys.platform == "win32":
+    import nt as _os
+else:
+    import posix as _os
 
 FORMAT = 2
 MAX_FILE_BYTES = 256 * 2**20
@@ -56,9 +66,9 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES, error: Error = SandboxEr
     import zlib
 
     content = io.BytesIO()
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rb") as file:
+        with _open(path, "rb") as packed:
+            file = gzip.GzipFile(fileobj=packed) if path.suffix.lower() == ".gz" else packed
             while content.write(file.read(_PIECE)):
                 if content.tell() > limit:
                     raise error(f"{path} holds more than the limit of {limit:,} bytes. Split it.")
@@ -96,7 +106,7 @@ def read_lines(
     with (
         _explaining("read", path, kind.error),
         suppress(FileNotFoundError),
-        path.open("rb", buffering=_PIECE) as file,
+        _open(path, "rb", buffering=_PIECE) as file,
     ):
         for number, text in enumerate(iter(lambda: file.readline(_PIECE), b""), 1):
             try:
@@ -168,9 +178,9 @@ def _explain(error: Exception, text: bytes, kind: Kind) -> str:
 def marker_of(path: Path) -> str | None:
     """Which of our files this is. It is "" for any other, and `None` if there is nothing in it."""
     with _explaining("read", path, SandboxError):
-        if not path.is_file():
+        if not stat.S_ISREG(_mode(path)):
             return None
-        with path.open("rb") as file:
+        with _open(path, "rb") as file:
             start = file.read(4096)
     found = _MARKER.match(start)
     return found[1].decode() if found else "" if start.strip() else None
@@ -181,18 +191,17 @@ def check_writable(path: Path, kind: Kind | None = None) -> None:
 
     A file of a `kind` replaces only that kind, and any other, such as a report, none of ours.
     """
-    import tempfile
-
     error, held = kind.error if kind else SandboxError, marker_of(path)
-    if path.is_dir():
+    if stat.S_ISDIR(_mode(path)):
         raise error(f"{path} is a folder. Name a file in it.")
     if held not in (None, kind.marker if kind else ""):
         what = f"is not {kind.noun}" if kind else f"holds tool-sandbox's {held} data"
         raise error(f"{path} exists and {what}, so it is left alone. Choose another path.")
     with _explaining("write", path, error):
         if not _is_stream(path):
-            folder = next(folder for folder in path.resolve().parents if folder.exists())
-            tempfile.TemporaryFile(dir=folder).close()
+            draft = _draft(next(filter(exists, resolved(path).parents)) / path.name)
+            _open(draft, "xb").close()
+            remove(draft)
 
 
 def write(
@@ -201,22 +210,21 @@ def write(
     """Replace the file in one step, keeping its mode and any link to it."""
     with _explaining("write", path, error):
         if _is_stream(path):
-            path.write_bytes(b"".join(chunks))
+            with _open(path, "wb") as stream:
+                stream.writelines(chunks)
             return
-        target = path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f"{target.name}.{os.urandom(4).hex()}.tmp")
+        draft = _draft(target := resolved(path))
+        _make_folder(target.parent)
         try:
-            with draft.open("wb", buffering=_PIECE) as file:
-                with suppress(FileNotFoundError):
-                    shutil.copymode(target, draft)
+            with _open(draft, "wb", buffering=_PIECE) as file:
+                _copy_mode(target, draft)
                 file.writelines(chunks)
                 if sync:
                     file.flush()
-                    os.fsync(file.fileno())
-            draft.replace(target)
+                    _os.fsync(file.fileno())
+            _os.replace(draft, target)
         finally:
-            draft.unlink(missing_ok=True)
+            remove(draft)
 
 
 def write_lines(path: Path, kind: Kind, header: object, records: Iterable[object]) -> None:
@@ -224,9 +232,57 @@ def write_lines(path: Path, kind: Kind, header: object, records: Iterable[object
     write(path, chain([kind.header(header)], map(kind.line, records)), kind.error)
 
 
+def resolved(path: Path) -> Path:
+    return Path(realpath(path))
+
+
+def exists(path: Path) -> bool:
+    return bool(_mode(path))
+
+
+def version(path: Path) -> tuple[int, ...]:
+    """Greater for a file that was changed later, and empty if there is none."""
+    with suppress(OSError):
+        found = _os.stat(path)
+        return found.st_mtime_ns, found.st_ctime_ns, found.st_size, found.st_ino
+    return ()
+
+
+def names_in(folder: Path) -> list[str]:
+    return _os.listdir(folder)
+
+
+def remove(path: Path) -> None:
+    with suppress(OSError):
+        _os.unlink(path)
+
+
+def _mode(path: Path) -> int:
+    try:
+        return _os.stat(path).st_mode
+    except OSError:
+        return 0
+
+
 def _is_stream(path: Path) -> bool:
     """Whether it is a pipe or a device, such as /dev/stdout, which no file may replace."""
-    return path.exists() and not path.is_file()
+    return exists(path) and not stat.S_ISREG(_mode(path))
+
+
+def _draft(path: Path) -> Path:
+    return path.with_name(f"{path.name}.{_os.urandom(4).hex()}.tmp")
+
+
+def _copy_mode(source: Path, target: Path) -> None:
+    if mode := _mode(source):
+        _os.chmod(target, stat.S_IMODE(mode))
+
+
+def _make_folder(path: Path) -> None:
+    for folder in (*reversed(path.parents), path) if not exists(path) else ():
+        if not exists(folder):
+            with suppress(FileExistsError):  # another process was quicker
+                _os.mkdir(folder)
 
 
 class Appender:
@@ -235,7 +291,7 @@ class Appender:
     def __init__(self, path: Path, error: Error = SandboxError) -> None:
         self.path, self._error = path, error
         with _explaining("write", path, error):
-            self._file = path.open("ab", buffering=0)
+            self._file = _open(path, "ab", buffering=0)
         self._size = self._file.tell()
 
     def append(self, text: bytes) -> None:
@@ -250,9 +306,18 @@ class Appender:
         self._size += written
 
     def close(self, *, sync: bool = True) -> None:
-        with self._file, suppress(OSError):  # the run's own failure matters more
-            if sync:
-                os.fsync(self._file.fileno())
+        if sync and not self._file.closed:
+            with suppress(OSError):  # the run's own failure matters more
+                _os.fsync(self._file.fileno())
+        self._file.close()
+
+    def move_to(self, target: Path) -> None:
+        """Close the file, and have it replace `target` in one step."""
+        with _explaining("write", target, self._error):
+            with self._file:
+                _os.fsync(self._file.fileno())
+            _copy_mode(target, self.path)
+            _os.replace(self.path, resolved(target))
 
 
 @contextmanager
@@ -260,21 +325,16 @@ def locked(path: Path, error: Error = SandboxError, *, wait: bool = True) -> Ite
     """Keep other processes off `path`, and tell whether the lock was had."""
     from filelock import FileLock, Timeout  # slow to import, and replay never needs it
 
-    marker = Path(f"{path.resolve()}.lock")
+    marker = Path(f"{resolved(path)}.lock")
     lock = FileLock(marker, thread_local=False)
     with _explaining("write", path, error), suppress(Timeout):
-        marker.parent.mkdir(parents=True, exist_ok=True)
+        _make_folder(marker.parent)
         lock.acquire(blocking=wait, poll_interval=0.005)
     with ExitStack() as stack:
         if lock.is_locked:
             stack.callback(lock.release)
-            stack.callback(_remove, marker)  # safe while held: a waiter that gets it tries again
+            stack.callback(remove, marker)  # safe while held: a waiter that gets it tries again
         yield lock.is_locked
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()
 
 
 @contextmanager

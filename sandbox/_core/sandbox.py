@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar, Unpack, cast
 
-from sandbox import _clock
+from sandbox import _clock, _files
 from sandbox._calls import Call
 from sandbox._codec import Codec, Coder
 from sandbox._core import toolsets
@@ -67,7 +67,7 @@ class Sandbox:
                 f"world= takes an object with reset() and fingerprint(), not {world!r}."
             )
         session = self._session = Session(
-            None if cassette is None else Path(cassette).resolve(),
+            None if cassette is None else _files.resolved(Path(cassette)),
             resolve_mode(mode, has_cassette=cassette is not None),
             world,
             None if now is None else _clock.normalize(now),
