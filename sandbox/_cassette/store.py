@@ -6,11 +6,12 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from operator import itemgetter
 from pathlib import Path
 
+import msgspec
 from msgspec import Raw, structs
 
 from sandbox import _files
@@ -23,26 +24,29 @@ from sandbox._watch.code import Code
 
 # Each new secret costs a pass over the earlier calls, so past this many they wait for the exit.
 _PROMPT_PASSES = 32
+_SOURCE = b'{"source":'  # begins a journal's line whose code came too late for the header
 
 
 def read(path: Path, *, partial: bool = False) -> Cassette:
     """A missing or empty file gives a cassette with no header; a damaged one raises."""
-    cassette = Cassette(path, partial=partial)
-    cassette.header = _files.read_lines(path, CASSETTE, CassetteHeader, cassette.add, torn=partial)
+    cassette, code = Cassette(path, partial=partial), dict[str, Code]()
+
+    def add_from_journal(text: bytes, number: int) -> None:
+        if text.startswith(_SOURCE):
+            fields = msgspec.json.decode(text, type=dict[str, Raw])
+            code.update(msgspec.json.decode(fields.pop("source"), type=dict[str, Code]))
+            text = msgspec.json.encode(fields)
+        cassette.add(text, number)
+
+    add = add_from_journal if partial else cassette.add
+    header = _files.read_lines(path, CASSETTE, CassetteHeader, add, torn=partial)
+    cassette.header = header and structs.replace(header, code=header.code | code)
     return cassette
-
-
-def read_cached(path: Path) -> Cassette:
-    """For a suite, whose trials open one file again and again."""
-    try:
-        found = path.stat()
-    except OSError:
-        return read(path)
-    return _read_version(path, (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
 
 
 @functools.lru_cache(maxsize=32)
 def _read_version(path: Path, version: object) -> Cassette:
+    """For a suite, whose trials open one file again and again."""
     return read(path)
 
 
@@ -55,11 +59,11 @@ def read_existing(path: str | os.PathLike[str]) -> Cassette:
 
 def load(path: Path, mode: str, *, cached: bool = False) -> Cassette:
     """For a run. It is read even to record over it, so that a damaged file is never overwritten."""
-    cassette = (read_cached if cached else read)(path)
+    cassette = _read_version(path, _files.version(path)) if cached else read(path)
     if mode not in ("replay", "live"):
         _files.check_writable(path, CASSETTE)
     # Listing a large folder would cost more than the rest of a short run.
-    if any(each.exists() for each in itertools.islice(_journals(path), 8)) and (
+    if any(map(_files.exists, itertools.islice(_journals(path), 8))) and (
         partials := abandoned(path)
     ):
         otherwise = "a clean recording discards it" if mode == "record" else "delete that file"
@@ -72,11 +76,18 @@ def load(path: Path, mode: str, *, cached: bool = False) -> Cassette:
     return cassette
 
 
-def replace(path: Path, header: CassetteHeader, lines: Sequence[Line]) -> None:
+def replace(
+    path: Path, header: CassetteHeader, lines: Sequence[Line], ready: _files.Appender | None = None
+) -> None:
+    """`ready` is a file that holds just these lines already."""
     with _files.locked(path, CassetteError):
-        _write(path, header, lines)
+        if ready:
+            _files.check_writable(path, CASSETTE)
+            ready.move_to(path)
+        else:
+            _write(path, header, lines)
     for partial in abandoned(path):
-        partial.unlink(missing_ok=True)
+        _files.remove(partial)
 
 
 def extend(path: Path, header: CassetteHeader, lines: Sequence[Line]) -> int:
@@ -130,7 +141,7 @@ def recover(path: Path) -> int:
         found = read(partial, partial=True)
         if found.header:
             added += extend(path, found.header, found.lines)
-        partial.unlink(missing_ok=True)
+        _files.remove(partial)
     return added
 
 
@@ -139,11 +150,11 @@ def abandoned(cassette: Path) -> list[Path]:
     pattern = re.compile(rf"{re.escape(cassette.name)}\.[0-9a-f]{{8}}\.partial")
     found = []
     with suppress(OSError, CassetteError):  # no folder yet, or a read-only one
-        for name in filter(pattern.fullmatch, os.listdir(cassette.parent)):  # noqa: PTH208
+        for name in filter(pattern.fullmatch, _files.names_in(cassette.parent)):
             path = cassette.with_name(name)
-            with _files.locked(path, CassetteError, wait=False) as free, suppress(OSError):
-                if free:
-                    found.append((path.stat().st_mtime_ns, path))
+            with _files.locked(path, CassetteError, wait=False) as free:
+                if free and (version := _files.version(path)):
+                    found.append((version, path))
     return [path for _, path in sorted(found)]
 
 
@@ -185,68 +196,71 @@ class Journal:
         self._learned = redactor.learned
         self._passes = 0
         self._served: set[int] = set()  # these are in the cassette already, and must stay alike
-        self._outdated = False  # the file must be written anew
+        self._is_final = False  # the file is just what the cassette would be
 
-    def name_code(self, name: str | None, code: Code | None) -> None:
-        """Call it before adding a line with that `code`, so that the header on disk holds it."""
-        if name and code and name not in self.header.code:
-            with self._lock:
-                self.header = structs.replace(self.header, code={**self.header.code, name: code})
-                self._outdated = True
-
-    def add(self, order: int, line: Line, *, new: bool) -> None:
-        """Keep a call. Once there is a new one, all are on disk when this returns."""
+    def add(self, order: int, line: Line, code: Code | None, *, new: bool = True) -> None:
+        """Keep a call, and the `code` that it names. Once there is a new call, all are on disk."""
         if self._tests:
             line = structs.replace(line, tests=self._tests)
         text = CASSETTE.line(line) if new or self._file else b""
         with self._lock:
             if self._closed:
                 return
+            final, self._is_final = self._is_final and order > self._lines[-1][0], False
+            if code and line.code and line.code not in self.header.code:
+                known = {**self.header.code, line.code: code}
+                self.header, final = structs.replace(self.header, code=known), False
+                text = text and _SOURCE + msgspec.json.encode({line.code: code}) + b"," + text[1:]
             self._lines.append((order, line))
             self.new += new
             if not new:
                 self._served.add(order)
-            spoiled = self._passes < _PROMPT_PASSES and self._redact_again()
-            if self._file and not (spoiled or self._outdated):
+            learned = self._learned != self._redactor.learned
+            spoiled = learned and self._passes < _PROMPT_PASSES and self._redact_again()
+            if self._file and not spoiled:
                 self._file.append(text or CASSETTE.line(line))
+                self._is_final = final
             elif self.new:
-                self._start_file(line for _, line in self._lines)
+                self._start_file()
 
     def finish(self) -> list[Line]:
         """Stop recording, and give the calls in the order that they began."""
         with self._lock:
             self._closed = True
-            if self._redact_again() and self._file:
-                self._start_file(line for _, line in self._lines)
+            if self._learned != self._redactor.learned and self._redact_again() and self._file:
+                self._start_file()
             return [line for _, line in sorted(self._lines, key=itemgetter(0))]
+
+    def replace_cassette(self) -> None:
+        replace(self.path, self.header, self.finish(), self._file if self._is_final else None)
 
     def close(self, *, saved: bool) -> None:
         with self._held:
             if self._file:
                 self._file.close(sync=not saved)
                 if saved:
-                    self._file.path.unlink(missing_ok=True)
+                    _files.remove(self._file.path)
 
-    def _start_file(self, lines: Iterable[Line]) -> None:
+    def _start_file(self) -> None:
         """Or write it anew."""
         path = self._file.path if self._file else next(filter(self._claim, _journals(self.path)))
-        texts = [CASSETTE.header(self.header), *map(CASSETTE.line, lines)]
+        self._lines.sort(key=itemgetter(0))
+        lines = [line for _, line in self._lines]
+        texts = [CASSETTE.header(self.header.for_lines(lines)), *map(CASSETTE.line, lines)]
         _files.write(path, texts, CassetteError, sync=False)
         if self._file:
             self._file.close(sync=False)
-        self._file, self._outdated = _files.Appender(path, CassetteError), False
+        self._file, self._is_final = _files.Appender(path, CassetteError), True
 
     def _claim(self, path: Path) -> bool:
         with ExitStack() as stack:
             free = stack.enter_context(_files.locked(path, CassetteError, wait=False))
-            if free := free and not path.exists():
+            if free := free and not _files.exists(path):
                 self._held.enter_context(stack.pop_all())
             return free
 
     def _redact_again(self) -> bool:
         """Take newly learned secrets out of earlier calls, and tell whether there were any."""
-        if self._learned == self._redactor.learned:
-            return False
         self._learned = self._redactor.learned
         self._passes += 1
         changed = False

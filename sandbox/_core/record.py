@@ -39,8 +39,9 @@ class Recorder:
 
     def keep_served(self, line: Line) -> None:
         if self.journal:
-            self.journal.name_code(line.code, self._matcher.cassette.code_of(line))
-            self.journal.add(next(self._order), line, new=False)
+            self.journal.add(
+                next(self._order), line, self._matcher.cassette.code_of(line), new=False
+            )
 
     def ask(
         self, call: PendingCall, served: list[int] | None = None, like: Line | None = None
@@ -129,8 +130,7 @@ class Recorder:
                     line.effect, line.world = effect, world
                     line.id = line.make_id(call.key)
                 if self.journal:
-                    self.journal.name_code(line.code, call.tool.code)
-                    self.journal.add(order, line, new=True)
+                    self.journal.add(order, line, call.tool.code)
                 if effect:
                     self._matcher.enter(line)
 

@@ -185,10 +185,10 @@ class Refresh(Walk):
             self.own_lines += [line] if own else []
             claims = own and self._test and (old is None or old.tests)
             tests = {*(old.tests if old else ()), *([str(self._test)] if claims else ())}
-            if tool := self._pipeline.registry.for_line(line):
-                self._journal.name_code(tool.code_id, tool.code)
+            tool = self._pipeline.registry.for_line(line)
+            code = tool.code if tool and tool.code_id == line.code else None
             order = next(self._extra) if index is None else index
-            self._journal.add(order, structs.replace(line, tests=tuple(sorted(tests))), new=True)
+            self._journal.add(order, structs.replace(line, tests=tuple(sorted(tests))), code)
 
     def _note_changes(self, index: int, call: PendingCall, state: State) -> None:
         old = self.cassette.lines[index]

@@ -392,7 +392,7 @@ class Session:
                 if self.test:
                     store.replace_share(path, header, lines, self.test)
                 else:
-                    store.replace(path, header, lines)
+                    journal.replace_cassette()
             self._saved = self.mode == "extend" or self.clean
         finally:
             self.clean &= self._saved

@@ -151,3 +151,13 @@ def test_running_out_of_room_raises_and_leaves_the_old_cassette(cassette, mode, 
     assert "The file is as it was" in subprocess.check_output(command, text=True)
     assert cassette.read_bytes() == old
     assert {path.suffix for path in cassette.parent.iterdir()} <= {".jsonl", ".partial"}
+
+
+def test_recovered_calls_keep_their_code_whichever_tool_came_first(cassette, tmp_path):
+    with pytest.raises(RuntimeError):
+        record(cassette, Bank(), fail_halfway, writes=["pay"])
+    recover(cassette)
+    record(
+        whole := tmp_path / "whole.jsonl", Bank(), lambda b: (b.pay(30), b.balance()), writes="pay"
+    )
+    assert cassette.read_bytes() == whole.read_bytes()
