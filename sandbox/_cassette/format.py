@@ -38,12 +38,17 @@ class CassetteHeader(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     now: str | None = None
     world: SeedId | None = None
     code: dict[str, Code] = {}  # by the id that lines give
+    suites: dict[str, int] | msgspec.UnsetType = msgspec.UNSET  # who records here; their trials
 
     def for_lines(self, lines: Iterable["Line"], *others: "CassetteHeader | None") -> Self:
         """With just the code that `lines` name, from here or from the other headers."""
         known = ChainMap(self.code, *(other.code for other in others if other))
         used = sorted({line.code for line in lines if line.code} & known.keys())
-        return msgspec.structs.replace(self, code={name: known[name] for name in used})
+        suites = dict(
+            sorted(s for h in (self, *others) if h and h.suites for s in h.suites.items())
+        )
+        code = {name: known[name] for name in used}
+        return msgspec.structs.replace(self, code=code, suites=suites or msgspec.UNSET)
 
     def fits(self, other: "CassetteHeader") -> bool:
         """Whether calls recorded under both may share a file."""

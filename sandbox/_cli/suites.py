@@ -24,7 +24,7 @@ from sandbox._errors import SandboxError
 from sandbox.faults import Fault, _typed
 
 if TYPE_CHECKING:
-    from sandbox.suite import Results, Suite
+    from sandbox.suite import Suite
 
 Target = Annotated[
     str, typer.Argument(metavar="SUITE", help="file.py, file.py:name or module:name.")
@@ -87,6 +87,7 @@ def run(
 
     Any failed trial fails the run, unless --baseline or --min-pass-rate says how many may fail.
     """
+    from sandbox.suite import _prune as pruning
     from sandbox.suite import gate
     from sandbox.suite._report import Report, ReportFiles
 
@@ -125,7 +126,7 @@ def run(
         )
     passed = results.pass_rate == 1 if found is None else found.passed
     if prune:
-        say(_prune(suite, results, passed), stderr=True)
+        say(*pruning.prune(suite, results, passed), stderr=True)
     verdicts.conclude(Report({results.suite: results}, (), found, before), files, passed, as_json)
 
 
@@ -254,17 +255,6 @@ def _check_prunable(target: str, suite: "Suite", mode: str | None, *, whole: boo
             f"--prune would drop what {others[0]!r} needs, as it shares {suite.cassettes}. Give "
             "each suite a folder of its own."
         )
-
-
-def _prune(suite: "Suite", results: "Results", passed: bool) -> str:
-    from sandbox._core.prune import prune
-
-    if not (passed and all(trial.score for trial in results.trials)):
-        return "Nothing was pruned, as the run failed or a trial did not get to its end."
-    assert suite.cassettes is not None
-    named = {path.name.lower() for path in suite._cassettes(suite.cases).values()}
-    gone = [path for path in suite.cassettes.glob("*.jsonl") if path.name.lower() not in named]
-    return str(prune(suite._used, gone))
 
 
 def _pair(text: str) -> tuple[str, str]:

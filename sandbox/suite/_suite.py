@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -77,7 +78,11 @@ class Suite:
         self._run, self._world = run, world
         self._mode: str | None = sandbox_options.pop("mode", None)
         self._options = _checked_options(sandbox_options)
-        self._used: dict[Path, set[str]] = {}  # by the last run, of each cassette
+        # Two suites may have one name, so a cassette also says where this one is made.
+        maker = sys._getframe(1).f_code
+        place = f"{Path(maker.co_filename).name}:{maker.co_name}".removesuffix(":<module>")
+        self._signature = f"{name} in {place}"
+        self._opened: dict[str, CaseCassette] = {}  # by the last run
 
     def run(
         self,
@@ -105,19 +110,19 @@ class Suite:
         if resume and out is None:
             raise SandboxError("resume needs the file to resume from. Pass out= too.")
         cases = self._select(tags, ids)
-        setup, self._used = self._setup(mode, meta, timeout, max_steps), {}
+        setup = self._setup(mode, meta, timeout, max_steps)
         mode, http = self._modes(mode or self._mode)
+        self._opened = {case.id: CaseCassette(self._path(case), mode, http) for case in cases}
         with closing(Workers(setup, executor, cases)) as workers:
             return run_trials(
                 self.name,
+                self._signature,
                 workers,
                 cases,
-                self._cassettes(cases),
+                self._opened,
                 per_case=trials,
                 selected=bool(tags or ids),
                 mode=mode,
-                http=http,
-                used=self._used,
                 out=None if out is None else Path(out).absolute(),
                 resume=resume,
                 progress=progress,
@@ -303,14 +308,13 @@ class Suite:
             self._options.get("http", False), tools, has_cassette=has_cassette
         )
 
-    def _cassettes(self, cases: Iterable[Case]) -> dict[str, Path]:
-        folder = self.cassettes
-        return {case.id: folder / file_name(case.id) for case in cases} if folder else {}
+    def _path(self, case: Case) -> Path | None:
+        return self.cassettes and self.cassettes / file_name(case.id)
 
     def _copies(self, mode: str | None, tags: Names, ids: Names) -> list[tuple[Case, CaseCassette]]:
         copies = []
         for case in self._select(tags, ids):
-            path = self._cassettes([case]).get(case.id)
+            path = self._path(case)
             # Without a world, extend would reach real systems, so that has to be asked for.
             has_world = case.world is not None or self._world is not None
             tools, http = self._modes(mode or ("extend" if path and has_world else self._mode))

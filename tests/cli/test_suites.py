@@ -307,33 +307,3 @@ def test_saved_results_are_rescored_and_then_gated():
 def test_an_audit_names_what_survived():
     assert "Survived, pay: no answer" in sandbox("audit", "bank.py", status=1).stdout
     assert as_json("audit", "bank.py", "--case", "read")["tried"] == 1
-
-
-PRUNED = """
-from bank import Case, Chain, Checkpoint, Suite
-
-def run(case, box):
-    look = box.wrap({"look": lambda word: word}, writes=[])["look"]
-    return look(case.input) + look(f"trial {box.trial}")
-
-chain = Chain(Checkpoint("good", lambda run: "bad" not in run.answer))
-cases = [Case(id, word, chain, tags=tags) for id, word, tags in %r]
-suite = Suite("s", run, cases, cassettes="cassettes", mode="extend")
-"""
-
-
-def test_a_whole_passing_run_prunes_what_no_trial_used_and_no_other_run_does():
-    kept = ("held", "out", "holdout")
-    write("old.py", PRUNED % [("a", "stale", ()), ("gone", "x", ()), kept])
-    write("bad.py", PRUNED % [("a", "bad", ())])
-    write("new.py", PRUNED % [("a", "fresh", ()), kept])
-    sandbox("run", "old.py", "--trials", 2, "--case", "a", "--case", "gone", "--case", "held")
-    assert "Nothing was pruned" in sandbox("run", "bad.py", "--prune", status=1).stderr
-    assert "whole run" in refusal("run", "new.py", "--prune", "--case", "a")
-    assert "is live" in refusal("run", "new.py", "--prune", "--mode", "live")
-    write("both.py", "from new import suite\nfrom old import suite as other")
-    assert "shares cassettes" in refusal("run", "both.py", "--prune")
-    pruned = sandbox("run", "new.py", "--trials", 2, "--prune", "--workers", 2).stderr
-    assert "Pruned 2 calls, 0 requests and 1 cassette." in pruned
-    assert sorted(path.name for path in Path("cassettes").iterdir()) == ["a.jsonl", "held.jsonl"]
-    sandbox("run", "new.py", "--trials", 2, "--mode", "replay")

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from sandbox import _clock, _files
 from sandbox._cassette import store
-from sandbox._cassette.format import CASSETTE
+from sandbox._cassette.format import CASSETTE, CassetteHeader
 from sandbox._core.modes import Mode
 from sandbox._errors import CassetteError
 from sandbox._http import file as http
@@ -106,6 +106,7 @@ class CaseCassette:
         self.writes = not {mode, http} <= {"replay", "live"}
         self.replaces = bool({mode, http} & {"record", "refresh"})  # until it has
         self.draft: Recordings | None = None
+        self.used: set[str] = set()  # the recordings that a prune must keep
 
     def check_writable(self) -> None:
         """A file that is no cassette is left to break its own case."""
@@ -136,6 +137,17 @@ class CaseCassette:
         if copy and self.path:
             copy.save(self.path, replace=self.replaces)
         self.draft, self.replaces = None, False
+
+    def sign(self, suite: str, trials: int, *, added: bool) -> None:
+        """Note in the header whose trials need this file, which is all that a prune can go by."""
+        if self.path is None or self.draft:
+            return
+        with _files.locked(self.path, CassetteError), suppress(CassetteError):  # the trial said so
+            held = store.read_cached(self.path)
+            signed = (held.header and held.header.suites) or {}
+            if held.header and (added or signed) and signed.get(suite, 0) < trials:
+                header = held.header.for_lines(held.lines, CassetteHeader(suites={suite: trials}))
+                _files.write_lines(self.path, CASSETTE, header, held.lines)
 
     def recover(self) -> None:
         """Take in the calls of a trial that was killed, so that none is made twice."""

@@ -51,22 +51,19 @@ Watcher = Callable[[Progress], object] | bool | None
 
 def run_trials(
     name: str,
+    signature: str,
     workers: Workers,
     cases: Sequence[Case],
-    paths: Mapping[str, Path],
+    cassettes: Mapping[str, CaseCassette],
     *,
     per_case: int,
     selected: bool,
     mode: Mode,
-    http: Mode,
-    used: dict[Path, set[str]],
     out: Path | None,
     resume: bool,
     progress: Watcher,
 ) -> Results:
-    """`used` is filled with what a prune must keep of each cassette."""
     setup = workers.setup
-    cassettes = {case.id: CaseCassette(paths.get(case.id), mode, http) for case in cases}
     for cassette in cassettes.values():
         cassette.check_writable()
     header = ResultsHeader(
@@ -81,7 +78,7 @@ def run_trials(
         selected=selected,
         tells_abstention=setup.abstained is not None,
         checks={case.id: check_hashes(case.chain, setup.redactor()) for case in cases},
-        sources=_sources(setup, paths.values(), out) if out else {},
+        sources=_sources(setup, cassettes.values(), out) if out else {},
     )
 
     replacing = any(cassette.replaces for cassette in cassettes.values())
@@ -116,9 +113,10 @@ def run_trials(
             if played.saved:
                 unknown = played.unknown
                 cassette.save(played.recordings, crashed=not trial.reply or played.trial.outage)
+                added = "live" in (*trial.requests, *(step.source for step in trial.trace))
+                cassette.sign(signature, per_case, added=added)
             played.trial.recorded = replacing and not cassette.replaces
-            if played.used is not None and cassette.path:
-                used.setdefault(cassette.path, set()).update(played.used)
+            cassette.used |= played.used or set()
             if file:
                 file.append(RESULTS.line(played.trial))
             trials.append(trial)
@@ -219,12 +217,14 @@ def _digest(tree: Any) -> str:
     return hashlib.sha256(key(tree)).hexdigest()[:16]
 
 
-def _sources(setup: Setup, cassettes: Iterable[Path], out: Path) -> dict[str, dict[str, str]]:
+def _sources(
+    setup: Setup, cassettes: Iterable[CaseCassette], out: Path
+) -> dict[str, dict[str, str]]:
     """What the commit does not tell: the code that `run` reaches, and git's edited files."""
     code, root = code_of(setup.run), Path(_git("rev-parse", "--show-toplevel"))
     # The script is edited to resume, and counts only by the code that `run` reaches in it.
     script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "").resolve()
-    folders, files = {path.resolve().parent for path in cassettes}, {}
+    folders, files = {each.path.parent for each in cassettes if each.path}, {}
     for name in filter(
         None, _git("diff", "HEAD", "--name-only", "--no-relative", "-z").split("\0")
     ):
