@@ -143,7 +143,7 @@ class CaseCassette:
         if self.path is None or self.draft:
             return
         with _files.locked(self.path, CassetteError), suppress(CassetteError):  # the trial said so
-            held = store.read_cached(self.path)
+            held = store.read(self.path)
             signed = (held.header and held.header.suites) or {}
             if held.header and (added or signed) and signed.get(suite, 0) < trials:
                 header = held.header.for_lines(held.lines, CassetteHeader(suites={suite: trials}))
