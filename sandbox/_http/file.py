@@ -3,7 +3,8 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Annotated, Any
@@ -48,6 +49,9 @@ class Message(
 class Request(Message, frozen=True):
     method: str
     url: str
+
+    def __str__(self) -> str:
+        return f"{self.method} {self.url}"
 
     def key(self) -> bytes:
         """The same in any order of JSON keys, and of the fields of a query or a form."""
@@ -153,18 +157,30 @@ def write(path: Path, exchanges: Iterable[Exchange]) -> None:
 
 def replace(path: Path, exchanges: Sequence[Exchange], test: str = "") -> None:
     """Replace everything or, in a file that tests share, what is `test`'s."""
-
-    def replaced(held: list[Exchange]) -> list[Exchange]:
+    with _editing(path) as held:
         unchanged = {_gist(old): old for old in held}  # these keep their lines, for a short diff
-        others = [old for old in held if test and old.test != test]
-        return others + [unchanged.get(_gist(new), new) for new in exchanges]
-
-    _update(path, replaced)
+        held[:] = [old for old in held if test and old.test != test]
+        held += [unchanged.get(_gist(new), new) for new in exchanges]
 
 
-def extend(path: Path, exchanges: Sequence[Exchange]) -> None:
-    """Where the file answers a request differently it wins, unless its answer is an outage."""
-    _update(path, lambda held: _merged(held, exchanges))
+def extend(path: Path, exchanges: Iterable[Exchange], base: Iterable[Exchange] = ()) -> list[str]:
+    """Add what `exchanges` changed since `base`, and tell where the file's own answer won."""
+    notes = []
+    with _editing(path) as held:
+        was, here, there = by_name(base), by_name(held), by_name(exchanges)
+        held.clear()
+        for name in here | there:
+            old, ours, theirs = (side.get(name, []) for side in (was, here, there))
+            if old in (ours, theirs):
+                held += theirs if ours == old else ours
+            elif all(a.answer() == b.answer() for a, b in zip(ours, theirs, strict=False)):
+                held += ours + theirs[len(ours) :]
+            elif ends_in_outage(ours) and not ends_in_outage(theirs):
+                held += theirs
+            else:
+                held += ours
+                notes.append(f"{ours[0].request} has another answer on each side; kept ours")
+    return notes
 
 
 def merge_into(target: Path, source: Path) -> None:
@@ -174,7 +190,10 @@ def merge_into(target: Path, source: Path) -> None:
 
 def prune(path: Path, used: Collection[str]) -> int:
     """Keep the exchanges with these names, and tell how many went."""
-    return -_update(path, lambda held: [kept for kept in held if kept.name() in used])
+    with _editing(path) as held:
+        before = len(held)
+        held[:] = [kept for kept in held if kept.name() in used]
+    return before - len(held)
 
 
 def by_name(exchanges: Iterable[Exchange]) -> dict[str, list[Exchange]]:
@@ -220,25 +239,15 @@ def _checked(exchange: Exchange) -> Exchange:
     return exchange
 
 
-def _update(path: Path, change: Callable[[list[Exchange]], list[Exchange]]) -> int:
+@contextmanager
+def _editing(path: Path) -> Iterator[list[Exchange]]:
+    """The file's exchanges, which are written back only if the block changes them."""
     with _files.locked(path, CassetteError):
         held = read(path)
-        exchanges = sorted(change(held), key=Exchange.place)
-        if _json(exchanges) != _json(sorted(held, key=Exchange.place)):
-            write(path, exchanges)
-    return len(exchanges) - len(held)
-
-
-def _merged(held: list[Exchange], incoming: Iterable[Exchange]) -> list[Exchange]:
-    merged = by_name(held)
-    for name, theirs in by_name(incoming).items():
-        ours = merged.get(name, [])
-        agreed = shared_start([e.answer() for e in ours], [e.answer() for e in theirs])
-        if agreed == len(ours):
-            merged[name] = ours + theirs[agreed:]
-        elif ends_in_outage(ours) and not ends_in_outage(theirs):
-            merged[name] = theirs
-    return [exchange for answers in merged.values() for exchange in answers]
+        before = _json(sorted(held, key=Exchange.place))
+        yield held
+        if _json(sorted(held, key=Exchange.place)) != before:
+            write(path, held)
 
 
 def _lines(exchanges: Iterable[Exchange]) -> Iterator[Any]:

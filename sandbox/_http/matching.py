@@ -138,7 +138,7 @@ class Matcher:
         else:
             recorded = [found[0][0].request for found in self._by_key.values()]
             reasons = _nearest(recorded, request)
-        heading = f"{request.method} {request.url} has no recording in {path}."
+        heading = f"{request} has no recording in {path}."
         return "\n  ".join([heading, *reasons, f"Fix: {fix}"])
 
     def _meet(self, question: Question) -> None:
@@ -234,4 +234,4 @@ def _nearest(recorded: Sequence[Request], request: Request) -> list[str]:
     names = nearest.headers | request.headers
     if headers := [n for n in names if nearest.headers.get(n) != request.headers.get(n)]:
         lines.append(f"If those headers never change the answer, pass ignore_headers={headers}.")
-    return [f"Nearest: {nearest.method} {nearest.url}", *lines]
+    return [f"Nearest: {nearest}", *lines]

@@ -87,7 +87,7 @@ class HttpRecorder:
         for exchange in self._outages.values():
             status = exchange.response and exchange.response.status
             what = f"was answered with {status}" if status else "got no answer"
-            return f"{exchange.request.method} {exchange.request.url} {what}"
+            return f"{exchange.request} {what}"
         return None
 
     def start(self) -> None:
@@ -195,7 +195,7 @@ class HttpRecorder:
         if exchange.error:
             raise self._coder.decode(exchange.error)
         miss = Unanswered(
-            f"{exchange.request.method} {exchange.request.url} was cancelled while recording, so "
+            f"{exchange.request} was cancelled while recording, so "
             f"it has no answer, and this run still waits for one. Fix: {AFRESH}."
         )
         miss.seconds = 2 * exchange.cancelled
@@ -207,12 +207,12 @@ class HttpRecorder:
         body = "" if request.asks_model() else sent.body.decode("latin-1")
         if placeholder := find_placeholder(_json([sent.url, sent.headers, body])):
             raise CassetteMiss(
-                f"{request.method} {request.url} is new, and would be sent {placeholder} in place "
+                f"{request} is new, and would be sent {placeholder} in place "
                 f'of a secret that was replayed. Fix: record this run afresh, with mode="record".'
             )
         if question.reads() and question.host in self._behind:
             raise CassetteMiss(
-                f"{request.method} {request.url} is new, and its host was never sent the writes "
+                f"{request} is new, and its host was never sent the writes "
                 f"that this run has replayed, so its answer could be stale. Fix: {AFRESH}."
             )
         self._redactor.refuse_guessable(_json([request, self._matcher.caller(question)]))
@@ -240,7 +240,7 @@ class HttpRecorder:
                 exchange = Exchange(request, error=self._redactor.tree(self._coder.encode(outcome)))
             if len(line := _json(exchange)) >= MAX_LINE_BYTES:
                 raise UnstorableValue(
-                    f"{request.method} {request.url} takes {len(line):,} bytes with its response, "
+                    f"{request} takes {len(line):,} bytes with its response, "
                     f"and a line may hold {MAX_LINE_BYTES:,}. Make it before the sandbox opens."
                 )
             self._redactor.refuse_guessable(line)

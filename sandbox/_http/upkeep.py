@@ -24,7 +24,7 @@ def show(path: Path, full: bool = False) -> Iterator[str]:
         if run != (run := (exchange.test, exchange.trial)):
             earlier = []
             yield one_line(f"{exchange.test} trial {exchange.trial}".strip())
-        yield one_line(f"  {request.method} {request.url} -> {_outcome(exchange)}")
+        yield one_line(f"  {request} -> {_outcome(exchange)}")
         for label, text in _parts(exchange, earlier, full):
             if full:
                 yield printable(f"    {label}: {text}".replace("\n", "\n      "))
@@ -35,23 +35,7 @@ def show(path: Path, full: bool = False) -> Iterator[str]:
 
 def merge(base: Path, ours: Path, theirs: Path) -> list[str]:
     """Write both sides' changes to `ours`, and tell what could not be kept."""
-    was, here, there = (file.by_name(file.read(path)) for path in (base, ours, theirs))
-    merged, notes = [], []
-    for name in here | there:
-        old, our, their = (side.get(name, []) for side in (was, here, there))
-        answers = [[exchange.answer() for exchange in side] for side in (our, their)]
-        if old in (our, their):
-            merged += their if our == old else our
-        elif shared_start(*answers) == min(len(our), len(their)):
-            merged += our + their[len(our) :]
-        else:
-            merged += our
-            request = our[0].request
-            notes.append(
-                f"{request.method} {request.url} has another answer on each side; kept ours"
-            )
-    file.write(ours, merged)
-    return notes
+    return file.extend(ours, file.read(theirs), file.read(base))
 
 
 def _outcome(exchange: Exchange) -> str:
