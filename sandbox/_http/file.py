@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,6 +27,10 @@ _WORTH_A_DITTO = 64  # characters
 _BEDROCK = re.compile(r"/model/[^?]+/(?:invoke|converse)")
 _FLEETING = re.compile(r"^date$|request-?id|trace|ratelimit|cf-ray|timing|-time$|-ms$", re.I)
 _REFUSALS = (401, 402, 403, 404, 408, 429)
+# These errors are answers, as a 400 is.
+_ASKED_WRONGLY = re.compile(r"(?i)invalid_|validation|context_length|content_filter|'code': 400")
+_AWS_EXCEPTION = re.compile(r"(?s):exception-type\x07..(\w+)")
+_EVENT = re.compile(r"^(data: ?)?(\{.*\})(?=\r?$)", re.MULTILINE)  # server-sent, or JSON Lines
 
 _json = msgspec.json.Encoder().encode
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -79,6 +83,18 @@ class Response(Message, frozen=True):
     reason: str | None = None  # where it is not the status's usual phrase
     layout: str = ""  # how `json` was spelled
 
+    def breaks_off(self) -> bool:
+        """Whether a model's provider gave up after it had sent its status, as a stream's can."""
+        errors = _AWS_EXCEPTION.findall(self.base64.decode("latin-1") or self.text)
+        trees = [self.json, *(tree for *_, tree in events_in(self.text))]
+        for event in chain(*(tree if isinstance(tree, list) else [tree] for tree in trees)):
+            match event:
+                case {"error": error} | {"response": {"error": error}} if error:
+                    errors.append(str(error))
+                case {"type": "error"}:
+                    errors.append(str(event))
+        return not all(map(_ASKED_WRONGLY.search, errors))
+
 
 class Exchange(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A request, and its `response`, the client's `error`, or the seconds until it was `cancelled`.
@@ -94,13 +110,15 @@ class Exchange(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     trial: int = 0
     branch: str = ""  # a sweep's rerun, which is a fresh sample from the turn where it forks
     caller: dict[str, str] = {}  # digests of credentials, where a run showed one host several
-    after: str = ""  # for a read, a digest of the writes that its host had been sent
+    state: str = ""  # a digest of the writes that its host had been sent
+    raced: bool = False  # it is one of several writes that were under way at once
+    after: str = ""  # from format 2, which kept the state only for a GET
     loose: bool = False  # from format 1, which kept few headers, no caller and no order
 
     def place(self) -> tuple[str, int, int, bytes, bytes]:
         """Prompts grow, so this is a conversation's order, whatever the order of threads was."""
         key = self.request.key()
-        rest = _sorted_json([self.branch, self.after, self.caller, self.loose])
+        rest = _sorted_json([self.branch, self.state or self.after, self.caller, self.loose])
         return self.test, self.trial, len(key), key, rest
 
     def name(self) -> str:
@@ -114,8 +132,10 @@ class Exchange(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
 
     def failed(self) -> bool:
         """A bad key or an outage, as opposed to an answer."""
-        status = self.response.status if self.response else 500
-        return status in _REFUSALS or status >= 500
+        response = self.response
+        if response is None or response.status in _REFUSALS or response.status >= 500:
+            return True
+        return response.status < 300 and self.request.asks_model() and response.breaks_off()
 
 
 def path_beside(cassette: Path) -> Path:
@@ -131,7 +151,7 @@ def read(path: Path) -> list[Exchange]:
     def add(line: bytes, number: int) -> None:
         nonlocal total
         tree, size = msgspec.json.decode(line, type=dict), len(line)
-        if too_deep(tree, MAX_DEPTH + 2):
+        if _too_deep(tree, MAX_DEPTH + 2):
             raise RecursionError
         if (like := tree.pop("like", None)) is not None:
             if str(like) not in bases:
@@ -208,7 +228,22 @@ def ends_in_outage(answers: Sequence[Exchange]) -> bool:
     return answers[-1].failed() and answers[-1].request.asks_model()
 
 
-def too_deep(tree: Any, limit: int = MAX_DEPTH) -> bool:
+def json_in(text: str | bytes) -> Any:
+    """The object or list that `text` spells, else `None`."""
+    with suppress(ValueError, RecursionError):
+        tree = msgspec.json.decode(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        if type(tree) in (dict, list) and not _too_deep(tree):
+            return tree
+    return None
+
+
+def events_in(text: str) -> list[tuple[int, int, Any]]:
+    """Where each piece of JSON lies, in a stream or as the whole text, and its tree."""
+    spans = [(0, len(text))] if json_in(text) else [m.span(2) for m in _EVENT.finditer(text)]
+    return [(start, end, tree) for start, end in spans if (tree := json_in(text[start:end]))]
+
+
+def _too_deep(tree: Any, limit: int = MAX_DEPTH) -> bool:
     level = [tree]
     for _ in range(limit):
         nodes = (node for node in level if type(node) in (dict, list))

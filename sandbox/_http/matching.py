@@ -1,6 +1,5 @@
 """Finding a request's recording by what it asks, who asks, and what its host was told before."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from sandbox._errors import CassetteMiss, run_with
 from sandbox._http import file
 from sandbox._http.file import Exchange, Request
 from sandbox._http.secrets import Login, Scrubber
+from sandbox._http.state import History
 from sandbox._redaction import Redactor, placeholders
 
 AFRESH = 'record its requests afresh with `pytest --sandbox-http=record` (or http="record")'
@@ -39,28 +39,11 @@ class Question:
     request: Request  # and redacted, or as its recording spells it
     login: Login
     branch: str
+    role: str | None
 
     @property
     def host(self) -> str:
         return urlsplit(self.original.url).netloc.rpartition("@")[2]
-
-    def reads(self) -> bool:
-        return self.request.method in ("GET", "HEAD")
-
-    def writes(self) -> bool:
-        return not (self.reads() or self.request.method == "OPTIONS" or self.request.asks_model())
-
-
-class History:
-    """Digests of the writes that one host has been sent: in their order, and in any order."""
-
-    def __init__(self) -> None:
-        self.in_order = self.in_any_order = ""
-
-    def add(self, write: Request) -> None:
-        key = write.key()
-        self.in_order = _digest(self.in_order.encode() + key)
-        self.in_any_order = f"{(int(self.in_any_order or '0', 16) + int(_digest(key), 16)):x}"
 
 
 class Matcher:
@@ -73,6 +56,7 @@ class Matcher:
         self._asked: Counter[int] = Counter()
         self._dummies: dict[int, object] = {}
         self._histories: dict[str, History] = defaultdict(History)
+        self._format_2: dict[str, History] = defaultdict(lambda: History(""))
         self._credentials: dict[tuple[str, str], set[str]] = defaultdict(set)  # by host and name
         self._presumed: set[tuple[str, str]] = set()  # served what was recorded for "whoever asks"
 
@@ -104,8 +88,12 @@ class Matcher:
         """With the headers that this run ignores."""
         return self._stored[id(exchange)]
 
-    def note_write(self, question: Question, request: Request) -> None:
-        self._histories[question.host].add(request)
+    def note(self, question: Question, request: Request, *, raced: bool = False) -> None:
+        """Move the host's state on, for a request that was served or sent."""
+        if question.role == "write":
+            self._histories[question.host].add(request, raced=raced)
+        if not (request.method in ("GET", "HEAD", "OPTIONS") or request.asks_model()):
+            self._format_2[question.host].add(request)
 
     def caller(self, question: Question) -> dict[str, str]:
         """What a recording must say of who asked. A host's only credential may be a dummy later."""
@@ -171,7 +159,10 @@ class Matcher:
 
     def _in_this_state(self, exchange: Exchange, question: Question) -> bool:
         history = self._histories[question.host]
-        return not question.reads() or exchange.after in (history.in_order, history.in_any_order)
+        if exchange.state:
+            return exchange.state in (history.before_race if exchange.raced else history)
+        stateless = question.request.method not in ("GET", "HEAD")
+        return stateless or exchange.after in self._format_2[question.host]
 
     def _for_this_caller(self, exchange: Exchange, question: Question) -> bool:
         for name in question.login.keys() | exchange.caller.keys():
@@ -196,10 +187,6 @@ class Matcher:
             now,
             lambda dummies: self._dummies.setdefault(id(answers), dummies) == dummies,
         )
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def _shape(request: Request) -> object:

@@ -9,7 +9,7 @@ from asyncio import CancelledError
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from http.cookiejar import http2time  # type: ignore[attr-defined]
 from pathlib import Path
@@ -23,8 +23,9 @@ from sandbox._codec import Coder
 from sandbox._errors import CassetteMiss, SandboxError, SandboxWarning, UnstorableValue
 from sandbox._http import file, wire
 from sandbox._http.file import Exchange, Response
-from sandbox._http.matching import AFRESH, History, Matcher, Question, Unanswered
+from sandbox._http.matching import AFRESH, Matcher, Question, Unanswered
 from sandbox._http.secrets import Scrubber
+from sandbox._http.state import History, role
 from sandbox._http.wire import Received, Sent
 from sandbox._redaction import Redactor, find_placeholder, placeholders
 
@@ -37,12 +38,13 @@ _in_use = threading.Lock()
 _json = msgspec.json.encode
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Entry:
     question: Question
     exchange: Exchange | None = None  # until it is answered
     learned: int | None = None  # how many secrets were known when it was redacted, if it is new
-    racing: bool = False  # it was sent while another write to its host was under way
+    raced: bool = False  # with another write to its host
+    thread: threading.Thread = field(default_factory=threading.current_thread)
 
 
 class HttpRecorder:
@@ -77,7 +79,8 @@ class HttpRecorder:
         self._originals: dict[bytes, bytes] = {}  # a digest of each request before redaction
         self._reported: dict[str, SandboxError] = {}
         self._responses: Counter[bytes] = Counter()  # so that two logins get two placeholders
-        self._writing: Counter[str] = Counter()  # by host, the writes that are under way
+        self._writing: dict[str, list[_Entry]] = defaultdict(list)  # under way, by host
+        self._racers: set[threading.Thread] = set()  # their order is chance, overlap or not
         self._behind: set[str] = set()  # hosts that lack a write, as it was replayed
         self._outages: dict[bytes, Exchange] = {}  # by conversation
 
@@ -87,6 +90,7 @@ class HttpRecorder:
         for exchange in self._outages.values():
             status = exchange.response and exchange.response.status
             what = f"was answered with {status}" if status else "got no answer"
+            what += ", and then an error" if status and status < 300 else ""
             return f"{exchange.request} {what}"
         return None
 
@@ -178,7 +182,7 @@ class HttpRecorder:
                 "or give each its own Secret(name, value)."
             )
         branch = self._branch[0] if self._branch and self._branch[1]() else ""
-        return Question(original, anonymous, request, login, branch)
+        return Question(original, anonymous, request, login, branch, role(original))
 
     def _serve(self, entry: _Entry, exchange: Exchange) -> Received:
         self.tally["replayed"] += 1
@@ -186,8 +190,8 @@ class HttpRecorder:
         self.used.add(exchange.name())
         self._entries.append(entry)
         self._settle(entry, exchange)
-        if entry.question.writes():
-            self._matcher.note_write(entry.question, exchange.request)
+        self._matcher.note(entry.question, exchange.request, raced=exchange.raced)
+        if entry.question.role == "write":
             self._behind.add(entry.question.host)
         if exchange.response:
             restored = self._redactor.unalias(_json(exchange.response))
@@ -210,7 +214,7 @@ class HttpRecorder:
                 f"{request} is new, and would be sent {placeholder} in place "
                 f'of a secret that was replayed. Fix: record this run afresh, with mode="record".'
             )
-        if question.reads() and question.host in self._behind:
+        if question.role and question.host in self._behind:
             raise CassetteMiss(
                 f"{request} is new, and its host was never sent the writes "
                 f"that this run has replayed, so its answer could be stale. Fix: {AFRESH}."
@@ -218,10 +222,13 @@ class HttpRecorder:
         self._redactor.refuse_guessable(_json([request, self._matcher.caller(question)]))
         self.tally["live"] += 1
         self._entries.append(entry)
-        if question.writes():
-            self._matcher.note_write(question, request)
-            entry.racing = self._writing[question.host] > 0
-            self._writing[question.host] += 1
+        self._matcher.note(question, request)
+        if question.role == "write":
+            (writing := self._writing[question.host]).append(entry)
+            for other in writing[:-1]:
+                entry.raced = other.raced = True
+                if other.thread is not entry.thread:
+                    self._racers |= {other.thread, entry.thread}
         return partial(self._keep, entry, sent, time.monotonic())
 
     def _keep(
@@ -229,7 +236,8 @@ class HttpRecorder:
     ) -> None:
         with self._lock:
             question, request = entry.question, entry.question.request
-            self._writing[question.host] -= question.writes()
+            if question.role == "write":
+                self._writing[question.host].remove(entry)
             entry.learned = self._redactor.learned
             if isinstance(outcome, Received):
                 _refuse_stale_signature(sent, outcome)
@@ -262,22 +270,29 @@ class HttpRecorder:
     def _finished(self) -> Iterator[Exchange]:
         """The run's exchanges, with what only its end can tell: callers, races and late secrets."""
         histories: dict[str, History] = defaultdict(History)
-        raced = set()
+        unordered: set[str] = set()
+        starts: dict[str, str] = {}  # by host, the state in which the race under way began
         for entry in self._entries:
-            question, exchange = entry.question, entry.exchange
-            history = histories[question.host]
+            question, exchange, host = entry.question, entry.exchange, entry.question.host
+            history = histories[host]
+            state = history.in_any_order if host in unordered else history.in_order
+            state = state if question.role else ""
+            raced = question.role == "write" and (entry.raced or entry.thread in self._racers)
             if exchange and entry.learned is not None:
-                state = history.in_any_order if question.host in raced else history.in_order
                 exchange = replace(
                     self._redacted_again(entry, exchange),
                     trial=self._trial,
                     branch=question.branch,
                     caller=self._matcher.caller(question),
-                    after=state if question.reads() else "",
+                    state=starts.setdefault(host, state) if raced else state,
+                    raced=raced,
                 )
-            if question.writes():
+            if raced:
+                unordered.add(host)
+            elif question.role == "write":
+                starts.pop(host, None)
+            if question.role == "write":
                 history.add(exchange.request if exchange else question.request)
-                raced |= {question.host} if entry.racing else set()
             if exchange:
                 yield exchange
 

@@ -16,8 +16,8 @@ import msgspec
 from msgspec.structs import replace
 
 from sandbox._calls import matches
-from sandbox._http.file import FORM, Exchange, Message, Request, Response
-from sandbox._http.wire import CHECKSUMS, grouped, json_in, pairs
+from sandbox._http.file import FORM, Exchange, Message, Request, Response, events_in, json_in
+from sandbox._http.wire import CHECKSUMS, grouped, pairs
 from sandbox._redaction import Redactor, Secret, names, placeholders
 
 M = TypeVar("M", bound=Message)
@@ -49,7 +49,6 @@ _PROTOCOL = frozenset(
 )
 _SHIELD = "\0"
 
-_EVENT = re.compile(r"^(data: ?)?(\{.*\})(?=\r?$)", re.MULTILINE)  # server-sent, or JSON Lines
 _PIECES = frozenset(
     {"arguments", "content", "delta", "partial_json", "reasoning", "reasoning_content", "input"}
     | {"refusal", "response", "text", "thinking", "transcript", "completion", "generation"}
@@ -202,12 +201,6 @@ def _unexpiring(response: Response) -> Response:
     if b"secretaccesskey" not in line.lower():
         return response
     return msgspec.json.decode(_KEYS_EXPIRY.sub(rb"\g<1>2999", line), type=Response)
-
-
-def events_in(text: str) -> list[tuple[int, int, Any]]:
-    """Where each piece of JSON lies, in a stream or as the whole text, and its tree."""
-    spans = [(0, len(text))] if json_in(text) else [m.span(2) for m in _EVENT.finditer(text)]
-    return [(start, end, tree) for start, end in spans if (tree := json_in(text[start:end]))]
 
 
 def _text(text: str, events: Callable[[list[Any]], Any], redact: Callable[[Any], Any]) -> str:

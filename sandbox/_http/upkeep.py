@@ -8,8 +8,8 @@ import msgspec
 
 from sandbox._cassette.diff import shared_start
 from sandbox._http import file
-from sandbox._http.file import Exchange, Message, Request
-from sandbox._http.secrets import events_in, pieces
+from sandbox._http.file import Exchange, Message, Request, events_in
+from sandbox._http.secrets import pieces
 from sandbox._text import clip, one_line, printable
 
 _WIDTH = 100

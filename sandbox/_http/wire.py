@@ -12,10 +12,8 @@ from http.client import responses
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-import msgspec
-
 from sandbox._errors import UnstorableValue
-from sandbox._http.file import Request, Response, too_deep
+from sandbox._http.file import Request, Response, json_in
 
 _FRAMING = r"connection|keep-alive|transfer-encoding|content-length|.*content-encoding"
 CHECKSUMS = re.compile(r"content-md5|(?:\w+-)?digest|x-amz-(?:crc32|checksum-.*)|x-goog-hash", re.I)
@@ -129,15 +127,6 @@ def grouped(headers: Iterable[tuple[str, str]]) -> dict[str, str | list[str]]:
 def joined(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
     lowered = grouped((name.lower(), value) for name, value in headers)
     return {name: v if isinstance(v, str) else ", ".join(v) for name, v in lowered.items()}
-
-
-def json_in(text: str | bytes) -> Any:
-    """The object or list that `text` spells, else `None`."""
-    with suppress(ValueError, RecursionError):
-        tree = msgspec.json.decode(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-        if type(tree) in (dict, list) and not too_deep(tree):
-            return tree
-    return None
 
 
 def _layout(text: str) -> str:

@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 
 from sandbox import CassetteMiss, Secret
+from sandbox._core.sandbox import session_of
 from tests.http.clients import ask, fetch, http_file, offline
 from tests.http.stub import Raw
 
@@ -70,7 +71,7 @@ CALLERS = {
     "header": lambda get, key: get(x_api_key=key),
     "cookie": lambda get, key: get(cookie=f"theme=dark; sid={key}"),
     "query": lambda get, key: get(f"/?api_key={key}"),
-    "body": lambda get, key: get("/", {"access_token": key}),
+    "body": lambda get, key: get("/search", {"access_token": key}),
     "signature": lambda get, key: get(authorization=f"AWS4 Credential={key}/1, Signature={id([])}"),
 }
 
@@ -209,6 +210,72 @@ def test_a_read_belongs_to_the_writes_before_it(get, cassette):
         run("extend", "a?")
 
 
+def rpc(method):
+    return lambda get, n: get("/rpc", {"jsonrpc": "2.0", "method": method, "params": [n]})
+
+
+def graphql(document):
+    return lambda get, n: get("/graphql", {"query": document, "variables": {"n": n}})
+
+
+KNOWN_READS = {
+    "query": graphql("query Cart { cart { mutation } }"),
+    "bare query": graphql("# the cart\n{ cart }"),
+    "batch": lambda get, n: get("/graphql", [{"query": "{ a }"}, {"query": f"{{ b{n} }}"}]),
+    "document": lambda get, n: get("/", b"query { c%d }" % n, content_type="application/graphql"),
+    "search": lambda get, n: get("/carts/_search", {"size": n}),
+    "rpc": rpc("eth_getBalance"),
+    "aws": lambda get, n: get("/", {"Key": n}, x_amz_target="DynamoDB_20120810.GetItem"),
+}
+MAY_WRITE = {
+    "mutation": graphql("mutation { add }"),
+    "after a fragment": graphql("fragment F on Cart { id }\nmutation { add { ...F } }"),
+    "batch": lambda get, n: get("/graphql", [{"query": "{ a }"}, {"query": f"mutation {{b{n}}}"}]),
+    "stored query": lambda get, n: get("/graphql", {"extensions": {"persistedQuery": n}}),
+    "sql": lambda get, n: get("/query", {"query": f"DELETE FROM cart WHERE id = {n}"}),
+    "rpc": rpc("getOrCreate"),
+    "form": lambda get, n: get("/", b"action=%d" % n),
+}
+
+
+@pytest.mark.parametrize("write", MAY_WRITE.values(), ids=MAY_WRITE)
+@pytest.mark.parametrize("read", [*KNOWN_READS.values(), rpc("balance")])
+def test_a_post_is_not_served_the_answer_from_after_a_skipped_write(read, write, get, cassette):
+    for mode in "record", "replay":
+        with offline(cassette, mode):
+            assert [write(get, 1), read(get, 2)] == [1, 2]
+    with pytest.raises(CassetteMiss, match="after other requests"), offline(cassette):
+        read(get, 2)
+    with pytest.raises(CassetteMiss, match="could be stale"), offline(cassette, "extend"):
+        write(get, 1), read(get, 3)
+
+
+@pytest.mark.parametrize("read", KNOWN_READS.values(), ids=KNOWN_READS)
+def test_posts_that_only_read_replay_in_any_order_and_extend(read, get, cassette):
+    with offline(cassette, "record"):
+        read(get, 1), read(get, 2), get()
+    with offline(cassette, "extend"):
+        assert [get(), read(get, 2), read(get, 3)] == [3, 2, 4]
+
+
+def test_a_client_may_skip_a_login_whose_token_it_kept(get, cassette):
+    with offline(cassette, "record"):
+        get("/token", b"grant_type=client_credentials"), get("/orders", {"add": 1})
+    with offline(cassette):
+        assert get("/orders", {"add": 1}) == 2
+
+
+def test_writes_that_raced_still_belong_to_the_writes_before_them(stub, cassette):
+    both = threading.Barrier(2)
+    stub.answer = lambda request: Raw([request.body == b"first" or both.wait(10)])
+    with offline(cassette, "record"), ThreadPoolExecutor(2) as pool:
+        fetch(stub.url, b"first"), list(pool.map(fetch, [stub.url] * 2, [b"a", b"b"]))
+    with offline(cassette):
+        assert all(fetch(stub.url, body) for body in (b"first", b"b", b"a"))
+    with pytest.raises(CassetteMiss, match="after other requests"), offline(cassette):
+        fetch(stub.url, b"a")
+
+
 def test_asking_a_model_is_no_write(stub, cassette):
     stub.answer = lambda request: Raw([1]) if request.path == "/models" else "Hi"
     with offline(cassette, "record"):
@@ -240,6 +307,38 @@ def test_extend_asks_a_model_again_after_an_outage_that_the_agent_swallowed(
     for mode in "extend", "replay":
         with offline(cassette, mode):
             assert ask(stub, "a") == "fine"
+
+
+def stream(*events):
+    return b"".join(b"data: %b\n\n" % json.dumps(event).encode() for event in events)
+
+
+BEGUN = {"type": "message_start", "error": None}
+
+
+@pytest.mark.parametrize(
+    ("body", "is_outage"),
+    [
+        (stream(BEGUN, {"type": "error", "error": {"type": "overloaded_error"}}), True),
+        (stream(BEGUN, {"error": {"message": "The server had an error"}}), True),
+        (stream(BEGUN, {"type": "error", "code": "rate_limit_exceeded"}), True),
+        (stream({"type": "response.failed", "response": {"error": {"code": "timeout"}}}), True),
+        (b'{"done": false}\n{"error": "the runner stopped"}\n', True),
+        ([{"candidates": []}, {"error": {"code": 503}}], True),
+        ({"error": {"code": 502}}, True),
+        (b"\xff\x0f:exception-type\x07\x00\x13throttlingException\x0d", True),
+        (stream(BEGUN, {"type": "error", "error": {"type": "invalid_request_error"}}), False),
+        (stream(BEGUN, {"delta": {"text": '{"error": "overloaded_error"}'}}), False),
+        (stream({"type": "response.completed", "response": {"error": None}}), False),
+    ],
+)
+def test_a_providers_error_after_a_200_is_an_outage(body, is_outage, stub, cassette):
+    stub.answer = lambda request: Raw(body)
+    for _ in range(2):
+        with offline(cassette, "extend") as box:
+            fetch(stub.url, {"messages": ["Hi"]})
+        assert bool(session_of(box).outage) == is_outage
+    assert len(stub.requests) == 1 + is_outage
 
 
 def test_an_outage_that_a_retry_got_past_replays(stub, cassette):

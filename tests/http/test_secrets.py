@@ -17,8 +17,8 @@ CARRIERS = {
     "header": lambda key: ("/", None, {"X-Goog-Api-Key": key}),
     "bearer": lambda key: ("/", None, {"Authorization": f"Token {key}"}),
     "query": lambda key: (f"/?alt=sse&key={key}", None, {}),
-    "form": lambda key: ("/", urlencode({"grant": "a b", "client_secret": key}).encode(), {}),
-    "json": lambda key: ("/", {"model": "m", "servers": [{"authorization_token": key}]}, {}),
+    "form": lambda key: ("/", urlencode({"grant_type": "a b", "client_secret": key}).encode(), {}),
+    "json": lambda key: ("/search", {"model": "m", "servers": [{"authorization_token": key}]}, {}),
     "gzip": lambda key: (
         "/",
         gzip.compress(json.dumps({"apiKey": key}).encode()),
