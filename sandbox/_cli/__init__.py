@@ -3,23 +3,52 @@
 import atexit
 import io
 import os
+import pkgutil
 import sys
 import threading
-from typing import Annotated
+from collections import UserDict
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from sandbox._cli.cassettes import recover, show, verify
-from sandbox._cli.common import explained
-from sandbox._cli.importing import import_
-from sandbox._cli.mcp import mcp
-from sandbox._cli.suites import audit, rescore, run, sweep
-from sandbox._cli.upkeep import diff, merge
-from sandbox._cli.verdicts import gate, report
+from sandbox._cli.common import as_command
 
 _GRACE_SECONDS = 3
+_COMMANDS = {
+    "run": "suites:run",
+    "sweep": "suites:sweep",
+    "rescore": "suites:rescore",
+    "audit": "suites:audit",
+    "gate": "verdicts:gate",
+    "report": "verdicts:report",
+    "show": "cassettes:show",
+    "diff": "upkeep:diff",
+    "merge": "upkeep:merge",
+    "verify": "cassettes:verify",
+    "import": "importing:import_",
+    "mcp": "mcp:mcp",
+    "recover": "cassettes:recover",
+}
+
+
+class _OnDemand(UserDict[str, Any]):
+    """Imports only the command that is asked for, since git starts `diff` for every file."""
+
+    def __getitem__(self, name: str) -> Any:
+        alone = typer.Typer(add_completion=False, rich_markup_mode=None)
+        alone.command(name)(as_command(pkgutil.resolve_name(f"{__name__}.{self.data[name]}")))
+        return typer.main.get_command(alone)
+
+
+class _Group(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = _OnDemand(_COMMANDS)
+
 
 app = typer.Typer(
+    cls=_Group,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -47,11 +76,6 @@ def _root(
     The exit status is 0 for success, 1 for a failed check, and 2 for a wrong call or unreadable
     input.
     """
-
-
-_OF_SUITES = run, sweep, rescore, audit, gate, report
-for _command in *_OF_SUITES, show, diff, merge, verify, import_, mcp, recover:
-    app.command(_command.__name__.rstrip("_"))(explained(_command))
 
 
 def main() -> None:

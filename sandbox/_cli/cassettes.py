@@ -30,6 +30,7 @@ from sandbox._cli.common import (
     verdict,
 )
 from sandbox._codec.stored import parse
+from sandbox._http import upkeep as http
 from sandbox._redaction import Redactor
 from sandbox._text import clip, one_line, plural
 
@@ -72,8 +73,6 @@ def to_show(cassette: Cassette) -> Cassette:
 
 
 def conversation(path: Path, *, full: bool) -> Iterator[str]:
-    from sandbox._http import upkeep as http  # slow to import
-
     return map(Redactor().text, http.show(path, full))
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stdout, suppress
+from dataclasses import is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
@@ -190,11 +192,22 @@ def exit_unless(passed: bool) -> None:
         raise typer.Exit(FAILED_CHECK)
 
 
-def explained(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn a command's errors into a message and status 2, so that 1 is always a failed check."""
+def as_command(command: Callable[..., None]) -> Callable[..., None]:
+    """A parameter that is a dataclass stands for its fields, so that commands can share options.
+
+    An error becomes a message and status 2, so that 1 is always a failed check.
+    """
+    own = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {
+        each.name: each.annotation for each in own if is_dataclass(each.annotation)
+    }
+    shared = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
+        as_json = options.get("as_json")
+        for name, group in groups.items():
+            options[name] = group(**{field: options.pop(field) for field in shared[name]})
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_: _note("warning", "yellow", message)
@@ -209,10 +222,12 @@ def explained(command: Callable[..., None]) -> Callable[..., None]:
             message = traceback.format_exc().rstrip()
         message = Redactor().text(message)  # the user's own error may quote a key or a URL
         _note("error", "red", message)
-        if options.get("as_json"):
+        if as_json:
             say_json({"error": message})
         raise typer.Exit(WRONG_CALL)
 
+    flat = [p for each in own for p in shared.get(each.name, {each.name: each}).values()]
+    vars(run)["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
     return run
 
 

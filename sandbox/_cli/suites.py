@@ -1,139 +1,117 @@
-"""`sandbox run`, `sweep`, `rescore` and `audit`.
-
-They import `sandbox.suite` only when called, since that doubles the time to start any command.
-"""
+"""`sandbox run`, `sweep`, `rescore` and `audit`."""
 
 import copy
 import signal
 from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import Annotated, Any, cast
 
 import typer
 
-from sandbox._cli import common, verdicts
-from sandbox._cli.common import AsJson, exit_unless, say, say_json, stdout_aside, verdict
-from sandbox._cli.verdicts import Baseline, Html, Junit, Markdown, MaxCost, MaxDrop, MinPassRate
+from sandbox._cli import common
+from sandbox._cli.common import AsJson, Many, exit_unless, say, say_json, stdout_aside, verdict
+from sandbox._cli.verdicts import Limits, Outputs, ResultsFile
 from sandbox._core.modes import MODES
 from sandbox._errors import SandboxError
 from sandbox.faults import Fault, _typed
-
-if TYPE_CHECKING:
-    from sandbox.suite import Suite
+from sandbox.suite import Results, Suite, _prune
+from sandbox.suite._report.report import Report
+from sandbox.suite._results.results import RESULTS
+from sandbox.suite._running.run import claimed, keep_old
+from sandbox.suite._running.workers import Processes
 
 Target = Annotated[
     str, typer.Argument(metavar="SUITE", help="file.py, file.py:name or module:name.")
 ]
-Mode = Annotated[str | None, typer.Option(metavar="|".join(MODES), help="Else the suite's own.")]
-Tags = Annotated[
-    list[str] | None, typer.Option("--tags", metavar="TAG,...", help="Cases with any of these.")
-]
-Cases = Annotated[
-    list[str] | None, typer.Option("--case", metavar="ID", help="Only this case; repeatable.")
-]
-Workers = Annotated[int, typer.Option(min=1, help="How many trials run at once.")]
-Processes = Annotated[
-    bool, typer.Option("--processes", help="The workers are processes, not threads.")
-]
-Progress = Annotated[
-    bool | None,
-    typer.Option("--progress/--no-progress", help="Show a bar on stderr; on for a terminal."),
-]
-Http = Annotated[
-    str | None, typer.Option(metavar="MODE", help="A mode of its own for the model's requests.")
-]
-Timeout = Annotated[float | None, typer.Option(help="Seconds after which a trial is an error.")]
-MaxSteps = Annotated[int, typer.Option(min=1, help="Calls after which a trial is an error.")]
 Tries = Annotated[int, typer.Option(min=1, help="Trials to find a passing run in.")]
 
 
+@dataclass(frozen=True)
+class Selection:
+    """Which of a suite's cases are run, and in what mode."""
+
+    target: Target
+    mode: Annotated[str | None, typer.Option(metavar="|".join(MODES), help="Else its own.")] = None
+    tags: Annotated[Many, common.listing("TAG", "Cases with any of these.")] = None
+    case: Annotated[Many, typer.Option(metavar="ID", help="Only this case; repeatable.")] = None
+    progress: Annotated[bool | None, typer.Option(help="A bar on stderr; on for a terminal.")] = (
+        None
+    )
+
+    @contextmanager
+    def opened(self, resumable: Path | None = None) -> Iterator[tuple[Suite, dict[str, Any]]]:
+        """The suite, and these options as its methods take them."""
+        chosen = {"tags": common.names(self.tags), "ids": self.case or ()}
+        with _interruptible(resumable), stdout_aside():
+            yield _find(self.target), {"mode": self.mode, "progress": self.progress, **chosen}
+
+
+@dataclass(frozen=True)
+class Playing(Selection):
+    """Also where the trials are played, and within what limits."""
+
+    http: Annotated[
+        str | None, typer.Option(metavar="MODE", help="A mode of its own for the model's requests.")
+    ] = None
+    timeout: Annotated[float | None, typer.Option(help="Seconds until a trial is an error.")] = None
+    max_steps: Annotated[int, typer.Option(min=1, help="Calls until a trial is an error.")] = 1000
+    workers: Annotated[int, typer.Option(min=1, help="How many trials run at once.")] = 1
+    processes: Annotated[bool, typer.Option("--processes", help="Instead of threads.")] = False
+
+    @contextmanager
+    def opened(self, resumable: Path | None = None) -> Iterator[tuple[Suite, dict[str, Any]]]:
+        executor = ThreadPoolExecutor(self.workers) if self.workers > 1 else None
+        if self.processes:  # each loads the target, so that its functions can be unpickled by name
+            executor = Processes(self.workers, partial(common.load, self.target))
+        limits = {"timeout": self.timeout, "max_steps": self.max_steps}
+        with super().opened(resumable) as (suite, options), executor or nullcontext():
+            suite = copy.copy(suite)
+            suite._options = suite._options | ({"http": self.http} if self.http else {})
+            yield suite, options | limits | {"executor": executor}
+
+
 def run(
-    target: Target,
+    *,
     trials: Annotated[int, typer.Option(min=1, help="How often to run each case.")] = 1,
-    mode: Mode = None,
-    http: Http = None,
-    timeout: Timeout = None,
-    max_steps: MaxSteps = 1000,
-    tags: Tags = None,
-    case: Cases = None,
-    workers: Workers = 1,
-    processes: Processes = False,
+    playing: Playing,
     out: Annotated[Path | None, typer.Option(help="Write each trial here as it ends.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Run only what --out lacks.")] = False,
     prune: Annotated[
         bool, typer.Option("--prune", help="If it passes, drop the recordings that it did not use.")
     ] = False,
-    meta: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Adds to the suite's meta.")
-    ] = None,
-    progress: Progress = None,
-    baseline: Baseline = None,
-    alpha: verdicts.Alpha = 0.05,
-    allow_inconclusive: verdicts.AllowInconclusive = False,
-    min_pass_rate: MinPassRate = None,
-    max_drop: MaxDrop = None,
-    max_cost: MaxCost = None,
-    html: Html = None,
-    junit: Junit = None,
-    markdown: Markdown = None,
-    as_json: AsJson = False,
+    meta: Annotated[Many, typer.Option(metavar="NAME=VALUE", help="Adds to the suite's.")] = None,
+    limits: Limits,
+    outputs: Outputs,
 ) -> None:
     """Run a suite's cases.
 
     Any failed trial fails the run, unless --baseline or --min-pass-rate says how many may fail.
     """
-    from sandbox.suite import _prune as pruning
-    from sandbox.suite import gate
-    from sandbox.suite._report import Report, ReportFiles
-
     added = dict(map(_pair, meta or ()))
     if resume and out is None:
         raise typer.BadParameter("it needs --out, the file to resume", param_hint="--resume")
-    files = ReportFiles(html, junit, markdown, out)
-    files.check(baseline)
-    before = verdicts.load_baseline(baseline)
-    with _opened(target, workers, processes, http, resumable=out) as (suite, executor):
+    outputs.check(limits.baseline, out=out)
+    before = limits.before
+    with playing.opened(resumable=out) as (suite, options):
         if prune:
-            _check_prunable(target, suite, mode, whole=not (tags or case or resume))
-        results = suite.run(
-            trials,
-            mode=mode,
-            executor=executor,
-            out=out,
-            resume=resume,
-            tags=common.names(tags),
-            ids=case or (),
-            meta=added,
-            progress=progress,
-            timeout=timeout,
-            max_steps=max_steps,
-        )
-    found = None
-    if (baseline, min_pass_rate, max_cost) != (None, None, None):
-        found = gate(
-            results,
-            before,
-            alpha=alpha,
-            allow_inconclusive=allow_inconclusive,
-            min_pass_rate=min_pass_rate,
-            max_drop=max_drop,
-            max_cost=max_cost,
-        )
+            _check_prunable(playing, suite, whole=not (playing.tags or playing.case or resume))
+        results = suite.run(trials, out=out, resume=resume, meta=added, **options)
+    found = limits.judge(results) if limits.given else None
     passed = results.pass_rate == 1 if found is None else found.passed
     if prune:
-        say(*pruning.prune(suite, results, passed), stderr=True)
-    verdicts.conclude(Report({results.suite: results}, (), found, before), files, passed, as_json)
+        say(*_prune.prune(suite, results, passed), stderr=True)
+    outputs.conclude(Report({results.suite: results}, (), found, before), passed, out)
 
 
 def sweep(
-    target: Target,
+    *,
     fault: Annotated[
-        list[str] | None,
+        Many,
         typer.Option(metavar="CODE", help="Instead of the defaults, as in 'truncate(chars=50)'."),
     ] = None,
     budget: Annotated[
@@ -144,66 +122,39 @@ def sweep(
         ),
     ] = None,
     tool: Annotated[str | None, typer.Option(metavar="GLOB", help="What --budget cuts.")] = None,
-    count: Annotated[
-        str | None, typer.Option(metavar="FILE.py:NAME", help="count(text), for --budget tokens.")
-    ] = None,
+    count: Annotated[str | None, common.target("count(text), for --budget tokens.")] = None,
     tries: Tries = 3,
     trials: Annotated[int, typer.Option(min=1, help="How often to try each fault at least.")] = 1,
     external: Annotated[
         bool, typer.Option("--external", help="Let a fault lead to new external calls, for real.")
     ] = False,
-    mode: Mode = None,
-    http: Http = None,
-    timeout: Timeout = None,
-    max_steps: MaxSteps = 1000,
-    tags: Tags = None,
-    case: Cases = None,
-    workers: Workers = 1,
-    processes: Processes = False,
+    playing: Playing,
     out: Annotated[Path | None, typer.Option(help="Save the sweep here, for `report`.")] = None,
-    progress: Progress = None,
-    html: Html = None,
-    junit: Junit = None,
-    markdown: Markdown = None,
-    as_json: AsJson = False,
+    outputs: Outputs,
 ) -> None:
     """Break each call of a passing run with each fault."""
-    from sandbox.suite._report import Report, ReportFiles
-
     if (budget and fault) or (not budget and (tool or count)):
         raise typer.BadParameter("give --fault, or else --budget with its --tool and --count")
     faults = [_fault(code) for code in fault] if fault else None
-    files = ReportFiles(html, junit, markdown, out)
-    files.check()
-    with _opened(target, workers, processes, http) as (suite, executor):
-        shared: dict[str, Any] = {"mode": mode, "executor": executor, "out": out, "tries": tries}
-        shared |= {"tags": common.names(tags), "ids": case or (), "progress": progress}
-        shared |= {"timeout": timeout, "max_steps": max_steps, "external": external}
+    outputs.check(out=out)
+    with playing.opened() as (suite, options):
+        options |= {"out": out, "tries": tries, "external": external}
         if budget:
             unit, counter = cast(Any, budget), common.load(count) if count else None
-            swept = suite.sweep_budget(unit, tool=tool or "*", count=counter, **shared)
+            swept = suite.sweep_budget(unit, tool=tool or "*", count=counter, **options)
         else:
-            swept = suite.sweep(faults, trials=trials, **shared)
-    verdicts.conclude(Report(sweeps=[swept]), files, swept.passed, as_json)
+            swept = suite.sweep(faults, trials=trials, **options)
+    outputs.conclude(Report(sweeps=[swept]), swept.passed, out)
 
 
 def rescore(
     target: Target,
-    results: Annotated[Path, typer.Argument(help="A results file, from `run --out`.")],
+    results: ResultsFile,
+    outputs: Outputs,
     out: Annotated[Path | None, typer.Option(help="Save the new results here, for `gate`.")] = None,
-    html: Html = None,
-    junit: Junit = None,
-    markdown: Markdown = None,
-    as_json: AsJson = False,
 ) -> None:
     """Score saved trials by the suite's present chains, with no agent."""
-    from sandbox.suite import Results
-    from sandbox.suite._report import Report, ReportFiles
-    from sandbox.suite._results.results import RESULTS
-    from sandbox.suite._running.run import claimed, keep_old
-
-    files = ReportFiles(html, junit, markdown, out)
-    files.check(results)
+    outputs.check(results, out=out)
     with stdout_aside():
         suite = _find(target)
         rescored = suite.rescore(Results.load(results, types=suite._options.get("types", ())))
@@ -211,23 +162,13 @@ def rescore(
         with claimed(out, RESULTS):
             keep_old(out)
             rescored.save(out)
-    verdicts.conclude(Report({rescored.suite: rescored}), files, rescored.pass_rate == 1, as_json)
+    outputs.conclude(Report({rescored.suite: rescored}), rescored.pass_rate == 1, out)
 
 
-def audit(
-    target: Target,
-    tries: Tries = 3,
-    mode: Mode = None,
-    tags: Tags = None,
-    case: Cases = None,
-    progress: Progress = None,
-    as_json: AsJson = False,
-) -> None:
+def audit(selection: Selection, tries: Tries = 3, as_json: AsJson = False) -> None:
     """Find the chains that pass a run in which a write or the answer is wrong."""
-    with _opened(target, 1, False, None) as (suite, _):
-        found = suite.audit(
-            mode=mode, tags=common.names(tags), ids=case or (), tries=tries, progress=progress
-        )
+    with selection.opened() as (suite, options):
+        found = suite.audit(tries=tries, **options)
     if as_json:
         say_json({"passed": found.passed, **asdict(found)})
     else:
@@ -236,9 +177,8 @@ def audit(
     exit_unless(found.passed)
 
 
-def _check_prunable(target: str, suite: "Suite", mode: str | None, *, whole: bool) -> None:
-    from sandbox.suite import Suite
-
+def _check_prunable(chosen: Selection, suite: Suite, *, whole: bool) -> None:
+    target, mode = chosen.target, chosen.mode
     if not whole:
         raise SandboxError("--prune needs a whole run. Leave out --tags, --case and --resume.")
     if suite.cassettes is None or suite._modes(mode or suite._mode)[0] == "live":
@@ -265,9 +205,7 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 @contextmanager
-def _opened(
-    target: str, workers: int, processes: bool, http: str | None, resumable: Path | None = None
-) -> Iterator[tuple["Suite", Executor | None]]:
+def _interruptible(resumable: Path | None) -> Iterator[None]:
     kept = f" {resumable} holds the finished trials; go on with --resume." if resumable else ""
     heard = signal.SIGINT
 
@@ -278,10 +216,7 @@ def _opened(
 
     before = signal.signal(signal.SIGTERM, terminate)
     try:
-        with stdout_aside(), _executor(target, workers, processes) or nullcontext() as executor:
-            suite = copy.copy(_find(target))
-            suite._options = suite._options | ({"http": http} if http else {})
-            yield suite, executor
+        yield
     except KeyboardInterrupt:
         say(f"Interrupted.{kept}", stderr=True)
         raise typer.Exit(128 + heard) from None
@@ -289,9 +224,7 @@ def _opened(
         signal.signal(signal.SIGTERM, before)
 
 
-def _find(target: str) -> "Suite":
-    from sandbox.suite import Suite
-
+def _find(target: str) -> Suite:
     found = common.load(target)
     if isinstance(found, ModuleType):
         suites = {name: value for name, value in vars(found).items() if isinstance(value, Suite)}
@@ -304,14 +237,6 @@ def _find(target: str) -> "Suite":
     if not isinstance(found, Suite):
         raise SandboxError(f"{target} gives a {type(found).__name__}, not a Suite.")
     return found
-
-
-def _executor(target: str, workers: int, processes: bool) -> Executor | None:
-    from sandbox.suite._running.workers import Processes
-
-    if processes:  # each loads the target, so that its functions can be unpickled by name
-        return Processes(workers, partial(common.load, target))
-    return ThreadPoolExecutor(workers) if workers > 1 else None
 
 
 def _fault(code: str) -> Fault:

@@ -16,6 +16,7 @@ from sandbox._cassette.format import CASSETTE
 from sandbox._cli.cassettes import conversation, to_show
 from sandbox._cli.common import AsJson, exit_unless, plain, say, say_json
 from sandbox._errors import CassetteError
+from sandbox._http import upkeep as http
 from sandbox._text import one_line
 
 _COLORS = {"+": "green", "-": "red"}
@@ -88,8 +89,6 @@ def merge(
     It exits 1 if it had to leave something out. OURS is then a whole cassette all the same.
     """
     if _kind(ours, theirs, base) == "http":
-        from sandbox._http import upkeep as http  # slow to import
-
         notes = http.merge(base, ours, theirs)
         ours.touch()  # a file with no exchange is removed, but git reads this one back
     else:
