@@ -4,7 +4,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from sandbox.suite import Cell, Results, Sweep, Threshold
-from sandbox.suite._report.report import Report, case_rows
+from sandbox.suite._report.report import Report
 
 
 def as_data(report: Report) -> dict[str, Any]:
@@ -28,11 +28,11 @@ def _run(name: str, results: Results) -> dict[str, Any]:
         "categories": {name: part.summary() for name, part in results.by("category").items()},
         "cases": [
             {
-                "case": row.case,
-                "outcomes": [trial.outcome for trial in row.trials],
-                "reason": row.failure and row.failure.reason,
+                "case": case,
+                "outcomes": [trial.outcome for trial in part.trials],
+                "reason": next(filter(None, (trial.reason for trial in part.trials)), None),
             }
-            for row in case_rows(results)
+            for case, part in results.by("case").items()
         ],
     }
 

@@ -5,8 +5,9 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from sandbox._text import clip, plural, printable
 from sandbox.suite import GateResult, Results, Sweep, Trial
-from sandbox.suite._report.report import Report, arguments, ending, odds, shown
+from sandbox.suite._report.report import Report, arguments, ending, shown
 from sandbox.suite._results.summary import is_confident, wording
+from sandbox.suite._sweep.sweep import odds
 
 _AGENT_ANSWERED = ("correct", "wrong", "abstained")
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from sandbox._text import clip, one_line, plural
 from sandbox.suite import GateResult, Results, Sweep
-from sandbox.suite._report.report import Report, call_rows, case_rows, headline, odds
+from sandbox.suite._report.report import Report, headline
 from sandbox.suite._results.gate import status_text, trend_text
-from sandbox.suite._results.summary import interval_text
+from sandbox.suite._results.summary import first_failures, interval_text, tally
+from sandbox.suite._sweep.sweep import odds
 from sandbox.suite._text import percent
 
 _MOST_ROWS = 50
@@ -48,10 +49,11 @@ def _results(report: Report, results: Results) -> Iterator[str]:
     ]
     yield _table(["category", *map(_code, comparison.names)], rates)
     yield _list(list(map(_code, comparison.notes)))
+    counts, first = tally(results.trials), first_failures(results.trials)
     failing = [
-        [_code(row.case), f"{row.passes}/{len(row.trials)}", _code(row.failure.reason)]
-        for row in sorted(case_rows(results), key=lambda row: row.passes / len(row.trials))
-        if row.failure
+        [_code(case), "{}/{}".format(*counts[case]), _code(first[case].reason)]
+        for case in sorted(counts, key=lambda case: counts[case][0] / counts[case][1])
+        if case in first
     ]
     yield _table(["failing case", "passed", "first failure"], failing)
     missed = sorted((rate, name) for name, rate in summary.checkpoints.items() if rate < 1)
@@ -61,9 +63,9 @@ def _results(report: Report, results: Results) -> Iterator[str]:
 def _sweep(sweep: Sweep) -> Iterator[str]:
     yield f"### {'Budget' if sweep.thresholds else 'Fault'} sweep"
     rows = [
-        [_code(row.case), f"{row.step + 1}. {_code(row.tool)}"]
-        + [(f"**{c.label}**" if c.failed else c.label) if c else "" for c in row.cells]
-        for row in call_rows(sweep)
+        [*map(_code, call)]
+        + [(f"**{c.label}**" if c.failed else c.label) if c else "" for c in cells]
+        for call, cells in sweep._rows().items()
     ]
     yield _table(["case", "call", *map(_code, sweep.faults)], rows)
     yield _list([f"{_code(c.case)}, {c.label}{odds(c)}: {_code(c.inject)}" for c in sweep.failures])

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import groupby, zip_longest
-from operator import attrgetter
 from typing import Any
 
 import jinja2
@@ -23,17 +22,15 @@ from sandbox.suite import Cell, Results, Trial
 from sandbox.suite._report.report import (
     Report,
     arguments,
-    call_rows,
-    case_rows,
     ending,
     headline,
-    odds,
     shown,
     tables,
 )
 from sandbox.suite._results.compare import MEASURES
 from sandbox.suite._results.gate import status_text, trend_text
 from sandbox.suite._results.summary import interval_text, is_confident, tally, wording
+from sandbox.suite._sweep.sweep import odds
 from sandbox.suite._text import percent
 
 _CANDIDATES = 10  # how many passing trials a failed one is held against
@@ -92,8 +89,8 @@ class _Panels(dict[int, _Panel]):
                 self._add(trial, f"{run}trial {trial.trial}", wording(trial, confident))
         passing: dict[str, list[Trial]] = defaultdict(list)
         for results in filter(None, (report.baseline, *report.runs.values())):
-            for row in case_rows(results):
-                passing[row.case] += [t for t in row.trials if t.passed][:_CANDIDATES]
+            for case, part in results.by("case").items():
+                passing[case] += [t for t in part.trials if t.passed][:_CANDIDATES]
         for panel in [panel for panel in self.values() if not panel.trial.passed]:
             # The one that goes the same way for longest shows best where this one went astray.
             if candidates := passing[panel.trial.case]:
@@ -149,7 +146,7 @@ def render(report: Report) -> str:
             panels=panels.values(),
             panel_of=lambda trial: panels[id(trial)],
             shared_steps=_shared_steps,
-            sweep_rows=lambda sweep: groupby(call_rows(sweep), attrgetter("case")),
+            sweep_rows=lambda sweep: groupby(sweep._rows().items(), lambda row: row[0][0]),
             style=Markup(style),
             script=Markup(script),
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -161,7 +158,7 @@ def render(report: Report) -> str:
 def _about(report: Report, results: Results, panels: _Panels) -> dict[str, Any]:
     comparison, gate = report.comparison, report.gate
     summary = comparison.overall[comparison.names[0]]
-    rows = [{row.case: row for row in case_rows(run)} for run in report.runs.values()]
+    rows = [run.by("case") for run in report.runs.values()]
     grid: dict[str, dict[str, Trial]] = defaultdict(dict)  # each category's cases
     for case in dict.fromkeys(case for by_case in rows for case in by_case):
         first = next(by_case[case].trials[0] for by_case in rows if case in by_case)

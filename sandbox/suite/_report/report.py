@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sandbox._text import clip, plural
 from sandbox._trace import SavedError, Step
-from sandbox.suite import Cell, Comparison, GateResult, Results, Summary, Sweep, Trial, compare
+from sandbox.suite import Comparison, GateResult, Results, Summary, Sweep, compare
 from sandbox.suite._results.summary import interval_text
 from sandbox.suite._text import percent
 
@@ -43,45 +43,6 @@ class Report:
         return compare(runs)
 
 
-@dataclass(frozen=True, slots=True)
-class CaseRow:
-    case: str
-    trials: Sequence[Trial]
-
-    @property
-    def passes(self) -> int:
-        return sum(trial.passed for trial in self.trials)
-
-    @property
-    def failure(self) -> Trial | None:
-        return next((trial for trial in self.trials if not trial.passed), None)
-
-
-@dataclass(frozen=True, slots=True)
-class CallRow:
-    """One call of a sweep. `cells` go by its faults, with `None` where one does not apply."""
-
-    case: str
-    step: int
-    tool: str
-    cells: list[Cell | None]
-
-
-def case_rows(results: Results) -> list[CaseRow]:
-    by_case: dict[str, list[Trial]] = {}
-    for trial in results.trials:
-        by_case.setdefault(trial.case, []).append(trial)
-    return [CaseRow(case, trials) for case, trials in by_case.items()]
-
-
-def call_rows(sweep: Sweep) -> list[CallRow]:
-    by_call: dict[tuple[str, int, str], dict[str, Cell]] = {}
-    for cell in sweep.cells:
-        by_call.setdefault((cell.case, cell.step, cell.tool), {})[cell.fault] = cell
-    faults = sweep.faults
-    return [CallRow(*call, list(map(cells.get, faults))) for call, cells in by_call.items()]
-
-
 class Figure(NamedTuple):
     name: str
     value: str
@@ -106,13 +67,6 @@ def headline(results: Results, summary: Summary) -> Iterator[Figure]:
     if asked := results.requests:
         rest = f"{asked['replayed']:,} replayed, {asked['missed']:,} missed"
         yield Figure("Live requests", f"{asked['live']:,}", rest)
-
-
-def odds(cell: Cell) -> str:
-    """What a cell's verdict rests on, where it was run again beside controls."""
-    if not (cell.faulted and cell.controls):
-        return ""
-    return " (held {}/{} with it, {}/{} without)".format(*cell.faulted, *cell.controls)
 
 
 def tables(results: Results, summary: Summary) -> list[Table]:

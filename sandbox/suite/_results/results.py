@@ -15,13 +15,21 @@ from sandbox._errors import CassetteMiss, SandboxError
 from sandbox._redaction import Redactor
 from sandbox._text import one_line, plural
 from sandbox.scoring import pass_at_k, pass_hat_k
-from sandbox.suite._results.summary import Summary, mean_over_cases, rate_text, summarize, tally
+from sandbox.suite._results.summary import (
+    Summary,
+    first_failures,
+    mean_over_cases,
+    rate_text,
+    summarize,
+    tally,
+)
 from sandbox.suite._results.trial import (
     Count,
     SavedTrial,
     Trial,
     load_meta,
     load_trial,
+    recast,
     save_again,
     save_meta,
 )
@@ -50,9 +58,6 @@ class ResultsHeader(msgspec.Struct):
     tells_abstention: bool = False
     checks: dict[str, list[str]] = {}
     sources: dict[str, dict[str, str]] = {}  # only for resuming, so `Results` has none
-
-
-_ABOUT = [name for name in ResultsHeader.__struct_fields__ if name != "sources"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -147,11 +152,8 @@ class Results:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a results file, as `suite.run(out=...)` does."""
-        fields = {name: getattr(self, name) for name in _ABOUT}
-        fields["meta"] = save_meta(self.meta, Coder(), Redactor())
-        _files.write_lines(
-            Path(path), RESULTS, ResultsHeader(**fields), map(save_again, self.trials)
-        )
+        header = recast(self, ResultsHeader, meta=save_meta(self.meta, Coder(), Redactor()))
+        _files.write_lines(Path(path), RESULTS, header, map(save_again, self.trials))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, types: Iterable[Codec | type] = ()) -> "Results":
@@ -189,7 +191,7 @@ class Results:
         return table([["category", "passed", "rate", "reward"], *rows]) if len(rows) > 1 else ""
 
     def _failures(self) -> str:
-        first = {trial.case: trial for trial in reversed(self.trials) if not trial.passed}
+        first = first_failures(self.trials)
         rows = [
             [case, f"{passes}/{count}", first[case].outcome, first[case].reason]
             for case, (passes, count) in tally(self.trials).items()
@@ -228,6 +230,4 @@ def read_results(path: Path) -> tuple[ResultsHeader, list[SavedTrial]]:
 
 
 def with_trials(header: ResultsHeader, trials: Sequence[Trial], coder: Coder) -> Results:
-    fields = {name: getattr(header, name) for name in _ABOUT}
-    fields["meta"] = load_meta(header.meta, coder)
-    return Results(trials, **fields)
+    return recast(header, Results, trials=trials, meta=load_meta(header.meta, coder))

@@ -1,9 +1,11 @@
 """One run of one case, and its redacted JSON: a line of a results file, or a worker's answer."""
 
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from typing import Annotated, Any, Literal, get_args
+from functools import cache, partial
+from inspect import signature
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 
@@ -14,6 +16,8 @@ from sandbox._redaction import Redactor
 from sandbox._trace import SavedStep, Trace, load_step, load_value, save_steps, save_value
 from sandbox.scoring import Message, Score, Verdict
 from sandbox.suite._cases.case import Reply
+
+T = TypeVar("T")
 
 TrialOutcome = Literal["correct", "wrong", "abstained", "error", "miss", "broken"]
 OUTCOMES: tuple[TrialOutcome, ...] = get_args(TrialOutcome)
@@ -143,21 +147,26 @@ class SavedTrial(msgspec.Struct, omit_defaults=True):
     recorded: bool = False  # `record` had replaced the case's cassette, so a resumed run must not
 
 
+def recast(source: object, cls: type[T], **changed: Any) -> T:
+    """A `cls` with the fields of `source` that have the same names, but for those `changed`."""
+    shared = (name for name in _fields_of(cls) if name not in changed and hasattr(source, name))
+    return cls(**{name: getattr(source, name) for name in shared}, **changed)
+
+
+_fields_of: Callable[[type], Iterable[str]] = cache(lambda cls: signature(cls).parameters)
+
+
 def save_trial(trial: Trial, coder: Coder, redactor: Redactor) -> SavedTrial:
     learned = redactor.learned
-    saved = SavedTrial(
-        trial.case,
-        trial.trial,
-        trial.outcome,
-        trial.category,
-        round(trial.seconds, 6),
-        trial.tags,
-        trial.critical,
+    saved = recast(
+        trial,
+        SavedTrial,
+        seconds=round(trial.seconds, 6),
         trace=save_steps(trial.trace, coder, redactor),
         meta=save_meta(trial.meta, coder, redactor),
         input=redactor.tree(save_value(trial.input, coder)),
-        reply=_save_reply(trial.reply, coder, redactor) if trial.reply else None,
-        score=_save_score(trial.score, redactor) if trial.score else None,
+        reply=trial.reply and _save_reply(trial.reply, coder, redactor),
+        score=trial.score and _save_score(trial.score, redactor),
         error=trial.error and save_text(trial.error, redactor),
         messages=tuple(_save_message(message, redactor) for message in trial.messages),
         changes=trial.changes and tuple(_save_change(c, coder, redactor) for c in trial.changes),
@@ -169,23 +178,15 @@ def save_trial(trial: Trial, coder: Coder, redactor: Redactor) -> SavedTrial:
 
 def load_trial(saved: SavedTrial, coder: Coder) -> Trial:
     reply, steps = saved.reply, [load_step(step, coder) for step in saved.trace]
-    return Trial(
-        saved.case,
-        saved.trial,
-        saved.outcome,
-        category=saved.category,
-        score=_load_score(saved.score) if saved.score else None,
-        reply=_load_reply(reply, coder) if reply else None,
+    return recast(
+        saved,
+        Trial,
+        score=saved.score and _load_score(saved.score),
+        reply=reply and recast(reply, Reply, answer=load_value(reply.answer, coder)),
         trace=Trace._of_run(lambda: steps, coder, _ALREADY_REDACTED),
-        seconds=saved.seconds,
-        error=saved.error,
         input=load_value(saved.input, coder),
-        tags=saved.tags,
-        critical=saved.critical,
         meta=load_meta(saved.meta, coder),
-        messages=saved.messages,
         changes=saved.changes and tuple(_load_change(change, coder) for change in saved.changes),
-        requests=saved.requests,
     )
 
 
@@ -230,7 +231,7 @@ def _save_reply(reply: Reply, coder: Coder, redactor: Redactor) -> SavedReply:
         answer = coder.encode(reply.answer)
     except UnstorableValue:  # a framework's own object: its text is what a reader wants
         answer = coder.encode(_text_of(reply.answer))
-    return SavedReply(redactor.tree(answer), reply.abstained, reply.tokens, reply.cost, reply.turns)
+    return recast(reply, SavedReply, answer=redactor.tree(answer))
 
 
 def _text_of(answer: object) -> str:
@@ -240,53 +241,24 @@ def _text_of(answer: object) -> str:
         return reprlib.repr(answer)
 
 
-def _load_reply(saved: SavedReply, coder: Coder) -> Reply:
-    return Reply(**msgspec.structs.asdict(saved) | {"answer": load_value(saved.answer, coder)})
-
-
 def _save_score(score: Score, redactor: Redactor) -> SavedScore:
-    def rows(verdicts: Mapping[str, Verdict], weights: Mapping[str, float]) -> list[SavedVerdict]:
-        return [
-            SavedVerdict(
-                save_text(name, redactor),
-                verdict.passed,
-                save_text(verdict.reason, redactor),
-                verdict.step,
-                weights.get(name),
-            )
-            for name, verdict in verdicts.items()
-        ]
-
-    return SavedScore(
-        score.reward,
-        score.passed,
-        rows(score.verdicts, score.weights) + rows(score.rules, {}),
-        score.first_failed and save_text(score.first_failed, redactor),
-        score.faulted,
-        score.retried,
-        score.recovered,
-    )
+    text = partial(save_text, redactor=redactor)
+    weighed = [(name, verdict, score.weights[name]) for name, verdict in score.verdicts.items()]
+    rows = [
+        SavedVerdict(text(name), verdict.passed, text(verdict.reason), verdict.step, weight)
+        for name, verdict, weight in [*weighed, *((*rule, None) for rule in score.rules.items())]
+    ]
+    first = score.first_failed and text(score.first_failed)
+    return recast(score, SavedScore, verdicts=rows, first_failed=first)
 
 
 def _load_score(saved: SavedScore) -> Score:
-    checkpoints = _by_name(row for row in saved.verdicts if row.weight is not None)
-    rules = _by_name(row for row in saved.verdicts if row.weight is None)
-    return Score(
-        reward=saved.reward,
-        passed=saved.passed,
-        first_failed=saved.first_failed,
-        verdicts={name: Verdict(v.passed, v.reason, v.step) for name, v in checkpoints.items()},
-        weights={name: row.weight or 0.0 for name, row in checkpoints.items()},
-        rules={name: Verdict(v.passed, v.reason, v.step) for name, v in rules.items()},
-        faulted=saved.faulted,
-        retried=saved.retried,
-        recovered=saved.recovered,
-    )
-
-
-def _by_name(rows: Iterable[SavedVerdict]) -> dict[str, SavedVerdict]:
-    """Two names that differed only in a secret are told apart by their place."""
-    named: dict[str, SavedVerdict] = {}
-    for place, row in enumerate(rows, 1):
-        named[f"{row.name} #{place}" if row.name in named else row.name] = row
-    return named
+    score = recast(saved, Score, verdicts={}, weights={}, rules={})
+    for row in saved.verdicts:
+        named = score.rules if row.weight is None else score.verdicts
+        # Two names that differed only in a secret are told apart by their place.
+        name = f"{row.name} #{len(named) + 1}" if row.name in named else row.name
+        named[name] = Verdict(row.passed, row.reason, row.step)
+        if row.weight is not None:
+            score.weights[name] = row.weight
+    return score

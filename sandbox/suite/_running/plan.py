@@ -24,6 +24,7 @@ from sandbox.suite._results.trial import (
     SavedTrial,
     Trial,
     TrialOutcome,
+    recast,
     save_text,
     save_trial,
 )
@@ -91,10 +92,8 @@ class TrialPlan:
     injection: Injection | None = None
 
     def trial(self, outcome: TrialOutcome, **found: Any) -> Trial:
-        case = self.case
-        about = {"category": case.category, "tags": tuple(case.tags), "critical": case.critical}
-        given: dict[str, Any] = about | {"input": case.input, "meta": case.meta or {}}
-        return Trial(case.id, self.number, outcome, **given | found)
+        given = {"case": self.case.id, "trial": self.number, "outcome": outcome}
+        return recast(self.case, Trial, **given, **found)
 
 
 @dataclass(frozen=True, slots=True)

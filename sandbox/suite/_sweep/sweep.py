@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from sandbox._codec import Codec, Coder
 from sandbox._text import one_line, plural
 from sandbox.suite._results.results import read_records
 from sandbox.suite._results.summary import wording
-from sandbox.suite._results.trial import SavedTrial, Trial, load_trial, save_again
+from sandbox.suite._results.trial import SavedTrial, Trial, load_trial, recast, save_again
 from sandbox.suite._text import listed, table
 
 SWEEP = _files.Kind("sweep", "a sweep file", "sweep again")
@@ -117,31 +117,28 @@ class Sweep:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a sweep file, as `suite.sweep(out=...)` does."""
-        records = [
-            *(_SavedRun(save_again(trial)) for trial in self.runs.values()),
-            *(_SavedCell(**_saved(cell)) for cell in self.cells),
-            *(_SavedThreshold(**_saved(threshold)) for threshold in self.thresholds),
-        ]
-        _files.write_lines(Path(path), SWEEP, _SweepHeader(self.suite, dict(self.skipped)), records)
+        header = recast(self, _SweepHeader)
+        records = [_SavedRun(save_again(trial)) for trial in self.runs.values()]
+        for kind, found in (_SavedCell, self.cells), (_SavedThreshold, self.thresholds):
+            records += [recast(f, kind, trial=f.trial and save_again(f.trial)) for f in found]
+        _files.write_lines(Path(path), SWEEP, header, records)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, types: Iterable[Codec | type] = ()) -> "Sweep":
         """Read a sweep file. A value whose class is not at hand stays as tagged JSON."""
         coder, kinds = Coder(types), _SavedRun | _SavedCell | _SavedThreshold
         header, records = read_records(Path(path), SWEEP, _SweepHeader, kinds)
+        runs = [load_trial(run.trial, coder) for run in records if isinstance(run, _SavedRun)]
 
-        def loaded(kind: Any) -> Iterator[dict[str, Any]]:
-            for record in records:
-                if isinstance(record, kind):
-                    trial = load_trial(record.trial, coder) if record.trial else None
-                    yield msgspec.structs.asdict(record) | {"trial": trial}
+        def loaded(saved: type, kind: type) -> tuple[Any, ...]:
+            found: list[Any] = [record for record in records if isinstance(record, saved)]
+            return tuple(
+                recast(f, kind, trial=f.trial and load_trial(f.trial, coder)) for f in found
+            )
 
-        return cls(
-            header.suite,
-            {run["trial"].case: run["trial"] for run in loaded(_SavedRun)},
-            tuple(Cell(**cell) for cell in loaded(_SavedCell)),
-            tuple(Threshold(**threshold) for threshold in loaded(_SavedThreshold)),
-            header.skipped,
+        cells, thresholds = loaded(_SavedCell, Cell), loaded(_SavedThreshold, Threshold)
+        return recast(
+            header, cls, runs={t.case: t for t in runs}, cells=cells, thresholds=thresholds
         )
 
     def __repr__(self) -> str:
@@ -162,25 +159,34 @@ class Sweep:
         swept = f"{plural(len(self.runs), 'case')} swept"
         return f"{swept}; {listed(f'{n} {name}' for name, n in outcomes)}" if outcomes else swept
 
-    def _cell_table(self) -> str:
-        faults = self.faults
-        rows: dict[tuple[str, str], dict[str, str]] = {}
+    def _rows(self) -> dict[tuple[str, str], list[Cell | None]]:
+        """By case and call, the cell for each fault, or `None` where that does not apply."""
+        rows: dict[tuple[str, str], dict[str, Cell]] = {}
         for cell in self.cells:
-            row = rows.setdefault((cell.case, f"{cell.step + 1}. {cell.tool}"), {})
-            row[cell.fault] = cell.label.upper() if cell.failed else cell.label
-        head = ["case", "call", *(fault.removeprefix("faults.") for fault in faults)]
-        body = [[*call, *(row.get(fault, "-") for fault in faults)] for call, row in rows.items()]
+            rows.setdefault((cell.case, f"{cell.step + 1}. {cell.tool}"), {})[cell.fault] = cell
+        faults = self.faults
+        return {call: list(map(cells.get, faults)) for call, cells in rows.items()}
+
+    def _cell_table(self) -> str:
+        head = ["case", "call", *(fault.removeprefix("faults.") for fault in self.faults)]
+        body = [
+            [*call, *((c.label.upper() if c.failed else c.label) if c else "-" for c in cells)]
+            for call, cells in self._rows().items()
+        ]
         return table([head, *body])
+
+
+def odds(cell: Cell) -> str:
+    """What a cell's verdict rests on, where it was run again beside controls."""
+    if not (cell.faulted and cell.controls):
+        return ""
+    return "; {}/{} held up, against {}/{} with no fault".format(*cell.faulted, *cell.controls)
 
 
 def _reproduction(cell: Cell) -> str:
     where = f"{cell.case}, trial {cell.trial.trial}" if cell.trial.trial else cell.case
     reason = f" ({cell.trial.reason})" if cell.trial.reason else ""
-    if cell.faulted and cell.controls:
-        reason += "; {}/{} held up, against {}/{} with no fault".format(
-            *cell.faulted, *cell.controls
-        )
-    return f"{one_line(f'{where}: {cell.label}{reason}')}\n    {one_line(cell.inject)}"
+    return f"{one_line(f'{where}: {cell.label}{reason}{odds(cell)}')}\n    {one_line(cell.inject)}"
 
 
 def _threshold_row(found: Threshold) -> list[str]:
@@ -188,11 +194,6 @@ def _threshold_row(found: Threshold) -> list[str]:
         return [found.case, f"passes even at 0 {found.unit}", ""]
     text = f"needs {found.passes_at:,} {found.unit}, else {found.trial.outcome}"
     return [found.case, text, found.inject or ""]
-
-
-def _saved(record: Cell | Threshold) -> dict[str, Any]:
-    values = {item.name: getattr(record, item.name) for item in fields(record)}
-    return values | {"trial": record.trial and save_again(record.trial)}
 
 
 class _SweepHeader(msgspec.Struct):

@@ -70,7 +70,7 @@ def test_any_text_stays_one_code_span_in_markdown():
     assert {span.type for span in spans} == {"text", "code_inline", "strong_open", "strong_close"}
     assert not any("@team" in span.content for span in spans if span.type == "text")
     whole = AS_SHOWN.replace("\n", "\\n")
-    assert sum(span.content == whole for span in spans) == 12
+    assert sum(span.content == whole for span in spans) == 11
 
 
 def test_markdown_lists_the_worst_cases_first_and_counts_the_rest():
