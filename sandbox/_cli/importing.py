@@ -24,7 +24,14 @@ from sandbox._redaction import Redactor, Rule
 from sandbox._shapes import is_empty, is_error
 from sandbox._text import plural
 from sandbox._trace import Step, Trace
-from sandbox._transcripts import SHAPES, LoggedCall, Transcript, TranscriptError, read_transcripts
+from sandbox._transcripts import (
+    SHAPES,
+    UNLOGGED,
+    LoggedCall,
+    Transcript,
+    TranscriptError,
+    read_transcripts,
+)
 from sandbox._transcripts.formats import from_json
 
 _OPTIONS = {"Pseudonym(": "--pseudonym", "reveal=": "--reveal"}
@@ -86,7 +93,7 @@ def import_(
     """Turn transcripts into cassettes and traces.
 
     Reads the messages of OpenAI, Anthropic, Bedrock, Gemini, LangChain, pydantic-ai and Inspect,
-    and OpenTelemetry spans.
+    and the spans of OpenTelemetry, OpenInference and Langfuse.
     """
     declared = None if writes is None else common.names(writes)
     with stdout_aside():
@@ -324,6 +331,7 @@ def _step(call: LoggedCall, overlaps: int, timed: bool, settings: _Settings) -> 
         error=outcome.error,
         status=_status(outcome, settings) if call.outcome or outcome.error else "ok",
         seconds=(call.end - call.start) / 1e9 if timed else 0.0,
+        labels={UNLOGGED: True} if call.args is None or "*args" in call.args else {},
         write=settings.may_write(call.tool),
         overlaps=overlaps,
     )

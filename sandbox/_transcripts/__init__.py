@@ -1,28 +1,18 @@
-"""Reading logged runs. This file finds them in a log, wherever in its JSON they lie."""
+"""Reading logged runs, from a file or from what an agent hands back."""
 
 import json
 import re
 import warnings
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from sandbox import _files
 from sandbox._errors import SandboxWarning
 from sandbox._text import plural
-from sandbox._transcripts.formats import (
-    Asked,
-    Item,
-    LeftOut,
-    Said,
-    holds_call,
-    is_from_model,
-    is_message,
-    read_item,
-)
+from sandbox._transcripts.finding import Finder, is_entry, longest, once
+from sandbox._transcripts.formats import Said, is_from_model, is_message, read_item
 from sandbox._transcripts.pairing import (
     SHAPES,
     LoggedCall,
@@ -31,10 +21,11 @@ from sandbox._transcripts.pairing import (
     TranscriptError,
     pair,
 )
-from sandbox._transcripts.spans import is_span, read_spans
+from sandbox._transcripts.spans import read_spans
 
 __all__ = [
     "SHAPES",
+    "UNLOGGED",
     "LoggedCall",
     "Message",
     "Transcript",
@@ -44,48 +35,29 @@ __all__ = [
     "said",
 ]
 
+UNLOGGED = "unlogged_args"  # the label of an imported step whose arguments are not known
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte order marks
-_REQUESTS = ("messages", "contents", "request", "inputs", "input")
-_RESPONSES = ("response", "outputs", "output")
-_UNIQUE_ID = 16  # a provider's ids are longer, and ids such as "call_1" are shared by chance
-
-
-@dataclass(slots=True)
-class _Run:
-    items: list[Item]
-    fields: Mapping[str, Any]
-    lone: bool = False  # a message outside any list, which may be one side of an exchange
-    answered: bool = False  # a request, joined to its response
-
-    def story(self) -> list[str]:
-        """What a later request would repeat. A system prompt may change from one to the next."""
-        return [
-            repr(part._replace(text=part.text.strip()) if isinstance(part, Said) else part)
-            for item in self.items
-            for part in item.parts
-            if not isinstance(part, LeftOut) and getattr(part, "role", None) != "system"
-        ]
-
-    def calls(self) -> dict[str, Asked]:
-        return {repr(p): p for item in self.items for p in item.parts if isinstance(p, Asked)}
 
 
 def read_transcripts(path: Path) -> list[Transcript]:
+    """Every call, result and answer in the log is in a run or in its notes, or this raises."""
     if path.suffix == ".eval":
         raise TranscriptError(f"{path} is an archive. Use `inspect log convert --to json` first.")
     try:
-        transcripts = _read(list(_values(_files.read_text(path))), str(path))
+        transcripts = _read(list(_values(_files.read_text(path))), str(path), is_log=True)
     except json.JSONDecodeError as error:
         raise TranscriptError(
             f"{path}, line {error.lineno}, column {error.colno}: not JSON ({error.msg}). "
             "A transcript is JSON or JSON Lines in UTF-8; it may have been cut short."
         ) from None
-    except ValueError as error:  # an integer too long to read
+    except ValueError as error:  # an integer too long to read, or a lost attachment
         raise TranscriptError(f"{path}: {error}.") from None
     except RecursionError:
         raise TranscriptError(f"{path} is nested too deeply to be a transcript.") from None
     if not transcripts:
         raise TranscriptError(f"{path} holds no messages and no GenAI spans. {SHAPES}")
+    if lost := next((run.lost for run in transcripts if run.lost), None):
+        raise TranscriptError(lost[0])
     return transcripts
 
 
@@ -97,11 +69,11 @@ def read_messages(messages: Any) -> Transcript:
         messages = messages.to_input_list()
     elif hasattr(messages, "all_messages"):  # pydantic-ai
         messages = messages.all_messages()
-    if _is_entry(messages):
+    if is_entry(messages):
         messages = [messages]
     if isinstance(messages, list | tuple) and not messages:
         return Transcript({})
-    found = _read(messages, "messages=")
+    found = _read(messages, "messages=", is_log=False)
     if len(found) != 1:
         held = plural(len(found), "run") if found else f"no message in a {type(messages).__name__}"
         raise TranscriptError(f"messages= takes one run's messages, and found {held}. {SHAPES}")
@@ -120,7 +92,8 @@ def said(answer: object) -> str | None:
         entries = [{"role": "assistant", "content": entries}]
     parts = [part for entry in filter(is_message, entries) for part in read_item(entry).parts]
     spoken = list(filter(is_from_model, parts))
-    return None if not spoken else next((p.text for p in spoken[::-1] if isinstance(p, Said)), "")
+    answers = [part.text for part in spoken if isinstance(part, Said) and not part.aside]
+    return ["", *answers][-1] if spoken else None
 
 
 def _values(text: str) -> Iterator[Any]:
@@ -131,128 +104,28 @@ def _values(text: str) -> Iterator[Any]:
         yield value
 
 
-def _read(log: object, where: str) -> list[Transcript]:
-    finder = _Finder(where)
-    found = _chained([run for run in finder.runs(log, ChainMap()) if not run.lone or run.calls()])
-    runs = _longest(found)
-    transcripts, first_in = [], dict[str, int]()
-    for number, run in enumerate(runs, 1):
-        transcripts.append(pair(run.items, run.fields, f"{where}, run {number}"))
-        ids = [key for key, call in run.calls().items() if len(call.id or "") >= _UNIQUE_ID]
-        if run.answered and (earlier := {first_in.setdefault(i, number) for i in ids} - {number}):
-            transcripts[-1].notes.append(f"it repeats calls of run {min(earlier)}")
+def _read(log: object, where: str, *, is_log: bool) -> list[Transcript]:
+    finder = Finder()
+    found = finder.runs(log, ChainMap())
+    traced, of_models = read_spans(finder.spans, where)
+    found = [run for run in found + of_models if not run.lone or run.calls()]
+    runs = longest(found)
+    transcripts, first_in, whole = [], dict[object, int](), set(map(id, runs))
+    for number, run in enumerate(runs + [run for run in found if id(run) not in whole], 1):
+        items = once(run) if is_log else run.items
+        transcript = pair(items, run.fields, f"{where}, run {number}")  # which may refuse it
+        if repeats := len(run.items) - len(items):
+            transcript.notes.append(f"left out: {plural(repeats, 'message')} logged twice")
+        earlier = {first_in.setdefault(key, number) for key in run.unique_ids()} - {number}
+        if earlier and run.open:
+            transcript.notes.append(f"it repeats calls of run {min(earlier)}")
+        if id(run) in whole and (run.parts() or transcript.notes):
+            transcripts.append(transcript)
     if len(runs) < len(found):
         _warn(f"{where}: left out {plural(len(found) - len(runs), 'run')} that another continues.")
-    return [*transcripts, *read_spans(finder.spans, where)]
-
-
-class _Finder:
-    """Each list of messages is a run. Spans are set aside, to be grouped by trace."""
-
-    def __init__(self, where: str) -> None:
-        self.where = where
-        self.spans: list[dict[str, Any]] = []
-
-    def runs(self, node: Any, fields: ChainMap[str, Any]) -> list[_Run]:
-        if is_span(node):
-            self.spans.append(node)
-        elif _is_entry(node):
-            return [_Run([read_item(node)], fields, lone=True)]
-        elif isinstance(node, list | tuple):
-            among_messages = any(map(_is_entry, node))
-            return self._in_messages(node, fields) if among_messages else self._in(node, fields)
-        elif isinstance(node, Mapping):
-            own = {key: value for key, value in node.items() if type(value) in (str, int, float)}
-            return self._in_record(node, fields.new_child(own))
-        return []
-
-    def _in_messages(self, entries: Any, fields: ChainMap[str, Any]) -> list[_Run]:
-        """Requests may be logged among them, each before its response."""
-        runs = [_Run([], fields)]
-        for entry in entries:
-            is_request = isinstance(entry, dict) and entry.keys() & _REQUESTS
-            if is_request and not _is_entry(entry) and (found := self.runs(entry, fields)):
-                runs += found
-            else:
-                runs[-1].items.append(read_item(entry))
-        return [run for run in runs if run.items]
-
-    def _in(self, records: Any, fields: ChainMap[str, Any]) -> list[_Run]:
-        """Beside records that hold runs, one that holds none is most likely in another format."""
-        runs, unread, spans = [], [], len(self.spans)
-        for number, record in enumerate(records, 1):
-            runs += (found := self.runs(record, fields))
-            if all(run.lone and not run.calls() for run in found) and len(self.spans) == spans:
-                unread.append(number)
-            spans = len(self.spans)
-        if 0 < len(unread) < len(records):
-            for number in unread:
-                if holds_call(records[number - 1]):
-                    problem = f"record {number} holds a call in no known format"
-                    raise TranscriptError(f"{self.where}: {problem}. {SHAPES}")
-            if runs:
-                left_out = plural(len(unread), "record")
-                _warn(f"{self.where}: left out {left_out} with no messages, from no. {unread[0]}.")
-        return runs
-
-    def _in_record(self, node: Mapping[str, Any], fields: ChainMap[str, Any]) -> list[_Run]:
-        """A request, which holds the history, and its response are one run."""
-        # An Inspect log repeats each sample's messages in its settings and its events.
-        for sign, key in ("eval", "samples"), ("epoch", "messages"):
-            if sign in node and key in node:
-                return self.runs(node[key], fields)
-        found = {key: self.runs(value, fields) for key, value in node.items()}
-        if isinstance(text := node.get("input"), str):
-            found["input"] = [_Run([Item([Said("user", text)])], fields, lone=True)]
-        if is_message(node):  # the response's fields lie beside the request's
-            found |= {"choices": [], "response": [_Run([read_item(node)], fields, lone=True)]}
-        request, response = (
-            next((found.pop(key)[0] for key in keys if len(found.get(key, ())) == 1), None)
-            for keys in (_REQUESTS, _RESPONSES)
-        )
-        others = [run for runs in found.values() for run in runs]
-        if request and response:
-            request = _joined(request, response, fields)
-        elif not request or request.lone:
-            return [*filter(None, (request, response)), *others]
-        known = request.calls().keys()
-        return [request, *(run for run in others if run.calls().keys() - known)]
-
-
-def _is_entry(node: object) -> bool:
-    """Whether it is a message, and not a record that holds a request too."""
-    asks = isinstance(node, Mapping) and "type" not in node and node.keys() & _REQUESTS
-    return is_message(node) and not asks and not (isinstance(node, Mapping) and "messages" in node)
-
-
-def _joined(request: _Run, response: _Run, fields: ChainMap[str, Any]) -> _Run:
-    """Either side may repeat the other, as a graph's output repeats its input."""
-    asked, answered = request.story(), response.story()
-    if asked[-len(answered) :] == answered:
-        items = request.items
-    else:
-        items = response.items if {*asked} <= {*answered} else request.items + response.items
-    return _Run(items, ChainMap(fields, dict(request.fields)), answered=True)
-
-
-def _chained(runs: list[_Run]) -> list[_Run]:
-    """A Responses request may name the response before it, instead of holding the history."""
-    whole, by_end = [], dict[object, _Run]()
-    for run in runs:
-        ends = run.items[-1].id, run.fields.get("id")
-        if earlier := by_end.pop(run.fields.get("previous_response_id", ""), None):
-            earlier.items += run.items
-        else:
-            whole.append(run)
-        by_end |= dict.fromkeys(filter(None, ends), earlier or run)
-    return whole
-
-
-def _longest(runs: list[_Run]) -> list[_Run]:
-    """A log of requests holds each conversation once a turn, and only the last is whole."""
-    stages = [list(accumulate(run.story(), lambda a, b: hash((a, b)), initial=0)) for run in runs]
-    continued = {stage for run in stages for stage in run[1:-1]}
-    return [run for run, own in zip(runs, stages, strict=True) if own[-1] not in continued]
+    if finder.unread:
+        _warn(f"{where}: left out {plural(finder.unread, 'record')} with no messages.")
+    return transcripts + traced
 
 
 def _warn(message: str) -> None:

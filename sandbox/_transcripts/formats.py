@@ -6,29 +6,34 @@ No option names the format, since each message shows its own, as JSON or as a li
 import dataclasses
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 _ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "ai", "model"], "assistant"),
+    **dict.fromkeys(["system", "developer", "system_input"], "system"),
+    **dict.fromkeys(["user", "human", "user_input"], "user"),
+    **dict.fromkeys(["assistant", "ai", "model", "model_output"], "assistant"),
     **dict.fromkeys(["tool", "function"], "tool"),
 }
 _TEXTS = ("text", "input_text", "output_text", "refusal")
-_CALLS = ("function_call", "custom_tool_call", "tool_use", "tool_call", "invalid_tool_call")
-_RESULTS = (
-    *("function_call_output", "custom_tool_call_output", "function_response"),
-    *("tool_result", "tool_return", "tool_call_response"),
+_CALL = re.compile(r"(custom_|invalid_)?(tool|function)_(call|use)")
+_RESULT = re.compile(r"(custom_)?(tool|function)(_call)?_(output|response|result|return)")
+_HOSTED = re.compile(r".+_(call|tool_use)|mcp_approval_request|executable_code")
+CALL_LIKE = re.compile(
+    r"(tool|function)[_-]?(call|use|invocation|output|response|result|return)s?$", re.IGNORECASE
 )
+_CALL_ID = re.compile(r"(\w+_)?(call|use|invocation)_ids?|tool_id")
+_CONTENTS = ("content", "parts", "contents", "outputs", "text", "refusal")
+_LISTS = ("function_call", "tool_calls", "invalid_tool_calls")
+_NAMES = ("name", "tool_name", "function")
+ARGUMENTS = ("arguments", "args", "input", "parameters")
+VALUES = ("output", "response", "result", "content")
+_NO_VALUE = re.compile(r"type|role|(\w+_)?(ids?|name|error|status|at)|cache_control|timestamp")
 _FAILED = ("error", "failed", "denied", "interrupted", "retried", "skipped")
-_ARGUMENTS = ("arguments", "args", "input", "parameters")
-_VALUES = ("output", "response", "result", "content")
 _USAGES = ("usage", "usage_metadata", "token_usage")
 _TOKENS = re.compile(r"(prompt|completion|output|(cache_\w+_)?input)_tokens")
-_HOSTED = re.compile(r".+_(call|tool_use)|mcp_approval_request|executable_code")
-_CALL_LIKE = re.compile(r"(tool|function)[_-]?(call|use|invocation)s?$", re.IGNORECASE)
 # The Claude Agent SDK's objects say what they are only by their class.
 _CLASSES = {
     "AssistantMessage": {"role": "assistant"},
@@ -41,6 +46,7 @@ _CLASSES = {
 class Said(NamedTuple):
     role: str
     text: str
+    aside: bool = False  # commentary on the work, and never the answer
 
 
 class Asked(NamedTuple):
@@ -64,7 +70,15 @@ class Unreadable(NamedTuple):
     why: str
 
 
-Part = Said | Asked | Told | LeftOut | Unreadable
+class Stray(NamedTuple):
+    """Data in no known format, which is harmless if the run lacks nothing that it holds."""
+
+    name: str
+    value: Any
+    speaks: bool = True  # it lies where an answer could
+
+
+Part = Said | Asked | Told | LeftOut | Unreadable | Stray
 
 
 class Item(NamedTuple):
@@ -74,13 +88,25 @@ class Item(NamedTuple):
     id: str | None = None
     tokens: int | None = None
 
+    def story(self) -> tuple[str, ...]:
+        """What a later request would repeat. A system prompt may change from one to the next."""
+        return tuple(
+            f"{part.role} {part.text.strip()}" if isinstance(part, Said) else repr(part)
+            for part in self.parts
+            if isinstance(part, Asked | Told) or (isinstance(part, Said) and part.role != "system")
+        )
+
 
 def is_message(value: object) -> bool:
     return _is_plain_message(_unwrapped(value))
 
 
 def _is_plain_message(message: dict[str, Any]) -> bool:
-    return str(message.get("role")) in _ROLES or _kind(message) in _CALLS + _RESULTS
+    return str(message.get("role")) in _ROLES or _is_call_or_result(_kind(message))
+
+
+def _is_call_or_result(kind: str) -> bool:
+    return bool(_CALL.fullmatch(kind) or _RESULT.fullmatch(kind))
 
 
 def is_from_model(part: Part) -> bool:
@@ -91,26 +117,14 @@ def read_item(value: object) -> Item:
     message = _unwrapped(value)
     if not message and not isinstance(value, Mapping):
         return Item([Unreadable(f"Expected `object`, got `{type(value).__name__}`")])
-    tokens = None  # any other record, such as a run's result, repeats its messages' usage
-    if "role" in message:
-        parts, tokens = list(_message(message)), _tokens(message)
-    elif holds_call(message) and not is_message(message) and not _HOSTED.fullmatch(_kind(message)):
-        parts = [LeftOut(f"{_kind(message) or 'other'} record, which seems to hold a call")]
+    if "role" not in message:  # such as a run's result, which repeats its messages' usage
+        parts, tokens = list(_block(message, "assistant")), None
     else:
-        parts = list(_block(message, "assistant"))
+        beside = (fields_of(value) | message).items()
+        unread = (pair for pair in beside if pair[0] not in _LISTS or pair[0] not in message)
+        parts = [*_message(message), *(Stray(*p, False) for p in unread if CALL_LIKE.search(p[0]))]
+        tokens = _tokens(message)
     return Item([] if message.get("partial") else parts, _text_of(message, "id"), tokens)
-
-
-def holds_call(value: object) -> bool:
-    """Whether JSON in no known format looks as if there were a call in it."""
-    if isinstance(value, list):
-        return any(map(holds_call, value))
-    return isinstance(value, dict) and any(
-        (_CALL_LIKE.search(str(key)) and isinstance(inner, dict | list) and inner)
-        or (key in ("type", "role", "from") and _CALL_LIKE.search(str(inner)))
-        or holds_call(inner)
-        for key, inner in value.items()
-    )
 
 
 def fields_of(value: object) -> dict[str, Any]:
@@ -121,7 +135,7 @@ def fields_of(value: object) -> dict[str, Any]:
     elif not isinstance(value, Mapping):
         value = getattr(value, "__dict__", {}) | (getattr(value, "model_extra", None) or {})
     assert isinstance(value, Mapping)
-    return {_snake(k): v for k, v in value.items() if v is not None or k == "content"}
+    return {_snake(k): v for k, v in value.items() if v is not None or k in VALUES}
 
 
 @lru_cache(4096)
@@ -139,7 +153,7 @@ def _unwrapped(value: object) -> dict[str, Any]:
             return outer | {"role": str(getattr(role, "value", role)).lower()}
         case {"kind": "request" | "response" as kind, "parts": list()}:  # pydantic-ai
             return outer | {"role": "user" if kind == "request" else "assistant"}
-        case {"output": list(items)} if "usage" in outer or outer.get("object") == "response":
+        case {"output": list(items)} | {"outputs": list(items)} if {"usage", "object"} & {*outer}:
             return outer | {"role": "assistant", "content": items}
         case {"type": str(kind), "content": _} if _langchain_role(kind) in _ROLES:
             return outer | {"role": _langchain_role(kind)}
@@ -176,18 +190,24 @@ def _message(message: dict[str, Any]) -> Iterator[Part]:
     if role is None:
         yield Unreadable(f"the role {message['role']!r} is none of {', '.join(_ROLES)}")
         return
-    content = message.get("content") or message.get("parts") or message.get("refusal")
+    content = next(filter(None, map(message.get, _CONTENTS)), None)
     blocks = content if isinstance(content, list | tuple) else [content]
-    parts = [part for block in blocks for part in _block(block, role)]
+    aside = message.get("phase") == "commentary"
+    parts = [part for block in blocks if block for part in _block(block, role, aside)]
     if role == "tool":
+        if len(message) == 2 and {"function", "input_schema", "parameters"} & {*fields_of(content)}:
+            return  # Langfuse lists each tool's definition as a message
         results: list[Part] = [part for part in parts if isinstance(part, Told)]
         yield from results or [_told(message)]
         return
-    for speaker in "system", "user", "assistant":
-        if texts := [p.text for p in parts if isinstance(p, Said) and p.role == speaker]:
-            yield Said(speaker, text := ("" if speaker == "assistant" else "\n").join(texts))
-            if speaker == "assistant" and "<tool_call>" in text:
-                yield LeftOut("call that the model wrote as text")
+    texts = defaultdict(list)
+    for part in parts:
+        if isinstance(part, Said):
+            texts[part.role, part.aside].append(part.text)
+    for (speaker, is_aside), pieces in texts.items():
+        yield Said(speaker, text := ("" if speaker == "assistant" else "\n").join(pieces), is_aside)
+        if speaker == "assistant" and "<tool_call>" in text:
+            yield LeftOut("call that the model wrote as text")
     # LangChain lists its calls, and keeps the provider's blocks for them too.
     listed = list(_listed(message)) or list(_listed(fields_of(message.get("additional_kwargs"))))
     twins = {call.id for call in listed if isinstance(call, Asked)}
@@ -196,33 +216,32 @@ def _message(message: dict[str, Any]) -> Iterator[Part]:
         if not (twin or isinstance(part, Said)):
             yield part
     yield from listed
-    for name in message.keys() - {"tool_calls", "invalid_tool_calls", "function_call"}:
-        unread = name == "blocks" or (_CALL_LIKE.search(name) and not listed)
-        if unread and isinstance(message[name], dict | list) and message[name]:
-            yield Unreadable(f'"{name}" is in no format that can be read')
+    if not (parts or listed):
+        yield Stray(role, message, role == "assistant")
 
 
 def _listed(message: dict[str, Any]) -> Iterator[Part]:
-    for name in "function_call", "tool_calls", "invalid_tool_calls":
+    for name in _LISTS:
         calls = from_json(message.get(name)) or []
         for call in map(fields_of, calls if isinstance(calls, list | tuple) else [calls]):
             if "custom" in call:
                 yield _asked(fields_of(call["custom"]) | call | {"type": "custom_tool_call"})
             else:
                 yield _asked(call | fields_of(call.get("function")))
+            yield Stray(name, call, speaks=False)  # some keep the result in the call
 
 
-def _block(value: object, role: str) -> Iterator[Part]:
+def _block(value: object, role: str, aside: bool = False) -> Iterator[Part]:
     block = {"text": value} if isinstance(value, str) else fields_of(value)
     kind = _kind(block)
     if not kind:  # Bedrock and Gemini put a block under the name of its kind
-        kind = next((name for name in (*_CALLS, *_RESULTS, "executable_code") if name in block), "")
+        kind = next((k for k in block if _is_call_or_result(k) or k == "executable_code"), "")
         block = fields_of(block[kind]) if kind else block
-    if kind in _CALLS:
+    if _CALL.fullmatch(kind):
         yield _asked(block)
-    elif kind in _RESULTS or (kind == "retry_prompt" and "tool_name" in block):
+    elif _RESULT.fullmatch(kind) or (kind == "retry_prompt" and "tool_name" in block):
         yield _told(block | {"type": kind})
-    elif kind == "message" and "role" in block:
+    elif kind in ("message", "") and "role" in block:
         yield from _message(block)
     elif kind in ("system_prompt", "user_prompt"):
         content = block.get("content")
@@ -230,20 +249,18 @@ def _block(value: object, role: str) -> Iterator[Part]:
         yield from (Said(kind.removesuffix("_prompt"), t) for t in texts if isinstance(t, str))
     elif kind in _TEXTS or (not kind and "text" in block):
         if (text := _text_of(block, "text", "content", "refusal")) and not block.get("thought"):
-            yield Said(role, text)
+            yield Said(role, text, aside or block.get("phase") == "commentary")
     elif _HOSTED.fullmatch(kind):
         yield LeftOut(f"{kind}, which is not a function tool")
-    elif holds_call(block) or (
-        {"name", "tool_name", "tool_call_id"} & block.keys() and {*_ARGUMENTS} & block.keys()
-    ):
-        yield Unreadable(f"a {kind or next(iter(block))!r} block holds a call in no known format")
+    else:
+        yield Stray(kind or "item", block)
 
 
 def _asked(call: dict[str, Any]) -> Part:
-    name, namespace = _text_of(call, "name", "tool_name", "function"), call.get("namespace")
+    name, namespace = _text_of(call, *_NAMES), call.get("namespace")
     if not name:
         return Unreadable("a call has no name")
-    logged = next((call[key] for key in _ARGUMENTS if key in call), None)
+    logged = first(call, *ARGUMENTS)
     others = [key for key in call if key != "function" and re.search("arg|param|input", key)]
     if logged is None and others:
         return Unreadable(f'the arguments of {name} are under "{others[0]}", in no known format')
@@ -258,17 +275,28 @@ def _told(result: dict[str, Any]) -> Part:
     state = _text_of(result, "status", "outcome")
     if state == "running":
         return LeftOut("interim result")
-    value = next((result[key] for key in _VALUES if key in result), "")
+    held = result.keys() & VALUES
+    value = first(result, *VALUES) if held else ""
+    others = [key for key in result if not _NO_VALUE.fullmatch(key)]
     failed = bool(result.get("is_error")) or state in _FAILED or _kind(result) == "retry_prompt"
     if error := result.get("error"):
         value, failed = fields_of(error).get("message", error), True
+    elif others and not held:
+        return Unreadable(f"a result has none of {', '.join(VALUES)}, only {', '.join(others)}")
     elif _kind(result) == "function_response":
-        value = from_gemini(value)
+        value = from_gemini(value, "result", "output")
     elif _kind(result) != "tool_return":  # which holds the tool's own value
+        match result.get("output"):  # the AI SDK says what kind of output it is
+            case {"type": "text" | "json" | "content", "value": value}:
+                pass
+            case {"type": "error-text" | "error-json", "value": value}:
+                failed = True
+            case {"type": "execution-denied", **denial}:
+                value, failed = denial.get("reason", "The call was denied."), True
         value = from_blocks(value, failed)
     named = "role" not in result  # a whole message's id is its own, not its call's
     key = _id_of(result if named else {**result, "id": None})
-    return Told(key, _text_of(result, "name", "tool_name", "function"), value, failed)
+    return Told(key, _text_of(result, *_NAMES), value, failed)
 
 
 def from_blocks(value: Any, failed: bool = False) -> Any:
@@ -285,10 +313,13 @@ def from_blocks(value: Any, failed: bool = False) -> Any:
     return value
 
 
-def from_gemini(response: Any) -> Any:
-    """A function's response must be an object, so any other value is sent under `result`."""
-    wrapped = isinstance(response, dict) and response.keys() == {"result"}
-    return response["result"] if wrapped and not isinstance(response["result"], dict) else response
+def from_gemini(response: Any, *names: str) -> Any:
+    """A function's response must be an object, so its value is sent under one of `names`."""
+    if not isinstance(response, dict) or len(response) != 1:
+        return response
+    ((name, value),) = response.items()
+    is_own = name == "result" and isinstance(value, dict)  # ADK sends a dict as it is
+    return value if name in names and not is_own else response
 
 
 def arguments(logged: Any) -> dict[str, Any]:
@@ -306,8 +337,13 @@ def from_json(value: Any) -> Any:
 
 
 def _id_of(part: dict[str, Any]) -> str | None:
-    ids = (part.get(name) for name in ("tool_call_id", "tool_use_id", "call_id", "id"))
-    return next((str(found) for found in ids if found not in (None, "")), None)
+    ids = map(part.get, [*sorted(filter(_CALL_ID.fullmatch, part), reverse=True), "id"])
+    found = next((key for key in ids if key not in (None, "", [])), None)
+    return None if found is None else " ".join(map(str, found if type(found) is list else [found]))
+
+
+def first(fields: Mapping[str, Any], *names: str) -> Any:
+    return next((fields[name] for name in names if fields.get(name) is not None), None)
 
 
 def _text_of(part: dict[str, Any], *names: str) -> str | None:
@@ -316,7 +352,7 @@ def _text_of(part: dict[str, Any], *names: str) -> str | None:
 
 def _tokens(message: dict[str, Any]) -> int | None:
     places = fields_of(message.get("metadata")) | message
-    usage = fields_of(next((places[name] for name in _USAGES if name in places), None))
+    usage = fields_of(first(places, *_USAGES))
     counts = {name: count for name, count in usage.items() if type(count) is int}
     total = counts.get("total_tokens") or counts.get("total_token_count")
     return total or sum(n for name, n in counts.items() if _TOKENS.fullmatch(name)) or None

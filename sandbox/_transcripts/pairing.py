@@ -1,15 +1,32 @@
 """A run, from its messages: what was said, and which result belongs to which call."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from sandbox._calls import Outcome
 from sandbox._errors import SandboxError
-from sandbox._transcripts.formats import Asked, Item, LeftOut, Said, Told, Unreadable, is_from_model
+from sandbox._transcripts.formats import (
+    ARGUMENTS,
+    CALL_LIKE,
+    VALUES,
+    Asked,
+    Item,
+    LeftOut,
+    Said,
+    Stray,
+    Told,
+    Unreadable,
+    is_from_model,
+)
 
 SHAPES = "docs/import.md lists the shapes that can be read."
+_PROSE = re.compile(r"text|content|message|value|output|result|response|answer|reply|completion")
+_NO_ANSWER = re.compile(r"reason|think|thought|summary|compact|error|image|audio|file|document")
+_SIGNS = ("type", "kind", "event", "role", "from")
 
 
 class TranscriptError(SandboxError):
@@ -34,6 +51,7 @@ class LoggedCall:
     start: int
     end: int
     outcome: Outcome | None = None
+    id: str | None = None
     inner: set[str] = field(default_factory=set)  # the tools that it called
 
 
@@ -45,15 +63,15 @@ class Transcript:
     calls: list[LoggedCall] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    answer: str | None = None  # what came before a call was not the last word
     turns: int = 0  # the model's responses
     tokens: int | None = None
     timed: bool = False
+    lost: list[str] = field(default_factory=list)  # results and answers that have no place in it
 
-    @property
-    def answer(self) -> str | None:
-        """What came before a call was not the last word."""
-        last = (m for m in reversed(self.messages) if m.after == len(self.calls))
-        return next((message.text for message in last if message.role == "assistant"), None)
+
+def outcome_of(told: Told) -> Outcome:
+    return Outcome(error=RuntimeError(str(told.value))) if told.failed else Outcome(told.value)
 
 
 @dataclass(slots=True)
@@ -68,54 +86,71 @@ class _Batch:
         return len(self.results) < len(self.calls)
 
 
-def pair(items: Iterable[Item], fields: Mapping[str, Any], where: str) -> Transcript:
+def pair(items: list[Item], fields: Mapping[str, Any], where: str) -> Transcript:
     """Real logs reuse ids, so a result belongs to the latest turn that used its id."""
-    run, left_out = Transcript(fields), Counter[str]()
+    run, left_out, strays = Transcript(fields), Counter[str](), list[tuple[str, int, Stray]]()
     batches, latest = list[_Batch](), dict[str | None, _Batch]()
     tokens, seen, position, responding = dict[object, int](), set[str](), 0, False
     for number, item in enumerate(items, 1):
+        here = f"{where}, message {number}"
         if item.tokens:  # one response may be logged in pieces, each with the whole usage
             tokens[item.id or number] = max(item.tokens, tokens.get(item.id, 0))
-        if item.id and item.parts:
-            if (text := repr(item)) in seen:
+        if item.id and item.story():
+            if (text := repr((item.id, item.story()))) in seen:
                 left_out["message that was logged twice"] += 1
                 continue
             seen.add(text)
         for part in item.parts:
-            position += 1
             if isinstance(part, Said | Asked | Told):
+                position += 1
                 run.turns += is_from_model(part) and not responding
                 responding = is_from_model(part)
             match part:
-                case Said(role, text):
+                case Said(role, text, aside):
                     run.messages.append(Message(role, text, len(run.calls)))
+                    run.answer = text if role == "assistant" and not aside else run.answer
                 case Asked(key, tool, args):
-                    run.calls.append(LoggedCall(tool, args, position, position))
+                    run.calls.append(LoggedCall(tool, args, position, position, id=key))
+                    run.answer = None
                     if key not in latest or latest[key].turn != run.turns:
                         batches.append(_Batch(run.turns))
                         latest[key] = batches[-1]
                     latest[key].calls.append(run.calls[-1])
-                case Told(key) if key in latest and latest[key].is_open():
-                    latest[key].results.append((position, part))
-                case Told() if not run.calls:
-                    left_out["result of a call from before the transcript starts"] += 1
+                case Told(key) if (
+                    batch := latest.get(key) or _only(batches, part)
+                ) and batch.is_open():
+                    batch.results.append((position, part))
+                case Told() if batch and part in (told for _, told in batch.results):
+                    left_out["result that was logged twice"] += 1
                 case Told(key):
-                    raise TranscriptError(
-                        f"{where}, message {number}: this result answers no open call with "
+                    run.lost.append(
+                        f"{here}: this result answers no open call with "
                         f"{f'the id {key!r}' if key else 'no id'}. Restore its call, or remove it."
                     )
                 case LeftOut(what):
                     left_out[what] += 1
+                case Stray():
+                    strays.append((here, position, part))
                 case Unreadable(why):
-                    raise TranscriptError(f"{where}, message {number}: {why}. {SHAPES}")
+                    raise TranscriptError(f"{here}: {why}. {SHAPES}")
     for batch in batches:
-        _answer(batch)
+        run.lost += (f"{where}: {problem}" for problem in _answer(batch))
+    run.lost += _lost_with(strays, run, None if responding and run.answer else position)
     run.notes = [f"left out: {count} {what}" for what, count in left_out.items()]
     run.tokens = sum(tokens.values()) or None
     return run
 
 
-def _answer(batch: _Batch) -> None:
+def _only(batches: list[_Batch], told: Told) -> _Batch | None:
+    """For a result with no id, the one call of the last turn that it can answer."""
+    last = takewhile(lambda batch: batch.turn == batches[-1].turn, reversed(batches))
+    found = [
+        batch for batch in last if batch.is_open() and told.tool in (None, batch.calls[0].tool)
+    ]
+    return found[0] if told.id is None and len(found) == 1 else None
+
+
+def _answer(batch: _Batch) -> Iterator[str]:
     """In order, by name where results have one. If some are missing, no pairing is guessed."""
     by_name = len(batch.calls) > 1 and all(result.tool for _, result in batch.results)
     calls, results = defaultdict(list), defaultdict(list)
@@ -123,8 +158,60 @@ def _answer(batch: _Batch) -> None:
         calls[call.tool if by_name else None].append(call)
     for position, result in batch.results:
         results[result.tool if by_name else None].append((position, result))
-    for name, named in calls.items():
-        if len(named) == len(results[name]):
-            for call, (position, told) in zip(named, results[name], strict=True):
-                error = RuntimeError(str(told.value)) if told.failed else None
-                call.end, call.outcome = position, Outcome(None if error else told.value, error)
+    for name, told in results.items():
+        if len(told) != len(calls[name]):
+            tools = ", ".join(call.tool for call in batch.calls)
+            yield f"no id tells which of the calls to {tools} a result answers. Give each its own."
+            continue
+        for call, (position, result) in zip(calls[name], told, strict=True):
+            call.end, call.outcome = position, outcome_of(result)
+
+
+def _lost_with(
+    strays: list[tuple[str, int, Stray]], run: Transcript, open_end: int | None
+) -> Iterator[str]:
+    """Logs repeat their calls in events of many kinds, so only what the run lacks is a loss.
+
+    `open_end` is the run's last position, unless it ends in an answer.
+    """
+    placed = {call.id or call.tool for call in run.calls}
+    unanswered = {call.id or call.tool for call in run.calls if call.outcome is None}
+    tools, said = {call.tool for call in run.calls}, {m.text.strip() for m in run.messages}
+    for here, position, (name, value, speaks) in strays:
+        problem = f"{here}: {name!r} is in no known format, and seems to hold"
+        echoes = set[int]()  # what lies in an object that names a call of the run
+        for label, node in _objects("", {name: value}):
+            if any(key.lower().endswith("id") and text in placed for key, text in _texts(node)):
+                echoes |= {id(inner) for _, inner in _objects("", node)}
+            signs = [label, *(str(node[sign]) for sign in _SIGNS if sign in node)]
+            asks, tells = {*ARGUMENTS, "function"} & {*node}, {*VALUES} & {*node}
+            is_call = asks and {"name", "tool_name", "tool"} & {*node} and (speaks or tells)
+            if "description" in node:  # a tool's definition
+                continue
+            if id(node) not in echoes and (is_call or any(map(CALL_LIKE.search, signs))):
+                held = [text for _, inner in _objects("", node) for text in _texts(inner)]
+                ids = {text for key, text in held if key.lower().endswith("id")}
+                known = placed if ids else tools
+                if held and known.isdisjoint(text for _, text in held):
+                    raise TranscriptError(f"{problem} a call or a result. {SHAPES}")
+            texts = _texts(node)
+            if (tells or not asks) and unanswered & {*node, *(text for _, text in texts)}:
+                yield f"{problem} a call's result. {SHAPES}"
+            prose = {text.strip() for key, text in texts if _PROSE.search(key.lower())}
+            is_other = _NO_ANSWER.search(" ".join([name, *signs]).lower())
+            if speaks and position == open_end and prose - said - {""} and not is_other:
+                yield f"{problem} the answer. {SHAPES}"
+
+
+def _objects(name: str, value: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object in a value, with the name that it lies under."""
+    if isinstance(value, list):
+        yield from (found for item in value for found in _objects(name, item))
+    elif isinstance(value, dict) and name != "tools":  # which only describes them
+        yield name, value
+        yield from (found for key in value for found in _objects(str(key), value[key]))
+
+
+def _texts(node: dict[str, Any]) -> list[tuple[str, str]]:
+    lists = ((key, value if isinstance(value, list) else [value]) for key, value in node.items())
+    return [(str(key), item) for key, items in lists for item in items if isinstance(item, str)]

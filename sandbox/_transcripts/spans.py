@@ -1,24 +1,33 @@
-"""OpenTelemetry spans, as OTLP JSON or as the Python SDK prints them. A trace is a run."""
+"""Spans, in the conventions of OpenTelemetry, OpenInference or Langfuse. A trace is a run."""
 
 import builtins
 import datetime as dt
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+import json
+import re
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
-
-import msgspec
-from msgspec import Struct, field
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple
 
 from sandbox._calls import Outcome
-from sandbox._text import plural
+from sandbox._shapes import from_json_text
+from sandbox._transcripts.finding import Finder, Run, chained, longest
 from sandbox._transcripts.formats import (
     Asked,
     Item,
+    LeftOut,
+    Part,
     Said,
+    Stray,
+    Told,
+    fields_of,
+    first,
     from_blocks,
     from_gemini,
     from_json,
+    is_from_model,
     read_item,
 )
 from sandbox._transcripts.pairing import (
@@ -27,112 +36,142 @@ from sandbox._transcripts.pairing import (
     Message,
     Transcript,
     TranscriptError,
-    pair,
+    outcome_of,
 )
 
-_NAME = "gen_ai.tool.name"
-_ARGUMENTS = "gen_ai.tool.call.arguments"
-_RESULT = "gen_ai.tool.call.result"
-_INPUT, _OUTPUT = "gen_ai.input.messages", "gen_ai.output.messages"
-_ADK = "gcp.vertex.agent."
-_WITHHELD = ("[REDACTED]", "<not serializable>", "<not specified>")
-_OTHER_CONVENTIONS = ("openinference.span.kind", "traceloop.span.kind")
+# Where each convention and framework keeps a fact. An event's own names follow the event's.
+_ADK, _LANGFUSE = "gcp.vertex.agent.", "langfuse.observation."
+_KIND = ("openinference.span.kind", f"{_LANGFUSE}type")
+_NAME = ("gen_ai.tool.name", "tool.name")
+_INPUT = ("gen_ai.input.messages", f"{_ADK}llm_request", "input.value", f"{_LANGFUSE}input")
+_OUTPUT = ("gen_ai.output.messages", f"{_ADK}llm_response", "output.value", f"{_LANGFUSE}output")
+_ARGUMENTS = (
+    "gen_ai.tool.call.arguments",
+    f"{_ADK}tool_call_args",
+    "tool_arguments",
+    "gen_ai.tool.message.content",
+)
+_RESULT = ("gen_ai.tool.call.result", f"{_ADK}tool_response", "tool_response")
+_PROMPT, _CHOICE = "gen_ai.user.message.content", "gen_ai.choice.message"
+_WITHHELD = ("[REDACTED]", "__REDACTED__", "<not serializable>", "<not specified>")
 _EPOCH = dt.datetime.fromtimestamp(0, dt.UTC)
 
 
-class _Status(Struct):
-    code: int | str = 0
-    message: str = ""
+@dataclass(frozen=True, slots=True)
+class _Span:
+    trace: str
+    id: str
+    parent: str
+    name: str
+    start: int
+    end: int
+    attributes: dict[str, Any]  # its events' too, all by dotted names
+    failure: str | None
+
+    def get(self, *names: str) -> Any:
+        return first(self.attributes, *names)
+
+    def is_a(self, *kinds: str) -> bool:
+        return any(str(self.get(name)).lower() in kinds for name in _KIND)
+
+    @property
+    def is_tool(self) -> bool:
+        name = self.get("gen_ai.tool.name")
+        operation = self.get("gen_ai.operation.name") or (name and "execute_tool")
+        # ADK adds a span for a turn's calls together, beside the span of each.
+        return (operation == "execute_tool" or self.is_a("tool")) and name != "(merged tools)"
+
+    @property
+    def tool(self) -> str:
+        return str(self.get(*_NAME) or (self.name if self.is_a("tool") else ""))
+
+    @property
+    def is_model(self) -> bool:
+        signs = "gen_ai.operation.name", f"{_ADK}llm_response", _CHOICE
+        return self.is_a("llm", "generation") or self.get(*signs) is not None
 
 
-class _Event(Struct):
-    name: str = ""
-    attributes: dict[str, Any] = field(default_factory=dict)
+class _Exchange(NamedTuple):
+    """A request to the model and its reply, or else a whole run's input and output."""
+
+    end: int
+    prompt: list[Part]
+    reply: list[Part]
+    run: Run
 
 
-class _Span(Struct, rename="camel"):
-    """OTLP's names, with plain attributes."""
-
-    trace_id: str
-    span_id: str
-    start_time_unix_nano: int
-    end_time_unix_nano: int
-    parent_span_id: str | None = None
-    attributes: dict[str, Any] = field(default_factory=dict)
-    status: _Status = field(default_factory=_Status)
-    events: list[_Event] = field(default_factory=list)
-
-
-def is_span(item: object) -> bool:
-    if not isinstance(item, dict):
-        return False
-    context = item.get("context")
-    return {"traceId", "spanId"} <= item.keys() or (
-        isinstance(context, dict) and "span_id" in context and "start_time" in item
-    )
-
-
-def read_spans(items: Iterable[dict[str, Any]], where: str) -> Iterator[Transcript]:
+def read_spans(items: Iterable[Any], where: str) -> tuple[list[Transcript], list[Run]]:
+    """The traces that have tool spans, and the conversations of the others."""
     traces: defaultdict[str, dict[str, _Span]] = defaultdict(dict)
-    for number, item in enumerate(items, 1):
-        span = _span(item, f"{where}, span {number}")
-        traces[span.trace_id][span.span_id] = span  # an exporter may send a span twice
-    runs = [
-        sorted(spans.values(), key=lambda s: s.start_time_unix_nano) for spans in traces.values()
-    ]
-    for spans in sorted(runs, key=lambda spans: spans[0].start_time_unix_nano):
-        if any("gen_ai.operation.name" in span.attributes or _is_tool(span) for span in spans):
-            yield _transcript(spans, where)
+    spans = [_span(item, f"{where}, span {number}") for number, item in enumerate(items, 1)]
+    for span in sorted(spans, key=lambda span: (span.start, span.end)):
+        traces[span.trace][span.id] = span  # an exporter may send a span twice
+    transcripts, conversations = [], []
+    for trace, by_id in traces.items():
+        fields = ChainMap({"trace_id": trace}, next(iter(by_id.values())).attributes)
+        calls, outside = _calls(by_id, where)
+        models = [_exchange(span, fields) for span in outside if span.is_model]
+        roots = [_exchange(s, fields) for s in outside if s.parent not in by_id and s.get(*_KIND)]
+        if calls:
+            transcripts.append(_transcript(calls, models, roots, fields))
+        else:
+            conversations += _conversations(models, roots, fields)
+    return transcripts, chained(conversations, ChainMap())
 
 
 def _span(item: dict[str, Any], place: str) -> _Span:
+    own = fields_of(item.get("context")) | fields_of(item.get("status")) | fields_of(item)
     try:
-        span = msgspec.convert(_from_otlp(item) if "traceId" in item else _from_sdk(item), _Span)
+        attributes = {_KIND[0]: own["span_kind"]} if "span_kind" in own else {}  # Phoenix's
+        attributes |= _attributes(own.get("attributes")) if "span_id" in own else _observed(own)
+        for event in own.get("events", ()):
+            for name, value in _attributes(event.get("attributes")).items():
+                attributes.setdefault(name if "." in name else f"{event.get('name')}.{name}", value)
+        if "start_time" in own:
+            start, end = map(
+                _nanoseconds, [own["start_time"], first(own, "end_time", "start_time")]
+            )
+        else:
+            start, end = int(item["startTimeUnixNano"]), int(item["endTimeUnixNano"])
+        failed = first(own, "code", "status_code", "level") in (2, "STATUS_CODE_ERROR", "ERROR")
+        message = first(own, "message", "description", "status_message") or ""
+        span = _Span(
+            trace=own["trace_id"].removeprefix("0x"),
+            id=str(first(own, "span_id", "id")),
+            parent=str(first(own, "parent_span_id", "parent_id", "parent_observation_id")),
+            name=own.get("name", ""),
+            start=start,
+            end=end,
+            attributes=attributes,
+            failure=str(message) if failed else None,
+        )
     except KeyError as error:
         raise TranscriptError(f"{place} has no {error}. Export the spans again.") from None
     except (TypeError, ValueError, AttributeError) as error:
         raise TranscriptError(f"{place} is not a span: {error}. Export the spans again.") from None
-    for name in _OTHER_CONVENTIONS:
-        if str(span.attributes.get(name)).lower() == "tool" and not _is_tool(span):
+    for name in () if span.is_tool else attributes.keys() - _KIND:
+        if name.endswith("span.kind") and str(attributes[name]).lower() == "tool":
             raise TranscriptError(f"{place} is a call in the conventions of {name}. {SHAPES}")
-    span.attributes = _elsewhere(span) | span.attributes
     return span
 
 
-def _elsewhere(span: _Span) -> dict[str, Any]:
-    """Content that a framework keeps in events or under names of its own, by the standard names."""
-    attributes, events = span.attributes, {event.name: event.attributes for event in span.events}
-    found = dict(events.get("gen_ai.client.inference.operation.details", {}))
-    choice = events.get("gen_ai.choice", {}).get("message")
-    if not _is_tool(span):
-        content = blocks if isinstance(blocks := from_json(choice), list) else choice
-        reply = choice and {"role": "assistant", "content": content}
-        reply = reply or from_json(attributes.get(f"{_ADK}llm_response"))
-        return {_OUTPUT: [reply] if reply else []} | found
-    args, result = attributes.get(f"{_ADK}tool_call_args"), attributes.get(f"{_ADK}tool_response")
-    if args == result == "{}":  # what ADK writes when it is told to keep no content
-        return {}
-    args = args or attributes.get("tool_arguments")
-    return {
-        _ARGUMENTS: args or events.get("gen_ai.tool.message", {}).get("content"),
-        _RESULT: result or attributes.get("tool_response", choice),
-    }
+def _observed(own: dict[str, Any]) -> dict[str, Any]:
+    """A Langfuse observation, as the attributes that it was sent with."""
+    sent = from_json(fields_of(from_json(own.get("metadata"))).get("attributes"))
+    # Some exports hold each value as JSON text, a plain text included.
+    texts = {name: from_json(value) for name, value in own.items() if str(value)[:1] == '"'}
+    return {_LANGFUSE + name: value for name, value in (own | texts).items()} | _attributes(sent)
 
 
-def _from_otlp(item: dict[str, Any]) -> dict[str, Any]:
-    return {
-        **item,
-        **{name: int(item[name]) for name in ("startTimeUnixNano", "endTimeUnixNano")},
-        "attributes": _attributes(item.get("attributes", ())),
-        "events": [
-            {**event, "attributes": _attributes(event.get("attributes", ()))}
-            for event in item.get("events", ())
-        ],
-    }
-
-
-def _attributes(pairs: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    return {pair["key"]: _value(pair.get("value", {})) for pair in pairs}
+def _attributes(given: Any) -> dict[str, Any]:
+    """From OTLP's typed pairs, or from an object, whose dotted names may have been nested."""
+    if isinstance(given, list):
+        return {pair["key"]: _value(pair.get("value", {})) for pair in given}
+    found = dict(given or {})
+    for name, value in list(found.items()):
+        if isinstance(value, dict):
+            found |= {f"{name}.{key}": inner for key, inner in _attributes(value).items()}
+    return found
 
 
 def _value(wrapped: dict[str, Any]) -> Any:
@@ -142,117 +181,194 @@ def _value(wrapped: dict[str, Any]) -> Any:
     if kind == "arrayValue":
         return [_value(item) for item in value.get("values", ())]
     if kind == "kvlistValue":
-        return _attributes(value.get("values", ()))
+        return _attributes(value.get("values", []))
     return {"intValue": int, "doubleValue": float}.get(kind, lambda same: same)(value)
 
 
-def _from_sdk(item: dict[str, Any]) -> dict[str, Any]:
-    status = item.get("status") or {}
-    return {
-        "traceId": item["context"]["trace_id"].removeprefix("0x"),
-        "spanId": item["context"]["span_id"],
-        "parentSpanId": item.get("parent_id"),
-        "startTimeUnixNano": _nanoseconds(item["start_time"]),
-        "endTimeUnixNano": _nanoseconds(item["end_time"]),
-        "attributes": item.get("attributes") or {},
-        "status": {
-            "code": status.get("status_code", 0),
-            "message": status.get("description") or "",
-        },
-        "events": item.get("events") or [],
-    }
-
-
 def _nanoseconds(time: str) -> int:
-    return (dt.datetime.fromisoformat(time).astimezone() - _EPOCH) // dt.timedelta.resolution * 1000
+    instant = dt.datetime.fromisoformat(time)
+    since = instant.replace(tzinfo=instant.tzinfo or dt.UTC) - _EPOCH
+    return since // dt.timedelta.resolution * 1000
 
 
-def _transcript(spans: list[_Span], where: str) -> Transcript:
-    owners = _outermost_tools(spans)
-    calls = {s.span_id: _call(s, where) for s in spans if owners[s.span_id] == s.span_id}
-    for span in spans:
-        if _is_tool(span) and (owner := owners[span.span_id]) != span.span_id:
-            calls[owner or ""].inner.add(str(span.attributes.get(_NAME)))
-    outside = sorted(
-        (span for span in spans if owners[span.span_id] is None),
-        key=lambda span: span.end_time_unix_nano,
-    )
-    fields = {**spans[0].attributes, "trace_id": spans[0].trace_id}
-    asked = {repr(p) for span in outside for p in _reply(span).parts if isinstance(p, Asked)}
-    if not calls:  # only the model may have been traced
-        last = max(outside, key=lambda span: len(_items(span, _INPUT)))
-        if history := _items(last, _INPUT):
-            return pair([*history, _reply(last)], fields, f"{where}, span {last.span_id}")
-    run = Transcript(fields, list(calls.values()), timed=True)
-    if len(asked) > len(calls):
-        run.notes.append(f"left out: {plural(len(asked) - len(calls), 'call')} with no tool span")
-    last_call = max((call.end for call in run.calls), default=0)
-    parts = (p for s in outside if s.end_time_unix_nano >= last_call for p in _reply(s).parts)
-    said = [Message(*part, len(calls)) for part in parts if isinstance(part, Said)]
-    run.messages = said[-1:]
+def _calls(spans: dict[str, _Span], where: str) -> tuple[list[LoggedCall], list[_Span]]:
+    """The calls, and the spans outside them. What a tool calls is part of that one call."""
+    children = defaultdict(list)
+    for span in spans.values():
+        children[span.parent if span.parent in spans else None].append(span)
+    pending, owners = children[None], dict[str, str]()
+    calls = {key: _call(span, where) for key, span in spans.items() if span.is_tool}
+    for span in pending:  # which grows
+        pending += children[span.id]
+        if owner := owners.get(span.parent) or (span.parent if span.parent in calls else None):
+            owners[span.id] = owner
+            if inner := calls.pop(span.id, None):
+                calls[owner].inner.add(inner.tool)
+    outside = [span for key, span in spans.items() if key not in owners and key not in calls]
+    return list(calls.values()), outside
+
+
+def _exchange(span: _Span, fields: ChainMap[str, Any]) -> _Exchange:
+    asked = _side(span.get(*_INPUT), _listed(span, "input", _PROMPT), "user", fields)
+    told = _side(span.get(*_OUTPUT), _listed(span, "output", _CHOICE), "assistant", fields)
+    prompt = asked.parts()
+    repeats = {*asked.story()} <= {*told.story()}  # as a graph's output repeats its input
+    reply = list(filter(is_from_model, told.parts()[len(prompt) * repeats :]))
+    items = told.items if repeats else asked.items + told.items
+    links = ChainMap(fields, dict(asked.fields), dict(told.fields))
+    return _Exchange(span.end, prompt, reply, Run(items, links, open=True))
+
+
+def _side(value: Any, listed: Any, role: str, fields: ChainMap[str, Any]) -> Run:
+    """Messages in a provider's format, else as the span lists them, else plain text."""
+    data = from_json_text(value) or value
+    for form in data, listed:
+        if runs := Finder().runs(form, fields):
+            return runs[0]
+    parts: list[Part] = [Stray(role, data, speaks=role == "assistant")]
+    if value and (role == "assistant" or isinstance(data, str)):
+        parts.append(Said(role, value if isinstance(value, str) else json.dumps(value)))
+    return Run([Item(parts)], fields)
+
+
+def _listed(span: _Span, side: str, event: str) -> Any:
+    """A message in an event, or all of them under names such as `0.message.tool_calls.1...`."""
+    if content := span.get(event):
+        blocks = from_json(content)
+        role = "user" if side == "input" else "assistant"
+        return [{"role": role, "content": blocks if isinstance(blocks, list) else content}]
+    prefix = f"llm.{side}_messages."
+    tree: dict[str, Any] = {}
+    for name, value in span.attributes.items():
+        if name.startswith(prefix) and isinstance(value, str):
+            *path, last = re.sub(r"(?<=\d)\.\w+", "", name.removeprefix(prefix)).split(".")
+            reduce(lambda node, step: node.setdefault(step, {}), path, tree)[last] = value
+    return _with_lists(tree)
+
+
+def _with_lists(node: Any) -> Any:
+    if type(node) is not dict:
+        return node
+    if all(map(str.isdecimal, node)):
+        return [_with_lists(node[key]) for key in sorted(node, key=int)]
+    return {key: _with_lists(value) for key, value in node.items()}
+
+
+def _conversations(models: list[_Exchange], roots: list[_Exchange], fields: Any) -> list[Run]:
+    """A framework's own state is the better account, where it has all of the model's calls."""
+    runs = longest(chained([exchange.run for exchange in models if exchange.run.parts()], fields))
+    asked = sum(len(run.calls()) for run in runs)
+    whole = [e.run for e in roots if e.run.parts() and len(e.run.calls()) >= (asked or bool(runs))]
+    if whole or not runs:
+        return whole
+    kept = [run for run in runs if run.calls()] or [max(runs, key=lambda run: len(run.items))]
+    others = LeftOut("other exchange with the model, which made no call")
+    kept[0].items.insert(0, Item([others] * (len(runs) - len(kept))))
+    return kept
+
+
+def _transcript(
+    calls: list[LoggedCall], models: list[_Exchange], roots: list[_Exchange], fields: Any
+) -> Transcript:
+    run = Transcript(fields, calls, timed=True, messages=_turns(roots) or _turns(models))
+    _complete(run, models)
+    last_call = max(call.end for call in calls) - 1
+    run.answer = _answer(models, last_call) or _answer(roots, last_call)
     return run
 
 
-def _items(span: _Span, name: str) -> list[Item]:
-    messages = from_json(span.attributes.get(name))
-    return list(map(read_item, messages)) if isinstance(messages, list) else []
+def _turns(exchanges: list[_Exchange]) -> list[Message]:
+    """A prompt repeats the history, so only its last message can be a new turn."""
+    turns = {}
+    for exchange in exchanges:
+        said = [part for part in exchange.prompt if isinstance(part, Said) and part.role == "user"]
+        if said and said[-1] is exchange.prompt[-1]:
+            turns[len(said), said[-1]] = Message("user", said[-1].text, 0)
+    return list(turns.values())
 
 
-def _reply(span: _Span) -> Item:
-    return next(iter(_items(span, _OUTPUT)), Item([]))
+def _answer(exchanges: list[_Exchange], since: int) -> str | None:
+    late = sorted((e for e in exchanges if e.end >= since), key=lambda exchange: exchange.end)
+    parts = [part for e in late for part in e.reply if not getattr(part, "aside", False)]
+    return parts[-1].text if parts and isinstance(parts[-1], Said) else None
 
 
-def _is_tool(span: _Span) -> bool:
-    name = span.attributes.get(_NAME)
-    operation = span.attributes.get("gen_ai.operation.name", name and "execute_tool")
-    # ADK adds a span for a turn's calls together, beside the span of each.
-    return bool(operation == "execute_tool" and name != "(merged tools)")
+def _complete(run: Transcript, models: list[_Exchange]) -> None:
+    """The model's own messages supply the calls, arguments and results that tool spans lack."""
+    asks = dict[str, tuple[Asked, int]]()  # an agent's span may repeat its model's
+    for exchange in sorted(models, key=lambda exchange: exchange.end):
+        for part in exchange.reply:
+            if isinstance(part, Asked):
+                asks.setdefault(repr(part), (part, exchange.end))
+    uses = Counter(ask.id for ask, _ in asks.values())
+    told = (p for e in models for p in e.run.parts() if isinstance(p, Told) and uses[p.id] == 1)
+    outcomes = {result.id: outcome_of(result) for result in told}
+    free = list(run.calls)
+    for fits in _by_id, _by_arguments, _by_name:
+        for key, (ask, _) in list(asks.items()):
+            if found := [call for call in free if fits(ask, call)]:
+                free.remove(call := found[0])
+                del asks[key]
+                if len(found) == 1 or fits is _by_arguments:
+                    is_own = call.args is not None and ask.args not in call.args.values()
+                    call.args = call.args if is_own else ask.args
+                    call.outcome = call.outcome or outcomes.get(ask.id)
+    for ask, end in asks.values():
+        run.calls.append(LoggedCall(ask.tool, ask.args, end, end + 1, outcomes.get(ask.id)))
+        run.notes.append(f"a call to {ask.tool} has no tool span, so it is as the model asked it")
+    run.calls.sort(key=lambda call: call.start)
 
 
-def _outermost_tools(spans: list[_Span]) -> dict[str, str | None]:
-    """For each span, the tool span that it lies in. What a tool calls is part of that one call."""
-    children = defaultdict(list)
-    owners: dict[str, str | None] = {s.span_id: s.span_id if _is_tool(s) else None for s in spans}
-    for span in spans:
-        children[span.parent_span_id if span.parent_span_id in owners else None].append(
-            span.span_id
-        )
-    pending = list(children[None])
-    while pending:
-        parent = pending.pop()
-        for child in children[parent]:
-            owners[child] = owners[parent] or owners[child]
-            pending.append(child)
-    return owners
+def _by_id(ask: Asked, call: LoggedCall) -> bool:
+    return ask.id is not None and ask.id == call.id and _by_name(ask, call)
+
+
+def _by_arguments(ask: Asked, call: LoggedCall) -> bool:
+    """A span may hold them one level down."""
+    return _by_name(ask, call) and ask.args in (call.args, *(call.args or {}).values())
+
+
+def _by_name(ask: Asked, call: LoggedCall) -> bool:
+    """Either may have a prefix, such as a namespace."""
+    return re.split(r"[.\s]", ask.tool)[-1] == re.split(r"[.\s]", call.tool)[-1]
 
 
 def _call(span: _Span, where: str) -> LoggedCall:
-    attributes = span.attributes
-    if not isinstance(name := attributes.get(_NAME), str):
-        raise TranscriptError(f"{where}: the tool span {span.span_id} has no {_NAME}.")
-    call = LoggedCall(name, None, span.start_time_unix_nano, span.end_time_unix_nano)
-    args, result = from_json(attributes.get(_ARGUMENTS)), attributes.get(_RESULT)
-    if isinstance(args, dict) or args == "":  # any other text was cut short or withheld
-        call.args = args or {}
-    if "gen_ai.tool.status" in attributes:  # Strands
+    if not span.tool:
+        raise TranscriptError(f"{where}: the tool span {span.id} has no {_NAME[0]}.")
+    # A clock too coarse to time a call can't order it either.
+    call = LoggedCall(span.tool, None, span.start, max(span.end, span.start + 1))
+    call.id = span.get("gen_ai.tool.call.id", "tool.id")
+    args = from_json(span.get(*_ARGUMENTS, *_INPUT))
+    result = span.get(*_RESULT, _CHOICE, "output.value", f"{_LANGFUSE}output")
+    if args == from_json(result) == {} and span.get(f"{_ADK}tool_response") is not None:
+        args = result = None  # what ADK writes when it is told to keep no content
+    match args:
+        case {"args": list(positional), "kwargs": dict(named)}:  # as a decorator saw them
+            call.args = None if positional else named
+        case dict() | "":  # any other text was cut short or withheld
+            call.args = args or {}
+    if span.get("gen_ai.tool.status"):  # Strands
         result = from_blocks(from_json(result))
-    elif f"{_ADK}event_id" in attributes:
-        result = from_gemini(from_json(result))
-    failed = "error.type" in attributes or span.status.code in (2, "STATUS_CODE_ERROR", "ERROR")
+    elif span.get(f"{_ADK}event_id"):
+        result = from_gemini(from_json(result), "result")
+    kind = span.get("error.type")
+    parts = read_item(from_json_text(result) or result).parts
     # ADK also marks a span as failed when its tool returns an error, which is then the result.
-    if failed and not (attributes.get("error.type") == "TOOL_ERROR" and result):
-        call.outcome = Outcome(error=_error(span))
-    elif attributes.get(_RESULT) is not None and result not in _WITHHELD:
+    if (kind or span.failure is not None) and not (kind == "TOOL_ERROR" and result):
+        call.outcome = Outcome(error=_error(span, result))
+    elif parts and isinstance(parts[0], Told) and parts[0].id:  # the message that holds the result
+        call.id, call.outcome = parts[0].id, outcome_of(parts[0])
+    elif result is not None and result not in _WITHHELD:
         call.outcome = Outcome(result)
     return call
 
 
-def _error(span: _Span) -> Exception:
+def _error(span: _Span, result: Any) -> Exception:
     """A built-in exception comes back as itself. No other class is looked for."""
-    raised = next((event.attributes for event in span.events if event.name == "exception"), {})
-    kind = str(span.attributes.get("error.type") or raised.get("exception.type") or "")
-    message = raised.get("exception.message") or span.status.message
-    message = str(message or span.attributes.get(_RESULT) or "").removeprefix(f"{kind}: ")
+    kind = str(span.get("error.type", "exception.type") or "")
+    message = str(span.get("exception.message") or span.failure or result or "")
+    message = message.removeprefix(f"{kind}: ")
     cls = getattr(builtins, kind.removeprefix("builtins."), None)
     if isinstance(cls, type) and issubclass(cls, Exception):
         with suppress(TypeError):  # some take more than a message

@@ -11,6 +11,7 @@ from sandbox._calls import matches
 from sandbox._codec.ignore import without
 from sandbox._text import plural
 from sandbox._trace import Step
+from sandbox._transcripts import UNLOGGED
 from sandbox.scoring._check import (
     Ready,
     ReadyCheck,
@@ -159,6 +160,8 @@ class _Wanted:
         )
 
     def _is_sure(self, step: Step) -> bool | None:
+        if step.labels.get(UNLOGGED):
+            return not self.args and self.where is None
         if self._differences(step, alike):
             return None
         args = _Watched(step.args)
@@ -290,11 +293,15 @@ def _max_retries(run: Run, limit: int, tool: str | None) -> Verdict:
 
 def _no_duplicate_calls(run: Run, tool: str | None) -> Verdict:
     _require_spelling(run, tool)
-    reads: set[Hashable] = set()
-    writes: set[Hashable] = set()
+    reads, writes = set[tuple[str, Hashable]](), set[tuple[str, Hashable]]()
     for index, step in enumerate(run.trace):
         call = step.tool, key_of(step.args, as_text=True)
-        if (call in reads or call in writes) and matches(step.tool, tool or "*"):
+        unknown = step.tool, None  # arguments that were not logged may be any
+        if step.labels.get(UNLOGGED):
+            call = next((done for done in (*reads, *writes) if done[0] == step.tool), unknown)
+        if any(c in reads or c in writes for c in (call, unknown)) and matches(
+            step.tool, tool or "*"
+        ):
             return Verdict(False, f"{_spell_call(step.tool, step.args)} was repeated", index)
         if step.write:
             reads.clear()

@@ -28,7 +28,7 @@ CONVERSE = json.loads(
 def imported(*records):
     """Each run's calls, and all that the command said of them."""
     log = save("".join(json.dumps(record) + "\n" for record in records), "log.jsonl")
-    result = sandbox("import", log, "--out", "out", "--json")
+    result = sandbox("import", log, "--out", "out", "--json", "--force")
     runs = json.loads(result.stdout)["runs"]
     calls = [[(s.tool, s.args, s.result) for s in Trace.load(run["trace"])] for run in runs]
     return calls, result.stderr + "\n".join(note for run in runs for note in run["notes"])
@@ -118,12 +118,12 @@ def test_a_run_beside_a_request_is_kept_only_if_it_has_calls_of_its_own():
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"conversations": [{"from": "function_call", "value": "{}"}]}, "record 2 holds a call"),
-        ({"choices": [{"delta": {"tool_calls": [{"index": 0}]}}]}, "record 2 holds a call"),
-        ([USER | {"toolInvocations": [{"toolName": "f"}]}], '"tool_invocations" is in no format'),
-        ([USER | {"content": [{"type": "action", "name": "f", "args": {}}]}], "'action' block"),
+        ({"conversations": [{"from": "function_call", "value": "{}"}]}, "'record 2' is in no"),
+        ({"choices": [{"delta": {"tool_calls": [{"id": "c"}]}}]}, "'record 2' is in no"),
+        ([USER | {"toolInvocations": [{"toolName": "f"}]}], "'tool_invocations' is in no"),
+        ([USER | {"content": [{"type": "action", "name": "f", "args": {}}]}], "'action' is in no"),
         ([LAST | {"tool_calls": [{"name": "f", "kwargs": {"a": 1}}]}], 'are under "kwargs"'),
-        (otlp_of(span("s", 1, 2, {"openinference.span.kind": "TOOL"})), "openinference"),
+        (otlp_of(span("s", 1, 2, {"traceloop.span.kind": "tool"})), "traceloop"),
     ],
     ids=range(6),
 )
@@ -136,7 +136,7 @@ def test_a_call_in_an_unknown_format_is_refused_by_name(record, cause):
     [
         ([{"messages": chat()}, {"turns": ["hello"]}], "left out 1 record with no messages"),
         ([*chat(), LAST | {"content": "<tool_call>{}</tool_call>"}], "wrote as text"),
-        ([*chat(), {"type": "progress", "x": {"type": "tool_use"}}], "seems to hold a call"),
+        ([*chat(), {"type": "web_search_call", "id": "ws"}], "not a function tool"),
     ],
     ids=range(3),
 )
@@ -158,8 +158,9 @@ def test_calls_are_found_in_the_models_spans_where_tools_have_none():
     history = [USER, {"role": "assistant", "parts": calls}, {"role": "tool", "parts": results}]
     spans = [model_span("first", history[:1], history[1]), model_span("second", history, LAST)]
     assert imported(otlp_of(*spans))[0] == [[("a", {"n": 1}, "A"), ("b", {"n": 1}, "B")]]
-    save(otlp_of(*spans, span("tool", 2, 3, tool_attributes("a", {"n": 1}, "A"))))
-    assert "1 call with no tool span" in sandbox("import", "run.json", "--out", "other").stdout
+    calls, notes = imported(otlp_of(*spans, span("tool", 1, 2, tool_attributes("a", None))))
+    assert calls == [[("a", {"n": 1}, "A"), ("b", {"n": 1}, "B")]]
+    assert "a call to b has no tool span" in notes
 
 
 @pytest.mark.parametrize(

@@ -39,9 +39,15 @@ def test_an_unanswered_call_does_not_take_the_result_of_a_later_one_with_its_id(
     assert "call 1, one, has no logged result" in run.notes
 
 
-def test_one_result_for_two_calls_that_look_alike_goes_to_neither():
-    run = Import([asks((None, "one", {}), (None, "two", {})), tells(None, "?")])
-    assert (run.results, run.recorded) == ([None, None], [])
+@pytest.mark.parametrize("ids", [(None, None), ("a", "b")])
+def test_a_result_that_either_of_two_calls_may_own_is_refused(ids):
+    log = save([asks((ids[0], "one", {}), (ids[1], "two", {})), tells(None, "?")])
+    assert "no id" in refusal("import", log, "--out", "out")
+
+
+def test_a_result_with_no_id_answers_the_only_call_that_it_can():
+    calls = asks(("a", "one", {}), ("b", "two", {}))
+    assert Import([calls, tells(None, "2", name="two"), tells(None, "1")]).results == ["1", "2"]
 
 
 def test_the_cassette_ends_before_an_unanswered_write_and_the_trace_goes_on():
@@ -58,9 +64,9 @@ def test_a_read_in_one_turn_with_a_write_is_recorded_in_order_with_a_note():
     assert "call 2, balance, shares a turn with a write" in run.notes
 
 
-def test_a_result_with_no_call_is_refused_unless_the_log_starts_with_it():
+def test_a_result_with_no_call_is_refused():
     answered = [asks(("a", "one", {})), tells("a", "1")]
-    assert "before the transcript starts" in Import([tells("z", "0"), *answered]).notes
+    assert "the id 'z'" in refusal("import", save([tells("z", "0"), *answered]), "--out", "out")
     message = refusal("import", save([*answered, tells("a", "again")]), "--out", "other")
     assert "message 3: this result answers no open call with the id 'a'" in message
 
