@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox import Sandbox, _clock, worlds
+from sandbox import Sandbox, worlds
 
 NOW = "2026-05-01T09:00:00Z"
 pytestmark = pytest.mark.filterwarnings("ignore:Tools were wrapped")
@@ -136,7 +136,7 @@ def test_live_extend_and_replay_agree(request, tmp_path, loop, app):
         return answers
 
     def bare(run):
-        with _clock.pinned(NOW):
+        with Sandbox(now=NOW):  # for its clock alone
             world.reset()
             answers, changes = loop.run(play(tools, run)), world.changes()
             world.reset()

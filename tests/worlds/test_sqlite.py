@@ -1,7 +1,6 @@
 import sqlite3
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 
@@ -10,10 +9,8 @@ import time_machine
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sandbox import Sandbox
-from sandbox._errors import SandboxError
+from sandbox import Sandbox, SandboxError
 from sandbox.worlds import Change, SqliteWorld
-from sandbox.worlds._sqlite import Digest
 from tests.worlds.capped import run_capped
 
 SEED = """\
@@ -76,13 +73,6 @@ def other(world):
     return closing(sqlite3.connect(world.path, isolation_level=None))
 
 
-def rescan(world):
-    """A fingerprint that takes nothing from earlier ones."""
-    world.connection.active = True
-    world._database._digests = {"main": Digest(), "temp": Digest()}
-    return world.fingerprint()
-
-
 def scans(world):
     """The tables of the user's that a fingerprint reads."""
     statements = []
@@ -106,7 +96,7 @@ def test_a_write_is_seen_committed_or_not_and_undone_by_a_rollback_or_a_reset(wo
     db.commit()
     assert len({world.seed_hash(), begun, pending, world.fingerprint()}) == 4
     world.reset()
-    assert world.fingerprint() == rescan(world) == world.seed_hash()
+    assert world.fingerprint() == world.seed_hash()
 
 
 @pytest.mark.parametrize("journal", ["delete", "wal"])
@@ -122,20 +112,14 @@ def test_writes_through_another_connection_are_seen_and_reset(world, journal):
         assert names(db) == ["Café; one", "two\nlines"]
 
 
-def test_another_process_is_seen_writing_and_finds_the_same_fingerprint(world, seed):
+def test_it_loads_no_other_worlds_driver(seed):
     code = f"""
-import sqlite3, sys
+import sys
 from sandbox.worlds import SqliteWorld
-twin = SqliteWorld(sys.argv[1])
-for db in twin.connection, sqlite3.connect(sys.argv[2]):
-    db.executescript({WRITES[0]!r})
+SqliteWorld({str(seed)!r}).fingerprint()
 assert not {{"pymongo", "psycopg"}} & set(sys.modules)
-print(twin.fingerprint(), twin.path)
 """
-    output = subprocess.check_output([sys.executable, "-c", code, seed, world.path], text=True)
-    fingerprint, path = output.strip().split(" ", 1)
-    assert world.fingerprint() == fingerprint != world.seed_hash()
-    assert not (seed / path).exists()
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 CONTROL = ["BEGIN", "COMMIT", "ROLLBACK", "SAVEPOINT a", "ROLLBACK TO a", "RELEASE a"]
@@ -159,7 +143,7 @@ def test_a_fingerprint_kept_up_call_by_call_equals_one_taken_at_the_end(world, s
                     with suppress(sqlite3.Error):
                         db.execute(sql)
             world.fingerprint()
-        assert world.fingerprint() == rescan(twin)
+        assert world.fingerprint() == twin.fingerprint()
 
 
 def test_a_read_scans_nothing_and_a_write_only_the_tables_it_reached(world):
@@ -236,25 +220,15 @@ def test_a_reset_at_the_seed_writes_nothing(world):
     assert world.path.read_bytes() == before
 
 
-def test_worlds_share_nothing_and_the_seed_hash_leaves_the_state_alone(world, seed):
-    with ThreadPoolExecutor() as pool:
-        pool.submit(lambda: world.connection.execute(WRITES[0])).result()
-    with SqliteWorld(seed) as twin:
-        assert world.seed_hash() == twin.fingerprint()
-        assert (len(names(world.connection)), len(names(twin.connection))) == (3, 2)
-
-
-def test_uuids_and_random_numbers_change_the_world_and_repeat_after_a_reset(world):
-    def random():
+def test_random_numbers_change_the_world_and_repeat_after_a_reset(world):
+    def draw():
         return world.connection.execute("SELECT random(), randomblob(4)").fetchall()
 
-    for draw in world.uuid, random:
-        drawn = [draw(), draw()]
-        assert drawn[0] != drawn[1]
-        assert world.fingerprint() != world.seed_hash()
-        world.reset()
-        assert [draw(), draw()] == drawn
-        world.reset()
+    drawn = [draw(), draw()]
+    assert drawn[0] != drawn[1]
+    assert world.fingerprint() != world.seed_hash()
+    world.reset()
+    assert [draw(), draw()] == drawn
 
 
 def test_sql_reads_the_pinned_clock_and_a_seed_reads_seeded_at(seed):

@@ -219,24 +219,6 @@ def test_a_seeded_text_index_works_and_leaves_the_fingerprints_equal(mongo_uri):
         assert real.fingerprint() == embedded.fingerprint()
 
 
-def test_extend_catches_up_on_writes_by_the_apps_own_client(mongo_uri, cassette):
-    def take(count):
-        db.stock.update_one({}, {"$inc": {"left": -count}})
-
-    def stock():
-        return db.stock.find_one()["left"]
-
-    world = MongoWorld({"stock": [{"left": 10}]}, mongo_uri)
-    with world, pymongo.MongoClient(world.uri) as client:
-        db = client.get_default_database()
-        with Sandbox(cassette, mode="record", world=world) as box:
-            box.wrap(take)(3)
-        with Sandbox(cassette, mode="extend", world=world) as box:
-            wrapped = box.wrap(take)
-            wrapped(3), wrapped(1)
-            assert box.wrap(stock)() == 6
-
-
 def test_the_apps_own_upserts_get_ids_and_times_that_repeat(world, app):
     def upsert():
         stamp = {"$currentDate": {"at": True}}

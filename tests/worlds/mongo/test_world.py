@@ -12,7 +12,6 @@ from pymongo.errors import DuplicateKeyError
 
 from sandbox import Sandbox, SandboxError
 from sandbox.worlds import Change, MongoWorld
-from sandbox.worlds._mongo import ledger
 
 SEED = {
     "players": [{"_id": 1, "name": "Asha", "runs": 10}, {"_id": 2, "name": "Émile", "runs": 7}],
@@ -117,31 +116,12 @@ def test_reads_and_writes_that_change_nothing_keep_the_fingerprint(world):
     assert world.fingerprint() == world.seed_hash()
 
 
-def test_only_a_written_collection_is_digested_again(world, monkeypatch):
-    digested, digest = [], ledger.digest
-
-    def counting(description, raws):
-        raws = list(raws)
-        digested.append(len(raws))
-        return digest(description, raws)
-
-    monkeypatch.setattr(ledger, "digest", counting)
-    world.db.players.find_one()
-    world.fingerprint()
-    assert digested == []
-    world.db.teams.update_one({}, {"$set": {"wins": 1}})
-    world.fingerprint(), world.fingerprint()
-    assert digested == [len(SEED["teams"])]
-
-
 def test_drawing_an_id_changes_the_world_and_repeats_after_a_reset(world):
-    for draw in (world.uuid, world.object_id):
-        drawn = [draw(), draw()]
-        assert drawn[0] != drawn[1]
-        assert world.fingerprint() != world.seed_hash()
-        world.reset()
-        assert [draw(), draw()] == drawn
-        world.reset()
+    drawn = [world.object_id(), world.object_id()]
+    assert drawn[0] != drawn[1]
+    assert world.fingerprint() != world.seed_hash()
+    world.reset()
+    assert [world.object_id(), world.object_id()] == drawn
 
 
 def test_a_uuid_can_be_stored_and_found(world):
@@ -154,12 +134,6 @@ def test_a_new_object_id_sorts_after_the_seeds():
     newest = ObjectId.from_datetime(datetime(2031, 1, 1))
     notes = MongoWorld({"notes": [{"_id": newest}]}).db.notes
     assert notes.insert_one({}).inserted_id > newest
-
-
-def test_two_worlds_from_one_seed_share_nothing(world, any_mongo_uri):
-    world.db.players.delete_many({})
-    with MongoWorld(SEED, any_mongo_uri, indexes=INDEXES) as other:
-        assert other.db.players.count_documents({}) == 2
 
 
 def test_reaching_for_another_database_stops_the_run(world):

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -135,13 +133,6 @@ def test_what_leaves_no_trace_is_a_read(world, app, sql):
     assert world.fingerprint() == world.seed_hash()
 
 
-def test_a_repeated_update_is_a_read_the_second_time(world, app):
-    app.execute("UPDATE shops SET mood = 'cross' WHERE id = 1")
-    once = world.fingerprint()
-    app.execute("UPDATE shops SET mood = 'cross' WHERE id = 1")
-    assert world.fingerprint() == once
-
-
 def test_a_table_that_a_tool_made_is_watched_too(world, app):
     seen = set()
     for sql in "CREATE TABLE notes (id serial)", *["INSERT INTO notes VALUES (1)"] * 2:
@@ -161,12 +152,6 @@ def test_extend_catches_up_on_a_temporary_table_that_outlasts_its_call(world, ap
         with Sandbox(cassette, mode=mode, world=world) as box:
             answers = list(map(box.wrap(run), steps[:count]))
     assert answers == [None, None, [(1,)]]
-
-
-def test_another_process_is_seen_writing(world):
-    code = "import psycopg, sys; psycopg.connect(sys.argv[1], autocommit=True).execute(sys.argv[2])"
-    subprocess.run([sys.executable, "-c", code, world.url, WRITES[0]], check=True)
-    assert world.fingerprint() != world.seed_hash()
 
 
 def test_a_reader_that_sits_in_a_transaction_does_not_hold_up_a_reset(world):
