@@ -6,7 +6,7 @@ from bson import ObjectId
 
 from sandbox._errors import SandboxError
 from sandbox._protocols import Change
-from sandbox.worlds._mongo.embedded import Client
+from sandbox.worlds._mongo.embedded import EmbeddedClient
 from sandbox.worlds._mongo.embedded.store import Store
 from sandbox.worlds._mongo.ledger import Ledger
 from sandbox.worlds._mongo.seed import Indexes, Source, load
@@ -40,7 +40,8 @@ class MongoWorld(BaseWorld):
             raise ValueError("database= names a database on a server, so it needs uri= too.")
         self._server = None if uri is None else Server(self._ledger, uri, database)
         self._backend = backend = self._server or Store(self._ledger)
-        self._db = Client(backend).get_database() if isinstance(backend, Store) else backend.db
+        client = EmbeddedClient(backend) if isinstance(backend, Store) else backend.client
+        self._db = client.get_database()
 
     @property
     def db(self) -> Any:

@@ -2,19 +2,20 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import pymongo
 import pymongo.collection
 import pymongo.cursor
 import pymongo.database
+from bson.raw_bson import RawBSONDocument
 from pymongo.errors import ConnectionFailure, OperationFailure
 from pymongo.results import DeleteResult, UpdateResult
 
 from sandbox._errors import SandboxError
-from sandbox.worlds._mongo.ids import RepeatableIds
+from sandbox.worlds._mongo.ids import offering
 from sandbox.worlds._mongo.ledger import Ledger, lost, outside
 from sandbox.worlds._mongo.table import DATABASE
 
@@ -35,12 +36,14 @@ class Client(pymongo.MongoClient[Any]):
         uri: str,
         database: str,
         ledger: Ledger,
-        is_random: bool,
         before_use: Callable[[], None],
+        *,
+        is_random: bool = False,
+        **options: Any,
     ) -> None:
         self._world_database, self._ledger, self._before_use = database, ledger, before_use
         self._random_name = database if is_random else DATABASE
-        super().__init__(uri, connect=False, uuidRepresentation="standard")
+        super().__init__(uri, connect=False, uuidRepresentation="standard", **options)
 
     def _get_topology(self) -> Any:
         # pymongo's one step between a call and the network. An error in a listener would be lost.
@@ -87,23 +90,27 @@ def _repeatable(*methods: str) -> Callable[[type[Any]], type[Any]]:
     """Take what differs on every run out of replies and errors, which are recorded and compared."""
 
     def wrap(method: Any) -> Any:
+        upserts = re.search("update|replace|bulk", method.__name__)
+
         @functools.wraps(method)
         def stable(self: Any, *args: Any, **options: Any) -> Any:
+            client = _client_of(self)
             try:
-                result = method(self, *args, **options)
+                with offering(client._ledger, self, options) if upserts else nullcontext():
+                    result = method(self, *args, **options)
             except OperationFailure as error:
                 message, marker, _ = str(error).partition(", full error: ")
-                _steady(error.details, self)
-                message = _renamed(message, _client_of(self)._random_name)
+                _steady(error.details, client)
+                message = _renamed(message, client._random_name)
                 error._message = message + (marker and f"{marker}{error.details}")
                 error.args = (error._message,)
                 raise
             except ConnectionFailure as error:
-                raise _client_of(self)._ledger.stop(lost(error)) from error
+                raise client._ledger.stop(lost(error)) from error
             if isinstance(result, UpdateResult | DeleteResult):
-                _steady(result.raw_result, self)
+                _steady(result.raw_result, client)
             elif isinstance(self, Database):  # a collection's dicts are the user's documents
-                _steady(result, self)
+                _steady(result, client)
             return result
 
         return stable
@@ -122,11 +129,11 @@ def _client_of(handle: Any) -> Any:
     return (handle.database if isinstance(handle, Collection) else handle).client
 
 
-def _steady(reply: Any, handle: Any) -> None:
+def _steady(reply: Any, client: Client) -> None:
     if isinstance(reply, dict):
         for key in _CLOCKS:
             reply.pop(key, None)
-        reply.update(_renamed(reply, _client_of(handle)._random_name))
+        reply.update(_renamed(reply, client._random_name))
 
 
 def _renamed(value: Any, name: str) -> Any:
@@ -141,7 +148,7 @@ def _renamed(value: Any, name: str) -> Any:
 
 @_repeatable("next", "to_list")
 class Cursor(pymongo.cursor.Cursor[Any]):
-    """A find on the real server."""
+    """A find in the world's database."""
 
 
 @_repeatable(
@@ -151,16 +158,14 @@ class Cursor(pymongo.cursor.Cursor[Any]):
     *("create_index", "create_indexes", "drop_index", "drop_indexes", "list_indexes"),
     *("estimated_document_count", "drop"),
 )
-class Collection(RepeatableIds, pymongo.collection.Collection[Any]):
-    """A collection on the real server."""
+class Collection(pymongo.collection.Collection[Any]):
+    """A collection that gives each new document the world's next id, where pymongo makes one up."""
 
     @classmethod
     def of(cls, plain: Any) -> "Collection":
-        collection = cls(plain.database, plain.name, False, *_options(plain))
-        collection._ledger = plain.database.client._ledger
         if plain.database.name == "admin" and not plain.name.startswith("$cmd"):
-            raise collection._ledger.stop(outside("admin"))
-        return collection
+            raise plain.database.client._ledger.stop(outside("admin"))
+        return cls(plain.database, plain.name, False, *_options(plain))
 
     def __getitem__(self, name: str) -> "Collection":
         return self.of(super().__getitem__(name))
@@ -176,10 +181,31 @@ class Collection(RepeatableIds, pymongo.collection.Collection[Any]):
         _client_of(self)._keep_inside(command, self.database.name)
         return super().aggregate(pipeline, *args, **options)
 
+    def insert_one(self, document: Any, *args: Any, **options: Any) -> Any:
+        return super().insert_one(self._identified(document), *args, **options)
+
+    def insert_many(self, documents: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(documents, Iterable) and not isinstance(documents, Mapping):
+            documents = list(map(self._identified, documents))
+        return super().insert_many(documents, *args, **options)
+
+    def bulk_write(self, requests: Any, *args: Any, **options: Any) -> Any:
+        for request in requests if isinstance(requests, list) else ():
+            if isinstance(request, pymongo.InsertOne):
+                self._identified(request._doc)
+        return super().bulk_write(requests, *args, **options)
+
+    def _identified(self, document: Any) -> Any:
+        if isinstance(document, RawBSONDocument) and "_id" not in document:
+            document = dict(document)
+        if isinstance(document, MutableMapping) and "_id" not in document:
+            document["_id"] = _client_of(self)._ledger.draw_object_id()  # in place, as pymongo does
+        return document
+
 
 @_repeatable("command", "create_collection", "drop_collection", "list_collections")
 class Database(pymongo.database.Database[Any]):
-    """The world's database on the real server."""
+    """The world's database."""
 
     def get_collection(self, *args: Any, **options: Any) -> Collection:
         return Collection.of(super().get_collection(*args, **options))

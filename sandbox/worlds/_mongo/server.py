@@ -61,14 +61,13 @@ class Server:
         self.is_random, self._name = database is None, database or self._app
         try:
             self.uri = _uri_of(uri, self._name, self._app)
-            self._client = Client(self.uri, self._name, ledger, self.is_random, self._seed)
+            self.client = Client(self.uri, self._name, ledger, self._seed, is_random=not database)
             # Whatever the uri prefers, a digest has to see the latest write.
             options = ReadPreference.PRIMARY, WriteConcern(w=1), ReadConcern()
-            self._own: Database[Any] = Database(self._client, self._name, CODEC, *options)
+            self._own: Database[Any] = Database(self.client, self._name, CODEC, *options)
         except (PyMongoError, ValueError) as error:
             raise SandboxError(f"MongoWorld can't use its uri or database: {error}") from None
-        self._admin: Database[Any] = Database(self._client, "admin", CODEC, *options)
-        self.db = self._client.get_database()
+        self._admin: Database[Any] = Database(self.client, "admin", CODEC, *options)
         self._entry = re.compile(rb"\x03%b\.([^\0]+)\0" % re.escape(self._name.encode()))  # in BSON
         self._lock = threading.RLock()
         self._held = ExitStack()
@@ -113,11 +112,11 @@ class Server:
                     if self._proof:
                         self._proof.unlink(missing_ok=True)
         finally:
-            self._client.disconnect()
+            self.client.disconnect()
             self._ledger.closed = True
 
     def places(self) -> list[Place]:
-        servers = self._client.topology_description.server_descriptions()
+        servers = self.client.topology_description.server_descriptions()
         return [(host, port, self._name) if port else Path(host) for host, port in servers]
 
     def _seed(self) -> None:
@@ -217,7 +216,7 @@ class Server:
             return None
         try:
             # It is asked twice a call, so it skips pymongo's sessions and retries.
-            with self._client._conn_for_writes(None, "top") as connection:
+            with self.client._conn_for_writes(None, "top") as connection:
                 raw: Any = DEFAULT_RAW_BSON_OPTIONS
                 reply: Any = connection.command("admin", {"top": 1}, codec_options=raw)
         except OperationFailure:  # a mongos, or a user without the right: every look is a scan

@@ -30,11 +30,11 @@ REFUSED = {
     "[[:alpha:]]": lambda players: players.find_one({"name": {"$regex": "[[:alpha:]]"}}),
     "an empty line": lambda players: players.find_one({"name": {"$regex": "(?m)^$"}}),
     "non-ASCII": lambda players: players.find_one({"name": {"$regex": r"(?i)\xe9\s"}}),
-    "maxTimeMS": lambda players: players.find_one(maxTimeMS=5),
     "batch_size": lambda players: players.aggregate([], batch_size=5),
     "collation": lambda players: players.find_one(collation={"locale": "en"}),
-    "Cursor.hint": lambda players: players.find().hint("_id_"),
-    "indexing a cursor": lambda players: players.find()[0],
+    "hint": lambda players: players.find().hint("_id_")[0],
+    "explain": lambda players: players.find().explain(),
+    "listDatabases": lambda players: players.database.client.list_database_names(),
     "$sample": lambda players: players.aggregate([{"$sample": {"size": 1}}]),
     "$out": lambda players: players.aggregate([{"$out": "copy"}]),
     "$topN": lambda players: players.aggregate([{"$group": {"_id": 0, "v": {"$topN": {}}}}]),
@@ -56,12 +56,14 @@ REFUSED = {
     "$rename": update({"$rename": {"name": "who"}}),
     "$sort": update({"$push": {"scores": {"$each": [2], "$sort": {"a.b": 1}}}}),
     "$[]": update({"$set": {"scores.$[]": 0}}),
-    "array_filters": update({"$set": {"scores.$[s]": 0}}, array_filters=[{"s": 1}]),
+    "arrayFilters": update({"$set": {"scores.$[s]": 0}}, array_filters=[{"s": 1}]),
     "text": lambda players: players.create_index([("name", "text")]),
-    "Collection.watch": lambda players: players.watch(),
+    "$changeStream": lambda players: players.watch(),
     "transactions": lambda players: players.database.client.start_session(),
     "dbStats": lambda players: players.database.command("dbStats"),
-    "unacknowledged": lambda players: players.with_options(write_concern=WriteConcern(w=0)),
+    "unacknowledged": lambda players: players.with_options(
+        write_concern=WriteConcern(w=0)
+    ).delete_one({}),
 }
 
 

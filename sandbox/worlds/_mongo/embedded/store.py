@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from pymongo.errors import DuplicateKeyError, OperationFailure, WriteError
-
 from sandbox.worlds._mongo.ledger import Contents, Ledger
 from sandbox.worlds._mongo.query import Refused, Rejected, filters, stages
 from sandbox.worlds._mongo.query.updates import Update
@@ -31,7 +29,7 @@ class Store:
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self.reset()
 
     def reset(self) -> None:
@@ -51,31 +49,6 @@ class Store:
 
     def refuse(self, construct: str) -> Exception:
         return self.ledger.stop(Refused(construct))
-
-    @contextmanager
-    def serving(self, options: Document, *harmless: str, write: bool = False) -> Iterator[None]:
-        """Do a server's work. Only an error that MongoDB would give comes out as pymongo's.
-
-        A `harmless` option changes how an answer travels, and never what it is.
-        """
-        self.ledger.check_open()
-        try:
-            for option, value in options.items():
-                if value is not None and option not in ("comment", *harmless):
-                    raise Refused(f"the option {option}")
-            with self._lock:
-                yield
-        except Rejected as error:
-            code = error.details["code"]
-            kind: Any = (
-                DuplicateKeyError if code == 11000 else WriteError if write else OperationFailure
-            )
-            details = ({"index": 0} if write else {"ok": 0.0}) | error.details
-            raise kind(str(error), code, details) from None
-        except Refused as error:
-            raise self.ledger.stop(error) from None
-        except Exception as error:
-            raise self.refuse(f"an operation that it failed to run ({error!r})") from error
 
     def readable(self, name: str) -> Table:
         table = self.tables.get(name) or Table(name)
@@ -135,13 +108,12 @@ class Store:
 
     def update(
         self, name: str, query: Document, spec: Any, targets: list[Document], *, upsert: bool
-    ) -> tuple[Document, Document | None]:
-        """Update `targets`. Return the counts, as a server gives them, and the last document."""
+    ) -> tuple[int, Document | None]:
+        """Update `targets`. Return how many that changed, and the last document."""
         if upsert and filters.has_expr(query):
             raise Refused("$expr in the filter of an upsert")
         if upsert and not targets:
-            new = self._upsert(name, query, spec)
-            return {"n": 1, "upserted": [{"index": 0, "_id": new["_id"]}], "nModified": 0}, new
+            return 0, self._upsert(name, query, spec)
         update, modified, row = Update(query, spec), 0, None
         try:
             for old in targets:
@@ -154,7 +126,7 @@ class Store:
             if len(targets) > 1 and may_use_index(self.tables[name], query):
                 raise Refused(f"an update by an index that fails part way ({error})") from None
             raise
-        return {"n": len(targets), "nModified": modified}, row.doc if row else None
+        return modified, row.doc if row else None
 
     def _upsert(self, name: str, query: Document, spec: Any) -> Document:
         try:
