@@ -1,9 +1,12 @@
 """How `files/` was written. It adds the files that are missing, and needs commit 53a98f5:
 
 cp -r tests/format2 CLONE_OF_53a98f5/tests && cd CLONE_OF_53a98f5 && python -m tests.format2.freeze
+
+`adk.jsonl` needs the environment in which `.ci/frameworks` installs Google ADK.
 """
 
 import contextlib
+import importlib
 import os
 import shutil
 import tempfile
@@ -51,6 +54,13 @@ def suite():
         app.suite(folder, short_by=1).run(5, mode="extend", out=FILES / "results.jsonl")
 
 
+def contexts():
+    for name in "agents", "adk":
+        if not (cassette := FILES / f"{name}.jsonl").exists():
+            with Sandbox(cassette, mode="record") as box:
+                importlib.import_module(f"tests.format2.{name}").visit(box)
+
+
 if __name__ == "__main__":
     os.environ["TOOL_SANDBOX_KEY"] = "the key of these tests"
     for name, ledger in app.LEDGERS.items():
@@ -60,3 +70,4 @@ if __name__ == "__main__":
             desk(name, ledger(url))
     office()
     suite()
+    contexts()

@@ -6,6 +6,7 @@ import pytest
 from sandbox import CassetteMiss, Sandbox, SandboxError, verify
 from sandbox.worlds import ObjectWorld
 from tests.adapters.loops.google_adk import converse, run
+from tests.format2 import FILES, adk
 
 # isort: split
 from google.adk.tools import FunctionTool, ToolContext
@@ -105,3 +106,14 @@ def test_an_artifact_is_refused_when_recording_since_a_replay_would_lose_it(cass
         assert run(box.wrap([save]), [("save", {})]).texts == ["0"]
     with pytest.raises(SandboxError, match="artifacts"), Sandbox(cassette, mode="record") as box:
         run(box.wrap([save]), [("save", {})])
+
+
+def test_a_cassette_of_format_2_replays_and_still_tells_users_apart():
+    with Sandbox(FILES / "adk.jsonl") as box:
+        assert adk.visit(box) == ({"team": "red", "cart": ["cap", "bat"]}, ["Sure?"], True)
+    for other in {"user": "bob"}, {"team": "blue"}:
+        with (
+            pytest.raises(CassetteMiss, match=next(iter(other))),
+            Sandbox(FILES / "adk.jsonl") as box,
+        ):
+            adk.visit(box, **other)
