@@ -42,6 +42,16 @@ class World(Protocol):
         """
 
 
+class IfNamed:
+    """A value in a context that counts where a tool's code names it, and not as part of a whole.
+
+    A run's usage is one: a tool may answer from it, but more often only hands it on.
+    """
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
 class Router(Protocol):
     """Sends a framework's calls through one sandbox, under the options of one `wrap`.
 
