@@ -12,8 +12,8 @@ from sandbox._adapters import adapter_for, is_tool
 from sandbox._calls import matches
 from sandbox._core.wrappers import Router
 from sandbox._errors import SandboxError
+from sandbox._inspect.project import is_projects
 from sandbox._watch.snapshot import SCALARS
-from sandbox._watch.source import is_projects
 
 
 def wrap(tools: Any, router: Router) -> Any:

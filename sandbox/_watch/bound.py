@@ -16,11 +16,11 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from sandbox._codec.ignore import Paths
+from sandbox._inspect.attributes import attributes_of
 from sandbox._protocols import World
 from sandbox._redaction import Redactor, is_credential
 from sandbox._watch.reads import Path, Place, Reads
 from sandbox._watch.snapshot import Snapshot, path_of, redo
-from sandbox._watch.source import attributes_of
 
 _UUID = r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
 _RUN_ID = r"(run|call|tool_use|trace|span|request|correlation|invocation)_?id|checkpoint_\w+"

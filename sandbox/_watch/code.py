@@ -18,19 +18,17 @@ from pathlib import Path
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from sandbox._inspect.attributes import attributes_of, closure_of
+from sandbox._inspect.project import home_of, in_project, is_projects
 from sandbox._watch.source import (
     Chain,
     Found,
     Function,
     Import,
     Source,
-    attributes_of,
     bindings,
+    bytecode,
     chain_of,
-    closure_of,
-    home_of,
-    in_project,
-    is_projects,
     lookup,
     source_of,
     syntax_of,
@@ -39,7 +37,7 @@ from sandbox._watch.source import (
 _UNCOUNTED = {"annotation", "returns", "type_comment", "type_params", "ctx", "kind", "simple"}
 _PLAIN_BASES = {"object", "ABC", "Generic", "Protocol"}
 # Where an installed wrapper, such as a cache or a framework's tool, keeps its function.
-_WRAPPED = ("__wrapped__", "func", "coroutine", "fn", "function")
+WRAPPED = ("__wrapped__", "func", "coroutine", "fn", "function")
 _PLAIN = {str, int, float, bool, bytes, type(None)}
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _ANY = "*"  # the attribute that getattr(self, name) names
@@ -67,6 +65,12 @@ def code_of(fn: object, entry: str | None = None) -> Code | None:
     """`None` if the project has no source for `fn`. Of a table of tools, only `entry` counts."""
     parts = _Search(entry).parts_of(fn)
     return Code(_name_of(fn), parts) if parts else None
+
+
+def part_of(function: FunctionType) -> tuple[str, str]:
+    """A function's name and its own digest: that of its bytecode, where it has no source."""
+    name, syntax = function.__code__.co_qualname.replace("<locals>.", ""), syntax_of(function)
+    return name, _uses(syntax[1]).digest if syntax else _short(ascii(bytecode(function.__code__)))
 
 
 def _name_of(fn: Any) -> str:
@@ -141,7 +145,7 @@ class _Search:
                 if type(member) not in _PLAIN:
                     self._when_named(re.sub(r"^_\w+?(?=__)", "", name), self._value, member, depth)
         else:
-            self._values(filter(callable, map(attributes_of(value).get, _WRAPPED)))
+            self._values(filter(callable, map(attributes_of(value).get, WRAPPED)))
 
     def _values(self, values: Iterable[object], depth: int = 0) -> None:
         for value in values:
@@ -172,13 +176,16 @@ class _Search:
                 [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
             )
             self._count(Found(source, source.outer[node], source.names[node], node))
+        elif edited := source_of(function.__code__.co_filename, function.__globals__):
+            if edited.tree.body:  # so the file is no longer what runs
+                self._note(edited, *part_of(function))
 
     def _live_class(self, kind: type) -> None:
         for cls in kind.__mro__:
-            if not is_projects(cls) or not (home := home_of(cls)):
+            if not is_projects(cls):
                 continue
-            source = source_of(*home)
-            for node in _definitions(source, cls) if source else ():
+            source = source_of(*home_of(cls))
+            for node in definitions(source, cls) if source else ():
                 self._members(source, node)
             for name, member in vars(cls).items():
                 if type(member) not in _PLAIN and not name.startswith("__"):
@@ -255,7 +262,7 @@ def _holds_code(value: Any) -> bool:
     return callable(value) or any(map(callable, itertools.islice(members, 4 * _SAMPLE)))
 
 
-def _definitions(source: Source, cls: type) -> Iterable[ast.AST]:
+def definitions(source: Source, cls: type) -> Iterable[ast.AST]:
     """Several classes may have one name, so its methods tell which it is."""
     named = source.classes.get(cls.__qualname__.replace("<locals>.", ""), [])
     methods = (source.function(m.__code__) for m in vars(cls).values() if type(m) is FunctionType)

@@ -14,15 +14,10 @@ from contextvars import ContextVar
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from sandbox._inspect.attributes import attributes_of, closure_of
+from sandbox._inspect.project import in_project, is_projects
 from sandbox._watch.snapshot import SCALARS
-from sandbox._watch.source import (
-    Function,
-    attributes_of,
-    closure_of,
-    in_project,
-    is_projects,
-    syntax_of,
-)
+from sandbox._watch.source import Function, syntax_of
 
 Path = tuple[str, ...]  # a variable, then attributes and keys alike
 

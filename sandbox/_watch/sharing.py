@@ -8,7 +8,8 @@ from contextlib import suppress
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from sandbox._watch.source import attributes_of, closure_of, in_project, is_projects
+from sandbox._inspect.attributes import attributes_of, closure_of
+from sandbox._inspect.project import in_project, is_projects
 
 _FIXED = (str, bytes, int, float, bool, type(None))
 _MAX_OBJECTS = 10_000

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from sandbox._errors import CassetteMiss
-from sandbox._watch.source import attributes_of, by_class, is_projects
+from sandbox._inspect.attributes import attributes_of, by_class
+from sandbox._inspect.project import is_projects
 
 SCALARS = (NoneType, str, bytes, Number, Decimal, Enum, UUID, date, time, timedelta)
 

@@ -10,27 +10,23 @@ import sys
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
-from importlib.machinery import PathFinder
+from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
-from types import CodeType, FunctionType, MemberDescriptorType
-from typing import Any, NamedTuple, TypeVar
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
-T = TypeVar("T")
+from sandbox._inspect.attributes import attributes_of
+from sandbox._inspect.project import in_project
+
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Import = ast.Import | ast.ImportFrom
 Chain = tuple[str, ...]  # a name and its attributes, as in config.LIMIT
 
 _FILLERS = {"update", "append", "extend", "add", "setdefault", "insert"}
-_NOT_THE_PROJECT = (Path(ast.__file__).resolve().parent, Path(__file__).resolve().parents[1])
 _loaded: dict[tuple[str, int], tuple[object, "Source | None"]] = {}
 _parsing = threading.RLock()  # _parse changes settings that all threads share
-
-
-def by_class(ask: Callable[[type], T]) -> Callable[[type], T]:
-    """Remember the answers, but not for ever, as tests make classes by the thousand."""
-    return functools.lru_cache(maxsize=4096)(ask)
 
 
 class Source:
@@ -55,6 +51,15 @@ class Source:
 
     def name_in(self, scope: ast.AST, name: str) -> str:
         return name if scope is self.tree else f"{self.names[scope]}.{name}"
+
+    @functools.cached_property
+    def compiled(self) -> dict[str, list[CodeType]]:
+        """The code that this text gives, by qualified name."""
+        found: dict[str, list[CodeType]] = defaultdict(list)
+        with _parsing, warnings.catch_warnings(action="ignore"), suppress(SyntaxError):
+            for code in codes_in(compile(self.tree, self.path, "exec", dont_inherit=True)):
+                found[code.co_qualname].append(code)
+        return found
 
     def function(self, code: CodeType) -> Function | None:
         on_line = self._by_line.get(code.co_firstlineno, ())
@@ -82,62 +87,43 @@ def source_of(path: str, namespace: Mapping[str, Any]) -> Source | None:
 
 
 def syntax_of(function: FunctionType) -> tuple[Source, Function] | None:
-    source = source_of(function.__code__.co_filename, function.__globals__)
-    node = source and source.function(function.__code__)
-    return (source, node) if source and node else None
+    """`None` if there is no source, or if it was edited after it was loaded."""
+    code, loader = function.__code__, function.__globals__.get("__loader__")
+    if (source := source_of(code.co_filename, function.__globals__)) is None:
+        return None
+    # Another loader, such as pytest's, compiles the same text to other code.
+    if type(loader) is SourceFileLoader and code not in source.compiled[code.co_qualname]:
+        moved = [c for c in source.compiled[code.co_qualname] if bytecode(c) == bytecode(code)]
+        if not moved:
+            return None
+        code = moved[0]
+    node = source.function(code)
+    return (source, node) if node else None
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from codes_in(constant)
+
+
+def bytecode(code: CodeType) -> list[object]:
+    """What it does, wherever in its file it stands."""
+    return [
+        (each.co_code, each.co_names, [c for c in each.co_consts if type(c) is not CodeType])
+        for each in codes_in(code)
+    ]
 
 
 @functools.cache
-def in_project(path: str | None) -> bool:
-    if not path or path.startswith("<frozen"):
-        return False
-    file = Path(path).resolve()
-    installed = {"site-packages", "dist-packages"}.intersection(file.parts)
-    return not installed and not any(map(file.is_relative_to, _NOT_THE_PROJECT))
-
-
-def home_of(kind: type) -> tuple[str, Mapping[str, Any]] | None:
-    """The file and the globals of a class of the project's."""
-    for member in vars(kind).values():  # its module may be a notebook, or never registered
-        if type(member) is FunctionType and member.__globals__.get("__name__") == kind.__module__:
-            path = member.__code__.co_filename
-            if member.__code__.co_qualname.startswith(kind.__qualname__):
-                return (path, member.__globals__) if in_project(path) else None
-    namespace = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-    return (namespace["__file__"], namespace) if in_project(namespace.get("__file__")) else None
-
-
-@by_class
-def is_projects(kind: type) -> bool:
-    return home_of(kind) is not None
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    """What an object holds. No property and no `__getattr__` runs."""
-    found: dict[str, Any] = {}
-    if issubclass(type(value), type):
-        return found
-    with suppress(Exception):  # a proxy may make a property of it
-        found |= object.__getattribute__(value, "__dict__")
-    for name, slot in _slots(type(value)):
-        with suppress(AttributeError):
-            found[name] = slot.__get__(value)
-    for name in "__pydantic_extra__", "__pydantic_private__":
-        found |= found.pop(name, None) or {}
-    found.pop("__pydantic_fields_set__", None)
-    return found
-
-
-def closure_of(function: FunctionType) -> dict[str, Any]:
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-
-@by_class
-def _slots(kind: type) -> list[tuple[str, MemberDescriptorType]]:
-    members = (
-        item for cls in kind.__mro__ if "__slots__" in vars(cls) for item in vars(cls).items()
-    )
-    return [(name, slot) for name, slot in members if type(slot) is MemberDescriptorType]
+def literal_of(source: Source, scope: ast.AST, name: str) -> tuple[Any, ...]:
+    """The value that the source gives a name, in a tuple, if it is one literal. Else empty."""
+    match [found.node for found in lookup(source, scope, (name,))]:
+        case [ast.Assign([ast.Name()], value) | ast.AnnAssign(value=ast.expr() as value)]:
+            with suppress(ValueError, TypeError):
+                return (ast.literal_eval(value),)
+    return ()
 
 
 def chain_of(node: ast.AST) -> Chain:

@@ -4,7 +4,6 @@ import collections
 import difflib
 import enum
 import functools
-import gc
 import hashlib
 import logging
 import operator
@@ -19,14 +18,21 @@ from itertools import chain, zip_longest
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from sandbox._errors import SandboxError
+from sandbox._inspect.attributes import (
+    References,
+    attributes,
+    identical,
+    instance_dict,
+    native_base,
+    set_attribute,
+    slots,
+)
 from sandbox._protocols import Change
 from sandbox.worlds._shared import BaseWorld, fingerprint_of, portable
 
-T = TypeVar("T")
 State = TypeVar("State")
 Children = Iterable[tuple[Any, Any]]  # each with a label for errors: a key, or an `Attribute`
 
-_IMMUTABLE_TYPE = 1 << 8  # a type flag that no class written in Python has
 _NO_IDENTITY = (tuple, frozenset, types.MethodType, types.BuiltinFunctionType)
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 _SEQUENCES = (list, collections.deque, bytearray)
@@ -224,7 +230,8 @@ def _redirect(objects: Iterable[Any], heirs: dict[int, Any]) -> None:
     for value in objects:
         base = native_base(type(value))
         if type(value) not in (dict, list):
-            _set_attributes(value, moved(attributes(value)))
+            for name, item in moved(attributes(value)):
+                set_attribute(value, name, item)
         if base is types.CellType:
             value.cell_contents = heirs.get(id(value.cell_contents), value.cell_contents)
         elif base in _MAPPINGS or base in _SEQUENCES:
@@ -252,15 +259,8 @@ def _refill(state: Any, fresh: Any) -> None:
     for slot in slots(type(state)).values():
         with suppress(AttributeError):
             slot.__delete__(state)
-    _set_attributes(state, attributes(fresh))
-
-
-def _set_attributes(value: object, pairs: Iterable[tuple[str, Any]]) -> None:
-    for name, item in pairs:
-        if slot := slots(type(value)).get(name):
-            slot.__set__(value, item)
-        else:
-            instance_dict(value)[name] = item
+    for name, item in attributes(fresh):
+        set_attribute(state, name, item)
 
 
 # Listing changes
@@ -342,7 +342,6 @@ class _Graph:
     """Digests all that `root` leads to, owing nothing to addresses or the hash seed.
 
     Nothing tells it of a write, so it keeps a snapshot of the references that each object holds.
-    Comparing those is done in C, and is some fifty times as quick as taking the objects apart.
     """
 
     def __init__(self, root: Any) -> None:
@@ -399,26 +398,10 @@ class _Snapshot:
     def __init__(self, nodes: list[_Node]) -> None:
         self.ids = [id(node.value) for node in nodes]
         self._opaque = [node for node in nodes if not node.transparent]
-        holders = [node.value for node in nodes if node.transparent]
-        instances = [item for item in holders if type(item).__dictoffset__]
-        holders += map(instance_dict, instances)
-        self._holders = holders
-        self._dicts = [item for item in holders if issubclass(type(item), dict)]
-        # A dict of strings does not list its keys, and an item may move to the next list along.
-        self._sized = [item for item in holders if native_base(type(item)) in _SIZED]
-        self._held, self._keys, self._sizes = self._look()
+        self._references = References([node.value for node in nodes if node.transparent])
 
     def is_true(self) -> bool:
-        held, keys, sizes = self._look()
-        return (
-            _are(self._held, held)
-            and (keys, sizes) == (self._keys, self._sizes)
-            and all(map(_is_unchanged, self._opaque))
-        )
-
-    def _look(self) -> tuple[list[Any], list[Any], list[int]]:
-        keys = list(chain.from_iterable(self._dicts))
-        return gc.get_referents(*self._holders), keys, list(map(len, self._sized))
+        return self._references.hold() and all(map(_is_unchanged, self._opaque))
 
 
 def _is_unchanged(node: _Node) -> bool:
@@ -565,12 +548,8 @@ def _stretches(head: str, items: list[Any], earlier: _Node | None) -> list[Any]:
     parts: list[Any] = [_token(head)]
     for start in range(0, len(items), _BATCH):
         some, stretch = items[start : start + _BATCH], next(old, None)
-        parts.append(stretch if stretch and _are(stretch.items, some) else _Stretch(some))
+        parts.append(stretch if stretch and identical(stretch.items, some) else _Stretch(some))
     return [*parts, _token("end")]
-
-
-def _are(old: list[Any], new: list[Any]) -> bool:
-    return len(old) == len(new) and all(map(operator.is_, old, new))
 
 
 def _parts(texts: list[str], children: Iterable[Any], *, end: bool = True) -> list[Any]:
@@ -648,49 +627,6 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 class Attribute(str):
     """A label that is written `.name` in a path, where others are written `[key]`."""
-
-
-def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
-    return functools.lru_cache(maxsize=1024)(function)
-
-
-@_per_class
-def native_base(cls: type) -> type[Any]:
-    """The nearest ancestor not written in Python: the one whose state is not in attributes."""
-    return next(
-        base
-        for base in cls.__mro__
-        if base.__flags__ & _IMMUTABLE_TYPE
-        or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
-    )
-
-
-@_per_class
-def slots(cls: type) -> dict[str, types.MemberDescriptorType]:
-    """The `__slots__` of a class and its ancestors, by their mangled names."""
-    return {
-        name: member
-        for base in reversed(cls.__mro__)
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    }
-
-
-def instance_dict(value: object) -> dict[str, Any]:
-    """The object's own `__dict__`, whatever its `__getattr__` does, or an empty stand-in."""
-    try:
-        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:
-        return {}
-
-
-def attributes(value: object) -> Iterator[tuple[str, Any]]:
-    """The entries of the object's `__dict__`, then its filled slots."""
-    yield from instance_dict(value).items()
-    for name, slot in slots(type(value)).items():
-        with suppress(AttributeError):
-            yield name, slot.__get__(value)
 
 
 def constant(value: object) -> str | None:

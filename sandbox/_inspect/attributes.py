@@ -1,0 +1,112 @@
+"""What an object holds. No property and no `__getattr__` runs."""
+
+import functools
+import gc
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain
+from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_IMMUTABLE_TYPE = 1 << 8  # a type flag that no class written in Python has
+
+
+def by_class(ask: Callable[[type], T]) -> Callable[[type], T]:
+    """Remember the answers, but not for ever, as tests make classes by the thousand."""
+    return functools.lru_cache(maxsize=4096)(ask)
+
+
+@by_class
+def native_base(cls: type) -> type[Any]:
+    """The nearest ancestor not written in Python: the one whose state is not in attributes."""
+    return next(
+        base
+        for base in cls.__mro__
+        if base.__flags__ & _IMMUTABLE_TYPE
+        or isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+    )
+
+
+@by_class
+def slots(cls: type) -> dict[str, MemberDescriptorType]:
+    """The `__slots__` of a class and its ancestors, by their mangled names."""
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    }
+
+
+def instance_dict(value: object) -> dict[str, Any]:
+    """The object's own `__dict__`, or an empty stand-in."""
+    base: Any = threading.local if issubclass(type(value), threading.local) else object
+    try:
+        found = base.__getattribute__(value, "__dict__")
+    except Exception:  # a proxy may make a property of it
+        return {}
+    return found if issubclass(type(found), dict) else {}
+
+
+def attributes(value: object) -> Iterator[tuple[str, Any]]:
+    """The entries of the object's `__dict__`, then its filled slots."""
+    yield from instance_dict(value).items()
+    for name, slot in slots(type(value)).items():
+        with suppress(AttributeError):
+            yield name, slot.__get__(value)
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """The same by name, with pydantic's extra and private fields in place of its bookkeeping."""
+    if not slots(type(value)):
+        return dict(instance_dict(value))
+    found = dict(attributes(value))
+    for name in "__pydantic_extra__", "__pydantic_private__":
+        found |= found.pop(name, None) or {}
+    found.pop("__pydantic_fields_set__", None)
+    return found
+
+
+def set_attribute(value: object, name: str, item: Any) -> None:
+    """Past any validation or freezing."""
+    if slot := slots(type(value)).get(name):
+        slot.__set__(value, item)
+    else:
+        instance_dict(value)[name] = item
+
+
+def closure_of(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def identical(old: Any, new: Any) -> bool:
+    """Whether two collections hold the very same objects, in the same order."""
+    return len(old) == len(new) and all(map(operator.is_, old, new))
+
+
+class References:
+    """What some containers and instances hold, to tell later whether any of it was changed.
+
+    The garbage collector lists it in C, some fifty times as quickly as Python takes them apart.
+    """
+
+    def __init__(self, holders: list[Any]) -> None:
+        instances = [item for item in holders if type(item).__dictoffset__]
+        self._holders = [*holders, *map(instance_dict, instances)]
+        # A dict of strings does not list its keys, and an item may move to the next list along.
+        self._dicts = [dict.keys(item) for item in self._holders if issubclass(type(item), dict)]
+        sized = (item for item in self._holders if hasattr(native_base(type(item)), "__len__"))
+        self._sized = list(sized)
+        self._held, self._shape = gc.get_referents(*self._holders), self._look()
+
+    def hold(self) -> bool:
+        held = gc.get_referents(*self._holders)
+        return identical(self._held, held) and self._shape == self._look()
+
+    def _look(self) -> tuple[list[Any], list[int]]:
+        return list(chain.from_iterable(self._dicts)), list(map(len, self._sized))
