@@ -7,19 +7,21 @@ each context is shown to it as data of the same shape, less the framework's ids 
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin
 
 from sandbox._errors import SandboxError
-from sandbox._protocols import Args
+from sandbox._inspect.signatures import hints_of, kind_of, signature_of
+from sandbox._protocols import Args, Router
+
+Real = Callable[[Args], Any]
 
 _GONE: Any = object()
-_STREAMS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 class Injected:
-    """One call's. Enter it around the call, and `real()` around the real function."""
+    """What a framework gave one call, by parameter. The call goes to the router through it."""
 
     def __init__(self, given: Args) -> None:
         self.given = given
@@ -30,16 +32,35 @@ class Injected:
         self._ran = self._over = False
         self.contexts = {name: self.view(value) for name, value in given.items()}
 
-    def __enter__(self) -> None:
-        pass
+    def call(self, router: Router, name: str, real: Real, args: Args, **details: Any) -> Any:
+        """`details` are those of `Router.call`."""
 
-    def __exit__(self, *details: object) -> None:
-        self._over = True
-        for mirror in () if self._ran else self._mirrors:
-            mirror.push(mirror.start, mirror.data)
+        def run(args: Args, _: Args) -> Any:
+            with self._real():
+                return real(args)
+
+        with self._routing(args) as known:
+            return router.call(name, run, **known | details)
+
+    async def acall(self, router: Router, name: str, real: Real, args: Args, **details: Any) -> Any:
+        async def run(args: Args, _: Args) -> Any:
+            with self._real():
+                return await real(args)
+
+        with self._routing(args) as known:
+            return await router.acall(name, run, **known | details)
 
     @contextmanager
-    def real(self) -> Iterator[None]:
+    def _routing(self, args: Args) -> Iterator[Args]:
+        try:
+            yield {"args": args | self.answers, "injected": self.given, "contexts": self.contexts}
+        finally:
+            self._over = True
+            for mirror in () if self._ran else self._mirrors:
+                mirror.push(mirror.start, mirror.data)
+
+    @contextmanager
+    def _real(self) -> Iterator[None]:
         """To catch up, the call runs on the context as it was, and leaves it as it is."""
         self._ran = True
         if self._over and self.detach:
@@ -268,17 +289,14 @@ def context_parameters(fn: Any) -> list[str]:
     if not any(package in sys.modules for package in _PACKAGES):
         return []
     function = inspect.unwrap(getattr(fn, "__func__", fn))
-    if not inspect.isfunction(function) or function.__code__.co_flags & _STREAMS:
+    if not inspect.isfunction(function) or kind_of(function).endswith("stream"):
         return []
-    found = []
-    for name, hint in function.__annotations__.items():
-        with suppress(Exception):  # it may name what only a type checker imports
-            holder = SimpleNamespace(__annotations__={name: hint})
-            hint = (
-                hint if type(hint) is type else get_type_hints(holder, function.__globals__)[name]
-            )
-            kinds = (get_origin(one) or one for one in (hint, *get_args(hint)))
-            homes = {home_of(cls) for kind in kinds for cls in getattr(kind, "__mro__", ())}
-            found += [name] * (name != "return" and not homes.isdisjoint(_FILLED))
-    by_name = "google.adk" in sys.modules and "tool_context" in inspect.signature(fn).parameters
+    hints = hints_of(function)
+    found = [name for name, hint in hints.items() if name != "return" and _is_context(hint)]
+    by_name = "google.adk" in sys.modules and "tool_context" in signature_of(fn).parameters
     return found or ["tool_context"] * by_name
+
+
+def _is_context(hint: Any) -> bool:
+    kinds = (get_origin(one) or one for one in (hint, *get_args(hint)))
+    return any(home_of(cls) in _FILLED for kind in kinds for cls in getattr(kind, "__mro__", ()))

@@ -2,42 +2,43 @@
 
 import functools
 import inspect
-import typing
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
 from enum import Enum
+from inspect import Parameter, Signature
 from types import NoneType
 from typing import Any
 
 from sandbox._adapters._contexts import Injected
 from sandbox._errors import CannotRebuild, SandboxError
+from sandbox._inspect.signatures import VARIADIC, defaults_of, hints_of, kind_of, signature_of
 from sandbox._protocols import Args, Router
+
+Function = Callable[..., Any]
 
 _DATA = (NoneType, str, int, float, list, tuple, dict, Enum)
 
 
-@dataclass(frozen=True)
-class Bound:
-    """A call's arguments by name, and the way to pass them again just as they came."""
-
-    args: Args
-    positional: list[str]
-
-    def call(self, fn: Callable[..., Any], args: Args) -> Any:
-        keywords = {name: args[name] for name in self.args if name not in self.positional}
-        return fn(*(args[name] for name in self.positional), **keywords)
-
-
-def bind(signature: inspect.Signature, positional: tuple[Any, ...], keywords: Args) -> Bound:
-    """Raises `TypeError` for arguments that don't fit, alike in every mode."""
-    signature.bind_partial(*positional, **keywords)
-    named = (p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL)
-    names = [next(named, f"*{place}") for place in range(len(positional))]
-    return Bound(dict(zip(names, positional, strict=True)) | keywords, names)
+def declare(
+    router: Router, name: str, fn: Function, hidden: Collection[str | None], **overrides: Any
+) -> None:
+    """Make a tool known by its function. `hidden` are the parameters that the framework fills."""
+    signature = signature_of(fn)
+    shown = [name for name in signature.parameters if name not in hidden]
+    takes_any = any(parameter.kind in VARIADIC for parameter in signature.parameters.values())
+    known = {
+        "source": fn,
+        "function": fn,
+        "run": rerun(fn),
+        "needs": [name for name in signature.parameters if name in hidden],
+        "parameters": None if takes_any else shown,
+        "defaults": defaults_of(signature),
+        "returns": returns_of(fn),
+    }
+    router.declare(name, **known | overrides)
 
 
 class Seam:
-    """A function that a framework calls. `hidden` are the parameters that the framework fills.
+    """A function that a framework calls. The options are those of `declare`.
 
     The framework's validation, callbacks and error handling lie outside it, so they work on a
     replayed answer or an injected error as on a real one.
@@ -47,87 +48,70 @@ class Seam:
         self,
         router: Router,
         name: str,
-        fn: Callable[..., Any],
+        fn: Function,
         hidden: Collection[str | None] = (),
-        signature: inspect.Signature | None = None,
+        **overrides: Any,
     ) -> None:
-        self.router, self.name, self.fn, self.hidden = router, name, fn, hidden
-        self.signature = signature or inspect.signature(fn)
-        shown = [parameter for parameter in self.signature.parameters if parameter not in hidden]
-        defaults = defaults_of(self.signature, shown).items()
-        self.defaults = {key: value for key, value in defaults if isinstance(value, _DATA)}
+        self._router, self._name, self._fn, self._hidden = router, name, fn, hidden
+        self._signature = signature_of(fn)
+        defaults = defaults_of(self._signature).items()
+        self._defaults = {k: v for k, v in defaults if k not in hidden and isinstance(v, _DATA)}
+        declare(router, name, fn, hidden, defaults=self._defaults, **overrides)
 
-    def declare(self, **overrides: Any) -> "Seam":
-        known = {
-            "source": self.fn,
-            "function": self.fn,
-            "run": rerun(self.fn, self.signature),
-            "needs": [name for name in self.signature.parameters if name in self.hidden],
-            "parameters": parameters_of(self.signature, self.hidden),
-            "defaults": self.defaults,
-            "returns": returns_of(self.fn),
-        }
-        self.router.declare(self.name, **known | overrides)
-        return self
-
-    def wrapper(self, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    def wrapper(self, fn: Function | None = None) -> Function:
         """Of the function itself, or of `fn`, which leads to it."""
-        real = fn or self.fn
+        real = fn or self._fn
+
+        def route(through: Function, positional: tuple[Any, ...], keywords: Args) -> Any:
+            given, call = bind(real, self._signature, positional, keywords)
+            injected = Injected({k: v for k, v in given.items() if k in self._hidden})
+            args = self._defaults | {k: v for k, v in given.items() if k not in self._hidden}
+            return through(injected, self._router, self._name, lambda a: call(given | a), args)
 
         def sync(*positional: Any, **keywords: Any) -> Any:
-            bound, args, injected = self._split(positional, keywords)
-
-            def run(args: Args, _: Args) -> Any:
-                with injected.real():
-                    return bound.call(real, args | injected.given)
-
-            with injected:
-                return self.router.call(
-                    self.name, run, args, injected.given, contexts=injected.contexts
-                )
+            return route(Injected.call, positional, keywords)
 
         async def asynchronous(*positional: Any, **keywords: Any) -> Any:
-            bound, args, injected = self._split(positional, keywords)
+            return await route(Injected.acall, positional, keywords)
 
-            async def run(args: Args, _: Args) -> Any:
-                with injected.real():
-                    return await bound.call(real, args | injected.given)
-
-            with injected:
-                return await self.router.acall(
-                    self.name, run, args, injected.given, contexts=injected.contexts
-                )
-
-        wrapper = functools.wraps(real)(asynchronous if is_async(real) else sync)
-        wrapper.__name__ = getattr(real, "__name__", self.name)
+        wrapper = functools.wraps(real)(asynchronous if kind_of(real) == "async" else sync)
+        wrapper.__name__ = getattr(real, "__name__", self._name)
         return wrapper
 
-    def _split(self, positional: tuple[Any, ...], keywords: Args) -> tuple[Bound, Args, Injected]:
-        bound = bind(self.signature, positional, keywords)
-        injected = Injected({k: v for k, v in bound.args.items() if k in self.hidden})
-        args = {name: value for name, value in bound.args.items() if name not in self.hidden}
-        return bound, self.defaults | args | injected.answers, injected
+
+def bind(
+    fn: Function, signature: Signature, positional: tuple[Any, ...], keywords: Args
+) -> tuple[Args, Callable[[Args], Any]]:
+    """A call's arguments by name, and the way to pass such arguments just as these came.
+
+    It raises `TypeError` for arguments that don't fit, alike in every mode.
+    """
+    signature.bind_partial(*positional, **keywords)
+    named = (p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL)
+    names = [next(named, f"*{place}") for place in range(len(positional))]
+
+    def call(args: Args) -> Any:
+        return fn(*(args[name] for name in names), **{name: args[name] for name in keywords})
+
+    return dict(zip(names, positional, strict=True)) | keywords, call
 
 
-def rerun(
-    fn: Callable[..., Any], signature: inspect.Signature, fixed: Args | None = None
-) -> Callable[[Args, Args], Any]:
+def rerun(fn: Function, fixed: Args | None = None) -> Callable[[Args, Args], Any]:
     """Calls `fn` with a recorded call's arguments, and what was supplied for its context."""
 
     def run(args: Args, supplied: Args) -> Any:
         refuse_answers(args)
         given = (fixed or {}) | args | supplied
         spread = [name for name in given if name.startswith("*")]
-        last = (
-            inspect.Parameter.VAR_POSITIONAL if spread else inspect.Parameter.POSITIONAL_OR_KEYWORD
-        )
-        first = [p.name for p in signature.parameters.values() if p.kind < last and p.name in given]
-        return Bound(given, first + spread).call(fn, given)
+        last = Parameter.VAR_POSITIONAL if spread else Parameter.POSITIONAL_OR_KEYWORD
+        parameters = signature_of(fn).parameters.values()
+        first = [p.name for p in parameters if p.kind < last and p.name in given]
+        return fn(*[given.pop(name) for name in first + spread], **given)
 
     async def arun(args: Args, supplied: Args) -> Any:
         return await run(args, supplied)
 
-    return arun if is_async(fn) else run
+    return arun if kind_of(fn) == "async" else run
 
 
 def refuse_answers(args: Args) -> None:
@@ -135,29 +119,9 @@ def refuse_answers(args: Args) -> None:
         raise CannotRebuild("it went on from a pause, which only its agent can make again")
 
 
-def is_async(fn: Any) -> bool:
-    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
-
-
-def defaults_of(signature: inspect.Signature, shown: Iterable[str]) -> Args:
-    """The defaults of the arguments that the model is shown."""
-    parameters = (signature.parameters.get(name) for name in shown)
-    return {p.name: p.default for p in parameters if p and p.default is not p.empty}
-
-
-def parameters_of(signature: inspect.Signature, hidden: Collection[str | None]) -> list[str] | None:
-    """`None` if it takes any."""
-    if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
-        return None
-    return [name for name in signature.parameters if name not in hidden]
-
-
 def returns_of(fn: Any) -> Any:
     """The return annotation, or `...`."""
-    try:
-        return typing.get_type_hints(fn).get("return", ...)
-    except (AttributeError, NameError, TypeError):
-        return ...
+    return hints_of(fn).get("return", ...)
 
 
 def describe(error: Exception) -> str:

@@ -8,9 +8,10 @@ from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
 from sandbox._adapters._contexts import context_parameters
-from sandbox._adapters._functions import Seam, is_async, refuse_detours, rerun, returns_of
+from sandbox._adapters._functions import Seam, refuse_detours, rerun, returns_of
 from sandbox._calls import Status
 from sandbox._errors import SandboxError
+from sandbox._inspect.signatures import kind_of, signature_of
 from sandbox._protocols import Args, Router
 from sandbox._shapes import is_empty
 
@@ -19,26 +20,23 @@ _OUTPUT_TYPES = {"string": str, "array": list, "object": dict}
 
 def function(fn: Any, router: Router) -> Any:
     """A plain function that takes a framework's context, as Google ADK's tools mostly are."""
-    return Seam(router, fn.__name__, fn, context_parameters(fn)).declare().wrapper()
+    return Seam(router, fn.__name__, fn, context_parameters(fn)).wrapper()
 
 
 def google_adk(tool: Any, router: Router) -> Any:
-    if inspect.isgeneratorfunction(tool.func) or inspect.isasyncgenfunction(tool.func):
+    if kind_of(tool.func).endswith("stream"):
         raise SandboxError(
             f"Can't wrap {tool.name}, which streams. Wrap the function that it reads from."
         )
     wrapped = copy.copy(tool)
-    wrapped.func = Seam(router, tool.name, tool.func, tool._ignore_params).declare().wrapper()
+    wrapped.func = Seam(router, tool.name, tool.func, tool._ignore_params).wrapper()
     return wrapped
 
 
 def llama_index(tool: Any, router: Router) -> Any:
     hidden = [tool.ctx_param_name, *tool.partial_params]
-    seam = Seam(router, tool.metadata.get_name(), tool.real_fn, hidden)
-    seam.declare(
-        run=rerun(seam.fn, seam.signature, tool.partial_params),
-        needs=[tool.ctx_param_name] * tool.requires_context,
-    )
+    run, needs = rerun(tool.real_fn, tool.partial_params), hidden[:1] * tool.requires_context
+    seam = Seam(router, tool.metadata.get_name(), tool.real_fn, hidden, run=run, needs=needs)
     wrapped = copy.copy(tool)
     wrapped._fn, wrapped._async_fn = seam.wrapper(tool.fn), seam.wrapper(tool.async_fn)
     return wrapped
@@ -48,7 +46,7 @@ def crewai(tool: Any, router: Router) -> Any:
     refuse_detours(tool, ["run", "arun"], "crewai", "_run")
     is_stock = type(tool).__module__.startswith("crewai.") and hasattr(tool, "func")
     names = ["func"] if is_stock else ["_run", "_arun"]
-    seam = Seam(router, tool.name, getattr(tool, names[0])).declare()
+    seam = Seam(router, tool.name, getattr(tool, names[0]))
     wrapped = tool.model_copy()
     vars(wrapped).update({name: seam.wrapper(getattr(tool, name)) for name in names})
     return wrapped
@@ -56,15 +54,16 @@ def crewai(tool: Any, router: Router) -> Any:
 
 def smolagents(tool: Any, router: Router) -> Any:
     refuse_detours(tool, ["__call__"], "smolagents", "forward")
-    # `@tool` gives its function a `self` that it does not take.
-    parameters = inspect.signature(tool.forward).parameters.values()
-    signature = inspect.Signature([p for p in parameters if p.name != "self"])
 
     @functools.wraps(tool.forward)
     def forward(*positional: Any, **keywords: Any) -> Any:
         if not tool.is_initialized:
             tool.setup()
         return tool.forward(*positional, **keywords)
+
+    # `@tool` gives its function a `self` that it does not take.
+    parameters = [p for p in signature_of(tool.forward).parameters.values() if p.name != "self"]
+    vars(forward)["__signature__"] = inspect.Signature(parameters)
 
     def to_dict() -> NoReturn:
         raise SandboxError(
@@ -73,7 +72,10 @@ def smolagents(tool: Any, router: Router) -> Any:
         )
 
     returns = returns_of(tool.forward)
-    seam = Seam(router, tool.name, forward, signature=signature).declare(
+    seam = Seam(
+        router,
+        tool.name,
+        forward,
         source=inspect.unwrap(tool.forward),
         function=tool.forward,
         returns=_OUTPUT_TYPES.get(tool.output_type, ...) if returns is ... else returns,
@@ -104,8 +106,11 @@ def strands(tool: Any, router: Router) -> Any:
         changed = _with_text(last(result), shown) if _is_reply(last(result)) else shown
         return [*(result or ())[:-1], changed] if streams else changed
 
-    seam = Seam(router, tool.tool_name, whole if streams or is_async(fn) else plain, hidden)
-    wrapper = seam.declare(
+    wrapper = Seam(
+        router,
+        tool.tool_name,
+        whole if kind_of(fn).startswith("async") else plain,
+        hidden,
         source=fn,
         function=fn,
         returns=... if streams else returns_of(fn),
@@ -133,7 +138,10 @@ def claude_agent_sdk(tool: Any, router: Router) -> Any:
         return await tool.handler(args)
 
     hints = tool.annotations.model_dump(by_alias=True) if tool.annotations else {}
-    seam = Seam(router, tool.name, by_name).declare(
+    seam = Seam(
+        router,
+        tool.name,
+        by_name,
         source=tool.handler,
         function=tool.handler,
         returns=str,

@@ -27,16 +27,17 @@ from langchain_core.tools.base import (
 
 from sandbox._adapters._contexts import Injected
 from sandbox._adapters._functions import (
+    Function,
     bind,
-    defaults_of,
+    declare,
     describe,
-    parameters_of,
     refuse_detours,
     rerun,
     returns_of,
 )
 from sandbox._adapters.langgraph import Dialogue, Paused, answering
 from sandbox._calls import Status
+from sandbox._inspect.signatures import defaults_of, signature_of
 from sandbox._protocols import Args, Router
 from sandbox._shapes import fields_of, is_empty, with_fields
 
@@ -89,13 +90,14 @@ def _declare(seam: "_Seam", router: Router) -> None:
     ids = [name for name in hints if _is_injected_arg_type(hints[name], InjectedToolCallId)]
     fixed = dict.fromkeys(ids, _THIS_CALL) | dict.fromkeys(seam.hidden & set(FILTERED_ARGS))
     pauses = "interrupt" in getattr(getattr(inspect.unwrap(fn), "__code__", None), "co_names", ())
-    router.declare(
+    declare(
+        router,
         tool.name,
+        fn,
+        seam.hidden,
         source=inspect.unwrap(fn),
-        function=fn,
-        run=None if pauses else rerun(fn, seam.signature, fixed),
+        run=None if pauses else rerun(fn, fixed),
         needs=sorted(seam.hidden - fixed.keys()),
-        parameters=parameters_of(seam.signature, seam.hidden),
         defaults=seam.defaults,
         returns=returns,
         status=lambda result: _status(first(result)),
@@ -111,20 +113,18 @@ def _is_pair(result: Any) -> bool:
 class _Seam:
     """The sync or the async function of a tool."""
 
-    def __init__(self, tool: BaseTool, fn: Callable[..., Any], paused: Paused) -> None:
+    def __init__(self, tool: BaseTool, fn: Function, paused: Paused) -> None:
         self.tool, self.fn, self.paused = tool, fn, paused
         self.name = tool.name  # as the options know it, even if the copy is renamed
-        self.signature = inspect.signature(fn)
+        self.signature = signature_of(fn)
         self.config_name = _get_runnable_config_param(fn)
         schema = tool.args_schema
         fields = schema.get("properties", ()) if isinstance(schema, dict) else tool.args
         self._shown = [name for name in fields if name != self.config_name]
-        self.defaults = defaults_of(self.signature, self._shown)
+        self.defaults = {k: v for k, v in defaults_of(self.signature).items() if k in self._shown}
         # LangChain injects these only where a parameter asks, so in **kwargs they are the model's.
         self._shown += [name for name in FILTERED_ARGS if name not in self.signature.parameters]
-
-        names = self.signature.parameters
-        self.hidden = self.split(dict.fromkeys(names))[1].keys()
+        self.hidden = self.split(dict.fromkeys(self.signature.parameters))[1].keys()
 
     def split(self, given: Args) -> tuple[Args, Args]:
         """The model's arguments and the injected ones. One that may be either is the model's."""
@@ -132,31 +132,31 @@ class _Seam:
         args = {name: value for name, value in given.items() if name in kept}
         return self.defaults | args, {k: v for k, v in given.items() if k not in kept}
 
-    def shell(self, router: Router) -> Callable[..., Any]:
+    def shell(self, router: Router) -> Function:
         def shell(*positional: Any, **keywords: Any) -> Any:
             call = _ToolCall(self, positional, keywords)
 
-            def run(args: Args, injected: Args) -> Any:
+            def run(args: Args) -> Any:
                 with call.real(args) as real:
                     return call.stored(real())
 
             while True:
-                with call.dialogue.pausing(), call.attempt() as details:
-                    return call.delivered(router.call(self.name, run, **details))
+                with call.dialogue.pausing():
+                    return call.delivered(call.attempt(Injected.call, router, run))
 
         return shell
 
-    def ashell(self, router: Router) -> Callable[..., Any]:
+    def ashell(self, router: Router) -> Function:
         async def shell(*positional: Any, **keywords: Any) -> Any:
             call = _ToolCall(self, positional, keywords)
 
-            async def run(args: Args, injected: Args) -> Any:
+            async def run(args: Args) -> Any:
                 with call.real(args) as real:
                     return call.stored(await real())
 
             while True:
-                with call.dialogue.pausing(), call.attempt() as details:
-                    return call.delivered(await router.acall(self.name, run, **details))
+                with call.dialogue.pausing():
+                    return call.delivered(await call.attempt(Injected.acall, router, run))
 
         return shell
 
@@ -168,13 +168,12 @@ class _ToolCall:
         self._seam = seam
         self._id: str | None = keywords.pop(_CALL_ID, None)
         self._config = ensure_config()
-        self._bound = bind(seam.signature, positional, keywords)
-        self._args, self._hidden = seam.split(self._bound.args)
+        given, self._call = bind(seam.fn, seam.signature, positional, keywords)
+        self._args, self._hidden = seam.split(given)
         self.dialogue = Dialogue(self._config, self._id or repr(self._args), seam.paused)
 
-    @contextmanager
-    def attempt(self) -> Iterator[Args]:
-        """What the router needs. Each answer to a question leads to another attempt."""
+    def attempt(self, through: Function, router: Router, run: Function) -> Any:
+        """Each answer to a question leads to another attempt."""
         runtime = self._config["configurable"].get("__pregel_runtime")
         asked_for = {
             "get_config()": self._config,
@@ -183,25 +182,19 @@ class _ToolCall:
             "get_store()": getattr(runtime, "store", None),
         }
         given = {name: value for name, value in self._hidden.items() if value is not self._id}
-        self._injected = Injected(given | asked_for)
         answers = self.dialogue.answers
         args = self._args | ({_RESUME: list(answers)} if answers else {})
-        with self._injected:
-            yield {
-                "args": args,
-                "injected": {"config": self._config} | self._hidden,
-                "failed": self.failed,
-                "contexts": self._injected.contexts,
-            }
+        details = {"injected": {"config": self._config} | self._hidden, "failed": self.failed}
+        return through(Injected(given | asked_for), router, self._seam.name, run, args, **details)
 
     @contextmanager
     def real(self, args: Args) -> Iterator[Callable[[], Any]]:
         """The real call, under its own config even when it runs later, to catch up."""
-        with answering(self._config, args.get(_RESUME, [])) as config, self._injected.real():
+        with answering(self._config, args.get(_RESUME, [])) as config:
             hidden = self._hidden if config is self._config else self._hidden_under(config)
             token = var_child_runnable_config.set(config)
             try:
-                yield lambda: self._bound.call(self._seam.fn, args | hidden)
+                yield lambda: self._call(args | hidden)
             finally:
                 var_child_runnable_config.reset(token)
 

@@ -19,13 +19,10 @@ from agents.tool import (
 )
 
 from sandbox._adapters._contexts import Injected
-from sandbox._adapters._functions import (
-    defaults_of,
-    parameters_of,
-    returns_of,
-)
+from sandbox._adapters._functions import declare, returns_of
 from sandbox._calls import CUT_MARKER
 from sandbox._errors import CannotRebuild, SandboxError
+from sandbox._inspect.signatures import signature_of
 from sandbox._protocols import Args, Router
 
 Invoke = Callable[[Any, str], Awaitable[Any]]
@@ -55,8 +52,7 @@ def _routed(tool: FunctionTool, real: Invoke, router: Router, *, stock: bool) ->
     function = getattr(tool, "__wrapped__", held.get("the_func")) if held else None
     schema: Any = held.get("schema")
     code = function or (_reads_it_all if tool._is_agent_tool else handler)
-    signature = schema.signature if schema else inspect.signature(code)
-    hidden = [*signature.parameters][:1] if not schema or schema.takes_context else []
+    hidden = [*signature_of(code).parameters][:1] if not schema or schema.takes_context else []
 
     async def again(args: Args, supplied: Args) -> Any:
         if function is None:
@@ -68,17 +64,17 @@ def _routed(tool: FunctionTool, real: Invoke, router: Router, *, stock: bool) ->
         result = function(*supplied.values(), *positional, **keywords)
         return await result if inspect.isawaitable(result) else result
 
-    router.declare(
+    declare(
+        router,
         name,
+        code,
+        hidden,
         source=function or handler,
-        function=code,
         run=None if tool._is_agent_tool else again,
-        needs=hidden,
-        parameters=schema and parameters_of(signature, hidden),
-        defaults=defaults_of(signature, signature.parameters),
         returns=str if tool._is_agent_tool else returns_of(function or real),
         content=_content,
         with_content=_with_content,
+        **{} if schema else {"parameters": None},
     )
     properties = tool.params_json_schema.get("properties", {}) if function else {}
     defaults = {key: field["default"] for key, field in properties.items() if "default" in field}
@@ -88,7 +84,7 @@ def _routed(tool: FunctionTool, real: Invoke, router: Router, *, stock: bool) ->
         sent = defaults | _parse(arguments)
         args = _converted(schema, sent)
 
-        async def run(given: Args, injected: Args) -> Any:
+        async def run(given: Args) -> Any:
             # The recorded value of a volatile argument, or a real token for its placeholder.
             if changed := {key: value for key, value in given.items() if value != args.get(key)}:
                 context._function_tool_arguments = None
@@ -98,14 +94,14 @@ def _routed(tool: FunctionTool, real: Invoke, router: Router, *, stock: bool) ->
                 _refuse_paused_agent(name, context)
             return result
 
-        injected = Injected(dict.fromkeys(hidden, context))
-        result = await router.acall(
+        given = dict.fromkeys(hidden, context)
+        result = await Injected(given).acall(
+            router,
             name,
             run,
             dict(args),
-            {"context": context} | injected.given,
-            None if stock else _Failure,
-            contexts=injected.contexts,
+            injected={"context": context} | given,
+            failed=None if stock else _Failure,
             as_sent=sent,
         )
         if isinstance(result, _Failure):

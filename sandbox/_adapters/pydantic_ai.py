@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import inspect
 import typing
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
@@ -21,13 +20,8 @@ from pydantic_ai.toolsets import (
 )
 
 from sandbox._adapters._contexts import Injected
-from sandbox._adapters._functions import (
-    defaults_of,
-    describe,
-    parameters_of,
-    refuse_answers,
-    returns_of,
-)
+from sandbox._adapters._functions import declare, describe, refuse_answers, returns_of
+from sandbox._inspect.signatures import signature_of
 from sandbox._protocols import Args, Router
 
 Real = Callable[[Args, RunContext[Any]], Awaitable[Any]]
@@ -115,10 +109,10 @@ def _known_tools(toolset: AbstractToolset[Any]) -> dict[str, Tool[Any]]:
 
 def _declare(router: Router, name: str, source: object, schema: Any, *, alone: bool) -> None:
     """`alone` says that the function is the whole tool, and can be run with no agent."""
+    options: Args = {"source": source, "content": _content, "with_content": _with_content}
     if schema is None:
-        router.declare(name, source=source, content=_content, with_content=_with_content)
+        router.declare(name, **options)
         return
-    signature, hidden = inspect.signature(schema.function), _context_name(schema)
     returns = returns_of(schema.function)
     if typing.get_origin(returns) is ToolReturn:
         (returns,) = typing.get_args(returns)
@@ -127,24 +121,12 @@ def _declare(router: Router, name: str, source: object, schema: Any, *, alone: b
         refuse_answers(args)
         return await schema.call(args, next(iter(supplied.values()), None))
 
-    router.declare(
-        name,
-        source=source,
-        function=schema.function,
-        run=run if alone else None,
-        needs=hidden,
-        parameters=parameters_of(signature, hidden),
-        defaults=defaults_of(signature, signature.parameters),
-        returns=returns,
-        content=_content,
-        with_content=_with_content,
-    )
+    options |= {"run": run if alone else None, "returns": returns}
+    declare(router, name, schema.function, _context_name(schema), **options)
 
 
 def _context_name(schema: Any) -> list[str]:
-    return (
-        [*inspect.signature(schema.function).parameters][:1] if schema and schema.takes_ctx else []
-    )
+    return [*signature_of(schema.function).parameters][:1] if schema and schema.takes_ctx else []
 
 
 async def _call(
@@ -157,14 +139,14 @@ async def _call(
     *,
     may_ask: bool,
 ) -> Any:
-    async def run(given: Args, injected: Args) -> Any:
+    async def run(given: Args) -> Any:
         return await real({key: given[key] for key in args}, ctx)
 
     # The call that asks for approval and the approved one must never get each other's outcome.
     approval = {"*approved": True} if may_ask and ctx.tool_call_approved else {}
-    injected = Injected(dict.fromkeys(_context_name(schema), ctx))
-    given = {"context": ctx} | injected.given
-    return await router.acall(name, run, args | approval, given, _fail, contexts=injected.contexts)
+    given = dict.fromkeys(_context_name(schema), ctx)
+    details: Args = {"injected": {"context": ctx} | given, "failed": _fail}
+    return await Injected(given).acall(router, name, run, args | approval, **details)
 
 
 def _fail(error: Exception) -> NoReturn:
