@@ -6,13 +6,18 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 _THINKING = re.compile(
     r"""
-      (?<![`"'])<(think|thinking|thought|reasoning|scratchpad)>.*?(?:</\1>|\Z)
+      (?P<mention>                       # in a string, in code, or as a word of a sentence
+          (?<!\\)"(?:[^"\\\n]|\\.)*+" | ```.*?``` | `[^`\n]++` | ['`][<\[]/?\w+[>\]]
+        | (?<=[\w,:][ ])[<\[]/?\w+[>\]](?=[ ,.;:)]|\Z) )
+    | <(think|thinking|thought|reasoning|scratchpad)>.*?(?:</\2>|\Z)
     | \[THINK\].*?(?:\[/THINK\]|\Z)
     | <\|channel\|>analysis.*?(?:<\|end\|>|\Z)
+    | (?P<end></think>)                  # a chat template may open the block itself
     """,
     re.VERBOSE | re.DOTALL | re.IGNORECASE,
 )
@@ -25,15 +30,15 @@ _MARKUP: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"</?(?:del|s)>", "~~"),
     (r"&#?\w{1,10};", lambda entity: html.unescape(entity[0])),
     (r"\\(?:text\w*|math\w+|boxed)\{([^{}]*)\}", r"\1"),
-    (r"\\approx|\\([-+_*$%&#.])", r"\1"),
+    (r"\\approx|\\!(?=\d)|\\([-+_*$%&#.])", r"\1"),
     ("[\u2018\u2019]", "'"),
     ("[\u2010\u2011]", "-"),
 ]
 
 
 def without_thinking(text: str) -> str:
-    # A chat template may open the block itself, which leaves only its end in the reply.
-    return re.split(r"""(?<!["'])(?<![^`]`)</think>""", _THINKING.sub("", text))[-1]
+    start = max((match.end() for match in _THINKING.finditer(text) if match["end"]), default=0)
+    return _THINKING.sub(lambda match: match["mention"] or "", text[start:])
 
 
 def _unmarked(text: str) -> str:
@@ -71,16 +76,13 @@ _POWERS = _SCALES | {"hundred": 2, "k": 3, "m": 6, "mn": 6, "b": 9, "bn": 9}
 _SCALE = rf"[\s-]?(?P<scale>(?ai:{'|'.join(_SCALES)}|hundred(?!s)))s?\b"
 _NEGATIVE = r"(?P<negative>[Nn]egative|(?:is|was)\sminus)\s"  # not "ten minus five"
 _NUMBERING = re.compile(r"^[ \t#>]*(\d\d?)[.)][ \t]+(?=\S)", re.MULTILINE)
-_REFERENCE = re.compile(
-    r"\]\([^\s()]*\)|\[\^\w+\]|(?<=[a-z.\]])\[\d+\]|【[^【】†]*†[^【】]*】|<sup>\d+</sup>"
-)
-_POWER = re.compile(r"(?<=\d) ?(?:[x\u00d7]|\\times) ?10\^\{?(-?\d+)\}?")
+_REFERENCE = r"\]\([^\s()]*\)|\[\^\w+\]|(?<=[a-z.\]])\[\d+\]|【[^【】†]*†[^【】]*】|<sup>\d+</sup>"
 # A decimal comma, where it can be nothing else.
 _CONTINENTAL = re.compile(
     r"(?<![\d.,])(\d{1,3}(?:\.\d{3})+|\d+(?=,\d\d\s?(?:€|EUR))),(\d\d?)(?![.,]?\d)"
 )
 _HEX = "[0-9a-fA-F]"
-_SEPARATOR = r"(?:,|\{,\}|\\,|[_'\u2019\u00a0\u2009\u202f])"  # `{,}` and `\,` are LaTeX
+_SEPARATOR = r"(?:(?:,|\{,\})(?:\\,)?|\\[,;: ]|[_'\u2019\u00a0\u2009\u202f])"  # with LaTeX's
 
 _DIGITS = re.compile(
     rf"""
@@ -104,6 +106,34 @@ _DIGITS = re.compile(
     """,
     re.VERBOSE | re.MULTILINE,
 )
+
+_RAISED = "\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207b"
+_PARTS = "\u00bc-\u00be\u2150-\u215e"
+_NUMBER = rf"(?<![\d.])\d{{1,30}}(?:{_SEPARATOR}\d{{3}}){{0,9}}(?:\.\d{{1,30}})?"
+# Other ways to write a power or a fraction, as LaTeX does.
+_SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    (rf"(?<=\d)(?=[{_PARTS}])", " "),
+    (
+        rf"[{_PARTS}]|(?<![{_RAISED}])[{_RAISED}]+\u2044[\u2080-\u2089]+",
+        lambda match: _flat(match[0]),
+    ),
+    (rf"(?<=[\d)])[{_RAISED}]+", lambda match: f"^{{{_flat(match[0])}}}"),
+    (r"(?<=\d)<sup>(-?\d+)</sup>", r"^{\1}"),
+    (_REFERENCE, " "),
+    (r"(?<=\d)\*\*(?=-?\d)", "^"),
+    (r"(?<=\d) ?(?:[x*\u00d7\u00b7]|\\times|\\cdot) ?10\^\{?(-?\d+)\}?", r"e\1"),
+    (r"(?<=\b\d )([1-7])/([2348])(?![\d/])", "\\1\u2044\\2"),  # as in "1 1/2 cups"
+    (r"(?<!\d)(\d+)\u2044(\d+)", r"\\frac{\1}{\2}"),
+    (r"\\[dt]?frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+]
+_BRACED = r"\{((?:[^{}]|\{,\}){1,40})\}"
+_POWER = re.compile(
+    rf"(?:({_NUMBER})|\((-?{_NUMBER})\)|(?<=[a-zA-Z)])) ?\^ ?(?!\{{?(?:\\circ|st|nd|rd|th))"
+    rf"(?:{_BRACED}|\(([^()]{{1,40}})\)|(-?\d+(?:\.\d+)?|[a-z]))"
+)
+_ROOT = re.compile(rf"\\sqrt{_BRACED}|\u221a ?({_NUMBER})")
+_FRACTION = re.compile(rf"(?:(?<![\d.])(\d+) ?)?\\(?:[dtcs]|nice)?frac{_BRACED}{_BRACED}")
+_SLASHED = re.compile(r"(?<![\w/.])(-?)(\d{1,9})/(\d{1,9})(?![\d/]|\.\d)")
 
 _SMALL = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
@@ -143,16 +173,54 @@ def has_number(text: str, fits: Callable[[Decimal], bool], *, asserted: bool) ->
 
 def _numbers(text: str) -> Iterator[tuple[Decimal, re.Match[str]]]:
     """Each whole number or decimal, so "12075" does not hold 2075 and "2,075.5" does not either."""
-    text = _POWER.sub(r"e\1", _REFERENCE.sub(" ", _unmarked(text)))
+    text = _worked_out(_unmarked(text))
     text = _CONTINENTAL.sub(lambda match: f"{match[1].replace('.', '')}.{match[2]}", text)
     if len(items := _NUMBERING.findall(text)) > 1 or items == ["1"]:  # not "42. That is all."
         text = _NUMBERING.sub("", text)
     for match in _DIGITS.finditer(text):
         if match["year"] or match["digits"]:
             yield Decimal(match["year"]) if match["year"] else _from_digits(match), match
+    for match in _SLASHED.finditer(text):  # "3/24" may also be a score or a date
+        if 0 < int(match[2]) < int(match[3]):
+            yield Decimal(match[1] + _value(int(match[2]) / int(match[3]))), match
     for match in _SPELLED.finditer(text.lower()):
         if match["words"] and not match["more"]:
             yield Decimal(_from_words(match["words"]) * (-1 if match["negative"] else 1)), match
+
+
+def _worked_out(text: str) -> str:
+    """With each power, root and fraction as its value, or as a blank if it has a symbol in it."""
+    for pattern, spelling in _SPELLINGS:
+        text = re.sub(pattern, spelling, text)
+    text = _POWER.sub(lambda m: _calculated(_power, m[1] or m[2], m[3] or m[4] or m[5]), text)
+    text = _ROOT.sub(lambda m: _calculated(_power, m[1] or m[2], "0.5"), text)
+    return _FRACTION.sub(lambda m: _calculated(_mixed, m[1] or "0", m[2], m[3]), text)
+
+
+def _mixed(whole: Any, above: Any, below: Any) -> Any:
+    return whole + above / below
+
+
+def _flat(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+
+
+def _power(base: Fraction, exponent: Fraction) -> Any:
+    return base**exponent if abs(exponent) < 1000 else None  # which could take for ever
+
+
+def _calculated(operation: Callable[..., Any], *operands: str | None) -> str:
+    texts = [_flat(re.sub(_SEPARATOR, "", text or "")) for text in operands]
+    if not all(re.fullmatch(r" *-?[\d./]+ *", text) for text in texts):
+        return " "
+    try:
+        return _value(operation(*map(Fraction, texts)))
+    except (ValueError, TypeError, ArithmeticError):
+        return " "
+
+
+def _value(number: Fraction | float) -> str:
+    return str(int(number)) if number == int(number) else repr(float(number))
 
 
 def _from_digits(match: re.Match[str]) -> Decimal:
@@ -190,7 +258,7 @@ def has_words(text: str, words: str, *, whole: bool, asserted: bool) -> bool:
     wanted = plain(words)
     start = f"(?<!{_SPACED})" if re.match(_SPACED, wanted) else ""
     if wanted[0].isdecimal():
-        start += r"(?<!\d[.,])"
+        start += r"(?<!\d[.,^\u2044])"
     end = r"(?!\d|,\d{3}|\.0*[1-9])" if wanted[-1].isdecimal() else ""
     if whole:
         if re.match(r"[$€£₹¥]?\d", wanted):

@@ -56,7 +56,7 @@ HAS = {
     100: ["the one hundred club"],
     0.5: ["0.5", ".5", "0.50%", "5e-1"],
     2026: ["on 2026-05-12", "2026/05/12", "12/05/2026", "5-12-2026"],
-    10: ["2**10"],
+    1024: ["2**10"],
     500: ["5 hundred"],
     1000: ["a thousand"],
     150_000: ["1,50,000", "150K", "one hundred fifty thousand", "1.5 lakhs"],
@@ -196,6 +196,64 @@ def test_an_answer_has_the_number_written_in_it_and_no_other(written, other, for
     answer = said(form.format(Decimal(written)))
     assert checks.answer_has(written)(answer)
     assert checks.answer_has(other)(answer).passed == (other == written)
+
+
+def raised(number):
+    return str(number).translate(str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"))
+
+
+GROUPS = [",", r",\!", "{,}", r"{,}\!", r"\,", r"\;", "\\ ", r",\,", r"\text{,}"]
+FRACTIONS = [r"\frac{3}{4}", r"\dfrac{3}{4}", r"\tfrac34", "¾", "3\u20444", "³\u2044₄"]
+POWERS = ["2^5", "2^{5}", "2**5", "2^(5)", "2 ^ 5", f"2{raised(5)}", "2<sup>5</sup>"]
+WRITTEN = [
+    *((f"14{sign}200", 14200, [14, 200]) for sign in GROUPS),
+    *((form, 0.75, [3, 4, 34]) for form in FRACTIONS),
+    *((f"-{form}", -0.75, [3, 4, 0.75]) for form in FRACTIONS),
+    *((f"7{gap}{form}", 7.75, [7, 3, 4]) for form in FRACTIONS[:4] for gap in ("", " ")),
+    *((form, 32, [2, 5, 25]) for form in POWERS),
+    *(
+        (f"1.5{by}10{n}", 0.0015, [1.5, 10, 3, -3])
+        for by in ("\u00d7", r" \cdot ")
+        for n in ("^{-3}", raised(-3))
+    ),
+    ("7 3/4", 7.75, [7, 3, 4]),
+    (r"\frac{1}{3}", 1 / 3, [1, 3]),
+    (r"\frac{14{,}200}{2^3}", 1775, [14200, 2, 3, 8]),
+    ("(-2)^3", -8, [2, -2, 3]),
+    (r"\sqrt{49}", 7, [49]),
+    ("2^{70}", 2**70, [2, 70]),
+    *(
+        (form, None, [2, 4, 9])
+        for form in (r"\frac{x}{4}", "x^2", "2^{n+4}", "9^{999999999}", r"\frac{4}{0}")
+    ),
+]
+
+
+@pytest.mark.parametrize(("form", "value", "pieces"), WRITTEN)
+def test_a_grouped_number_a_fraction_or_a_power_is_its_value_and_not_its_pieces(
+    form, value, pieces
+):
+    for frame in "{}", "It is ${}$.", r"\boxed{{{}}}", "**{}** in all":
+        answer = said(frame.format(form))
+        assert value is None or checks.answer_has(value)(answer), frame
+        assert checks.answer_lacks(*pieces)(answer), frame
+
+
+def test_a_slash_a_degree_or_a_unit_keeps_the_number_before_it():
+    assert checks.answer_has(8, 0.8, 90, 21, 30)(said(r"8/10 at 90^\circ on the 21^{st}, 30 m²"))
+
+
+@pytest.mark.parametrize(
+    "tag", ["<thinking>", "<think>", "</think>", "[THINK]", "<think>a</think>"]
+)
+def test_a_tag_that_is_only_mentioned_hides_nothing(tag):
+    for note in tag, f"wrap it in {tag} first", f'"{tag}"', f"one\n{tag}":
+        block = json.dumps({"before": 7, "note": note, "after": 42})
+        for answer in block, f"```json\n{block}\n```", f"<think>9?</think>{block}":
+            assert checks.answer_json("", json.loads(block))(said(answer))
+            assert checks.answer_lacks(9)(said(answer))
+    for mention in f"`{tag}`", f'"{tag}"', f"the {tag} tag", f"\n```\n{tag}\n```\n":
+        assert checks.answer_has(7, 42)(said(f"7 models write {mention} and 42 do not."))
 
 
 def test_a_tolerance_allows_for_rounding():
