@@ -67,8 +67,11 @@ def with_payload(tool: Tool, original: Wire | None, payload: Any) -> Wire:
     payload = pydantic_core.to_jsonable_python(payload, fallback=str)
     original = original or {}
     structured = original.get(_STRUCTURED)
+    # Beside structured content, images were no part of the payload, and a cut leaves them.
+    media = [b for b in original.get("content", ()) if "text" not in b and structured is not None]
     if tool.output_schema is not None and not original.get("isError"):
-        return original | _fitted(tool, original, payload)
+        shown, fitted = _fitted(tool, original, payload)
+        return original | {"content": [_text(shown), *media], _STRUCTURED: fitted}
     wire = {name: value for name, value in original.items() if name != _STRUCTURED}
     if structured is None and original and isinstance(payload, list):
         return wire | {"content": [_block(item) for item in payload]}
@@ -76,10 +79,11 @@ def with_payload(tool: Tool, original: Wire | None, payload: Any) -> Wire:
         wire[_STRUCTURED] = {box: payload}
     elif structured is not None and isinstance(payload, dict):
         wire[_STRUCTURED] = payload
-    return wire | {"content": [_text(payload)]}
+    return wire | {"content": [_text(payload), *media]}
 
 
-def _fitted(tool: Tool, original: Wire, payload: Any) -> Wire:
+def _fitted(tool: Tool, original: Wire, payload: Any) -> tuple[Any, Any]:
+    """What the text shows, and the structured content."""
     assert tool.output_schema is not None
     fitter, fields = Fitter(tool.output_schema), [*tool.output_schema.get("properties", ())]
     box, value = _box_of(original), payload
@@ -97,8 +101,7 @@ def _fitted(tool: Tool, original: Wire, payload: Any) -> Wire:
             "schema, so the client would reject it. Give a value that fits, as in empty(value), "
             "or inject an error."
         )
-    shown = payload if payload != "" else structured[box] if box else structured
-    return {"content": [_text(shown)], _STRUCTURED: structured}
+    return payload if payload != "" else structured[box] if box else structured, structured
 
 
 def _box_of(wire: Wire) -> str | None:

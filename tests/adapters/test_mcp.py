@@ -211,6 +211,11 @@ def test_cutting_items_keeps_whole_blocks(recorded):
     assert [block.type for block in result.content] == ["text", "image"]
 
 
+def test_cutting_text_leaves_an_image_whole(recorded):
+    result, _ = broken(recorded, "photo", faults.truncate(chars=8))
+    assert [getattr(block, "data", "text") for block in result.content] == ["text", "AAAA"]
+
+
 def test_a_result_that_fits_its_budget_is_untouched(recorded):
     result, step = broken(recorded, "search", faults.truncate(chars=100))
     assert (len(result.content), step.faults) == (3, ())

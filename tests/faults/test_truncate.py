@@ -1,3 +1,4 @@
+import base64
 import datetime as dt
 import enum
 import json
@@ -149,6 +150,86 @@ def test_an_item_budget_keeps_the_shape(whole, cut, unseen):
 def test_an_item_budget_leaves_what_has_no_more_rows(result):
     step = broken(result, faults.truncate(items=2))
     assert (step.result, step.faults) == (result, ())
+
+
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(90)
+ENCODED = base64.b64encode(PNG).decode()
+IMAGES = [
+    {"type": "image", "data": "A" * 99, "mimeType": "image/png"},
+    {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "A" * 99}},
+    {"type": "image_url", "image_url": {"url": "https://shop.example/" + "a" * 99}},
+    {"type": "input_image", "image_url": f"data:image/png;base64,{ENCODED}"},
+    {"type": "audio", "base64": "A" * 99, "mime_type": "audio/wav"},
+    {"type": "resource", "resource": {"blob": "A" * 99, "mimeType": "application/pdf"}},
+    {"image": {"format": "png", "source": {"bytes": bytes(99)}}},
+    {"inline_data": {"mime_type": "image/png", "data": bytes(99)}},
+    ENCODED,
+    PNG,
+]
+TEXTS = [str, lambda text: {"type": "text", "text": text}, lambda text: {"text": text}]
+
+
+@pytest.mark.parametrize("image", IMAGES, ids=range(len(IMAGES)))
+@pytest.mark.parametrize("unit", ["chars", "bytes"])
+def test_beside_an_image_only_the_text_is_cut(image, unit):
+    for text in TEXTS:
+        for frame in list, tuple, lambda blocks: {"content": blocks, "is_error": False}:
+            whole = frame([text("a" * 10), image, text("b" * 30), text("c"), image])
+            step = broken(whole, faults.truncate(**{unit: 26}))
+            assert step.result == frame([text("a" * 10), image, text("bb" + MARKER), image])
+            assert (step.cut.total, step.cut.shown) == (41, 12)
+            assert broken(whole, faults.truncate(**{unit: 41})).faults == ()
+    step = broken({"caption": "a" * 30, "picture": image}, faults.truncate(**{unit: 15}))
+    assert step.result == {"caption": "a" + MARKER, "picture": image}
+    assert broken([image], faults.truncate(**{unit: 0})).faults == ()
+
+
+def test_a_frameworks_own_image_is_not_cut():
+    agents, messages = pytest.importorskip("agents"), pytest.importorskip("pydantic_ai.messages")
+    picture = pytest.importorskip("PIL.Image").new("1", (1, 1))
+    url = "https://shop.example/bat.png"
+    for text, image in (
+        (str, messages.BinaryContent(bytes(99), media_type="image/png")),
+        (str, messages.ImageUrl(url)),
+        (str, picture),
+        (lambda text: agents.ToolOutputText(text=text), agents.ToolOutputImage(image_url=url)),
+    ):
+        step = broken([text("a" * 30), image], faults.truncate(chars=15))
+        assert step.result == [text("a" + MARKER), image]
+
+
+def test_rows_that_only_name_files_are_text():
+    rows = [{"type": "file", "path": "a.txt", "url": "https://shop.example/a.txt"}] * 3
+    assert broken(rows, faults.truncate(chars=16)).result == "[{" + MARKER
+
+
+NAMES, DESCRIBED = ["a", "b", "c"], [{"name": name, "type": "int"} for name in "abc"]
+TABLES = [
+    lambda rows: {"columns": NAMES, "rows": rows},
+    lambda rows: {"labels": NAMES, "values": rows, "count": 3},
+    lambda rows: {"columns": DESCRIBED, "types": ["int"] * 3, "data": rows},
+    lambda rows: {"schema": {"fields": DESCRIBED}, "rows": [{"f": row} for row in rows]},
+    lambda rows: {"columnNames": NAMES, "rows": [dict(zip(NAMES, r, strict=True)) for r in rows]},
+    lambda rows: {"columns": NAMES, "index": [str(row[0]) for row in rows], "data": rows},
+    lambda rows: {"result": {"header": tuple(NAMES), "rows": [*map(tuple, rows)]}},
+    lambda rows: {name: [row[n] for row in rows] for n, name in enumerate(NAMES)},
+    lambda rows: json.dumps({"columns": NAMES, "rows": rows}),
+    lambda rows: (NAMES, rows),
+]
+
+
+@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("count", [1, 2, 3, 5])
+def test_of_a_table_only_the_rows_are_cut(table, count):
+    rows = [[n, n, n] for n in range(count)]
+    for budget in 0, 1, 2:
+        step = broken(table(rows), faults.truncate(items=budget))
+        assert (step.result, bool(step.faults)) == (table(rows[:budget]), budget < count)
+
+
+def test_columns_with_no_rows_beside_them_are_the_rows():
+    assert broken({"columns": NAMES}, faults.truncate(items=2)).result == {"columns": ["a", "b"]}
+    assert broken({"columns": NAMES, "rows": []}, faults.truncate(items=2)).faults == ()
 
 
 @pytest.mark.parametrize("fault", [faults.truncate(chars=1), faults.truncate(items=0)], ids=repr)
