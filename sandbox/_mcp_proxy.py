@@ -15,6 +15,7 @@ from typing import Any
 
 import anyio
 from mcp import Client, MCPError, StdioServerParameters, stdio_server, types
+from mcp.client import advertise
 from mcp.server.lowlevel import Server
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import BaseModel
@@ -32,6 +33,7 @@ Handler = Callable[[Any, Any], Awaitable[Any]]
 
 _SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGBREAK")]
 _LISTING = "tools/list"
+_TASKS = "io.modelcontextprotocol/tasks"  # a server would answer with a task, and no result
 _ROOTS_SECONDS = 5  # how long a server that asks for roots as it starts is kept waiting
 _SETTLE_SECONDS = 0.25
 _NO_ANSWER = types.ErrorData(code=types.INVALID_PARAMS, message="The client gave no answer.")
@@ -69,13 +71,17 @@ class Caller:
                 await asyncio.wait_for(self._has_roots.wait(), _ROOTS_SECONDS)
             return self._roots or types.ListRootsResult(roots=[])
 
-        offers = self._offers
+        offers, extensions = self._offers, []
+        for name, settings in (offers.extensions or {}).items():
+            with suppress(TypeError):  # a name that the protocol does not allow
+                extensions += [advertise(name, settings)] if name != _TASKS else []
         return {
             "elicitation_callback": offers.elicitation and elicit,
             "elicitation_capabilities": offers.elicitation,
             "sampling_callback": offers.sampling and sample,
             "sampling_capabilities": offers.sampling,
             "list_roots_callback": offers.roots and roots,
+            "extensions": extensions,
         }
 
     async def pass_on_roots(self, real: Client) -> None:
@@ -209,6 +215,7 @@ class Proxy:
             on_list_tools=list_tools,
             on_call_tool=self._loud(call_tool),
         )
+        server.extensions = description.get("extensions", {})
         for name in reads:
             method, _, params = READS[name]
             server.add_request_handler(method, params, self._loud(partial(read, name)))
@@ -243,7 +250,8 @@ class Proxy:
                 "serves": [name for name in ("resources", "prompts") if getattr(offered, name)],
                 "tools": list(map(results.dump, tools)),
             }
-            return _renamed(found, shield)
+            extensions = {k: v for k, v in (offered.extensions or {}).items() if k != _TASKS}
+            return _renamed(found | ({"extensions": extensions} if extensions else {}), shield)
 
         def shield(name: str) -> str:
             # A schema names fields but holds none, so --redact must not match its keys.

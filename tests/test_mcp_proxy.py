@@ -92,6 +92,41 @@ def test_a_question_reaches_the_user_and_another_answer_misses(protocol, cassett
     assert (ask(True), ask(False), asked) == ("deleted", "CassetteMiss", ["Sure?"] * 3)
 
 
+VIEWER = """
+from mcp.server.mcpserver import Context, MCPServer
+
+server = MCPServer("viewer")
+server._lowlevel_server.extensions = {"io.modelcontextprotocol/ui": {}}
+
+
+@server.tool()
+def offered(context: Context) -> dict[str, dict]:
+    return context.session.client_capabilities.extensions
+
+
+server.run()
+"""
+
+
+@pytest.mark.parametrize("protocol", ["legacy", "auto"])
+def test_each_side_sees_the_others_extensions_but_for_tasks(protocol, cassette):
+    ui = {"io.modelcontextprotocol/ui": {"mimeTypes": ["text/html"]}, "com.shop/cards": {}}
+    declared = ui | {"io.modelcontextprotocol/tasks": {}}
+
+    async def talk(client):
+        offered = (await client.call_tool("offered")).structured_content
+        return offered, client.server_capabilities.extensions
+
+    def ask(server):
+        extensions = [mcp.client.advertise(*named) for named in declared.items()]
+        return asyncio.run(connect(server, talk, mode=protocol, extensions=extensions))
+
+    recorded = ask(proxy(cassette, "--mode=record", "--", sys.executable, "-c", VIEWER))
+    assert recorded == ask(proxy(cassette))
+    assert recorded[0] == ui
+    assert protocol == "legacy" or recorded[1] == {"io.modelcontextprotocol/ui": {}}
+
+
 def test_a_call_that_the_client_cancels_is_not_recorded(cassette):
     async def talk(client):
         with pytest.raises(mcp.RequestTimeoutError):
