@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec.structs import replace
 
+from sandbox._cassette import format1
 from sandbox._cassette.diff import differences, shared_start
 from sandbox._errors import CassetteMiss, run_with
 from sandbox._http import file
@@ -20,7 +21,6 @@ from sandbox._redaction import Redactor, placeholders
 
 AFRESH = 'record its requests afresh with `pytest --sandbox-http=record` (or http="record")'
 
-_FORMAT_1_HEADERS = ("anthropic-beta", "anthropic-version", "openai-beta", "range", "x-amz-target")
 _SHOWN = 10
 
 
@@ -180,7 +180,12 @@ class Matcher:
         real, redacted = question.anonymous, question.request
         if answers[0].loose:
             real, redacted = _as_format_1(question.original), _as_format_1(redacted)
-        was, clear, now = msgspec.to_builtins([answers[0].request, real, redacted])
+        # An earlier release left in clear text some of what is now taken for a login.
+        held, sent = answers[0].request, question.original
+        same = {n: value for n, value in sent.headers.items() if held.headers.get(n) == value}
+        url = sent.url if sent.url == held.url else real.url
+        real = replace(real, url=url, headers=real.headers | same)
+        was, clear, now = msgspec.to_builtins([held, real, redacted])
         return self._redactor.fits(
             was,
             clear,
@@ -194,8 +199,7 @@ def _shape(request: Request) -> object:
 
 
 def _as_format_1(request: Request) -> Request:
-    kept = {name: value for name, value in request.headers.items() if name in _FORMAT_1_HEADERS}
-    return replace(request, headers=kept)
+    return replace(request, headers=format1.kept_headers(request.headers))
 
 
 def _name_the_callers(question: Question) -> str:

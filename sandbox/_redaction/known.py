@@ -5,7 +5,6 @@ import copy
 import html
 import json
 import re
-from bisect import bisect_left, insort
 from collections.abc import Iterator
 
 from sandbox._calls import CUT_MARKER
@@ -19,6 +18,7 @@ _CUT = re.compile(re.escape(CUT_MARKER))
 _ABRIDGED = re.compile(r"input_value=.{0,25}(\.\.\.)")  # in pydantic's error messages
 _ABRIDGED_TAIL = 128
 _TELLING = 6
+_ESCAPABLE = re.compile(r"[^!-~]|[\\%&]")
 
 
 class Known:
@@ -26,25 +26,27 @@ class Known:
 
     def __init__(self) -> None:
         self._placeholders: dict[str, str] = {}
-        self._lengths: dict[str, set[int]] = {}  # by a spelling's first characters
-        self._head_sizes: set[int] = set()
-        # Sorted, to find a spelling from either end of it.
-        self._forwards: list[str] = []
-        self._backwards: list[str] = []
+        self._lengths: dict[tuple[str, ...], set[int]] = {}  # by a spelling's first characters
+        self._ends: set[str] = set()
         self._longest = 0
+        self._short: set[str] = set()  # with fewer characters than that
         self._needles: set[bytes] = set()  # of each spelling, a part that no escaping changes
 
     def add(self, secret: str, placeholder: str) -> None:
         for spelling in _spellings(secret):
-            if spelling in self._placeholders and spelling != secret:
-                continue
-            self._placeholders[spelling] = placeholder
-            self._needles.add(max(re.split("[^A-Za-z0-9]", spelling), key=len).encode())
-            self._lengths.setdefault(spelling[:_HEAD], set()).add(len(spelling))
-            self._head_sizes.add(min(len(spelling), _HEAD))
-            insort(self._forwards, spelling)
-            insort(self._backwards, spelling[::-1])
-            self._longest = max(self._longest, len(spelling))
+            if spelling == secret or spelling not in self._placeholders:
+                self._placeholders[spelling] = placeholder
+                self._lengths.setdefault(tuple(spelling[:_HEAD]), set()).add(len(spelling))
+                self._ends.add(spelling[-_HEAD:])
+                self._longest = max(self._longest, len(spelling))
+                if len(spelling) < _HEAD:
+                    self._short.add(spelling)
+                self.watch(spelling)
+
+    def watch(self, text: str) -> None:
+        """Have `may_occur` notice it, though `find` is not to."""
+        if len(self._needles) <= _FEW:
+            self._needles.add(max(re.split("[^A-Za-z0-9]", text), key=len).encode())
 
     def copy(self) -> "Known":
         twin = Known()
@@ -53,9 +55,10 @@ class Known:
 
     def may_occur(self, raw: bytes) -> bool:
         """A quick look at JSON."""
-        if len(self._needles) > _FEW or any(map(raw.__contains__, self._needles)):
-            return True
-        return bool(self._needles) and b"..." in raw
+        needles = self._needles
+        return bool(needles) and (
+            len(needles) > _FEW or any(map(raw.__contains__, needles)) or b"..." in raw
+        )
 
     def placeholder_for(self, text: str) -> str | None:
         """The placeholder of the secret that the whole of `text` spells."""
@@ -75,24 +78,13 @@ class Known:
         return spans
 
     def _whole(self, text: str) -> Iterator[Span]:
-        for start, spelling in self._occurrences(text):
-            end = start + len(spelling)
-            if len(spelling) >= _WHOLE_WORD or _is_whole_word(text, start, end):
-                yield start, end, self._placeholders[spelling]
-
-    def _occurrences(self, text: str) -> Iterator[tuple[int, str]]:
-        if len(self._placeholders) <= _FEW:
-            for spelling in self._placeholders:
-                start = text.find(spelling)
-                while start >= 0:
-                    yield start, spelling
-                    start = text.find(spelling, start + len(spelling))
-            return
-        for size in self._head_sizes:
-            for start in range(len(text) - size + 1):
-                for length in self._lengths.get(text[start : start + size], ()):
-                    if (spelling := text[start : start + length]) in self._placeholders:
-                        yield start, spelling
+        for spelling in self._placeholders if len(self._placeholders) <= _FEW else self._in(text):
+            start = text.find(spelling)
+            while start >= 0:
+                end = start + len(spelling)
+                if len(spelling) >= _WHOLE_WORD or _is_whole_word(text, start, end):
+                    yield start, end, self._placeholders[spelling]
+                start = text.find(spelling, end)
 
     def _fragments(self, text: str) -> Iterator[Span]:
         """What is left of a secret that was cut."""
@@ -106,25 +98,31 @@ class Known:
             found = *self._heads(text, gap.start()), *self._tails(text, gap.end())
             yield from (span for span in found if span[1] - span[0] >= _TELLING)
 
+    def _in(self, text: str) -> set[str]:
+        """The spellings in `text`, with no search for each of many."""
+        found, heads = set(self._short), zip(text, text[1:], text[2:], text[3:], strict=False)
+        for head in self._lengths.keys() & heads:
+            start = -1
+            while (start := text.find("".join(head), start + 1)) >= 0:
+                found.update(text[start : start + length] for length in self._lengths[head])
+        return {spelling for spelling in found if spelling in self._placeholders}
+
     def _heads(self, text: str, cut: int) -> Iterator[Span]:
         for end in {cut, _before_unfinished(text, cut)}:
             for start in range(max(0, end - self._longest), end - _HEAD + 1):
-                if text[start : start + _HEAD] in self._lengths and (
-                    spelling := _starting_with(text[start:end], self._forwards)
-                ):
-                    yield start, cut, self._placeholders[spelling]
-                    break
+                if tuple(text[start : start + _HEAD]) in self._lengths:
+                    part = text[start:end]
+                    if spelling := next((s for s in self._placeholders if s.startswith(part)), ""):
+                        yield start, cut, self._placeholders[spelling]
+                        break
 
     def _tails(self, text: str, start: int) -> Iterator[Span]:
         for end in range(min(start + _ABRIDGED_TAIL, len(text)), start + _HEAD - 1, -1):
-            if backwards := _starting_with(text[start:end][::-1], self._backwards):
-                yield start, end, self._placeholders[backwards[::-1]]
-                break
-
-
-def _starting_with(head: str, texts: list[str]) -> str | None:
-    index = bisect_left(texts, head)
-    return texts[index] if index < len(texts) and texts[index].startswith(head) else None
+            if text[end - _HEAD : end] in self._ends:
+                part = text[start:end]
+                if spelling := next((s for s in self._placeholders if s.endswith(part)), ""):
+                    yield start, end, self._placeholders[spelling]
+                    break
 
 
 def _is_whole_word(text: str, start: int, end: int) -> bool:
@@ -133,11 +131,13 @@ def _is_whole_word(text: str, start: int, end: int) -> bool:
 
 def _spellings(secret: str) -> set[str]:
     data = secret.encode(errors="surrogatepass")
-    # As text, as bytes, and as the surrogate pairs that JSON writes for an emoji.
-    forms = {secret, data.decode("latin-1"), layers(json.dumps(secret)[1:-1])[:2][-1]}
-    forms |= {form.replace(" ", "+") for form in forms}
-    # A secret may itself look escaped, and is then unescaped along with the text around it.
-    found = {layer for form in forms for layer in layers(form)}
+    found = {secret}
+    if _ESCAPABLE.search(secret):
+        # As text, as bytes, and as the surrogate pairs that JSON writes for an emoji.
+        found |= {data.decode("latin-1"), layers(json.dumps(secret)[1:-1])[:2][-1]}
+        found |= {form.replace(" ", "+") for form in found}
+        # A secret may itself look escaped, and is then unescaped along with the text around it.
+        found = {layer for form in found for layer in layers(form)}
     if len(secret) >= _WHOLE_WORD:
         found.add(base64.b64encode(data).decode().rstrip("="))
     return found

@@ -1,40 +1,53 @@
-"""The credentials that a name gives away: a field's, or one that stands before a value in text."""
+"""Which names say "credential", and which values under them are one."""
 
-import json
 import re
-import string
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import cache, lru_cache
-from urllib.parse import unquote_plus
-
-from sandbox._redaction.credentials import STEMS, SUFFIXES, credentials, may_name_credential
+from collections.abc import Callable
+from functools import lru_cache
 
 Test = Callable[[str], bool]
 
+# Every credential's name ends in a stem, which an "s", these suffixes and digits may follow.
+STEMS = (
+    "password|passwd|passphrase|passcode|pass|pwd|secret|token|key|cookie|auth|authorization"
+    "|credential|jwt|pin|otp|cvv|cvc|sig|signature"
+)
+SUFFIXES = "base|confirmation|confirm|digest|hash|pem|string|value"
+WIDGETS = "field|input|textbox|box"  # as a selector calls a form's field
+NAME_END = f"(?:{STEMS})s?(?:[_ -]?(?:{SUFFIXES}|{WIDGETS}))*[_-]?[0-9]*"
+SCHEME = r"(?i:bearer|basic|token|bot|api-?key) "
+
 _WORD = r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+"
 _UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
-_SCHEME = r"(?i:bearer|basic|token|bot|api-?key) "
+_NO_KEY = re.compile(rf"{_UUID}|\.[a-z]{{2,5}}$|://|^eyJ[^r][^.]*$|^0x[0-9a-fA-F]{{40}}$")
+_TURN = re.compile(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])|[a-z](?=[A-Z])")
+_COOKIE = r"(?:^|[;,]\s*)(?!(?i:path|domain|expires|max-age|samesite)=)[\w.-]+=\"?([^\s;,\"]+)"
 # What masks, templates, schemas and error messages put in a credential's place.
-_NO_VALUE = (
+_MASK = (
     r"(?i:none|null|true|false|yes|no|n/a|str|string|text|varchar.*|required|optional|hidden)"
     r"|[\s*•#.xX-]*|\$?\{+[\w. :-]*\}+|\$[A-Z_]+|%s|<[\w -]*>|\[[A-Za-z ]+\]|YOUR_[A-Z_]+|\*{3}.*"
     r"|(?=.* ).*\b(?i:required|must|invalid|incorrect|missing|too (?:short|long|common))\b.*"
 )
-_COOKIE = r"(?:^|[;,]\s*)(?!(?i:path|domain|expires|max-age|samesite)=)[\w.-]+=\"?([^\s;,\"]+)"
+_STAND_IN = (
+    # A sample, or a type.
+    r"(?i:(?:change|replace)[ _-]?(?:me|it|this)\w*|your[ _-][a-z _-]+|[a-z_-]+[_-]here|todo|tbd"
+    r"|placeholder|example|redacted|undefined|bytea|bytes|blob|integer|boolean|object"
+    r"|n?char(?:acter)?(?: varying)?(?:\(\d+\))?|scram-sha-\d+)|<[^<>]*>|_[a-z_]+"
+    # A variable, or the command that gives it.
+    rf"|(?:\$[\w.:]*|[A-Z][A-Z\d_]*_)(?i:{NAME_END})|\$[A-Z_][A-Z\d_]*|\$\d|:[a-z_]+|\?|%\w+%"
+    r"|%\(\w+\)s|\$\(.*|`.*`|\$?\{\{.*|\$\{[^}]*\}?|\{[\w.]+(?:[(\[!].*)?\}?"
+    # The place where it is kept.
+    r"|[a-z][a-z\d+.-]*://.*|arn:aws.*|(?:~|\.{0,2})(?:/[a-z\d._-]+){2,}|\.\.?/\S+"
+)
 
 
-def _is_random(value: str) -> bool:
+def is_random(value: str) -> bool:
     """Whether it looks like a key. A slug, a path, a UUID and a page's JSON in base64 do not."""
-    if not re.fullmatch(r"[\w.~+/=:-]{16,}", value, re.ASCII):
-        return False
-    if re.search(rf"{_UUID}|\.[a-z]{{2,5}}$|://|^eyJ[^r][^.]*$", value):
+    if not re.fullmatch(r"[\w.~+/=:-]{16,}", value, re.ASCII) or _NO_KEY.search(value):
         return False
     if re.search(r"[a-z](?=[A-Z])", value) and not re.search(r"\d", value):
         return len(re.findall(r"[A-Z]{2}", value)) > 2  # more than camelCase has
-    turns = re.findall(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])|[a-z](?=[A-Z])", value)
     runs = re.findall(r"[A-Za-z0-9]{16,}", value)
-    return len(turns) >= 5 or any(not (run.isalpha() or run.isdigit()) for run in runs)
+    return len(_TURN.findall(value)) >= 5 or any(not (r.isalpha() or r.isdigit()) for r in runs)
 
 
 def is_opaque(value: str) -> bool:
@@ -42,22 +55,39 @@ def is_opaque(value: str) -> bool:
     return len(value) >= 8 and " " not in value and not (value.isalpha() and len(value) < 16)
 
 
-def _is_mask(value: str) -> bool:
-    return len(value) < 200 and re.fullmatch(_NO_VALUE, value) is not None
+def is_stand_in(value: str) -> bool:
+    """Whether it is plainly no secret, though it stands where one would."""
+    return len(value) < 1000 and re.fullmatch(f"{_MASK}|{_STAND_IN}", value) is not None
+
+
+def _is_token(value: str) -> bool:
+    """Anything but a page's, or a slug whose parts are words and numbers."""
+    if not is_opaque(value) or _NO_KEY.search(value):
+        return False
+    if re.search(r"(?i)page|cursor|offset|^next|^\d{4}-\d\d-\d\d", value):
+        return is_random(value)
+    mixed = re.search(r"[A-Za-z]\d|\d[A-Za-z]|[a-z](?:-[a-z]{3,}){3}", value)
+    return bool(mixed) or is_random(value)
 
 
 def _is_cookie(value: str) -> bool:
     return is_opaque(value) or (len(value) >= 6 and value.isalnum() and not value.isalpha())
 
 
+def _is_password(value: str) -> bool:
+    return value not in ("0", "1", "-1")
+
+
 # By a name's words, in lower case. The first that fits says which values count.
 _TESTS: tuple[tuple[str, Test | None], ...] = (
-    (r"pass ?(?:word|wd|phrase|code)s?|secret", lambda value: value not in ("0", "1", "-1")),
+    (r"^(?:is|has|use|show|needs?|requires?|forgot) .*|(?:trade|top|open) ?secrets?", None),
+    (r"pass ?(?:word|wd|phrase|code)s?|secret", _is_password),
     (r"\b(?:old ?)?pwd", lambda value: not re.match(r"/|~|\w:\\", value)),
-    (r"\b(?:db|smtp|mail|ftp|admin|user|root) ?(?:pass|pwd)", bool),
+    (r"\b(?:db|smtp|mail|ftp|admin|user|root|require) ?(?:pass|pwd)", bool),
     (
         r"(?:page|paging|pagination|cursor|next|prev|previous|continuation|sync|resume|request"
         r"|idempotency|idempotence) ?(?:token|key)s?|client ?token"
+        r"|\b(?:eos|bos|pad|unk|stop|design) tokens?"
         r"|\b(?:pub|public|publishable|primary|foreign|sort|partition|row|cache|object) ?keys?",
         None,
     ),
@@ -65,136 +95,49 @@ _TESTS: tuple[tuple[str, Test | None], ...] = (
     (r"(?:access|refresh|\bid|auth|authorization|api|bearer|session|security) ?tokens?", bool),
     (r"\b(?:pin|otp|cvv|cvc)", lambda value: value.isdigit() and len(value) >= 3),
     (r"cookies?", _is_cookie),
+    # A word's mere ending: a prior authorization is an insurer's.
+    (r"^(?!.*\b(?:x|http|proxy|header|headers|api)\b).+ authorization", is_random),
+    (r"\b(?:prior|pre|teaching) (?:auth|credential)", is_random),
     (r". ?token|\b(?:auth|authorization|credential|jwt|secrets)|^pass", is_opaque),
-    (r"tokens?|\bkeys?|credentials|\bsig|(?:amz|goog) signature", _is_random),
+    (r"^token", _is_token),
+    (r"tokens|\bkeys?|credentials|\bsig|(?:amz|goog|url) signature", is_random),
 )
 
 
 @lru_cache(maxsize=4096)
 def test_for(name: str) -> Test | None:
     """What a field of this name must hold to be a credential. `None` if it never is one."""
-    words = " ".join(re.findall(_WORD, name[-80:])).lower()
+    if not re.search(f"(?i)(?:{STEMS})", name := name[-80:]):
+        return None
+    words = " ".join(re.findall(_WORD, name)).lower()
     words = re.sub(rf"(?<=.)(?: ?(?:{SUFFIXES}))+$", "", words)
     return next((test for ending, test in _TESTS if re.search(f"(?:{ending})$", words)), None)
 
 
-@lru_cache(maxsize=1024)
-def gives_token(tool: str) -> bool:
-    """Whether a tool's name says that text which it returns on its own may be a credential."""
-    return bool(test_for(tool) or re.search(r"(?i)(?:log|sign)[_-]?[io]n|authenticate", tool))
+def is_cursor(name: str) -> bool:
+    return re.search(r"(?i)cursor$|(?:page|next|continuation).?token$", name) is not None
 
 
 def is_lasting(name: str) -> bool:
-    """Whether a field holds what an agent may have been told, as opposed to a session's token."""
-    return re.search(r"(?i)pass|pwd|secret|key", name) is not None
+    """Whether a field holds what stays good, as opposed to a session's token."""
+    return re.search(r"(?i)pass|pwd|secret|key|pin|cv[vc]", name) is not None
 
 
 def secrets_in(name: str, value: str) -> list[tuple[int, int]]:
-    """Where the credentials lie in the value of a field."""
+    """Where the credentials, or the dummies for them, lie in the value of a field."""
     test = test_for(name)
     if test is None:
         return []
     if test is _is_cookie and (cookies := list(re.finditer(_COOKIE, value.rstrip("=")))):
         return [found.span(1) for found in cookies if test(found[1])]
-    scheme = re.match(_SCHEME, value)
-    start = scheme.end() if scheme and test is not _is_random else 0
-    if _is_mask(value[start:]) or value.lower() == name.lower():
+    scheme = re.match(SCHEME, value)
+    start = scheme.end() if scheme else 0
+    if not test(secret := value[start:]) or value.lower() == name.lower():
         return []
-    return [(start, len(value))] if test(value[start:]) else []
+    return [] if len(secret) < 200 and re.fullmatch(_MASK, secret) else [(start, len(value))]
 
 
 def is_setting(name: str, value: str) -> bool:
     """Whether an environment variable is a credential. There a UUID is one, and a path is not."""
     is_uuid = test_for(name) is not None and re.fullmatch(_UUID, value) is not None
     return is_uuid or (value[:1] != "/" and secrets_in(name, value) == [(0, len(value))])
-
-
-def is_credential(name: str, value: object) -> bool:
-    """Whether a value is or holds a credential, going by its field's name or its own look."""
-    if type(value) not in (str, bytes, int):
-        return False
-    text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
-    return bool(secrets_in(name, text) or any(credentials(text)) or any(named_in(text)))
-
-
-# A value ends at the next setting, or calls that differ only there would share a key.
-NEXT_SETTING = r"[\w-][\w -]{0,64}=[^=]"
-_LONG = 1_000
-_NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
-_CODE = r"(?:[A-Za-z_]+|[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)+)(?:[(\[].*)?|[(\[{`].*"
-_ATTRIBUTE = r"(?:self|os|args|request|settings|config|process|env)\.|[\w.]*[(\[]$"
-
-
-@cache
-def _patterns() -> list[re.Pattern[str]]:
-    """A name's end; and what follows it in a URL, in a cookie's header and anywhere else."""
-    value = (
-        # A quote with a separator after it closes a string, as in "?key=", and opens none.
-        r"""["']?\s?(?::|=>?)\s*b?(?=["'][^\s,:)}\]])"""
-        r"""(?:"(?P<json>(?:[^"\\\n]+|\\.)++)|'(?P<quoted>(?:[^'\\\n]+|\\.)++))"""
-        r"""|["']\s?:\s*(?P<number>\d+)(?![\w.])"""
-        r"|>(?P<element>[^<>\n]{1,1024})</"
-        rf"""|=(?P<bare>[^\s"'=][^\s"']*?)(?=[\s"']|\Z|\\+[nr"]|[&;,]{NEXT_SETTING})"""
-        rf"""|(?:: +| += +| is | )(?P<loose>(?:{_SCHEME})?[^\s"'<>\\]{{6,1024}}+)"""
-    )
-    patterns = (
-        rf"""(?i)(?:{STEMS})s?(?:[_-]?(?:{SUFFIXES}))?\d*(?=["']?[\s:=>])""",
-        rf"""=(?P<query>[^&#;\s"'<>\\]++)|{value}""",
-        rf"""[:=] ?(?P<cookies>[\w.-]+=[^\r\n"'\\]++)|{value}""",
-        value,
-    )
-    return [*map(re.compile, patterns)]
-
-
-def named_in(text: str) -> Iterator[tuple[int, int, str, str, bool]]:
-    """Each credential that text names: start, end, name, value, and whether it is a JSON number."""
-    if not may_name_credential(text.encode(errors="ignore")):
-        return
-    ends, in_url, in_cookie, elsewhere = _patterns()
-    done = 0
-    for end in (found.end() for found in ends.finditer(text)):
-        head = text[max(0, end - 80) : end]
-        before = head.rstrip(_NAME_CHARACTERS)
-        name = head[len(before) :]
-        if end < done or not (test := test_for(name)):
-            continue
-        pattern = in_url if before.endswith(("?", "&", ";", "#")) else elsewhere
-        found = (in_cookie if test is _is_cookie else pattern).match(text, end)
-        if not found or not (form := found.lastgroup):
-            continue
-        start, written = found.start(form), found[form]
-        if len(written) > _LONG and form not in ("json", "quoted"):
-            done = found.end()  # or each name inside it would cost its length again
-        if form in ("bare", "loose"):
-            written = _unquoted(name, text[end:start], written)
-        value = unescape(written, form)
-        for left, right in secrets_in(name, value):
-            span = (left, right) if value == written else (0, len(written))
-            done = start + span[1]
-            secret = value[left:right] if value == written else value
-            yield start + span[0], done, name.lstrip("-."), secret, form == "number"
-
-
-def _unquoted(name: str, separator: str, written: str) -> str:
-    """The value among words without quotes, or "" for what reads as code or prose."""
-    value = written.rstrip(".,;:)")
-    if re.match(_ATTRIBUTE, value):
-        return ""
-    if separator == "=" and not written.endswith((",", ";", ")")):
-        return "" if not name.isupper() and re.fullmatch(r"[\w.]*[(\[{].*", value) else value
-    if separator == " " and not name.startswith("--"):
-        return ""
-    if separator == " is " and not (name.lower() == "password" and re.search(r"\d", value)):
-        return ""
-    return "" if len(value) < 6 or re.fullmatch(_CODE, value) else value
-
-
-def unescape(value: str, form: str) -> str:
-    if form == "query":
-        return unquote_plus(value)
-    if form == "quoted":
-        value = value.replace("\\'", "'").replace('"', '\\"')
-    if form in ("json", "quoted") and "\\" in value:
-        with suppress(ValueError):
-            return str(json.loads(f'"{value}"'))
-    return value

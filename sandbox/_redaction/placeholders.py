@@ -11,19 +11,23 @@ from contextlib import suppress
 from functools import lru_cache
 
 from sandbox._errors import SandboxError
-from sandbox._redaction.credentials import basic_logins
+from sandbox._redaction.encoded import opened
+from sandbox._redaction.glance import may_encode
+from sandbox._redaction.names import is_lasting, is_random
 
 KEY_VARIABLE = "TOOL_SANDBOX_KEY"
 
 _REDACTED = r"~redacted\.[\w-]+(?:(?:\.key|\.[0-9a-f]+)?\.[0-9a-f]+)?~"
 PLACEHOLDER = re.compile(rf"{_REDACTED}|~pseudonym\.(?:0\.)?[0-9a-f]+~", re.ASCII)
-# A password that a tool gave out and the agent then passed. On replay it may pass either the
+# A secret that a tool gave out and the agent then passed. On replay it may pass either the
 # placeholder that it was served or the value, if it knows that from elsewhere.
 EITHER = re.compile(r"(~redacted\.[\w-]+\.\w+~)(~redacted\.[\w-]+\.\w+\.\w+~)", re.ASCII)
-_TILDE, _B = b"~B"  # as ints, which are the quickest to search for
+UNIT = re.compile(rf"{EITHER.pattern.replace('(', '(?:')}|{PLACEHOLDER.pattern}", re.ASCII)
+_TILDE = ord("~")  # as an int, which is the quickest to search for
 
 # A value that could be guessed from a digest gets one that holds only in this process: salt "0".
 _FLEETING_KEY = os.urandom(32)
+_UNGUESSABLE = "1"  # the salt of a long random value, which needs no slow digest
 _FLEETING = re.compile(r"~(?:redacted\.([\w-]+)|pseudonym)\.0\.[0-9a-f]+~")
 # The claims that differ between two tokens of one person.
 _ISSUANCE = frozenset(
@@ -42,8 +46,8 @@ def own(name: str, origin: bytes) -> str:
     return f"~redacted.{_label(name)}.{hashlib.sha256(origin).hexdigest()[:12]}~"
 
 
-def old_pseudonym(value: str) -> str:
-    """As format 1 made them, with no key."""
+def unkeyed_pseudonym(value: str) -> str:
+    """As format 1 made them."""
     return f"~pseudonym.{hashlib.sha256(_bytes(value)).hexdigest()[:16]}~"
 
 
@@ -57,6 +61,7 @@ class Digests:
         self._pseudonyms: set[str] = set()
         self._secrets: dict[str, dict[str, str]] = {}  # by salt and digest
         self._labels: set[str] = set()
+        self._passed_back: dict[str, str] = {}  # by a secret's own placeholder
 
     @property
     def keyed(self) -> bool:
@@ -66,12 +71,24 @@ class Digests:
         """Stands for one value that the agent passed."""
         if found := self.recorded_secret(value):
             return found
-        if self._key:
-            salt = "key"
-        elif len(value) < 8 or value.isdigit():
-            salt = "0"
-        else:
-            salt = next((salt for salt in self._secrets if salt != "key"), str(self.salt))
+        return self._made(name, value, "0" if len(value) < 8 or value.isdigit() else None)
+
+    def passed_back(self, own: str, value: str | None) -> str:
+        """Stands in a call for a secret that a tool gave out. It is spelled one way in a run."""
+        self._read()
+        if own not in self._passed_back:
+            name, digest = label_of(own), ""
+            if value and self.salt:
+                # A session's token is worth little once the session is over, however short.
+                salt = _UNGUESSABLE if len(value) >= 20 and is_random(value) else None
+                lasts = is_lasting(name) and not salt
+                digest = self.secret(name, value) if lasts else self._made(name, value, salt)
+            self._passed_back[own] = own if _FLEETING.search(digest) else own + digest
+        return self._passed_back[own]
+
+    def _made(self, name: str, value: str, salt: str | None) -> str:
+        salts = (salt for salt in self._secrets if salt not in ("key", _UNGUESSABLE))
+        salt = "key" if self._key else salt or next(salts, str(self.salt))
         return f"~redacted.{_label(name)}.{salt}.{self._digest(_identity(value), salt)}~"
 
     def recorded_secret(self, value: str) -> str | None:
@@ -89,7 +106,7 @@ class Digests:
     def pseudonym(self, value: str) -> str:
         """Stands for one value under any name, so an agent may move it between fields."""
         self._read()
-        if self._pseudonyms and (old := old_pseudonym(value)) in self._pseudonyms:
+        if self._pseudonyms and (old := unkeyed_pseudonym(value)) in self._pseudonyms:
             return old
         if self._key:
             return f"~pseudonym.{self._digest(value, 'key')}~"
@@ -100,6 +117,8 @@ class Digests:
         return bool(self._pseudonyms)
 
     def _digest(self, value: str, salt: str) -> str:
+        if salt == _UNGUESSABLE:
+            return hashlib.sha256(_bytes(value)).hexdigest()[:16]
         if salt not in ("key", "0"):
             return _slow(value, salt).hex()[:16]
         key = _slow(self._key, KEY_VARIABLE) if self._key and salt == "key" else _FLEETING_KEY
@@ -107,7 +126,8 @@ class Digests:
 
     def _read(self) -> None:
         while self.recorded:
-            text = b" ".join(self.recorded.pop()()).decode(errors="replace")
+            text = opened(b" ".join(self.recorded.pop()()).decode(errors="replace"))
+            self._passed_back |= {found[1]: found[0] for found in EITHER.finditer(text)}
             for found in PLACEHOLDER.findall(text):
                 if is_digest(found):
                     _, label, salt, digest = found.strip("~").split(".")
@@ -134,7 +154,7 @@ def _identity(value: str) -> str:
 
 def refuse_guessable(raw: bytes) -> None:
     """Stop JSON from being recorded if a value in it could be guessed from a lasting digest."""
-    if _TILDE not in raw or not (found := _FLEETING.search(text := raw.decode())):
+    if not (may_hold(raw) and (found := _FLEETING.search(text := opened(raw.decode())))):
         return
     refuse_unkeyed_pseudonyms(raw)
     name = found[1]
@@ -148,7 +168,7 @@ def refuse_guessable(raw: bytes) -> None:
 
 
 def refuse_unkeyed_pseudonyms(raw: bytes) -> None:
-    if b"~pseudonym.0." in raw:
+    if re.search(rb"~pseudonym\.0\.[0-9a-f]+~", raw):
         raise no_key_for_pseudonyms()
 
 
@@ -186,12 +206,14 @@ def spans(text: str) -> list[tuple[int, int, str]]:
 
 def behind(recorded: str, text: str) -> list[tuple[str, str, str]] | None:
     """If `text` reads as `recorded`: each placeholder, the text in its place, and that before."""
-    first, *literals = PLACEHOLDER.split(recorded)
+    if PLACEHOLDER.findall(plain := opened(recorded)) != PLACEHOLDER.findall(recorded):
+        recorded, text = plain, opened(text)
+    first, *literals = UNIT.split(recorded)
     if not literals or not text.startswith(first) or not text.endswith(literals[-1]):
         return None
     found: list[tuple[str, str, str]] = []
     start, before = len(first), first
-    for placeholder, literal in zip(PLACEHOLDER.findall(recorded), literals, strict=True):
+    for placeholder, literal in zip(UNIT.findall(recorded), literals, strict=True):
         last = len(found) == len(literals) - 1
         end = len(text) - len(literal) if last else text.find(literal, start + 1)
         if end < start:
@@ -201,19 +223,23 @@ def behind(recorded: str, text: str) -> list[tuple[str, str, str]] | None:
     return found
 
 
+def may_hold(raw: bytes) -> bool:
+    """A quick look for a placeholder."""
+    return _TILDE in raw or may_encode(raw)
+
+
+def all_in(raw: bytes) -> list[str]:
+    """The placeholders in some JSON, even those that were encoded, as into a Basic header."""
+    return PLACEHOLDER.findall(opened(raw.decode())) if may_hold(raw) else []
+
+
 def find_placeholder(raw: bytes) -> str | None:
-    """The first placeholder in some JSON, even one that was encoded into a Basic header."""
-    if _TILDE not in raw and (_B not in raw or b"Basic " not in raw):
-        return None
-    text = raw.decode()
-    match = PLACEHOLDER.search(" ".join([text, *(login for _, login in basic_logins(text))]))
-    return match and match[0]
+    return next(iter(all_in(raw)), None)
 
 
 def needs_its_value(before: bytes, after: bytes) -> bool:
     """Whether a second redaction brought in a placeholder that replay can't tell from the text."""
-    added = {*PLACEHOLDER.findall(after.decode())} - {*PLACEHOLDER.findall(before.decode())}
-    return not all(map(is_digest, added))
+    return not all(map(is_digest, {*all_in(after)} - {*all_in(before)}))
 
 
 def without_suffixes(raw: bytes) -> bytes:
@@ -221,6 +247,7 @@ def without_suffixes(raw: bytes) -> bytes:
     return re.sub(_REDACTED.encode(), b"~redacted~", raw)
 
 
+@lru_cache(maxsize=1024)
 def _label(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_"
 

@@ -1,12 +1,10 @@
-"""Redacting stored trees and text, and remembering each secret so that it is found again."""
+"""A run's redactor: hiding its secrets, and telling when a recording's stand for the same."""
 
-import copy
 import hashlib
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,33 +13,15 @@ import msgspec
 
 from sandbox._codec.stored import parse
 from sandbox._errors import CassetteError
-from sandbox._redaction import names, placeholders
-from sandbox._redaction.credentials import credentials, may_hold_credential, may_name_credential
-from sandbox._redaction.known import Known, Span, layers
-from sandbox._redaction.placeholders import (
-    EITHER,
-    PLACEHOLDER,
-    Digests,
-    is_distinct,
-    is_own,
-    shared,
-)
-from sandbox._redaction.rules import CREDENTIAL, PATTERN, Field, Rule, Rules, Secret
-from sandbox._redaction.walk import Walk
-
-Dummies = dict[str, tuple[str, ...]]  # the values behind each shared placeholder
-
-_SHORTEST = 4  # a shorter value is redacted in its field, but not hunted for elsewhere
-_COMMON = frozenset({"password", "incorrect", "postgres", "administrator"})
-# An escaped letter or digit, which would hide a name or a secret from a quick look.
-_DISGUISES = [
-    (ord(sign[-1]), re.compile(f"{sign}(?:{rest})".encode()).search)
-    for sign, rest in (
-        ("%", "(?:25)*(?i:3[0-9]|[46][1-9a-f]|[57][0-9a])"),
-        ("\\\\", "(?:x|u00|U000000)(?i:3[0-9]|[46][1-9a-f]|[57][0-9a])"),
-        ("#", "(?<=[&;]#)(?!39;|x27;)"),
-    )
-]
+from sandbox._redaction import encoded, glance, looks, names, placeholders
+from sandbox._redaction.known import layers
+from sandbox._redaction.labels import Answer, Labels
+from sandbox._redaction.named import named_in
+from sandbox._redaction.placeholders import EITHER, PLACEHOLDER, is_distinct, is_own, shared
+from sandbox._redaction.rules import Field, Rule, Rules, Secret
+from sandbox._redaction.scrub import Dummies as Dummies
+from sandbox._redaction.scrub import Scrub, note
+from sandbox._redaction.vault import Vault, is_worth_hunting, variable_of
 
 
 class Redactor:
@@ -50,39 +30,22 @@ class Redactor:
     One that a tool gives out gets a placeholder of its own, made from the `origin` of that result.
     One that the agent brings gets a digest. One that a rule names, or that came from a default or
     the environment, gets a shared placeholder, so CI can bring a dummy.
-
-    `legacy` redacts as format 1 did, for the hashes that were made then. It hides far less.
     """
 
-    def __init__(
-        self,
-        rules: Rule | Iterable[Rule] = (),
-        reveal: str | Iterable[str] = (),
-        *,
-        legacy: bool = False,
-    ) -> None:
-        self._rules = Rules(rules, reveal, by_name=not legacy)
-        self._digests = Digests()
-        self._known = Known()
-        self._seen: dict[str, str] = {}
-        self._real: dict[str, Any] = {}  # by placeholder
-        self._unruled: set[str] = set()  # brought, and found with no rule
-        self._overheard: set[str] = set()  # from `learn`, and in no call yet
-        self._settings: set[str] = set()  # the environment's credentials
+    _labels_type, _scrub_type = Labels, Scrub
+
+    def __init__(self, rules: Rule | Iterable[Rule] = (), reveal: str | Iterable[str] = ()) -> None:
+        self._rules = Rules(rules, reveal)
+        self._labels = self._labels_type(self._rules)
+        self._vault = Vault()
+        self._digests = self._vault.digests
         self._lock = threading.RLock()
-        self._origin: bytes | None = None
-        self._ambient = self._in_call = False
         self.aliases: dict[str, str] = {}
-        self._clean: dict[str, int] = {}  # rows repeat their texts: when each was found harmless
-        self._given_out = 0
-        self._dummies: Dummies = {}
         self.recorded = self._digests.recorded
-        self.learned = 0  # grows with each secret that is hunted for
         self.has_fields = bool(self._rules.fields)
         for secret in self._rules.secrets:
             self.add(secret)
-        if not legacy:
-            self._read_environment()
+        self._read_environment()
 
     refuse_guessable = staticmethod(placeholders.refuse_guessable)
 
@@ -90,6 +53,11 @@ class Redactor:
     def eager(self) -> bool:
         """Whether a rule may change a value, or teach a secret that a later call repeats."""
         return self._rules.any
+
+    @property
+    def learned(self) -> int:
+        """It grows with each secret that is looked for outside its field."""
+        return self._vault.learned
 
     def open(self, cassette: Path) -> None:
         """From now on, what the agent brings matches by value."""
@@ -106,8 +74,8 @@ class Redactor:
     def add(self, secret: Secret) -> None:
         """Hunt for one more literal. A value that has a placeholder keeps it."""
         with self._lock:
-            if secret.value and secret.value not in self._seen:
-                self._learn(secret.value, shared(secret.name), hunt=True)
+            if secret.value and secret.value not in self._vault.seen:
+                self._vault.learn(secret.value, shared(secret.name), hunt=True)
 
     def learn(self, name: str, tree: Any) -> None:
         """Hunt for the secrets in a value that is no part of a call, such as a context.
@@ -115,9 +83,9 @@ class Redactor:
         One that the agent goes on to pass still matches by value.
         """
         with self._lock:
-            count = len(self._seen)
+            before = len(seen := self._vault.seen)
             self.tree({name: tree}, ambient=True)
-            self._overheard.update(islice(reversed(self._seen), len(self._seen) - count))
+            self._vault.overheard.update(islice(reversed(seen), len(seen) - before))
 
     def digest(self, name: str, value: str) -> str:
         """A placeholder that is the same for this value, and no other, in every run."""
@@ -143,14 +111,13 @@ class Redactor:
 
     def may_change(self, raw: bytes) -> bool:
         """A quick look at JSON. It errs only towards yes."""
-        if may_hold_credential(raw) or may_name_credential(raw):
+        if glance.may_hold_credential(raw) or self._vault.known.may_occur(raw):
             return True
         if self.aliases and any(_in_json(value) in raw for value in self.aliases):
             return True
-        if not (self.learned or self._rules.any):
+        if not (self._vault.learned or self._rules.any):
             return False
-        disguised = any(byte in raw and search(raw) for byte, search in _DISGUISES)
-        return disguised or self._known.may_occur(raw) or self._rules.may_apply(raw)
+        return glance.may_disguise(raw) or self._rules.may_apply(raw)
 
     def json(self, raw: bytes, origin: bytes | None = None) -> bytes:
         """Redact a stored value. Where it holds no secret, `raw` itself comes back."""
@@ -165,35 +132,23 @@ class Redactor:
 
     def tree(self, tree: Any, origin: bytes | None = None, *, ambient: bool = False) -> Any:
         """`origin` tells where a tool gave it out, and `ambient` that no agent chose it."""
-        walk = Walk(self._rules, self._hide, self._scrub, self.may_change)
-        with self._lock:
-            self._origin, self._given_out, self._ambient = origin, 0, ambient
-            try:
-                if self.has_fields:
-                    # Names come before looks: a dummy does not look like what it stands for.
-                    named = Walk(
-                        self._rules, self._hide, lambda text, _: text, self._rules.may_name
-                    )
-                    named.visit(tree)
-                learned, self._dummies = self.learned, {}
-                redacted = walk.visit(tree)
-                if self.learned == learned:
-                    return redacted
-                self._dummies = {}
-                return walk.visit(tree)  # a secret that was met late may stand, unnamed, earlier
-            except RecursionError:
-                raise CassetteError("A value nests too deeply to be redacted.") from None
-            finally:
-                self._clean = {}
+        return self._redact(tree, self._vault, origin=origin, ambient=ambient)[0]
 
     def arguments(self, tree: Any, *, ambient: bool = False) -> tuple[Any, Dummies]:
         """Redact a call, and tell which of its values the result no longer distinguishes."""
+        redacted, dummies = self._redact(tree, self._vault, ambient=ambient, in_call=True)
+        if ambient or "~redacted." not in (text := msgspec.json.encode(redacted).decode()):
+            return redacted, dummies
+        passed = placeholders.all_in(msgspec.json.encode(tree))
+
+        def passed_back(found: re.Match[str]) -> str:
+            if not is_own(held := found[0]):
+                return held
+            value = None if held in passed else self._vault.real.get(held)
+            return self._digests.passed_back(held, value if type(value) is str else None)
+
         with self._lock:
-            self._in_call = True
-            try:
-                return self.tree(tree, ambient=ambient), self._dummies
-            finally:
-                self._in_call = False
+            return parse(placeholders.UNIT.sub(passed_back, text).encode()), dummies
 
     def fits(
         self,
@@ -210,15 +165,16 @@ class Redactor:
         found: list[tuple[str, str]] = []
 
         def agree(was: str, value: Any, now: Any, name: str) -> bool:
-            if either := EITHER.fullmatch(was):
-                return any(self._stands_for(held, str(value), "") for held in either.groups())
             parts = placeholders.behind(was, "" if value is None else self._aliased(str(value)))
             if not parts or type(value) in (dict, list):
                 return False
             for held, text, before in parts:
-                setting = re.search(r"([\w-]+)(?:=|: (?:\w+ )?|['\"]: ?['\"])$", before[-80:])
-                field = setting[1] if setting else name if was == held else ""
-                if not self._stands_for(held, text, field):
+                field = _name_before(before) or (name if was == held else "")
+                if either := EITHER.fullmatch(held):
+                    held = either[1]
+                    if not any(self._stands_for(each, text, "") for each in either.groups()):
+                        return False
+                elif not self._stands_for(held, text, field):
                     return False
                 found.append((held, text))
             return True
@@ -228,23 +184,23 @@ class Redactor:
                 return False
             dummies: Dummies = {}
             for held, text in found:
-                _note(dummies, held, text)
+                note(dummies, held, text)
             if not allow(dummies):
                 return False
             for held, text in found:
                 if placeholders.is_digest(held) and text != held:
-                    self._learn(text, held, hunt=True)
-                elif text in self._unruled:  # so that the next call finds its recording at once
-                    self._learn(text, held, hunt=names.is_opaque(text))
+                    self._vault.learn(text, held, hunt=True)
+                elif is_own(held) and text != held:
+                    self._vault.learn(text, held, hunt=is_worth_hunting(text))
+                elif text in self._vault.unruled:  # so that the next call is found at once
+                    self._vault.learn(text, held, hunt=names.is_opaque(text))
             return True
 
     def recall(self, recorded: Any, real: Any) -> Any:
         """Redact an outcome as its recording was, and learn what the placeholders stand for."""
         with self._lock:
             # On a copy, since what this outcome teaches must take the recording's placeholders.
-            trial = copy.copy(self)
-            trial._known, trial._seen = self._known.copy(), dict(self._seen)
-            trial._real, trial._unruled = dict(self._real), set(self._unruled)
+            trial = self._vault.copy()
 
             def agree(was: str, value: Any, now: Any, name: str) -> bool:
                 if type(now) is not str:
@@ -253,23 +209,26 @@ class Redactor:
                     pairs = [(was, now, value)]
                 else:
                     parts = placeholders.behind(was, self._aliased(value)) or ()
-                    pairs = [trial._behind(held, text) for held, text, _ in parts]
+                    pairs = [
+                        self._behind(held, text, trial, _name_before(before) or name)
+                        for held, text, before in parts
+                    ]
                 for held, new, _ in pairs:
                     if not new or (placeholders.is_pseudonym(held) and held != new):
                         return False
                 for held, _, secret in pairs:
                     if is_distinct(held) and secret is not None:
-                        self._real[held] = secret
-                        if type(secret) is str and secret not in self._seen:
-                            self._learn(secret, held, hunt=_is_worth_hunting(secret))
+                        self._vault.real[held] = secret
+                        if type(secret) is str and secret not in self._vault.seen:
+                            self._vault.learn(secret, held, hunt=is_worth_hunting(secret))
                 return bool(pairs)
 
-            return _overlay(recorded, real, trial.tree(real, b"again"), agree)
+            return _overlay(recorded, real, self._redact(real, trial, origin=b"again")[0], agree)
 
     def holds_unknown(self, raw: bytes) -> bool:
         """Whether JSON holds the placeholder of one value that this run has not met."""
-        found = PLACEHOLDER.findall(raw.decode())
-        return any(is_distinct(held) and held not in self._real for held in found)
+        found = placeholders.all_in(raw)
+        return any(is_distinct(held) and held not in self._vault.real for held in found)
 
     def restore(self, tree: Any) -> Any:
         """Put back the real values that are known, for a real tool."""
@@ -277,248 +236,106 @@ class Redactor:
             return [self.restore(item) for item in tree]
         if type(tree) is dict:
             return {str(self.restore(name)): self.restore(item) for name, item in tree.items()}
-        if type(tree) is not str or "~" not in tree:
+        if type(tree) is not str:
             return tree
-        tree = EITHER.sub(lambda either: either[1 if either[1] in self._real else 2], tree)
+        tree = encoded.replaced(tree, encoded.changes(tree, lambda text: str(self.restore(text))))
+        tree = EITHER.sub(lambda either: either[1 if either[1] in self._vault.real else 2], tree)
         # Inside longer text, a value that the agent would have escaped stays a placeholder.
         plain = r"[\w.~@-]+" if "?" in tree else r"[\w.~@+/=:|-]+"
 
         def real(found: re.Match[str]) -> str:
-            value = self._real.get(found[0])
+            value = self._vault.real.get(found[0])
             return value if type(value) is str and re.fullmatch(plain, value) else found[0]
 
-        return self._real[tree] if tree in self._real else PLACEHOLDER.sub(real, tree)
+        return self._vault.real[tree] if tree in self._vault.real else PLACEHOLDER.sub(real, tree)
+
+    def _redact(self, tree: Any, vault: Vault, **source: Any) -> tuple[Any, Dummies]:
+        scrub = self._scrub_type(
+            self._rules, self._labels, vault, self._aliased, self.may_change, **source
+        )
+        try:
+            with self._lock:
+                return scrub.tree(tree), scrub.dummies
+        except RecursionError:
+            raise CassetteError("A value nests too deeply to be redacted.") from None
 
     def _read_environment(self) -> None:
         for name in filter(names.test_for, os.environ):
             value = os.environ.get(name, "")
-            if names.is_setting(name, value) and not (value in self._seen or self.revealed(name)):
-                self._settings.add(value)
+            if names.is_setting(name, value) and not (
+                value in self._vault.seen or self.revealed(name)
+            ):
+                self._vault.add_setting(value)
                 if names.is_opaque(value):
-                    self._unruled.add(value)
-                    self._real[shared(name)] = value
-                    self._learn(value, shared(name), hunt=True)
+                    self._vault.unruled.add(value)
+                    self._vault.real[shared(name)] = value
+                    self._vault.learn(value, shared(name), hunt=not names.is_stand_in(value))
 
     def _stands_for(self, held: str, text: str, field: str) -> bool:
-        seen = self._placeholder_for(text)
+        seen = self._vault.placeholder_for(text)
         if held in (text, seen):
             return True
         if placeholders.is_digest(held):
             recorded = filter(None, map(self._digests.recorded_secret, layers(text)))
             return any(held.split(".")[2:] == found.split(".")[2:] for found in recorded)
-        if is_distinct(held) or PLACEHOLDER.search(text) or (seen and text not in self._unruled):
+        if (
+            is_distinct(held)
+            or PLACEHOLDER.search(text)
+            or (seen and text not in self._vault.unruled)
+        ):
             return False
         variable = os.environ.get(placeholders.label_of(held))
         if variable == text:
             return True
-        if variable and (not text or _variable_of(text)):
+        if variable and (not text or variable_of(text)):
             return False  # the credential is at hand, and the agent passed another or none
         if placeholders.is_digest(seen) and self._digests.tells_apart(field):
             return False  # the recording shows that this field's value matters
         in_field = names.test_for(field) and not re.search(r"[\s&;]", text)
-        return text in self._unruled or bool(in_field and not self._rules.field((field,)))
+        return text in self._vault.unruled or bool(in_field and not self._rules.field((field,)))
 
-    def _behind(self, held: str, text: str) -> tuple[str, str, Any]:
+    def _behind(self, held: str, text: str, vault: Vault, name: str) -> tuple[str, str, Any]:
         """For text where a recording has `held`: that, this run's placeholder, and the secret."""
-        if now := self._placeholder_for(text):
-            return held, now, self._real.get(now)
-        # Nothing here gives it away, so it was another call that showed it to be a secret.
+        if now := vault.placeholder_for(text):
+            return held, now, vault.real.get(now)
+        # Nothing here gives it away, so another call, or an earlier release, took it for a secret.
         if is_own(held) or not is_distinct(held):
-            return held, held if names.is_opaque(text) else "", text
+            was_one = names.is_opaque(text) or names.secrets_in(name, text) or looks.is_sample(text)
+            return held, held if was_one else "", text
         same = self._digests.pseudonym(text) == held or self._stands_for(held, text, "")
         return held, held if same else "", text
-
-    def _placeholder_for(self, text: str) -> str:
-        return self._seen.get(text) or self._known.placeholder_for(text) or ""
-
-    def _hide(self, value: str, field: Field) -> str:
-        """The placeholder for the whole of a value."""
-        return _note(self._dummies, self._placeholder(value, field), value)
-
-    def _placeholder(self, value: str, field: Field) -> str:
-        brought = self._origin is None
-        if PLACEHOLDER.fullmatch(value) or not (value or brought):
-            return value
-        if is_own(seen := self._seen.get(value, "")) or placeholders.is_pseudonym(seen):
-            return seen
-        if field.pseudonym:
-            return self._conceal(value, field)
-        # A token that a tool gave out stays distinct, also inside "Bearer <token>".
-        if (brought or value.startswith("Bearer ")) and (held := self._given_out_in(value)):
-            return held
-        if PLACEHOLDER.search(value) or not value:
-            return shared(field.name)
-        placeholder = self._conceal(value, field)
-        for start, end in credentials(value):
-            self._conceal(value[start:end], CREDENTIAL)
-        if brought and field.ruled and not is_own(placeholder):
-            # By the field, not the value: CI may pass one dummy for several secrets.
-            return placeholder if placeholders.is_pseudonym(placeholder) else shared(field.name)
-        return placeholder
-
-    def _given_out_in(self, value: str) -> str:
-        spans = _outermost([*placeholders.spans(value), *self._known.find(value)])
-        return "".join(held for *_, held in spans if is_own(held))
-
-    def _conceal(self, value: str, field: Field) -> str:
-        """The placeholder for `value`, made the first time that it is met."""
-        by_name = self._rules.by_name
-        if self._in_call and value in self._overheard and value in self._unruled:
-            self._overheard.remove(value)
-            if self._digests.salt and not (field.ruled or self._ambient or _variable_of(value)):
-                self._learn(value, self._digests.secret(field.name, value), hunt=len(value) >= 8)
-        if field.pseudonym:
-            placeholder = (self._digests.pseudonym if by_name else placeholders.old_pseudonym)(
-                value
-            )
-        elif found := self._placeholder_for(value):
-            if value in self._unruled and not (field.ruled or is_distinct(found)):
-                # A value that was recorded by its digest may since have moved to the environment.
-                return self._digests.recorded_secret(value) or found
-            return found
-        elif self._origin is not None:
-            self._given_out += 1
-            placeholder = placeholders.own(field.name, b"%b %d" % (self._origin, self._given_out))
-        elif field.ruled or not by_name:
-            placeholder = shared(field.name)
-        else:
-            self._unruled.add(value)
-            variable = _variable_of(value)
-            if variable or self._ambient or self._digests.salt is None:
-                placeholder = self._digests.recorded_secret(value) or shared(variable or field.name)
-            else:
-                placeholder = self._digests.secret(field.name, value)
-        if value not in self._seen:
-            if field.ruled:
-                hunt = len(value) >= _SHORTEST
-            elif by_name and self._origin is None and len(value) >= 8:
-                hunt = value.lower() not in _COMMON
-            else:
-                hunt = _is_worth_hunting(value) if by_name else names.is_opaque(value)
-            self._learn(value, placeholder, hunt=hunt)
-        return placeholder
-
-    def _learn(self, value: str, placeholder: str, *, hunt: bool) -> None:
-        if self._seen.get(value) == placeholder:
-            return
-        self._seen[value] = placeholder
-        if is_distinct(placeholder):
-            self._real.setdefault(placeholder, value)
-        if hunt:
-            self._known.add(value, placeholder)
-            self.learned += 1
-
-    def _scrub(self, text: str, field: Field | None) -> str:
-        """Redact inside text. `field` is a name that may give it away, or that is revealed."""
-        if field is None and self._clean.get(text) == self.learned:
-            return text
-        if not (field or self.may_change(b'"%b"' % _in_json(text))):
-            self._clean[text] = self.learned
-            return text
-        text = self._aliased(text)
-        standing, bare = [], text
-        if "~" in text:
-            standing = placeholders.spans(text)
-            # Blanked, so that no pattern matches in or across a placeholder.
-            bare = PLACEHOLDER.sub(lambda match: " " * len(match[0]), text)
-        spans = [*self._fields_in(text), *self._patterns_in(bare)]
-        if not (field and field.revealed):
-            spans += self._credentials_in(text, bare, field)
-        spans += self._known.find(bare)
-        if not spans:
-            if not (field or self.aliases):
-                self._clean[text] = self.learned
-            return text
-        pieces, done = [], 0
-        for start, end, placeholder in _outermost(spans + standing):
-            pieces += [text[done:start], _note(self._dummies, placeholder, text[start:end])]
-            done = end
-        return "".join([*pieces, text[done:]])
 
     def _aliased(self, text: str) -> str:
         for value, placeholder in self.aliases.items():
             text = text.replace(value, placeholder)
         return text
 
-    def _patterns_in(self, text: str) -> Iterator[Span]:
-        for pattern in self._rules.patterns:
-            group = "secret" if "secret" in pattern.groupindex else 0
-            for match in pattern.finditer(text):
-                if (match[group] or "").strip():
-                    yield *match.span(group), self._conceal(match[group], PATTERN)
 
-    def _credentials_in(self, text: str, bare: str, field: Field | None) -> Iterator[Span]:
-        named = []
-        if field and (either := self._either(text, field.name)):
-            yield 0, len(text), either
-        if field:
-            whole = text in self._unruled or text in self._settings
-            spans = names.secrets_in(field.name, text) or ([(0, len(text))] if whole else [])
-            named = [(start, end, field.name, text[start:end], False) for start, end in spans]
-        if self._rules.by_name:
-            named += names.named_in(text)
-        taken = 0
-        for start, end, name, value, is_number in named:
-            # One that holds a tool's token, or its placeholder, must read alike in both runs.
-            made_of_others = PLACEHOLDER.search(value) or (
-                self._origin is None and self._given_out_in(value)
-            )
-            if start >= taken and not (made_of_others or self._rules.revealed(name)):
-                placeholder, taken = self._conceal(value, Field(name, ruled=False)), end
-                yield start, end, f'"{placeholder}"' if is_number else placeholder
-        for start, end in credentials(bare):
-            yield start, end, self._conceal(bare[start:end], CREDENTIAL)
-
-    def _either(self, value: str, name: str) -> str | None:
-        given = self._seen.get(value, "")
-        if not (self._in_call and is_own(given) and self._digests.salt and names.is_lasting(name)):
-            return None
-        digest = self._digests.secret(name, value)
-        return None if ".0." in digest else given + digest
-
-    def _fields_in(self, text: str) -> Iterator[Span]:
-        if text.lstrip().startswith(("{", "[", '"')) and (self.has_fields or self._rules.by_name):
-            with suppress(ValueError, RecursionError):
-                if self.may_change(raw := text.encode()):
-                    # To learn what lies under nested fields, and in JSON text within this.
-                    walk = Walk(self._rules, self._hide, self._scrub, self.may_change)
-                    walk.visit(msgspec.json.decode(raw))
-        for match in self._rules.field_in_text.finditer(text) if self._rules.field_in_text else ():
-            name = match["key"] or match["keyword"] or match["parameter"] or match["setting"]
-            if (field := self._rules.field((name,))) and (form := match.lastgroup):
-                placeholder = self._placeholder(names.unescape(match[form], form), field)
-                yield *match.span(form), f'"{placeholder}"' if form == "number" else placeholder
+def is_credential(name: str, value: object) -> bool:
+    """Whether a value is or holds a credential or a dummy, going by its name or its own look."""
+    if type(value) not in (str, bytes, int):
+        return False
+    text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
+    return bool(names.secrets_in(name, text)) or (
+        glance.may_hold_credential(text.encode(errors="replace"))
+        and any((*looks.credentials(text), *looks.more_credentials(text), *named_in(text)))
+    )
 
 
 def _in_json(text: str) -> bytes:
     return msgspec.json.encode(text.encode(errors="replace").decode())[1:-1]
 
 
-def _is_worth_hunting(value: str) -> bool:
-    """A password may be a plain word or a small number, which elsewhere is ordinary data."""
-    return len(value) >= 16 or (len(value) >= 6 and not value.isalpha())
-
-
-def _variable_of(value: str) -> str | None:
-    """The environment variable that a credential came from."""
-    for name, text in dict(os.environ).items():
-        whole = text == value and (names.is_opaque(value) or names.is_setting(name, value))
-        if whole or f":{value}@" in text or text == f"Bearer {value}":
-            return name
-    return None
-
-
-def _note(dummies: Dummies, placeholder: str, text: str) -> str:
-    if text and text != placeholder and not is_distinct(placeholder):
-        held = dummies.get(placeholder, ())
-        dummies[placeholder] = held if text in held else (*held, text)
-    return placeholder
+def _name_before(text: str) -> str:
+    setting = re.search(r"""([\w-]+)["']? ?[:=] ?(?:\w+ |["'])?$""", text[-80:])
+    return setting[1] if setting else ""
 
 
 def _overlay(
     recorded: Any, real: Any, redacted: Any, agree: Callable[..., bool], name: str = ""
 ) -> Any:
     """`redacted`, with the recording's spelling wherever the two stand for the same thing."""
+    real = real.tree if type(real) is Answer else real
     if recorded == real and msgspec.json.encode(recorded) == msgspec.json.encode(real):
         return recorded
     if type(recorded) is str:
@@ -535,12 +352,3 @@ def _overlay(
         inner = name if key.startswith("!") else key
         merged[key] = _overlay(recorded[key], value, now, agree, inner) if key in recorded else now
     return merged
-
-
-def _outermost(spans: list[Span]) -> Iterator[Span]:
-    """In order, less those that lie inside another."""
-    done = 0
-    for span in sorted(spans, key=lambda span: (span[0], -span[1])):
-        if span[1] > done:
-            yield span
-            done = span[1]

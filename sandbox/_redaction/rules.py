@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 import msgspec
 
 from sandbox._errors import SandboxError
-from sandbox._redaction.names import NEXT_SETTING
+
+# A value ends at the next setting, or calls that differ only there would share a key.
+NEXT_SETTING = r"[\w-][\w -]{0,64}=[^=]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,7 @@ class Field:
     pseudonym: bool = False
     ruled: bool = True  # a rule hides all that lies under it; a telling name, only credentials
     revealed: bool = False
+    guessed: bool = False  # the name only lies near the value
 
 
 CREDENTIAL = Field("credential", ruled=False)
@@ -51,10 +54,7 @@ Path = tuple[object, ...]  # the keys that lead to a value
 class Rules:
     """The rules, sorted by kind."""
 
-    def __init__(
-        self, rules: Rule | Iterable[Rule], reveal: str | Iterable[str], *, by_name: bool
-    ) -> None:
-        self.by_name = by_name  # whether a field's name gives a credential away with no rule
+    def __init__(self, rules: Rule | Iterable[Rule], reveal: str | Iterable[str]) -> None:
         self.secrets: list[Secret] = []
         self.patterns: list[re.Pattern[str]] = []
         self.fields: dict[str, Field] = {}
@@ -74,7 +74,7 @@ class Rules:
                         "re.compile(text), Secret(name, text) or Pseudonym(field)."
                     )
         self.field_in_text = _field_in_text(self.fields) if self.fields else None
-        self._dots = max((name.count(".") for name in self.fields), default=0)
+        self.dots = max((name.count(".") for name in self.fields), default=0)
         self._endings = {name.rpartition(".")[2].encode() for name in self.fields}
         self.has_pseudonyms = any(field.pseudonym for field in self.fields.values())
         self.any = bool(self.fields or self.patterns or self.secrets)
@@ -113,7 +113,7 @@ class Rules:
         if not self.fields or type(path[-1]) is not str:
             return None
         found = self.fields.get(name := _fold(path[-1]))
-        for parent in path[-2 : -2 - self._dots : -1]:
+        for parent in path[-2 : -2 - self.dots : -1]:
             found = self.fields.get(name := f"{_fold(str(parent))}.{name}", found)
         return found
 

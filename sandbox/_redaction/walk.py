@@ -1,15 +1,15 @@
 """Visiting the data in a stored tree, so that what is redacted can still be loaded."""
 
+import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 
 import msgspec
 
-from sandbox._redaction import names
-from sandbox._redaction.credentials import BEARER_HEADER
+from sandbox._redaction.labels import Answer, Header, Labels, holds_rows, is_table, text_of
+from sandbox._redaction.looks import BEARER_HEADER
 from sandbox._redaction.placeholders import PLACEHOLDER
 from sandbox._redaction.rules import CREDENTIAL, Field, Path, Rules
 
@@ -51,13 +51,11 @@ _PARTS = {
 _LARGEST_BY_CHANCE = 99_999
 _LARGEST_COUNT = 99  # {"password": 0} is a projection
 _BATCH, _FEW = 64, 8
-_NAMING = ("name", "Name", "key", "Key")
-_HOLDING = ("value", "Value", "$eq", "$ne", "$in")
-_PAGING = ("page", "paging", "pagination", "cursor", "next")
+_CONTAINERS = frozenset({list, dict})
 _AUTHORIZATION = ("authorization", "proxy-authorization")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Walk:
     """`hide` replaces a value that a rule names, and `scrub` searches all other text.
 
@@ -65,37 +63,64 @@ class Walk:
     """
 
     rules: Rules
+    labels: Labels
     hide: Callable[[str, Field], str]
-    scrub: Callable[[str, Field | None], str]
+    scrub: Callable[[str, Field | None, Header | None], str]
     worth: Callable[[bytes], bool]
+    _shapes: dict[object, tuple[list[Field | None], list[Any]]] = dataclasses.field(
+        default_factory=dict
+    )
 
-    def visit(self, node: Any, path: Path = (), field: Field | None = None) -> Any:
-        # Loops, as a comprehension costs one more stack frame a level on Python 3.11.
-        if type(node) is list:
-            if len(node) == 2 and not field and (name := self._name_in_pair(*node)):
-                return [node[0], self.visit(node[1], path, Field(name, ruled=False))]
-            items = []
-            for start in range(0, len(node), _BATCH):
-                batch = node[start : start + _BATCH]
-                if len(node) > _FEW and not field and self._is_clean(batch):
-                    items += batch
-                    continue
-                for item in batch:
-                    items.append(self.visit(item, path, field))
-            return items
-        if type(node) is dict:
+    def visit(
+        self, node: Any, path: Path = (), field: Field | None = None, header: Header | None = None
+    ) -> Any:
+        """`field` names the node, and `header` the cells of any row in it."""
+        kind = type(node)
+        if header and node is header.source:
+            header = None
+        if kind is list:
+            return self._items(node, path, field, header)
+        if kind is dict:
             if len(node) == 1 and _TAG.fullmatch(str(tag := next(iter(node)))):
-                return self._tagged(tag, node[tag], path, field)
-            return dict(self._pairs(node.items(), path, field))
-        if node is None or type(node) is bool:
+                return self._tagged(tag, node[tag], path, field, header)
+            return dict(self._pairs([*node], [*node.values()], path, field, header))
+        if kind is Answer:
+            name = node.name or (node.columns[0] if len(node.columns) == 1 else None)
+            field = self.labels.named(name, guessed=True)
+            return self.visit(node.tree, path, field, self.labels.columns(node.columns))
+        if node is None or kind is bool:
             return node
-        if _hides_all(field):
+        if field and _hides_all(field):
             return self.hide(str(node), field)
-        if type(node) is str:
-            return self.scrub(node, field)
-        if type(node) is int and abs(node) > (_LARGEST_COUNT if field else _LARGEST_BY_CHANCE):
-            return self._as_a_whole(node, field) or node
+        if kind is str:
+            return self.scrub(node, field, header)
+        if kind is int and abs(node) > (_LARGEST_COUNT if field else _LARGEST_BY_CHANCE):
+            return self._as_a_whole(node, None if field and field.guessed else field) or node
         return node
+
+    def _items(
+        self, node: list[Any], path: Path, field: Field | None, header: Header | None
+    ) -> list[Any]:
+        fields: list[Field | None]
+        if field and (_hides_all(field) or field.revealed):
+            fields, header = [None] * len(node), None
+        elif header and header.fits(node) and not is_table(node):
+            fields, header = self.labels.of_list(node, header), None
+        else:
+            fields, header = self.labels.of_list(node), self.labels.header_of(node) or header
+            if all(type(item) is str for item in node) and any(item[:1] == "-" for item in node):
+                words = self.scrub("\x1f".join(node), None, None).split("\x1f")  # a command's
+                node = words if len(words) == len(node) else node
+        # Loops, as a comprehension costs one more stack frame a level on Python 3.11.
+        items = []
+        for start in range(0, len(node), _BATCH):
+            batch, named = node[start : start + _BATCH], fields[start : start + _BATCH]
+            if len(node) > _FEW and not (field or header or any(named)) and self._is_clean(batch):
+                items += batch
+                continue
+            for item, own in zip(batch, named, strict=True):
+                items.append(self.visit(item, path, own or field, header))
+        return items
 
     def _is_clean(self, batch: list[Any]) -> bool:
         try:
@@ -103,54 +128,53 @@ class Walk:
         except (TypeError, ValueError):
             return False
 
-    def _name_in_pair(self, first: Any, second: Any) -> str | None:
-        """As in a list of headers. In ["password", "created_at"] both are names."""
-        name, value = _label(first), _label(second)
-        if self.rules.by_name and name and value and names.test_for(name):
-            return None if re.fullmatch(r"[A-Za-z_ -]*", value) else name
-        return None
-
     def _pairs(
-        self, pairs: Iterable[Any], path: Path, field: Field | None, *, fixed: bool = False
-    ) -> list[list[Any]]:
+        self,
+        keys: list[Any],
+        items: list[Any],
+        path: Path,
+        above: Field | None,
+        header: Header | None,
+        *,
+        fixed: bool = False,
+    ) -> Iterator[tuple[Any, Any]]:
         """The keys of a dict are data too, unless they are `fixed` by a class."""
-        visited: list[list[Any]] = []
-        taken = set()
-        for name, item in pairs:
-            inner = (*path, label := _label(name))
-            named = self.rules.field(inner)
-            key = name if fixed or named else self.visit(name)
-            if key != name and type(key) is str:
-                if key in taken:  # two secrets can share a placeholder, and both entries must stay
-                    key += str(len(visited))
-                taken.add(key)
-            below = field if _hides_all(field) else named or self._field(label, pairs, path, field)
-            header = _bearer_header(label, item)
-            if header and not (below and (below.ruled or below.revealed)):
-                item = header["scheme"] + self.hide(header["secret"], CREDENTIAL)
-            visited.append([key, self.visit(item, inner, below)])
+        names = [key if type(key) is str else text_of(key) or _number(key) for key in keys]
+        shape = (fixed, *path[len(path) - self.rules.dots :], *names)
+        if shape not in self._shapes or names != keys:  # rows repeat their keys
+            rules = [self.rules.field((*path, name)) for name in names]
+            self._shapes[shape] = rules, keys if fixed else self._keys(keys, rules)
+        rules, keys = self._shapes[shape] if names == keys else self._shapes.pop(shape)
+        fields = self.labels.of_record(names, items, path, above)
+        if not _CONTAINERS.isdisjoint(map(type, items)):
+            header = self.labels.header_among(items) or header
+        visited = []
+        for name, item, rule, field in zip(names, items, rules, fields, strict=True):
+            if above and (_hides_all(above) or (above.revealed and not rule)):
+                field = above
+            elif rule:
+                field = rule
+            elif type(item) is str and (bearer := item[1:7] == "earer " and _bearer(name, item)):
+                hides = not (field and field.revealed)
+                item = bearer["scheme"] + self.hide(bearer["secret"], CREDENTIAL) if hides else item
+            rows = header if header and holds_rows(name) else None
+            visited.append(self.visit(item, (*path, name), field, rows))
+        return zip(keys, visited, strict=True)
+
+    def _keys(self, keys: list[Any], rules: list[Field | None]) -> list[Any]:
+        visited, taken = [], set()
+        for place, (key, rule) in enumerate(zip(keys, rules, strict=True)):
+            hidden = key if rule else self.visit(key)
+            if hidden != key and type(hidden) is str:
+                if hidden in taken:  # two secrets can share a placeholder, and both must stay
+                    hidden += str(place)
+                taken.add(hidden)
+            visited.append(hidden)
         return visited
 
-    def _field(
-        self, name: str | None, pairs: Iterable[Any], path: Path, above: Field | None
-    ) -> Field | None:
-        """What a key says of its value with no rule."""
-        if above and above.revealed:
-            return above
-        if name is None or not self.rules.by_name:
-            return None
-        if name in ("value", "Value") and not above:
-            beside = (_label(item) for key, item in pairs if key in _NAMING)
-            name = next(filter(None, beside), name)
-        if self.rules.revealed(name):
-            return Field(name, ruled=False, revealed=True)
-        if names.test_for(name):
-            return None if path and path[-1] in _PAGING else Field(name, ruled=False)
-        if above and (name in _HOLDING or (above.name[-1] in "sS" and _is_by_name(pairs))):
-            return above
-        return None
-
-    def _tagged(self, tag: str, payload: Any, path: Path, field: Field | None) -> Any:
+    def _tagged(
+        self, tag: str, payload: Any, path: Path, field: Field | None, header: Header | None
+    ) -> Any:
         if tag == "!pydantic.secret" and not (field and (field.ruled or field.revealed)):
             field = CREDENTIAL
         if tag in _NAMES or tag in _SCALARS:
@@ -159,16 +183,18 @@ class Walk:
             if scalar and (placeholder := self._as_a_whole(payload, field)):
                 return placeholder
         elif tag == "!dict" and type(payload) is list and all(map(_is_pair, payload)):
-            visited = self._pairs(payload, path, field)
+            keys, items = [key for key, _ in payload], [item for _, item in payload]
+            visited = [*map(list, self._pairs(keys, items, path, field, header))]
         elif tag in _PARTS and type(payload) is list:
             visited = []
             for part, kind in zip(payload, _PARTS[tag].ljust(len(payload), "d"), strict=False):
                 if kind == "f" and type(part) is dict:
-                    visited.append(dict(self._pairs(part.items(), path, field, fixed=True)))
+                    pairs = self._pairs([*part], [*part.values()], path, field, header, fixed=True)
+                    visited.append(dict(pairs))
                 else:
                     visited.append(part if kind == "n" else self.visit(part, path, field))
         else:
-            visited = self.visit(payload, path, field)
+            visited = self.visit(payload, path, field, header)
         if _hides_all(field) and tag not in _KEEP_TYPE:
             return self.hide(payload if type(payload) is str else json.dumps(payload), field)
         match tag, visited:
@@ -177,7 +203,7 @@ class Walk:
         return {tag: visited}
 
     def _as_a_whole(self, scalar: Any, field: Field | None) -> str | None:
-        text = self.scrub(str(scalar), field) if type(scalar) in (str, int) else ""
+        text = self.scrub(str(scalar), field, None) if type(scalar) in (str, int) else ""
         return text if PLACEHOLDER.fullmatch(text) else None
 
 
@@ -185,23 +211,13 @@ def _hides_all(field: Field | None) -> TypeGuard[Field]:
     return field is not None and (field.ruled or field is CREDENTIAL)
 
 
-def _is_by_name(pairs: Iterable[Any]) -> bool:
-    """Whether a dict under `cookies` or `secrets` holds several, rather than describing one."""
-    return not any(key in _NAMING or key == "id" for key, _ in pairs)
-
-
 def _is_pair(item: object) -> bool:
     return type(item) is list and len(item) == 2
 
 
-def _label(key: object) -> str | None:
-    """What a dict's key names. Redis gives its keys as bytes."""
-    match key:
-        case str():
-            return key
-        case {"!bytes": str(name)} | {"!enum": [_, str(name)]}:
-            return name
-    return None
+def _number(key: object) -> str:
+    """As a data frame numbers its rows."""
+    return str(key) if type(key) is int else ""
 
 
 def _is_url(text: str) -> bool:
@@ -214,7 +230,5 @@ def _is_url(text: str) -> bool:
     return True
 
 
-def _bearer_header(name: object, item: object) -> re.Match[str] | None:
-    if type(name) is str and type(item) is str and name.lower() in _AUTHORIZATION:
-        return BEARER_HEADER.fullmatch(item)
-    return None
+def _bearer(name: str, item: str) -> re.Match[str] | None:
+    return BEARER_HEADER.fullmatch(item) if name.lower() in _AUTHORIZATION else None

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox import CassetteError
+from sandbox import CassetteError, CassetteMiss
 from sandbox._http import file, upkeep
 from tests.http.clients import ask, fetch, http_file, offline, record, replay
 from tests.http.stub import Raw
@@ -109,6 +109,16 @@ def test_format_2_is_frozen(cassette):
             for messages in (["Hi"], ["Hi", "Hello", "^Bye"])
         ]
     assert replies == [b'{"said": "Hello"}', b"^_^"]
+
+
+def test_a_token_that_format_2_left_in_clear_text_still_matches_by_value(cassette):
+    url = "http://127.0.0.1:9/rows?token="
+    line = {"request": {"method": "GET", "url": f"{url}made-up-1a"}, "response": {"status": 200}}
+    http_file(cassette).write_text(f"{FORMAT_2}{json.dumps(line)}\n")
+    with offline(cassette):
+        assert fetch(f"{url}made-up-1a") == b""
+    with pytest.raises(CassetteMiss), offline(cassette):
+        fetch(f"{url}made-up-2b")
 
 
 def test_a_file_shows_as_its_conversation(stub, cassette):

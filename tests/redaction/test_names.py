@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox import Pseudonym, Secret, Step
+from sandbox._cassette.format1 import Format1Redactor
 from sandbox._codec import Coder
 from sandbox._redaction import Redactor
 
@@ -145,7 +146,7 @@ def test_a_step_prints_without_its_credentials():
 def test_the_rules_of_format_1_still_give_what_old_hashes_were_made_of():
     rules = [Pseudonym("email"), Secret("it", "opaque")]
     value = {"email": "ann@example.com", "password": "in the clear", "api_key": f"sk-{KEY} opaque"}
-    assert Redactor(rules, legacy=True).tree(value) == value | {
+    assert Format1Redactor(rules).tree(value) == value | {
         "email": "~pseudonym.71d4f55f72fa128d~",
         "api_key": "~redacted.credential~ ~redacted.it~",
     }

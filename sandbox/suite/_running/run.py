@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from sandbox import _files
+from sandbox._cassette.format1 import Format1Redactor
 from sandbox._codec import key
 from sandbox._core.modes import Mode
 from sandbox._errors import SandboxError
-from sandbox._redaction import Redactor
 from sandbox._trace import save_value
 from sandbox._watch.code import code_of
 from sandbox.suite._cases.case import Case
@@ -194,8 +194,7 @@ def _changes(old: ResultsHeader, new: ResultsHeader) -> Iterator[str]:
 
 def case_hash(case: Case, setup: Setup) -> str:
     """Made after redaction, so that CI's dummy for a secret gives the same case."""
-    # By the rules of format 1, whose hashes old baselines hold.
-    coder, redactor = setup.coder(), Redactor(setup.options.get("redact", ()), legacy=True)
+    coder, redactor = setup.coder(), Format1Redactor(setup.options.get("redact", ()))
     meta = save_meta(case.meta or {}, coder, redactor)
     given = redactor.tree(save_value(case.input, coder))
     chain = save_text(repr(case.chain), redactor)
