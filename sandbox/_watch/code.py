@@ -161,7 +161,7 @@ class _Search:
             with suppress(ValueError):  # not yet assigned
                 held[name] = cell.cell_contents
         self._value(vars(function).get("__wrapped__"))
-        if not in_project(function.__code__.co_filename):  # perhaps an installed decorator
+        if not in_project(path := function.__code__.co_filename):  # perhaps an installed decorator
             self._values(v for v in held.values() if type(v) in (FunctionType, MethodType))
         elif syntax := syntax_of(function):
             source, node = syntax
@@ -176,9 +176,8 @@ class _Search:
                 [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
             )
             self._count(Found(source, source.outer[node], source.names[node], node))
-        elif edited := source_of(function.__code__.co_filename, function.__globals__):
-            if edited.tree.body:  # so the file is no longer what runs
-                self._note(edited, *part_of(function))
+        elif (edited := source_of(path, function.__globals__)) and edited.tree.body:
+            self._note(edited, *part_of(function))
 
     def _live_class(self, kind: type) -> None:
         for cls in kind.__mro__:
