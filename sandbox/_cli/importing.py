@@ -1,17 +1,20 @@
 """`sandbox import`: playing transcripts through a recording sandbox, as if they were real runs."""
 
+import json
 import re
 import tempfile
 import warnings
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+import yaml
 
 from sandbox import _clock, _files
 from sandbox._calls import Outcome, Status, matches
@@ -32,24 +35,34 @@ from sandbox._transcripts import (
     TranscriptError,
     read_transcripts,
 )
+from sandbox._transcripts.cases import Entry, case_of, sample_of, shape_of
 from sandbox._transcripts.formats import from_json
+from sandbox.suite._running.cassettes import file_name
 
 _OPTIONS = {"Pseudonym(": "--pseudonym", "reveal=": "--reveal"}
 _SUFFIXES = (".jsonl", ".trace.jsonl", ".answer.txt")
+_YAML: Any = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
+_WRITERS: dict[str, Callable[[list[Entry]], str]] = {
+    ".yaml": _YAML,
+    ".yml": _YAML,
+    ".json": partial(json.dumps, indent=2, ensure_ascii=False),
+    ".jsonl": lambda cases: "".join(json.dumps(case, ensure_ascii=False) + "\n" for case in cases),
+}
 
 
 @dataclass(frozen=True, slots=True)
 class _Settings:
     """What a transcript does not say. `defaults` holds each tool's default arguments."""
 
-    writes: Sequence[str] | None = None
-    ignore: Sequence[str] = ()
-    redact: Sequence[Rule] = ()
-    reveal: Sequence[str] = ()
-    defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    error_prefixes: tuple[str, ...] = ()
-    parse_json: bool = False
-    now: str | None = None
+    writes: Sequence[str] | None
+    ignore: Sequence[str]
+    redact: Sequence[Rule]
+    reveal: Sequence[str]
+    defaults: Mapping[str, Mapping[str, Any]]
+    error_prefixes: tuple[str, ...]
+    parse_json: bool
+    now: str | None
+    with_cases: bool
 
     def may_write(self, tool: str) -> bool:
         return self.writes is None or matches(tool, *self.writes)
@@ -82,6 +95,12 @@ def import_(
     ] = False,
     now: Annotated[str | None, typer.Option(metavar="TIME", help="The cassettes' clock.")] = None,
     name: Annotated[Many, listing("FIELD", "Name each run by these fields.")] = None,
+    cases: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a case for each run.")
+    ] = None,
+    sample: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Only N cases, covering every shape.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace existing files.")] = False,
     redact: common.Redact = None,
     pattern: common.Pattern = None,
@@ -90,11 +109,15 @@ def import_(
     reveal: common.Reveal = None,
     as_json: AsJson = False,
 ) -> None:
-    """Turn transcripts into cassettes and traces.
+    """Turn transcripts into cassettes, traces and cases.
 
     Reads the messages of OpenAI, Anthropic, Bedrock, Gemini, LangChain, pydantic-ai and Inspect,
     and the spans of OpenTelemetry, OpenInference and Langfuse.
     """
+    if sample and not cases:
+        raise typer.BadParameter("it samples the cases, so give --cases too", param_hint="--sample")
+    if cases and cases.suffix.lower() not in _WRITERS:
+        raise typer.BadParameter(f"it must end in {', '.join(_WRITERS)}", param_hint="--cases")
     declared = None if writes is None else common.names(writes)
     with stdout_aside():
         defaults = _defaults(common.load(tools), declared) if tools else {}
@@ -107,17 +130,38 @@ def import_(
         error_prefixes=tuple(error_prefix or ()),
         parse_json=parse_json,
         now=now and _instant(now),
+        with_cases=cases is not None,
     )
-    runs = _import_all(files, out, settings, common.names(name), force)
+    found = _by_name(files, common.names(name), settings)
+    _check_tools({call.tool for run in found.values() for call in run.calls}, settings)
+    targets = [out / f"{name}{suffix}" for name in found for suffix in _SUFFIXES]
+    _check_targets([*targets, *filter(None, [cases])], files, force)
+    # Nothing is written unless every run can be imported.
+    with tempfile.TemporaryDirectory(prefix="tool-sandbox-") as folder:
+        played = [_explained(name, run, Path(folder), out, settings) for name, run in found.items()]
+        runs, entries = [run for run, _ in played], [case for _, case in played if case]
+        chosen = sample_of(entries, sample or len(entries))
+        if cases:
+            _write_cases(cases, chosen, found.values(), settings)
+        for path in targets:
+            if (draft := Path(folder, path.name)).exists():
+                _files.write(path, [draft.read_bytes()])
+            else:
+                path.unlink(missing_ok=True)  # an earlier import's answer
     calls, recorded = sum(run.calls for run in runs), sum(run.recorded for run in runs)
     if as_json:
-        say_json({"calls": calls, "recorded": recorded, "runs": runs})
+        say_json({"calls": calls, "recorded": recorded, "cases": len(chosen), "runs": runs})
         return
     for run in runs:
         for note in run.notes:
             say(plain(f"{run.name}: {note}", "yellow"))
     left_out = f" ({calls - recorded:,} in traces only)" if recorded < calls else ""
     say(f"Imported {plural(len(runs), 'run')} with {plural(calls, 'call')}{left_out} into {out}.")
+    if cases:
+        shapes = (
+            f"{len({*map(shape_of, chosen)})} of {plural(len({*map(shape_of, entries)}), 'shape')}"
+        )
+        say(f"Wrote {plural(len(chosen), 'case')}, of {shapes}, to {cases}.")
     if declared is None:
         say("Without --writes, effects are unknown, so only the logged order replays.")
 
@@ -142,42 +186,37 @@ def _instant(now: str) -> str:
         raise typer.BadParameter(str(error), param_hint="--now") from None
 
 
-def _import_all(
-    paths: Sequence[Path], out: Path, settings: _Settings, name_by: Sequence[str], force: bool
-) -> list[_Imported]:
-    """Nothing is written unless every run can be imported."""
-    runs = _by_name(paths, name_by, Redactor(settings.redact, settings.reveal))
-    _check_tools({call.tool for run in runs.values() for call in run.calls}, settings)
-    targets = [out / f"{name}{suffix}" for name in runs for suffix in _SUFFIXES]
+def _check_targets(targets: list[Path], logs: list[Path], force: bool) -> None:
+    if targets[-1].resolve() in map(Path.resolve, targets[:-1]):
+        raise TranscriptError(f"{targets[-1]} is the name of a run's file. Choose another --cases.")
     for path in filter(Path.exists, targets):
-        if any(map(path.samefile, paths)):
-            raise TranscriptError(f"Importing would overwrite {path}. Choose another --out.")
+        if any(map(path.samefile, logs)):
+            raise TranscriptError(f"Importing would overwrite {path}. Choose another place.")
         if not force:
-            raise TranscriptError(f"{path} exists. Choose another --out, or pass --force.")
-    with tempfile.TemporaryDirectory(prefix="tool-sandbox-") as folder:
-        imported = []
-        for name, run in runs.items():
-            try:
-                imported.append(_play(name, run, Path(folder), out, settings))
-            except SandboxError as error:
-                options = (flag for text, flag in _OPTIONS.items() if text in str(error))
-                hint = "".join(f" Here, that is {flag} FIELD." for flag in options)
-                raise TranscriptError(f"Nothing was imported. In {name}: {error}{hint}") from None
-        for path in targets:
-            if (draft := Path(folder, path.name)).exists():
-                _files.write(path, [draft.read_bytes()])
-            else:
-                path.unlink(missing_ok=True)  # an earlier import's answer
-    return imported
+            raise TranscriptError(f"{path} exists. Choose another place, or pass --force.")
 
 
-def _by_name(
-    paths: Sequence[Path], fields: Sequence[str], redactor: Redactor
-) -> dict[str, Transcript]:
-    runs, taken = {}, set()
+def _write_cases(
+    path: Path, cases: list[Entry], runs: Iterable[Transcript], settings: _Settings
+) -> None:
+    if not cases:
+        raise TranscriptError("Nothing was imported. No run holds a user's turn to make a case of.")
+    # A user may type what only another run's calls show to be a secret or personal.
+    redactor = Redactor(settings.redact, settings.reveal)
+    redactor.tree([[c.args, c.outcome and c.outcome.result] for run in runs for c in run.calls])
+    for case in cases:
+        turns = redactor.tree(case["input"]["turns"])
+        case["input"] = {"message": turns[0], "turns": turns}
+    _files.write(path, [_WRITERS[path.suffix.lower()](cases).encode(errors="backslashreplace")])
+
+
+def _by_name(paths: list[Path], fields: list[str], settings: _Settings) -> dict[str, Transcript]:
+    runs, taken, redactor = {}, set(), Redactor(settings.redact, settings.reveal)
     for path in paths:
         for label, run in _labelled(path, fields, redactor):
             name = re.sub(r"[^\w-]+", "_", label).encode()[:120].decode(errors="ignore") or "_"
+            if settings.with_cases:  # so that a suite finds each case's cassette
+                name = file_name(name).removesuffix(".jsonl")
             if name.casefold() in taken:
                 raise TranscriptError(
                     f"Two runs would be named {name}, the second in {path}. Give --name fields "
@@ -219,18 +258,28 @@ def _check_tools(called: set[str], settings: _Settings) -> None:
             warnings.warn(message, SandboxWarning, stacklevel=2)
 
 
+def _explained(name: str, *details: Any) -> tuple[_Imported, Entry | None]:
+    try:
+        return _play(name, *details)
+    except SandboxError as error:
+        options = (flag for text, flag in _OPTIONS.items() if text in str(error))
+        hint = "".join(f" Here, that is {flag} FIELD." for flag in options)
+        raise TranscriptError(f"Nothing was imported. In {name}: {error}{hint}") from None
+
+
 def _play(
     name: str, transcript: Transcript, drafts: Path, out: Path, settings: _Settings
-) -> _Imported:
+) -> tuple[_Imported, Entry | None]:
     """The trace gets every call. The cassette gets those whose state and outcome are known."""
     cassette, trace, said = (name + suffix for suffix in _SUFFIXES)
     calls = [_completed(call, settings) for call in transcript.calls]
-    left_out, notes = _left_out(calls, transcript.timed, settings)
     starts = [call.start for call in calls]
     steps = [
         _step(call, bisect_left(starts, call.end, later) - later, transcript.timed, settings)
         for later, call in enumerate(calls, 1)
     ]
+    left_out, notes = _left_out(calls, steps, transcript.timed, settings)
+    turns = [m.text for m in transcript.messages if m.role == "user" and settings.with_cases]
     recorded = [call for index, call in enumerate(calls) if index not in left_out]
     outcomes = (call.outcome for call in recorded if call.outcome)
 
@@ -256,13 +305,15 @@ def _play(
                 dispatch(call.tool, call.args)
         # Before the exit, so that a secret named only in a left-out call leaves the cassette too.
         redactor.tree([coder.encode(calls[index].args) for index in left_out])
-        last_word = transcript.answer and redactor.text(transcript.answer)
+        last_word, *turns = redactor.tree([transcript.answer, *turns])
         Trace._of_run(lambda: steps, coder, redactor).save(drafts / trace)
     if last_word is not None:
         _files.write(drafts / said, [redactor.text(last_word).encode(errors="backslashreplace")])
+    notes += ["it has no user's turn, so it gives no case"] * (settings.with_cases and not turns)
     notes = [*map(redactor.text, transcript.notes + notes)]
     spoken = None if last_word is None else out / said
-    return _Imported(name, out / cassette, out / trace, spoken, len(calls), len(recorded), notes)
+    files = _Imported(name, out / cassette, out / trace, spoken, len(calls), len(recorded), notes)
+    return files, case_of(name, redactor.tree(turns), steps, not left_out) if turns else None
 
 
 def _completed(call: LoggedCall, settings: _Settings) -> LoggedCall:
@@ -280,10 +331,10 @@ def _completed(call: LoggedCall, settings: _Settings) -> LoggedCall:
 
 
 def _left_out(
-    calls: list[LoggedCall], timed: bool, settings: _Settings
+    calls: list[LoggedCall], steps: list[Step], timed: bool, settings: _Settings
 ) -> tuple[set[int], list[str]]:
     left_out, notes = set[int](), []
-    overlapping = _overlapping(calls, settings)
+    overlapping = _overlapping(steps) if settings.writes else ()  # else only their order replays
     for index, call in enumerate(calls):
         label = f"call {index + 1}, {call.tool},"
         if call.args is None or call.outcome is None:
@@ -302,22 +353,12 @@ def _left_out(
     return left_out, notes
 
 
-def _overlapping(calls: list[LoggedCall], settings: _Settings) -> set[int]:
-    """The calls that were under way at the same time as another call's declared write."""
-    if settings.writes is None:  # then only the logged order replays
-        return set()
-    found, busy_until, next_write = set(), 0, float("inf")
-    for index, call in enumerate(calls):
-        if call.start < busy_until:
-            found.add(index)
-        if settings.may_write(call.tool):
-            busy_until = max(busy_until, call.end)
-    for index, call in reversed(list(enumerate(calls))):
-        if next_write < call.end:
-            found.add(index)
-        if settings.may_write(call.tool):
-            next_write = call.start
-    return found
+def _overlapping(steps: list[Step]) -> set[int]:
+    """The calls that were under way at the same time as another call's write."""
+    pairs = (
+        (n, n + later) for n, step in enumerate(steps) for later in range(1, step.overlaps + 1)
+    )
+    return {one for pair in pairs for one, other in (pair, pair[::-1]) if steps[other].write}
 
 
 def _step(call: LoggedCall, overlaps: int, timed: bool, settings: _Settings) -> Step:
