@@ -12,6 +12,7 @@ from msgspec import structs
 
 from sandbox._cassette.diff import describe_line
 from sandbox._cassette.format import Cassette, CassetteHeader, Line, in_order
+from sandbox._cassette.merge import agree
 from sandbox._text import plural
 
 _SHOWN = 10
@@ -135,8 +136,7 @@ def _call(line: Line) -> _Call:
 
 def _agree(ours: list[Line], theirs: list[Line]) -> bool:
     """One may have been asked more often than the other."""
-    pairs = zip(ours, theirs, strict=False)
-    return all((a.id is None) == (b.id is None) and a.same_ending(b) for a, b in pairs)
+    return all(map(agree, ours, theirs))
 
 
 def _covers(ours: list[Line], theirs: list[Line]) -> bool:

@@ -43,7 +43,7 @@ def merge(base: Sequence[Line], incoming: Iterable[Line]) -> Merged:
         repeat = repeats[call]
         repeats[call] += 1
         twin = merged.lines[held[repeat]] if repeat < len(held) else None
-        if call in disputed or (twin and not _agree(twin, line)):
+        if call in disputed or (twin and not agree(twin, line)):
             disputed.add(call)
             merged.dropped.append(line)
         elif twin:
@@ -66,5 +66,5 @@ def release(lines: Iterable[Line], test: str) -> list[Line]:
     ]
 
 
-def _agree(ours: Line, theirs: Line) -> bool:
+def agree(ours: Line, theirs: Line) -> bool:
     return (ours.id is None) == (theirs.id is None) and ours.same_ending(theirs)

@@ -9,8 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from importlib import import_module
-from types import BuiltinFunctionType, MemberDescriptorType, ModuleType
+from types import MemberDescriptorType, ModuleType
 from typing import Any
+
+from sandbox._inspect.attributes import native_base
 
 STANDS_FOR = "__stands_for__"  # in a subclass that the codec made, the class that was recorded
 
@@ -208,13 +210,6 @@ def _layout(cls: type) -> tuple[dict[str, Any], frozenset[str]]:
 def slots(cls: type) -> dict[str, Any]:
     """The attributes that instances hold outside their `__dict__`."""
     return _layout(cls)[0]
-
-
-def native_base(cls: Any) -> Any:
-    """The class written in C that allocates instances of this one."""
-    while type(vars(cls).get("__new__")) is not BuiltinFunctionType and cls.__base__:
-        cls = cls.__base__
-    return cls
 
 
 def is_inert(cls: type) -> bool:

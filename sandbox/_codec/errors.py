@@ -18,11 +18,11 @@ from sandbox._codec.classes import (
     inherits,
     is_inert,
     lazy,
-    native_base,
     restore,
     slots,
 )
 from sandbox._errors import SandboxError
+from sandbox._inspect.attributes import native_base
 
 # The only modules that a cassette may have imported, for the classes of their errors.
 HOMES = frozenset(

@@ -11,10 +11,10 @@ from sandbox._codec.classes import (
     attributes,
     is_bare,
     is_inert,
-    native_base,
     require,
     restore,
 )
+from sandbox._inspect.attributes import native_base
 
 MAX_FLAG_BITS = 4_096  # the enum module takes quadratic time over a flag's bits
 

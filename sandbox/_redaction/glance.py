@@ -22,9 +22,11 @@ _NAMES = f"(?i:{NAME_END})(?:[^A-Za-z_-]|$)"
 # Base64 takes three bytes at a time, and these are the letters that it gives for ASCII.
 _THREE = "(?:[CDI-Za-f][A-HQ-Xg-nw-z0-3][ABEFIJMNQRUVYZcdghklopstwx014589][A-Za-z0-9+/_-])"
 _ENCODED = rf"(?:^|[^A-Za-z0-9]|\\[nrt]){_THREE}{{3}}|{_THREE}{{6}}"
+# An escaped letter or digit, which would hide a name or a known secret.
 _DISGUISES = (
     r"%(?:25)*(?i:3[0-9]|[46][1-9a-f]|[57][0-9a])"
-    r"|\\(?:x|u00|U000000)(?i:3[0-9]|[46][1-9a-f]|[57][0-9a])|[&;]#"
+    r"|\\(?:x|u00|U000000)(?i:3[0-9]|[46][1-9a-f]|[57][0-9a])"
+    r"|[&;]#(?i:x[3-7][0-9a-f]|4[89]|[5-9][0-9]|1[0-2][0-9]);"
 )
 _LONG_KEY = re.compile(rb'"[Kk]ey":(?:"([^"\\]{16,})"|[\[{])')
 
@@ -38,8 +40,7 @@ def _search(*signs: str) -> Callable[[bytes], bool]:
 may_show = _search(_LOOKS)
 may_name = _search(_NAMES)
 may_encode = _search(_ENCODED)
-may_disguise = _search(_DISGUISES)  # an escaped letter or digit, which hides a known word
-_any_sign = _search(_LOOKS, _NAMES, _ENCODED)
+_any_sign = _search(_LOOKS, _NAMES, _ENCODED, _DISGUISES)
 
 
 def may_hold_credential(raw: bytes) -> bool:

@@ -115,9 +115,7 @@ class Redactor:
             return True
         if self.aliases and any(_in_json(value) in raw for value in self.aliases):
             return True
-        if not (self._vault.learned or self._rules.any):
-            return False
-        return glance.may_disguise(raw) or self._rules.may_apply(raw)
+        return self._rules.any and self._rules.may_apply(raw)
 
     def json(self, raw: bytes, origin: bytes | None = None) -> bytes:
         """Redact a stored value. Where it holds no secret, `raw` itself comes back."""
