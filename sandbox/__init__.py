@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from sandbox import faults
     from sandbox._calls import Call
     from sandbox._codec import Codec
-    from sandbox._core.sandbox import Sandbox
-    from sandbox._core.verify import verify
+    from sandbox._core.sandbox import Sandbox, verify
     from sandbox._redaction import Pseudonym, Secret
     from sandbox._trace import Step, Trace
 
@@ -46,7 +45,7 @@ _HOMES = {
     "Secret": "_redaction",
     "Step": "_trace",
     "Trace": "_trace",
-    "verify": "_core.verify",
+    "verify": "_core.sandbox",
 }
 
 if not TYPE_CHECKING:

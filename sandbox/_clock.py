@@ -8,21 +8,19 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
 from sandbox._errors import SandboxError
-from sandbox._watch.scope import Scope
+from sandbox._watch import hooks
 
 _BEYOND_THE_TOOL = ("sandbox.", "asyncio.", "concurrent.")
 _PATIENCE_NS = 10**9  # after which a loop that waits on the clock sees it run
 
 _lock = threading.Lock()
-_holders: list[str] = []
+holders: list[str] = []  # the instant, once for each sandbox that holds the clock there
 _stopped = ExitStack()
-# In a real call, each frame that waits on the clock: where its loop lies, and when it began.
-_waits = Scope[dict[FrameType, tuple[range, int]]]()
 
 
 def normalize(now: str | dt.date) -> str:
@@ -38,7 +36,7 @@ def normalize(now: str | dt.date) -> str:
 
 
 def current() -> str | None:
-    return next(iter(_holders), None)
+    return next(iter(holders), None)
 
 
 @contextmanager
@@ -48,26 +46,21 @@ def pinned(now: str | None) -> Iterator[None]:
         yield
         return
     with _lock:
-        if not _holders:
+        if not holders:
             _stop(dt.datetime.fromisoformat(now))
-        elif _holders[0] != now:
+        elif holders[0] != now:
             raise SandboxError(
-                f"This sandbox pins the clock to {now}, but an open one holds it at {_holders[0]}. "
+                f"This sandbox pins the clock to {now}, but an open one holds it at {holders[0]}. "
                 "A process has one clock: give both the same now=, or run them in processes."
             )
-        _holders.append(now)
+        holders.append(now)
     try:
         yield
     finally:
         with _lock:
-            _holders.pop()
-            if not _holders:
+            holders.pop()
+            if not holders:
                 _stopped.close()
-
-
-def letting_waits_end() -> AbstractContextManager[object]:
-    """Around a real call, which may poll until a deadline that a stopped clock never reaches."""
-    return _waits.entered({}) if _holders else nullcontext()
 
 
 def _stop(moment: dt.datetime) -> None:
@@ -82,9 +75,13 @@ def _stop(moment: dt.datetime) -> None:
 
 
 def _waited(reader: FrameType) -> int:
-    """How far the clock has run for a reader: not at all, unless it is a long wait's condition."""
-    if (waits := _waits.get()) is None:
+    """How far the clock has run for a reader: not at all, unless it is a long wait's condition.
+
+    A real call may poll until a deadline, which a stopped clock would never reach.
+    """
+    if (scope := hooks.current.get()) is None:
         return 0
+    waits = scope.waits
     for frame, (span, _) in [*waits.items()]:
         if frame.f_lasti not in span:  # it is done, and may be setting its next deadline
             waits.pop(frame, None)

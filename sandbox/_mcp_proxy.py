@@ -22,8 +22,8 @@ from pydantic import BaseModel
 
 from sandbox._adapters import mcp_results as results
 from sandbox._adapters.mcp import NOT_A_TOOL, READS, Tools, answer_to, list_all
-from sandbox._core.registry import Options
 from sandbox._core.sandbox import Sandbox, session_of
+from sandbox._core.tools import Options
 from sandbox._errors import CassetteError, CassetteMiss, SandboxError
 from sandbox._protocols import Args, Router
 from sandbox._trace import Trace

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 from sandbox._calls import Status
 from sandbox._errors import SandboxError
@@ -50,6 +50,34 @@ class IfNamed:
 
     def __init__(self, value: object) -> None:
         self.value = value
+
+
+def is_world(value: object) -> TypeGuard[World]:
+    return not isinstance(value, type) and hasattr(value, "reset") and hasattr(value, "fingerprint")
+
+
+class Extras(NamedTuple):
+    """A world's optional methods, with what stands in for each one that it lacks."""
+
+    seed_hash: Callable[[], object]
+    changes: Callable[[], list[Change]] | None
+    places: Callable[[], Iterable[Any]]  # folders and servers; None for those it does not tell
+    placeholders: Callable[[], Mapping[str, str]]
+    left_behind: Callable[[object], bool]  # whether a reset has replaced this object
+    holds: Callable[[object], bool]
+    close: Callable[[], object]
+
+
+def extras_of(world: World | None) -> Extras:
+    return Extras(
+        getattr(world, "seed_hash", lambda: None),
+        getattr(world, "changes", None),
+        getattr(world, "places", lambda: [] if world is None else [None]),
+        getattr(world, "placeholders", dict),
+        getattr(world, "left_behind", lambda value: False),
+        getattr(world, "_holds", lambda value: value is world),
+        getattr(world, "close", lambda: None),
+    )
 
 
 class Router(Protocol):

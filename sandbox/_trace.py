@@ -2,6 +2,7 @@
 
 import os
 import reprlib
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -83,16 +84,40 @@ class Entry(msgspec.Struct):
     """`args` and `result` are `Raw` snapshots, or the values themselves if they can't be stored."""
 
     tool: Traced
-    args: Any
-    result: Any
-    error: BaseException | None
-    source: Source
-    seconds: float
-    write: bool
+    place: int  # among the run's entries
+    started: float
+    seconds: float | None = None  # until it ends
+    args: Any = None
+    result: Any = None
+    error: BaseException | None = None
+    source: Source = "cassette"
+    write: bool = False
     faults: tuple[str, ...] = ()
     cut: Cut | None = None
     status: Status | None = None  # where a cut hides it
     overlaps: int = 0
+
+
+class Steps:
+    """A run's entries, which become steps only when somebody looks."""
+
+    def __init__(self, coder: Coder) -> None:
+        self.entries: list[Entry] = []
+        self._coder = coder
+        self._built: list[Step] = []  # those before the first call that is still under way
+        self._lock = threading.RLock()
+
+    def __call__(self) -> list[Step]:
+        with self._lock:
+            for entry in self.entries[len(self._built) :]:
+                if entry.seconds is None:
+                    break
+                self._built.append(to_step(entry, self._coder))
+            later = [to_step(entry, self._coder) for entry in self.ended(len(self._built))]
+        return self._built + later if later else self._built
+
+    def ended(self, start: int = 0) -> Iterator[Entry]:
+        return (entry for entry in self.entries[start:] if entry.seconds is not None)
 
 
 def to_step(entry: Entry, coder: Coder) -> Step:
@@ -109,7 +134,7 @@ def to_step(entry: Entry, coder: Coder) -> Step:
         source=entry.source,
         faults=entry.faults,
         labels=dict(entry.tool.labels),
-        seconds=entry.seconds,
+        seconds=entry.seconds or 0.0,
         cut=entry.cut,
         write=entry.write,
         overlaps=entry.overlaps,

@@ -1,10 +1,8 @@
 """Finding the recorded answer to a call in the state that a run has reached."""
 
 import threading
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol
-
-from msgspec import Raw
 
 from sandbox._cassette.format import Cassette, Line
 from sandbox._codec.ignore import Paths
@@ -32,22 +30,24 @@ class Matcher:
     The recordings of one call in one state are a *slot*: a list of line indexes, in file order.
     """
 
-    def __init__(self, cassette: Cassette, declared: Callable[[str], Declaration | None]) -> None:
+    def __init__(
+        self,
+        cassette: Cassette,
+        declared: Callable[[str], Declaration | None],
+        *,
+        fills_defaults: bool = False,
+    ) -> None:
+        """`fills_defaults` finds a line after its tool has gained a parameter."""
+        self.cassette = cassette
+        self.used = bytearray(len(cassette.lines))
         self.lock = threading.RLock()
         self.path: list[Line] = []  # the writes that led here
-        self.fills_defaults = False  # so that a line is found after its tool has gained a parameter
-        self._declared = declared
+        self._declared, self._fills_defaults = declared, fills_defaults
         self._anchors: list[str | None] = [None]
         self._by_tool: dict[str, list[int]] | None = None
         self._slots: dict[str, dict[bytes, list[int]]] = {}
         self._served: dict[int, int] = {}  # by a slot's first index
         self._varies: dict[int, bool] = {}
-        self.load(cassette)
-
-    def load(self, cassette: Cassette) -> None:
-        self.cassette = cassette
-        self.used = bytearray(len(cassette.lines))
-        self._forget()
 
     @property
     def state(self) -> str | None:
@@ -61,7 +61,7 @@ class Matcher:
 
     def _index(self, tool: Declaration) -> dict[bytes, list[int]]:
         """It is kept with the cassette, for the next trial, unless it depends on this run."""
-        lasts = not (self.cassette.has_unknown or self.fills_defaults)
+        lasts = not (self.cassette.has_unknown or self._fills_defaults)
         name = tuple(self._anchors), tool.name, frozenset(tool.ignored), tool.volatile
         if lasts and name in self.cassette.slots:
             return self.cassette.slots[name]
@@ -69,16 +69,6 @@ class Matcher:
         for index in self.in_state(tool.name):
             slots.setdefault(self.key(index, tool), []).append(index)
         return self.cassette.slots.setdefault(name, slots) if lasts else slots
-
-    def take_read(self, tool: str, key: bytes, current: Container[str | None]) -> Raw | None:
-        """The result of a plain read that is recorded once and indexed. It needs no lock."""
-        slots = self._slots.get(tool)
-        if slots and (slot := slots.get(key)) and len(slot) == 1:
-            line = self.cassette.lines[slot[0]]
-            if line.code in current and not (line.effect or line.bound or line.edits):
-                self.used[slot[0]] = 1
-                return line.result or None
-        return None
 
     def take(self, slot: list[int]) -> int | None:
         """Use up the slot's next recording, and move on if it is a write."""
@@ -137,7 +127,7 @@ class Matcher:
     def key(self, index: int, tool: Declaration) -> bytes:
         try:
             line = self.cassette.lines[index]
-            if self.fills_defaults:
+            if self._fills_defaults:
                 return line.key(lambda args: tool.matched(tool.with_defaults(args)))
             return line.key(tool.matched)
         except CassetteError as error:

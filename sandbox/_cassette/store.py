@@ -118,6 +118,15 @@ def replace_share(path: Path, header: CassetteHeader, lines: Sequence[Line], tes
     _warn_of_dropped(path, merged, "older")
 
 
+def attribute(path: Path, test: str) -> None:
+    """Mark the lines that are nobody's as `test`'s, so that recording it again replaces them."""
+    with _files.locked(path, CassetteError):
+        held = read(path)
+        if held.header and not all(line.tests for line in held.lines):
+            lines = [structs.replace(line, tests=line.tests or (test,)) for line in held.lines]
+            _write(path, held.header, lines)
+
+
 def renew(old: Cassette, header: CassetteHeader, lines: Sequence[Line]) -> None:
     """Replace what `old` held, keeping what another run has added since under the same header."""
     with _files.locked(old.path, CassetteError):

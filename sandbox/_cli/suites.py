@@ -16,8 +16,8 @@ import typer
 from sandbox._cli import common
 from sandbox._cli.common import AsJson, Many, exit_unless, say, say_json, stdout_aside, verdict
 from sandbox._cli.verdicts import Limits, Outputs, ResultsFile
-from sandbox._core.modes import MODES
 from sandbox._errors import SandboxError
+from sandbox._modes import MODES
 from sandbox.faults import Fault, _typed
 from sandbox.suite import Results, Suite, _prune
 from sandbox.suite._report.report import Report

@@ -9,7 +9,7 @@ from collections.abc import (
 )
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -234,6 +234,9 @@ class Stored(msgspec.Struct, kw_only=True, gc=False):
         return ours == theirs or key(parse_parts(ours)) == key(parse_parts(theirs))
 
 
+S = TypeVar("S", bound=Stored)
+
+
 def parse(raw: Raw | bytes) -> object:
     """The JSON tree in `raw`, with its tags left as they are."""
     try:
@@ -246,8 +249,8 @@ def parse_parts(parts: dict[str, Raw]) -> dict[str, object]:
     return {name: parse(raw) for name, raw in parts.items()}
 
 
-def store(outcome: Outcome, coder: Coder, *, stream: bool) -> Stored:
-    stored = Stored()
+def store(outcome: Outcome, coder: Coder, stored: S, *, stream: bool) -> S:
+    """Fill in `stored`."""
     if stream:
         stored.items = Raw(coder.dumps(outcome.result))
     elif outcome.error is None:

@@ -22,7 +22,7 @@ from sandbox._errors import CassetteMiss, SandboxError, UnstorableValue
 from sandbox._http.matching import Unanswered
 from sandbox._http.wire import Received, Sent, grouped, pairs, received_from, response_from
 from sandbox._watch import sockets
-from sandbox._watch.scope import Patches, Real
+from sandbox._watch.hooks import Hooks, Real, in_place
 
 if TYPE_CHECKING:
     from sandbox._http.recorder import HttpRecorder
@@ -32,7 +32,7 @@ __tracebackhide__ = True
 _NAME = "tool-sandbox"  # vcrpy names its stubs after their cassette
 _LAST_URL = "X-Effective-Url"  # tornado follows redirects out of sight
 
-_patches = Patches()
+_hooks = Hooks()
 _recorders: list["HttpRecorder"] = []  # one at most
 _trip: ContextVar["_Trip | None"] = ContextVar("trip", default=None)
 _canned: ContextVar[Received | None] = ContextVar("canned", default=None)
@@ -43,7 +43,7 @@ def intercepted(recorder: "HttpRecorder", *, offline: bool) -> Iterator[None]:
     with ExitStack() as stack:
         cassette = stack.enter_context(_Cassette.use(path=_NAME, persister=_NoFile))
         _outlast_this_run(VCRConnection, cassette)
-        stack.enter_context(_patches)
+        stack.enter_context(in_place(_hooks))
         if offline:
             stack.enter_context(sockets.intercepted(_stop_at_the_socket))
         _recorders.append(recorder)
@@ -166,7 +166,7 @@ def _outlast_this_run(stub: Any, cassette: _Cassette) -> None:
         _outlast_this_run(subclass, cassette)
 
 
-@_patches.on("vcr.stubs", "VCRConnection.getresponse")
+@_hooks.on("vcr.stubs", "VCRConnection.getresponse")
 def _getresponse(stub: Real, /, *args: Any, **kwargs: Any) -> Any:
     if recorder := _recorder():
         with _Trip(recorder).under_way():
@@ -174,7 +174,7 @@ def _getresponse(stub: Real, /, *args: Any, **kwargs: Any) -> Any:
     return stub(*args, **kwargs)
 
 
-@_patches.on("urllib.request", "AbstractHTTPHandler.do_open")
+@_hooks.on("urllib.request", "AbstractHTTPHandler.do_open")
 def _do_open(real: Real, /, *args: Any, **kwargs: Any) -> Any:
     """A stub connects late, where urllib no longer wraps the failure to."""
     try:
@@ -187,10 +187,10 @@ def _unpatched(stub: Real) -> Real:
     return getattr(stub, "__wrapped__", stub)
 
 
-@_patches.on("httpx", "HTTPTransport.handle_request")
-@_patches.on("httpx2", "HTTPTransport.handle_request")
-@_patches.on("httpx_curl_cffi", "CurlTransport.handle_request")
-@_patches.on("pyreqwest.compatibility.httpx", "SyncHttpxTransport.handle_request")
+@_hooks.on("httpx", "HTTPTransport.handle_request")
+@_hooks.on("httpx2", "HTTPTransport.handle_request")
+@_hooks.on("httpx_curl_cffi", "CurlTransport.handle_request")
+@_hooks.on("pyreqwest.compatibility.httpx", "SyncHttpxTransport.handle_request")
 def _handle(stub: Real, transport: Any, request: Any) -> Any:
     if recorder := _recorder():
         with _Trip(recorder).under_way():
@@ -198,26 +198,26 @@ def _handle(stub: Real, transport: Any, request: Any) -> Any:
     return _unpatched(stub)(transport, request)
 
 
-@_patches.on("httpx", "AsyncHTTPTransport.handle_async_request")
-@_patches.on("httpx2", "AsyncHTTPTransport.handle_async_request")
-@_patches.on("httpx_curl_cffi", "AsyncCurlTransport.handle_async_request")
-@_patches.on("pyreqwest.compatibility.httpx", "HttpxTransport.handle_async_request")
+@_hooks.on("httpx", "AsyncHTTPTransport.handle_async_request")
+@_hooks.on("httpx2", "AsyncHTTPTransport.handle_async_request")
+@_hooks.on("httpx_curl_cffi", "AsyncCurlTransport.handle_async_request")
+@_hooks.on("pyreqwest.compatibility.httpx", "HttpxTransport.handle_async_request")
 async def _handle_async(stub: Real, transport: Any, request: Any) -> Any:
     if recorder := _recorder():
         return await _Trip(recorder).run(stub, transport, request)
     return await _unpatched(stub)(transport, request)
 
 
-@_patches.on("httpx", "WSGITransport.handle_request", "ASGITransport.handle_async_request")
-@_patches.on("httpx2", "WSGITransport.handle_request", "ASGITransport.handle_async_request")
-@_patches.on("httpx", "MockTransport.handle_request", "MockTransport.handle_async_request")
-@_patches.on("httpx2", "MockTransport.handle_request", "MockTransport.handle_async_request")
+@_hooks.on("httpx", "WSGITransport.handle_request", "ASGITransport.handle_async_request")
+@_hooks.on("httpx2", "WSGITransport.handle_request", "ASGITransport.handle_async_request")
+@_hooks.on("httpx", "MockTransport.handle_request", "MockTransport.handle_async_request")
+@_hooks.on("httpx2", "MockTransport.handle_request", "MockTransport.handle_async_request")
 def _handle_in_process(stub: Real, transport: Any, request: Any) -> Any:
     """These call the user's own code, such as the app under test, which must run in replay too."""
     return _unpatched(stub)(transport, request)
 
 
-@_patches.on("aiohttp.client", "ClientSession._request")
+@_hooks.on("aiohttp.client", "ClientSession._request")
 async def _request(stub: Real, session: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _recorder():
         if not hasattr(session, "_middlewares"):
@@ -263,7 +263,7 @@ class _NoTransport(asyncio.Transport):
         return False
 
 
-@_patches.on("aiohttp.connector", "BaseConnector.connect")
+@_hooks.on("aiohttp.connector", "BaseConnector.connect")
 async def _connect(real: Real, connector: Any, /, req: Any, *args: Any, **kwargs: Any) -> Any:
     """A connection that has its response waiting, for aiohttp to parse as it would any other."""
     if (answer := _canned.get()) is None:
@@ -278,8 +278,8 @@ async def _connect(real: Real, connector: Any, /, req: Any, *args: Any, **kwargs
     return Connection(connector, req.connection_key, protocol, asyncio.get_running_loop())
 
 
-@_patches.on("tornado.simple_httpclient", "SimpleAsyncHTTPClient.fetch_impl")
-@_patches.on("tornado.curl_httpclient", "CurlAsyncHTTPClient.fetch_impl")
+@_hooks.on("tornado.simple_httpclient", "SimpleAsyncHTTPClient.fetch_impl")
+@_hooks.on("tornado.curl_httpclient", "CurlAsyncHTTPClient.fetch_impl")
 def _fetch(stub: Real, client: Any, request: Any, callback: Real) -> Any:
     if not (recorder := _recorder()):
         return _unpatched(stub)(client, request, callback)

@@ -1,16 +1,21 @@
-"""The pytest plugin: its options, and the `tool_sandbox` fixture with its marker."""
+"""The pytest plugin: its options, and the `tool_sandbox` fixture with its marker.
+
+Every pytest run loads it, so it imports the library only on first use.
+"""
 
 import inspect
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from sandbox._core.modes import HTTP_VARIABLE, MODE_VARIABLE, MODES
-from sandbox._core.sandbox import Sandbox, session_of
+from sandbox._modes import HTTP_VARIABLE, MODE_VARIABLE, MODES
 from sandbox._pytest_plugin import paths
 from sandbox._pytest_plugin.host import Host
+
+if TYPE_CHECKING:
+    from sandbox._core.sandbox import Sandbox, Session
 
 __tracebackhide__ = True
 
@@ -19,7 +24,7 @@ __tracebackhide__ = True
 class _Use:
     """One test's use of the fixture."""
 
-    box: Sandbox
+    session: "Session"
     passed: bool | None = None  # None until the test's body has run
 
 
@@ -50,10 +55,15 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "sandbox(cassette=None, **options): arguments for this test's tool_sandbox"
     )
-    host, patch = Host(config), pytest.MonkeyPatch()
+    pruner = None
+    if config.getoption("--sandbox-prune"):
+        from sandbox._pytest_plugin.pruning import Pruner
+
+        config.pluginmanager.register(pruner := Pruner(config))
+    host, patch = Host(config, pruner), pytest.MonkeyPatch()
     config.pluginmanager.register(host)
     config.add_cleanup(patch.undo)
-    patch.setattr("sandbox._core.session.host", host.opened)
+    patch.setattr("sandbox._modes.host", host.opened)
     # Through the environment they reach every Sandbox, in any fixture or child process.
     for option, variable in ("--sandbox-mode", MODE_VARIABLE), ("--sandbox-http", HTTP_VARIABLE):
         if mode := config.getoption(option):
@@ -69,27 +79,29 @@ def sandbox_options() -> dict[str, Any]:
 @pytest.fixture
 def tool_sandbox(
     request: pytest.FixtureRequest, sandbox_options: dict[str, Any]
-) -> Iterator[Sandbox]:
+) -> Iterator["Sandbox"]:
     """An open `Sandbox` on this test's cassette, `cassettes/<module>/<test>.jsonl`."""
+    from sandbox._core.sandbox import Sandbox, session_of
+
     item = request.node
-    options = _options(item, sandbox_options)
-    if shared := options.pop("cassette", None):
-        box = Sandbox(paths.root_of(item) / shared, **options)
-        session_of(box).test = paths.name_of(item)
-    else:
-        box = Sandbox(paths.own_cassette(item), **options)
-    session_of(box).open()
-    use = item.stash[_USE] = _Use(box)
+    options = _options(item, sandbox_options, inspect.signature(Sandbox))
+    shared = options.pop("cassette", None)
+    box = Sandbox(paths.root_of(item) / shared if shared else paths.own_cassette(item), **options)
+    session = session_of(box)
+    session.open(paths.name_of(item) if shared else None)
+    use = item.stash[_USE] = _Use(session)
     yield box
     if use.passed:
-        session_of(box).close(None)
+        session.close(None)
     else:
-        session_of(box).abandon()
+        session.abandon()
 
 
-def _options(item: pytest.Item, defaults: dict[str, Any]) -> dict[str, Any]:
+def _options(
+    item: pytest.Item, defaults: dict[str, Any], signature: inspect.Signature
+) -> dict[str, Any]:
     """The fixture's options, under the module's markers, under the class's, under the test's."""
-    options, signature = dict(defaults), inspect.signature(Sandbox)
+    options = dict(defaults)
     try:
         signature.bind(**options)
         for marker in reversed(list(item.iter_markers("sandbox"))):
@@ -114,7 +126,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         raise
     finally:
         if use := item.stash.get(_USE, None):
-            session_of(use.box).check(failure)
+            use.session.check(failure)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -45,8 +45,17 @@ def _portable(name: str) -> str:
     return f"{readable}-{digest[:10]}"
 
 
-def of_no_test(config: pytest.Config, root: Path, modules: Collection[Path]) -> Iterator[Path]:
-    """Tests' own cassettes that may be deleted if no test opened them.
+def may_be_of(cassette: Path, name: str) -> bool:
+    """Whether it may be the own cassette of a test of that function or class."""
+    words = re.sub(r"\W+", "-", name, flags=re.ASCII).strip("-")
+    is_cut = len(cassette.stem) > _LONGEST and words[: _LONGEST // 4] in cassette.stem
+    return is_cut or f"-{words}-" in f"-{cassette.stem}-"
+
+
+def of_no_test(
+    config: pytest.Config, root: Path, modules: Collection[Path]
+) -> Iterator[tuple[Path, Path]]:
+    """Tests' own cassettes, each after its module, that may be deleted if no test opened them.
 
     Their module was collected or is gone. Of any other, such as one that skipped, nothing is known.
     """
@@ -55,7 +64,7 @@ def of_no_test(config: pytest.Config, root: Path, modules: Collection[Path]) -> 
         module = root / f"{name}.py"
         gone = _is_test_module(config, module) and not module.exists() and "_up" not in name.parts
         if "test" in path.stem.lower() and (gone or module in modules):
-            yield path
+            yield module, path
 
 
 def is_whole(config: pytest.Config) -> bool:
@@ -63,19 +72,22 @@ def is_whole(config: pytest.Config) -> bool:
     if config.args_source == config.ArgsSource.TESTPATHS:
         return True
     given = [(config.invocation_params.dir / arg).resolve() for arg in config.args]
+    given_all = all(any(map(path.resolve().is_relative_to, given)) for path in test_modules(config))
+    return given_all and not any("::" in arg for arg in config.args)
+
+
+def test_modules(config: pytest.Config) -> Iterator[Path]:
+    """Those on disk, whether or not they were collected."""
     tops = [top for glob in config.getini("testpaths") for top in config.rootpath.glob(glob)]
     for top in tops or [config.rootpath]:
-        for folder, inner, names in os.walk(top.resolve()):
+        for folder, inner, names in os.walk(top):
             inner[:] = [
                 name
                 for name in inner
                 if not matches(name, *config.getini("norecursedirs"))
                 and not Path(folder, name, "pyvenv.cfg").exists()
             ]
-            for module in (Path(folder, name) for name in names):
-                if _is_test_module(config, module) and not any(map(module.is_relative_to, given)):
-                    return False
-    return not any("::" in arg for arg in config.args)
+            yield from (Path(folder, name) for name in names if _is_test_module(config, Path(name)))
 
 
 def _is_test_module(config: pytest.Config, path: Path) -> bool:

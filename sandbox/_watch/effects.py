@@ -3,18 +3,24 @@
 import os
 import re
 import sys
-import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
+
+import msgspec
 
 from sandbox._calls import Reach
 from sandbox._errors import SandboxError
-from sandbox._watch import commands, ids, scope, sockets
-from sandbox._watch.scope import Done, Patches, Real, Scope, callers
+from sandbox._watch import commands, ids, sockets
+from sandbox._watch.hooks import Hooks, Real, callers, current
+from sandbox._watch.scope import by_library, unwatched
+
+if TYPE_CHECKING:
+    from asyncio import Task
 
 __tracebackhide__ = True
 
@@ -41,54 +47,56 @@ _SQL = ("query", "statement", "sql")  # what the drivers name that argument
 sqlite_factories: dict[Path, Real] = {}
 
 
-class Watch:
-    """A `with` block around one real call, which covers the threads and tasks that it starts.
+class Watch(msgspec.Struct):
+    """What one real call does outside its world, with the threads and tasks that it starts.
 
-    `refuse(reach)` is asked before each act outside the world, and an error from it is raised in
-    place of the act. Work that the call leaves running goes on asking for a while.
+    `refuse(call, reach)` is asked before each such act, and an error from it is raised in its
+    place. Work that the call leaves running goes on asking for a while, until the sandbox exits.
     """
 
-    def __init__(self, world: Any, refuse: Callable[[Reach], SandboxError | None]) -> None:
-        self.reached: list[Reach] = []  # the effects that happened, each once; no reads
-        self.refused: SandboxError | None = None  # the first, which the tool may have swallowed
-        self.folders: dict[int, Path] = {}  # by file descriptor, for `dir_fd=`
-        self.written: set[object] = set()  # the names of open files that were let through
-        self.scratch_databases: set[int] = set()  # the ids of connections that the call opened
-        self._world, self._refuse = world, refuse
-        self._created: dict[Path, Reach] = {}  # scratch files, unless they outlast the call
-        self._log_folders: set[Path] = set()  # no effect, though they may be new
-        self._queues: tuple[WeakSet[Any], WeakSet[Any]] | None = None  # put on; taken from
-        self._work: list[Done] = []
-        self._ended = False
+    call: Any
+    refuse: Callable[[Any, Reach], SandboxError | None]
+    world_places: Callable[[], Iterable[Any]]
+    reached: list[Reach] = []  # the effects that happened, each once; no reads
+    refused: SandboxError | None = None  # the first, which the tool may have swallowed
+    jobs: list[Callable[[], bool]] = []  # each tells whether a thread's work is done
+    tasks: list["Task[Any]"] = []
+    until: float | None = None  # once the call has ended, when its work is left alone
+    folders: dict[int, Path] = {}  # by file descriptor, for `dir_fd=`
+    written: set[object] = set()  # the names of open files that were let through
+    scratch_databases: set[int] = set()  # the ids of connections that the call opened
+    _created: dict[Path, Reach] = {}  # scratch files, unless they outlast the call
+    _log_folders: set[Path] = set()  # no effect, though they may be new
+    _queues: tuple[WeakSet[Any], WeakSet[Any]] | None = None  # put on; taken from
+    _found_places: list[Any] | None = None
 
-    def __enter__(self) -> Self:
-        self._entered = _watching.entered(self)
-        self._entered.__enter__()
-        sockets.patches.__enter__()
-        _patches.__enter__()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            if self._created:
-                _watching.without(self._settle_files)
-            if self._queues:
-                self._settle_queues()
-        finally:
-            if self.is_busy():
-                scope.patches.__enter__()
-                _watching.without(threading.Thread(target=self._linger, daemon=True).start)
-            else:
-                self._end()
-            self._entered.__exit__()
-
-    def is_busy(self) -> bool:
+    def is_busy(self, *, tasks: bool = True) -> bool:
         """Whether a thread, job or task that the call started is still at work."""
-        return bool(self._work) and not all(done() for done in self._work)
+        in_tasks = tasks and not all(task.done() for task in self.tasks)
+        return in_tasks or not all(done() for done in self.jobs)
 
-    def started(self, done: Done) -> None:
-        if not self._ended:
-            self._work.append(done)
+    @property
+    def is_over(self) -> bool:
+        return self.until is not None and time.monotonic() >= self.until
+
+    def settle(self, *, undo: bool = True) -> bool:
+        """Judge what can be judged only at the end, and tell whether work is left running.
+
+        `undo` removes a new file that is refused.
+        """
+        if self._created:
+            unwatched(self._settle_files, undo)
+        if self._queues:
+            self._settle_queues()
+        busy = bool(self.jobs or self.tasks) and self.is_busy()
+        self.until = time.monotonic() + LINGER if busy else 0
+        return busy
+
+    def release(self, *, repeat: bool) -> None:
+        """The sandbox exits. From now on, the work that the call left running is the app's own."""
+        if not self.is_busy():
+            self.settle(undo=repeat)
+        self.until = 0
 
     def send(self, send: sockets.Send) -> None:
         if send.protocol == "socket" and self._trusting:
@@ -150,30 +158,31 @@ class Watch:
             self._reach(Reach("file", "an SQLite database in memory"))
 
     def use_queue(self, queue: object, *, takes: bool) -> None:
-        if takes or not (self._trusting or scope.by_library() or _is_quiet()):
+        if takes or not (self._trusting or by_library() or _is_quiet()):
             self._queues = self._queues or (WeakSet(), WeakSet())
             self._queues[takes].add(queue)
 
     def _reach(self, reach: Reach, data: object = b"") -> None:
-        if self._ended or _is_quiet():
+        if self.is_over or _is_quiet():
             return
-        error = _watching.without(self._refuse, reach)
+        error = unwatched(self.refuse, self.call, reach)
         if error := error or (None if reach.read else ids.leaving(data, str(reach))):
             self.refused = self.refused or error
             raise error
         if not reach.read and reach not in self.reached:
             self.reached.append(reach)
 
-    def _settle_files(self) -> None:
-        """Only now is a new file known to be more than scratch. One that is refused is removed."""
+    def _settle_files(self, undo: bool) -> None:
+        """Only now is a new file known to be more than scratch."""
         created, self._created = self._created, {}
         for path, reach in sorted(created.items(), reverse=True):  # a folder's files before it
             try:
                 if os.path.lexists(path) and path not in self._log_folders:
                     self._reach(reach)
             except SandboxError:
-                with suppress(OSError):
-                    path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+                if undo:
+                    with suppress(OSError):
+                        path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
 
     def _settle_queues(self) -> None:
         """A queue that outlasts the call feeds a worker, unless the call also takes from it."""
@@ -187,14 +196,13 @@ class Watch:
         """How the call made this file, or a folder above it."""
         return next(filter(None, map(self._created.get, (path, *path.parents))), None)
 
-    @cached_property
+    @property
     def _places(self) -> list[Any]:
         """Folders and servers. None stands for a world that does not tell, and so is trusted."""
-        if self._world is None:
-            return []
-        tell: Callable[[], Iterable[Any]] = getattr(self._world, "places", lambda: [None])
-        places = _watching.without(lambda: list(tell()))
-        return [_real(p) if isinstance(p, str | os.PathLike) else p for p in places]
+        if self._found_places is None:
+            told = unwatched(lambda: list(self.world_places()))
+            self._found_places = [_real(p) if isinstance(p, str | os.PathLike) else p for p in told]
+        return self._found_places
 
     @property
     def _trusting(self) -> bool:
@@ -215,21 +223,6 @@ class Watch:
             for place in self._places
             if isinstance(place, tuple)
         )
-
-    def _linger(self) -> None:
-        pause = threading.Event()
-        for _ in range(LINGER * 100):
-            if pause.wait(0.01) or not self.is_busy():
-                break
-        self._settle_files()
-        self._settle_queues()
-        self._end()
-        scope.patches.__exit__()
-
-    def _end(self) -> None:
-        self._ended, self._work = True, []
-        _patches.__exit__()
-        sockets.patches.__exit__()
 
 
 def _is_quiet() -> bool:
@@ -270,22 +263,18 @@ def _addresses(host: str) -> set[str]:
 
 # The functions through which Python code has effects. Each reports to the watch of its caller.
 
-_patches = Patches()
-_watching: Scope[Watch] = Scope(Watch.started)
+hooks = Hooks()
 
 
-def _send(send: sockets.Send) -> None:
-    if watch := _watching.get():
-        watch.send(send)
+def _watching() -> Watch | None:
+    watch = (scope := current.get()) and scope.watch
+    return watch if watch and not watch.is_over else None
 
 
-sockets.listeners.append(_send)
-
-
-@_patches.on("logging", "Logger.callHandlers")
+@hooks.on("logging", "Logger.callHandlers")
 def _log(real: Real, /, *args: Any, **kwargs: Any) -> Any:
     """A handler may pass its work to a thread, whose frames would not show that it is logging."""
-    return _watching.without(real, *args, **kwargs)
+    return unwatched(real, *args, **kwargs)
 
 
 # Files
@@ -297,23 +286,23 @@ def _path(watch: Watch, file: Any, dir_fd: int | None = None) -> Path | None:
     return watch.folders.get(-1 if dir_fd is None else dir_fd, Path()) / os.fsdecode(file)
 
 
-@_patches.on("builtins", "open")
-@_patches.on("io", "open")
-@_patches.on("tarfile", "bltn_open")
-@_patches.on("bz2", "_builtin_open")
+@hooks.on("builtins", "open")
+@hooks.on("io", "open")
+@hooks.on("tarfile", "bltn_open")
+@hooks.on("bz2", "_builtin_open")
 def _open(real: Real, /, file: Any, *args: Any, **kwargs: Any) -> Any:
     mode = args[0] if args else kwargs.get("mode", "r")
     # An opener says for itself what it opens, through os.open.
     writing = isinstance(mode, str) and mode.strip("rbt") and not kwargs.get("opener")
-    if writing and (watch := _watching.get()) and (path := _path(watch, file)):
+    if writing and (watch := _watching()) and (path := _path(watch, file)):
         watch.change(path, creates=True, follows=True)
     return real(file, *args, **kwargs)
 
 
-@_patches.on("io", "TextIOWrapper.write", "BufferedWriter.write", "BufferedRandom.write")
+@hooks.on("io", "TextIOWrapper.write", "BufferedWriter.write", "BufferedRandom.write")
 def _write(real: Real, file: Any, data: Any, /) -> Any:
     """The file may have been opened before the call, as a ledger that an app keeps open is."""
-    watch = _watching.get()
+    watch = _watching()
     name = watch and getattr(file, "name", None)
     if watch and isinstance(name, str | os.PathLike) and name not in watch.written:
         streams = (getattr(stream, "name", None) for stream in (sys.stdout, sys.stderr))
@@ -323,9 +312,9 @@ def _write(real: Real, file: Any, data: Any, /) -> Any:
     return real(file, data)
 
 
-@_patches.on("os", "open")
+@hooks.on("os", "open")
 def _os_open(real: Real, /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-    watch = _watching.get()
+    watch = _watching()
     if not watch or not (found := _path(watch, path, kwargs.get("dir_fd"))):
         return real(path, flags, *args, **kwargs)
     if flags & _WRITING and not os.path.isdir(found):  # noqa: PTH112  (it never raises)
@@ -335,32 +324,32 @@ def _os_open(real: Real, /, path: Any, flags: int, *args: Any, **kwargs: Any) ->
     return descriptor
 
 
-@_patches.on("os", "remove", "unlink", "rmdir", "truncate", "chmod")
+@hooks.on("os", "remove", "unlink", "rmdir", "truncate", "chmod")
 def _alter(real: Real, /, path: Any, *args: Any, **kwargs: Any) -> Any:
-    if (watch := _watching.get()) and (found := _path(watch, path, kwargs.get("dir_fd"))):
+    if (watch := _watching()) and (found := _path(watch, path, kwargs.get("dir_fd"))):
         watch.change(found, follows=bool(args))
     return real(path, *args, **kwargs)
 
 
-@_patches.on("os", "mkdir")
+@hooks.on("os", "mkdir")
 def _mkdir(real: Real, /, path: Any, *args: Any, **kwargs: Any) -> Any:
-    watch = _watching.get()
+    watch = _watching()
     if watch and (found := _path(watch, path, kwargs.get("dir_fd"))) and not os.path.lexists(found):
         watch.change(found, creates=True)
     return real(path, *args, **kwargs)
 
 
-@_patches.on("os", "link", "symlink")
+@hooks.on("os", "link", "symlink")
 def _link(real: Real, /, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
     dir_fd = kwargs.get("dir_fd", kwargs.get("dst_dir_fd"))
-    if (watch := _watching.get()) and (target := _path(watch, dst, dir_fd)):
+    if (watch := _watching()) and (target := _path(watch, dst, dir_fd)):
         watch.change(target, creates=True)
     return real(src, dst, *args, **kwargs)
 
 
-@_patches.on("os", "rename", "replace")
+@hooks.on("os", "rename", "replace")
 def _rename(real: Real, /, src: Any, dst: Any, **kwargs: Any) -> Any:
-    if watch := _watching.get():
+    if watch := _watching():
         source = _path(watch, src, kwargs.get("src_dir_fd"))
         if source and (target := _path(watch, dst, kwargs.get("dst_dir_fd"))):
             watch.move(source, target)
@@ -370,55 +359,55 @@ def _rename(real: Real, /, src: Any, dst: Any, **kwargs: Any) -> Any:
 # Processes
 
 
-@_patches.on("subprocess", "Popen.__init__")
+@hooks.on("subprocess", "Popen.__init__")
 def _popen(real: Real, process: Any, /, args: Any, *rest: Any, **options: Any) -> Any:
-    if watch := _watching.get():
+    if watch := _watching():
         single = isinstance(args, str | bytes | os.PathLike)
         args = args if single or isinstance(args, list | tuple) else list(args)
         words = list(map(os.fsdecode, [args] if single else args))
         shell = ["sh", "-c"] if options.get("shell") else []
         watch.start(shell + words, os.fsdecode(options.get("cwd") or "."))
-    return _watching.without(real, process, args, *rest, **options)
+    return unwatched(real, process, args, *rest, **options)
 
 
-@_patches.on("os", "system")
+@hooks.on("os", "system")
 def _system(real: Real, /, command: Any) -> Any:
-    if watch := _watching.get():
+    if watch := _watching():
         watch.start(["sh", "-c", os.fsdecode(command)], ".")
     return real(command)
 
 
-@_patches.on("os", "posix_spawn", "posix_spawnp")
+@hooks.on("os", "posix_spawn", "posix_spawnp")
 def _spawn(real: Real, path: Any, argv: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if watch := _watching.get():
+    if watch := _watching():
         watch.start(list(map(os.fsdecode, [path, *argv[1:]])), ".")
     return real(path, argv, *args, **kwargs)
 
 
-@_patches.on("os", "fork", "forkpty")
-@_patches.on("multiprocessing.process", "BaseProcess.start")
+@hooks.on("os", "fork", "forkpty")
+@hooks.on("multiprocessing.process", "BaseProcess.start")
 def _fork(real: Real, /, *args: Any) -> Any:
-    if watch := _watching.get():
+    if watch := _watching():
         watch.start(["python"], ".")
-    return _watching.without(real, *args)
+    return unwatched(real, *args)
 
 
 # Queues, whose workers were started before the call
 
 
-@_patches.on("queue", "Queue.put", "SimpleQueue.put", "SimpleQueue.put_nowait")
-@_patches.on("asyncio.queues", "Queue.put_nowait")
-@_patches.on("multiprocessing.queues", "Queue.put", "JoinableQueue.put", "SimpleQueue.put")
+@hooks.on("queue", "Queue.put", "SimpleQueue.put", "SimpleQueue.put_nowait")
+@hooks.on("asyncio.queues", "Queue.put_nowait")
+@hooks.on("multiprocessing.queues", "Queue.put", "JoinableQueue.put", "SimpleQueue.put")
 def _put(real: Real, queue: object, /, *args: Any, **kwargs: Any) -> Any:
-    if watch := _watching.get():
+    if watch := _watching():
         watch.use_queue(queue, takes=False)
     return real(queue, *args, **kwargs)
 
 
-@_patches.on("queue", "Queue.get", "SimpleQueue.get", "SimpleQueue.get_nowait")
-@_patches.on("asyncio.queues", "Queue.get_nowait")
+@hooks.on("queue", "Queue.get", "SimpleQueue.get", "SimpleQueue.get_nowait")
+@hooks.on("asyncio.queues", "Queue.get_nowait")
 def _take(real: Real, queue: object, /, *args: Any, **kwargs: Any) -> Any:
-    if watch := _watching.get():
+    if watch := _watching():
         watch.use_queue(queue, takes=True)
     return real(queue, *args, **kwargs)
 
@@ -426,10 +415,10 @@ def _take(real: Real, queue: object, /, *args: Any, **kwargs: Any) -> Any:
 # Databases, whose drivers reach the disk and the network from C
 
 
-@_patches.on("sqlite3", "connect")
-@_patches.on("sqlite3.dbapi2", "connect")
+@hooks.on("sqlite3", "connect")
+@hooks.on("sqlite3.dbapi2", "connect")
 def _connect(real: Real, /, database: Any, *args: Any, **kwargs: Any) -> Any:
-    watch = _watching.get()
+    watch = _watching()
     path = watch and not kwargs.get("uri") and _path(watch, database)
     if watch and path and str(path) != ":memory:" and not os.path.lexists(path):
         watch.change(path, creates=True, follows=True)
@@ -441,10 +430,10 @@ def _connect(real: Real, /, database: Any, *args: Any, **kwargs: Any) -> Any:
     return connection
 
 
-@_patches.on("sqlite3", "Connection.execute", "Connection.executemany", "Connection.executescript")
-@_patches.on("sqlite3", "Cursor.execute", "Cursor.executemany", "Cursor.executescript")
+@hooks.on("sqlite3", "Connection.execute", "Connection.executemany", "Connection.executescript")
+@hooks.on("sqlite3", "Cursor.execute", "Cursor.executemany", "Cursor.executescript")
 def _sqlite(real: Real, owner: Any, sql: Any, /, *args: Any) -> Any:
-    if (watch := _watching.get()) and isinstance(sql, str):
+    if (watch := _watching()) and isinstance(sql, str):
         connection = getattr(owner, "connection", owner)
         if not type(connection).__module__.startswith("sandbox.") and commands.writes(sql):
             for file in _files_of(connection):
@@ -463,13 +452,13 @@ def _files_of(connection: Any) -> list[str]:
     return []
 
 
-@_patches.on("psycopg", "Cursor.execute", "Cursor.executemany", "Cursor.copy", "Cursor.stream")
-@_patches.on("psycopg", "AsyncCursor.execute", "AsyncCursor.executemany")
-@_patches.on("psycopg", "AsyncCursor.copy", "AsyncCursor.stream")
-@_patches.on("psycopg2.extensions", "cursor.execute", "cursor.executemany", "cursor.copy_expert")
-@_patches.on("psycopg2.extensions", "cursor.copy_from", "cursor.callproc")
+@hooks.on("psycopg", "Cursor.execute", "Cursor.executemany", "Cursor.copy", "Cursor.stream")
+@hooks.on("psycopg", "AsyncCursor.execute", "AsyncCursor.executemany")
+@hooks.on("psycopg", "AsyncCursor.copy", "AsyncCursor.stream")
+@hooks.on("psycopg2.extensions", "cursor.execute", "cursor.executemany", "cursor.copy_expert")
+@hooks.on("psycopg2.extensions", "cursor.copy_from", "cursor.callproc")
 def _postgres(real: Real, cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (watch := _watching.get()) and not cursor.connection.closed:
+    if (watch := _watching()) and not cursor.connection.closed:
         query: Any = args[0] if args else next(filter(None, map(kwargs.get, _SQL)), "")
 
         def sql() -> str:

@@ -6,14 +6,17 @@ import sys
 import threading
 from typing import Any
 
+import msgspec
+
 from sandbox._errors import SandboxError
-from sandbox._watch.scope import Patches, Real, Scope, callers
+from sandbox._watch.hooks import Hooks, Real, callers, current
 
 __tracebackhide__ = True
 
 # The time in an id where the clock is not pinned: 2037, so that it sorts after a seed's own ids.
 _NO_CLOCK = 2_114_380_800
 
+_FEW = 64  # marks, past which it is quicker to look up each piece of the data
 _SOURCES = {"random", "uuid", "bson.objectid"}
 # These draw for their sessions, requests and spans, which must differ from every other's.
 _DRIVERS = re.compile(
@@ -25,58 +28,61 @@ _DRIVERS = re.compile(
 )
 
 
-class Pinned:
-    """A `with` block around one real call. `depth` counts the writes that came before it."""
+class Pinned(msgspec.Struct):
+    """The draws of one real call."""
 
-    def __init__(self, tool: str, seed: bytes, depth: int, now: float | None = None) -> None:
-        self.tool = tool
-        self.running = True
-        self.seeded = False  # the tool chose a sequence for itself
-        self.now = _NO_CLOCK if now is None else now
-        self.marks: set[bytes] = set()  # pieces of the ids, by which to know them on their way out
-        self._seed, self._depth = seed, depth
-        self._streams: dict[str, random.Random] = {}
-        self._serial = 0
+    call: Any  # which says whether it is still `running`
+    tool: str
+    seed: bytes
+    depth: int  # how many writes came before it
+    clock: float | None  # where that is stopped
+    seeded: bool = False  # the tool chose a sequence for itself
+    marks: set[bytes] = set()  # pieces of the ids, by which to know them on their way out
+    _sizes: set[int] = set()
+    _streams: dict[str, random.Random] = {}
+    _serial: int = 0
 
-    def __enter__(self) -> None:
-        self._entered = _drawing.entered(self)
-        self._entered.__enter__()
-        _patches.__enter__()
-
-    def __exit__(self, *_: object) -> None:
-        self.running = False
-        _patches.__exit__()
-        self._entered.__exit__()
+    @property
+    def now(self) -> float:
+        return self.clock or _NO_CLOCK
 
     def stream(self, name: str) -> random.Random:
         with _lock:
             if name not in self._streams:
-                self._streams[name] = random.Random(self._seed + name.encode())
+                self._streams[name] = random.Random(self.seed + name.encode())
             return self._streams[name]
 
     def serial(self) -> int:
         """62 bits that rise from draw to draw and from write to write, as ids made in time do."""
         stream = self.stream("serial")
         with _lock:
-            self._serial = (self._serial or self._depth << 42 | stream.getrandbits(41)) + 1
+            self._serial = (self._serial or self.depth << 42 | stream.getrandbits(41)) + 1
             return self._serial
 
     def mark(self, piece: bytes) -> None:
-        self.marks |= {piece, piece.hex().encode(), piece.hex().upper().encode()}
+        with _lock:
+            self.marks |= {piece, piece.hex().encode(), piece.hex().upper().encode()}
+            self._sizes |= {len(piece), 2 * len(piece)}
+
+    def has_drawn(self, text: bytes) -> bool:
+        with _lock:
+            if len(self.marks) <= _FEW:
+                return any(mark in text for mark in self.marks)
+            pieces = (text[at : at + size] for size in self._sizes for at in range(len(text)))
+            return not self.marks.isdisjoint(pieces)
 
 
 _lock = threading.Lock()
-_patches = Patches()
-_drawing: Scope[Pinned] = Scope()
+hooks = Hooks()
 
 
 def leaving(data: object, doing: str) -> SandboxError | None:
     """The error, if data on its way out of the world holds an id that was pinned for this call."""
-    draws = _drawing.get()
+    draws = (scope := current.get()) and scope.ids
     if not draws or not draws.marks:
         return None
     text = data if isinstance(data, bytes) else ascii(data).encode()
-    if not any(mark in text for mark in tuple(draws.marks)):
+    if not draws.has_drawn(text):
         return None
     return SandboxError(
         f"{draws.tool} was stopped as it {doing} with an id that it had just generated. Ids are "
@@ -89,8 +95,8 @@ def leaving(data: object, doing: str) -> SandboxError | None:
 
 def _drawer() -> tuple[Pinned, str] | None:
     """The call that is drawing, and the module that asks for it, if the draw is to be pinned."""
-    draws = _drawing.get()
-    if not draws or not draws.running:
+    draws = (scope := current.get()) and scope.ids
+    if not draws or not draws.call.running:
         return None
     module = next((module for module, _ in callers() if module not in _SOURCES), "")
     if module.partition(".")[0] in sys.stdlib_module_names or _DRIVERS.match(module):
@@ -103,10 +109,10 @@ def _called_by(function: str) -> bool:
     return module == "uuid" and frame.f_code.co_name == function
 
 
-@_patches.on("os", "urandom")
+@hooks.on("os", "urandom")
 def _uuid4(real: Real, size: int, /) -> Any:
     """Hooked from beneath, since most code holds `uuid4` itself."""
-    if not (_called_by("uuid4") and (drawer := _drawer())):
+    if not (current.get() and _called_by("uuid4") and (drawer := _drawer())):
         return real(size)
     draws, module = drawer
     drawn = draws.stream(f"uuid {module}").randbytes(size)
@@ -115,7 +121,7 @@ def _uuid4(real: Real, size: int, /) -> Any:
     return drawn
 
 
-@_patches.on("uuid", "UUID._from_int")
+@hooks.on("uuid", "UUID._from_int")
 def _uuid7(real: Real, value: int, /) -> Any:
     if _called_by("uuid7") and (drawer := _drawer()):
         draws = drawer[0]
@@ -124,7 +130,7 @@ def _uuid7(real: Real, value: int, /) -> Any:
     return real(value)
 
 
-@_patches.on("bson.objectid", "ObjectId.__init__")
+@hooks.on("bson.objectid", "ObjectId.__init__")
 def _object_id(real: Real, instance: Any, /, oid: Any = None) -> Any:
     if oid is None and (drawer := _drawer()):
         draws = drawer[0]
@@ -134,8 +140,8 @@ def _object_id(real: Real, instance: Any, /, oid: Any = None) -> Any:
 
 
 # The module's other functions are methods of `_inst`, and draw through these two.
-@_patches.on("random", "random", "getrandbits", "_inst.random", "_inst.getrandbits")
-@_patches.on("random", "gauss")  # it would keep a spare number for the next caller
+@hooks.on("random", "random", "getrandbits", "_inst.random", "_inst.getrandbits")
+@hooks.on("random", "gauss")  # it would keep a spare number for the next caller
 def _random(real: Real, /, *args: Any, **kwargs: Any) -> Any:
     drawer = _drawer()
     method = getattr(real, "__name__", "")
@@ -144,7 +150,7 @@ def _random(real: Real, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(drawer[0].stream(f"random {drawer[1]}"), method)(*args, **kwargs)
 
 
-@_patches.on("random", "seed", "setstate")
+@hooks.on("random", "seed", "setstate")
 def _seed(real: Real, /, *args: Any, **kwargs: Any) -> Any:
     if drawer := _drawer():
         drawer[0].seeded = any(given is not None for given in (*args[:1], *kwargs.values()))

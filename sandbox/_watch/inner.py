@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from sandbox._errors import SandboxError
-from sandbox._watch.scope import Real, Scope
+from sandbox._watch.hooks import Real, current
 
 __tracebackhide__ = True
 
@@ -34,13 +34,13 @@ def body_of(tool: Any) -> CodeType | None:
 
 
 @contextmanager
-def listening(listeners: Listeners) -> Iterator[None]:
-    """Call a listener whenever the block enters its code. It stops that with a `SandboxError`.
+def listening() -> Iterator[None]:
+    """Tell the scope's `callees` when the block enters their code, which a `SandboxError` stops.
 
     This profiles the block, which slows it, so use it only where such a call is likely.
     """
     try:
-        with _listeners.entered(listeners), _profiled():
+        with _profiled():
             yield
     except* _Stopped as stopped:
         raise _first(stopped).args[0] from None
@@ -69,14 +69,15 @@ def _profiled() -> Iterator[None]:
 
 
 def _notice(frame: FrameType, event: str, _: object) -> None:
-    if event == "call" and (listeners := _listeners.get()) and id(frame.f_code) in listeners:
+    scope = current.get()
+    if event == "call" and scope and scope.callees and id(frame.f_code) in scope.callees:
         try:
-            listeners[id(frame.f_code)]()
+            scope.callees[id(frame.f_code)]()
         except SandboxError as error:
             raise _Stopped(error) from None
 
 
-def _on_its_thread(job: Real) -> Real:
+def on_its_thread(job: Real) -> Real:
     def profiled(*args: Any, **kwargs: Any) -> Any:
         with _profiled():
             return job(*args, **kwargs)
@@ -85,4 +86,3 @@ def _on_its_thread(job: Real) -> Real:
 
 
 _thread = _Thread()
-_listeners: Scope[Listeners] = Scope(around=_on_its_thread)

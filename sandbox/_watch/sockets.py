@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
-from sandbox._watch.scope import Patches, Real
+from sandbox._watch.hooks import Hooks, Real, current, in_place
 
 __tracebackhide__ = True
 
@@ -42,8 +42,8 @@ class _Connection:
     encrypted: bool = False  # by an `SSLObject`, so that the socket itself sees only records
 
 
-patches = Patches()
-listeners: list[Callable[[Send], None]] = []
+hooks = Hooks()
+_listeners: list[Callable[[Send], None]] = []
 _connections: WeakKeyDictionary[Any, _Connection] = WeakKeyDictionary()
 _names: dict[str, str] = {}  # by IP address
 _plain: ContextVar[bytes] = ContextVar("plain", default=b"")  # encrypted, and not yet sent
@@ -55,12 +55,12 @@ def intercepted(listener: Callable[[Send], None]) -> Iterator[None]:
 
     Socket pairs, name lookups, TLS handshakes and a server's HTTP replies are left out.
     """
-    listeners.append(listener)
+    _listeners.append(listener)
     try:
-        with patches:
+        with in_place(hooks):
             yield
     finally:
-        listeners.remove(listener)
+        _listeners.remove(listener)
 
 
 def host_name(host: str) -> str:
@@ -74,6 +74,9 @@ def host_name(host: str) -> str:
 
 
 def _tell(sock: Any, data: bytes, to: Any = None) -> None:
+    watch = (scope := current.get()) and scope.watch
+    if not (watch or _listeners):
+        return
     try:
         peer = to or sock.getpeername()
     except OSError:
@@ -92,7 +95,9 @@ def _tell(sock: Any, data: bytes, to: Any = None) -> None:
         return
     _follow(connection, data)
     send = Send(address, connection.host, connection.protocol, connection.method, data)
-    for listener in tuple(listeners):
+    if watch:
+        watch.send(send)
+    for listener in tuple(_listeners):
         listener(send)
 
 
@@ -113,40 +118,40 @@ def _bytes(data: Any) -> bytes:
     return data if isinstance(data, bytes) else bytes(memoryview(data))
 
 
-@patches.on("socket", "socket.send", "socket.sendall")
-@patches.on("ssl", "SSLSocket.send", "SSLSocket.write")
+@hooks.on("socket", "socket.send", "socket.sendall")
+@hooks.on("ssl", "SSLSocket.send", "SSLSocket.write")
 def _send(real: Real, sock: Any, /, data: Any, *args: Any, **kwargs: Any) -> Any:
     _tell(sock, _bytes(data))
     return real(sock, data, *args, **kwargs)
 
 
-@patches.on("socket", "socket.sendto")
+@hooks.on("socket", "socket.sendto")
 def _sendto(real: Real, sock: Any, data: Any, /, *args: Any) -> Any:
     _tell(sock, _bytes(data), args[-1] if args else None)
     return real(sock, data, *args)
 
 
-@patches.on("socket", "socket.sendmsg")
+@hooks.on("socket", "socket.sendmsg")
 def _sendmsg(real: Real, sock: Any, buffers: Any, /, *args: Any) -> Any:
     buffers = list(buffers)
     _tell(sock, b"".join(buffers), args[2] if len(args) > 2 else None)
     return real(sock, buffers, *args)
 
 
-@patches.on("socket", "socket.sendfile")
+@hooks.on("socket", "socket.sendfile")
 def _sendfile(real: Real, sock: Any, /, *args: Any, **kwargs: Any) -> Any:
     _tell(sock, b"a file")
     return real(sock, *args, **kwargs)
 
 
-@patches.on("ssl", "SSLObject.write")
+@hooks.on("ssl", "SSLObject.write")
 def _encrypt(real: Real, tls: Any, /, data: Any) -> Any:
     """asyncio and anyio encrypt in memory, and the same task then sends the records."""
     _plain.set(_plain.get()[:_HEAD_BYTES] + _bytes(data))
     return real(tls, data)
 
 
-@patches.on("socket", "getaddrinfo")
+@hooks.on("socket", "getaddrinfo")
 def _look_up(real: Real, /, host: Any, *args: Any, **kwargs: Any) -> Any:
     found = real(host, *args, **kwargs)
     name = host.decode() if isinstance(host, bytes) else host

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sandbox import _files
+from sandbox import _prune as core
 from sandbox._cassette import store
-from sandbox._core import prune as core
 from sandbox._errors import CassetteError
 from sandbox._http import file as http
 from sandbox.suite._results.results import Results

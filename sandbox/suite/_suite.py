@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from sandbox import _clock
-from sandbox._core.modes import MODE_VARIABLE, Mode, resolve_http, resolve_mode
 from sandbox._core.sandbox import Sandbox
 from sandbox._errors import SandboxError
+from sandbox._modes import MODE_VARIABLE, Mode, resolve_http, resolve_mode
 from sandbox._protocols import World
 from sandbox.faults import Fault
 from sandbox.scoring._check import require_function

@@ -1,7 +1,6 @@
 """The corners of matching, merging and recording, where a slip would serve or keep a wrong line."""
 
 import asyncio
-import json
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from sandbox import CassetteError, CassetteMiss, Sandbox, SandboxError, SandboxWarning, faults
 from sandbox._core.sandbox import session_of
 from sandbox.worlds import ObjectWorld
+from tests.cli.command import sandbox
 from tests.core.bank import Bank, flaky, lines, record, replay
 
 
@@ -177,9 +177,12 @@ class TestThePartialRecording:
             bank.find("x")
             bank.pay(1)
             assert tools_in(partial) == ["balance", "find", "find", "pay"]
-            header = partial.read_bytes().splitlines()[0]
+            left = partial.read_bytes()
         assert list(cassette.parent.iterdir()) == [cassette]
-        assert json.loads(header) == json.loads(cassette.read_bytes().splitlines()[0])
+        recovered = cassette.with_name("recovered.jsonl")
+        recovered.with_name(partial.name.replace("calls", "recovered")).write_bytes(left)
+        sandbox("recover", recovered)
+        assert {*recovered.read_bytes().splitlines()} == {*cassette.read_bytes().splitlines()}
 
     def test_a_call_that_ends_after_the_exit_starts_none(self, cassette):
         async def outlive():

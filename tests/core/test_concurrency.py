@@ -11,7 +11,7 @@ from queue import Queue
 import pytest
 
 from sandbox import CassetteMiss, Sandbox, SandboxError, SandboxWarning
-from sandbox._core import call_queue
+from sandbox._core import real
 from sandbox.worlds import ObjectWorld
 from tests.core.bank import Bank, lines, record, replay
 
@@ -110,7 +110,7 @@ def test_reads_among_concurrent_writes_are_recorded_in_their_true_states(cassett
 
 
 def test_a_read_that_overlaps_a_write_misses_later_rather_than_lie(cassette, monkeypatch):
-    monkeypatch.setattr(call_queue, "PATIENCE", 0.01)
+    monkeypatch.setattr(real, "PATIENCE", 0.01)
     bank, reading, paid = Bank(), threading.Event(), threading.Event()
 
     def balance():
@@ -150,7 +150,7 @@ def test_a_sync_call_from_a_loop_does_not_wait_for_that_loops_own_task(cassette)
 
 @pytest.mark.filterwarnings("ignore:.*may have written")
 def test_a_write_that_waits_on_another_write_is_an_error_and_not_a_hang(cassette, monkeypatch):
-    monkeypatch.setattr(call_queue, "PATIENCE", 0.001)
+    monkeypatch.setattr(real, "PATIENCE", 0.001)
 
     def script(box):
         pay, orders, receipts = box.wrap(Bank().pay, writes=["pay"]), Queue(), Queue()

@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from sandbox import CassetteError, CassetteMiss, Sandbox, SandboxWarning
-from sandbox._core import run_tool
+from sandbox._core import real
 from tests.core.bank import Bank, lines, record, replay
 
 
@@ -69,7 +69,7 @@ def test_a_stream_that_is_never_read_is_no_call(cassette, tool):
 
 @both_kinds
 def test_an_endless_stream_is_refused(cassette, tool, monkeypatch):
-    monkeypatch.setattr(run_tool, "MAX_STREAM_ITEMS", 50)
+    monkeypatch.setattr(real, "MAX_STREAM_ITEMS", 50)
     with pytest.raises(CassetteError, match="did not end within 50 items"):
         record(cassette, tool, lambda t: read(t(None), 1), writes=[])
     assert not cassette.exists()

@@ -7,8 +7,10 @@ from contextlib import suppress
 import pytest
 
 from sandbox import CassetteMiss, Sandbox, SandboxError
+from sandbox._core.call import Policy
 from sandbox._core.sandbox import session_of
 from sandbox._http.file import merge_into, prune
+from sandbox.suite._running.control import TrialSandbox
 from sandbox.worlds import DirectoryWorld
 from tests.http.clients import ask, fetch, http_file, offline, record, replay
 from tests.http.stub import Raw
@@ -237,9 +239,9 @@ def test_an_outage_is_told_unless_a_fallback_got_past_it(stub, cassette):
 
 def test_each_branch_is_a_fresh_sample_from_where_it_forks(sampler, cassette):
     def run(mode, name):
-        said, box = [], offline(cassette, mode)
-        session_of(box).branch = name and (name, lambda: bool(said))
-        with box:
+        said = []
+        policy = Policy(branch=name and (name, lambda: bool(said)))
+        with TrialSandbox(policy, cassette, mode=mode, http=True):
             for prompt in "ab":
                 said.append(ask(sampler, prompt)[-1])
         return "".join(said)

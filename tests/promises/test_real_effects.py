@@ -20,7 +20,7 @@ import pytest
 
 import sandbox
 from sandbox import CassetteMiss, Sandbox, SandboxError, WorldDiverged
-from sandbox._core import run_tool
+from sandbox._core import real
 from sandbox.worlds import DirectoryWorld, ObjectWorld
 from tests.promises.outside import Outside, Web, serving
 
@@ -149,7 +149,7 @@ def test_a_pool_and_a_calls_own_queue_are_inside(run, bank, kind):
 
 
 def test_mail_that_a_call_leaves_to_a_thread_makes_it_external(run, bank, outside, monkeypatch):
-    monkeypatch.setattr(run_tool, "GRACE", 60)
+    monkeypatch.setattr(real, "GRACE", 60)
     threads = []
 
     def later(text):
@@ -166,7 +166,7 @@ def test_mail_that_a_call_leaves_to_a_thread_makes_it_external(run, bank, outsid
 def test_a_post_that_an_async_call_leaves_to_a_task_makes_it_external(
     cassette, bank, outside, monkeypatch
 ):
-    monkeypatch.setattr(run_tool, "GRACE", 60)
+    monkeypatch.setattr(real, "GRACE", 60)
     tasks = []
 
     async def pay(amount):
@@ -189,7 +189,7 @@ def test_a_post_that_an_async_call_leaves_to_a_task_makes_it_external(
 def test_an_effect_that_comes_too_late_to_be_recorded_stops_the_run(
     cassette, bank, outside, monkeypatch
 ):
-    monkeypatch.setattr(run_tool, "GRACE", 0.01)
+    monkeypatch.setattr(real, "GRACE", 0.01)
 
     def record(**options):
         returned = threading.Event()

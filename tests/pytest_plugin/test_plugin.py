@@ -448,3 +448,66 @@ def test_prune_leaves_alone_what_a_skipped_test_may_need(project, outgrown, repl
 
 def test_a_misspelt_mode_lists_the_modes(record):
     record(mode="replya").stderr.fnmatch_lines(["*replya*replay*record*extend*live*"])
+
+
+CHILD = """
+import subprocess, sys
+
+def test_parent(tool_sandbox):
+    tool_sandbox.wrap(look, writes=[])("a")
+    with Sandbox("cassettes/shared.jsonl", mode=os.environ["MODE"]) as box:
+        box.wrap(look, writes=[])("a")
+    for name in "shared", "test_it/test_childs":
+        subprocess.run([sys.executable, __file__, f"cassettes/{name}.jsonl"], check=True)
+
+if __name__ == "__main__":
+    with Sandbox(sys.argv[1], mode=os.environ["MODE"]) as box:
+        box.wrap(look, writes=[])("b")
+"""
+
+
+@pytest.mark.parametrize("args", [[], XDIST], ids=range(2))
+def test_prune_keeps_what_a_child_process_uses(project, record, replay, monkeypatch, args):
+    write(project, test_it="import os\nfrom sandbox import Sandbox\n" + CHILD)
+    monkeypatch.setenv("MODE", "extend")
+    record().assert_outcomes(passed=1)
+    monkeypatch.setenv("MODE", "replay")
+    replay("--sandbox-prune", *args).stdout.fnmatch_lines(["Pruned 0 calls*0 cassettes."])
+    replay().assert_outcomes(passed=1)
+
+
+CHOSEN = {
+    "a function": "if FULL:\n    def test_more(tool_sandbox): looks(tool_sandbox, 'b')",
+    "a class": "class Base:\n    def test_more(self, tool_sandbox): looks(tool_sandbox, 'b')\n"
+    "class TestAlways(Base): pass\nif FULL:\n    class TestMore(Base): pass",
+    "a parameter": "@pytest.mark.parametrize('word', ['c', 'b'][: 1 + FULL])\n"
+    "def test_more(tool_sandbox, word): looks(tool_sandbox, word)",
+    "a fixture's parameter": "@pytest.fixture(params=['c', 'b'][: 1 + FULL])\n"
+    "def word(request): return request.param\n"
+    "def test_more(tool_sandbox, word): looks(tool_sandbox, word)",
+    "a branch": "def test_more(tool_sandbox): looks(tool_sandbox, 'c', *os.environ['FULL'])",
+}
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
+@pytest.mark.parametrize("chosen", CHOSEN)
+def test_prune_keeps_what_a_test_chosen_by_a_variable_uses(
+    project, record, replay, monkeypatch, chosen, shared
+):
+    head = LOOKS.partition("def test_kept")[0] + "import os\nFULL = bool(os.environ['FULL'])\n"
+    head += "pytestmark = pytest.mark.sandbox('cassettes/shared.jsonl')\n" * shared
+    write(
+        project,
+        test_it=f"{head}def test_one(tool_sandbox): looks(tool_sandbox, 'a')\n{CHOSEN[chosen]}",
+    )
+    monkeypatch.setenv("FULL", "b")
+    assert record(mode="extend").ret == 0
+    monkeypatch.setenv("FULL", "")
+    assert replay("--sandbox-prune").ret == 0
+    monkeypatch.setenv("FULL", "b")
+    assert replay().ret == 0
+
+
+def test_an_unrelated_run_does_not_load_the_library(pytester):
+    pytester.makepyfile("import sys\ndef test_it(): assert 'sandbox._codec' not in sys.modules")
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)

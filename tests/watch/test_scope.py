@@ -168,6 +168,7 @@ def note():
 with Sandbox(sys.argv[1], mode="record") as box:
     assert "sqlite3" not in sys.modules
     box.wrap(lambda label: note())("note")
+assert type(sys.modules["sqlite3"].connect) is type(len)
 assert type(sys.modules["sqlite3"].Cursor.execute) is type(str.join)
 """
 

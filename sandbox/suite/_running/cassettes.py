@@ -19,9 +19,9 @@ from pathlib import Path
 from sandbox import _clock, _files
 from sandbox._cassette import store
 from sandbox._cassette.format import CASSETTE, CassetteHeader
-from sandbox._core.modes import Mode
 from sandbox._errors import CassetteError
 from sandbox._http import file as http
+from sandbox._modes import Mode
 
 _PORTABLE = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9_-]{0,79}", re.I | re.A)
 

@@ -11,9 +11,9 @@ import msgspec
 
 from sandbox._calls import matches
 from sandbox._codec import Coder
-from sandbox._core.modes import Mode
 from sandbox._core.sandbox import Sandbox
 from sandbox._errors import SandboxError
+from sandbox._modes import Mode
 from sandbox._protocols import World
 from sandbox._redaction import Redactor
 from sandbox._trace import Step

@@ -25,10 +25,10 @@ from typing import Any
 import msgspec
 
 from sandbox import _clock
-from sandbox._core import prune
-from sandbox._core.catch_up import known_seed, to_seed
+from sandbox._core.call import Policy
+from sandbox._core.real import Resumable, adrive, drive
 from sandbox._core.sandbox import Sandbox, session_of
-from sandbox._core.trial import TrialControl
+from sandbox._core.world import known_seed, to_seed
 from sandbox._errors import CassetteMiss, Halt, SandboxError
 from sandbox._protocols import World
 from sandbox._text import clip, plural
@@ -44,6 +44,7 @@ from sandbox.suite._results.trial import (
     save_text,
     save_trial,
 )
+from sandbox.suite._running import control
 from sandbox.suite._running.cassettes import Recordings
 from sandbox.suite._running.plan import (
     Played,
@@ -94,10 +95,7 @@ class Player:
         with ExitStack() as stack:
             world = stack.enter_context(self._world(plan))
             path = stack.enter_context(plan.cassette.opened()) if plan.cassette else None
-            options = {**self.setup.options, "http": plan.http, "now": plan.now}
-            mode = None if self.setup.offline else plan.mode
-            box = Sandbox(path, mode=mode, world=world, trial=plan.number, **options)
-            trial = OpenTrial(self.setup, plan, box, self.worlds.kept)
+            trial = OpenTrial(self.setup, plan, path, world, self.worlds.kept)
             with self._lock:
                 if self._stopped:
                     raise KeyboardInterrupt
@@ -133,16 +131,34 @@ class Player:
 class OpenTrial:
     """One thread plays it, and any may end it."""
 
-    def __init__(self, setup: Setup, plan: TrialPlan, box: Sandbox, kept: KeptWorld | None) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        plan: TrialPlan,
+        cassette: Path | None,
+        world: World | None,
+        kept: KeptWorld | None,
+    ) -> None:
         self.held = ExitStack()  # its turn, clock, world and cassette
-        self.setup, self.plan, self.box, self.session = setup, plan, box, session_of(box)
+        self.setup, self.plan = setup, plan
         self.lingering: Callable[[], None]
-        self.control = TrialControl(
-            self.session,
+        branch = None
+        if injection := plan.injection:
+            name = save_text(f"{injection} #{injection.sample}", setup.redactor())
+            branch = name, lambda: injection.landed(self.box.trace)
+        policy = Policy(
+            halts=True,
             max_steps=setup.max_steps,
-            block_external=bool(plan.injection and not plan.injection.external),
-            around_call=kept.calling if kept else nullcontext,
+            blocks_external=bool(injection and not injection.external),
+            around=kept.calling if kept else nullcontext,
+            branch=branch,
         )
+        options = {**setup.options, "http": plan.http, "now": plan.now, "trial": plan.number}
+        mode = None if setup.offline else plan.mode
+        self.box: Sandbox = control.TrialSandbox(
+            policy, cassette, mode=mode, world=world, **options
+        )
+        self.session = session_of(self.box)
         self._kept = kept
         self._found: dict[str, Any] = {}  # of the trial's fields
         self._failure: tuple[TrialOutcome, BaseException] | None = None
@@ -165,11 +181,13 @@ class OpenTrial:
             with ExitStack() as timed:
                 timed.enter_context(timer)
                 with closing(_Loop()) as loop:
-                    if (reply := self._ask(loop)) and not (self.box.errors or self.control.halted):
+                    if (reply := self._ask(loop)) and not (
+                        self.box.errors or self.session.pipeline.halted
+                    ):
                         self._score(reply, loop)
                     if self.plan.mode == "refresh" and loop.used:  # its other paths need this loop
                         timed.close()
-                        self._close(lambda error: loop.run(self.box.__aexit__(None, error, None)))
+                        self._close(lambda work: loop.run(adrive(work, self.session.coder)))
         finally:
             self._returned.set()
 
@@ -187,7 +205,7 @@ class OpenTrial:
                     self._found["seconds"] = self.setup.timeout
                 if interrupt or (expired and self.plan.mode == "refresh"):
                     self._close(lambda _: self.session.abandon())
-                self._close(self.session.close)
+                self._close(lambda work: drive(work, self.session.coder))
                 if interrupt:
                     raise interrupt
                 played = self._pack()
@@ -195,19 +213,16 @@ class OpenTrial:
                 if self._kept and (expired or self.plan.mode == "replay"):
                     self._kept.use(None)
                 if not expired:
-                    self.control.restore_seed()
+                    control.restore_seed(self.session)
                 return self._played
 
     def _open(self) -> bool:
         session, injection = self.session, self.plan.injection
         if self._kept:
             self._kept.use(session)
-        if injection:
-            name = save_text(f"{injection} #{injection.sample}", self.setup.redactor())
-            session.lenient, session.branch = True, (name, lambda: injection.landed(session.trace))
-            if injection.fault:
-                calls = None if injection.call is None else [injection.call]
-                self.box.inject(injection.tool, injection.fault, calls=calls)
+        if injection and injection.fault:
+            calls = None if injection.call is None else [injection.call]
+            self.box.inject(injection.tool, injection.fault, calls=calls)
         try:
             session.open()
             self._entered = True
@@ -240,7 +255,7 @@ class OpenTrial:
             self._found["outcome"] = outcome_of(score, run, self.setup.abstained)
         if hasattr(box.world, "changes"):
             with suppress(Exception):  # no check has asked for them
-                changes = self.control.known_changes()
+                changes = control.known_changes(self.session)
                 if changes is not None and len(changes) <= _MOST_CHANGES:
                     self._found["changes"] = tuple(changes)
 
@@ -255,7 +270,7 @@ class OpenTrial:
             if not self._ended:
                 self._failure = ("broken" if isinstance(error, SandboxError) else outcome, error)
 
-    def _close(self, close: Callable[[BaseException | None], object]) -> None:
+    def _close(self, finish: Callable[[Resumable[None]], object]) -> None:
         """A crash is kept from the sandbox, so that it replays, and so is a check's error."""
         with self._lock:
             if not self._entered:
@@ -265,10 +280,12 @@ class OpenTrial:
             stopped = outcome == "broken" and not self.reply
             if self._found.get("outcome") != "correct" and not isinstance(error, TrialStopped):
                 self._outage = session.outage or _outage_behind(error, self.box)
-            session.keeps_outage = not self._outage
-            session.lenient |= bool(error or self.control.halted or self._outage)
+            outage = bool(self._outage)
+            cut_short = outage or bool(error or session.pipeline.halted)
             try:
-                close(error if stopped else None)
+                finish(
+                    session.closing(error if stopped else None, cut_short=cut_short, outage=outage)
+                )
             except Exception as found:
                 self._failure, self._outage = ("broken", found), None
 
@@ -303,11 +320,11 @@ class OpenTrial:
             save_text(str(plan.injection or ""), session.redactor),
             saved,
             Recordings.read(copy) if saved and copy else None,
-            prune.used_by(session) if trial.score else None,
-            self.control.end_state(),
-            self.control.external_tools(),
+            session.used() if trial.score else None,
+            control.end_state(self.session),
+            control.external_tools(self.session),
             frozenset(line.tool for line in lines if line.effect == "unknown"),
-            self.control.halted,
+            self.session.pipeline.halted,
         )
 
     def _trial(self) -> Trial:
@@ -317,7 +334,7 @@ class OpenTrial:
             found["trace"] = Trace(self.box.trace)
         except Exception as error:  # the user's status= function runs only now
             failure = ("broken", error)
-        if self.control.halted and not self.box.errors:
+        if self.session.pipeline.halted and not self.box.errors:
             failure = ("error", self._halt(found["trace"]))
         elif self._outage:
             problem = f"The model's provider failed: {self._outage}. Resume once it is back."
@@ -328,7 +345,7 @@ class OpenTrial:
         return self.plan.trial(**found)
 
     def _halt(self, trace: Trace) -> TrialStopped:
-        if self.control.halted == "steps":
+        if self.session.pipeline.halted == "steps":
             limit = plural(self.setup.max_steps or 0, "step")
             return TrialStopped(f"The trial was stopped at its limit of {limit} (max_steps=).")
         step = next(step for step in reversed(trace) if isinstance(step.error, SandboxError))

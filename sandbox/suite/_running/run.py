@@ -16,8 +16,8 @@ from typing import Any
 from sandbox import _files
 from sandbox._cassette.format1 import Format1Redactor
 from sandbox._codec import key
-from sandbox._core.modes import Mode
 from sandbox._errors import SandboxError
+from sandbox._modes import Mode
 from sandbox._trace import save_value
 from sandbox._watch.code import code_of
 from sandbox.suite._cases.case import Case

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sandbox._core.session import Session
+from sandbox._core.sandbox import Session
 from sandbox._errors import SandboxError, SandboxWarning
-from sandbox._protocols import World
+from sandbox._protocols import World, extras_of
 from sandbox.suite._cases.case import WorldFactory, is_world
 from sandbox.worlds import Worlds
 
@@ -93,7 +93,7 @@ class KeptWorld:
         self.use(None)
         _watched.discard(self)
         try:
-            getattr(self.world, "close", lambda: None)()
+            extras_of(self.world).close()
         except Exception as error:  # the trials are worth more than the clean-up
             warnings.warn(
                 f"Closing a {type(self.world).__name__} raised {type(error).__name__}, so it may "

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
-from sandbox._core.sandbox import Sandbox, session_of
-from sandbox._core.trial import TrialControl
+from sandbox._core.call import Policy
+from sandbox._core.sandbox import session_of
 from sandbox._errors import Halt, SandboxError
 from sandbox._text import clip, one_line, plural
 from sandbox._trace import Step, Trace
 from sandbox.scoring import Judge, Message, Run, Verdict
 from sandbox.scoring._run import Check, place
+from sandbox.suite._running import control
 from sandbox.suite._running.play import OpenTrial
 from sandbox.suite._sweep.breaking import landed
 
@@ -127,21 +128,21 @@ def _play(run: OpenTrial, variant: _Variant) -> tuple[bool, str]:
     """Whether the chain passes, and the state of the world. Only writes are made again."""
     old, case, reply = run.session, run.plan.case, run.reply
     assert reply is not None
-    steps, external = list(old.trace), run.control.external_tools()
+    steps, external = list(old.trace), control.external_tools(old)
     for step in (*steps[variant.start : variant.end], *variant.steps):
         if step.tool in external:
             raise SandboxError(f"{step.tool} is external, so it is never run again")
     messages = _moved(place(reply.messages, steps), variant)
     steps[variant.start : variant.end] = variant.steps
-    box = Sandbox(world=old.world, **{**run.setup.options, "http": False, "now": old.now})
+    options = {**run.setup.options, "http": False, "now": old.now}
+    box = control.TrialSandbox(Policy(halts=True, blocks_external=True), world=old.world, **options)
     session = session_of(box)
-    control = TrialControl(session, block_external=True)
     with box:
-        control.adopt(old)
+        control.adopt(session, old)
         for index, step in enumerate(steps):
             if old.world is not None and landed(step) and step.tool not in external:
                 try:
-                    control.call(step.tool, step.args)
+                    control.call(session, step.tool, step.args)
                 except Halt as halt:
                     raise SandboxError(str(halt.__cause__ or "it was stopped")) from None
                 steps[index] = box.trace[-1]
@@ -160,7 +161,7 @@ def _play(run: OpenTrial, variant: _Variant) -> tuple[bool, str]:
             raise
         except Exception:  # a check that chokes on the mutant has not let it through
             passed = False
-        return passed, control.end_state() or ""
+        return passed, control.end_state(session) or ""
 
 
 def _moved(messages: Sequence[Message], variant: _Variant) -> list[Message]:

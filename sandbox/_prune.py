@@ -1,17 +1,18 @@
 """Dropping what a whole, passing run of tests or cases did not use."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from sandbox import _files
 from sandbox._cassette import store
 from sandbox._cassette.format import CASSETTE, Line
-from sandbox._core.session import Session
 from sandbox._errors import CassetteError
 from sandbox._text import plural
 
+_OPENINGS = "TOOL_SANDBOX_OPENINGS"
 _WATCHED_HTTP = "http"  # a run that left its requests alone says nothing of which are needed
 
 
@@ -28,17 +29,41 @@ class Pruned:
         )
 
 
-def used_by(session: Session) -> set[str] | None:
-    """Names for the calls and requests of a run that has ended, or `None` if it had no cassette."""
-    if session.path is None or session.mode == "live":
-        return None
-    requests = {_WATCHED_HTTP, *session.http.used} if session.http else ()
-    return {*map(_name, session.used_lines()), *requests}
+class Openings:
+    """Until it is closed, each sandbox in this process and its children notes its cassette."""
+
+    def __init__(self) -> None:
+        import tempfile
+
+        self._folder, self._outer = tempfile.TemporaryDirectory(), os.environ.get(_OPENINGS)
+        os.environ[_OPENINGS] = self._folder.name
+
+    def by_others(self, ours: Container[int]) -> set[str]:
+        """Those of any other process, of which it is not known what they used."""
+        logs = (log for log in Path(self._folder.name).iterdir() if int(log.name) not in ours)
+        return {os.fsdecode(path) for log in logs for path in log.read_bytes().split(b"\0")}
+
+    def close(self) -> None:
+        os.environ.pop(_OPENINGS, None)
+        os.environ.update({_OPENINGS: self._outer} if self._outer else {})
+        self._folder.cleanup()
+
+
+def note_opening(cassette: Path) -> None:
+    if (folder := os.environ.get(_OPENINGS)) and _files.exists(Path(folder)):
+        log = _files.Appender(Path(folder, str(os.getpid())))
+        log.append(os.fsencode(cassette) + b"\0")
+        log.close(sync=False)
+
+
+def names_of(lines: Iterable[Line], requests: Iterable[str] | None) -> set[str]:
+    """What `prune` takes for a run that used these."""
+    return {*map(_name, lines), *(() if requests is None else (_WATCHED_HTTP, *requests))}
 
 
 def prune(used: Mapping[Path, set[str]], gone: Iterable[Path] = ()) -> Pruned:
     """Keep only what is `used` of each cassette, and delete those that are `gone`."""
-    from sandbox._http import file as http  # slow to import, and every pytest run loads this file
+    from sandbox._http import file as http  # slow to import
 
     pruned = Pruned()
     for path, names in used.items():

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -11,11 +12,10 @@ from sandbox._calls import Call, Outcome
 from sandbox._cassette.diff import describe, differences
 from sandbox._cassette.format import Cassette, Line
 from sandbox._cassette.matching import Matcher
-from sandbox._codec import Coder, call_key, key
+from sandbox._codec import Coder, call_key, key, plain_json
 from sandbox._codec.ignore import encode_without, without
 from sandbox._codec.stored import ABSENT, Stored, parse, parse_parts, revive, store
-from sandbox._core.registry import Tool
-from sandbox._core.run_tool import PendingCall
+from sandbox._core.tools import PendingCall, Tool
 from sandbox._errors import CassetteError, SandboxError, UnstorableValue, run_with
 from sandbox._redaction import Redactor, find_placeholder, gives_token, without_suffixes
 from sandbox._redaction.placeholders import PLACEHOLDER, refuse_unkeyed_pseudonyms
@@ -23,22 +23,22 @@ from sandbox._redaction.redactor import Dummies
 
 _encode = msgspec.json.Encoder().encode
 _PLACEHOLDERS = re.compile(PLACEHOLDER.pattern.encode())
+_QUOTE = ord('"')
 _TILDE = ord("~")  # in every placeholder, and quicker to find as an int
 
 
-class Capture:
-    def __init__(self, coder: Coder, redactor: Redactor) -> None:
+class Keys:
+    def __init__(self, coder: Coder, redactor: Redactor, *, records: bool) -> None:
         self.coder = coder
         self.redactor = redactor
-        self._records = False
+        self._records, self._has_rules = records, redactor.eager
         self._dummies: dict[tuple[str, bytes], Dummies] = {}
         self._redacted_calls: dict[str, list[tuple[bytes, Any, Any]]] = {}
 
-    def open(self, cassette: Cassette, mode: str) -> None:
+    def open(self, cassette: Cassette, *, replaces: bool = False) -> None:
         """Spell each secret as this cassette does, unless it is to be replaced."""
-        self._records = mode != "replay"
         self.redactor.open(cassette.path)
-        if mode != "record":
+        if not replaces:
             raws = (
                 raw
                 for line in cassette.lines
@@ -46,17 +46,20 @@ class Capture:
             )
             self.redactor.recorded.append(lambda: map(bytes, raws))
 
-    def identify(self, call: PendingCall) -> None:
-        """Fill in the call's stored arguments and its key."""
-        tool = call.tool
+    def identify(self, call: PendingCall, replayed: Matcher | None = None) -> None:
+        """Fill in the call's stored arguments and its key.
+
+        A key that is already in the cassette being `replayed` need not be searched for secrets.
+        """
+        tool, redactor, tree = call.tool, self.redactor, call.args
         try:
             if tool.ignored:
-                tree = encode_without(call.args, tool.ignored, self.coder)
+                raw = _encode(tree := encode_without(tree, tool.ignored, self.coder))
             else:
-                tree = self.coder.encode(call.args)
+                raw = plain_json(tree) or _encode(tree := self.coder.encode(tree))
         except UnstorableValue as error:
             raise self._unstorable_argument(call, error) from error.__cause__
-        call.raw = call.redacted = _encode(tree)
+        call.raw = call.redacted = raw
         call.key = call_key(tool.volatile.masked(tree) if tool.volatile else tree)
         if tool.vary is not None:
             call.vary = self._vary(call)
@@ -65,20 +68,29 @@ class Capture:
             for name, value in call.all_args().items():
                 if name not in tree or any(path[1:] for path in tool.ignored):
                     self._learn_left_out(name, value)
-        if self.redactor.may_change(call.raw + call.vary):
+        whole = not (tool.volatile or self._has_rules or redactor.aliases)
+        if replayed and whole and replayed.slot(tool, call.key):
+            return
+        if redactor.may_change(raw + call.vary):
             self._redact_arguments(call, tree)
 
-    def line(self, call: PendingCall, parts: dict[str, Any], after: str | None = None) -> Line:
-        vary = Raw(call.vary) if call.vary else ABSENT
-        return Line(call.tool.name, Raw(call.redacted), vary, after, **parts)
+    def is_storable(self, value: Any) -> bool:
+        with suppress(UnstorableValue):
+            self.coder.encode(value)
+            return True
+        return False
+
+    def line(self, call: PendingCall) -> Line:
+        """With no outcome yet."""
+        return Line(call.tool.name, Raw(call.redacted), Raw(call.vary) if call.vary else ABSENT)
 
     def describe(self, call: PendingCall) -> str:
         return describe(call.tool.name, parse(call.redacted or b"{}"))
 
-    def snapshot(self, call: PendingCall, outcome: Outcome) -> tuple[Stored, Outcome]:
-        """The outcome as stored, and as it will come back, which proves that it can."""
+    def snapshot(self, call: PendingCall, outcome: Outcome) -> tuple[Line, Outcome]:
+        """The call as stored, secrets and all, and its outcome as it will come back."""
         try:
-            stored = store(outcome, self.coder, stream=call.stream)
+            stored = store(outcome, self.coder, self.line(call), stream="stream" in call.kind)
             copy = revive(stored, self.coder)
         except CassetteError as error:
             raise UnstorableValue(
@@ -87,18 +99,18 @@ class Capture:
         copy.error = outcome.error  # the original has the traceback
         return stored, copy
 
-    def holds_secret(self, call: PendingCall, stored: Stored) -> bool:
-        raw = b"".join(stored.parts().values())
-        return self.redactor.may_change(raw) or (raw[:1] == b'"' and gives_token(call.tool.name))
+    def holds_secret(self, line: Line) -> bool:
+        raw = bytes(line.result) or b"".join(line.parts().values())
+        return self.redactor.may_change(raw) or (raw[0] == _QUOTE and gives_token(line.tool))
 
-    def redact(self, call: PendingCall, stored: Stored, origin: bytes) -> dict[str, Raw]:
-        trees = parse_parts(stored.parts())
-        if type(trees.get("result")) is str and gives_token(call.tool.name):
+    def redact(self, line: Line, origin: bytes) -> Line:
+        trees = parse_parts(line.parts())
+        if type(trees.get("result")) is str and gives_token(line.tool):
             self.redactor.tree({"token": trees["result"]}, origin + b" token")
         redacted = map(_encode, self.redactor.tree(list(trees.values()), origin))
         parts = dict(zip(trees, redacted, strict=True))
         refuse_unkeyed_pseudonyms(b"".join(parts.values()))
-        return {name: Raw(raw) for name, raw in parts.items()}
+        return msgspec.structs.replace(line, **{name: Raw(raw) for name, raw in parts.items()})
 
     def revive(self, line: Line) -> Outcome:
         """A recorded outcome, with this run's value for each of the world's placeholders."""
@@ -181,11 +193,11 @@ class Capture:
         """Make a call fit to run for real: with real secrets, and none that could be guessed."""
         if self._records and not (call.again or call.tool.passthrough):
             self.redactor.require_key()
-            self.redactor.refuse_guessable(call.redacted + call.vary)
-        raws = [call.raw]
-        if call.tool.ignored or call.injected or not call.raw:
-            raws += map(self._json, call.left_out() if call.raw else call.args.values())
-        raw = b" ".join(raws)
+            if _TILDE in (redacted := call.redacted + call.vary):
+                self.redactor.refuse_guessable(redacted)
+        raw = call.raw
+        if call.tool.ignored or call.injected or not raw:
+            raw = b" ".join([raw, *map(self._json, call.left_out() if raw else call.args.values())])
         if (_TILDE not in raw and b"Basic " not in raw) or not find_placeholder(raw):
             return
         # A context may quote the call, but it is the framework's and can't be changed.

@@ -1,7 +1,9 @@
 """The modes, and which one a run is in."""
 
 import os
-from typing import Literal, get_args
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Literal, get_args
 
 from sandbox._errors import SandboxError
 
@@ -9,6 +11,11 @@ Mode = Literal["replay", "record", "extend", "refresh", "live"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 MODE_VARIABLE = "TOOL_SANDBOX_MODE"
 HTTP_VARIABLE = "TOOL_SANDBOX_HTTP"
+
+
+# The pytest plugin sets it, without loading the core. It is told of each run and its cassette, and
+# gives what the run is saved inside.
+host: Callable[[Any, Any], AbstractContextManager[object]] | None = None
 
 
 class BadMode(SandboxError, ValueError):

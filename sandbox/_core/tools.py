@@ -1,32 +1,77 @@
-"""What a sandbox knows of each tool: the options of its `wrap`, resolved for its name."""
+"""What a sandbox knows of each tool, and of one call to it."""
 
+import copy
 import dis
 import functools
+import hashlib
 import inspect
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import PurePath
-from typing import Any, NamedTuple, TypedDict, Unpack
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
+
+import msgspec
 
 from sandbox._calls import Call, Status, matches
 from sandbox._cassette.format import Line, code_id
-from sandbox._codec import Coder, ignore, plain_json
-from sandbox._core.volatile import Volatile
-from sandbox._errors import SandboxError, SandboxWarning, UnstorableValue
+from sandbox._codec import ignore, plain_json
+from sandbox._codec.stored import Stored
+from sandbox._errors import SandboxError, SandboxWarning
+from sandbox._inspect.signatures import Kind, signature_of, unbind, unbind_dispatched
 from sandbox._redaction import is_credential
 from sandbox._redaction.names import test_for
+from sandbox._shapes import from_json_text
+from sandbox._trace import Entry
 from sandbox._watch.bound import is_incidental
 from sandbox._watch.code import Code, code_of
+
+if TYPE_CHECKING:
+    from sandbox._core.real import Real, Ticket
 
 Names = str | Iterable[str]
 
 _MUTATORS = {"add", "append", "clear", "extend", "pop", "remove", "setdefault", "update"}
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 ARRANGE = "arrange."  # starts the name of a set-up's line
+
+
+class Volatile:
+    """What varies from run to run and does not matter, as `volatile=` names it."""
+
+    def __init__(self, rules: str | re.Pattern[str] | Iterable[str | re.Pattern[str]]) -> None:
+        listed = list(rules) if isinstance(rules, Iterable) and type(rules) is not str else [rules]
+        self._names = [rule for rule in listed if isinstance(rule, str)]
+        self._patterns = [rule for rule in listed if isinstance(rule, re.Pattern)]
+        if len(self._names) + len(self._patterns) < len(listed):
+            raise TypeError(
+                f'volatile takes field names and patterns, such as ["reason", re.compile(...)]; '
+                f"got {rules!r}."
+            )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Volatile) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((*self._names, *self._patterns))
+
+    def masked(self, tree: Any) -> Any:
+        """A stored tree less those fields, at any depth and in JSON text, and those matches."""
+        if type(tree) is list:
+            return [self.masked(item) for item in tree]
+        if type(tree) is dict:
+            return {k: self.masked(v) for k, v in tree.items() if not matches(k, *self._names)}
+        if type(tree) is not str:
+            return tree
+        for pattern in self._patterns:
+            tree = pattern.sub("...", tree)
+        parsed = self._names and from_json_text(tree)
+        return masked if parsed and (masked := self.masked(parsed)) != parsed else tree
 
 
 @dataclass(eq=False)
@@ -54,9 +99,7 @@ class Tool:
     with_content: Callable[[Any, Any], Any] = lambda result, content: content
     parameters: frozenset[str] | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     current: set[str | None] = field(default_factory=lambda: {None})  # unedited code, by id
-    checks_code: bool = True
 
     @functools.cached_property
     def code(self) -> Code | None:
@@ -92,6 +135,84 @@ class Tool:
     def is_external(self, line: Line) -> bool:
         """Whether a recorded call of this tool must never be run again."""
         return self.external or (line.effect == "external" and not (self.repeatable and line.reach))
+
+
+class PendingCall(msgspec.Struct, eq=False):
+    """One call on its way through the sandbox."""
+
+    tool: Tool
+    fn: Callable[..., Any]
+    kind: Kind
+    positional: tuple[Any, ...]
+    keywords: dict[str, Any]
+    args: dict[str, Any]  # by name, ignored ones too
+    injected: Mapping[str, Any] | None = None
+    context: Mapping[str, Any] = _NOTHING  # the user's own part of what is injected
+    as_sent: dict[str, Any] | None = None
+    again: bool = False  # it is only being run again, to catch up or to verify
+    reads: bool | None = None  # whether its recording shows that its reach changes nothing
+
+    # Filled in as the call goes.
+    entry: Entry | None = None
+    raw: bytes = b""  # the arguments as stored, secrets and all; empty if they can't be
+    redacted: bytes = b""
+    vary: bytes = b""
+    key: bytes = b""
+    ticket: "Ticket | None" = None
+    seed: bytes = b""  # what its generated ids come from
+    depth: int = 0  # how many writes came before it
+    real: "Real | None" = None  # once its tool has been run
+    write: bool = False
+    stored: Stored | None = None  # the outcome that the agent is given
+
+    @property
+    def stream(self) -> bool:
+        return "stream" in self.kind
+
+    @property
+    def only_reads(self) -> bool:
+        """Whether the user has said that what it does outside changes nothing."""
+        return self.tool.writes is False and not self.write if self.reads is None else self.reads
+
+    def all_args(self) -> dict[str, Any]:
+        return {**(self.injected or {}), **self.args}
+
+    def left_out(self) -> list[Any]:
+        """The ignored and injected values."""
+        dropped = list((self.injected or {}).values())
+        if self.tool.ignored:
+            ignore.without(self.args, self.tool.ignored, dropped)
+        return dropped
+
+    def follow(self, write: "PendingCall | None", repeat: int) -> None:
+        """Take its place after the run's last write."""
+        name = b"%b %b %d" % (ascii(self.tool.name).encode(), self.key, repeat)
+        self.seed = hashlib.sha256((write.seed if write else b"") + name).digest()
+        self.depth = write.depth + 1 if write else 0
+
+    def supplied(self) -> dict[str, Any]:
+        """The ignored and injected values by name, which another call could be made with."""
+        kept = ignore.without(self.args, self.tool.ignored)
+        return {name: value for name, value in self.all_args().items() if name not in kept}
+
+    def for_later(self) -> "PendingCall":
+        """A copy that the agent can't change by reusing its arguments."""
+        later = msgspec.structs.replace(self, again=True, ticket=None, real=None)
+        shared = {id(value): value for value in self.left_out()}  # a context is not ours to copy
+        with suppress(TypeError, copy.Error):
+            later.positional, later.keywords, later.args = copy.deepcopy(
+                (self.positional, self.keywords, self.args), shared
+            )
+        return later
+
+    def respread(self) -> None:
+        """Have the real tool get `args`, once they were changed."""
+        if self.injected is not None:
+            self.positional = self.args, dict(self.injected)
+        elif self.tool.dispatched:
+            self.positional, self.keywords = unbind_dispatched(self.tool.name, self.fn, self.args)
+        else:
+            self.positional, self.keywords = unbind(signature_of(self.fn), self.args)
 
 
 class WrapOptions(TypedDict, total=False):
@@ -132,7 +253,15 @@ class Options:
         if not all(isinstance(value, Mapping) for value in self.labels.values()):
             raise TypeError('labels takes a dict for each tool: {"find": {"tier": "fallback"}}.')
 
-    def tool(self, name: str, read_only: bool | None = None) -> Tool:
+    def tool(
+        self,
+        name: str,
+        *,
+        read_only: bool | None = None,
+        status: Callable[[Any], Status] | None = None,
+        **known: Any,
+    ) -> Tool:
+        """The user's own options come before what a framework says of the tool."""
         stand_in = next((fn for tool, fn in self.stand_ins.items() if matches(name, tool)), None)
         external = matches(name, *self.external) and not stand_in
         passthrough = matches(name, *self.passthrough) or bool(stand_in)
@@ -160,8 +289,9 @@ class Options:
             stand_in=stand_in,
             ignored=ignore.paths(itertools.chain(*ignored)),
             vary=self.vary,
-            status=self.status,
+            status=self.status or status,
             labels={key: value for group in labels for key, value in group.items()},
+            **known,
         )
 
 
@@ -192,7 +322,6 @@ class Registry:
                 f"{tool.name} is wrapped twice with different options, such as writes= or "
                 "ignore=. Give both the same."
             )
-        tool.numbers = known.numbers
         return tool
 
     def check_names(self) -> None:
@@ -265,14 +394,6 @@ def incidentals(fn: Any) -> dict[str, Any]:
             )
         )
     }
-
-
-def storable(coder: Coder, value: Any) -> bool:
-    try:
-        coder.encode(value)
-    except UnstorableValue:
-        return False
-    return True
 
 
 def _declaration(tool: Tool) -> tuple[object, ...]:

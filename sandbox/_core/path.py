@@ -1,0 +1,414 @@
+"""Where a run stands: among the cassette's recordings, and in the world, which may lag behind."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+import msgspec
+
+from sandbox._calls import Outcome, Reach
+from sandbox._cassette.diff import brief
+from sandbox._cassette.format import Effect, Line, SeedId
+from sandbox._cassette.matching import Matcher
+from sandbox._cassette.misses import explain
+from sandbox._codec import call_key
+from sandbox._core.keys import Keys
+from sandbox._core.real import Real, Resumable, Runner
+from sandbox._core.tools import PendingCall, Tool
+from sandbox._core.world import Arranged, describe_changes, since, to_seed
+from sandbox._errors import CassetteError, CassetteMiss, SandboxError, WorldDiverged, run_with
+from sandbox._protocols import Change, World, extras_of
+from sandbox._watch.bound import Bindings, differing
+from sandbox._watch.sharing import may_share
+
+__tracebackhide__ = True
+
+SHOWN = 10  # differences in a message
+
+Around = Callable[[], AbstractContextManager[object]]
+
+
+class Recordings:
+    """Finds a call's lines: those of the run's state, made by today's code for the same caller."""
+
+    def __init__(
+        self, matcher: Matcher, keys: Keys, bindings: Bindings, *, checks_code: bool
+    ) -> None:
+        self.matcher, self.cassette = matcher, matcher.cassette
+        self.consulted: list[Line] = []  # for the shape of a fault's result
+        self._keys, self._bindings, self._checks_code = keys, bindings, checks_code
+        self._groups: dict[int, _Groups] = {}  # by the id of a slot
+
+    def slot(self, call: PendingCall) -> list[int]:
+        lines, tool = self.cassette.lines, call.tool
+        slot = self.matcher.slot(tool, call.key) or self._otherwise_spelled(call)
+        if len(slot) == 1 and (line := lines[slot[0]]).code in tool.current and not line.bound:
+            return slot
+        unedited = [i for i in self._for_caller(call, slot) if not self.edits_since(tool, lines[i])]
+        codes = {index: self.cassette.code_of(lines[index]) for index in unedited}
+        named = [code for code in codes.values() if code]
+        # Of several versions that can't be compared with today's, the latest stands for the tool.
+        same = [code for code in named if tool.code and code.name == tool.code.name] or named
+        fitting = (
+            index
+            for index, code in codes.items()
+            if not code or (code.name == same[-1].name and not same[-1].changes(code))
+        )
+        return self._with_repeats(slot, tuple(fitting))
+
+    def for_caller(self, call: PendingCall) -> list[int]:
+        """The recordings of this call that were bound to the same values, by any code."""
+        slot = self._recorded(call)
+        return self._with_repeats(slot, tuple(self._for_caller(call, slot)))
+
+    def edits_since(self, tool: Tool, line: Line) -> list[str]:
+        """The parts of the tool's code that were edited after `line` was recorded."""
+        if line.code in tool.current or not (self._checks_code and tool.code):
+            return []
+        recorded = self.cassette.code_of(line)
+        edited = tool.code.changes(recorded) if recorded else [tool.code.name]
+        if not edited:
+            tool.current.add(line.code)
+        return edited
+
+    def other_values(self, call: PendingCall, line: Line) -> list[str]:
+        """Each value that the tool is bound to, and that was another when `line` was recorded."""
+        if not line.bound:
+            return []
+        was, now = (
+            msgspec.json.decode(line.bound),
+            self._bindings.values(call.tool.name, call.context),
+        )
+        if type(was) is not dict:
+            raise CassetteError(f'{self.cassette.path}: "bound" must be an object.')
+        return [f"{n}={brief(was[n])}, which is now {brief(now[n])}" for n in differing(was, now)]
+
+    def holds_as_external(self, call: PendingCall) -> bool:
+        """Whether the cassette has this call as one that must not be made again."""
+        found = self._for_caller(call, self._recorded(call))
+        return any(call.tool.is_external(self.cassette.lines[index]) for index in found)
+
+    def miss(self, call: PendingCall, fix: str | None = None) -> CassetteMiss:
+        lines, reasons, tool = self.cassette.lines, [], call.tool
+        if (mine := self.for_caller(call)) and not self.slot(call):
+            edited = ", ".join(self.edits_since(tool, lines[mine[-1]]))
+            reasons = [f"It was recorded before the code of {edited} changed."]
+            fix = f"bring the cassette up to date with {run_with('refresh')}."
+        elif not mine and (others := self._recorded(call)):
+            values = self.other_values(call, lines[others[-1]])
+            name = values[0].partition("=")[0]
+            reasons = [
+                f"It was recorded with {'; '.join(values)}.",
+                f'If that does not affect the answer, pass ignore=["{name}"] to wrap.',
+            ]
+        fix = fix or self._keys.key_hint(call, self.matcher)
+        return CassetteMiss(explain(self.matcher, tool, self._keys.line(call), reasons, fix))
+
+    def recorded_results(self, call: PendingCall) -> Iterator[Any]:
+        """What this tool has been seen to return, the recording of this very call first."""
+        cassette = self.cassette
+        with self.matcher.lock:
+            slot = self.slot(call)
+            upcoming = slot and slot[min(self.matcher.served(slot), len(slot) - 1) :]
+        for line in itertools.chain((cassette.lines[index] for index in upcoming), cassette.lines):
+            if line.tool == call.tool.name and line.result:
+                self.consulted.append(line)
+                yield self._keys.revive(line).result
+
+    def _recorded(self, call: PendingCall) -> list[int]:
+        return self.matcher.slot(call.tool, call.key) or self._otherwise_spelled(call)
+
+    def _otherwise_spelled(self, call: PendingCall) -> list[int]:
+        """With other placeholders, or as format 1 had it, before a framework's conversions."""
+        slot = self._keys.respell(call, self.matcher)
+        if not slot and call.as_sent is not None:
+            key = call_key(call.tool.matched(call.as_sent)) + call.vary
+            sent = self.matcher.slot(call.tool, key) or ()
+            return [index for index in sent if self.cassette.lines[index].code is None]
+        return slot or []
+
+    def _for_caller(self, call: PendingCall, slot: list[int]) -> list[int]:
+        """The last line of each group that fits, which stands for the group."""
+        lasts = self._grouped(slot).by_last if len(slot) > 1 else slot
+        return [i for i in lasts if not self.other_values(call, self.cassette.lines[i])]
+
+    def _with_repeats(self, slot: list[int], lasts: tuple[int, ...]) -> list[int]:
+        if len(slot) <= 1:
+            return list(lasts)
+        groups = self._grouped(slot)
+        if lasts not in groups.joined:
+            groups.joined[lasts] = sorted(itertools.chain(*map(groups.by_last.__getitem__, lasts)))
+        return groups.joined[lasts]
+
+    def _grouped(self, slot: list[int]) -> "_Groups":
+        if id(slot) not in self._groups:
+            alike: dict[object, list[int]] = {}
+            for index in slot:
+                line = self.cassette.lines[index]
+                kind = line.code, bytes(line.bound), line.effect, line.reach
+                alike.setdefault(kind, []).append(index)
+            by_last = dict(sorted((group[-1], group) for group in alike.values()))
+            self._groups[id(slot)] = _Groups(slot, by_last, {})
+        return self._groups[id(slot)]
+
+
+class _Groups(NamedTuple):
+    """A poll's many lines, grouped by what decides whether one fits, to judge each group once."""
+
+    slot: list[int]  # kept, so that no other list gets its id
+    by_last: dict[int, list[int]]
+    joined: dict[tuple[int, ...], list[int]]
+
+
+class _Replayed(NamedTuple):
+    call: PendingCall
+    line: Line
+    rewound: Around  # its context, as the call found it
+
+
+class _Gap(NamedTuple):
+    """An effect that the run's path has and the real state lacks, or the other way round."""
+
+    why: str
+    hosts: tuple[str, ...] = ()  # if only these can tell
+    source: object = None  # the tool's function, if its effect was declared and not seen
+    in_world: bool = False
+
+
+class Path:
+    """A run follows one path, so the world is always at, or behind, the run's state.
+
+    Each real call and each reset happens inside `around()`.
+    """
+
+    def __init__(
+        self, world: World | None, runner: Runner, keys: Keys, bindings: Bindings, around: Around
+    ) -> None:
+        self.world = world
+        self.expected: str | None = None  # None until the world is seeded
+        self.arranged = Arranged(world)
+        self._runner, self._keys, self._bindings, self._around = runner, keys, bindings, around
+        self._lasting: list[_Gap] = []  # real effects, which no reset undoes
+        self._start()
+
+    def _start(self) -> None:
+        self.stale: dict[str, str] = {}  # the attributes that replayed calls would have changed
+        self._gaps = list(self._lasting)
+        self._wrote = False  # a real call changed the world, so a reset would lose that
+        self._replayed: list[_Replayed] = []
+        self._done = 0
+        self._failure: SandboxError | None = None
+        self._unfinished: PendingCall | None = None
+        self._last_write: PendingCall | None = None
+        self._asked: Counter[tuple[str, bytes]] = Counter()
+
+    @property
+    def is_behind(self) -> bool:
+        pending = (each.line.world for each in self._replayed[self._done :])
+        return self.expected is None or bool(self.unrepeatable) or any(pending)
+
+    @property
+    def unrepeatable(self) -> str | None:
+        """Why the world can't reach the run's state."""
+        return next((gap.why for gap in self._gaps if gap.in_world), None)
+
+    def obstacle(self, tool: Tool | None = None) -> str | None:
+        """Why a real call may not find what the run has done, less what `tool` can't see."""
+        for gap in self._gaps:
+            if not gap.hosts and (not tool or may_share(gap.source, tool.function, self.world)):
+                return gap.why
+        return None
+
+    def seed(self, check: Callable[[SeedId], None] | None = None, *, entry: bool = False) -> SeedId:
+        """A seed that `check` refuses is not taken up, so the next try is refused too."""
+        assert self.world is not None
+        with self._around():
+            seed = to_seed(self.world, spare_set_up=entry)
+        if check:
+            check(seed)
+        self.expected, self._done, self._failure, self._unfinished = seed.seed, 0, None, None
+        self.arranged = Arranged(self.world)
+        return seed
+
+    def restart(self) -> None:
+        """Go back to before the first call, to take another path."""
+        self._start()
+        self._bindings.restore()
+        if self.world is not None:
+            self.seed()
+
+    def place(self, call: PendingCall) -> None:
+        """Give the call what its ids depend on: the writes before it, itself, and its repeat."""
+        if self.world is not None:
+            self._asked[call.tool.name, call.key] += 1
+            call.follow(self._last_write, self._asked[call.tool.name, call.key])
+
+    def run(self, call: PendingCall) -> Resumable[Outcome]:
+        """The real call, kept from the hosts that are out of step with the run."""
+        unmade = {host: gap.why for gap in self._gaps for host in gap.hosts} if self._gaps else {}
+        return self._runner.run(call, unmade)
+
+    def apply_edits(self, call: PendingCall, line: Line) -> Around:
+        """Do to a served call's arguments what the real one did, and give a way to undo that."""
+        if not (line.edits or call.context):
+            return nullcontext
+        edits = self._keys.coder.loads(bytes(line.edits)) if line.edits else {}
+        return self._bindings.apply(call.tool.name, call.args, call.context, edits).rewound
+
+    def replayed(self, call: PendingCall, line: Line) -> None:
+        """Note a call that was served, and so has not happened, though a later one may need it."""
+        later, external = self._keys.as_recorded(call, line), call.tool.is_external(line)
+        rewound = self.apply_edits(call, line)
+        if call.write:
+            self._move_on(call)
+            self.stale |= dict.fromkeys(line.own, call.tool.name)
+        if external:
+            self._gaps.append(self._external(call, line))
+        elif call.write and self.world is None and line.effect != "local":
+            if not self._gaps:  # the first is the one to name
+                self._gaps.append(_Gap(self._why(call, "there is no world to run it in")))
+        elif line.world or line.own or self._keys.gave_secret(line):
+            self._replayed.append(_Replayed(later, line, rewound))
+
+    def _external(self, call: PendingCall, line: Line) -> _Gap:
+        reached = [Reach(*text.split(" ", 1)) for text in line.reach if " " in text]  # type: ignore[arg-type]
+        how = f", as it {reached[0]}" if reached else ""
+        why = self._why(call, f"it is external{how}")
+        if reached and not call.tool.external:
+            why += f'. If a repeat does no harm, pass repeatable="{call.tool.name}" to wrap'
+        if self.world is None or line.world or line.own:
+            return _Gap(why, in_world=bool(line.world))
+        return _outside(why, call.tool, reached)
+
+    def made(self, call: PendingCall, real: Real, effect: Effect) -> None:
+        """Note a real write."""
+        self._move_on(call)
+        resettable = not real.changed(call.context) and (
+            self.world is not None or effect == "local"
+        )
+        if resettable and effect != "external":
+            return
+        if all(gap.hosts or gap.source for gap in self._lasting):
+            why = f"`{self._keys.describe(call)}` was made for real, and no reset undoes it"
+            gap = _outside(why, call.tool, real.reached) if resettable else _Gap(why)
+            self._lasting.append(gap)
+
+    def _move_on(self, call: PendingCall) -> None:
+        self._last_write = call
+        self._asked.clear()
+
+    def _why(self, call: PendingCall, reason: str) -> str:
+        named = self._keys.describe(call)
+        return f"this run replayed `{named}`, which can't be run again: {reason}"
+
+    def needs_seeding(self) -> bool:
+        """Whether the world was never seeded for this run, or was since used for something else."""
+        return not self._wrote and (self.expected is None or self.has_moved())
+
+    def has_moved(self) -> bool:
+        return self.world is not None and self._fingerprint() != self.expected
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+        if call := self._unfinished:
+            raise WorldDiverged(
+                f"Catching up on `{self._keys.describe(call)}` was interrupted, so the world's "
+                "state is unknown. Don't cancel that call, or call a sync tool from its event loop."
+            )
+        if self.has_moved():
+            raise WorldDiverged(
+                "The world changed between calls, so a recording could not account for it. Change "
+                "it only inside wrapped tools that are not passthrough or with box.arrange(fn), "
+                "and let no other sandbox use it until this run's end state has been read."
+            )
+
+    def around(self, call: PendingCall) -> AbstractContextManager[object]:
+        """What a real call, and the look at the world after it, happen inside."""
+        return self._arranging() if call.tool.arranges else self._around()
+
+    @contextmanager
+    def _arranging(self) -> Iterator[None]:
+        with self._around(), self.arranged.setting_up():
+            yield
+
+    def observe(self) -> str | None:
+        """The new fingerprint, if the call that just ran changed the world."""
+        if self.world is None or (now := self._fingerprint()) == self.expected:
+            return None
+        self.expected, self._wrote = now, True
+        return now
+
+    def catch_up(self) -> Resumable[None]:
+        self.check()
+        while self._done < len(self._replayed):
+            call, line, _ = replayed = self._replayed[self._done]
+            self._unfinished = call  # it stays set if it is cancelled, or another call comes in
+            try:
+                changes = yield from self._repeat(replayed)
+                expected = line.world or self.expected
+                if changes or (self.world is not None and self._fingerprint() != expected):
+                    raise (yield from self._diverged(call, changes))
+            except SandboxError as error:
+                self._failure = error
+                raise
+            self.expected, self._unfinished = expected, None
+            self._done += 1
+        if not self.obstacle():
+            self.stale.clear()
+
+    def _repeat(self, replayed: _Replayed) -> Resumable[list[str]]:
+        """Run it again, and tell how its reply differs."""
+        call, line = replayed.call.for_later(), replayed.line
+        with self.around(call), replayed.rewound():
+            if line.world or line.own:
+                outcome = yield from self.run(call)
+                return list(islice(self._keys.changes(line, call, outcome), SHOWN))
+            with suppress(SandboxError):  # it is run only for the secret that it gives out
+                list(self._keys.changes(line, call, (yield from self.run(call))))
+        return []
+
+    def _diverged(self, call: PendingCall, changes: list[str]) -> Resumable[WorldDiverged]:
+        what = "gave another reply" if changes else "left the world in another state"
+        fix = "If that part of the reply does not matter, name it in volatile=. Else have"
+        if not changes:
+            changes, fix = (yield from self._unsteady()), "Have"
+        details = "".join(f"\n    {change}" for change in changes)
+        return WorldDiverged(
+            f"Run again to catch up, `{self._keys.describe(call)}` {what} than was recorded."
+            f"{details}\n  Fix: {fix} it do the same each time: now= stops the clock, and uuid4() "
+            "and random repeat, but secrets and os.urandom don't. Then, or if the tool has "
+            f"changed, run {run_with('refresh')}."
+        )
+
+    def _unsteady(self) -> Resumable[list[str]]:
+        """A cassette holds only a fingerprint, so run the writes once more to see what varies."""
+        done = self._replayed[: self._done + 1]
+        changes = extras_of(self.world).changes
+        if not changes or self._wrote or any(each.line.own for each in done):
+            return []
+        assert self.world is not None
+        first, before = changes(), list[Change]()
+        with self._around():
+            to_seed(self.world)
+        for replayed in done:
+            before = changes() if replayed is done[-1] else []
+            yield from self._repeat(replayed)
+        second, text = changes(), self._keys.redactor.tree
+        if varying := describe_changes(since(first, second), text)[:SHOWN]:
+            return ["From one run of it to the next:", *varying]
+        return ["It now makes these changes:", *describe_changes(since(before, second), text)]
+
+    def _fingerprint(self) -> str:
+        assert self.world is not None
+        return str(self.world.fingerprint())
+
+
+def _outside(why: str, tool: Tool, reached: list[Reach]) -> _Gap:
+    """The gap that an external call leaves, where it changed nothing else."""
+    if reached and all(reach.on_network for reach in reached):
+        return _Gap(why, hosts=tuple(reach.target for reach in reached))
+    return _Gap(why, source=None if reached else tool.function)

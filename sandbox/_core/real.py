@@ -1,0 +1,550 @@
+"""Running a real tool, and all the waiting that a call may have to do, sync and async."""
+
+import contextvars
+import errno
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Mapping
+from contextlib import ExitStack, aclosing, closing, nullcontext, suppress
+from functools import partial
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import msgspec
+
+from sandbox import _clock
+from sandbox._calls import Outcome, Reach
+from sandbox._cassette.format import MAX_LINE_BYTES
+from sandbox._codec import Coder
+from sandbox._core.keys import Keys
+from sandbox._core.tools import PendingCall, Tool
+from sandbox._errors import (
+    CannotRebuild,
+    CassetteMiss,
+    SandboxError,
+    UnstorableValue,
+    WorldDiverged,
+    run_with,
+)
+from sandbox._protocols import World, extras_of
+from sandbox._watch import effects, hooks, ids, inner, scope, sockets
+from sandbox._watch.bound import Bindings, Touched
+from sandbox._watch.snapshot import path_of
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+__tracebackhide__ = True
+
+MAX_STREAM_ITEMS = 100_000
+GRACE = 0.5  # seconds for which a recording waits on work that a call left running
+REPEAT_GRACE = 5.0  # the same for a call that is run again, as nothing is stopped after the exit
+PATIENCE = 3.0  # seconds with no call ending, after which a read and a write may overlap
+STALL = 20  # patiences with no call ending, after which waiting is taken for a deadlock
+_GLANCE = 0.002
+_UNSEEN = nullcontext(None)
+_DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, "SQLITE_FULL", "SQLITE_IOERR_WRITE", "53100"}
+
+
+# Work that has to wait is a generator, written once for sync and async callers. It yields what it
+# waits for: seconds to sleep, its place in the queue, or a call whose async tool is to run.
+T = TypeVar("T")
+Resumable = Generator["float | Ticket | PendingCall", Any, T]
+Forbid = Callable[[str, str], SandboxError]  # given a tool's name and what it is doing
+
+
+class Real(msgspec.Struct, eq=False):
+    """One run of a real tool, and what it was seen to do."""
+
+    runner: "Runner"
+    unmade: Mapping[str, str]  # the hosts that lack an effect of this run's, and why
+    external: bool
+    reached: list[Reach] = []
+    touched: Touched | None = None
+    running: bool = True  # a task that it started may outlive it
+    refusal: SandboxError | None = None  # which the tool may have swallowed
+
+    @property
+    def own(self) -> list[str]:
+        """The attributes of its own object that it changed."""
+        return self.touched.own if self.touched else []
+
+    def changed(self, context: Mapping[str, Any]) -> bool:
+        edits = self.touched and self.touched.given
+        return any(path_of(edit).partition(".")[0] in context for edit in edits) if edits else False
+
+
+class Runner:
+    """Runs real tools, sees what they do, and stops what they must not.
+
+    `stores` is false in a live run, and `forbid` refuses every new effect.
+    """
+
+    def __init__(
+        self,
+        world: World | None,
+        keys: Keys,
+        bindings: Bindings,
+        tools: Mapping[str, Tool],
+        report: Callable[[SandboxError], SandboxError],
+        *,
+        stores: bool,
+        pins_ids: bool,
+        forbid: Forbid | None,
+    ) -> None:
+        self._keys, self._bindings, self._tools, self._report = keys, bindings, tools, report
+        self._stores, self._forbid = stores, forbid
+        self._watches = stores or world is not None or forbid is not None
+        self._pins_ids = pins_ids and world is not None
+        self._has_world = world is not None
+        self._places = extras_of(world).places
+        self._callees: dict[tuple[Tool, int], inner.Listeners] = {}
+        self._lock = threading.Lock()
+        self._hooked: dict[bool, ExitStack] = {}  # by whether they watch
+        self._left_running: list[effects.Watch] = []
+
+    def run(self, call: PendingCall, unmade: Mapping[str, str]) -> Resumable[Outcome]:
+        """Leaves what was seen in `call.real`."""
+        tool = call.tool
+        self._keys.prepare(call)
+        if tool.external and (refusal := self._refusal(call, unmade, "is external")):
+            raise refusal
+        real = call.real = Real(self, unmade, tool.external)
+        watch, inside = self._scope(call, real)
+        token = hooks.current.set(inside)
+        try:
+            with (
+                self._bindings.watching(tool.name, call.args, call.context) if watch else _UNSEEN
+            ) as real.touched:
+                if "async" in call.kind or inside.callees:
+                    outcome = yield from self._await_or_profile(call, inside)
+                else:
+                    outcome = _run(call, self._keys.coder)
+                if watch and (watch.jobs or watch.tasks):
+                    yield from self._linger(call, real, watch)
+        finally:
+            if watch and watch.settle():
+                self._left_running.append(watch)
+            real.running = False
+            hooks.current.reset(token)
+        if refusal := (watch and watch.refused) or real.refusal:
+            raise refusal
+        if outcome.error:
+            self._check_error(tool, outcome.error)
+        return outcome
+
+    def let_go(self) -> None:
+        """Leave alone, from now on, whatever work the calls left running."""
+        left, self._left_running = self._left_running, []
+        for watch in left:
+            call = watch.call
+            watch.release(repeat=call.again)
+            # Nobody could wait for these, and whatever they do was done when it was recorded.
+            for task in watch.tasks if call.again and "async" not in call.kind else ():
+                with suppress(RuntimeError):  # its loop is closed
+                    task.get_loop().call_soon_threadsafe(task.cancel)
+
+    def release(self) -> None:
+        """Take the hooks out. A later real call, as in a catch-up, puts them in again."""
+        self.let_go()
+        with self._lock:
+            hooked, self._hooked = self._hooked, {}
+        for stack in reversed(hooked.values()):
+            stack.close()
+
+    def in_tool(self) -> bool:
+        """Whether this code runs inside a real tool whose answer is being recorded."""
+        return self._outer() is not None
+
+    def is_inner(self, tool: Tool) -> bool:
+        """Whether a real tool is making this call. If so, its effects count as that tool's."""
+        if not (outer := self._outer()):
+            return False
+        real, doing = cast(Real, outer.real), f"calls the external {tool.name}"
+        if tool.external and (refusal := self._refusal(outer, real.unmade, doing)):
+            real.refusal = real.refusal or refusal
+            raise real.refusal
+        real.external |= tool.external
+        if tool.writes or (tool.writes is None and not self._has_world):
+            mark_write(outer)
+        return True
+
+    def _outer(self) -> PendingCall | None:
+        inside = hooks.current.get()
+        while inside and inside.call.real.runner is not self:
+            inside = inside.outer
+        call: PendingCall | None = inside.call if inside else None
+        return (
+            call if call and call.real and call.real.running and not call.tool.passthrough else None
+        )
+
+    def _scope(self, call: PendingCall, real: Real) -> tuple[effects.Watch | None, scope.Scope]:
+        """With the hooks in place. A call that is not watched stays under any outer one's watch."""
+        tool, outer = call.tool, hooks.current.get()
+        watches = (self._watches or call.again) and not tool.passthrough
+        if watches not in self._hooked:
+            self._hook(watches)
+        hooks.renew()
+        pinned = outer.ids if outer else None
+        if not watches:
+            return None, scope.Scope(call, outer, outer.watch if outer else None, pinned)
+        reached = [] if tool.repeatable else real.reached
+        watch = effects.Watch(call, self._refuse, self._places, reached)
+        if self._pins_ids and not tool.external:
+            now = time.time() if _clock.holders else None
+            pinned = ids.Pinned(real, tool.name, call.seed, call.depth, now)
+        return watch, scope.Scope(call, outer, watch, pinned, self._callees_of(tool))
+
+    def _hook(self, watches: bool) -> None:
+        sets = [scope.hooks, *([sockets.hooks, effects.hooks] if watches else [])]
+        sets += [ids.hooks] if watches and self._pins_ids else []
+        with self._lock:
+            if watches not in self._hooked:
+                (stack := ExitStack()).enter_context(hooks.in_place(*sets))
+                self._hooked[watches] = stack
+
+    def _await_or_profile(self, call: PendingCall, inside: scope.Scope) -> Resumable[Outcome]:
+        with inner.listening() if inside.callees else _UNSEEN:
+            return (yield call) if "async" in call.kind else _run(call, self._keys.coder)
+
+    def _linger(self, call: PendingCall, real: Real, watch: effects.Watch) -> Resumable[None]:
+        """Mail is often sent in the background. A line should show it, and a repeat be stopped."""
+        if (self._stores or call.again) and not (real.external or call.tool.repeatable):
+            for _ in range(int((REPEAT_GRACE if call.again else GRACE) / _GLANCE)):
+                # While a sync tool's thread waits, its event loop stands still.
+                if watch.reached or not watch.is_busy(tasks="async" in call.kind):
+                    break
+                yield _GLANCE
+
+    def _check_error(self, tool: Tool, error: BaseException) -> None:
+        if isinstance(error, SandboxError):
+            raise error
+        # A world in memory may only be acting out a full disk.
+        if self._stores and _is_full_disk(error) and any(self._places()):
+            raise SandboxError(
+                f"{tool.name} failed because the disk is full, which is no answer of the world's, "
+                "so it is not recorded. Free some space, or point TMPDIR at another disk."
+            ) from error
+
+    def _callees_of(self, tool: Tool) -> inner.Listeners:
+        """The declared writes that a tool's source names, and so may call past their wrappers."""
+        key = tool, len(self._tools)
+        if key not in self._callees:
+            tools = {each: inner.body_of(each.function) for each in [*self._tools.values(), tool]}
+            bodies = Counter(map(id, tools.values()))  # one that tools share tells nothing
+            self._callees[key] = {
+                id(body): partial(self.is_inner, other)
+                for other, body in tools.items()
+                if (other.external or (other.writes and not tool.writes))
+                and not tool.external
+                and body
+                and bodies[id(body)] == 1
+                and tool.code
+                and any(part.rpartition(".")[2] == body.co_name for part in tool.code.parts)
+            }
+        return self._callees[key]
+
+    def _refuse(self, call: PendingCall, reach: Reach) -> SandboxError | None:
+        """Asked before each act outside the world."""
+        real, name = cast(Real, call.real), call.tool.name
+        if why := real.unmade.get(reach.target) if reach.on_network else None:
+            refusal: SandboxError | None = _missing_effect(call, str(reach), why)
+        elif reach.read or call.tool.repeatable or call.only_reads:
+            return None
+        else:
+            refusal = self._refusal(call, real.unmade, str(reach))
+        if real.running:
+            return refusal
+        if self._stores and not (refusal or real.external or real.reached):
+            refusal = SandboxError(
+                f"Work that {name} left running was stopped since it {reach}, too late for the "
+                f'recording to show it. Pass external="{name}" to wrap, or repeatable="{name}" if '
+                "a repeat does no harm."
+            )
+        return refusal and self._report(refusal)
+
+    def _refusal(
+        self, call: PendingCall, unmade: Mapping[str, str], doing: str
+    ) -> SandboxError | None:
+        """Why this call may have no effect outside the world, if it may not."""
+        name = call.tool.name
+        if call.again:
+            return WorldDiverged(
+                f"{name} was stopped as it was being run again, since it {doing}, which its "
+                f'recording does not show. If a repeat does no harm, pass repeatable="{name}" to '
+                f"wrap. Else record afresh with {run_with('record')}."
+            )
+        if unmade:
+            return _missing_effect(call, doing, next(iter(unmade.values())))
+        return self._forbid(name, doing) if self._forbid else None
+
+
+def _is_full_disk(error: BaseException | None) -> bool:
+    for _ in range(10):  # libraries wrap their drivers' errors, and a chain may be a loop
+        codes = (getattr(error, name, None) for name in ("errno", "sqlite_errorname", "sqlstate"))
+        if any(isinstance(code, int | str) and code in _DISK_FULL for code in codes):
+            return True
+        error = error and (error.__cause__ or error.__context__)
+    return False
+
+
+def _missing_effect(call: PendingCall, doing: str, why: str) -> SandboxError:
+    if call.again and not call.write:  # on a walk of the cassette
+        return CannotRebuild(f"it {doing}, and {why}")
+    return CassetteMiss(
+        f"{call.tool.name} was stopped since it {doing}, where the state is not the run's: {why}.\n"
+        f"  Fix: record this run afresh with {run_with('record')}."
+    )
+
+
+class Ticket(msgspec.Struct, eq=False):
+    queue: "CallQueue"
+    tool: str
+    alone: bool
+    thread: int
+    ready: "Future[None] | None" = None  # None if there was no need to wait
+    ended: int = 0
+    idle: int = 0
+    overlapped: bool = False  # another call wrote while this one was under way
+
+    def wait(self) -> None:
+        if self.ready:
+            self.queue.block(self)
+            while not self.ready.done():
+                try:
+                    self.ready.result(PATIENCE)
+                except TimeoutError:
+                    self.queue.lose_patience(self)
+
+    async def await_(self) -> None:
+        import asyncio
+
+        if self.ready:
+            ready = asyncio.wrap_future(self.ready)
+            while not (await asyncio.wait([ready], timeout=PATIENCE))[0]:
+                self.queue.lose_patience(self)
+
+
+class CallQueue:
+    """The order in which real calls run: reads together, anything else alone, first come first.
+
+    It only makes overlaps rare. Whether one happened is judged afterwards, so a call can be let
+    through where waiting would hang.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: set[Ticket] = set()
+        self._alone: list[Ticket] = []  # the running calls that asked to be alone
+        self._writing: set[Ticket] = set()
+        self._waiting: deque[Ticket] = deque()
+        self._ended = 0
+
+    def ask(self, tool: str, *, alone: bool) -> Ticket:
+        ticket = Ticket(self, tool, alone, threading.get_ident())
+        with self._lock:
+            if not self._waiting and not (self._running and self._clashes(ticket)):
+                self._start(ticket)
+            else:
+                from concurrent.futures import Future  # most runs never wait
+
+                ticket.ready, ticket.ended = Future(), self._ended
+                ticket.ready.set_running_or_notify_cancel()
+                self._waiting.append(ticket)
+        return ticket
+
+    def end(self, ticket: Ticket) -> None:
+        with self._lock:
+            self._ended += 1
+            if ticket not in self._running:
+                self._waiting.remove(ticket)
+            elif ticket.alone:
+                self._alone.remove(ticket)
+            self._running.discard(ticket)
+            self._writing.discard(ticket)
+            while self._waiting and not self._clashes(self._waiting[0]):
+                self._start(self._waiting.popleft())
+
+    def writes(self, ticket: Ticket) -> None:
+        with self._lock:
+            if ticket in self._running:
+                self._writing.add(ticket)
+            for other in self._running:
+                other.overlapped |= other is not ticket
+
+    def block(self, ticket: Ticket) -> None:
+        """A thread is about to wait, which stops its own event loop's tasks from ever ending."""
+        with self._lock:
+            if ticket in self._running:
+                return
+            if any(other.thread == ticket.thread for other in self._running):
+                self._force(ticket)
+            elif any(o.thread == ticket.thread and o is not ticket for o in self._waiting):
+                self._waiting.remove(ticket)
+                self._waiting.appendleft(ticket)
+                if not self._clashes(ticket):
+                    self._force(ticket)
+
+    def lose_patience(self, ticket: Ticket) -> None:
+        """One call may be waiting for another that is queued behind it."""
+        with self._lock:
+            ticket.idle = ticket.idle + 1 if ticket.ended == self._ended else 0
+            ticket.ended = self._ended
+            if ticket in self._running or not ticket.idle:
+                return
+            if not (ticket.alone and self._alone):
+                self._force(ticket)
+            elif ticket.idle >= STALL:
+                holder = self._alone[0].tool
+                raise SandboxError(
+                    f"{ticket.tool} waited {STALL * PATIENCE:g} s for {holder}, as calls that may "
+                    f"write run one at a time. If {holder} waits for a worker that calls tools, "
+                    "start that worker inside it, or name it in passthrough=."
+                )
+
+    def _clashes(self, ticket: Ticket) -> bool:
+        return bool(self._running if ticket.alone else self._alone)
+
+    def _force(self, ticket: Ticket) -> None:
+        self._waiting.remove(ticket)
+        self._start(ticket)
+
+    def _start(self, ticket: Ticket) -> None:
+        ticket.overlapped = bool(self._writing)
+        self._running.add(ticket)
+        if ticket.alone:
+            self._alone.append(ticket)
+        if ticket.ready:
+            ticket.ready.set_result(None)
+
+
+def mark_write(call: PendingCall) -> None:
+    call.write = True
+    if call.ticket:
+        call.ticket.queue.writes(call.ticket)
+
+
+def drive(work: Resumable[T], coder: Coder) -> T:
+    try:
+        wait = next(work)
+        while True:
+            try:
+                reply = _wait_for(wait, coder)
+            except BaseException as error:
+                wait = work.throw(error)
+            else:
+                wait = work.send(reply)
+    except StopIteration as done:
+        return cast(T, done.value)
+
+
+async def adrive(work: Resumable[T], coder: Coder) -> T:
+    try:
+        wait = next(work)
+        while True:
+            try:
+                reply = await _await(wait, coder)
+            except BaseException as error:
+                wait = work.throw(error)
+            else:
+                wait = work.send(reply)
+    except StopIteration as done:
+        return cast(T, done.value)
+
+
+def _wait_for(wait: float | Ticket | PendingCall, coder: Coder) -> Outcome | None:
+    if isinstance(wait, PendingCall):
+        return _run_on_own_loop(wait, coder)
+    if isinstance(wait, Ticket):
+        wait.wait()
+    else:
+        time.sleep(wait)
+    return None
+
+
+async def _await(wait: float | Ticket | PendingCall, coder: Coder) -> Outcome | None:
+    import asyncio  # slow to import, and sync users never need it
+
+    if isinstance(wait, PendingCall):
+        return await _arun(wait, coder)
+    if isinstance(wait, Ticket):
+        await wait.await_()
+    elif time.monotonic.__name__ == "fake_monotonic":
+        await asyncio.to_thread(time.sleep, wait)  # freezegun has stopped the loop's clock
+    else:
+        await asyncio.sleep(wait)
+    return None
+
+
+def _run_on_own_loop(call: PendingCall, coder: Coder) -> Outcome:
+    """Catching up from sync code may need an async tool, while this thread's loop is busy."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as pool:
+        context = contextvars.copy_context()
+        return pool.submit(lambda: context.run(asyncio.run, _arun(call, coder))).result()
+
+
+def _run(call: PendingCall, coder: Coder) -> Outcome:
+    """Only an `Exception` is an answer; a cancellation or interrupt is not."""
+    stream = call.kind != "sync"
+    outcome = Outcome([] if stream else None)
+    try:
+        result = call.fn(*call.positional, **call.keywords)
+        if type(result) is CoroutineType:
+            result.close()
+            raise SandboxError(
+                f"{call.tool.name} is a plain function that returned a coroutine, so replay "
+                "could not tell that it is awaited. Declare it, or its decorator's wrapper, with "
+                "async def, and await the result there."
+            )
+        if not stream:
+            outcome.result = result
+            return outcome
+        keep = _collector(call, outcome.result, coder)
+        with closing(result):
+            while True:
+                keep(next(result))
+    except Exception as error:
+        if stream and isinstance(error, StopIteration):
+            outcome.returned = error.value
+        else:
+            outcome.error = error
+    return outcome
+
+
+async def _arun(call: PendingCall, coder: Coder) -> Outcome:
+    outcome = Outcome([] if call.stream else None)
+    try:
+        result = call.fn(*call.positional, **call.keywords)
+        if not call.stream:
+            return Outcome(await result)
+        keep = _collector(call, outcome.result, coder)
+        async with aclosing(result):
+            async for item in result:
+                keep(item)
+    except Exception as error:
+        outcome.error = error
+    return outcome
+
+
+def _collector(call: PendingCall, items: list[Any], coder: Coder) -> Callable[[Any], None]:
+    size = 0
+
+    def keep(item: Any) -> None:
+        nonlocal size
+        with suppress(UnstorableValue):  # refused later, and only if it is to be recorded
+            raw = coder.dumps(item)
+            size += len(raw)
+            item = coder.loads(raw)  # a generator may change and yield one object again
+        items.append(item)
+        if len(items) > MAX_STREAM_ITEMS or size > MAX_LINE_BYTES:
+            raise UnstorableValue(
+                f"The stream from {call.tool.name} did not end within {MAX_STREAM_ITEMS:,} "
+                f"items and {MAX_LINE_BYTES:,} bytes. A stream is read to its end and stored as "
+                "one call: give the tool a limit, or leave it unwrapped."
+            )
+
+    return keep

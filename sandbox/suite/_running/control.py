@@ -1,0 +1,67 @@
+"""A trial's sandbox, and what only a suite asks of it."""
+
+import asyncio
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from sandbox import _clock
+from sandbox._core.call import Policy
+from sandbox._core.sandbox import Sandbox, Session
+from sandbox._core.upkeep import call_of
+from sandbox._core.world import to_seed
+from sandbox._core.wrap import outcome_of
+from sandbox._errors import CannotRebuild
+from sandbox._protocols import Change
+
+
+class TrialSandbox(Sandbox):
+    def __init__(self, policy: Policy, *args: Any, **options: Any) -> None:
+        self._policy = policy
+        super().__init__(*args, **options)
+
+
+def known_changes(session: Session) -> list[Change] | None:
+    """What the agent's calls changed in the world, if no tool has to run to tell."""
+    if session.pipeline.path.is_behind:
+        return [] if end_state(session) == "seed" else None
+    return session.pipeline.path.arranged.agents_changes()
+
+
+def external_tools(session: Session) -> frozenset[str]:
+    """Those that were declared external, or whose calls on this run's path are."""
+    declared = (tool.name for tool in session.tools.values() if tool.external)
+    seen = (line.tool for line in session.pipeline.matcher.path if line.effect == "external")
+    return frozenset([*declared, *seen])
+
+
+def end_state(session: Session) -> str | None:
+    """What tells two runs' worlds apart, if a world was watched."""
+    if session.mode in ("live", "refresh"):
+        return session.pipeline.path.expected
+    changes = [line.world for line in session.pipeline.matcher.path if line.world]
+    watched = session.world is not None or ((header := session.cassette.header) and header.world)
+    return changes[-1] if changes else "seed" if watched else None
+
+
+def restore_seed(session: Session) -> None:
+    """Replay resets no world on entry, so one that it caught up is put back for the next."""
+    if session.world is not None and session.mode == "replay" and session.seed:
+        with _clock.pinned(session.now):
+            to_seed(session.world)
+
+
+def adopt(session: Session, other: Session) -> None:
+    """Take over the tools that another run wrapped, and repeat its set-up."""
+    for tool in other.tools.values():
+        session.admit(tool)
+    for fn, args, kwargs in other.set_ups:
+        if inspect.iscoroutine(begun := session.arrange(fn, args, kwargs)):
+            asyncio.run(begun)
+
+
+def call(session: Session, name: str, args: Mapping[str, Any]) -> None:
+    """Make a call with no agent. It leaves a step, as any other does."""
+    if (tool := session.tools.get(name)) is None:
+        raise CannotRebuild(f"there is no tool named {name}")
+    outcome_of(session.pipeline, call_of(tool, dict(args), {}, session.pipeline.keys))
