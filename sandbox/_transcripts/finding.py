@@ -26,7 +26,7 @@ from sandbox._transcripts.formats import (
 Fields = ChainMap[str, Any]
 
 _REQUESTS = ("messages", "contents", "request", "inputs", "input", "history")
-_RESPONSES = ("response", "outputs", "output", "steps", "final_output", "output_text")
+_RESPONSES = ("response", "outputs", "output", "final_output", "output_text")
 _BODIES = (*_REQUESTS, *_RESPONSES, "body", "payload", "message", "data")  # may be JSON text
 _ANSWERS = re.compile(r"answer|final|output|response|reply|completion", re.IGNORECASE)
 _THREADS = ("conversation", "conversation_id", "thread_id", "session_id")
@@ -141,7 +141,8 @@ class Finder:
                     return found.pop(key)[0]
             return None
 
-        response, request = take(*_RESPONSES), take(*_REQUESTS)
+        steps = () if "messages" in node else ["steps"]  # Gemini's reply, or another's echo
+        response, request = take(*_RESPONSES, *steps), take(*_REQUESTS)
         if request:
             request = replace(request, open=True)
         elif len(found) == 1:

@@ -153,7 +153,9 @@ def _unwrapped(value: object) -> dict[str, Any]:
             return outer | {"role": str(getattr(role, "value", role)).lower()}
         case {"kind": "request" | "response" as kind, "parts": list()}:  # pydantic-ai
             return outer | {"role": "user" if kind == "request" else "assistant"}
-        case {"output": list(items)} | {"outputs": list(items)} if {"usage", "object"} & {*outer}:
+        case {"output": list(items)} | {"outputs": list(items)} if "usage" in outer or outer.get(
+            "object"
+        ) in ("response", "interaction"):
             return outer | {"role": "assistant", "content": items}
         case {"type": str(kind), "content": _} if _langchain_role(kind) in _ROLES:
             return outer | {"role": _langchain_role(kind)}
@@ -228,7 +230,8 @@ def _listed(message: dict[str, Any]) -> Iterator[Part]:
                 yield _asked(fields_of(call["custom"]) | call | {"type": "custom_tool_call"})
             else:
                 yield _asked(call | fields_of(call.get("function")))
-            yield Stray(name, call, speaks=False)  # some keep the result in the call
+            if first(call, *VALUES) is not None:  # which is lost unless a message repeats it
+                yield Stray(f"{name} entry", [{_id_of(call) or _text_of(call, *_NAMES): 0}], False)
 
 
 def _block(value: object, role: str, aside: bool = False) -> Iterator[Part]:

@@ -26,6 +26,7 @@ from sandbox._transcripts.formats import (
 SHAPES = "docs/import.md lists the shapes that can be read."
 _PROSE = re.compile(r"text|content|message|value|output|result|response|answer|reply|completion")
 _NO_ANSWER = re.compile(r"reason|think|thought|summary|compact|error|image|audio|file|document")
+_Path = list[tuple[str, dict[str, Any]]]  # objects, each in the one before, with their names
 _SIGNS = ("type", "kind", "event", "role", "from")
 
 
@@ -179,39 +180,39 @@ def _lost_with(
     tools, said = {call.tool for call in run.calls}, {m.text.strip() for m in run.messages}
     for here, position, (name, value, speaks) in strays:
         problem = f"{here}: {name!r} is in no known format, and seems to hold"
-        echoes = set[int]()  # what lies in an object that names a call of the run
-        for label, node in _objects("", {name: value}):
-            if any(key.lower().endswith("id") and text in placed for key, text in _texts(node)):
-                echoes |= {id(inner) for _, inner in _objects("", node)}
-            signs = [label, *(str(node[sign]) for sign in _SIGNS if sign in node)]
+        for path in _objects("", {name: value}):
+            node, texts = path[-1][1], _texts(path[-1:])
             asks, tells = {*ARGUMENTS, "function"} & {*node}, {*VALUES} & {*node}
             is_call = asks and {"name", "tool_name", "tool"} & {*node} and (speaks or tells)
-            if "description" in node:  # a tool's definition
-                continue
-            if id(node) not in echoes and (is_call or any(map(CALL_LIKE.search, signs))):
-                held = [text for _, inner in _objects("", node) for text in _texts(inner)]
-                ids = {text for key, text in held if key.lower().endswith("id")}
-                known = placed if ids else tools
-                if held and known.isdisjoint(text for _, text in held):
+            if is_call or any(map(CALL_LIKE.search, _signs(path[-1:]))):
+                held = _texts([inner[-1] for inner in _objects("", node)])
+                ids = {text for key, text in held + _texts(path) if key.lower().endswith("id")}
+                is_echo = ids & placed or (placed if ids else tools) & {text for _, text in held}
+                if held and not is_echo:
                     raise TranscriptError(f"{problem} a call or a result. {SHAPES}")
-            texts = _texts(node)
             if (tells or not asks) and unanswered & {*node, *(text for _, text in texts)}:
                 yield f"{problem} a call's result. {SHAPES}"
-            prose = {text.strip() for key, text in texts if _PROSE.search(key.lower())}
-            is_other = _NO_ANSWER.search(" ".join([name, *signs]).lower())
-            if speaks and position == open_end and prose - said - {""} and not is_other:
+            prose = {text.strip() for key, text in texts if _PROSE.search(key.lower())} - said
+            is_other = _NO_ANSWER.search(" ".join(_signs(path)).lower())
+            if speaks and position == open_end and any(prose) and not is_other:
                 yield f"{problem} the answer. {SHAPES}"
 
 
-def _objects(name: str, value: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object in a value, with the name that it lies under."""
+def _objects(name: str, value: Any) -> Iterator[_Path]:
+    """The path to each object in a value, but for the definitions of tools."""
     if isinstance(value, list):
-        yield from (found for item in value for found in _objects(name, item))
-    elif isinstance(value, dict) and name != "tools":  # which only describes them
-        yield name, value
-        yield from (found for key in value for found in _objects(str(key), value[key]))
+        yield from (path for item in value for path in _objects(name, item))
+    elif isinstance(value, dict) and name != "tools" and "description" not in value:
+        yield (here := [(name, value)])
+        yield from (here + path for key in value for path in _objects(str(key), value[key]))
 
 
-def _texts(node: dict[str, Any]) -> list[tuple[str, str]]:
-    lists = ((key, value if isinstance(value, list) else [value]) for key, value in node.items())
-    return [(str(key), item) for key, items in lists for item in items if isinstance(item, str)]
+def _signs(path: _Path) -> list[str]:
+    """What the objects are called, and what they call themselves."""
+    return [str(sign) for name, node in path for sign in (name, *map(node.get, _SIGNS)) if sign]
+
+
+def _texts(path: _Path) -> list[tuple[str, str]]:
+    fields = ((str(key), value) for _, node in path for key, value in node.items())
+    lists = ((key, value if isinstance(value, list) else [value]) for key, value in fields)
+    return [(key, item) for key, items in lists for item in items if isinstance(item, str)]

@@ -270,7 +270,10 @@ def test_an_item_in_no_known_format_fails_the_import(dialect, wrap):
         ({"messages": chat()[:-1], "new": [LAST]}, "'new'"),
         ([*chat()[:-1], {"role": "assistant", "blocks": [{"text": ANSWER}]}], "'assistant'"),
         ([*chat()[:2], {"role": "tool", "tool_call_id": "call_1", "body": "100"}], "only body"),
-        ([USER, LAST | {"tool_calls": [{"id": "a", "name": "f", "result": 1}]}], "'tool_calls'"),
+        (
+            [USER, LAST | {"tool_calls": [{"id": "a", "name": "f", "result": 1}]}],
+            "tool_calls entry",
+        ),
     ],
     ids=range(8),
 )
@@ -289,6 +292,15 @@ def test_a_run_that_merely_stops_early_is_imported(dialect):
     }
     assert read(settings | {"messages": dialect()[:3]}) == [(CALLS[:1], None)]
     assert read(settings | {"messages": dialect()[:2]}) == [([(*CALLS[0][:2], None)], None)]
+
+
+def test_a_calls_own_arguments_and_trailing_reasoning_are_no_loss():
+    args = {"order_id": "A1", "job": {"name": "n", "input": "i", "content": "c"}}
+    call = {"id": 7, "function": {"name": "run", "arguments": args}}
+    thought = {"type": "reasoning", "content": [{"type": "text", "text": "Hm."}]}
+    log = [USER, {"role": "assistant", "tool_calls": [call]}, tells(7, "ok"), {"payload": thought}]
+    assert read(*log) == [([("run", args, "ok")], None)]
+    assert read({"messages": gemini(), "steps": gemini()[1:3]}) == WHOLE
 
 
 def test_events_that_echo_a_call_are_no_loss():
