@@ -178,9 +178,15 @@ def _text(result: Any) -> Any:
 def _with_text(result: Any, shown: Any) -> Any:
     if _is_reply(shown):
         return shown
-    text = shown if isinstance(shown, str) else json.dumps(shown, default=str, ensure_ascii=False)
+    own = result["content"] if _is_reply(result) else []
     kind = {} if result and "status" in result else {"type": "text"}
-    return (result or {}) | {"content": [kind | {"text": text}]}
+
+    def block(part: Any) -> Any:
+        text = part if isinstance(part, str) else json.dumps(part, default=str, ensure_ascii=False)
+        return part if part in own else kind | {"text": text}
+
+    keeps_media = type(shown) is list and any(part in own for part in shown)
+    return (result or {}) | {"content": list(map(block, shown if keeps_media else [shown]))}
 
 
 def _status(result: Any) -> Status:

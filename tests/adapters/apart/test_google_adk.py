@@ -104,7 +104,10 @@ def test_an_artifact_is_refused_when_recording_since_a_replay_would_lose_it(cass
 
     with Sandbox() as box:
         assert run(box.wrap([save]), [("save", {})]).texts == ["0"]
-    with pytest.raises(SandboxError, match="artifacts"), Sandbox(cassette, mode="record") as box:
+    with (
+        pytest.raises(SandboxError, match="save_artifact"),
+        Sandbox(cassette, mode="record") as box,
+    ):
         run(box.wrap([save]), [("save", {})])
 
 

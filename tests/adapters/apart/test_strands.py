@@ -52,5 +52,5 @@ def test_an_interrupt_is_refused_when_recording(cassette):
         """Delete it."""
         return tool_context.interrupt("sure")
 
-    with pytest.raises(SandboxError, match="interrupts"), Sandbox(cassette, mode="record") as box:
+    with pytest.raises(SandboxError, match="interrupt"), Sandbox(cassette, mode="record") as box:
         run(box.wrap([delete]), [("delete", {})])

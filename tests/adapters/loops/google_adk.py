@@ -45,20 +45,27 @@ def report(tool, args, tool_context, error):
     return {"error": repr(error)}
 
 
-async def converse(tools, calls, user="ann", state=None, then=lambda events: None):
-    """What the model saw, and the session. `then` may give a second message."""
+async def converse(
+    tools, calls, user="ann", state=None, then=lambda events: None, said="go", prepare=None
+):
+    """What the model saw, and the session. `then` may give a second message.
+
+    `prepare(runner, **session)` fills the runner's services first.
+    """
     model = Scripted(calls=list(calls), seen=Seen())
     agent = Agent(name="clerk", model=model, tools=tools, on_tool_error_callback=report)
     runner = InMemoryRunner(agent, app_name="shop")
     owner = {"app_name": "shop", "user_id": user}
     session = await runner.session_service.create_session(**owner, state=state)
+    if prepare:
+        await prepare(runner, **owner, session_id=session.id)
 
     async def send(part):
         message = types.Content(role="user", parts=[part])
         events = runner.run_async(user_id=user, session_id=session.id, new_message=message)
         return [event async for event in events]
 
-    if reply := then(await send(types.Part(text="go"))):
+    if reply := then(await send(types.Part(text=said))):
         await send(reply)
     return model.seen, await runner.session_service.get_session(**owner, session_id=session.id)
 
