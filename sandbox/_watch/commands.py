@@ -36,6 +36,11 @@ _HARMLESS = re.compile(
     r"|close|listen|unlisten|discard|deallocate|lock|attach|detach|analyze"
     r"|create\s+(?:temp|temporary|[\w\s]*?\bif\s+not\s+exists))\b)"
 )
+_MAY_SET = re.compile("set|use|pragma", re.IGNORECASE)
+_SETS = re.compile(
+    r"\s*(?:set\s+(?!local\b|transaction\b|constraints\b)|reset\s+(?!all\b)|use\b|pragma\b.*="
+    r"|select\b.*\bset_config\s*\(.*\bfalse\b)"
+)
 
 _MONGO = re.compile(  # an OP_MSG, or the OP_QUERY that opens a connection
     rb".{8}\0{4}(?:\xdd\x07\0\0.{4}\0.{5}(\w+)\0|\xd4\x07\0\0.{4}admin\.\$cmd\0)", re.DOTALL
@@ -93,8 +98,19 @@ def writes(sql: str) -> bool:
     """Whether any statement may change a database. A function that writes passes for a read."""
     return any(
         _CHANGES.search(statement) if _ASKS.match(statement) else not _HARMLESS.match(statement)
-        for statement in _NOT_CODE.sub(" ", sql.lower()).replace("\n", " ").split(";")
+        for statement in _statements(sql)
     )
+
+
+def sets_session(sql: str) -> bool:
+    """Whether it changes a setting of its connection that outlasts the transaction."""
+    if not _MAY_SET.search(sql):
+        return False
+    return any(map(_SETS.match, _statements(sql)))
+
+
+def _statements(sql: str) -> list[str]:
+    return _NOT_CODE.sub(" ", sql.lower()).replace("\n", " ").split(";")
 
 
 def mongo(data: bytes) -> tuple[str | None, bool] | None:

@@ -1,9 +1,11 @@
 """Watching a real call for effects outside its world."""
 
+import gc
 import os
 import re
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
@@ -65,6 +67,7 @@ class Watch(msgspec.Struct):
     folders: dict[int, Path] = {}  # by file descriptor, for `dir_fd=`
     written: set[object] = set()  # the names of open files that were let through
     scratch_databases: set[int] = set()  # the ids of connections that the call opened
+    sets_session: bool = False  # it changed a setting of a connection from before it
     _created: dict[Path, Reach] = {}  # scratch files, unless they outlast the call
     _log_folders: set[Path] = set()  # no effect, though they may be new
     _queues: tuple[WeakSet[Any], WeakSet[Any]] | None = None  # put on; taken from
@@ -108,13 +111,9 @@ class Watch(msgspec.Struct):
         elif not self._serves(send.address):
             self._reach(Reach(send.protocol, send.host, send.method in _SAFE_METHODS), send.data)
 
-    def query(
-        self, host: str, port: int, database: str, sql: Callable[[], str], data: object
-    ) -> None:
+    def query(self, host: str, port: int, database: str, sql: str, data: object) -> None:
         if not self._trusting and not self._serves((host, port), database):
-            self._reach(
-                Reach("database", sockets.host_name(host), not commands.writes(sql())), data
-            )
+            self._reach(Reach("database", sockets.host_name(host), not commands.writes(sql)), data)
 
     def start(self, words: list[str], folder: str) -> None:
         for program, places in commands.programs(words, folder):
@@ -130,6 +129,7 @@ class Watch(msgspec.Struct):
         self, path: Path, *, creates: bool = False, follows: bool = False, data: object = b""
     ) -> None:
         """A file is about to be written or removed. `follows` tells whether through a link."""
+        _tell(path, writes=True)
         if self._trusting or _STREAMS.fullmatch(str(path)):
             return
         path = _real(path) if follows else _entry(path)
@@ -152,6 +152,10 @@ class Watch(msgspec.Struct):
             reach = self._created.pop(_entry(target), None)
             if reach and not self._scratch(_entry(target)):
                 self._reach(reach)
+
+    def use(self, connection: object, sql: str) -> None:
+        if id(connection) not in self.scratch_databases and commands.sets_session(sql):
+            self.sets_session = True
 
     def change_memory(self, connection: object) -> None:
         if not self._trusting and id(connection) not in self.scratch_databases:
@@ -212,10 +216,7 @@ class Watch(msgspec.Struct):
         return any(isinstance(p, Path) and path.is_relative_to(p) for p in self._places)
 
     def _serves(self, address: tuple[str, int] | str, database: str | None = None) -> bool:
-        if isinstance(address, str):  # PostgreSQL's Unix socket is named by its folder and port
-            folder, _, number = address.rpartition("/.s.PGSQL.")
-            address = (folder, int(number)) if folder and number.isdigit() else (address, 0)
-        host, port = address
+        host, port = _host_and_port(address)
         return (host.startswith("/") and self.holds(_real(host))) or any(
             place[1] == port
             and (database is None or place[2:] in ((), (database,)))
@@ -225,6 +226,11 @@ class Watch(msgspec.Struct):
         )
 
 
+def _tell(path: Path, *, writes: bool) -> None:
+    if (scope := current.get()) and scope.files:
+        unwatched(scope.files, path, writes)
+
+
 def _is_quiet() -> bool:
     for module, _ in callers():
         if _CALLER.match(module):
@@ -232,6 +238,14 @@ def _is_quiet() -> bool:
         if _QUIET.match(module):
             return True
     return False
+
+
+def _host_and_port(address: tuple[str, int] | str) -> tuple[str, int]:
+    """PostgreSQL's Unix socket is named by its folder and port."""
+    if not isinstance(address, str):
+        return address
+    folder, _, number = address.rpartition("/.s.PGSQL.")
+    return (folder, int(number)) if folder and number.isdigit() else (address, 0)
 
 
 def _real(path: str | os.PathLike[str]) -> Path:
@@ -294,8 +308,11 @@ def _open(real: Real, /, file: Any, *args: Any, **kwargs: Any) -> Any:
     mode = args[0] if args else kwargs.get("mode", "r")
     # An opener says for itself what it opens, through os.open.
     writing = isinstance(mode, str) and mode.strip("rbt") and not kwargs.get("opener")
-    if writing and (watch := _watching()) and (path := _path(watch, file)):
-        watch.change(path, creates=True, follows=True)
+    if (watch := _watching()) and (path := _path(watch, file)):
+        if writing:
+            watch.change(path, creates=True, follows=True)
+        else:
+            _tell(path, writes=False)
     return real(file, *args, **kwargs)
 
 
@@ -319,6 +336,8 @@ def _os_open(real: Real, /, path: Any, flags: int, *args: Any, **kwargs: Any) ->
         return real(path, flags, *args, **kwargs)
     if flags & _WRITING and not os.path.isdir(found):  # noqa: PTH112  (it never raises)
         watch.change(found, creates=True, follows=True)
+    else:
+        _tell(found, writes=False)
     descriptor = real(path, flags, *args, **kwargs)
     watch.folders[descriptor] = found
     return descriptor
@@ -435,6 +454,7 @@ def _connect(real: Real, /, database: Any, *args: Any, **kwargs: Any) -> Any:
 def _sqlite(real: Real, owner: Any, sql: Any, /, *args: Any) -> Any:
     if (watch := _watching()) and isinstance(sql, str):
         connection = getattr(owner, "connection", owner)
+        watch.use(connection, sql)
         if not type(connection).__module__.startswith("sandbox.") and commands.writes(sql):
             for file in _files_of(connection):
                 if file:
@@ -460,14 +480,47 @@ def _files_of(connection: Any) -> list[str]:
 def _postgres(real: Real, cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (watch := _watching()) and not cursor.connection.closed:
         query: Any = args[0] if args else next(filter(None, map(kwargs.get, _SQL)), "")
-
-        def sql() -> str:
-            if hasattr(query, "as_string"):
-                return str(query.as_string(cursor))
-            if isinstance(query, bytes):
-                return query.decode("latin-1")
-            return " ".join(getattr(query, "strings", [str(query)]))  # a template has strings
-
+        if hasattr(query, "as_string"):
+            sql = str(query.as_string(cursor))
+        elif isinstance(query, bytes):
+            sql = query.decode("latin-1")
+        else:
+            sql = " ".join(getattr(query, "strings", [str(query)]))  # a template has strings
         info = cursor.connection.info
+        watch.use(cursor.connection, sql)
         watch.query(info.host, info.port, info.dbname, sql, (args, kwargs))
     return real(cursor, *args, **kwargs)
+
+
+@hooks.on("psycopg", "Connection.__init__", "AsyncConnection.__init__")
+@hooks.on("asyncpg.connection", "Connection.__init__")
+def _connected(real: Real, connection: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if watch := _watching():
+        watch.scratch_databases.add(id(connection))
+    return real(connection, *args, **kwargs)
+
+
+@hooks.on("psycopg2", "_connect")
+def _connect_psycopg2(real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    connection = real(*args, **kwargs)
+    if watch := _watching():
+        watch.scratch_databases.add(id(connection))
+    return connection
+
+
+@hooks.on("asyncpg.protocol.protocol", "BaseProtocol.query", "BaseProtocol.copy_in")
+@hooks.on("asyncpg.protocol.protocol", "BaseProtocol.bind", "BaseProtocol.bind_execute")
+@hooks.on("asyncpg.protocol.protocol", "BaseProtocol.bind_execute_many", "BaseProtocol.copy_out")
+def _asyncpg(real: Real, protocol: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (watch := _watching()) and (connection := _connection_of(protocol)):
+        statement = args[0] if args else kwargs.get("state", "")
+        sql, address = str(getattr(statement, "query", statement)), connection._addr
+        watch.use(connection, sql)
+        watch.query(*_host_and_port(address), connection._params.database, sql, (args, kwargs))
+    return real(protocol, *args, **kwargs)
+
+
+def _connection_of(protocol: Any) -> Any:
+    """A protocol keeps its connection where only C can see it."""
+    references = (each for each in gc.get_referents(protocol) if isinstance(each, weakref.ref))
+    return next((found for each in references if hasattr(found := each(), "_params")), None)

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType, MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ class Scope(msgspec.Struct):
     watch: "Watch | None" = None
     ids: "Pinned | None" = None
     callees: inner.Listeners | None = None
+    files: Callable[[Path, bool], None] | None = None  # told of each, and whether it is written
     # Each frame that waits on a stopped clock: where its loop lies, and when it began.
     waits: dict[FrameType, tuple[range, int]] = {}
 
