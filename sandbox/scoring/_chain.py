@@ -152,6 +152,10 @@ class Chain(Spelled):
         run = Run(trace, answer, world=world, reply=reply, messages=messages, input=input)
         return self._score(run, lambda name, check, run: check(run))
 
+    def _checks(self) -> list[Check]:
+        """In the order of a score's verdicts and then its rules."""
+        return [*(checkpoint.check for checkpoint in self.checkpoints), *self.rules]
+
     def _score(self, run: Run, decide: Callable[[str, Check, Run], bool | Verdict]) -> Score:
         run._redact(run.input)  # a reason may quote a secret that only the input names
         found: dict[str, Verdict] = {}

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -19,22 +18,23 @@ from sandbox._protocols import World
 from sandbox.faults import Fault
 from sandbox.scoring._check import require_function
 from sandbox.scoring._run import Check
-from sandbox.suite._cases.case import Case, WorldFactory, as_meta, as_names, check_world
-from sandbox.suite._results.judging import Rescorer, check_hashes
+from sandbox.suite._cases.case import (
+    Case,
+    WorldFactory,
+    as_meta,
+    as_names,
+    check_world,
+    require_positive,
+)
+from sandbox.suite._rescore import rescore
 from sandbox.suite._results.results import Results
 from sandbox.suite._running.cassettes import CaseCassette, file_name
 from sandbox.suite._running.plan import Setup
-from sandbox.suite._running.run import Watcher, case_hash, claimed, keep_old, reporting, run_trials
+from sandbox.suite._running.run import Watcher, claimed, keep_old, reporting, run_trials
 from sandbox.suite._running.workers import Workers
 from sandbox.suite._running.worlds import WorldSlot
+from sandbox.suite._sweep import breaking
 from sandbox.suite._sweep.audit import Audit, audit
-from sandbox.suite._sweep.breaking import (
-    Budget,
-    Sweeper,
-    as_faults,
-    sweep_budget,
-    sweep_faults,
-)
 from sandbox.suite._sweep.sweep import SWEEP, Sweep, Unit
 from sandbox.suite._text import listed
 
@@ -106,7 +106,7 @@ class Suite:
         a `Progress`, or `False` for none of the bar that a terminal gets. A trial that goes past
         `timeout` seconds or `max_steps` calls is an error.
         """
-        _require_positive("trials", trials)
+        require_positive("trials", trials)
         if resume and out is None:
             raise SandboxError("resume needs the file to resume from. Pass out= too.")
         cases = self._select(tags, ids)
@@ -151,13 +151,12 @@ class Suite:
         beside unfaulted controls. A new external call ends its cell, unless `external` allows it.
         A case with a world is swept in `extend` mode, on a copy of its cassette.
         """
-        _require_positive("trials", trials)
-        chosen, setup = as_faults(faults), self._setup(mode, None, timeout, max_steps)
+        require_positive("trials", trials)
+        chosen, setup = breaking.as_faults(faults), self._setup(mode, None, timeout, max_steps)
         with self._sweeping(setup, executor, out, progress, external) as sweeper:
             runs, skipped = sweeper.find_passing(self._copies(mode, tags, ids), tries)
-            cells = sweep_faults(sweeper, runs, chosen, trials)
-            passing = {run.case.id: run.trial for run in runs}
-            return _saved(Sweep(self.name, passing, tuple(cells), (), skipped), out)
+            cells = tuple(breaking.sweep_faults(sweeper, runs, chosen, trials))
+            return self._swept(runs, skipped, out, cells=cells)
 
     def sweep_budget(
         self,
@@ -180,14 +179,14 @@ class Suite:
 
         `"tokens"` needs your `count(text)`. The other options are those of `sweep`.
         """
-        budget, setup = Budget(tool, unit, count), self._setup(mode, None, timeout, max_steps)
+        budget, setup = (
+            breaking.Budget(tool, unit, count),
+            self._setup(mode, None, timeout, max_steps),
+        )
         with self._sweeping(setup, executor, out, progress, external) as sweeper:
             runs, skipped = sweeper.find_passing(self._copies(mode, tags, ids), tries)
-            thresholds, unsettled = sweep_budget(sweeper, runs, budget)
-            passing = {run.case.id: run.trial for run in runs if run.case.id not in unsettled}
-            return _saved(
-                Sweep(self.name, passing, (), tuple(thresholds), skipped | unsettled), out
-            )
+            thresholds, unsettled = breaking.sweep_budget(sweeper, runs, budget)
+            return self._swept(runs, skipped | unsettled, out, thresholds=tuple(thresholds))
 
     def audit(
         self,
@@ -230,32 +229,12 @@ class Suite:
         """
         if not isinstance(results, Results):
             raise TypeError(f"rescore takes Results, such as Results.load(path), not {results!r}.")
-        setup = self._setup()
         cases = [case for case in self.cases if case.id in results.cases]
         if not cases:
             raise SandboxError(
                 f"These results hold no case of suite {self.name!r}. Check the path."
             )
-        hashes = {case.id: case_hash(case, setup) for case in cases}
-        checks = {case.id: check_hashes(case.chain, setup.redactor()) for case in cases}
-        # Results of format 1 have only the case's hash to tell that its checks are unchanged.
-        then = {id: checks[id] for id in checks if hashes[id] == results.cases[id]} | {
-            **results.checks
-        }
-        rescorers = {
-            case.id: Rescorer(
-                case,
-                then.get(case.id, []),
-                self._abstained,
-                setup.coder(),
-                setup.redactor,
-                has_world=setup.world_of(case) is not None,
-            )
-            for case in cases
-        }
-        trials = [rescorers[t.case].rescore(t) for t in results.trials if t.case in rescorers]
-        tells = self._abstained is not None
-        return replace(results, trials=trials, cases=hashes, checks=checks, tells_abstention=tells)
+        return rescore(results, cases, self._setup())
 
     def __repr__(self) -> str:
         return f"<Suite {self.name!r} of {len(self.cases)} cases>"
@@ -292,7 +271,7 @@ class Suite:
         max_steps: int | None = None,
     ) -> Setup:
         if max_steps is not None:
-            _require_positive("max_steps", max_steps)
+            require_positive("max_steps", max_steps)
         if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
             raise SandboxError(f"timeout takes a number of seconds above 0, not {timeout!r}.")
         meta = self.meta | as_meta(meta, f"Suite {self.name!r}")
@@ -331,13 +310,27 @@ class Suite:
         out: File | None,
         progress: Watcher,
         external: bool,
-    ) -> Iterator[Sweeper]:
+    ) -> Iterator[breaking.Sweeper]:
         with (
             nullcontext() if out is None else claimed(Path(out), SWEEP),
             closing(Workers(setup, executor, self.cases)) as workers,
             reporting(progress, None) as report,
         ):
-            yield Sweeper(workers, report, external)
+            yield breaking.Sweeper(workers, report, external)
+
+    def _swept(
+        self,
+        runs: Iterable[breaking.Passing],
+        skipped: dict[str, str],
+        out: File | None,
+        **found: Any,
+    ) -> Sweep:
+        passing = {run.case.id: run.trial for run in runs if run.case.id not in skipped}
+        sweep = Sweep(self.name, passing, skipped=skipped, **found)
+        if out is not None:
+            keep_old(Path(out))
+            sweep.save(out)
+        return sweep
 
 
 def _checked_cases(given: Iterable[Case]) -> tuple[Case, ...]:
@@ -370,21 +363,9 @@ def _checked_options(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _require_positive(name: str, number: object) -> None:
-    if type(number) is not int or number < 1:
-        raise SandboxError(f"{name} takes a whole number, 1 or more, not {number!r}.")
-
-
 def _require_known(noun: str, names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             nearest = get_close_matches(str(name), known, 3, cutoff=0)
             hint = f" The nearest: {listed(nearest)}." if nearest else ""
             raise SandboxError(f"The {noun} {name!r} selects no case.{hint}")
-
-
-def _saved(sweep: Sweep, out: File | None) -> Sweep:
-    if out is not None:
-        keep_old(Path(out))
-        sweep.save(out)
-    return sweep

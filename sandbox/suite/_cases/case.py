@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeGuard
 
+from sandbox._errors import SandboxError
 from sandbox._protocols import World
 from sandbox._transcripts import read_messages
 from sandbox.scoring import Chain, Message
@@ -83,6 +84,11 @@ def _usage(messages: Any) -> dict[str, int | None]:
         return {"turns": sum(message.role == "assistant" for message in messages)}
     transcript = read_messages(messages)
     return {"tokens": transcript.tokens, "turns": transcript.turns}
+
+
+def require_positive(name: str, number: object) -> None:
+    if type(number) is not int or number < 1:
+        raise SandboxError(f"{name} takes a whole number, 1 or more, not {number!r}.")
 
 
 def as_names(names: str | Collection[str]) -> tuple[str, ...]:

@@ -20,9 +20,9 @@ from sandbox._errors import SandboxError
 from sandbox._modes import Mode
 from sandbox._trace import save_value
 from sandbox._watch.code import code_of
+from sandbox.scoring._spelling import exact
 from sandbox.suite._cases.case import Case
 from sandbox.suite._results.gate import describe_changes
-from sandbox.suite._results.judging import check_hashes
 from sandbox.suite._results.results import (
     RESULTS,
     Results,
@@ -68,7 +68,6 @@ def run_trials(
         cassette.check_writable()
     header = ResultsHeader(
         suite=name,
-        cases={case.id: case_hash(case, setup) for case in cases},
         trials_per_case=per_case,
         mode=mode,
         commit=_git("rev-parse", "--verify", "HEAD") or None,
@@ -76,9 +75,8 @@ def run_trials(
         started=dt.datetime.now(dt.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         meta=save_meta(setup.meta, workers.coder, setup.redactor()),
         selected=selected,
-        tells_abstention=setup.abstained is not None,
-        checks={case.id: check_hashes(case.chain, setup.redactor()) for case in cases},
         sources=_sources(setup, cassettes.values(), out) if out else {},
+        **about_cases(cases, setup),
     )
 
     replacing = any(cassette.replaces for cassette in cassettes.values())
@@ -192,7 +190,24 @@ def _changes(old: ResultsHeader, new: ResultsHeader) -> Iterator[str]:
         yield f"it was started with trials={old.trials_per_case}, which may only grow"
 
 
-def case_hash(case: Case, setup: Setup) -> str:
+def about_cases(cases: Sequence[Case], setup: Setup) -> dict[str, Any]:
+    """What results hold of the cases that scored them."""
+    return {
+        "cases": {case.id: _case_hash(case, setup) for case in cases},
+        "checks": {case.id: _check_hashes(case, setup) for case in cases},
+        "tells_abstention": setup.abstained is not None,
+    }
+
+
+def _check_hashes(case: Case, setup: Setup) -> list[str]:
+    """A checkpoint's name or weight does not count."""
+    chain, redactor = case.chain, setup.redactor()
+    spelled = [f"{exact(point.check)} {point.after}" for point in chain.checkpoints]
+    spelled += [f"{exact(rule)} ()" for rule in chain.rules]
+    return [hashlib.sha256(save_text(text, redactor).encode()).hexdigest()[:12] for text in spelled]
+
+
+def _case_hash(case: Case, setup: Setup) -> str:
     """Made after redaction, so that CI's dummy for a secret gives the same case."""
     coder, redactor = setup.coder(), Format1Redactor(setup.options.get("redact", ()))
     meta = save_meta(case.meta or {}, coder, redactor)

@@ -16,7 +16,7 @@ from sandbox.faults import Fault
 from sandbox.faults._empty import _like
 from sandbox.faults._fault import Target
 from sandbox.scoring._statistics import fisher
-from sandbox.suite._cases.case import Case
+from sandbox.suite._cases.case import Case, require_positive
 from sandbox.suite._results.summary import is_confident, wording
 from sandbox.suite._results.trial import Trial, save_text
 from sandbox.suite._running.cassettes import CaseCassette, Recordings, file_name, keep_for_sweeps
@@ -66,8 +66,7 @@ class Sweeper:
         self, cassettes: Iterable[tuple[Case, CaseCassette]], tries: int
     ) -> tuple[list[Passing], dict[str, str]]:
         """The passing runs, and the reason for each case that has none, in the cases' order."""
-        if type(tries) is not int or tries < 1:
-            raise SandboxError(f"tries takes a whole number, 1 or more, not {tries!r}.")
+        require_positive("tries", tries)
         pairs = list(cassettes)
         found: dict[str, Passing | str] = {case.id: "" for case, _ in pairs}
 
