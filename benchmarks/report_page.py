@@ -15,8 +15,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
-
 from sandbox import Step, Trace
 from sandbox.scoring import Chain, Checkpoint, checks
 from sandbox.suite import Reply, Results, Trial
@@ -46,6 +44,8 @@ def invent_trial(case: int, number: int) -> Trial:
 
 def time_in_browser(path: Path) -> tuple[list[float], list[float]]:
     """Seconds from navigation to the first paint after load, and from a click to its trace."""
+    from playwright.sync_api import sync_playwright
+
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if chromium is None:
         sys.exit("This needs chromium on PATH.")

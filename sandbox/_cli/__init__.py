@@ -22,6 +22,7 @@ _COMMANDS = {
     "audit": "suites:audit",
     "gate": "verdicts:gate",
     "report": "verdicts:report",
+    "history": "verdicts:history",
     "show": "cassettes:show",
     "diff": "upkeep:diff",
     "merge": "upkeep:merge",

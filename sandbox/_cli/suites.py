@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -20,8 +20,10 @@ from sandbox._errors import SandboxError
 from sandbox._modes import MODES
 from sandbox.faults import Fault, _typed
 from sandbox.suite import Results, Suite, _prune
-from sandbox.suite._report.report import Report
+from sandbox.suite._report.report import BASELINE, Report
+from sandbox.suite._results.gate import check_limits
 from sandbox.suite._results.results import RESULTS
+from sandbox.suite._results.until import Until
 from sandbox.suite._running.run import claimed, keep_old
 from sandbox.suite._running.workers import Processes
 
@@ -85,6 +87,9 @@ def run(
         bool, typer.Option("--prune", help="If it passes, drop the recordings that it did not use.")
     ] = False,
     meta: Annotated[Many, typer.Option(metavar="NAME=VALUE", help="Adds to the suite's.")] = None,
+    until: Annotated[
+        Path | None, typer.Option(help="A --baseline; stop once the rest could hardly fail it.")
+    ] = None,
     limits: Limits,
     outputs: Outputs,
 ) -> None:
@@ -95,17 +100,25 @@ def run(
     added = dict(map(_pair, meta or ()))
     if resume and out is None:
         raise typer.BadParameter("it needs --out, the file to resume", param_hint="--resume")
+    if until and (limits.baseline or until) != until:
+        raise typer.BadParameter(
+            "it is the baseline, so leave out --baseline", param_hint="--until"
+        )
+    limits = replace(limits, baseline=until or limits.baseline)
     outputs.check(limits.baseline, out=out)
-    before = limits.before
+    check_limits(baseline=(before := limits.before), **limits.options)
     with playing.opened(resumable=out) as (suite, options):
         if prune:
             _check_prunable(playing, suite, whole=not (playing.tags or playing.case or resume))
-        results = suite.run(trials, out=out, resume=resume, meta=added, **options)
+        options |= {"out": out, "resume": resume, "meta": added, "max_cost": limits.max_cost}
+        rule = Until(before, limits.options) if until and before else None
+        results = suite.run(trials, until=rule, **options)
     found = limits.judge(results) if limits.given else None
     passed = results.pass_rate == 1 if found is None else found.passed
     if prune:
         say(*_prune.prune(suite, results, passed), stderr=True)
-    outputs.conclude(Report({results.suite: results}, (), found, before), passed, out)
+    name = "this run" if results.suite == BASELINE else results.suite
+    outputs.conclude(Report({name: results}, {}, found, before), passed, out)
 
 
 def sweep(
@@ -144,7 +157,7 @@ def sweep(
             swept = suite.sweep_budget(unit, tool=tool or "*", count=counter, **options)
         else:
             swept = suite.sweep(faults, trials=trials, **options)
-    outputs.conclude(Report(sweeps=[swept]), swept.passed, out)
+    outputs.conclude(Report(sweeps={swept.suite: swept}), swept.passed, out)
 
 
 def rescore(

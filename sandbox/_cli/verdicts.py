@@ -1,5 +1,6 @@
-"""`sandbox gate` and `report`, and the options that other commands share with them."""
+"""`sandbox gate`, `report` and `history`, and the options that other commands share with them."""
 
+import warnings
 from collections import Counter
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -10,16 +11,20 @@ import typer
 
 from sandbox import _files, suite
 from sandbox._cli.common import AsJson, exit_unless, plain, say, say_json, verdict
-from sandbox._errors import SandboxError
+from sandbox._errors import SandboxError, SandboxWarning
 from sandbox._text import plural
 from sandbox.suite import GateResult, Results, Sweep
 from sandbox.suite._report import junit, markdown, page
 from sandbox.suite._report.data import as_data
-from sandbox.suite._report.report import Report
+from sandbox.suite._report.history import tables as history_tables
+from sandbox.suite._report.report import BASELINE, Report
+from sandbox.suite._results.history import read_histories
+from sandbox.suite._text import table
 
 INCONCLUSIVE = 3
 
 ResultsFile = Annotated[Path, typer.Argument(help="A results file, from `run --out`.")]
+Html = Annotated[Path | None, typer.Option(help="Write the report page here.")]
 Junit = Annotated[Path | None, typer.Option(help="Write JUnit XML here.")]
 Markdown = Annotated[Path | None, typer.Option(help="Write a Markdown summary here.")]
 
@@ -40,6 +45,10 @@ class Limits:
         float | None, typer.Option(min=0, max=1, help="Fail a case whose pass rate falls further.")
     ] = None
     max_cost: Annotated[float | None, typer.Option(min=0, help="The most it may cost.")] = None
+    max_growth: Annotated[
+        float | None,
+        typer.Option(help="Fail if a trial's steps, tokens or cost are over this many baselines."),
+    ] = None
 
     @cached_property
     def before(self) -> Results | None:
@@ -49,16 +58,19 @@ class Limits:
     def given(self) -> bool:
         return (self.baseline, self.min_pass_rate, self.max_cost) != (None, None, None)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "baseline"}
+
     def judge(self, results: Results) -> GateResult:
-        options: dict[str, Any] = asdict(self) | {"baseline": self.before}
-        return suite.gate(results, **options)
+        return suite.gate(results, self.before, **self.options)
 
 
 @dataclass(frozen=True)
 class Outputs:
     """Where a report goes, in each format that was asked for."""
 
-    html: Annotated[Path | None, typer.Option(help="Write the report page here.")] = None
+    html: Html = None
     junit: Junit = None
     markdown: Markdown = None
     as_json: AsJson = False
@@ -85,8 +97,9 @@ class Outputs:
         if self.as_json:
             say_json({"passed": passed, **as_data(report)})
         else:
-            subject = report.results or report.sweeps[0]
-            shown = (None if report.gate_only else subject, report.gate)
+            subject = report.results or next(iter(report.sweeps.values()))
+            beside = report.comparison if report.baseline else None
+            shown = (None if report.gate_only else subject, beside, report.gate)
             ending = verdict(passed, _tally(subject))
             if undecided:
                 ending = plain("INCONCLUSIVE ", "bold yellow") + plain(_tally(subject))
@@ -101,7 +114,7 @@ def gate(results: ResultsFile, limits: Limits, outputs: Outputs) -> None:
     """Judge results. With no --baseline and no --min-pass-rate, every trial must pass."""
     outputs.check(results, limits.baseline)
     found = limits.judge(judged := Results.load(results))
-    report = Report({results.stem: judged}, (), found, limits.before, gate_only=True)
+    report = Report({_names([results])[results]: judged}, {}, found, limits.before, gate_only=True)
     outputs.conclude(report, found.passed)
 
 
@@ -122,21 +135,57 @@ def report(
     """Write results and sweeps as one HTML page, with the gate's verdict if it has its options."""
     outputs = Outputs(out, junit, markdown)
     outputs.check(*paths, limits.baseline)
-    sweeps = {path: Sweep.load(path) for path in paths if _files.marker_of(path) == "sweep"}
-    stems = Counter(path.stem for path in paths if path not in sweeps)
-    runs = {
-        path.stem if stems[path.stem] == 1 else str(path): Results.load(path)
-        for path in paths
-        if path not in sweeps
-    }
+    sweeps, runs = dict[str, Sweep](), dict[str, Results]()
+    for path, name in _names(paths).items():
+        if _files.marker_of(path) == "sweep":
+            sweeps[name] = Sweep.load(path)
+        else:
+            runs[name] = Results.load(path)
     if limits.given and not runs:
         raise typer.BadParameter("the gate's options need a results file to judge")
     found = limits.judge(next(iter(runs.values()))) if limits.given else None
-    outputs.write(report := Report(runs, list(sweeps.values()), found, limits.before))
+    outputs.write(report := Report(runs, sweeps, found, limits.before))
     if as_json:
         say_json({"page": out, **as_data(report)})
     else:
-        say(*([str(suite.compare(runs)), ""] if len(runs) > 1 else []), str(out.absolute()))
+        beside = report.comparison if len(report.comparison.names) > 1 else None
+        say(*(f"{part}\n" for part in (beside, found) if part is not None), str(out.absolute()))
+
+
+def history(
+    folder: Annotated[Path, typer.Argument(help="It holds results files, at any depth.")],
+    case: Annotated[str | None, typer.Option(metavar="ID", help="Follow only this case.")] = None,
+    html: Html = None,
+    as_json: AsJson = False,
+) -> None:
+    """Follow a suite's pass rate and cost from run to run, and find where each case fell."""
+    (outputs := Outputs(html)).check()
+    histories, problems = read_histories(folder, case)
+    for problem in problems:
+        warnings.warn(f"Left out: {problem}", SandboxWarning, stacklevel=1)
+    if not histories:
+        wanted = "results file" if case is None else f"trial of a case {case!r}"
+        raise SandboxError(f"{folder} holds no {wanted}. `sandbox run --out` writes results.")
+    outputs.write(Report(histories=histories, problems=problems))
+    if as_json:
+        say_json({"suites": [each._asdict() for each in histories], "unreadable": problems})
+        return
+    for each in histories:
+        runs, falls = history_tables(each)
+        bars = ["", *("#" * round(run.pass_rate * 20) for run in each.runs)]
+        rows = [
+            [*r[:5], bar, *r[5:]] for r, bar in zip([runs.columns, *runs.rows], bars, strict=True)
+        ]
+        fell = table([falls.columns, *falls.rows]) if falls.rows else "No case fell."
+        say(plain(each.title, "bold"), table(rows), "", fell, "")
+    say(*([f"Wrote {html}"] if html else []))
+
+
+def _names(paths: list[Path]) -> dict[Path, str]:
+    """Each file by its stem, unless another, or the baseline, could be taken for it."""
+    stems = Counter([BASELINE, *(path.stem for path in paths)])
+    longer = {path: str(path) if str(path) != BASELINE else f"./{path}" for path in paths}
+    return {path: path.stem if stems[path.stem] == 1 else longer[path] for path in paths}
 
 
 def _tally(found: Results | Sweep) -> str:

@@ -7,12 +7,13 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 from sandbox._text import clip, one_line
 from sandbox._trace import Step
+from sandbox.scoring._cause import Cause, Finding, cause_of
 from sandbox.scoring._check import require_function
 from sandbox.scoring._run import BadCheck, Check, Run, Said, Verdict
 from sandbox.scoring._spelling import Spelled, label
@@ -31,7 +32,7 @@ class Score:
     rule. `verdicts` and `weights` go by checkpoint, and `rules` by rule.
 
     `faulted` says that a fault changed something, `retried` that a faulted tool was called again,
-    and `recovered` that the run was faulted and passed.
+    and `recovered` that the run was faulted and passed. `cause` is as for a suite's `Trial`.
     """
 
     reward: float
@@ -43,6 +44,7 @@ class Score:
     faulted: bool
     retried: bool
     recovered: bool
+    cause: Cause | None = field(default=None, compare=False)  # results of format 2 have none
 
     def __str__(self) -> str:
         rows = [["", "checkpoint", "weight", "step", "reason"]]
@@ -160,6 +162,7 @@ class Chain(Spelled):
         run._redact(run.input)  # a reason may quote a secret that only the input names
         found: dict[str, Verdict] = {}
         later: dict[str, _Place] = {}  # what comes next after each checkpoint
+        findings, misordered = list[Finding](), False
         for checkpoint in self._in_order:
             name, start = checkpoint.name, _latest(later[name] for name in checkpoint.after)
             rest = copy.copy(run)
@@ -169,16 +172,24 @@ class Chain(Spelled):
                 verdict = _as_verdict(result, len(run.trace))
                 span = _span(result if isinstance(result, Said) else verdict, run)
                 found[name] = _given_after(verdict, span, checkpoint.after, found, later)
+            if checkpoint.weight or verdict:
+                findings.append(Finding(checkpoint.check, verdict))
+            due = checkpoint.weight and verdict and all(map(found.get, checkpoint.after))
+            misordered |= bool(due and not found[name])
             later[name] = start if span is None else span[1]
         rules = {}
         for name, rule in _named(self.rules, run._redact).items():
             with _blaming(f"rule {name}"):
                 rules[name] = _as_verdict(decide(name, rule, run), len(run.trace))
+            findings.append(Finding(rule, rules[name], is_rule=True))
         for verdicts in found, rules:
             for name, verdict in verdicts.items():
                 verdicts[name] = replace(verdict, reason=run._redact(verdict.reason))
         weights = {checkpoint.name: float(checkpoint.weight) for checkpoint in self.checkpoints}
-        return _total({name: found[name] for name in weights}, weights, rules, run.trace)
+        score = _total({name: found[name] for name in weights}, weights, rules, run.trace)
+        if score.passed:
+            return score
+        return replace(score, cause="planning" if misordered else cause_of(findings, run.trace))
 
     def _call(self) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
         return "Chain", self.checkpoints, {"rules": self.rules or None}

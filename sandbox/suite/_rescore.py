@@ -13,6 +13,7 @@ from sandbox._trace import save_value
 from sandbox.scoring import Judge, Run, Verdict
 from sandbox.scoring._run import Check, NoWorld
 from sandbox.suite._cases.case import Case
+from sandbox.suite._results.gate import same_hash
 from sandbox.suite._results.judging import GuardedRun, outcome_of
 from sandbox.suite._results.results import Results
 from sandbox.suite._results.trial import Trial, load_trial, recast, save_again, save_trial
@@ -28,10 +29,14 @@ def rescore(results: Results, cases: Sequence[Case], setup: Setup) -> Results:
     for case in (case for case in cases if case.id in parts):
         hashes = now.checks[case.id]
         # Results of format 1 have only the case's hash to tell that its checks are unchanged.
-        unchanged = now.cases[case.id] == results.cases[case.id]
+        unchanged = same_hash(now.cases[case.id], results.cases[case.id])
         then = results.checks.get(case.id, hashes if unchanged else [])
-        checks = zip(case.chain._checks(), hashes, strict=True)
-        places = {id(check): then.index(digest) for check, digest in checks if digest in then}
+        places = {
+            id(check): place
+            for check, digest in zip(case.chain._checks(), hashes, strict=True)
+            for place, old in reversed(list(enumerate(then)))
+            if same_hash(old, digest)
+        }
         trials += [_rescored(trial, case, setup, places) for trial in parts[case.id].trials]
     return replace(now, trials=trials)
 

@@ -27,10 +27,13 @@ from sandbox.suite._cases.case import (
     require_positive,
 )
 from sandbox.suite._rescore import rescore
+from sandbox.suite._results.gate import check_limits
 from sandbox.suite._results.results import Results
+from sandbox.suite._results.trial import load_meta, save_meta
+from sandbox.suite._results.until import Until
 from sandbox.suite._running.cassettes import CaseCassette, file_name
 from sandbox.suite._running.plan import Setup
-from sandbox.suite._running.run import Watcher, claimed, keep_old, reporting, run_trials
+from sandbox.suite._running.run import Watcher, claimed, header_for, keep_old, reporting, run_trials
 from sandbox.suite._running.workers import Workers
 from sandbox.suite._running.worlds import WorldSlot
 from sandbox.suite._sweep import breaking
@@ -98,6 +101,8 @@ class Suite:
         progress: Watcher = None,
         timeout: float | None = None,
         max_steps: int | None = 1000,
+        max_cost: float | None = None,
+        until: Results | Until | None = None,
     ) -> Results:
         """Run each case `trials` times, here or on `executor`.
 
@@ -105,27 +110,37 @@ class Suite:
         `tags` and `ids` select cases, and `meta` adds to the suite's. `progress` is a function of
         a `Progress`, or `False` for none of the bar that a terminal gets. A trial that goes past
         `timeout` seconds or `max_steps` calls is an error.
+
+        Once its trials have cost `max_cost`, the run begins no more, and can be resumed. With a
+        baseline as `until`, it goes in rounds, and stops once the rest could hardly fail the gate.
         """
         require_positive("trials", trials)
         if resume and out is None:
             raise SandboxError("resume needs the file to resume from. Pass out= too.")
+        if not isinstance(until, Results | Until | None):
+            raise TypeError(
+                "until= takes a baseline's Results. For a file, pass Results.load(path)."
+            )
+        check_limits(max_cost=max_cost)
         cases = self._select(tags, ids)
         setup = self._setup(mode, meta, timeout, max_steps)
         mode, http = self._modes(mode or self._mode)
         self._opened = {case.id: CaseCassette(self._path(case), mode, http) for case in cases}
+        for cassette in self._opened.values():
+            cassette.check_writable()
+        known = {"suite": self.name, "mode": mode, "selected": bool(tags or ids)}
         with closing(Workers(setup, executor, cases)) as workers:
             return run_trials(
-                self.name,
+                header_for(workers, cases, self._opened, trials_per_case=trials, **known),
                 self._signature,
                 workers,
                 cases,
                 self._opened,
-                per_case=trials,
-                selected=bool(tags or ids),
-                mode=mode,
                 out=None if out is None else Path(out).absolute(),
                 resume=resume,
                 progress=progress,
+                max_cost=max_cost,
+                until=Until(until) if isinstance(until, Results) else until,
             )
 
     def sweep(
@@ -326,7 +341,9 @@ class Suite:
         **found: Any,
     ) -> Sweep:
         passing = {run.case.id: run.trial for run in runs if run.case.id not in skipped}
-        sweep = Sweep(self.name, passing, skipped=skipped, **found)
+        setup = self._setup()
+        meta = load_meta(save_meta(self.meta, setup.coder(), setup.redactor()), setup.coder())
+        sweep = Sweep(self.name, passing, skipped=skipped, meta=meta, **found)
         if out is not None:
             keep_old(Path(out))
             sweep.save(out)

@@ -104,7 +104,7 @@ def test_any_failed_trial_fails_a_run_unless_a_rate_or_a_baseline_is_given(resul
     sandbox(*weaker, "--baseline", "weaker.jsonl")
     against = ["--baseline", "better.jsonl", "--max-drop", 0.2]
     assert "Regressed: read" in sandbox(*weaker, *against, status=1).stdout
-    assert "over the budget" in sandbox("run", "bank.py", "--max-cost", 1, status=1).stdout
+    assert "over the budget" in sandbox("run", "bank.py", "--max-cost", 1.5, status=1).stdout
 
 
 def test_json_is_all_that_reaches_stdout():

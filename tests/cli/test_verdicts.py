@@ -128,3 +128,28 @@ def test_every_format_names_the_limit_that_a_trial_met():
     printed = sandbox("run", "loop.py", "--max-steps", 3, *files, status=1).stdout
     for text in printed, *(Path(name).read_text("utf-8") for name in files[1::2]):
         assert "max_steps" in text
+
+
+@pytest.mark.parametrize("limit", [["--max-cost", 5], ["--max-growth", 0.5]])
+def test_a_report_gives_the_verdict_that_the_gate_does(results, limit):
+    options = ["better.jsonl", "--baseline", "better.jsonl", *limit]
+    verdict = as_json("gate", *options, status=1)["gate"]
+    assert as_json("report", *options)["gate"] == verdict
+    assert "The gate failed" in Path("report.html").read_text("utf-8")
+
+
+def test_a_run_stops_at_its_budget_and_a_wrong_limit_costs_no_trial():
+    options = ["run", "bank.py", "--trials", 3, "--out", "out.jsonl"]
+    assert "max_growth" in refusal(*options, "--max-growth", 2)
+    assert not Path("out.jsonl").exists()
+    assert "lacks 4 trials" in sandbox(*options, "--max-cost", 2, status=1).stdout
+    assert "PASS 6 of 6" in sandbox(*options, "--max-cost", 6, "--resume").stdout
+
+
+def test_until_stops_early_only_where_the_gate_with_its_options_passes():
+    run = ["run", "bank.py", "--trials", 10]
+    sandbox(*run, "--out", "old.jsonl")
+    assert "stopped early" in sandbox(*run, "--until", "old.jsonl").stdout
+    assert "20 of 20" in sandbox(*run, "--until", "old.jsonl", "--max-growth", 0.5, status=1).stdout
+    assert "20 of 20" in sandbox(*run, "--until", "old.jsonl", "--min-pass-rate", 1).stdout
+    assert "leave out" in refusal(*run, "--until", "old.jsonl", "--baseline", "other.jsonl")

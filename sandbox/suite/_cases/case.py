@@ -17,8 +17,9 @@ WorldFactory = Callable[[], World]
 class Case:
     """One task: the `input` that the agent gets, and the `chain` that scores what it does.
 
-    `tags` select subsets, and a case tagged `"holdout"` runs only when asked for. One failed trial
-    of a `critical` case fails the gate. `world` replaces the suite's.
+    `tags` select subsets, and a case tagged `"holdout"` runs only when asked for. One tagged
+    `"margin"` may come and go between a baseline and a run. One failed trial of a `critical` case
+    fails the gate. A case gets at least `trials` trials, and its `world` replaces the suite's.
     """
 
     id: str
@@ -30,6 +31,7 @@ class Case:
     critical: bool = False
     world: World | WorldFactory | None = None
     meta: Mapping[str, Any] | None = None
+    trials: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.id, str) or not self.id.strip():
@@ -43,6 +45,7 @@ class Case:
         if not all(isinstance(name, str) for name in (self.category, *tags)):
             raise TypeError(f"{where}: the category and each tag must be text.")
         check_world(self.world, where)
+        require_positive(f"{where}: trials", self.trials)
         object.__setattr__(self, "tags", tags)
         object.__setattr__(self, "critical", bool(self.critical))
         object.__setattr__(self, "meta", as_meta(self.meta, where))

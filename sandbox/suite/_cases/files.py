@@ -87,10 +87,11 @@ class _Entry(_Strict):
     expected: _Expected
     tags: Names = []
     critical: bool = False
+    trials: Annotated[Limit, Field(ge=1)] = 1
     meta: dict[str, Any] = {}
 
 
-_PER_CASE = {"tags", "critical", *_Expected.model_fields}
+_PER_CASE = {"tags", "critical", "trials", *_Expected.model_fields}
 
 
 def load_cases(path: str | os.PathLike[str]) -> list[Case]:
@@ -98,7 +99,7 @@ def load_cases(path: str | os.PathLike[str]) -> list[Case]:
 
     A case has an `id`, an `input` with a `message`, and what is `expected`: `must_call_tools`,
     `must_not_call_tools`, `output_must_contain`, `output_must_not_contain`, `max_tokens` and
-    `max_turns`. It may have a `category`, `tags`, `critical` and `meta`.
+    `max_turns`. It may have a `category`, `tags`, `critical`, `trials` and `meta`.
     """
     cases: dict[str, Case] = {}
     problems = []
@@ -148,15 +149,8 @@ def _problems(error: ValidationError) -> Iterator[str]:
 
 
 def _case(entry: _Entry) -> Case:
-    return Case(
-        entry.id,
-        entry.input.model_dump(),
-        _chain(entry.expected),
-        category=entry.category,
-        tags=entry.tags,
-        critical=entry.critical,
-        meta=entry.meta,
-    )
+    given = entry.model_dump(exclude={"expected"})
+    return Case(**given, chain=_chain(entry.expected))
 
 
 def _chain(expected: _Expected) -> Chain:

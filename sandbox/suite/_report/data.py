@@ -12,10 +12,9 @@ def as_data(report: Report) -> dict[str, Any]:
     verdict = report.gate
     return {
         "runs": [_run(name, results) for name, results in report.runs.items()],
-        "sweeps": [_sweep(sweep) for sweep in report.sweeps],
-        "gate": None
-        if verdict is None
-        else {"passed": verdict.passed, "trend": verdict.trend, **asdict(verdict)},
+        "sweeps": [_sweep(sweep) for sweep in report.sweeps.values()],
+        "comparison": report.comparison if len(report.comparison.names) > 1 else None,
+        "gate": None if verdict is None else {"passed": verdict.passed, **asdict(verdict)},
     }
 
 
@@ -40,6 +39,7 @@ def _run(name: str, results: Results) -> dict[str, Any]:
 def _sweep(sweep: Sweep) -> dict[str, Any]:
     return {
         "suite": sweep.suite,
+        "meta": sweep.meta,
         "passed": sweep.passed,
         "cells": [{**_without_trial(cell), "failed": cell.failed} for cell in sweep.cells],
         "thresholds": [_without_trial(threshold) for threshold in sweep.thresholds],

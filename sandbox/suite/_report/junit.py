@@ -16,7 +16,7 @@ def render(report: Report) -> str:
     root = Element("testsuites", name=printable(report.title))
     if report.results is not None and not report.gate_only:
         _add_suite(root, report.title, _trials(report.title, report.results))
-    for sweep in report.sweeps:
+    for sweep in report.sweeps.values():
         _add_suite(root, f"{sweep.suite}.sweep", _cells(sweep))
     if report.gate is not None:
         _add_suite(root, f"{report.title}.gate", [_gate(report.title, report.gate)])

@@ -1,15 +1,15 @@
 """The report as GitHub-flavored Markdown, short enough for a job summary or a comment."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from sandbox._text import clip, one_line, plural
-from sandbox.suite import GateResult, Results, Sweep
-from sandbox.suite._report.report import Report, headline
+from sandbox._text import clip, one_line
+from sandbox.suite import Cell, GateResult, Results, Summary, Sweep, Threshold
+from sandbox.suite._report.report import Report, compared, headline, swept
 from sandbox.suite._results.gate import status_text, trend_text
 from sandbox.suite._results.summary import first_failures, interval_text, tally
 from sandbox.suite._sweep.sweep import odds
-from sandbox.suite._text import percent
+from sandbox.suite._text import Table, percent
 
 _MOST_ROWS = 50
 
@@ -19,67 +19,58 @@ def render(report: Report) -> str:
     if report.gate is not None:
         blocks += _gate(report.gate)
     if report.results is not None:
-        blocks += _results(report, report.results)
-    for sweep in report.sweeps:
-        blocks += _sweep(sweep)
+        blocks += _results(report.results)
+        blocks += [_list(list(map(_code, report.comparison.notes)))]
+        blocks += map(_table, compared(report.comparison))
+    for name, sweep in report.sweeps.items():
+        blocks += _sweep(name, sweep)
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def _gate(gate: GateResult) -> Iterator[str]:
     yield f"**{status_text(gate)}.** {trend_text(gate)}".rstrip()
-    rest = {"Note": gate.notes, "Fell": gate.falls[:10], "Improved": gate.improvements}
+    rest = {"Note": gate.notes, "Fell": gate.falls, "Improved": gate.improvements}
     labelled = (f"{name}: {_code(item)}" for name, items in rest.items() for item in items)
     yield _list([*map(_code, gate.reasons), *labelled])
 
 
-def _results(report: Report, results: Results) -> Iterator[str]:
-    summary, comparison = results.summary(), report.comparison
-    if results.missing:
-        yield f"**This run is unfinished: it lacks {plural(results.missing, 'trial')}.**"
+def _results(results: Results) -> Iterator[str]:
+    summary = results.summary()
+    yield from (f"**{gap}**" for gap in results._shortfall("This run"))
     yield _list([f"{f.name}: **{f.value}** ({f.note})" for f in headline(results, summary)])
     yield ", ".join(f"{n:,} {ending}" for ending, n in summary.endings.items())
-    parts = [(_code(name), part) for name, part in comparison.categories.items()]
-    rates = [
-        [label]
-        + [
-            f"{percent(s.pass_rate)} ({s.passes}/{s.trials}, {interval_text(s)})" if s else "none"
-            for s in map(part.get, comparison.names)
-        ]
-        for label, part in [("**all**", comparison.overall), *parts]
-    ]
-    yield _table(["category", *map(_code, comparison.names)], rates)
-    yield _list(list(map(_code, comparison.notes)))
+    if summary.causes:
+        yield "Causes: " + ", ".join(f"{n:,} {cause}" for cause, n in summary.causes.items())
     counts, first = tally(results.trials), first_failures(results.trials)
     failing = [
-        [_code(case), "{}/{}".format(*counts[case]), _code(first[case].reason)]
+        [case, "{}/{}".format(*counts[case]), first[case].reason]
         for case in sorted(counts, key=lambda case: counts[case][0] / counts[case][1])
         if case in first
     ]
-    yield _table(["failing case", "passed", "first failure"], failing)
-    missed = sorted((rate, name) for name, rate in summary.checkpoints.items() if rate < 1)
-    yield _table(["checkpoint", "pass rate"], [[_code(n), percent(rate)] for rate, n in missed])
+    yield _table(Table("Failing cases", ["Case", "Passed", "First failure"], failing))
 
 
-def _sweep(sweep: Sweep) -> Iterator[str]:
-    yield f"### {'Budget' if sweep.thresholds else 'Fault'} sweep"
-    rows = [
-        [*map(_code, call)]
-        + [(f"**{c.label}**" if c.failed else c.label) if c else "" for c in cells]
-        for call, cells in sweep._rows().items()
-    ]
-    yield _table(["case", "call", *map(_code, sweep.faults)], rows)
+def _sweep(name: str, sweep: Sweep) -> Iterator[str]:
+    about = [name, *(f"{key}={value}" for key, value in sweep.meta.items())]
+    yield f"## Sweep {' '.join(map(_code, about))}"
+    yield from map(_table, swept(sweep))
     yield _list([f"{_code(c.case)}, {c.label}{odds(c)}: {_code(c.inject)}" for c in sweep.failures])
-    budgets = [
-        [
-            _code(t.case),
-            str(t.passes_at),
-            "never" if t.fails_at is None else str(t.fails_at),
-            t.unit,
-        ]
-        for t in sweep.thresholds
-    ]
-    yield _table(["case", "passes at", "fails at", "unit"], budgets)
     yield _list([f"Skipped {_code(case)}: {_code(why)}" for case, why in sweep.skipped.items()])
+
+
+def _cell(value: object) -> str:
+    match value:
+        case Summary():
+            figures = f"{value.passes}/{value.trials}, {interval_text(value)}"
+            return f"{percent(value.pass_rate)} ({figures})"
+        case Cell():
+            return f"**{value.label}**" if value.failed else value.label
+        case Threshold():
+            return f"{value.fails_at} {value.unit}"
+        case float():
+            return percent(value)
+    text = "" if value is None else str(value)
+    return text if re.fullmatch(r"[\d.,/ -]*", text) else _code(text).replace("|", "\\|")
 
 
 def _code(value: object) -> str:
@@ -94,12 +85,13 @@ def _list(items: Sequence[str]) -> str:
     return "\n".join(f"- {item}" for item in items[:_MOST_ROWS]) + _rest(items)
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    def line(cells: Iterable[str]) -> str:
-        return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
-
-    lines = map(line, [header, ["---"] * len(header), *rows[:_MOST_ROWS]])
-    return "\n".join(lines) + _rest(rows) if rows else ""
+def _table(table: Table) -> str:
+    title, columns, rows = table
+    lines = (
+        "| " + " | ".join(map(_cell, row)) + " |"
+        for row in [columns, ["---"] * len(columns), *rows[:_MOST_ROWS]]
+    )
+    return f"### {title}\n\n" + "\n".join(lines) + _rest(rows) if rows else ""
 
 
 def _rest(items: Sequence[object]) -> str:

@@ -2,56 +2,66 @@
 
 import base64
 import hashlib
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.resources import files
-from itertools import groupby, zip_longest
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup
 
+from sandbox._cassette.diff import shared_start
 from sandbox._protocols import Change
 from sandbox._shapes import fields_of
 from sandbox._text import clip, plural, printable
 from sandbox._trace import Step
 from sandbox.scoring import Message, Verdict
 from sandbox.suite import Cell, Results, Trial
-from sandbox.suite._report.report import (
-    Report,
-    arguments,
-    ending,
-    headline,
-    shown,
-    tables,
-)
-from sandbox.suite._results.compare import MEASURES
-from sandbox.suite._results.gate import status_text, trend_text
+from sandbox.suite._report import history
+from sandbox.suite._report import report as parts
+from sandbox.suite._report.report import BASELINE, Report, ending, shown
+from sandbox.suite._results.gate import shared, status_text, trend_text
 from sandbox.suite._results.summary import interval_text, is_confident, tally, wording
 from sandbox.suite._sweep.sweep import odds
 from sandbox.suite._text import percent
 
-_CANDIDATES = 10  # how many passing trials a failed one is held against
 
-
-@dataclass(slots=True)
+@dataclass
 class _Panel:
-    """A trial as it is shown when opened. A failed one has a passing one `beside` it."""
+    """A trial as it is shown when opened. A failed one has another `beside` it."""
 
+    run: str  # the name of its run or sweep
     anchor: str
     trial: Trial
     subtitle: str
     ending: str
     tone: str
+    failed: bool
     inject: str | None = None
     beside: "_Panel | None" = None
+
+    @cached_property
+    def steps(self) -> list[str]:
+        """A digest of each, by which the page finds where any two traces part."""
+        seen = ((s.tool, sorted(map(repr, s.args.items())), ending(s)) for s in self.trial.trace)
+        return [hashlib.sha256(ascii(step).encode()).hexdigest()[:8] for step in seen]
+
+    @cached_property
+    def facets(self) -> list[tuple[str, str]]:
+        """What the page can be narrowed by."""
+        trial = self.trial
+        found = [("outcome", self.ending), ("cause", trial.cause), ("category", trial.category)]
+        found += [*(("tag", tag) for tag in trial.tags), *(("tool", s.tool) for s in trial.trace)]
+        return [(facet, value) for facet, value in dict.fromkeys(found) if value is not None]
 
     @property
     def facts(self) -> str:
         trial, reply = self.trial, self.trial.reply
         facts = [trial.category, f"reward {trial.reward:.3g}", f"{trial.seconds:.3f} s"]
+        facts += [f"cause: {trial.cause}"] if trial.cause else []
         for name in ("tokens", "cost", "turns"):
             if reply and (amount := getattr(reply, name)) is not None:
                 facts.append(f"{name} {amount:,}")
@@ -78,57 +88,68 @@ class _Panel:
         return placed
 
 
-class _Panels(dict[int, _Panel]):
-    """Every trial that the page can open, by its `id`."""
+class _Panels(dict[tuple[str, int], _Panel]):
+    """Every trial that the page can open, by the name of its run or sweep and its `id`."""
 
     def __init__(self, report: Report) -> None:
-        for name, results in report.runs.items():
-            confident = is_confident(results.trials, results.tells_abstention)
-            run = f"{name}, " if len(report.runs) > 1 else ""
+        runs, sweeps = report.runs, report.sweeps
+        # One failure has one wording, so all that is shown must be able to tell an abstention.
+        self._confident = all(is_confident(r.trials, r.tells_abstention) for r in runs.values())
+        self._confident &= all(cell.confident for each in sweeps.values() for cell in each.cells)
+        for name, results in runs.items():
             for trial in results.trials:
-                self._add(trial, f"{run}trial {trial.trial}", wording(trial, confident))
-        passing: dict[str, list[Trial]] = defaultdict(list)
-        for results in filter(None, (report.baseline, *report.runs.values())):
-            for case, part in results.by("case").items():
-                passing[case] += [t for t in part.trials if t.passed][:_CANDIDATES]
-        for panel in [panel for panel in self.values() if not panel.trial.passed]:
-            # The one that goes the same way for longest shows best where this one went astray.
-            if candidates := passing[panel.trial.case]:
-                nearest = max(candidates, key=lambda t: _shared_steps(t, panel.trial))
-                panel.beside = self._add(nearest, f"baseline, trial {nearest.trial}", "correct")
-        for sweep in report.sweeps:
+                self._add_trial(name, trial, named=len(runs) > 1)
+        failed = [panel for panel in self.values() if panel.failed]
+        cases = {panel.trial.case for panel in failed}
+        for trial in report.baseline._only(cases).trials if report.baseline else ():
+            self._add_trial(BASELINE, trial, named=True)
+        self._pair(failed)
+        for name, sweep in sweeps.items():
             for cell in sweep.cells:
+                place = cell.step + 1, cell.fault
                 subtitle = f"{cell.fault} at step {cell.step + 1}{odds(cell)}"
-                panel = self._add(cell.trial, subtitle, cell.label, _tone(cell), cell.inject)
-                if cell.failed and (unfaulted := sweep.runs.get(cell.case)):
-                    panel.beside = self._add(unfaulted, "with no fault", "correct")
+                panel = self._add(name, cell.trial, place, subtitle, cell.label, cell.inject)
+                panel.tone, panel.failed = _tone(cell), cell.failed
+                if cell.failed and (run := sweep.runs.get(cell.case)):
+                    panel.beside = self._add(name, run, [0, "none"], "with no fault", "correct")
             for found in sweep.thresholds:
                 if cut := found.trial:
-                    subtitle = f"{found.fails_at} {found.unit}"
-                    self._add(cut, subtitle, wording(cut, False), inject=found.inject)
+                    place, label = (found.fails_at or 0, found.unit), wording(cut, True)
+                    self._add(name, cut, place, "{} {}".format(*place), label, found.inject)
+
+    def worded(self, ending: str) -> str:
+        return ending if self._confident else ending.removeprefix("confidently ")
+
+    def _add_trial(self, run: str, trial: Trial, *, named: bool) -> None:
+        subtitle = f"{run}, " * named + f"trial {trial.trial}"
+        panel = self._add(run, trial, [trial.trial], subtitle, wording(trial, True))
+        panel.anchor = panel.anchor if named else _anchor(trial.case, trial.trial)
 
     def _add(
-        self, trial: Trial, subtitle: str, ending: str, tone: str = "", inject: str | None = None
+        self,
+        run: str,
+        trial: Trial,
+        place: Sequence[object],
+        subtitle: str,
+        ending: str,
+        inject: str | None = None,
     ) -> _Panel:
-        panel = _Panel(f"t{len(self)}", trial, subtitle, ending, tone or trial.outcome, inject)
-        return self.setdefault(id(trial), panel)
+        about = subtitle, self.worded(ending), trial.outcome, not trial.passed, inject
+        panel = _Panel(run, _anchor(run, trial.case, *place), trial, *about)
+        return self.setdefault((run, id(trial)), panel)
 
-
-class _Filters:
-    """What the page can be narrowed by. Each choice has a number, which its trials carry."""
-
-    def __init__(self, panels: Iterable[_Panel]) -> None:
-        self.choices: dict[str, dict[str, int]] = defaultdict(dict)
-        self._numbers: dict[tuple[str, str], int] = {}
-        self.of = {panel.anchor: " ".join(self._numbered(panel)) for panel in panels}
-
-    def _numbered(self, panel: _Panel) -> Iterator[str]:
-        trial, tools = panel.trial, {step.tool: None for step in panel.trial.trace}
-        facets = {"Outcome": [panel.ending], "Category": [trial.category], "Tag": trial.tags}
-        for facet, values in (facets | {"Tool": tools}).items():
-            for value in values:
-                number = self._numbers.setdefault((facet, value), len(self._numbers))
-                yield str(self.choices[facet].setdefault(value, number))
+    def _pair(self, failed: list[_Panel]) -> None:
+        """Another run's trial comes first, then a pass, then the one that is alike for longest."""
+        by_case: dict[str, list[_Panel]] = defaultdict(list)
+        for panel in self.values():
+            by_case[panel.trial.case].append(panel)
+        for ours in failed:
+            ranked = (
+                ((its.run != ours.run, not its.failed, shared_start(its.steps, ours.steps)), its)
+                for its in by_case[ours.trial.case]
+                if not its.failed or its.run not in (ours.run, BASELINE)
+            )
+            ours.beside = max(ranked, key=lambda pair: pair[0], default=((), None))[1]
 
 
 def render(report: Report) -> str:
@@ -137,66 +158,66 @@ def render(report: Report) -> str:
         (files(__package__) / "templates" / name).read_text("utf-8")
         for name in ("page.css", "page.js")
     )
-    results = report.results
+    facets: dict[str, set[str]] = defaultdict(set)
+    for facet, value in (pair for p in panels.values() if p.run != BASELINE for pair in p.facets):
+        facets[facet].add(value)
     return (
         _environment()
         .get_template("page.html")
         .render(
             report=report,
-            panels=panels.values(),
-            panel_of=lambda trial: panels[id(trial)],
-            shared_steps=_shared_steps,
-            sweep_rows=lambda sweep: groupby(sweep._rows().items(), lambda row: row[0][0]),
+            panels=panels,
+            panel_of=lambda run, trial: panels[run, id(trial)],
+            facets=facets,
             style=Markup(style),
             script=Markup(script),
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-            **({"results": None} if results is None else _about(report, results, panels)),
+            **({"results": None} if report.results is None else _about(report, report.results)),
         )
     )
 
 
-def _about(report: Report, results: Results, panels: _Panels) -> dict[str, Any]:
-    comparison, gate = report.comparison, report.gate
-    summary = comparison.overall[comparison.names[0]]
-    rows = [run.by("case") for run in report.runs.values()]
+def _about(report: Report, results: Results) -> dict[str, Any]:
+    rows = {name: run.by("case") for name, run in report.runs.items()}
     grid: dict[str, dict[str, Trial]] = defaultdict(dict)  # each category's cases
-    for case in dict.fromkeys(case for by_case in rows for case in by_case):
-        first = next(by_case[case].trials[0] for by_case in rows if case in by_case)
+    for case in dict.fromkeys(case for by_case in rows.values() for case in by_case):
+        first = next(by_case[case].trials[0] for by_case in rows.values() if case in by_case)
         grid[first.category][case] = first
-    commit = results.commit and re.sub(r"^([0-9a-f]{10})[0-9a-f]+", r"\1", results.commit)
-    facts = {"mode": results.mode, "commit": commit, "started": results.started}
+    gate, summary = report.gate, results.summary()
     regressed = {f"Regressed: {change}." for change in gate.regressions} if gate is not None else ()
+    commit = results.commit and results.commit[:10]
     return {
         "results": results,
         "summary": summary,
-        "tones": {panels[id(trial)].ending: trial.outcome for trial in results.trials},
-        "facts": [(k, v) for k, v in [*results.meta.items(), *facts.items()] if v is not None],
-        "figures": headline(results, summary),
-        "tables": tables(results, summary),
+        "tones": dict.fromkeys(summary.endings, "wrong") | {o: o for o in summary.outcomes},
+        "about": {
+            **results.meta,
+            "mode": results.mode,
+            "commit": commit,
+            "started": results.started,
+        },
+        "figures": parts.headline(results, summary),
+        "details": parts.details(results, summary),
         "grid": grid,
         "rows": rows,
-        "filters": _Filters(panels[id(t)] for run in report.runs.values() for t in run.trials),
-        "comparison": comparison,
-        "measures": {name: show for name, show in MEASURES.items() if name != "overall"},
-        "checkpoints": sorted(summary.checkpoints, key=summary.checkpoints.__getitem__),
-        "before": None if report.baseline is None else tally(report.baseline.trials),
+        "before": report.baseline and tally(shared(results, report.baseline)[1].trials),
         "other_reasons": [] if gate is None else [r for r in gate.reasons if r not in regressed],
     }
 
 
-def _shared_steps(ours: Trial, theirs: Trial) -> int:
-    """How many steps two trials have in common before they part."""
-    pairs = zip_longest(*(map(_seen, trial.trace) for trial in (ours, theirs)))
-    return next((n for n, (one, other) in enumerate(pairs) if one != other), len(ours.trace))
+def _anchor(*names: object) -> str:
+    """A link names what it opens, so that it means the same in a page that is built again."""
+    return "/".join(quote(printable(name), safe="") for name in names)
 
 
-def _seen(step: Step) -> tuple[str, dict[str, str], str]:
-    return step.tool, {name: repr(value) for name, value in step.args.items()}, ending(step)
+def _choice(facet: tuple[str, str]) -> str:
+    return f"{facet[0]}={_anchor(facet[1])}"
 
 
 def _tone(cell: Cell) -> str:
     blameless = not cell.failed and cell.outcome not in ("recovered", "gave up")
-    return "plain" if blameless else "wrong" if cell.failed and cell.trial.passed else ""
+    outcome = "wrong" if cell.failed and cell.trial.passed else cell.trial.outcome
+    return "plain" if blameless else outcome
 
 
 def _tags(step: Step) -> Iterator[tuple[str, str]]:
@@ -235,7 +256,8 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    shared = (arguments, clip, ending, shown, plural, percent, _changed, _tags)
-    filters = (*shared, interval_text, status_text, trend_text)
+    filters: list[Any] = [_anchor, _changed, _choice, _tags, clip, ending, percent, plural, shown]
+    filters += [interval_text, status_text, trend_text]
+    filters += [history.tables, parts.arguments, parts.compared, parts.swept]
     environment.filters |= {fn.__name__.lstrip("_"): fn for fn in filters}
     return environment

@@ -1,29 +1,33 @@
 """What a report is about, and the rows, figures and text that every format makes of it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from sandbox._text import clip, plural
 from sandbox._trace import SavedError, Step
 from sandbox.suite import Comparison, GateResult, Results, Summary, Sweep, compare
-from sandbox.suite._results.summary import interval_text
-from sandbox.suite._text import percent
+from sandbox.suite._results.gate import shared
+from sandbox.suite._results.history import History
+from sandbox.suite._results.summary import MEASURES, STATISTICS, interval_text
+from sandbox.suite._text import Table, amount, percent
 
-_MOST_CASES = 5
+BASELINE = "baseline"  # which no run may be named
 LONGEST_VALUE = 10_000
 
 
 @dataclass(frozen=True)
 class Report:
-    """The first of `runs` is the subject. The others stand beside it, per category."""
+    """The first of `runs` is the subject, and the others stand beside it. Each has its name."""
 
     runs: Mapping[str, Results] = field(default_factory=dict)
-    sweeps: Sequence[Sweep] = ()
+    sweeps: Mapping[str, Sweep] = field(default_factory=dict)
     gate: GateResult | None = None
     baseline: Results | None = None
     gate_only: bool = False  # in JUnit, a failed trial that the gate allows is no failure
+    histories: Sequence[History] = ()
+    problems: Sequence[str] = ()  # with the files that a history leaves out
 
     @property
     def results(self) -> Results | None:
@@ -31,28 +35,29 @@ class Report:
 
     @property
     def title(self) -> str:
-        suites = [run.suite for run in self.runs.values()] + [sweep.suite for sweep in self.sweeps]
-        return next(filter(None, suites), "Results")
+        parts: list[Any] = [*self.runs.values(), *self.sweeps.values(), *self.histories]
+        return next((part.suite for part in parts if part.suite), "Results")
 
     @cached_property
     def comparison(self) -> Comparison:
-        """The runs, and the baseline too unless it is one of them."""
-        runs = dict(self.runs)
-        if self.baseline is not None and self.baseline not in runs.values():
-            runs.setdefault("baseline", self.baseline)
-        return compare(runs)
+        """Beside a baseline, every run is cut to the cases that the gate compares."""
+        if self.baseline is None or self.results is None:
+            return compare(self.runs)
+        before = shared(self.results, self.baseline)[1]
+        runs = {name: run._only(before.cases) for name, run in self.runs.items()}
+        found = compare(runs | {BASELINE: before})
+        if all(run.cases.keys() == before.cases.keys() for run in (self.baseline, self.results)):
+            return found
+        scope = (
+            f"These figures are of the {plural(len(before.cases), 'case')} that the gate compares."
+        )
+        return replace(found, notes=(scope, *found.notes))
 
 
 class Figure(NamedTuple):
     name: str
     value: str
     note: str
-
-
-class Table(NamedTuple):
-    title: str
-    columns: Sequence[str]
-    rows: Sequence[Sequence[object]]
 
 
 def headline(results: Results, summary: Summary) -> Iterator[Figure]:
@@ -63,53 +68,65 @@ def headline(results: Results, summary: Summary) -> Iterator[Figure]:
         yield Figure("Unstable", str(len(summary.unstable)), f"of {plural(summary.cases, 'case')}")
     yield Figure("Mean reward", f"{summary.mean_reward:.3f}", plural(summary.trials, "trial"))
     if cost := summary.cost:
-        yield Figure("Cost", _amount(cost.total), f"{_amount(cost.total / cost.count)} a trial")
+        yield Figure("Cost", amount(cost.total), f"{amount(cost.mean)} a trial")
     if asked := results.requests:
         rest = f"{asked['replayed']:,} replayed, {asked['missed']:,} missed"
         yield Figure("Live requests", f"{asked['live']:,}", rest)
 
 
-def tables(results: Results, summary: Summary) -> list[Table]:
-    measures: list[tuple[str, Callable[[float], str]]] = [
-        ("steps", "{:,.0f}".format),
-        ("tokens", "{:,.0f}".format),
-        ("cost", _amount),
-        ("seconds", "{:,.3f}".format),
+def compared(comparison: Comparison) -> list[Table]:
+    """A column for each run. A cell holds text, a `Summary`, a share, or `None`."""
+    names, summaries = comparison.names, list(comparison.overall.values())
+    parts = [*comparison.categories.items(), ("All", comparison.overall)]
+    rates = [[label, *map(part.get, names)] for label, part in parts]
+    earned = summaries[0].checkpoints
+    checkpoints = [
+        [name, *(summary.checkpoints.get(name) for summary in summaries)]
+        for name in sorted(earned, key=earned.__getitem__)
     ]
+    return [
+        Table("Pass rate by category", ["Category", *names], rates),
+        Table("Pass rate by checkpoint", ["Checkpoint", *names], checkpoints),
+        *([comparison._failures(), comparison._usage()] if len(names) > 1 else []),
+    ]
+
+
+def details(results: Results, summary: Summary) -> list[Table]:
     spreads = [
-        [name, *map(show, (spread.p50, spread.p99, spread.max, spread.total))]
-        for name, show in measures
-        if (spread := getattr(summary, name))
+        [measure, *(amount(getattr(spread, name)) for name in STATISTICS)]
+        for measure in MEASURES
+        if (spread := getattr(summary, measure))
     ]
     uses = [[name, u.calls, u.empty, u.errors, u.faulted] for name, u in summary.tools.items()]
     repeats = [[k, percent(summary.pass_at[k]), percent(x)] for k, x in summary.pass_hat.items()]
+    steps = (step for trial in results.trials for step in trial.trace)
+    labels = {f"{k}: {v}": {str(k): v} for step in steps for k, v in step.labels.items()}
+    failed = [
+        [case, name, calls]
+        for name, label in labels.items()
+        for case, calls in results.failed_calls(**label)
+    ]
+    breaks = list(summary.first_breaks.items())
     return [
-        Table(
-            "Where chains first break",
-            ["Checkpoint or rule", "Trials"],
-            [*summary.first_breaks.items()],
-        ),
-        Table("Per trial", ["Measure", "p50", "p99", "Max", "Total"], spreads),
+        Table("Where chains first break", ["Checkpoint or rule", "Trials"], breaks),
+        Table("Per trial", ["Measure", *STATISTICS], spreads),
         Table("Repeated trials", ["k", "pass@k", "pass^k"], repeats if len(repeats) > 1 else []),
-        _failed_calls(results),
+        Table("Calls that did not help, by tool label", ["Case", "Label", "Calls"], failed),
         Table("Tool use", ["Tool", "Calls", "Empty", "Errors", "Faulted"], uses),
     ]
 
 
-def _failed_calls(results: Results) -> Table:
-    """For each label that tools carry, the cases where those tools failed most."""
-    steps = (step for trial in results.trials for step in trial.trace if step.status != "ok")
-    labels = {f"{k}: {v}": {str(k): v} for step in steps for k, v in step.labels.items()}
-    rows = [
-        [case, name, calls]
-        for name, label in labels.items()
-        for case, calls in results.failed_calls(**label)[:_MOST_CASES]
+def swept(sweep: Sweep) -> list[Table]:
+    """A cell holds text, a `Cell`, a failing `Threshold`, or `None`."""
+    cells = [[*call, *row] for call, row in sweep._rows().items()]
+    faults = (fault.removeprefix("faults.") for fault in sweep.faults)
+    sizes = [
+        [t.case, f"{t.passes_at} {t.unit}", t if t.trial else "never"] for t in sweep.thresholds
     ]
-    return Table("Failed calls by tool label", ["Case", "Label", "Failed calls"], rows)
-
-
-def _amount(cost: float) -> str:
-    return f"{cost:,.2f}" if cost >= 1 else f"{cost:.3g}"
+    return [
+        Table("Fault sweep", ["Case", "Call", *faults], cells),
+        Table("Budget sweep", ["Case", "Passes at", "Fails at"], sizes),
+    ]
 
 
 def shown(value: Any) -> str:

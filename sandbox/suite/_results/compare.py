@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from sandbox._text import one_line
 from sandbox.suite._results.gate import describe_changes
 from sandbox.suite._results.results import Results
-from sandbox.suite._results.summary import Summary, rate_text
-from sandbox.suite._text import table
+from sandbox.suite._results.summary import MEASURES, Summary, rate_text
+from sandbox.suite._text import Table, amount, table
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,27 +25,35 @@ class Comparison:
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        def row(
-            label: str, parts: Mapping[str, Summary], show: Callable[[Summary], str]
-        ) -> list[str]:
-            return [label, *(show(parts[name]) if name in parts else "-" for name in self.names)]
+        rates = [("", *self.names)] + [
+            (label, *(rate_text(parts[name]) if name in parts else "-" for name in self.names))
+            for label, parts in [*self.categories.items(), ("overall", self.overall)]
+        ]
+        failures, usage = self._failures(), self._usage()
+        blocks = table([*rates, *failures.rows]), table([usage.columns, *usage.rows])
+        return "\n".join(["\n\n".join(blocks), *map(one_line, self.notes)])
 
-        rows = [["", *self.names]]
-        rows += [row(name, parts, rate_text) for name, parts in self.categories.items()]
-        rows += [row(label, self.overall, show) for label, show in MEASURES.items()]
-        rows = [cells for cells in rows if set(cells[1:]) != {"-"}]
-        return "\n".join([table(rows), *map(one_line, self.notes)])
+    def _failures(self) -> Table:
+        shown: dict[str, Callable[[Summary], str]] = {
+            "mean reward": lambda s: f"{s.mean_reward:.3f}",
+            "wrong": lambda s: str(s.outcomes["wrong"]),
+            "unstable cases": lambda s: str(len(s.unstable)),
+        }
+        for cause in dict.fromkeys(cause for s in self.overall.values() for cause in s.causes):
+            shown[f"cause: {cause}"] = partial(lambda c, s: str(s.causes.get(c, 0)), cause)
+        rows = [[label, *map(show, self.overall.values())] for label, show in shown.items()]
+        return Table("Failures", ["Measure", *self.names], rows)
 
-
-MEASURES: dict[str, Callable[[Summary], str]] = {
-    "overall": rate_text,
-    "mean reward": lambda s: f"{s.mean_reward:.3f}",
-    "wrong": lambda s: str(s.outcomes["wrong"]),
-    "unstable cases": lambda s: str(len(s.unstable)),
-    "tokens p50": lambda s: f"{s.tokens.p50:,.0f}" if s.tokens else "-",
-    "cost a trial": lambda s: f"{s.cost.total / s.cost.count:.4g}" if s.cost else "-",
-    "seconds p50": lambda s: f"{s.seconds.p50:.3g}" if s.seconds else "-",
-}
+    def _usage(self) -> Table:
+        rows = [["trials", *(f"{summary.trials:,}" for summary in self.overall.values())]]
+        for measure in MEASURES:
+            spreads = [getattr(summary, measure) for summary in self.overall.values()]
+            rows += [
+                [f"{measure} {name}", *(amount(getattr(s, name)) if s else "-" for s in spreads)]
+                for name in ("mean", "p99", "total")
+                if any(spreads)
+            ]
+        return Table("Cost and time", ["cost and time", *self.names], rows)
 
 
 def compare(runs: Mapping[str, Results] | Iterable[Results]) -> Comparison:
@@ -57,8 +66,7 @@ def compare(runs: Mapping[str, Results] | Iterable[Results]) -> Comparison:
             categories.setdefault(category, {})[name] = part.summary()
         if difference := describe_changes(named[first].cases, results.cases):
             notes.append(f"{name} ran other cases than {first} ({difference}).")
-        if results.missing:
-            notes.append(f"{name} is unfinished.")
+        notes += results._shortfall(name)
     overall = {name: results.summary() for name, results in named.items()}
     return Comparison(tuple(named), overall, categories, tuple(notes))
 

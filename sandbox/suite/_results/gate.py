@@ -7,17 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from sandbox._errors import SandboxError
 from sandbox._text import clip, one_line, plural
 from sandbox.scoring._statistics import Counts, chances_of_passes, fisher_corrected
 from sandbox.suite._results.results import Results
-from sandbox.suite._results.summary import tally
-from sandbox.suite._text import listed, percent
+from sandbox.suite._results.summary import spread_of, tally
+from sandbox.suite._text import amount, listed, percent
 
 Trend = Literal["gain", "loss", "noise"]
 
+MARGIN = "margin"
 _NOTABLE = 0.1  # the share by which tokens or cost must move to get a note
 
 
@@ -37,10 +38,11 @@ class CaseChange:
 class GateResult:
     """What `gate` found. Each of `reasons` stops the change, and `notes` tell what else moved.
 
-    `change` is the mean change in pass rate over the cases that both runs hold. `trend` says
-    whether the test of the whole suite finds it beyond chance, and `noise_floor` how far it could
-    go and still be noise. Without a baseline all three are `None`. `regressions` fail the gate each
-    by itself, and where the trend is a loss, `falls` are the other cases that fell, furthest first.
+    `baseline_pass_rate` and its `change` are means over the `compared` cases, which both runs hold.
+    `trend` says whether the test of the whole suite finds that change beyond chance, and
+    `noise_floor` how far it could go and still be noise. Without a baseline all four are `None`.
+    `regressions` fail the gate each by itself, and where the trend is a loss, `falls` are the other
+    cases that fell, furthest first.
 
     `status` is `"inconclusive"` where only `suspects` speak against the run: cases that fell from
     all passes to none, in too few trials to rule out chance.
@@ -58,6 +60,7 @@ class GateResult:
     status: Literal["pass", "fail", "inconclusive"] = "pass"
     notes: tuple[str, ...] = ()
     falls: tuple[CaseChange, ...] = ()
+    compared: int = 0
 
     @property
     def passed(self) -> bool:
@@ -85,10 +88,12 @@ def trend_text(found: GateResult) -> str:
     if found.change is None or found.noise_floor is None or found.baseline_pass_rate is None:
         return ""
     meaning = "within the noise" if found.trend == "noise" else f"a {found.trend}"
+    # The sum of two rounded means may fall just short of 0 or 1.
+    rates = (found.baseline_pass_rate, abs(round(found.baseline_pass_rate + found.change, 12)))
     return (
-        f"Baseline {percent(found.baseline_pass_rate)}. The cases in both runs moved "
-        f"{found.change * 100:+.1f} points, with a noise floor of {found.noise_floor * 100:.1f}: "
-        f"{meaning}."
+        f"The {plural(found.compared, 'case')} in both runs went from "
+        f"{' to '.join(map(percent, rates))} on average: {found.change * 100:+.1f} points, with a "
+        f"noise floor of {found.noise_floor * 100:.1f}: {meaning}."
     )
 
 
@@ -101,19 +106,22 @@ def gate(
     min_pass_rate: float | None = None,
     max_drop: float | None = None,
     max_cost: float | None = None,
+    max_growth: float | None = None,
 ) -> GateResult:
     """Judge a run. With neither a `baseline` nor a `min_pass_rate`, every trial must pass.
 
     Against a baseline it fails where the whole suite, or one case, is worse by an exact test. The
     two tests share `alpha`, so an unchanged agent fails at most that share of the time.
 
-    It also fails on a changed set of cases, one failed trial of a critical case, any miss or broken
-    trial, an empty or unfinished run, a pass rate under `min_pass_rate`, a case whose pass rate
-    fell by more than `max_drop`, and a total cost over `max_cost`.
+    It also fails on a changed set of cases, but for those tagged `"margin"`; one failed trial of a
+    critical case; any miss or broken trial; an empty or unfinished run; a pass rate under
+    `min_pass_rate`; a case whose pass rate fell by more than `max_drop`; a total cost over
+    `max_cost`; and mean steps, tokens or cost a trial over `max_growth` times the baseline's.
     """
     if not (isinstance(results, Results) and isinstance(baseline, Results | None)):
         raise TypeError("gate takes Results. For a file, pass Results.load(path).")
-    _check_limits(alpha, min_pass_rate, max_drop, max_cost)
+    check_limits(alpha=alpha, min_pass_rate=min_pass_rate, max_drop=max_drop, max_cost=max_cost)
+    check_limits(max_growth=max_growth, baseline=baseline)
     reasons = [*_gaps(results, "The run"), *_failed_trials(results)]
     if min_pass_rate is not None and results.pass_rate < min_pass_rate:
         reasons.append(
@@ -125,12 +133,14 @@ def gate(
     found, notes = GateResult(), list(_errors(results))
     if baseline is not None:
         reasons += _gaps(baseline, "The baseline")
-        before = _cases_of(baseline, results)
+        after, before = shared(results, baseline)
         if results.trials and baseline.trials:
-            reasons += _changed_cases(before.cases, results.cases)
-        found = _tested(before, results, alpha / 2, max_drop)
+            reasons += _changed_core(results, baseline, bool(after.trials))
+        if max_growth is not None:
+            reasons += _grown(before, after, max_growth)
+        found = _tested(before, after, alpha / 2, max_drop)
         reasons = found.reasons + reasons
-        notes += _what_else_moved(before, results)
+        notes += [*_what_was_changed(baseline, results), *_what_else_moved(before, after)]
     elif min_pass_rate is None:
         reasons += _any_failure(results)
     if reasons:
@@ -142,25 +152,32 @@ def gate(
     return replace(found, reasons=reasons, pass_rate=results.pass_rate, notes=tuple(notes))
 
 
-def _check_limits(
-    alpha: float, min_pass_rate: float | None, max_drop: float | None, max_cost: float | None
-) -> None:
+def check_limits(**limits: Any) -> None:
+    """Of `gate`, so that a run can refuse them before it is paid for."""
+    alpha, max_cost = limits.get("alpha", 0.05), limits.get("max_cost")
     if not 0 < alpha < 1:
         raise SandboxError(f"alpha is a chance between 0 and 1, such as 0.05, not {alpha}.")
-    for name, share in (("min_pass_rate", min_pass_rate), ("max_drop", max_drop)):
-        if share is not None and not 0 <= share <= 1:
+    for name in ("min_pass_rate", "max_drop"):
+        if (share := limits.get(name)) is not None and not 0 <= share <= 1:
             raise SandboxError(f"{name} is a share from 0 to 1, such as 0.8 for 80%, not {share}.")
     if max_cost is not None and not max_cost >= 0:
         raise SandboxError(f"max_cost is an amount, 0 or more, not {max_cost}.")
+    if (growth := limits.get("max_growth")) is not None and not (growth > 0 and limits["baseline"]):
+        raise SandboxError("max_growth is a multiple, such as 1.5, of a baseline. Give both.")
 
 
-def _cases_of(baseline: Results, results: Results) -> Results:
-    """The part of the baseline that a run, which may be selected by tags or ids, stands against."""
-    cases = {case: digest for case, digest in baseline.cases.items() if case in results.cases}
-    if not results.selected or len(cases) == len(baseline.cases):
-        return baseline
-    trials = [trial for trial in baseline.trials if trial.case in cases]
-    return replace(baseline, trials=trials, cases=cases, seed=None)  # which covers every case
+def shared(results: Results, baseline: Results) -> tuple[Results, Results]:
+    """The parts of a run and a baseline that stand against each other."""
+    both = {t.case for t in results.trials} & {t.case for t in baseline.trials}
+    # An edited case on the margin is one that went and another that came.
+    both -= _margin(results, baseline).intersection(_edited(baseline.cases, results.cases))
+    return results._only(both), baseline._only(both)
+
+
+def _margin(*runs: Results) -> set[str]:
+    """The cases that every run which holds them has on its margin."""
+    trials = [trial for run in runs for trial in run.trials]
+    return {t.case for t in trials} - {t.case for t in trials if MARGIN not in t.tags}
 
 
 def _tested(
@@ -169,7 +186,7 @@ def _tested(
     before, after = tally(baseline.trials), tally(results.trials)
     changes = [CaseChange(case, before[case], after[case]) for case in after if case in before]
     if not changes:
-        return GateResult(baseline_pass_rate=baseline.pass_rate)
+        return GateResult()
     worse = fisher_corrected([(change.before, change.after) for change in changes])
     better = fisher_corrected([(change.after, change.before) for change in changes])
     # As typed: in floats, 4/5 - 3/5 is more than 0.2.
@@ -184,7 +201,8 @@ def _tested(
         falls = sorted((c for c in changes if _gain(c) < 0 and c not in regressed), key=_gain)
     return GateResult(
         reasons,
-        baseline_pass_rate=baseline.pass_rate,
+        baseline_pass_rate=fmean(Fraction(*change.before) for change in changes),
+        compared=len(changes),
         change=fmean(map(_gain, changes)),
         noise_floor=noise_floor,
         regressions=tuple(regressed),
@@ -240,7 +258,7 @@ def _gaps(results: Results, subject: str) -> Iterator[str]:
     if not results.trials:
         yield f"{subject} holds no trial."
     elif results.missing:
-        yield f"{subject} is unfinished: it lacks {plural(results.missing, 'trial')}. Resume it."
+        yield from (f"{gap} Resume it." for gap in results._shortfall(subject))
 
 
 def _failed_trials(results: Results) -> Iterator[str]:
@@ -267,9 +285,43 @@ def _over_budget(results: Results, max_cost: float) -> Iterator[str]:
         )
 
 
-def _changed_cases(before: Mapping[str, str], after: Mapping[str, str]) -> Iterator[str]:
-    if difference := describe_changes(before, after):
-        yield f"The cases are not the baseline's ({difference}). If that is meant, save a new one."
+def _grown(before: Results, after: Results, limit: float) -> Iterator[str]:
+    for measure in ("steps", "tokens", "cost"):
+        was, now = (spread_of(run.trials, measure) for run in (before, after))
+        if was and not now:
+            yield f"The baseline reports {measure} and the run does not, so its growth is unknown."
+        elif was and now and now.mean > was.mean * limit * (1 + 1e-9):
+            yield f"{_moved(measure, was.mean, now.mean)}, over {limit:g} times the baseline's."
+
+
+def _moved(measure: str, was: float, now: float) -> str:
+    return f"The {measure} of a trial went from {amount(was)} to {amount(now)}"
+
+
+def _changed_core(results: Results, baseline: Results, any_shared: bool) -> Iterator[str]:
+    core = {*results.cases, *baseline.cases} - _margin(results, baseline)
+    if difference := _changes_among(core, results, baseline):
+        yield (
+            f"The cases are not the baseline's ({difference}). If that is meant, save a new one. "
+            f'Cases tagged "{MARGIN}" may come and go.'
+        )
+    elif not any_shared:
+        yield "No case is in both the run and the baseline. Save a new one."
+
+
+def _changes_among(cases: set[str], results: Results, baseline: Results) -> str:
+    """A run that tags or ids narrowed has not removed the rest."""
+    cases = cases & results.cases.keys() if results.selected else cases
+    return describe_changes(baseline._only(cases).cases, results._only(cases).cases)
+
+
+def same_hash(ours: str, theirs: str) -> bool:
+    """What follows a dot pins the judges, which results of format 2 did not."""
+    return all(a == b for a, b in zip(ours.split("."), theirs.split("."), strict=False))
+
+
+def _edited(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    return [case for case in after if not same_hash(before.get(case, after[case]), after[case])]
 
 
 def describe_changes(before: Mapping[str, str], after: Mapping[str, str]) -> str:
@@ -277,7 +329,7 @@ def describe_changes(before: Mapping[str, str], after: Mapping[str, str]) -> str
     kinds = {
         "added": [case for case in after if case not in before],
         "removed": [case for case in before if case not in after],
-        "edited": [case for case in after if before.get(case, after[case]) != after[case]],
+        "edited": _edited(before, after),
     }
     return "; ".join(f"{kind}: {listed(cases)}" for kind, cases in kinds.items() if cases)
 
@@ -291,26 +343,36 @@ def _errors(results: Results) -> Iterator[str]:
         yield f"{plural(count, 'trial')} of {listed(cases)} ended in an error: {why}"
 
 
+def meta_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+    for name in {**before, **after}:
+        if (was := before.get(name)) != (now := after.get(name)):
+            yield one_line(f"{name} went from {clip(repr(was), 80)} to {clip(repr(now), 80)}")
+
+
+def _what_was_changed(before: Results, after: Results) -> Iterator[str]:
+    yield from (f"meta {change}." for change in meta_changes(before.meta, after.meta))
+    if difference := _changes_among(_margin(before, after), after, before):
+        yield f"The margin changed, and those cases are not compared ({difference})."
+    for subject, run in (("The run", after), ("The baseline", before)):
+        yield from () if run.missing else run._shortfall(subject)
+    if before.seeds and after.seeds:
+        seeds = [name for name, seed in after.seeds.items() if before.seeds.get(name, seed) != seed]
+    else:  # format 2 has one hash of them all, which also covers the cases and what the mode told
+        alike = (before.cases.keys(), before.mode) == (after.cases.keys(), after.mode)
+        changed = alike and before.seed and after.seed and before.seed != after.seed
+        seeds = ["a world's seed, now= or fault_seed="] if changed else []
+    if seeds:
+        yield f"The seed changed: {listed(seeds)}."
+
+
 def _what_else_moved(before: Results, after: Results) -> Iterator[str]:
-    for name in {**before.meta, **after.meta}:
-        if (was := before.meta.get(name)) != (now := after.meta.get(name)):
-            yield one_line(f"meta {name} went from {clip(repr(was), 80)} to {clip(repr(now), 80)}.")
-    if before.seed and after.seed and before.seed != after.seed:
-        yield "The seed changed: a world's seed, now= or fault_seed=."
     for measure in ("tokens", "cost"):
-        was, now = _mean(before, measure), _mean(after, measure)
-        if was and now is not None and abs(now - was) > was * _NOTABLE:
-            rise = now / was - 1
-            yield f"The {measure} of a trial went from {was:,.6g} to {now:,.6g}: {rise:+.0%}."
+        was, now = (spread_of(run.trials, measure) for run in (before, after))
+        if was and now and abs(now.mean - was.mean) > was.mean * _NOTABLE > 0:
+            yield f"{_moved(measure, was.mean, now.mean)}: {now.mean / was.mean - 1:+.0%}."
     abstained, wrong = (_rises(before, after, outcome) for outcome in ("abstained", "wrong"))
     if bolder := [case for case in wrong if wrong[case] > 0 > abstained[case]]:
         yield f"Abstentions became wrong answers in {listed(bolder)}."
-
-
-def _mean(results: Results, measure: str) -> float | None:
-    reported = (getattr(trial.reply, measure, None) for trial in results.trials)
-    amounts = [amount for amount in reported if amount is not None]
-    return fmean(amounts) if amounts else None
 
 
 def _rises(before: Results, after: Results, outcome: str) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,7 +39,7 @@ H = TypeVar("H")
 
 RESULTS = _files.Kind("results", "a results file", "run the suite again")
 
-_FIELDS = ("case", "category", "critical", "outcome", "passed", "tags", "trial")
+_FIELDS = ("case", "category", "cause", "critical", "outcome", "passed", "tags", "trial")
 _FAILURES_SHOWN = 20
 
 
@@ -57,6 +57,9 @@ class ResultsHeader(msgspec.Struct):
     selected: bool = False
     tells_abstention: bool = False
     checks: dict[str, list[str]] = {}
+    checkpoints: dict[str, list[str]] = {}
+    planned: dict[str, Count] = {}
+    seeds: dict[str, str] = {}
     sources: dict[str, dict[str, str]] = {}  # only for resuming, so `Results` has none
 
 
@@ -65,9 +68,10 @@ class Results:
     """A run's `trials`, by case and then by number. `print(results)` gives its figures.
 
     The rest says what was run: the `commit`, the user's `meta`, a hash of each of the `cases` and
-    of each of their `checks`, and one of the `seed`, which covers the worlds, `now` and
-    `fault_seed`. `selected` says that tags or ids narrowed the run, and `tells_abstention` that
-    the suite had `abstained=`.
+    of each of their `checks`, and the names of their `checkpoints`. `seed` is a hash of the worlds,
+    `now` and `fault_seed`, and `seeds` has one for each of those that was known. `planned` holds
+    the cases that were to have other than `trials_per_case` trials. `selected` says that tags or
+    ids narrowed the run, and `tells_abstention` that the suite had `abstained=`.
     """
 
     trials: Sequence[Trial]
@@ -83,6 +87,9 @@ class Results:
     selected: bool = False
     tells_abstention: bool = False
     checks: Mapping[str, list[str]] = field(default_factory=dict)
+    checkpoints: Mapping[str, list[str]] = field(default_factory=dict)
+    planned: Mapping[str, int] = field(default_factory=dict)
+    seeds: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         trials = list(self.trials)
@@ -95,8 +102,8 @@ class Results:
     @property
     def missing(self) -> int:
         """How many of the planned trials are absent, as after a run was killed."""
-        planned = self.trials_per_case or 0
-        return planned * len(self.cases) - sum(trial.trial < planned for trial in self.trials)
+        plan = {case: self.planned.get(case, self.trials_per_case or 0) for case in self.cases}
+        return sum(plan.values()) - sum(trial.trial < plan[trial.case] for trial in self.trials)
 
     @property
     def pass_rate(self) -> float:
@@ -118,7 +125,7 @@ class Results:
 
     def summary(self) -> Summary:
         """Every figure of these trials."""
-        return summarize(self.trials, self.tells_abstention)
+        return summarize(self.trials, self.tells_abstention, self.checkpoints)
 
     def by(self, field: str) -> dict[Any, "Results"]:
         """Split the trials by one of their fields, such as `"category"`, or a key of their `meta`.
@@ -138,14 +145,14 @@ class Results:
     def failed_calls(self, **labels: Any) -> list[tuple[str, int]]:
         """Rank cases by their empty or failed calls to tools that have these `labels`.
 
-        `failed_calls(tier="fallback")` tells which tools are worth building next. Injected faults
-        and misses don't count.
+        `failed_calls(tier="fallback")` tells which tools are worth building next. With labels,
+        every such call in a trial that failed counts too. Injected faults and misses never do.
         """
         return Counter(
             trial.case
             for trial in self.trials
             for step in trial.trace
-            if step.status != "ok"
+            if (step.status != "ok" or (labels and not trial.passed))
             and not (step.faults or isinstance(step.error, CassetteMiss))
             and labels.items() <= step.labels.items()
         ).most_common()
@@ -169,8 +176,7 @@ class Results:
         facts = [plural(len(self.cases), "case"), self.mode, self.commit and self.commit[:10]]
         facts += [f"{name}={value}" for name, value in self.meta.items()]
         title = f"{one_line(self.suite or 'Results')}: {listed(filter(None, facts))}"
-        if self.missing:
-            title += f"\nUnfinished: it lacks {plural(self.missing, 'trial')}."
+        title = "\n".join([title, *self._shortfall("This run")])
         if asked := self.requests:
             real = sum(step.source == "live" for trial in self.trials for step in trial.trace)
             counts = (f"{asked[kind]:,} {kind}" for kind in ("live", "replayed", "missed"))
@@ -178,9 +184,20 @@ class Results:
         parts = [title, str(self.summary()), self._categories(), self._failures()]
         return "\n\n".join(filter(None, parts))
 
+    def _shortfall(self, subject: str) -> Iterator[str]:
+        """A sentence on the trials that it lacks, if it does."""
+        if self.missing:
+            yield f"{subject} is unfinished: it lacks {plural(self.missing, 'trial')}."
+        elif saved := sum(max(0, (self.trials_per_case or 0) - n) for n in self.planned.values()):
+            yield f"{subject} stopped early to pass its gate, which saved {plural(saved, 'trial')}."
+
+    def _only(self, cases: Container[str]) -> "Results":
+        kept = {case: digest for case, digest in self.cases.items() if case in cases}
+        return replace(self, trials=[t for t in self.trials if t.case in cases], cases=kept)
+
     def _part(self, trials: list[Trial]) -> "Results":
         cases = {trial.case: self.cases[trial.case] for trial in trials}
-        return replace(self, trials=trials, cases=cases, trials_per_case=None)
+        return replace(self, trials=trials, cases=cases, trials_per_case=None, planned={})
 
     def _categories(self) -> str:
         summaries = {name: part.summary() for name, part in self.by("category").items()}
@@ -218,8 +235,8 @@ def read_records(
     return header, records
 
 
-def read_results(path: Path) -> tuple[ResultsHeader, list[SavedTrial]]:
-    header, saved = read_records(path, RESULTS, ResultsHeader, SavedTrial)
+def read_results(path: Path, record: type = SavedTrial) -> tuple[ResultsHeader, list[Any]]:
+    header, saved = read_records(path, RESULTS, ResultsHeader, record)
     for (case, trial), count in Counter((row.case, row.trial) for row in saved).most_common(1):
         if count > 1:
             raise SandboxError(

@@ -4,29 +4,43 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import fmean
+from typing import Any
 
 from sandbox._text import plural
 from sandbox.scoring import pass_at_k, pass_hat_k
+from sandbox.scoring._cause import CAUSES, Cause
 from sandbox.scoring._statistics import Counts, clustered
 from sandbox.suite._results.trial import OUTCOMES, Trial, TrialOutcome
-from sandbox.suite._text import listed, percent, table
+from sandbox.suite._text import amount, listed, percent, table
 
 Tally = dict[str, Counts]  # by case
 Estimator = Callable[[int, int, int], float]
 
+MEASURES: dict[str, Callable[[Trial], float | None]] = {
+    "steps": lambda trial: len(trial.trace),
+    "tokens": lambda trial: getattr(trial.reply, "tokens", None),
+    "cost": lambda trial: getattr(trial.reply, "cost", None),
+    "seconds": lambda trial: trial.seconds,
+}
+STATISTICS = ("mean", "p50", "p99", "max", "total")
 _LARGEST_K = 10
 
 
 @dataclass(frozen=True, slots=True)
 class Spread:
-    """One measure over the `count` trials that reported it. Percentiles are by nearest rank."""
+    """One measure over the `count` trials that reported it. Percentiles are by nearest rank.
+
+    In the `mean`, each case weighs the same however often it was run.
+    """
 
     count: int
     total: float
     p50: float
     p99: float
     max: float
+    mean: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +61,8 @@ class Summary:
     k, up to 10. `unstable` cases both passed and failed. `first_breaks` counts failed trials by the
     checkpoint or rule that failed first, and `checkpoints` gives each one's pass rate over the
     cases that have it. `endings` is `outcomes` in a report's words, which tell the kinds of wrong
-    apart. A spread is `None` if no trial reported that measure.
+    apart, and `causes` counts failed trials by their `cause`. A spread is `None` if no trial
+    reported that measure.
     """
 
     cases: int
@@ -68,9 +83,10 @@ class Summary:
     tools: Mapping[str, ToolUse]
     checkpoints: Mapping[str, float] = field(default_factory=dict)
     endings: Mapping[str, int] = field(default_factory=dict)
+    causes: Mapping[Cause, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        spreads = {name: getattr(self, name) for name in ("steps", "tokens", "cost", "seconds")}
+        spreads = {name: getattr(self, name) for name in MEASURES}
         missed = sorted((rate, name) for name, rate in self.checkpoints.items() if rate < 1)
         rows = {
             "passed": f"{self.passes:,} of {plural(self.trials, 'trial')}, {rate_text(self)}",
@@ -78,6 +94,7 @@ class Summary:
             "pass^k": "  ".join(f"{k}: {value:.3f}" for k, value in self.pass_hat.items()),
             "mean reward": f"{self.mean_reward:.3f}",
             "outcomes": listed(f"{n:,} {ending}" for ending, n in self.endings.items()),
+            "causes": listed(f"{n:,} {cause}" for cause, n in self.causes.items()),
             "unstable": listed(self.unstable),
             "breaks first at": listed(f"{name} ({n})" for name, n in self.first_breaks.items()),
             "checkpoints": listed(f"{name} ({percent(rate)})" for rate, name in missed),
@@ -87,13 +104,15 @@ class Summary:
         return table(row for row in rows.items() if row[1])
 
 
-def summarize(trials: Sequence[Trial], tells_abstention: bool) -> Summary:
+def summarize(
+    trials: Sequence[Trial], tells_abstention: bool, checkpoints: Mapping[str, Sequence[str]]
+) -> Summary:
     confident = is_confident(trials, tells_abstention)
     in_order = sorted(trials, key=lambda trial: OUTCOMES.index(trial.outcome))
     cases, outcomes = tally(trials), Counter(trial.outcome for trial in trials)
     fewest = min((count for _, count in cases.values()), default=0)
     ks = range(1, min(fewest, _LARGEST_K) + 1)
-    replies = [trial.reply for trial in trials if trial.reply]
+    causes = Counter(trial.cause for trial in trials)
     breaks = Counter(t.score.first_failed for t in trials if t.score and t.score.first_failed)
     return Summary(
         cases=len(cases),
@@ -107,12 +126,10 @@ def summarize(trials: Sequence[Trial], tells_abstention: bool) -> Summary:
         outcomes={outcome: outcomes[outcome] for outcome in OUTCOMES},
         unstable=tuple(case for case, (passes, count) in cases.items() if 0 < passes < count),
         first_breaks=dict(breaks.most_common()),
-        steps=_spread(len(trial.trace) for trial in trials),
-        tokens=_spread(reply.tokens for reply in replies),
-        cost=_spread(reply.cost for reply in replies),
-        seconds=_spread(trial.seconds for trial in trials),
+        **{measure: spread_of(trials, measure) for measure in MEASURES},
         tools=_tool_use(trials),
-        checkpoints=_checkpoint_rates(trials, cases),
+        checkpoints=_checkpoint_rates(trials, cases, checkpoints),
+        causes={cause: causes[cause] for cause in CAUSES if causes[cause]},
         endings=dict(Counter(wording(trial, confident) for trial in in_order)),
     )
 
@@ -152,37 +169,42 @@ def mean_over_cases(estimator: Estimator, cases: Tally, k: int) -> float:
     return fmean(estimator(count, passes, k) for passes, count in cases.values())
 
 
-def interval_text(summary: Summary) -> str:
+def interval_text(summary: Any) -> str:
     return "{:.0%} to {:.0%}".format(*summary.interval)
 
 
-def rate_text(summary: Summary) -> str:
+def rate_text(summary: Any) -> str:
+    """Of anything with a `pass_rate` and its `interval`."""
     return f"{percent(summary.pass_rate)} ({interval_text(summary)})"
 
 
-def _checkpoint_rates(trials: Iterable[Trial], cases: Tally) -> dict[str, float]:
+def _checkpoint_rates(
+    trials: Sequence[Trial], cases: Tally, planned: Mapping[str, Sequence[str]]
+) -> dict[str, float]:
     """A trial with no score, such as a crash, earned none of its case's checkpoints."""
-    earned: dict[str, Counter[str]] = {}
+    names = {case: planned[case] for case in cases if case in planned}
+    names |= {trial.case: list(trial.score.verdicts) for trial in trials if trial.score}
+    earned = Counter(n for t in trials if t.score for n, held in t.score.verdicts.items() if held)
+    tried = Counter(name for case, own in names.items() for name in [*own] * cases[case][1])
+    # Older results don't list a case's checkpoints, so one with no score may have had any.
+    unknown = sum(count - passes for case, (passes, count) in cases.items() if case not in names)
+    return {name: earned[name] / (count + unknown) for name, count in tried.items()}
+
+
+def spread_of(trials: Iterable[Trial], measure: str) -> Spread | None:
+    by_case: dict[str, list[float]] = {}
     for trial in trials:
-        for name, verdict in trial.score.verdicts.items() if trial.score else ():
-            earned.setdefault(name, Counter())[trial.case] += verdict.passed
-    return {
-        name: by_case.total() / sum(cases[case][1] for case in by_case)
-        for name, by_case in earned.items()
-    }
-
-
-def _spread(reported: Iterable[float | None]) -> Spread | None:
-    values = sorted(value for value in reported if value is not None)
-    if not values:
+        if (value := MEASURES[measure](trial)) is not None:
+            by_case.setdefault(trial.case, []).append(value)
+    if not (values := sorted(chain(*by_case.values()))):
         return None
     p50, p99 = (values[math.ceil(len(values) * rank / 100) - 1] for rank in (50, 99))
-    return Spread(len(values), math.fsum(values), p50, p99, values[-1])
+    mean = fmean(map(fmean, by_case.values()))
+    return Spread(len(values), math.fsum(values), p50, p99, values[-1], mean)
 
 
 def _spread_text(spread: Spread) -> str:
-    figures = {name: getattr(spread, name) for name in ("p50", "p99", "max", "total")}
-    return ", ".join(f"{name} {x:{',.0f' if x >= 1000 else '.3g'}}" for name, x in figures.items())
+    return ", ".join(f"{name} {amount(getattr(spread, name))}" for name in STATISTICS)
 
 
 def _tool_use(trials: Iterable[Trial]) -> dict[str, ToolUse]:

@@ -15,6 +15,7 @@ from sandbox._protocols import Change
 from sandbox._redaction import Redactor
 from sandbox._trace import SavedStep, Trace, load_step, load_value, save_steps, save_value
 from sandbox.scoring import Message, Score, Verdict
+from sandbox.scoring._cause import Cause
 from sandbox.suite._cases.case import Reply
 
 T = TypeVar("T")
@@ -76,6 +77,16 @@ class Trial:
             text = self.error or self.outcome
         return text.strip().partition("\n")[0]
 
+    @property
+    def cause(self) -> Cause | None:
+        """Where a trial that was scored and failed went wrong: the first of these that applies.
+
+        `"planning"`: a call was never made, was out of order or broke a rule. `"arguments"`: the
+        right tool got the wrong ones. `"retrieval"`: the right call came back empty or failed.
+        `"answer"`: the calls were right.
+        """
+        return self.score.cause if self.score else None
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Trial) and self._content() == other._content()
 
@@ -114,6 +125,7 @@ class SavedScore(msgspec.Struct, omit_defaults=True):
     faulted: bool = False
     retried: bool = False
     recovered: bool = False
+    cause: Cause | None = None
 
 
 class SavedReply(msgspec.Struct, omit_defaults=True):

@@ -106,6 +106,7 @@ class CaseCassette:
         self.writes = not {mode, http} <= {"replay", "live"}
         self.replaces = bool({mode, http} & {"record", "refresh"})  # until it has
         self.draft: Recordings | None = None
+        self.unknown = frozenset[str]()  # the tools of which a recording can't tell the effect
         self.used: set[str] = set()  # the recordings that a prune must keep
 
     def check_writable(self) -> None:

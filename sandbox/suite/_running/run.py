@@ -6,18 +6,19 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 from sandbox import _files
 from sandbox._cassette.format1 import Format1Redactor
 from sandbox._codec import key
-from sandbox._errors import SandboxError
-from sandbox._modes import Mode
+from sandbox._errors import SandboxError, SandboxWarning
 from sandbox._trace import save_value
 from sandbox._watch.code import code_of
 from sandbox.scoring._spelling import exact
@@ -31,6 +32,7 @@ from sandbox.suite._results.results import (
     with_trials,
 )
 from sandbox.suite._results.trial import SavedTrial, Trial, load_trial, save_meta, save_text
+from sandbox.suite._results.until import Until
 from sandbox.suite._running.cassettes import CaseCassette
 from sandbox.suite._running.plan import Setup
 from sandbox.suite._running.workers import Strand, Workers
@@ -49,76 +51,81 @@ class Progress:
 Watcher = Callable[[Progress], object] | bool | None
 
 
+def header_for(
+    workers: Workers, cases: Sequence[Case], cassettes: Mapping[str, CaseCassette], **known: Any
+) -> ResultsHeader:
+    setup = workers.setup
+    plans = [workers.plan(case, 0, cassettes[case.id]) for case in cases]
+    distinct = {(plan.world_key, plan.now): plan for plan in plans}
+    found = dict(zip(distinct, workers.seeds(list(distinct.values())), strict=True))
+    worlds = {plan.case.id: found[plan.world_key, plan.now] for plan in plans}
+    now, fault_seed = setup.options.get("now"), repr(setup.options.get("fault_seed", 0))
+    seeds = {f"the world of {case}": seed for case, seed in worlds.items() if seed}
+    return ResultsHeader(
+        commit=git("rev-parse", "--verify", "HEAD") or None,
+        seed=_digest([worlds, now, fault_seed]),
+        seeds={n: _digest(v) for n, v in {"now=": now, "fault_seed=": fault_seed, **seeds}.items()},
+        started=dt.datetime.now(dt.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        meta=save_meta(setup.meta, workers.coder, setup.redactor()),
+        **about_cases(cases, setup) | known,
+    )
+
+
 def run_trials(
-    name: str,
+    header: ResultsHeader,
     signature: str,
     workers: Workers,
     cases: Sequence[Case],
     cassettes: Mapping[str, CaseCassette],
     *,
-    per_case: int,
-    selected: bool,
-    mode: Mode,
     out: Path | None,
     resume: bool,
     progress: Watcher,
+    max_cost: float | None,
+    until: Until | None,
 ) -> Results:
-    setup = workers.setup
-    for cassette in cassettes.values():
-        cassette.check_writable()
-    header = ResultsHeader(
-        suite=name,
-        trials_per_case=per_case,
-        mode=mode,
-        commit=_git("rev-parse", "--verify", "HEAD") or None,
-        seed=_seed_hash(workers, cases, cassettes),
-        started=dt.datetime.now(dt.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-        meta=save_meta(setup.meta, workers.coder, setup.redactor()),
-        selected=selected,
-        sources=_sources(setup, cassettes.values(), out) if out else {},
-        **about_cases(cases, setup),
-    )
-
+    per_case = header.trials_per_case or 1
+    most = {case.id: max(per_case, case.trials) for case in cases}
+    header.planned = {case: count for case, count in most.items() if count != per_case}
+    header.sources = _sources(workers.setup, cassettes.values(), out) if out else {}
     replacing = any(cassette.replaces for cassette in cassettes.values())
+    budget = _Budget(max_cost)
 
-    def strands() -> Iterator[Strand]:
-        done = {(saved.case, saved.trial) for saved in earlier}
-        recorded = {saved.case for saved in earlier if saved.recorded}
+    def strands(wanted: Mapping[str, int]) -> Iterator[Strand]:
+        done = {(trial.case, trial.trial) for trial in trials}
         for case in cases:
-            left = [number for number in range(per_case) if (case.id, number) not in done]
-            cassette = cassettes[case.id]
-            if case.id in recorded:
-                cassette.save()
-            if resume and left:
-                cassette.recover()
-            if not cassette.writes:
-                yield from (strand(case, [number], cassette) for number in left)
-            else:
+            left = [number for number in range(wanted[case.id]) if (case.id, number) not in done]
+            if cassettes[case.id].writes:
                 # In order, each from what the last recorded: no real call is made twice, and any
                 # executor gives the same cassette.
-                yield strand(case, left, cassette)
+                yield strand(case, left)
+            else:
+                yield from (strand(case, [number]) for number in left)
 
-    def strand(case: Case, numbers: list[int], cassette: CaseCassette) -> Strand:
-        unknown = frozenset[str]()
-        for number in numbers:
-            if unknown:
+    def strand(case: Case, numbers: list[int]) -> Strand:
+        cassette = cassettes[case.id]
+        for number in takewhile(lambda _: not budget.gone, numbers):
+            if cassette.unknown:
                 raise SandboxError(
                     f"The trials of a case share {cassette.name}, which needs to know which calls "
-                    f"change state, and the effects of {min(unknown)} are unknown. Pass world= to "
-                    "the suite, or writes=[...] to wrap (writes=[] if no tool writes)."
+                    f"change state, and the effects of {min(cassette.unknown)} are unknown. Pass "
+                    "world= to the suite, or writes=[...] to wrap (writes=[] if no tool writes)."
                 )
             trial, played = yield from workers.play(case, number, cassette)
             if played.saved:
-                unknown = played.unknown
+                cassette.unknown = played.unknown
                 cassette.save(played.recordings, crashed=not trial.reply or played.trial.outage)
                 added = "live" in (*trial.requests, *(step.source for step in trial.trace))
-                cassette.sign(signature, per_case, added=added)
+                cassette.sign(signature, most[case.id], added=added)
             played.trial.recorded = replacing and not cassette.replaces
             cassette.used |= played.used or set()
             if file:
                 file.append(RESULTS.line(played.trial))
-            trials.append(trial)
+            trials.append(budget.paying(trial))
             report(trial)
+
+    def so_far() -> Results:
+        return with_trials(header, trials, workers.coder)
 
     with ExitStack() as stack:
         earlier, file = list[SavedTrial](), None
@@ -126,10 +133,40 @@ def run_trials(
             stack.enter_context(claimed(out, RESULTS))
             earlier = _start(out, header, resume=resume)
             file = stack.enter_context(closing(_files.Appender(out)))
-        trials = [load_trial(saved, workers.coder) for saved in earlier]
-        report = stack.enter_context(reporting(progress, len(cases) * per_case, len(earlier)))
-        workers.drive(strands())
-    return with_trials(header, trials, workers.coder)
+        trials = [budget.paying(load_trial(saved, workers.coder)) for saved in earlier]
+        for case in {saved.case for saved in earlier if saved.recorded}:
+            cassettes[case].save()
+        for cassette in cassettes.values() if resume else ():
+            cassette.recover()
+        report = stack.enter_context(reporting(progress, sum(most.values()), len(earlier)))
+        least = {case.id: most[case.id] if case.critical else case.trials for case in cases}
+        for saved in earlier:
+            least[saved.case] = max(least[saved.case], saved.trial + 1)
+        for wanted in until.rounds(least, most, so_far) if until else [most]:
+            workers.drive(strands(wanted), queue=max_cost is None)
+            if budget.gone and replace(so_far(), planned=wanted).missing:
+                warnings.warn(f"{budget.gone}, so it stopped.", SandboxWarning, stacklevel=3)
+                return so_far()
+        if wanted != most:
+            header.planned = {case: count for case, count in wanted.items() if count != per_case}
+            if out:
+                _files.write_lines(out, RESULTS, header, read_results(out)[1])
+    return so_far()
+
+
+class _Budget:
+    def __init__(self, limit: float | None) -> None:
+        self._limit, self._spent = limit, Decimal()  # as typed: in floats, 0.1 * 3 is over 0.3
+        self.gone = ""  # why no more trials are to begin
+
+    def paying(self, trial: Trial) -> Trial:
+        if self._limit is not None and trial.reply:
+            self._spent += Decimal(str(trial.reply.cost or 0))
+            if trial.reply.cost is None:
+                self.gone = f"The run has a max_cost, but {trial.case} gave no Reply(cost=)"
+            elif self._spent and self._spent >= Decimal(str(self._limit)):
+                self.gone = f"The run has spent {self._spent} of its max_cost of {self._limit:g}"
+        return trial
 
 
 @contextmanager
@@ -192,9 +229,14 @@ def _changes(old: ResultsHeader, new: ResultsHeader) -> Iterator[str]:
 
 def about_cases(cases: Sequence[Case], setup: Setup) -> dict[str, Any]:
     """What results hold of the cases that scored them."""
+    redactor = setup.redactor()
     return {
         "cases": {case.id: _case_hash(case, setup) for case in cases},
         "checks": {case.id: _check_hashes(case, setup) for case in cases},
+        "checkpoints": {
+            case.id: [save_text(point.name, redactor) for point in case.chain.checkpoints]
+            for case in cases
+        },
         "tells_abstention": setup.abstained is not None,
     }
 
@@ -216,17 +258,6 @@ def _case_hash(case: Case, setup: Setup) -> str:
     return _digest([given, chain, meta, case.category, case.critical])
 
 
-def _seed_hash(
-    workers: Workers, cases: Sequence[Case], cassettes: Mapping[str, CaseCassette]
-) -> str:
-    plans = [workers.plan(case, 0, cassettes[case.id]) for case in cases]
-    distinct = {(plan.world_key, plan.now): plan for plan in plans}
-    seeds = dict(zip(distinct, workers.seeds(list(distinct.values())), strict=True))
-    by_case = {plan.case.id: seeds[plan.world_key, plan.now] for plan in plans}
-    options = workers.setup.options
-    return _digest([by_case, options.get("now"), repr(options.get("fault_seed", 0))])
-
-
 def _digest(tree: Any) -> str:
     return hashlib.sha256(key(tree)).hexdigest()[:16]
 
@@ -235,13 +266,11 @@ def _sources(
     setup: Setup, cassettes: Iterable[CaseCassette], out: Path
 ) -> dict[str, dict[str, str]]:
     """What the commit does not tell: the code that `run` reaches, and git's edited files."""
-    code, root = code_of(setup.run), Path(_git("rev-parse", "--show-toplevel"))
+    code, root = code_of(setup.run), Path(git("rev-parse", "--show-toplevel"))
     # The script is edited to resume, and counts only by the code that `run` reaches in it.
     script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "").resolve()
     folders, files = {each.path.parent for each in cassettes if each.path}, {}
-    for name in filter(
-        None, _git("diff", "HEAD", "--name-only", "--no-relative", "-z").split("\0")
-    ):
+    for name in filter(None, git("diff", "HEAD", "--name-only", "--no-relative", "-z").split("\0")):
         path = root / name
         recorded = path.parent in folders and ".jsonl" in path.suffixes
         if not recorded and path not in (script, out.resolve()) and path.is_file():
@@ -261,7 +290,7 @@ def _edited(old: Mapping[str, dict[str, str]], new: Mapping[str, dict[str, str]]
     ]
 
 
-def _git(*args: str) -> str:
+def git(*args: str) -> str:
     try:
         return os.fsdecode(subprocess.run(["git", *args], capture_output=True).stdout).strip()
     except OSError:

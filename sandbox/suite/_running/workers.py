@@ -34,6 +34,7 @@ Strand = Generator[Task, Any, None]
 Playing = Generator[Task, Any, tuple[Trial, Played]]
 
 _IN_FLIGHT = 1024
+_UNKNOWN_POOL = 16  # workers, where an executor does not tell
 
 
 class Processes(ThreadPoolExecutor):
@@ -101,15 +102,21 @@ class Workers:
         self.drive([strand()])
         return seeds
 
-    def drive(self, strands: Iterable[Strand]) -> None:
-        """Run every strand to its end. If one raises, the tasks that have not begun never do."""
+    def drive(self, strands: Iterable[Strand], *, queue: bool = True) -> None:
+        """Run every strand to its end. If one raises, the tasks that have not begun never do.
+
+        With no `queue`, a strand is asked for a task only when a worker is free for it.
+        """
         if self._executor is None:
             for strand in strands:
                 task = _advance(strand, None)
                 while task:
                     task = _advance(strand, task())
         else:
-            self._drive_on(self._executor, strands)
+            at_once = (
+                _IN_FLIGHT if queue else getattr(self._executor, "_max_workers", _UNKNOWN_POOL)
+            )
+            self._drive_on(self._executor, strands, at_once)
 
     def close(self) -> None:
         with self._closing:
@@ -154,7 +161,7 @@ class Workers:
             ) from error
         return file.getvalue()
 
-    def _drive_on(self, executor: Executor, strands: Iterable[Strand]) -> None:
+    def _drive_on(self, executor: Executor, strands: Iterable[Strand], at_once: int) -> None:
         waiting, running = iter(strands), dict[Future[Any], Strand]()
         ended: SimpleQueue[Future[Any]] = SimpleQueue()
 
@@ -166,7 +173,7 @@ class Workers:
 
         try:
             while True:
-                while len(running) < _IN_FLIGHT and ended.empty() and (new := next(waiting, None)):
+                while len(running) < at_once and ended.empty() and (new := next(waiting, None)):
                     advance(new, None)
                 if not running:
                     return

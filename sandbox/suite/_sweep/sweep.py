@@ -11,10 +11,19 @@ import msgspec
 
 from sandbox import _files
 from sandbox._codec import Codec, Coder
+from sandbox._redaction import Redactor
 from sandbox._text import one_line, plural
 from sandbox.suite._results.results import read_records
 from sandbox.suite._results.summary import wording
-from sandbox.suite._results.trial import SavedTrial, Trial, load_trial, recast, save_again
+from sandbox.suite._results.trial import (
+    SavedTrial,
+    Trial,
+    load_meta,
+    load_trial,
+    recast,
+    save_again,
+    save_meta,
+)
 from sandbox.suite._text import listed, table
 
 SWEEP = _files.Kind("sweep", "a sweep file", "sweep again")
@@ -92,6 +101,7 @@ class Sweep:
     """A fault sweep's `cells` or a budget sweep's `thresholds`. `print(sweep)` gives the table.
 
     `runs` holds each case's passing run, and `skipped` says why the other cases were not swept.
+    `meta` is the suite's.
     """
 
     suite: str
@@ -99,6 +109,7 @@ class Sweep:
     cells: tuple[Cell, ...] = ()
     thresholds: tuple[Threshold, ...] = ()
     skipped: Mapping[str, str] = field(default_factory=dict)
+    meta: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def failures(self) -> list[Cell]:
@@ -117,7 +128,7 @@ class Sweep:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a sweep file, as `suite.sweep(out=...)` does."""
-        header = recast(self, _SweepHeader)
+        header = recast(self, _SweepHeader, meta=save_meta(self.meta, Coder(), Redactor()))
         records = [_SavedRun(save_again(trial)) for trial in self.runs.values()]
         for kind, found in (_SavedCell, self.cells), (_SavedThreshold, self.thresholds):
             records += [recast(f, kind, trial=f.trial and save_again(f.trial)) for f in found]
@@ -136,9 +147,13 @@ class Sweep:
                 recast(f, kind, trial=f.trial and load_trial(f.trial, coder)) for f in found
             )
 
-        cells, thresholds = loaded(_SavedCell, Cell), loaded(_SavedThreshold, Threshold)
-        return recast(
-            header, cls, runs={t.case: t for t in runs}, cells=cells, thresholds=thresholds
+        return cls(
+            header.suite,
+            {trial.case: trial for trial in runs},
+            loaded(_SavedCell, Cell),
+            loaded(_SavedThreshold, Threshold),
+            header.skipped,
+            load_meta(header.meta, coder),
         )
 
     def __repr__(self) -> str:
@@ -196,9 +211,10 @@ def _threshold_row(found: Threshold) -> list[str]:
     return [found.case, text, found.inject or ""]
 
 
-class _SweepHeader(msgspec.Struct):
+class _SweepHeader(msgspec.Struct, omit_defaults=True):
     suite: str
     skipped: dict[str, str] = {}
+    meta: dict[str, Any] = {}
 
 
 def _record_of(cls: type, trial: object) -> Any:

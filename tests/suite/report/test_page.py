@@ -1,5 +1,6 @@
 """The HTML page, in headless Chromium."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -7,10 +8,9 @@ import pytest
 
 from sandbox import Step, Trace, faults
 from sandbox.scoring import Chain, Checkpoint, Message, checks
-from sandbox.suite import Case, Reply, Results, Suite, Trial, gate
-from sandbox.suite._report import page as report_page
-from sandbox.suite._report.report import Report
+from sandbox.suite import Case, Reply, Results, Suite, Trial
 from sandbox.worlds import ObjectWorld
+from tests.cli.command import as_json, sandbox
 
 playwright = pytest.importorskip("playwright.sync_api")
 
@@ -48,9 +48,16 @@ def tickets():
     return ObjectWorld(lambda: {"tickets": {7: {"status": "open", "owner": "desk"}}})
 
 
-def saved(report, folder):
-    (path := folder / "report.html").write_text(report_page.render(report), encoding="utf-8")
-    return path.as_uri()
+def saved(folder, *options, against=None, **files):
+    """The page that `sandbox report` makes of these results and sweeps."""
+    for name, each in files.items():
+        each.save(folder / f"{name}.jsonl")
+    if against is not None:
+        against.save(folder / "old" / "old.jsonl")
+        options = *options, "--baseline", folder / "old" / "old.jsonl"
+    paths = [folder / f"{name}.jsonl" for name in files]
+    sandbox("report", *paths, *options, "--out", folder / "report.html")
+    return (folder / "report.html").as_uri()
 
 
 @pytest.fixture(scope="module")
@@ -70,9 +77,9 @@ def url(suite, tmp_path_factory):
     passing = {trial.case: trial for trial in results.trials if trial.passed}
     trials = [replace(passing[trial.case], trial=trial.trial) for trial in results.trials]
     baseline = replace(results, trials=trials)
-    sweeps = [suite.sweep([faults.empty()], ids=["a"]), suite.sweep_budget(ids=["a"])]
-    report = Report({"new": results}, sweeps, gate(results, baseline, max_drop=0.2), baseline)
-    return saved(report, tmp_path_factory.mktemp("report"))
+    sweeps = {"faults": suite.sweep([faults.empty()], ids="a"), "size": suite.sweep_budget(ids="a")}
+    folder = tmp_path_factory.mktemp("report")
+    return saved(folder, "--max-drop", 0.2, against=baseline, new=results, **sweeps)
 
 
 @pytest.fixture(scope="module")
@@ -97,10 +104,14 @@ def page(tab, url):
         "console": lambda message: events.append(message.text),
         "pageerror": lambda error: events.append(error),
         "dialog": lambda dialog: (events.append("dialog"), dialog.dismiss()),
-        "request": lambda request: request.url.startswith(url) or events.append(request.url),
+        "request": lambda request: (
+            request.url.endswith("/report.html") or events.append(request.url)
+        ),
     }
     for name, listener in listeners.items():
         tab.on(name, listener)
+    tab.set_viewport_size({"width": 1280, "height": 800})
+    tab.goto("about:blank")
     tab.goto(url)
     yield tab
     for name, listener in listeners.items():
@@ -116,21 +127,22 @@ def expect_open(page, label):
     playwright.expect(page.locator(".trace:focus")).to_have_attribute("aria-label", label)
 
 
+def rows(page, title):
+    found = page.get_by_role("region", name=title).locator("tr").all_inner_texts()
+    return [" ".join(row.split()) for row in found]
+
+
 def focused(page):
     return page.locator(":focus").get_attribute("aria-label")
 
 
 def test_the_page_shows_the_figures_the_grid_and_the_changes(page):
     figures = page.locator(".cards b").all_inner_texts()
-    assert figures == ["77.8%", "33.3%", "100.0%", "2", "0.889", "4.50"]
+    assert figures == ["77.8%", "33.3%", "100.0%", "2", "0.889", "4.5"]
     assert (page.locator("#cases .cell").count(), page.locator("#cases .failed").count()) == (9, 2)
     assert "a 3/3 → 2/3" in page.locator("#gate").inner_text()
-    assert page.locator("#categories .total b").all_inner_texts() == ["77.8%", "100.0%"]
-    rates = page.locator("#checkpoints tbody tr").all_inner_texts()
-    assert [row.split() for row in rates] == [
-        ["answer", "77.8%", "100.0%"],
-        ["searched", "100.0%", "100.0%"],
-    ]
+    assert rows(page, "Pass rate by category")[-1].startswith("All 77.8% 7/9 ")
+    assert rows(page, "by checkpoint")[1:] == ["answer 77.8% 100.0%", "searched 100.0% 100.0%"]
     assert opened(page).count() == 0
 
 
@@ -164,7 +176,7 @@ def test_a_sweeps_cell_opens_the_line_that_reproduces_it(page):
         "3 chars",
     ]
     page.locator(".sweep .failed").nth(1).click()
-    assert 'box.inject("lookup", faults.empty(' in opened(page).inner_text()
+    assert 'box.inject("lookup", faults.empty(' in page.locator(".inject:visible").inner_text()
 
 
 def test_the_keyboard_reaches_every_trace(page):
@@ -230,17 +242,17 @@ def test_with_no_baseline_the_nearest_pass_of_the_run_is_shown(tab, tmp_path):
         return Trial("a", number, outcome, trace=Trace(map(Step, tools)), reply=Reply(outcome))
 
     trials = [trial(0, "correct", "z"), trial(1, "correct", "x", "y"), trial(2, "wrong", "x")]
-    tab.goto(saved(Report({"run": Results(trials)}), tmp_path))
+    tab.goto(saved(tmp_path, run=Results(trials)))
     tab.locator(".failed").click()
     playwright.expect(tab.locator(".differs")).to_have_text(["Answerwrong", "y()\nNone"])
 
 
 def test_several_agents_stand_side_by_side(tab, suite, tmp_path):
     runs = {"shaky": suite.run(2, ids=["a"]), "lucky": suite.run(1), "none": Results([])}
-    tab.goto(saved(Report(runs), tmp_path))
+    tab.goto(saved(tmp_path, **runs))
     assert tab.locator("#cases thead th").all_inner_texts()[1:4] == list(runs)
     assert tab.locator("#cases td.n").all_inner_texts()[:6] == ["1/2", "1/1", "", "", "1/1", ""]
-    assert tab.locator("#categories .total b").all_inner_texts() == ["50.0%", "100.0%", "0.0%"]
+    assert re.findall(r"[\d.]+\.\d%", rows(tab, "by category")[-1]) == ["50.0%", "100.0%", "0.0%"]
     tab.get_by_label("steady, lucky, trial 0: correct").click()
     expect_open(tab, "steady, lucky, trial 0")
 
@@ -255,21 +267,28 @@ def test_a_trace_holds_the_conversation_and_the_worlds_changes(page):
 
 
 @pytest.mark.parametrize(
-    ("choices", "cases", "trials"),
+    ("choices", "cases", "trials", "swept"),
     [
-        ({"Outcome": "wrong"}, ["a", ODD_ID], 2),
-        ({"Category": "easy"}, ["steady"], 3),
-        ({"Tag": "a"}, ["a", "steady"], 6),
-        ({"Tool": "close"}, ["steady"], 3),
-        ({"Tag": "a", "Outcome": "wrong"}, ["a"], 1),
-        ({"Tool": "close", "Outcome": "wrong"}, [], 0),
+        ({"Outcome": "wrong"}, ["a", ODD_ID], 2, 3),
+        ({"Category": "easy"}, ["steady"], 3, 0),
+        ({"Category": SCRIPT[:57] + "..."}, ["a", ODD_ID], 6, 3),
+        ({"Tag": "a"}, ["a", "steady"], 6, 3),
+        ({"Tool": "close"}, ["steady"], 3, 0),
+        ({"Tag": ODD_ID, "Outcome": "wrong"}, [ODD_ID], 1, 0),
+        ({"Tool": "close", "Outcome": "wrong"}, [], 0, 0),
     ],
 )
-def test_filters_narrow_the_cases(page, choices, cases, trials):
+def test_filters_narrow_the_cases_and_the_sweeps_and_the_link_holds_them(
+    page, choices, cases, trials, swept
+):
     for facet, choice in choices.items():
         page.get_by_label(facet, exact=True).select_option(label=choice)
-    assert page.locator("#cases th[scope=row]:visible").all_inner_texts() == cases
-    assert page.locator("output").inner_text() == f"{trials} of 9 trials"
+    for _ in range(2):
+        assert page.locator("#cases th[scope=row]:visible").all_inner_texts() == cases
+        assert page.locator(".sweep .cell:visible").count() == swept
+        assert page.locator("output").inner_text() == f"{trials + swept} of 12 trials"
+        assert set(choices.values()) < set(page.locator("option:checked").all_inner_texts())
+        page.reload()
     for facet in choices:
         page.get_by_label(facet, exact=True).select_option(index=0)
     assert page.locator("#cases th[scope=row]:visible").count() == 3
@@ -297,3 +316,142 @@ def test_traces_open_where_scripts_are_blocked(browser, url):
     page.goto(url)
     page.locator("#cases .failed").first.click()
     assert "fault: empty" in opened(page).inner_text()
+
+
+def test_a_link_names_its_case_and_trial_and_keeps_the_filters(page, suite, tmp_path):
+    page.get_by_label("Failing only").check()
+    page.get_by_label(f"{ODD_ID}, trial 1: wrong").click()
+    link = "#" + page.url.partition("#")[2]
+    page.goto(saved(tmp_path, fewer=suite.run(2, ids=[ODD_ID, "steady"])) + link)
+    expect_open(page, f"{ODD_ID}, trial 1")
+    assert page.get_by_label("Failing only").is_checked()
+    page.goto("about:blank")
+    page.goto(saved(tmp_path, fewer=suite.run(1)) + link)
+    assert (opened(page).count(), page.locator("#lost").is_visible()) == (0, True)
+
+
+def test_escape_from_a_hidden_case_leaves_the_focus_in_the_grid(page):
+    page.get_by_label("Category", exact=True).select_option(label="easy")
+    page.locator("#gate a").first.click()
+    page.keyboard.press("Escape")
+    assert focused(page) == "steady, trial 0: correct"
+    page.locator("#failing").focus()
+    page.keyboard.press("Tab")
+    assert focused(page) == "steady, trial 0: correct"
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_a_cause_narrows_the_page_to_its_trials(page, width):
+    page.set_viewport_size({"width": width, "height": 640})
+    page.get_by_role("link", name="2 answer").press("Enter")
+    playwright.expect(page.locator("#cases .cell:not(.out)")).to_have_count(2)
+    page.keyboard.press("n")
+    assert "cause: answer" in opened(page).inner_text()
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_close_and_the_inject_line_stay_in_view_and_the_line_can_be_copied(page, width):
+    page.set_viewport_size({"width": width, "height": 400})
+    page.context.grant_permissions(["clipboard-read"])
+    page.locator(".sweep .failed").nth(1).click()
+    for top in 0, 9999:
+        page.locator(".trace:visible").evaluate("(trace, top) => trace.scrollTo(0, top)", top)
+        for part in ".close", ".inject pre", ".copy":
+            playwright.expect(page.locator(f"{part}:visible")).to_be_in_viewport(ratio=1)
+    page.get_by_role("button", name="Copy").click()
+    line = page.evaluate("navigator.clipboard.readText()")
+    assert line == 'box.inject("lookup", faults.empty([]), calls=[1])'
+
+
+def spent(case, cost=1, seconds=1, outcome="correct", number=0, **fields):
+    return Trial(case, number, outcome, reply=Reply("?", cost=cost), seconds=seconds, **fields)
+
+
+def test_every_figure_beside_a_baseline_is_of_the_cases_that_the_gate_compares(tab, tmp_path):
+    old = Results([spent("smoke"), spent("dear", 100, outcome="wrong")])
+    new = Results([spent("smoke", 3), spent("new", 50, tags=("margin",))], selected=True)
+    tab.goto(saved(tmp_path, against=old, new=new))
+    usage = rows(tab, "Cost and time")
+    assert {"cost mean 3 1", "cost total 3 1"} < set(usage)
+    assert rows(tab, "by category")[-1].count("1/1") == 2
+    assert "the 1 case that the gate compares" in tab.locator("#compared").inner_text()
+    files = [tmp_path / "new.jsonl", "--baseline", tmp_path / "old" / "old.jsonl"]
+    printed = [" ".join(line.split()) for line in sandbox("gate", *files).stdout.splitlines()]
+    assert set(usage) < set(printed)
+    assert tab.locator("#gate p").first.inner_text() in printed
+    assert as_json("gate", *files)["comparison"]["overall"]["baseline"]["cost"]["total"] == 1
+
+
+def test_a_slow_third_shows_in_the_mean_the_total_and_p99(tab, tmp_path):
+    old, new = (Results([spent("a"), spent("b"), spent("c", seconds=s)]) for s in (1, 20))
+    tab.goto(saved(tmp_path, against=old, new=new))
+    slower = ["seconds mean 7.333 1", "seconds p99 20 1", "seconds total 22 3"]
+    assert rows(tab, "Cost and time")[-3:] == slower
+
+
+def test_every_case_that_fell_and_every_change_can_be_reached(tab, tmp_path):
+    def fills(case, box):
+        box.wrap({"fill": lambda: box.world.state["tickets"].update(enumerate("x" * 70))})["fill"]()
+
+    def run(*outcomes):
+        pairs = [(f"c{n}", *each) for n in range(14) for each in enumerate(outcomes)]
+        return Results([spent(case, outcome=how, number=number) for case, number, how in pairs])
+
+    tab.goto(saved(tmp_path, against=run("correct", "correct"), new=run("correct", "wrong")))
+    assert tab.locator("#gate a:visible").count() == 14
+    case = Case("a", "", Chain(rules=[checks.never("pay")]))
+    tab.goto(saved(tmp_path, new=Suite("s", fills, [case], world=tickets).run()))
+    tab.locator(".cell").click()
+    assert opened(tab).locator(".change:visible").count() == 70
+
+
+def test_a_failure_opens_beside_the_other_agent_whose_trace_can_be_chosen(tab, tmp_path):
+    def trials(*outcomes):
+        steps = [Trace(map(Step, tools)) for tools in ("xy", "xz", "z")]
+        return [spent("a", outcome=o, number=n, trace=steps[n]) for n, o in enumerate(outcomes)]
+
+    one, other = (
+        Results(trials("wrong", "correct")),
+        Results(trials("wrong", "abstained", "correct")),
+    )
+    tab.goto(saved(tmp_path, one=one, other=other))
+    assert "confidently" not in tab.content()
+    tab.get_by_label("a, one, trial 0: wrong").click()
+    assert sides(tab) == [("one, trial 0", "x()"), ("other, trial 2", "z()")]
+    tab.get_by_label("Beside").select_option(label="other, trial 1: abstained")
+    assert sides(tab) == [("one, trial 0", "y()"), ("other, trial 1", "z()")]
+
+
+def test_a_sweep_and_a_file_named_baseline_are_labelled_truly(tab, suite, tmp_path):
+    other = Suite(suite.name, agent, suite.cases, world=tickets, meta={"model": "other"})
+    files = {"baseline": suite.run(1), "theirs": other.sweep([faults.empty()], ids="a")}
+    tab.goto(saved(tmp_path, against=suite.run(2), **files))
+    assert rows(tab, "Cost and time")[:2] == [
+        f"cost and time {tmp_path / 'baseline.jsonl'} baseline",
+        "trials 3 6",
+    ]
+    heading = " ".join(tab.locator(".sweep .heading").inner_text().split())
+    assert heading.startswith("Fault sweep: theirs model other")
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_the_history_chart_works_by_mouse_and_by_keyboard(tab, tmp_path, width):
+    for run in range(40):
+        outcome = "correct" if run < 30 else "wrong"
+        trials = [spent(SCRIPT, run, outcome=outcome, number=n) for n in range(5)]
+        Results(trials, suite="s").save(tmp_path / f"{run:02}.jsonl")
+    sandbox("history", tmp_path, "--html", tmp_path / "history.html")
+    tab.set_viewport_size({"width": width, "height": 640})
+    tab.goto((tmp_path / "history.html").as_uri())
+    assert tab.locator("html").evaluate("e => e.scrollWidth") <= width
+    playwright.expect(tab.locator(".point").last).to_be_in_viewport()
+    tab.keyboard.press("Tab")
+    tab.keyboard.press("ArrowRight")
+    assert tab.locator("output").inner_text().startswith("01.jsonl · 100.0% (")
+    tab.keyboard.press("Enter")
+    assert tab.locator("tr:target th").inner_text() == "01.jsonl"
+    tab.locator(".point.failed").hover()
+    assert f"cost 150 · fell: {SCRIPT}" in tab.locator("output").inner_text()
+    tab.locator(".point.failed").click()
+    playwright.expect(tab.locator("tr:target th")).to_be_in_viewport()
+    assert rows(tab, "Cases that fell")[1] == f"{SCRIPT} 30.jsonl 150/150 0/50"

@@ -23,7 +23,7 @@ def odd_report():
     baseline = Results([replace(trial, outcome="correct")])
     cell = Cell(ODD, 0, ODD, 1, ODD, "crashed", ODD, trial)
     sweep = Sweep(ODD, {}, (cell,), (Threshold(ODD, "chars", 0),), {ODD: ODD})
-    return Report({ODD: results}, [sweep], gate(results, baseline), baseline)
+    return Report({ODD: results}, {ODD: sweep}, gate(results, baseline), baseline)
 
 
 def parsed(report):
@@ -53,7 +53,9 @@ def test_junit_has_a_case_for_each_trial_and_tells_failures_from_errors():
 def test_junit_is_never_green_for_what_did_not_run():
     unfinished = Results([Trial("a", 0, "correct")], trials_per_case=2)
     reports = [Report({"run": results}) for results in (unfinished, Results([]))]
-    reports += [Report(sweeps=[sweep]) for sweep in (Sweep("s"), Sweep("s", skipped={"a": "no"}))]
+    reports += [
+        Report(sweeps={"s": sweep}) for sweep in (Sweep("s"), Sweep("s", skipped={"a": "no"}))
+    ]
     assert [parsed(report).get("errors") for report in reports] == ["1"] * 4
 
 
@@ -70,7 +72,7 @@ def test_any_text_stays_one_code_span_in_markdown():
     assert {span.type for span in spans} == {"text", "code_inline", "strong_open", "strong_close"}
     assert not any("@team" in span.content for span in spans if span.type == "text")
     whole = AS_SHOWN.replace("\n", "\\n")
-    assert sum(span.content == whole for span in spans) == 11
+    assert sum(span.content == whole for span in spans) == 14
 
 
 def test_markdown_lists_the_worst_cases_first_and_counts_the_rest():

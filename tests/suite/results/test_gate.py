@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import gate as simulation
-from sandbox import SandboxError
+from sandbox import SandboxError, Step, Trace
 from sandbox.suite import Reply, Results, Trial, gate
 from sandbox.suite._results.gate import CaseChange
 from tests.suite import bank
@@ -231,3 +231,88 @@ def test_no_split_of_a_real_models_trials_fails_against_the_rest(shared_data):
         runs = (Results([t for t in trials if (t.trial in half) is side]) for side in (True, False))
         assert gate(*runs).status != "fail"
     assert Results(trials).summary().interval == pytest.approx((0.32, 0.53), abs=0.01)
+
+
+def margin(amount, **changes):
+    return replace(bank.payment(amount, tags=["margin"]), **changes)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "change"),
+    [
+        ([], [margin(20)], "added: pay-20"),
+        ([margin(20)], [], "removed: pay-20"),
+        ([margin(20)], [margin(20, input={"amount": 21})], "edited: pay-20"),
+    ],
+)
+def test_a_case_on_the_margin_may_come_and_go_and_is_not_compared(before, after, change):
+    old, new = (bank.suite(cases=[bank.payment(10), *more]).run(5) for more in (before, after))
+    found = gate(new, old)
+    assert (found.status, found.compared, found.change) == ("pass", 1, 0)
+    assert found.notes == (f"The margin changed, and those cases are not compared ({change}).",)
+
+
+def test_a_case_on_the_margin_that_stays_is_gated_and_a_tag_does_not_free_a_core_case():
+    on_margin = {"tags": ("margin",)}
+    assert not gate(results({"a": "-----"}, **on_margin), results({"a": "+++++"}, **on_margin))
+    assert "No case is in both" in str(
+        gate(results({"a": "+"}, **on_margin), results({"b": "+"}, **on_margin))
+    )
+    edited = bank.suite(cases=[margin(10, input={"amount": 11})]).run()
+    assert "edited: pay-10" in str(gate(edited, bank.suite(cases=[bank.payment(10)]).run()).reasons)
+
+
+def spending(case, number=0, steps=1, tokens=10, cost=0.1):
+    trace, reply = Trace([Step("look")] * steps), Reply("", tokens=tokens, cost=cost)
+    return Trial(case, number, "correct", trace=trace, reply=reply, tags=("margin",))
+
+
+@pytest.mark.parametrize("grown", [{"steps": 3}, {"tokens": 30}, {"cost": 0.3}])
+def test_max_growth_bounds_each_measure_on_the_shared_cases(grown):
+    before = Results([spending("a"), spending("gone", steps=99, tokens=999, cost=99)])
+    after = Results([spending("a", **grown), spending("new", steps=0, tokens=0, cost=0)])
+    assert gate(after, before, max_growth=3)
+    [reason] = gate(after, before, max_growth=2.9).reasons
+    assert reason.startswith(f"The {next(iter(grown))} of a trial went from")
+
+
+def test_a_dear_case_that_is_run_more_often_is_no_growth():
+    before = Results([spending("cheap"), spending("dear", cost=9)])
+    after = Results([spending("cheap"), *(spending("dear", n, cost=9) for n in range(20))])
+    assert gate(after, before, max_growth=1)
+
+
+def test_max_growth_needs_a_baseline_and_what_that_reported():
+    with pytest.raises(SandboxError, match="max_growth"):
+        gate(singles(20), max_growth=2)
+    found = gate(Results([spending("a", cost=None)]), Results([spending("a")]), max_growth=2)
+    assert "reports cost and the run does not" in found.reasons[0]
+
+
+class FunctionSeeded:
+    """As a world with a function for its seed, it can tell its hash only after a reset."""
+
+    def __init__(self, build):
+        self.reset = lambda: self.state.update(build())
+        self.state = build()
+
+    def fingerprint(self):
+        return repr(self.state)
+
+
+def test_the_seed_is_said_to_change_only_where_it_did(tmp_path):
+    def run(amounts, mode, balance=100, **options):
+        def world():
+            return FunctionSeeded(lambda: {"balance": balance, "payments": []})
+
+        cases = list(map(margin, amounts))
+        suite = bank.suite(cases=cases, world=world, cassettes=tmp_path, **options)
+        return suite.run(mode=mode)
+
+    def notes(*args, **options):
+        return [note for note in gate(run(*args, **options), baseline).notes if "seed" in note]
+
+    baseline = run([10, 20], "record")
+    assert notes([10, 20], "replay") == notes([10, 20, 30], "extend") == notes([10], "live") == []
+    assert notes([10, 30], "live", balance=99) == ["The seed changed: the world of pay-10."]
+    assert notes([10], "live", now=bank.NOW) == ["The seed changed: now=."]

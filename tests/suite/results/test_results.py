@@ -47,15 +47,17 @@ def test_the_summary_holds_every_figure(results):
     assert list(summary.outcomes.values()) == [6, 4, 1, 1, 0, 0]
     assert summary.unstable == ("shaky",)
     assert list(summary.first_breaks.items()) == [("looked", 3), ("answer", 2)]
-    assert summary.steps == Spread(count=12, total=12, p50=1, p99=2, max=2)
-    assert summary.tokens == Spread(count=11, total=1100, p50=100, p99=200, max=200)
+    assert summary.steps == Spread(count=12, total=12, p50=1, p99=2, max=2, mean=1)
+    assert summary.tokens == Spread(
+        count=11, total=1100, p50=100, p99=200, max=200, mean=pytest.approx(97.2, abs=0.1)
+    )
     assert summary.cost.total == 2.75
     assert summary.tools == {"look": ToolUse(9, 0, 0, 0), "query": ToolUse(3, 3, 0, 0)}
 
 
 def test_percentiles_are_by_nearest_rank_and_what_is_unreported_is_none():
     summary = Results([Trial("a", n, "correct", seconds=n + 1) for n in range(200)]).summary()
-    assert summary.seconds == Spread(count=200, total=20100, p50=100, p99=198, max=200)
+    assert summary.seconds == Spread(count=200, total=20100, p50=100, p99=198, max=200, mean=100.5)
     assert summary.tokens is summary.cost is None
 
 
@@ -82,6 +84,12 @@ def test_cases_rank_by_their_failed_calls_to_labelled_tools(results):
     failed = Step("query", status="error")
     trials = [Trial(case, 0, "wrong", trace=Trace([failed] * len(case))) for case in ("a", "bb")]
     assert Results(trials).failed_calls() == [("bb", 2), ("a", 1)]
+
+
+def test_a_fallbacks_call_that_worked_counts_where_its_trial_failed():
+    trace = Trace([Step("query", result=1, labels={"tier": "fallback"}), Step("look", result=1)])
+    found = Results([Trial("a", 0, "wrong", trace=trace), Trial("b", 0, "correct", trace=trace)])
+    assert (found.failed_calls(tier="fallback"), found.failed_calls()) == ([("a", 1)], [])
 
 
 def test_neither_a_fault_nor_a_miss_counts_against_a_tool(tmp_path):

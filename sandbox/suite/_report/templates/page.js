@@ -1,83 +1,128 @@
 // Links and :target open the traces, so the page works with scripts off.
-// This adds the filters, the passing trace beside a failed one, and the keyboard.
+// This adds the filters, a second trace beside the open one, and the keyboard.
+// The address holds all of the state, as #case/trial?outcome=wrong&failing.
 "use strict";
 
-const openTrace = () => document.querySelector(".trace:target");
-const cellOf = (trace) => trace && document.getElementById(`from-${trace.id}`);
-const visible = (nodes) => [...nodes].filter((node) => node.checkVisibility());
+const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+const openTrace = () => document.querySelector(".trace.open");
+const cellOf = (trace) => trace && document.getElementById(`from:${trace.id}`);
+const filters = document.getElementById("filters");
+let shown = null;
 
-// A grid is one tab stop, however many cells it has.
-for (const grid of document.querySelectorAll(".grid")) {
-  grid.querySelectorAll(".cell").forEach((cell, index) => (cell.tabIndex = index ? -1 : 0));
+function address() {
+  const [place, query = ""] = location.hash.slice(1).split("?");
+  return { place, choices: query.split("&").filter(Boolean) };
 }
 
-function select(cell) {
-  const previous = cell.closest(".grid").querySelector('.cell[tabindex="0"]');
-  previous.tabIndex = -1;
-  cell.tabIndex = 0;
+// A bare "#" would scroll to the top, and "#?" names nothing, so the page stays where it is.
+function go({ place = address().place, choices = address().choices }, how = "assign") {
+  location[how](`#${place}${choices.length || !place ? "?" : ""}${choices.join("&")}`);
+  follow();
 }
 
-addEventListener("focusin", ({ target }) => target.matches(".cell") && select(target));
+function follow() {
+  const { place, choices } = address();
+  if (filters) narrow(choices);
+  if (place === shown) return;
+  const left = cellOf(openTrace());
+  const target = document.getElementById((shown = place));
+  openTrace()?.classList.remove("open");
+  left?.removeAttribute("aria-current");
+  document.getElementById("lost").hidden = Boolean(target || !place);
+  if (target?.matches(".trace")) show(target);
+  else if (left) (left.checkVisibility() ? left : tabStop(left.closest(".grid")) ?? filters[0]).focus();
+}
+
+function show(trace) {
+  trace.classList.add("open");
+  if (parse(trace) && !trace.querySelector("select")) offerOthers(trace);
+  trace.style.setProperty("--nav", `${trace.querySelector("nav").offsetHeight}px`);
+  trace.querySelector(".differs")?.scrollIntoView({ block: "nearest" });
+  trace.focus({ preventScroll: true });
+  const cell = cellOf(trace);
+  cell?.setAttribute("aria-current", "true");
+  cell?.scrollIntoView({ block: "nearest" });
+}
 
 function parse(trace) {
   const unparsed = trace.querySelector("noscript"); // the template's own markup, already escaped
   if (unparsed) trace.innerHTML = unparsed.textContent;
-  return trace.firstElementChild;
+  return trace.querySelector(".side");
 }
 
-function pair(trace) {
-  const sides = [parse(trace)];
-  if (!trace.dataset.beside || trace.children.length > 1) return;
-  sides.push(trace.appendChild(parse(document.getElementById(trace.dataset.beside)).cloneNode(true)));
-  sides[0].querySelector(".close").remove();
-  for (const side of sides) {
-    side.querySelectorAll(".step, .end")[trace.dataset.shared].classList.add("differs");
+function offerOthers(trace) {
+  const others = all("[data-choice]").filter((it) => it !== trace && it.dataset.case === trace.dataset.case);
+  if (!others.length) return;
+  const [label, menu] = ["label", "select"].map((tag) => document.createElement(tag));
+  menu.append(new Option("nothing", ""), ...others.map((it) => new Option(it.dataset.choice, it.id)));
+  menu.value = trace.dataset.beside ?? "";
+  menu.addEventListener("change", () => pair(trace, menu.value));
+  label.append("Beside ", menu);
+  trace.querySelector(".close").after(label);
+  pair(trace, menu.value);
+}
+
+function pair(trace, id) {
+  trace.querySelector(".side + .side")?.remove();
+  const other = document.getElementById(id);
+  if (other) trace.append(parse(other).cloneNode(true));
+  all(".differs", trace).forEach((step) => step.classList.remove("differs"));
+  if (!other) return;
+  const [ours, theirs] = [trace, other].map((it) => it.dataset.steps.match(/\w+/g) ?? []);
+  const shared = [...ours, null].findIndex((step, index) => step !== theirs[index]);
+  all(".side", trace).forEach((side) => all(".step, .end", side)[shared].classList.add("differs"));
+}
+
+function narrow(choices) {
+  for (const menu of all("select", filters)) {
+    menu.value = [...menu.options].find((option) => choices.includes(option.value))?.value ?? "";
   }
+  filters.elements.failing.checked = choices.includes("failing");
+  const cells = all(".cell");
+  for (const cell of cells) {
+    cell.classList.toggle("out", !choices.every((choice) => cell.dataset.is.split(" ").includes(choice)));
+  }
+  for (const part of all(".grid tbody, .grid tbody tr:not(.group)")) {
+    const hidden = choices.length > 0 && !part.querySelector(".cell:not(.out)");
+    if (part.hidden !== hidden) part.hidden = hidden;
+  }
+  filters.querySelector("output").value = `${all(".cell:not(.out)").length} of ${cells.length} trials`;
+  all(".grid").forEach((grid) => grid.querySelector("[hidden] [tabindex='0']") && select(grid.querySelector(".cell:not(.out)")));
 }
 
-function markOpen() {
-  document.querySelector("[aria-current]")?.removeAttribute("aria-current");
-  const trace = openTrace();
-  if (!trace) return;
-  pair(trace);
-  trace.querySelector(".differs")?.scrollIntoView({ block: "nearest" });
-  trace.focus({ preventScroll: true });
-  const cell = cellOf(trace);
+// A grid is one tab stop, however many cells it has.
+const tabStop = (grid) => grid.querySelector("tbody:not([hidden]) .cell[tabindex='0']");
+
+function select(cell) {
   if (!cell) return;
-  cell.setAttribute("aria-current", "true");
-  cell.scrollIntoView({ block: "nearest" });
-  select(cell);
+  cell.closest(".grid").querySelector(".cell[tabindex='0']").tabIndex = -1;
+  cell.tabIndex = 0;
 }
 
-function close() {
-  const trace = openTrace();
-  if (!trace) return;
-  location.hash = "closed"; // names nothing, so the page stays where it is
-  cellOf(trace)?.focus();
+function point({ type, target }) {
+  if (type === "focusin" && target.matches(".cell")) select(target);
+  if (target.matches(".point")) target.closest(".grid").querySelector("output").value = target.ariaLabel;
 }
 
 function stepFailure(direction) {
   const here = cellOf(openTrace()) ?? document.activeElement.closest(".cell");
-  const cells = [...document.querySelectorAll(".cell")];
-  if (direction < 0) cells.reverse();
-  const next = cells.slice(cells.indexOf(here) + 1).find((cell) => cell.matches(".failed:not(.out)"));
-  next?.click();
+  const cells = direction < 0 ? all(".cell").reverse() : all(".cell");
+  cells.slice(cells.indexOf(here) + 1).find((cell) => cell.matches(".failed:not(.out)"))?.click();
 }
 
 function neighbor(cell, across, down) {
-  const cellsOf = (row) => [...row.querySelectorAll(".cell")];
-  const row = cell.closest("tr");
-  const rows = visible(cell.closest(".grid").querySelectorAll("tr:has(.cell)"));
-  const cells = cellsOf(rows[rows.indexOf(row) + down] ?? row);
-  return cells[Math.min(cellsOf(row).indexOf(cell) + across, cells.length - 1)] ?? cell;
+  const row = cell.closest("tr, .points");
+  const rows = all("tr:has(.cell)", cell.closest(".grid")).filter((it) => it.checkVisibility());
+  const cells = all(".cell", rows[rows.indexOf(row) + down] ?? row);
+  return cells[Math.min(all(".cell", row).indexOf(cell) + across, cells.length - 1)] ?? cell;
 }
 
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && openTrace()) go({ place: "" });
   if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("select")) return;
-  if (event.key === "Escape") close();
-  else if (event.key === "n") stepFailure(1);
+  if (event.key === "n") stepFailure(1);
   else if (event.key === "p") stepFailure(-1);
   else if (event.key in ARROWS && event.target.matches(".cell")) {
     neighbor(event.target, ...ARROWS[event.key]).focus();
@@ -86,31 +131,25 @@ addEventListener("keydown", (event) => {
 });
 
 addEventListener("click", (event) => {
-  if (!event.target.matches(".close")) return;
+  const { target } = event;
+  if (target.matches(".copy")) {
+    getSelection().selectAllChildren(target.previousElementSibling);
+    // Unlike navigator.clipboard, this also works on a page that is served over plain HTTP.
+    if (document.execCommand("copy")) target.textContent = "Copied";
+  }
+  if (!target.matches("a:not(#causes a)") || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
-  close();
+  go({ place: target.matches(".close") ? "" : target.hash.slice(1) });
 });
 
-function narrow() {
-  const wanted = [...filters.querySelectorAll("select")].map((menu) => menu.value).filter(Boolean);
-  const failing = document.getElementById("failing").checked;
-  const cells = [...document.querySelectorAll("#cases .cell")];
-  for (const cell of cells) {
-    const is = cell.dataset.is.split(" ");
-    const kept = wanted.every((choice) => is.includes(choice)) && (!failing || cell.matches(".failed"));
-    cell.classList.toggle("out", !kept);
-  }
-  for (const part of document.querySelectorAll("#cases tbody, #cases tbody tr:not(.group)")) {
-    part.hidden = !part.querySelector(".cell:not(.out)");
-  }
-  const kept = cells.filter((cell) => !cell.matches(".out"));
-  filters.querySelector("output").value = `${kept.length} of ${cells.length} trials`;
-  if (kept.length) select(kept[0]); // the grid's tab stop may have been hidden
-}
-
-const filters = document.getElementById("filters");
 filters?.removeAttribute("hidden");
-filters?.addEventListener("change", narrow);
+filters?.addEventListener("change", () => {
+  const failing = filters.elements.failing.checked && "failing";
+  go({ choices: [...all("select", filters).map((menu) => menu.value), failing].filter(Boolean) }, "replace");
+});
 
-addEventListener("hashchange", markOpen);
-addEventListener("load", markOpen);
+all(".grid").forEach((grid) => all(".cell", grid).forEach((cell, index) => (cell.tabIndex = index ? -1 : 0)));
+addEventListener("focusin", point);
+addEventListener("mouseover", point);
+addEventListener("hashchange", follow);
+addEventListener("load", follow);
