@@ -176,7 +176,9 @@ def history(
         rows = [
             [*r[:5], bar, *r[5:]] for r, bar in zip([runs.columns, *runs.rows], bars, strict=True)
         ]
-        fell = table([falls.columns, *falls.rows]) if falls.rows else "No case fell."
+        fell = (
+            table([falls.columns, *falls.rows]) if falls.rows else "No one case fell beyond chance."
+        )
         say(plain(each.title, "bold"), table(rows), "", fell, "")
     say(*([f"Wrote {html}"] if html else []))
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 from sandbox import CassetteMiss, Sandbox, verify
@@ -311,3 +312,53 @@ def test_diff_compares_two_conversations(model):
     assert "-    user: I have 90 left.\n" in shown
     assert "+    reply: I HAVE 89 LEFT.\n" in shown
     sandbox("diff", "old.jsonl.http", "old.jsonl.http")
+
+
+@pytest.fixture
+def branch(repository, model):
+    """A branch that edited a tool, and a main that has moved on. git has no word of cassettes."""
+    write(".gitattributes", "")
+    for name in "edited", "gone", "same", "theirs":
+        App().run(f"cassettes/{name}.jsonl", ("pay", 10), BALANCE)
+    commit()
+    git("tag", "start")
+    App().run("cassettes/theirs.jsonl", ("gift", 1))
+    commit()
+    git("tag", "trunk")
+    git("switch", "-qc", "work", "start")
+    App(fee=1).run("cassettes/edited.jsonl", ("pay", 10), BALANCE, mode="record")
+    Path("cassettes/gone.jsonl").unlink()
+    commit()
+    converse("cassettes/new <b>[1].jsonl", App(), 5)
+    write("cassettes/notes.md", "no cassette")
+
+
+def test_diff_shows_a_branchs_cassettes_with_no_digest(branch, monkeypatch):
+    files = as_json("diff", "--base", "trunk", "cassettes", status=1)["files"]
+    names = ["edited.jsonl", "gone.jsonl", "new <b>[1].jsonl", "new <b>[1].jsonl.http"]
+    assert list(files) == [f"cassettes/{name}" for name in names]
+    monkeypatch.chdir("cassettes")
+    shown = sandbox("diff", "--base", "trunk", ".", status=1).stdout
+    assert "changed balance() after pay(amount=10)\n    - result: 90\n    + result: 89\n" in shown
+    assert re.search(r"~ code of \S*fee changed", shown)
+    assert "changed pay(amount=10)\n    ~ world changed" in shown
+    assert "removed pay(amount=10)" in shown
+    assert not re.search(r"\b[0-9a-f]{8,}\b", shown)
+    assert sandbox("diff", "--base", "trunk", "same.jsonl").stdout == "No difference.\n"
+    assert "removed" in sandbox("diff", "--base", "trunk", "gone.jsonl", status=1).stdout
+
+
+def test_in_markdown_a_result_stays_inside_its_block(branch):
+    record("cassettes/odd.jsonl", look="a\n```\n</details> @team")
+    text = sandbox("diff", "--base", "trunk", "cassettes", "--markdown", status=1).stdout
+    blocks = MarkdownIt().parse(text)
+    assert [block.type for block in blocks] == ["html_block", "fence", "html_block"] * 5
+    assert ("<b>" in text, "\n-    result: 90\n+    result: 89\n" in text) == (False, True)
+
+
+def test_diff_names_a_wrong_revision_a_wrong_path_and_a_damaged_cassette(branch):
+    assert "trnk" in refusal("diff", "--base", "trnk", "cassettes")
+    assert "casettes" in refusal("diff", "--base", "trunk", "casettes")
+    write("cassettes/same.jsonl", Path("cassettes/same.jsonl").read_text() + "<<<<<<< ours\n")
+    shown = sandbox("diff", "--base", "trunk", "cassettes", status=1).stdout
+    assert ("merge conflict" in shown, "result: 89" in shown) == (True, True)

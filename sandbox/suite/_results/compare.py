@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 
 from sandbox._text import one_line
+from sandbox.scoring._cause import CAUSES
 from sandbox.suite._results.gate import describe_changes
 from sandbox.suite._results.results import Results
 from sandbox.suite._results.summary import MEASURES, Summary, rate_text
@@ -39,9 +39,16 @@ class Comparison:
             "wrong": lambda s: str(s.outcomes["wrong"]),
             "unstable cases": lambda s: str(len(s.unstable)),
         }
-        for cause in dict.fromkeys(cause for s in self.overall.values() for cause in s.causes):
-            shown[f"cause: {cause}"] = partial(lambda c, s: str(s.causes.get(c, 0)), cause)
-        rows = [[label, *map(show, self.overall.values())] for label, show in shown.items()]
+        summaries = self.overall.values()
+        rows = [[label, *map(show, summaries)] for label, show in shown.items()]
+        rows += [
+            [
+                f"cause: {cause}",
+                *(str(s.causes.get(cause, 0)) if s.causes else "-" for s in summaries),
+            ]
+            for cause in CAUSES
+            if any(cause in s.causes for s in summaries)
+        ]
         return Table("Failures", ["Measure", *self.names], rows)
 
     def _usage(self) -> Table:
