@@ -4,7 +4,7 @@ import copy
 import signal
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from sandbox._cli.common import AsJson, Many, exit_unless, say, say_json, stdout
 from sandbox._cli.verdicts import Limits, Outputs, ResultsFile
 from sandbox._errors import SandboxError
 from sandbox._modes import MODES
+from sandbox._prune import Openings
 from sandbox.faults import Fault, _typed
 from sandbox.suite import Results, Suite, _prune
 from sandbox.suite._report.report import BASELINE, Report
@@ -107,16 +108,17 @@ def run(
     limits = replace(limits, baseline=until or limits.baseline)
     outputs.check(limits.baseline, out=out)
     check_limits(baseline=(before := limits.before), **limits.options)
-    with playing.opened(resumable=out) as (suite, options):
-        if prune:
-            _check_prunable(playing, suite, whole=not (playing.tags or playing.case or resume))
-        options |= {"out": out, "resume": resume, "meta": added, "max_cost": limits.max_cost}
-        rule = Until(before, limits.options) if until and before else None
-        results = suite.run(trials, until=rule, **options)
-    found = limits.judge(results) if limits.given else None
-    passed = results.pass_rate == 1 if found is None else found.passed
-    if prune:
-        say(*_prune.prune(suite, results, passed), stderr=True)
+    with closing(Openings()) if prune else nullcontext() as openings:
+        with playing.opened(resumable=out) as (suite, options):
+            if prune:
+                _check_prunable(playing, suite, whole=not (playing.tags or playing.case or resume))
+            options |= {"out": out, "resume": resume, "meta": added, "max_cost": limits.max_cost}
+            rule = Until(before, limits.options) if until and before else None
+            results = suite.run(trials, until=rule, **options)
+        found = limits.judge(results) if limits.given else None
+        passed = results.pass_rate == 1 if found is None else found.passed
+        if openings:
+            say(*_prune.prune(suite, results, passed, openings), stderr=True)
     name = "this run" if results.suite == BASELINE else results.suite
     outputs.conclude(Report({name: results}, {}, found, before), passed, out)
 

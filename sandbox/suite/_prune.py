@@ -15,7 +15,7 @@ from sandbox.suite._suite import Suite
 from sandbox.suite._text import listed
 
 
-def prune(suite: Suite, results: Results, passed: bool) -> Iterator[str]:
+def prune(suite: Suite, results: Results, passed: bool, openings: core.Openings) -> Iterator[str]:
     """Gives the lines to print: what went, and what was left alone and why."""
     if not (passed and all(trial.score for trial in results.trials)):
         yield "Nothing was pruned, as the run failed or a trial did not get to its end."
@@ -25,22 +25,25 @@ def prune(suite: Suite, results: Results, passed: bool) -> Iterator[str]:
     named = {file_name(case.id).lower() for case in suite.cases}
     left: dict[str | None, list[Path]] = defaultdict(list)  # by the reason, if there is one
     used = {}
+    theirs = openings.by_others({pid for each in suite._opened.values() for pid in each.processes})
     for case, cassette in suite._opened.items():
         assert cassette.path is not None
-        if why := _needed(cassette.path, suite._signature, ran[case]):
+        if why := _needed(cassette.path, suite._signature, theirs, ran[case]):
             left[why].append(cassette.path)
         else:
             used[cassette.path] = cassette.used
     for path in sorted(suite.cassettes.glob("*.jsonl")):
         if path.name.lower() not in named and _files.marker_of(path) == "cassette":
-            left[_needed(path, suite._signature, None)].append(path)
+            left[_needed(path, suite._signature, theirs, None)].append(path)
     yield str(core.prune(used, left.pop(None, ())))
     for why, paths in left.items():
         yield f"Left alone {listed(path.name for path in paths)}: {why}"
 
 
-def _needed(path: Path, signature: str, trials: int | None) -> str | None:
+def _needed(path: Path, signature: str, opened: set[str], trials: int | None) -> str | None:
     """Why more than this run may need a cassette. `trials` is `None` if no case has its name."""
+    if str(path.resolve()) in opened:
+        return "a child process opened it."
     try:
         held, requests = store.read(path), http.read(http.path_beside(path))
     except CassetteError as error:

@@ -103,3 +103,22 @@ def test_the_http_file_tells_of_more_trials_where_the_cassette_does_not(model):
     before = files()
     sandbox("run", "a.py", "--prune")
     assert files() == before
+
+
+CHILD = """
+import sandbox
+with sandbox.Sandbox("cassettes/a.jsonl", mode="replay") as box:
+    box.wrap({"look": lambda word: word}, writes=[])["look"]("the child's")
+"""
+
+
+@pytest.mark.parametrize("workers", [[], ["--processes"]])
+def test_a_cassette_that_a_child_process_opens_stays_whole(workers):
+    sandbox("run", define("a.py", {"a": "the child's", "b": "stale"}))
+    spawn = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {CHILD!r}], check=True)"
+    source = define("a.py", {"a": "ours", "b": "fresh"})
+    source.write_text(source.read_text().replace("    look =", f"    {spawn}\n    look ="))
+    said = sandbox("run", "a.py", "--prune", *workers).stderr
+    assert "Pruned 1 call" in said
+    assert "Left alone a.jsonl: a child process opened it." in said
+    assert b"the child's" in files()["a.jsonl"]

@@ -108,6 +108,7 @@ class CaseCassette:
         self.draft: Recordings | None = None
         self.unknown = frozenset[str]()  # the tools of which a recording can't tell the effect
         self.used: set[str] = set()  # the recordings that a prune must keep
+        self.processes: set[int] = set()  # that played its trials
 
     def check_writable(self) -> None:
         """A file that is no cassette is left to break its own case."""

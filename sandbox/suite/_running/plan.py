@@ -1,9 +1,10 @@
 """What is sent to wherever a trial is played, and what comes back."""
 
+import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +110,7 @@ class Played:
     external: frozenset[str] = frozenset()
     unknown: frozenset[str] = frozenset()  # the tools of which a recording can't tell the effect
     stopped: str | None = None  # at "timeout", at max "steps" or at an "external" call
+    process: int = field(default_factory=os.getpid)
 
 
 def unplayed(setup: Setup, plan: TrialPlan, outcome: TrialOutcome, error: Exception) -> Played:

@@ -119,6 +119,7 @@ def run_trials(
                 cassette.sign(signature, most[case.id], added=added)
             played.trial.recorded = replacing and not cassette.replaces
             cassette.used |= played.used or set()
+            cassette.processes.add(played.process)
             if file:
                 file.append(RESULTS.line(played.trial))
             trials.append(budget.paying(trial))
