@@ -9,7 +9,6 @@ import threading
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,11 +20,12 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import BaseModel
 
 from sandbox._adapters import mcp_results as results
-from sandbox._adapters.mcp import NOT_A_TOOL, READS, Tools, answer_to, list_all
+from sandbox._adapters.mcp import NOT_A_TOOL, READ_BY, READS, Tools, answer_to, list_all
 from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._core.tools import Options
 from sandbox._errors import CassetteError, CassetteMiss, SandboxError
 from sandbox._protocols import Args, Router
+from sandbox._text import printable
 from sandbox._trace import Trace
 from sandbox.faults._typed import Injection
 
@@ -39,18 +39,10 @@ _SETTLE_SECONDS = 0.25
 _NO_ANSWER = types.ErrorData(code=types.INVALID_PARAMS, message="The client gave no answer.")
 
 
-@dataclass(frozen=True, slots=True)
-class Settings:
-    writes: Sequence[str] | None = None
-    ignore: Sequence[str] = ()
-    volatile: Sequence[str] = ()
-    injections: Sequence[Injection] = ()
-
-
 class Caller:
     """The proxy's client, to which the real server's requests for input are passed on."""
 
-    def __init__(self, first_message: str | None = None) -> None:
+    def __init__(self, first_message: str | None) -> None:
         self._offers = _capabilities_in(first_message)
         self._questions = asyncio.Queue[tuple[Any, asyncio.Future[Any]]]()
         self._paused: dict[str, tuple[asyncio.Future[Any], asyncio.Future[Any]]] = {}
@@ -148,40 +140,26 @@ def _capabilities_in(message: str | None) -> types.ClientCapabilities:
 
 
 class Proxy:
-    """`real` is `None` in replay. `complain` hears of each error at once, as clients hide them."""
+    """`real` is `None` in replay."""
 
-    def __init__(
-        self,
-        box: Sandbox,
-        real: Client | None,
-        complain: Callable[[str], None],
-        caller: Caller | None = None,
-    ) -> None:
-        self._box, self._session = box, session_of(box)
-        self._real, self._complain, self._caller = real, complain, caller or Caller()
+    def __init__(self, box: Sandbox, real: Client | None, caller: Caller) -> None:
+        self._box, self._session, self._real, self._caller = box, session_of(box), real, caller
         self._reads = self._router(Options(writes=()))
 
-    async def server(self, settings: Settings) -> Server[Any]:
+    async def server(self, options: Options, injections: Sequence[Injection]) -> Server[Any]:
         description = await self._describe()
         try:
             info = types.Implementation.model_validate(description["server"])
             listing = types.ListToolsResult.model_validate({"tools": description["tools"]})
-            reads = [
-                name
-                for name, read in READS.items()
-                if read.method.split("/")[0] in description["serves"]
-            ]
+            serves = tuple(description["serves"])
         except (ValueError, LookupError, TypeError) as error:
             raise CassetteError(
                 f"The cassette's {_LISTING} line does not describe a server ({error!r}). "
                 "Record again with --mode record."
             ) from None
-        options = Options(
-            writes=settings.writes, ignore=settings.ignore, volatile=settings.volatile
-        )
         tools, others = Tools(self._router(options)), Tools(self._reads)
         tools.declare(listing.tools)
-        for one in settings.injections:
+        for one in injections:
             self._box.inject(one.tool, one.fault, calls=one.calls, rate=one.rate, where=_is_tool)
         self._session.check_names()  # now, since no other wrap will follow
 
@@ -200,9 +178,7 @@ class Proxy:
             )
 
         async def read(name: str, context: object, params: BaseModel) -> Any:
-            args = params.model_dump(
-                include={"cursor", "uri", "name", "arguments"}, exclude_none=True
-            )
+            args = params.model_dump(include={*READ_BY}, exclude_none=True)
 
             async def send() -> Any:
                 return await getattr(await self._ready(), name)(**args)
@@ -216,9 +192,9 @@ class Proxy:
             on_call_tool=self._loud(call_tool),
         )
         server.extensions = description.get("extensions", {})
-        for name in reads:
-            method, _, params = READS[name]
-            server.add_request_handler(method, params, self._loud(partial(read, name)))
+        for name, (method, _, params) in READS.items():
+            if method.startswith(serves):
+                server.add_request_handler(method, params, self._loud(partial(read, name)))
         changed = "notifications/roots/list_changed"
         server.add_notification_handler(
             changed, types.NotificationParams, self._caller.roots_changed
@@ -279,10 +255,15 @@ class Proxy:
                 message = f"{type(error).__name__}: {error}"
                 if isinstance(error, CassetteMiss):
                     message += "\n  With `sandbox mcp`, these are --mode and --writes."
-                self._complain(message)
+                complain(message)  # at once, as clients hide such errors
                 raise MCPError(types.INTERNAL_ERROR, message) from None
 
         return handle
+
+
+def complain(message: str) -> None:
+    with suppress(OSError):  # the client may have gone
+        print(printable(f"sandbox mcp: {message}"), file=sys.stderr, flush=True)
 
 
 def agents_trace(box: Sandbox) -> Trace:
@@ -302,7 +283,7 @@ def _renamed(node: Any, rename: Callable[[str], str]) -> Any:
 
 
 async def serve(
-    box: Sandbox, command: Sequence[str], settings: Settings, complain: Callable[[str], None]
+    box: Sandbox, command: Sequence[str], options: Options, injections: Sequence[Injection]
 ) -> SandboxError | None:
     """Serve until the client leaves. A failure to start is raised, and a later one returned."""
     started, failure, lines = False, None, _input_lines()
@@ -313,7 +294,7 @@ async def serve(
     async with _connected(command if box.mode != "replay" else (), caller) as real:
         try:
             with box:
-                server = await Proxy(box, real, complain, caller).server(settings)
+                server = await Proxy(box, real, caller).server(options, injections)
                 started = True
                 await _over_stdio(server, first, lines)
         except SandboxError as error:  # the SDK's task groups would wrap it

@@ -14,12 +14,13 @@ from typer.testing import CliRunner
 
 from sandbox import CassetteError, CassetteMiss, Pseudonym, Sandbox, SandboxError, Trace
 from sandbox._cli import app
+from sandbox._core.tools import Options
 from sandbox.faults._typed import parse
 from tests.values import planted
 
 mcp = pytest.importorskip("mcp")
 
-from sandbox._mcp_proxy import Proxy, Settings, serve  # noqa: E402
+from sandbox._mcp_proxy import Caller, Proxy, serve  # noqa: E402
 from tests.adapters import mcp_shop  # noqa: E402
 from tests.adapters.mcp_shop import shop, user  # noqa: E402
 
@@ -217,25 +218,24 @@ def test_a_server_that_dies_fails_the_session_and_is_not_recorded(cassette):
     assert "no usable answer to exit" in complaints
 
 
-def through(box, talk, complaints=None, server=shop, **settings):
+def through(box, talk, injections=(), **options):
     async def run(real):
-        complain = print if complaints is None else complaints.append
-        return await connect(await Proxy(box, real, complain).server(Settings(**settings)), talk)
+        server = await Proxy(box, real, Caller(None)).server(Options(**options), injections)
+        return await connect(server, talk)
 
     with box:
-        return asyncio.run(run(None) if box.mode == "replay" else connect(server(), run))
+        return asyncio.run(run(None) if box.mode == "replay" else connect(shop(), run))
 
 
-def test_a_miss_is_a_protocol_error_a_complaint_and_a_failed_session(cassette):
+def test_a_miss_is_a_protocol_error_a_complaint_and_a_failed_session(cassette, capsys):
     async def stray(client):
         with pytest.raises(mcp.MCPError, match='query: recorded "ba", now "pads"'):
             await client.call_tool("search", {"query": "pads"})
 
     through(Sandbox(cassette, mode="record"), visit)
-    complaints = []
     with pytest.raises(CassetteMiss):
-        through(Sandbox(cassette), stray, complaints)
-    assert ["--mode" in complaint for complaint in complaints] == [True]
+        through(Sandbox(cassette), stray)
+    assert capsys.readouterr().err.count("these are --mode") == 1
 
 
 def test_extend_adds_a_read(cassette):
@@ -324,7 +324,7 @@ def test_a_wrong_start_is_refused_before_any_request(cassette):
 @pytest.mark.parametrize("command", [["no-such-server"], [sys.executable, "-S", "-c", ""]])
 def test_a_command_that_is_no_server_is_named(command, cassette):
     with pytest.raises(SandboxError, match="did not start as a stdio MCP server"):
-        asyncio.run(serve(Sandbox(cassette, mode="record"), command, Settings(), print))
+        asyncio.run(serve(Sandbox(cassette, mode="record"), command, Options(), ()))
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ class Read(NamedTuple):
     params: type[BaseModel] = types.PaginatedRequestParams
 
 
+READ_BY = ("cursor", "uri", "name", "arguments")  # what a read is matched on
 # By the client's method.
 READS = {
     "list_resources": Read("resources/list", types.ListResourcesResult),
@@ -195,9 +196,7 @@ class Tools:
             content=lambda wire: None,
             with_content=lambda wire, _: wire or nothing,
         )
-        args = {
-            k: given[k] for k in ("cursor", "uri", "name", "arguments") if given.get(k) is not None
-        }
+        args = {name: given[name] for name in READ_BY if given.get(name) is not None}
         with _timeouts_raised():
             stored = await self._router.acall(read.method, run, args, NOT_A_TOOL)
         return _validated(read.result, stored, read.method)

@@ -1,6 +1,5 @@
 """`sandbox mcp`."""
 
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -9,8 +8,9 @@ import typer
 
 from sandbox import _adapters
 from sandbox._cli import common
-from sandbox._cli.common import exit_unless, say
+from sandbox._cli.common import exit_unless
 from sandbox._core.sandbox import Sandbox
+from sandbox._core.tools import Options
 from sandbox._errors import SandboxError
 from sandbox.faults import _typed
 
@@ -70,17 +70,12 @@ def mcp(
     from sandbox import _mcp_proxy as proxy
 
     declared = None if writes is None else common.names(writes)
-    settings = proxy.Settings(declared, common.names(ignore), common.names(volatile), faults)
+    options = Options(writes=declared, ignore=common.names(ignore), volatile=common.names(volatile))
     if trace or box.mode in ("record", "extend", "refresh"):
         proxy.save_even_if_killed()
-    failure = asyncio.run(proxy.serve(box, command or (), settings, _complain))
+    failure = asyncio.run(proxy.serve(box, command or (), options, faults))
     if trace:
         proxy.agents_trace(box).save(trace)
     if failure:
-        _complain(f"The session failed. {failure}")
+        proxy.complain(f"The session failed. {failure}")
     exit_unless(failure is None)
-
-
-def _complain(message: str) -> None:
-    with suppress(OSError):  # the client may have gone
-        say(f"sandbox mcp: {message}", stderr=True)

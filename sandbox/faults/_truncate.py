@@ -6,7 +6,6 @@ import operator
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -37,7 +36,7 @@ class _CutText(Fault):
         result = _joined(outcome.result) if target.stream else outcome.result
         binary = isinstance(result, bytes | bytearray)
         data = from_json_text(result) or result
-        if has_media := not binary and _holds_media(data):
+        if has_media := not binary and _has_media(data):
             pieces = _texts(data)
         else:
             pieces = [result.decode(errors="surrogateescape") if binary else _text(result)]
@@ -151,15 +150,9 @@ def _is_media(value: Any) -> bool:
     return bool((_MEDIA.fullmatch(kind) or has_type) and block.keys() & _PAYLOADS and not is_row)
 
 
-def _holds_media(value: Any) -> bool:
-    with suppress(RecursionError):  # a cycle, which is cut as it prints
-        return _has_media(value)
-    return False
-
-
-def _has_media(value: Any) -> bool:
+def _has_media(value: Any, depth: int = 6) -> bool:
     inner = value if is_rows(value) else (fields_of(value) or {}).values()
-    return _is_media(value) or any(map(_has_media, inner))
+    return _is_media(value) or (depth > 0 and any(_has_media(item, depth - 1) for item in inner))
 
 
 def _texts(value: Any) -> list[str]:
