@@ -79,7 +79,7 @@ def _aligned(text: str) -> Iterator[Table]:
             table.append([_cell(line.start() + w.start(), w[0]) for w in under if w])
             continue
         yield table if table[1:] else []
-        alone = len(words) == 1 and not text[: line.start()][-99:].strip()
+        alone = len(words) == 1 and not text[max(0, line.start() - 2) : line.start()].strip("\n")
         spaced = re.search(r"\S  +\S|^ +\S+ \S+ \S|^ +\S+ \S+$(?<![,:])", line[0])
         heads = words if (alone or spaced) and not re.search(r"""[=:(,"'#]""", line[0]) else []
         table = [[Cell(0, 0, head[0]) for head in heads]] if heads else []
@@ -104,12 +104,14 @@ def _bracketed(text: str) -> Iterator[Table]:
     table: Table = []
     done = 0
     for row in _ROW.finditer(text):
-        if not _BETWEEN_ROWS.fullmatch(text, done, row.start()):
+        items = list(_ITEM.finditer(text, *row.span(1)))
+        wider = table and len(items) > len(table[-1]) > 1
+        if wider or not _BETWEEN_ROWS.fullmatch(text, done, row.start()):
             yield table
             table = []
         names = text[row.end() : row.end() + 20].lstrip().lower().startswith("values")
         table.append([])
-        for item in _ITEM.finditer(text, *row.span(1)):
+        for item in items:
             if quoted := re.match(r"""[bNE]?(['"])""", item[0]):
                 inner = item[0][quoted.end() : -1]
                 table[-1].append(_cell(item.start() + quoted.end(), inner, quoted[1]))
