@@ -16,7 +16,7 @@ from sandbox import _files
 from sandbox._calls import Cut, Source, Status
 from sandbox._codec import Codec, Coder
 from sandbox._errors import CassetteError, SandboxError, UnstorableValue
-from sandbox._redaction import Redactor, gives_token
+from sandbox._redaction import Redactor, answer
 from sandbox._shapes import is_empty, is_error
 
 _KIND = _files.Kind("trace", "a trace", "save it again")
@@ -191,9 +191,6 @@ class SavedError(Exception):
 
 def save_steps(steps: Iterable[Step], coder: Coder, redactor: Redactor) -> list[SavedStep]:
     steps = list(steps)
-    for step in steps:
-        if type(step.result) is str and gives_token(step.tool):
-            redactor.learn("token", step.result)
     trees = [
         {
             "args": {_utf8(name): save_value(value, coder) for name, value in step.args.items()},
@@ -204,6 +201,8 @@ def save_steps(steps: Iterable[Step], coder: Coder, redactor: Redactor) -> list[
         }
         for step in steps
     ]
+    for step, tree in zip(steps, trees, strict=True):
+        tree["result"] = answer(step.tool, tree["args"], tree["result"])
     # As one value, so that a secret which a later step names leaves the earlier ones too.
     rows = redactor.tree([list(tree.values()) for tree in trees])
     return [

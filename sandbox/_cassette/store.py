@@ -24,6 +24,7 @@ from sandbox._watch.code import Code
 
 # Each new secret costs a pass over the earlier calls, so past this many they wait for the exit.
 _PROMPT_PASSES = 32
+_HOLDING_VALUES = ("args", "vary", "result", "items", "error", "returned", "bound", "edits")
 _SOURCE = b'{"source":'  # begins a journal's line whose code came too late for the header
 
 
@@ -276,7 +277,7 @@ class Journal:
         for index, (order, line) in enumerate(self._lines):
             if order in self._served:
                 continue
-            parts = {"args": line.args, "vary": line.vary, **line.parts()}
+            parts = {name: getattr(line, name) for name in _HOLDING_VALUES}
             redacted = {n: Raw(self._redactor.json(bytes(raw))) for n, raw in parts.items() if raw}
             if any(raw != parts[name] for name, raw in redacted.items()):
                 self._lines[index] = (order, structs.replace(line, **redacted))

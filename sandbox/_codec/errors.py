@@ -163,7 +163,8 @@ def _args_hold_group(args: list[Any], group: BaseExceptionGroup[Any]) -> bool:
 
 
 def _build(cls: type, args: list[Any], fields: dict[str, Any], message: str | None) -> Any:
-    base, fields = native_base(cls), dict(fields)
+    base: Any = native_base(cls)
+    fields = dict(fields)
     if not cls.__flags__ & _SUBCLASSABLE and base.__module__ != "builtins":
         error = base.__new__(cls, *args)  # all that there is to an extension's sealed class
         _ARGS.__set__(error, tuple(args))

@@ -17,14 +17,13 @@ from sandbox._codec.ignore import encode_without, without
 from sandbox._codec.stored import ABSENT, Stored, parse, parse_parts, revive, store
 from sandbox._core.tools import PendingCall, Tool
 from sandbox._errors import CassetteError, SandboxError, UnstorableValue, run_with
-from sandbox._redaction import Redactor, find_placeholder, gives_token, without_suffixes
-from sandbox._redaction.placeholders import PLACEHOLDER, refuse_unkeyed_pseudonyms
+from sandbox._redaction import Redactor, answer, find_placeholder, given_by, without_suffixes
+from sandbox._redaction.placeholders import PLACEHOLDER, all_in, is_digest
 from sandbox._redaction.redactor import Dummies
 
 _encode = msgspec.json.Encoder().encode
 _PLACEHOLDERS = re.compile(PLACEHOLDER.pattern.encode())
 _QUOTE = ord('"')
-_TILDE = ord("~")  # in every placeholder, and quicker to find as an int
 
 
 class Keys:
@@ -100,16 +99,13 @@ class Keys:
         return stored, copy
 
     def holds_secret(self, line: Line) -> bool:
+        """The arguments count too, as one may be the name that the result was looked up by."""
         raw = bytes(line.result) or b"".join(line.parts().values())
-        return self.redactor.may_change(raw) or (raw[0] == _QUOTE and gives_token(line.tool))
+        may_change = self.redactor.may_change
+        return may_change(raw + line.args) or bool(raw[0] == _QUOTE and given_by(line.tool))
 
     def redact(self, line: Line, origin: bytes) -> Line:
-        trees = parse_parts(line.parts())
-        if type(trees.get("result")) is str and gives_token(line.tool):
-            self.redactor.tree({"token": trees["result"]}, origin + b" token")
-        redacted = map(_encode, self.redactor.tree(list(trees.values()), origin))
-        parts = dict(zip(trees, redacted, strict=True))
-        refuse_unkeyed_pseudonyms(b"".join(parts.values()))
+        parts = self.redactor.outcome(_labelled(line, line), origin)
         return msgspec.structs.replace(line, **{name: Raw(raw) for name, raw in parts.items()})
 
     def revive(self, line: Line) -> Outcome:
@@ -122,7 +118,7 @@ class Keys:
     def gave_secret(self, line: Line) -> bool:
         """Whether a real tool may yet be handed a placeholder from this outcome."""
         raw = b"".join(line.parts().values())
-        return _TILDE in raw and self.redactor.holds_unknown(raw)
+        return self.redactor.holds_unknown(raw)
 
     def changes(self, recorded: Line, call: PendingCall, outcome: Outcome) -> Iterator[str]:
         """How an outcome differs from its recording. It teaches what the placeholders stand for."""
@@ -130,7 +126,7 @@ class Keys:
         if stored.parts() == recorded.parts():
             return
         was = parse_parts(recorded.parts())
-        now = self.redactor.recall(was, parse_parts(stored.parts()))
+        now = self.redactor.recall(was, _labelled(stored, recorded))
         old, new = (parse(without_suffixes(_encode(tree))) for tree in (was, now))
         if call.tool.volatile:
             old, new = call.tool.volatile.masked([old, new])
@@ -156,7 +152,7 @@ class Keys:
             return None
         real: list[Any] = [parse(call.raw), parse((tool.vary and self._vary(call)) or b"null")]
         if slot := matcher.slot(tool, _key_of(tool, real)):  # in clear text, as format 1 had it
-            self._spell(call, real)
+            self._respell(call, real)
             return slot
         redacted, dummies = self.redactor.arguments(real)
         for found, recorded, plain in others:
@@ -173,7 +169,7 @@ class Keys:
                     lambda more: self._claim(tool, found, dummies | more),  # noqa: B023
                 )
             ):
-                self._spell(call, recorded)
+                self._respell(call, recorded)
                 return slot
         return None
 
@@ -182,8 +178,12 @@ class Keys:
         signs = [b"~pseudonym."] if b"~pseudonym." in call.redacted else []
         signs += [b".key."] if b"~redacted." in call.redacted else []
         recorded = (bytes(ln.args) for ln in matcher.cassette.lines if ln.tool == call.tool.name)
-        if not signs or not any(sign in args for args in recorded for sign in signs):
-            return None
+        if not any(sign in args for args in recorded for sign in signs):
+            weak = re.search(rb"~redacted\.([\w-]+)\.0\.", call.redacted)
+            return weak and (
+                f"so short a {weak[1].decode()} matches by value only under TOOL_SANDBOX_KEY. Set "
+                "that, or name the field in reveal=, and record again."
+            )
         return (
             "set TOOL_SANDBOX_KEY as it was when recording. If it is so, this value is new: add "
             f"the call with {run_with('extend')}."
@@ -193,12 +193,12 @@ class Keys:
         """Make a call fit to run for real: with real secrets, and none that could be guessed."""
         if self._records and not (call.again or call.tool.passthrough):
             self.redactor.require_key()
-            if _TILDE in (redacted := call.redacted + call.vary):
-                self.redactor.refuse_guessable(redacted)
+            if call.redacted is not call.raw or call.vary:
+                self.redactor.refuse_guessable(call.redacted + call.vary)
         raw = call.raw
         if call.tool.ignored or call.injected or not raw:
             raw = b" ".join([raw, *map(self._json, call.left_out() if raw else call.args.values())])
-        if (_TILDE not in raw and b"Basic " not in raw) or not find_placeholder(raw):
+        if not (self.redactor.may_change(raw) and find_placeholder(raw)):
             return
         # A context may quote the call, but it is the framework's and can't be changed.
         quoted = b" ".join(map(self._json, (call.injected or {}).values()))
@@ -223,7 +223,7 @@ class Keys:
 
     def _restored(self, value: Any) -> Any:
         raw = self._json(value)
-        if _TILDE not in raw or (real := self.redactor.restore(tree := parse(raw))) == tree:
+        if not find_placeholder(raw) or (real := self.redactor.restore(tree := parse(raw))) == tree:
             return value
         return self.coder.decode(real)
 
@@ -271,6 +271,14 @@ class Keys:
         call.redacted, call.key = _encode(trees[0]), _key_of(call.tool, trees)
         call.vary = call.vary and key(trees[1])
 
+    def _respell(self, call: PendingCall, trees: list[Any]) -> None:
+        # Its ids came from its recording's key, unless that gained a digest only after the call.
+        held = all_in(_encode(trees))
+        is_late = held and all(map(is_digest, held)) and not self.redactor.may_change(call.raw)
+        self._spell(call, trees)
+        if call.placed and not is_late:
+            call.follow(*call.placed)
+
     def _claim(self, tool: Tool, call_key: bytes, dummies: Dummies) -> bool:
         """Whether no other values have stood behind this key's shared placeholders in this run."""
         if not dummies:
@@ -285,9 +293,9 @@ class Keys:
         if tool.name not in self._redacted_calls:
             found = {}
             for index, line in enumerate(matcher.cassette.lines):
-                if line.tool == tool.name and b"~redacted." in b"".join((line.args, line.vary)):
+                if line.tool == tool.name and find_placeholder(b"".join((line.args, line.vary))):
                     args = without(parse(line.args), tool.ignored)
-                    plain = [pair for pair in args.items() if _TILDE not in _encode(pair)]
+                    plain = [pair for pair in args.items() if not find_placeholder(_encode(pair))]
                     found[matcher.key(index, tool)] = [args, parse(line.vary or b"null")], plain
             self._redacted_calls[tool.name] = [(k, *rest) for k, rest in found.items()]
         return self._redacted_calls[tool.name]
@@ -304,6 +312,14 @@ class Keys:
             f"A call to {call.tool.name} can't be matched. If that argument does not affect "
             f'the answer, leave it out with ignore=["{culprit}"]. {error}'
         )
+
+
+def _labelled(outcome: Stored, call: Line) -> dict[str, Any]:
+    """An outcome's trees, with what its call says of a result or of a stream's items."""
+    trees = parse_parts(outcome.parts())
+    for name in trees.keys() & {"result", "items"}:
+        trees[name] = answer(call.tool, parse(call.args), trees[name])
+    return trees
 
 
 def _key_of(tool: Tool, trees: list[Any]) -> bytes:

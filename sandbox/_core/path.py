@@ -84,7 +84,9 @@ class Recordings:
         )
         if type(was) is not dict:
             raise CassetteError(f'{self.cassette.path}: "bound" must be an object.')
-        return [f"{n}={brief(was[n])}, which is now {brief(now[n])}" for n in differing(was, now)]
+        fits = self._keys.redactor.fits  # a later call may have shown one to be a secret
+        others = (n for n in differing(was, now) if not fits(was[n], now[n], now[n]))
+        return [f"{n}={brief(was[n])}, which is now {brief(now[n])}" for n in others]
 
     def holds_as_external(self, call: PendingCall) -> bool:
         """Whether the cassette has this call as one that must not be made again."""

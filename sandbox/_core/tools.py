@@ -161,6 +161,7 @@ class PendingCall(msgspec.Struct, eq=False):
     ticket: "Ticket | None" = None
     seed: bytes = b""  # what its generated ids come from
     depth: int = 0  # how many writes came before it
+    placed: "tuple[PendingCall | None, int] | None" = None  # what it was last told to `follow`
     real: "Real | None" = None  # once its tool has been run
     write: bool = False
     stored: Stored | None = None  # the outcome that the agent is given
@@ -188,7 +189,7 @@ class PendingCall(msgspec.Struct, eq=False):
         """Take its place after the run's last write."""
         name = b"%b %b %d" % (ascii(self.tool.name).encode(), self.key, repeat)
         self.seed = hashlib.sha256((write.seed if write else b"") + name).digest()
-        self.depth = write.depth + 1 if write else 0
+        self.depth, self.placed = write.depth + 1 if write else 0, (write, repeat)
 
     def supplied(self) -> dict[str, Any]:
         """The ignored and injected values by name, which another call could be made with."""

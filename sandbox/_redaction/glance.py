@@ -5,8 +5,7 @@ Every recorded byte passes here. Each takes JSON or plain text, and errs only to
 
 import re
 from collections.abc import Callable
-
-from pydantic_core import SchemaValidator
+from functools import cache
 
 from sandbox._redaction.looks import PREFIXES, WEBHOOKS
 from sandbox._redaction.names import NAME_END, is_random
@@ -15,6 +14,7 @@ _BODY = "[A-Za-z0-9_=+-]"
 _LOOKS = (
     rf"(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|hf_|xox.-|A[KS]IA|AIza|eyJ|{PREFIXES})"
     rf"{_BODY}{{3}}|-----BEGIN |Basic |[Bb]earer|://[^/ ]*@|!pydantic\.secret"
+    r"|~redacted\.|~pseudonym\."
     rf"|[0-9](?::|%3A)A|{WEBHOOKS}|(?i:identified (?:with|by) )|:(?:[0-9]{{4,5}}|\*):"
     r"""|(?:[\s"',\x1f]|\\[ntr]|\\u00..)-(?:[a-zA-Z]*[uU]|[pPaw]|-user|-proxy-user|-auth)"""
 )
@@ -28,27 +28,41 @@ _DISGUISES = (
     r"|\\(?:x|u00|U000000)(?i:3[0-9]|[46][1-9a-f]|[57][0-9a])"
     r"|[&;]#(?i:x[3-7][0-9a-f]|4[89]|[5-9][0-9]|1[0-2][0-9]);"
 )
+_ANY = f"{_LOOKS}|{_NAMES}|{_ENCODED}|{_DISGUISES}"
 _LONG_KEY = re.compile(rb'"[Kk]ey":(?:"([^"\\]{16,})"|[\[{])')
 
 
-def _search(*signs: str) -> Callable[[bytes], bool]:
-    # Python's engine tries each sign at each byte. Rust's, which pydantic brings, tries all at
-    # once, and is fifty times faster here.
-    return SchemaValidator({"type": "str", "pattern": "|".join(signs)}).isinstance_python
+@cache
+def _search(signs: str) -> Callable[[bytes], bool]:
+    # Python's engine tries each sign at each byte. Rust's, which pydantic brings, tries them all.
+    from pydantic_core import SchemaValidator
+
+    return SchemaValidator({"type": "str", "pattern": signs}).isinstance_python
 
 
-may_show = _search(_LOOKS)
-may_name = _search(_NAMES)
-may_encode = _search(_ENCODED)
-_any_sign = _search(_LOOKS, _NAMES, _ENCODED, _DISGUISES)
+def any_sign() -> Callable[[bytes], bool]:
+    """The first of all looks, for a caller to keep."""
+    return _search(_ANY)
+
+
+def may_show(raw: bytes) -> bool:
+    return _search(_LOOKS)(raw)
+
+
+def may_name(raw: bytes) -> bool:
+    return _search(_NAMES)(raw)
+
+
+def may_encode(raw: bytes) -> bool:
+    return _search(_ENCODED)(raw)
 
 
 def may_hold_credential(raw: bytes) -> bool:
-    if not _any_sign(raw):
+    if not _search(_ANY)(raw):
         return False
     # Many a table has a `key` in each row, and it is rarely a credential.
     rest = raw.replace(b'"key":', b'"":').replace(b'"Key":', b'"":')
-    if len(rest) == len(raw) or _any_sign(rest):
+    if len(rest) == len(raw) or _search(_ANY)(rest):
         return True
     keys = (key.decode().rpartition(" ")[2] for key in _LONG_KEY.findall(raw))
     return any(not key or is_random(key) for key in keys)

@@ -30,7 +30,7 @@ class Known:
         self._ends: set[str] = set()
         self._longest = 0
         self._short: set[str] = set()  # with fewer characters than that
-        self._needles: set[bytes] = set()  # of each spelling, a part that no escaping changes
+        self.needles: set[bytes] = set()  # of each spelling, a part that no escaping changes
 
     def add(self, secret: str, placeholder: str) -> None:
         for spelling in _spellings(secret):
@@ -45,8 +45,8 @@ class Known:
 
     def watch(self, text: str) -> None:
         """Have `may_occur` notice it, though `find` is not to."""
-        if len(self._needles) <= _FEW:
-            self._needles.add(max(re.split("[^A-Za-z0-9]", text), key=len).encode())
+        if len(self.needles) <= _FEW:
+            self.needles.add(max(re.split("[^A-Za-z0-9]", text), key=len).encode())
 
     def copy(self) -> "Known":
         twin = Known()
@@ -55,10 +55,7 @@ class Known:
 
     def may_occur(self, raw: bytes) -> bool:
         """A quick look at JSON."""
-        needles = self._needles
-        return bool(needles) and (
-            len(needles) > _FEW or any(map(raw.__contains__, needles)) or b"..." in raw
-        )
+        return len(self.needles) > _FEW or any(map(raw.__contains__, self.needles)) or b"..." in raw
 
     def placeholder_for(self, text: str) -> str | None:
         """The placeholder of the secret that the whole of `text` spells."""

@@ -64,21 +64,17 @@ def answer(tool: str, args: Any, result: Any) -> Any:
     names = [] if _SEARCHES.search(tool) else [*filter(None, map(name_in, texts))]
     if any(map(_holds, args)) and len(texts) > 1:  # it sets one, and the result says how that went
         names = []
-    name = next(iter(names), _gives(tool) if type(result) is str else None)
+    name = next(iter(names), given_by(tool) if type(result) is str else None)
     return Answer(result, name, columns) if name or columns else result
 
 
 @lru_cache(maxsize=1024)
-def _gives(tool: str) -> str | None:
+def given_by(tool: str) -> str | None:
+    """The credential that a tool's name says it may return, as text on its own."""
     if test_for(tool) and _GETS.search(tool):
         return tool
     logs_in = re.search(r"(?i)(?:log|sign)[_-]?[io]n|authenticate", tool)
     return "token" if logs_in or test_for(tool) else None
-
-
-def gives_token(tool: str) -> bool:
-    """Whether a tool's name says that text which it returns on its own may be a credential."""
-    return _gives(tool) is not None
 
 
 def name_in(text: object) -> str | None:

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ class Redactor:
         self._vault = Vault()
         self._digests = self._vault.digests
         self._lock = threading.RLock()
+        self._latest = 0, b""  # a result that is clean until another secret is learned
         self.aliases: dict[str, str] = {}
         self.recorded = self._digests.recorded
         self.has_fields = bool(self._rules.fields)
@@ -58,6 +60,10 @@ class Redactor:
     def learned(self) -> int:
         """It grows with each secret that is looked for outside its field."""
         return self._vault.learned
+
+    @cached_property
+    def _has_sign(self) -> Callable[[bytes], bool]:
+        return glance.any_sign()
 
     def open(self, cassette: Path) -> None:
         """From now on, what the agent brings matches by value."""
@@ -111,7 +117,9 @@ class Redactor:
 
     def may_change(self, raw: bytes) -> bool:
         """A quick look at JSON. It errs only towards yes."""
-        if glance.may_hold_credential(raw) or self._vault.known.may_occur(raw):
+        if self._has_sign(raw) and glance.may_hold_credential(raw):
+            return True
+        if self._vault.known.needles and self._vault.known.may_occur(raw):
             return True
         if self.aliases and any(_in_json(value) in raw for value in self.aliases):
             return True
@@ -119,11 +127,20 @@ class Redactor:
 
     def json(self, raw: bytes, origin: bytes | None = None) -> bytes:
         """Redact a stored value. Where it holds no secret, `raw` itself comes back."""
-        if not self.may_change(raw):
+        if self._latest == (self.learned, raw) or not self.may_change(raw):
             return raw
         tree = parse(raw)
         redacted = self.tree(tree, origin)
         return raw if redacted == tree else msgspec.json.encode(redacted)
+
+    def outcome(self, parts: dict[str, Any], origin: bytes) -> dict[str, bytes]:
+        """The JSON of each part of what a tool gave out."""
+        with self._lock:
+            trees = self.tree([[tree] for tree in parts.values()], origin)
+            raws = {n: msgspec.json.encode(tree) for n, [tree] in zip(parts, trees, strict=True)}
+            self._latest = self.learned, raws.get("result", b"")
+        placeholders.refuse_unkeyed_pseudonyms(b"".join(raws.values()))
+        return raws
 
     def text(self, text: str) -> str:
         return str(self.tree(text))

@@ -16,7 +16,7 @@ from sandbox._codec import Coder
 from sandbox._redaction import Redactor, Secret, encoded, glance, looks, names, scrub
 from tests.redaction import ways
 
-SECRET = "made-Up7-horse"
+PLANTED = "made-Up7-horse"
 RANDOM = "Made0Up1For2This3Test4Only5Abc6Def7Ghi8"
 
 
@@ -36,25 +36,27 @@ def shown(value):
 @pytest.mark.parametrize("way", ways.LABELLED)
 def test_the_value_goes_and_all_around_it_stays(way, cassette):
     labels = ["password", "DB_PASSWORD", "api_key", "client_secret", "accessToken"]
-    results = [ways.LABELLED[way](name, f"{SECRET}{n}x") for n, name in enumerate(labels)]
+    results = [ways.LABELLED[way](name, f"{PLANTED}{n}x") for n, name in enumerate(labels)]
     for result, served in zip(results, replayed(cassette, *results), strict=True):
-        assert shown(served) == re.sub(rf"{SECRET}\dx", "*", shown(result))
+        assert shown(served) == re.sub(rf"{PLANTED}\dx", "*", shown(result))
 
 
 @pytest.mark.parametrize("way", ways.UNNAMED)
 def test_a_command_or_a_statement_labels_its_own_password(way, cassette):
-    [served] = replayed(cassette, result := ways.UNNAMED[way](SECRET))
-    assert shown(served) == shown(result).replace(SECRET, "*")
+    [served] = replayed(cassette, result := ways.UNNAMED[way](PLANTED))
+    assert shown(served) == shown(result).replace(PLANTED, "*")
 
 
 @pytest.mark.parametrize("way", ways.TABLES)
 def test_a_column_holds_plain_words_too_and_follows_rules(way, tmp_path):
     table = ways.TABLES[way]
     assert "swordfish" not in shown(replayed(tmp_path / "a", table("password", "swordfish")))
-    [served] = replayed(tmp_path / "b", table("password", SECRET), reveal=["password"])
-    assert served == table("password", SECRET)
+    [served] = replayed(tmp_path / "b", table("password", PLANTED), reveal=["password"])
+    assert served == table("password", PLANTED)
     if "settings" not in way:
-        assert SECRET not in shown(replayed(tmp_path / "c", table("iban", SECRET), redact=["iban"]))
+        assert PLANTED not in shown(
+            replayed(tmp_path / "c", table("iban", PLANTED), redact=["iban"])
+        )
 
 
 @pytest.mark.parametrize("way", ways.LABELLED)
@@ -123,15 +125,15 @@ def test_a_key_is_known_by_its_prefix_or_its_place_in_a_url(text, cassette):
 
 
 def test_what_was_redacted_is_left_as_it_is():
-    values = [way("password", SECRET) for way in ways.LABELLED.values()]
-    for value in *values, *(way(SECRET) for way in ways.UNNAMED.values()):
+    values = [way("password", PLANTED) for way in ways.LABELLED.values()]
+    for value in *values, *(way(PLANTED) for way in ways.UNNAMED.values()):
         once = Redactor().json(Coder().dumps(value), b"a result")
         assert Redactor().json(once) == once != Coder().dumps(value)
 
 
 def test_a_secret_that_is_known_is_found_in_base64_among_other_data(cassette):
-    results = [ways.encoded(f"{'a note'[:shift]} says {SECRET}.") for shift in range(3)]
-    for served in replayed(cassette, *results, redact=[Secret("it", SECRET)]):
+    results = [ways.encoded(f"{'a note'[:shift]} says {PLANTED}.") for shift in range(3)]
+    for served in replayed(cassette, *results, redact=[Secret("it", PLANTED)]):
         assert base64.b64decode(served).endswith(b" says ~redacted.it~.")
 
 
@@ -145,11 +147,11 @@ def test_a_labelled_argument_matches_by_value_also_once_the_cassette_has_moved(
             return tool(ways.LABELLED[way]("password", secret))
 
     monkeypatch.delenv("TOOL_SANDBOX_KEY")
-    send(cassette, "record", SECRET)
+    send(cassette, "record", PLANTED)
     moved = cassette.rename(cassette.with_name("moved.jsonl"))
-    assert send(moved, "replay", SECRET) == "sent"
+    assert send(moved, "replay", PLANTED) == "sent"
     with pytest.raises(CassetteMiss):
-        send(moved, "replay", f"{SECRET}8")
+        send(moved, "replay", f"{PLANTED}8")
 
 
 class TestNoQuickLookHidesWhatThePatternsBehindItFind:
@@ -163,7 +165,7 @@ class TestNoQuickLookHidesWhatThePatternsBehindItFind:
             for end in ("", "s", "2", "_2", "_hash", "Value", "_confirmation", "_digest_string")
         ]
     )
-    SECRETS = st.sampled_from([SECRET, RANDOM, "4821", f"Bearer {RANDOM}"])
+    SECRETS = st.sampled_from([PLANTED, RANDOM, "4821", f"Bearer {RANDOM}"])
     VALUES = (
         st.builds(
             lambda way, *a: way(*a), st.sampled_from([*ways.LABELLED.values()]), NAMES, SECRETS
@@ -179,10 +181,10 @@ class TestNoQuickLookHidesWhatThePatternsBehindItFind:
             st.just(RANDOM),
         )
         | st.sampled_from(
-            [f"a://b:{SECRET}@c", "Basic YTpiY2Q=", f"123456:A{RANDOM}", "AKIA" + "Q7" * 8]
+            [f"a://b:{PLANTED}@c", "Basic YTpiY2Q=", f"123456:A{RANDOM}", "AKIA" + "Q7" * 8]
         )
-        | st.sampled_from([f"%6D{SECRET[1:]}", f"\\u006d{SECRET[1:]}", f"&#109;{SECRET[1:]}"])
-        | st.text('abc \n{}"', max_size=4).map(lambda start: ways.encoded(f"{start} {SECRET} "))
+        | st.sampled_from([f"%6D{PLANTED[1:]}", f"\\u006d{PLANTED[1:]}", f"&#109;{PLANTED[1:]}"])
+        | st.text('abc \n{}"', max_size=4).map(lambda start: ways.encoded(f"{start} {PLANTED} "))
     )
 
     @pytest.mark.parametrize(
@@ -197,7 +199,7 @@ class TestNoQuickLookHidesWhatThePatternsBehindItFind:
         ],
     )
     @settings(max_examples=150)
-    @given(value=VALUES, rules=st.sampled_from([[], [Secret("it", SECRET)], ["user"]]))
+    @given(value=VALUES, rules=st.sampled_from([[], [Secret("it", PLANTED)], ["user"]]))
     def test_it(self, owner, look, value, rules):
         raw = Coder().dumps([*range(9), value])
         quick = Redactor(rules).json(raw, b"a result")
