@@ -24,7 +24,7 @@ from sandbox._watch.code import Code
 
 # Each new secret costs a pass over the earlier calls, so past this many they wait for the exit.
 _PROMPT_PASSES = 32
-_HOLDING_VALUES = ("args", "vary", "result", "items", "error", "returned", "bound", "edits")
+_MATCHED = ("args", "vary", "bound")
 _SOURCE = b'{"source":'  # begins a journal's line whose code came too late for the header
 
 
@@ -277,12 +277,16 @@ class Journal:
         for index, (order, line) in enumerate(self._lines):
             if order in self._served:
                 continue
-            parts = {name: getattr(line, name) for name in _HOLDING_VALUES}
-            redacted = {n: Raw(self._redactor.json(bytes(raw))) for n, raw in parts.items() if raw}
-            if any(raw != parts[name] for name, raw in redacted.items()):
-                self._lines[index] = (order, structs.replace(line, **redacted))
+            changes = {}
+            for name in (*_MATCHED, *line.parts(), "edits"):
+                raw = bytes(getattr(line, name))
+                if raw and (new := self._redactor.json(raw)) != raw:
+                    matched = name in _MATCHED
+                    changes[name] = Raw(self._redactor.with_digests(new, raw) if matched else new)
+            if changes:
+                self._lines[index] = (order, structs.replace(line, **changes))
                 changed = True
-            if needs_its_value(bytes(line.args), bytes(redacted["args"])):
+            if "args" in changes and needs_its_value(bytes(changes["args"]), bytes(line.args)):
                 warnings.warn(
                     f"An argument of {line.tool} held a value that only later proved secret. It "
                     "is redacted, so replay will miss that call. Name it with Secret(name, value).",

@@ -41,7 +41,7 @@ class Keys:
             raws = (
                 raw
                 for line in cassette.lines
-                for raw in (line.args, line.vary, *line.parts().values())
+                for raw in (line.args, line.vary, line.bound, *line.parts().values())
             )
             self.redactor.recorded.append(lambda: map(bytes, raws))
 

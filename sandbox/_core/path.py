@@ -84,8 +84,8 @@ class Recordings:
         )
         if type(was) is not dict:
             raise CassetteError(f'{self.cassette.path}: "bound" must be an object.')
-        fits = self._keys.redactor.fits  # a later call may have shown one to be a secret
-        others = (n for n in differing(was, now) if not fits(was[n], now[n], now[n]))
+        hides = self._keys.redactor.hides  # a later call may have shown one to be a secret
+        others = (n for n in differing(was, now) if not hides(was[n], now[n]))
         return [f"{n}={brief(was[n])}, which is now {brief(now[n])}" for n in others]
 
     def holds_as_external(self, call: PendingCall) -> bool:

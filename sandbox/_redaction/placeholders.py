@@ -237,9 +237,10 @@ def find_placeholder(raw: bytes) -> str | None:
     return next(iter(all_in(raw)), None)
 
 
-def needs_its_value(before: bytes, after: bytes) -> bool:
+def needs_its_value(after: bytes, before: bytes = b"") -> bool:
     """Whether a second redaction brought in a placeholder that replay can't tell from the text."""
-    return not all(map(is_digest, {*all_in(after)} - {*all_in(before)}))
+    added = {*all_in(EITHER.sub("", after.decode()).encode())} - {*all_in(before)}
+    return not all(map(is_digest, added))
 
 
 def without_suffixes(raw: bytes) -> bytes:

@@ -152,9 +152,13 @@ class Redactor:
     def arguments(self, tree: Any, *, ambient: bool = False) -> tuple[Any, Dummies]:
         """Redact a call, and tell which of its values the result no longer distinguishes."""
         redacted, dummies = self._redact(tree, self._vault, ambient=ambient, in_call=True)
-        if ambient or "~redacted." not in (text := msgspec.json.encode(redacted).decode()):
+        if ambient or b"~redacted." not in (raw := msgspec.json.encode(redacted)):
             return redacted, dummies
-        passed = placeholders.all_in(msgspec.json.encode(tree))
+        return parse(self.with_digests(raw, msgspec.json.encode(tree))), dummies
+
+    def with_digests(self, redacted: bytes, real: bytes) -> bytes:
+        """Let each secret that a tool gave out, and that `real` spells, match by its value too."""
+        passed = placeholders.all_in(real)
 
         def passed_back(found: re.Match[str]) -> str:
             if not is_own(held := found[0]):
@@ -163,7 +167,13 @@ class Redactor:
             return self._digests.passed_back(held, value if type(value) is str else None)
 
         with self._lock:
-            return parse(placeholders.UNIT.sub(passed_back, text).encode()), dummies
+            return placeholders.UNIT.sub(passed_back, redacted.decode()).encode()
+
+    def hides(self, recorded: Any, value: Any) -> bool:
+        """Whether a recorded value is this one with its secrets out. With no digest, any may be."""
+        if type(recorded) is str and placeholders.needs_its_value(recorded.encode()):
+            return bool(placeholders.behind(recorded, str(value)))
+        return self.fits(recorded, value, value)
 
     def fits(
         self,

@@ -141,8 +141,8 @@ class Scrub:
             spans += self._named(text, raw, field, header)
             spans += self._shown(text, bare) if glance.may_show(raw) else ()
         spans += self.vault.known.find(bare)
-        if text in self.vault.words:
-            spans.append((0, len(text), self.vault.seen[text]))
+        if (word := text.rstrip()) in self.vault.words:
+            spans.append((0, len(word), self.vault.seen[word]))
         if not spans:
             if plain and text == original:
                 self._clean[text] = self.vault.learned

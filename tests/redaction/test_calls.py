@@ -199,6 +199,15 @@ def test_a_secret_that_a_later_call_names_leaves_an_earlier_calls_edits_and_boun
         agent("replay", "another-code-1")
 
 
+@pytest.mark.usefixtures("any_key")
+@pytest.mark.parametrize("word", [PLANTED, "made-u7"])
+def test_a_bound_value_that_its_tool_gives_out_as_a_secret_replays(cassette, word):
+    for mode in "record", "replay":
+        with Sandbox(cassette, mode=mode) as box:
+            assert box.wrap({"row": lambda: {"password": word}}, writes=[])["row"]()
+    assert word not in cassette.read_text()
+
+
 def test_a_call_that_is_spelled_otherwise_draws_its_recordings_ids(cassette, monkeypatch):
     world = ObjectWorld(lambda: {"users": []})
 

@@ -325,19 +325,31 @@ class TestReplay:
             run(cassette, "extend", ["token"], agent, forgetful, whoami, **options)
         assert reached == []
 
-    def test_an_argument_that_only_later_proves_secret_is_redacted_with_a_warning(self, cassette):
+    def test_an_argument_that_only_later_proves_secret_matches_by_value(self, cassette):
         def whoami(text):
             return "al"
 
-        def agent(whoami, sign_in):
-            whoami("t0ken-of-al")
-            sign_in("al")
+        def agent(whoami, sign_in, text="t0ken-of-al"):
+            return whoami(text), sign_in("al")
+
+        for mode in "record", "replay":
+            assert run(cassette, mode, ["token"], agent, whoami, sign_in)[0] == "al"
+        assert "t0ken" not in cassette.read_text()
+        with pytest.raises(CassetteMiss):
+            run(cassette, "replay", ["token"], lambda f: f("t0ken-of-bo"), whoami)
+
+    def test_one_that_a_rule_then_matches_loosely_is_redacted_with_a_warning(self, cassette):
+        def whoami(text):
+            return "al"
+
+        def agent(whoami, charge):
+            whoami("card-4000-1111"), charge("card-4000-1111")
 
         with pytest.warns(SandboxWarning, match=r"Secret\(name, value\)"):
-            run(cassette, "record", ["token"], agent, whoami, sign_in)
-        assert "t0ken" not in cassette.read_text()
+            run(cassette, "record", ["card"], agent, whoami, charge)
+        assert "card-4000" not in cassette.read_text()
         with warnings.catch_warnings(action="error"):
-            run(cassette, "record", [Secret("token", "t0ken-of-al")], agent, whoami, sign_in)
+            run(cassette, "record", [Secret("card", "card-4000-1111")], agent, whoami, charge)
 
 
 def test_fields_that_only_resemble_a_named_one_are_untouched(cassette):
