@@ -15,7 +15,7 @@ _ROLES = {
     **dict.fromkeys(["system", "developer", "system_input"], "system"),
     **dict.fromkeys(["user", "human", "user_input"], "user"),
     **dict.fromkeys(["assistant", "ai", "model", "model_output"], "assistant"),
-    **dict.fromkeys(["tool", "function"], "tool"),
+    **dict.fromkeys(["tool", "function", "toolresult"], "tool"),
 }
 _TEXTS = ("text", "input_text", "output_text", "refusal")
 _CALL = re.compile(r"(custom_|invalid_)?(tool|function)_(call|use)")
@@ -29,7 +29,7 @@ _CONTENTS = ("content", "parts", "contents", "outputs", "text", "refusal")
 _LISTS = ("function_call", "tool_calls", "invalid_tool_calls")
 _NAMES = ("name", "tool_name", "function")
 ARGUMENTS = ("arguments", "args", "input", "parameters")
-VALUES = ("output", "response", "result", "content")
+VALUES = ("output", "response", "result", "content", "value")
 _NO_VALUE = re.compile(r"type|role|(\w+_)?(ids?|name|error|status|at)|cache_control|timestamp")
 _FAILED = ("error", "failed", "denied", "interrupted", "retried", "skipped")
 _USAGES = ("usage", "usage_metadata", "token_usage")
@@ -149,8 +149,12 @@ def _unwrapped(value: object) -> dict[str, Any]:
         return {"role": value[0], "content": value[1]}
     outer = fields_of(value)
     match outer:
-        case {"role": role}:
-            return outer | {"role": str(getattr(role, "value", role)).lower()}
+        case {"role": role}:  # which may stand outside the rest of its message
+            return (
+                fields_of(outer.get("message"))
+                | outer
+                | {"role": str(getattr(role, "value", role)).lower()}
+            )
         case {"kind": "request" | "response" as kind, "parts": list()}:  # pydantic-ai
             return outer | {"role": "user" if kind == "request" else "assistant"}
         case {"output": list(items)} | {"outputs": list(items)} if "usage" in outer or outer.get(
@@ -184,7 +188,7 @@ def _langchain_role(kind: str) -> str:
 
 
 def _kind(block: dict[str, Any]) -> str:
-    return str(block.get("part_kind") or block.get("type") or "").replace("-", "_")
+    return _snake(str(block.get("part_kind") or block.get("type") or "")).replace("-", "_")
 
 
 def _message(message: dict[str, Any]) -> Iterator[Part]:
@@ -226,10 +230,7 @@ def _listed(message: dict[str, Any]) -> Iterator[Part]:
     for name in _LISTS:
         calls = from_json(message.get(name)) or []
         for call in map(fields_of, calls if isinstance(calls, list | tuple) else [calls]):
-            if "custom" in call:
-                yield _asked(fields_of(call["custom"]) | call | {"type": "custom_tool_call"})
-            else:
-                yield _asked(call | fields_of(call.get("function")))
+            yield _asked(call)
             if first(call, *VALUES) is not None:  # which is lost unless a message repeats it
                 yield Stray(f"{name} entry", [{_id_of(call) or _text_of(call, *_NAMES): 0}], False)
 
@@ -260,6 +261,9 @@ def _block(value: object, role: str, aside: bool = False) -> Iterator[Part]:
 
 
 def _asked(call: dict[str, Any]) -> Part:
+    if "custom" in call:
+        call = fields_of(call["custom"]) | call | {"type": "custom_tool_call"}
+    call = call | fields_of(call.get("function"))
     name, namespace = _text_of(call, *_NAMES), call.get("namespace")
     if not name:
         return Unreadable("a call has no name")

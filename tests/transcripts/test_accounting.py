@@ -102,7 +102,29 @@ def listed_ids(calls=CALLS, answer=ANSWER):
     return openai_chat(calls, answer, told)
 
 
-DIALECTS = [openai_chat, openai_responses, claude, interactions, gemini, ai_sdk, listed_ids]
+def camel_case(calls=CALLS, answer=ANSWER):
+    """With each role outside the rest of its message, too."""
+    messages = [("user", {"content": "Pay 30."})]
+    for n, (tool, args, result) in enumerate(calls):
+        call = {"type": "toolCall", "id": f"c{n}", "name": tool, "arguments": args}
+        messages += [
+            ("assistant", {"content": [call]}),
+            ("toolResult", {"toolCallId": f"c{n}", "value": result}),
+        ]
+    messages.append(("assistant", {"content": answer}))
+    return [{"role": role, "message": message} for role, message in messages]
+
+
+DIALECTS = [
+    camel_case,
+    openai_chat,
+    openai_responses,
+    claude,
+    interactions,
+    gemini,
+    ai_sdk,
+    listed_ids,
+]
 each_dialect = pytest.mark.parametrize("dialect", DIALECTS)
 ENVELOPES = [
     lambda item: item,
