@@ -126,10 +126,10 @@ def check_seed_file(path: Path) -> None:
                 raise SeedError(f"The seed {path} is {what}.")
 
 
-def read_script(path: Path) -> str:
+def read_script(path: Path, decoded: str | None = None) -> str:
     """SQL text. A CR in a string is data, unless an editor gave the whole file that line end."""
     check_seed_file(path)
-    script = read_text(path, error=SeedError)
+    script = decoded or read_text(path, error=SeedError)
     if not script.strip():
         raise SeedError(
             f"The seed {path} is empty. Export it again or, to start with no tables, put a "

@@ -18,7 +18,8 @@ from sandbox import _clock
 from sandbox._errors import SandboxError
 from sandbox._protocols import Change
 from sandbox.worlds._postgres.database import LOCKED, Database
-from sandbox.worlds._postgres.seed import Script
+from sandbox.worlds._postgres.script import Script
+from sandbox.worlds._postgres.seed import Session
 from sandbox.worlds._postgres.server import Connection, PrivateServer, connect, own_database, url_of
 from sandbox.worlds._shared import BaseWorld, Place, SeedError, fingerprint_of, in_utc
 
@@ -30,6 +31,9 @@ class PostgresWorld(BaseWorld):
     database at the URL that it is given. Its SQL sees `seeded_at` as the time. `url` names a server
     and a superuser; with none, a private server is started. `database` fixes the name.
 
+    Where `role` names the app's role, or the seed has a row-level policy, a connection to `url`
+    acts as a role that policies bind.
+
     Nothing connects until first use. An app that connects on import needs a `reset()` before that.
     """
 
@@ -40,12 +44,13 @@ class PostgresWorld(BaseWorld):
         *,
         database: str | None = None,
         seeded_at: str | datetime = "2000-01-01T00:00Z",
+        role: str | None = None,
     ) -> None:
         super().__init__()
         if database is not None and not 0 < len(database.encode()) < 64:
             raise ValueError(f"database={database!r} must be a name of 1 to 63 bytes.")
         self._seed = seed if callable(seed) else Path(seed).absolute()
-        self._seeded_at = in_utc(seeded_at)
+        self._seeded_at, self._role = in_utc(seeded_at), role
         self._private = PrivateServer() if url is None else None
         self._server = self._private.url if self._private else str(url)
         self._name = database or f"tool_sandbox_{secrets.token_hex(8)}"
@@ -68,10 +73,11 @@ class PostgresWorld(BaseWorld):
 
     @property
     def connection(self) -> Connection:
-        """A psycopg connection in autocommit, for checks. It survives a reset."""
+        """A psycopg connection in autocommit, for checks. It sees all rows and survives a reset."""
         with self._opened():
             if self._connection is None or self._connection.closed:
                 self._connection = connect(self.url)
+                self._connection.execute("SET ROLE NONE")
             return self._connection
 
     def fingerprint(self) -> str:
@@ -126,7 +132,7 @@ class PostgresWorld(BaseWorld):
         return Script(self._seed)
 
     def _script_id(self) -> str:
-        return f"{self._script.digest} {self._seeded_at.timestamp()}"
+        return f"{self._script.digest} {self._seeded_at.timestamp()}{self._role or ''}"
 
     @contextmanager
     def _opened(self) -> Iterator[Database]:
@@ -147,17 +153,18 @@ class PostgresWorld(BaseWorld):
                 ) from error
 
     def _open(self) -> Database:
-        script_id = None if callable(self._seed) else self._script_id()  # a bad file starts nothing
+        locale = {} if callable(self._seed) else self._script.locale  # a bad file starts nothing
         self._pid = os.getpid()
         atexit.register(self.close)
         try:
             if self._private:
                 self._held.enter_context(self._private.running())
-            connection = self._held.enter_context(own_database(self._server, self._name))
+            connection = self._held.enter_context(own_database(self._server, self._name, locale))
             host, port = connection.info.host, connection.info.port
             self._places = [Path(host) if host.startswith("/") else (host, port, self._name)]
-            database = Database(connection, self._fill, self._seeded_at)
-            self._seed_id = script_id or database.describe_seed()
+            database = Database(connection, self._fill, self._seeded_at, self._role)
+            made = database.describe_seed() + (self._role or "") if callable(self._seed) else None
+            self._seed_id = made or self._script_id()
         except BaseException:
             self.close()
             raise
@@ -167,7 +174,7 @@ class PostgresWorld(BaseWorld):
         if not callable(self._seed):
             with connect(self.url) as connection:
                 connection.execute("SET synchronous_commit = off")
-                self._script.run(connection, private=self._private is not None)
+                Session(connection, self._role, private=bool(self._private)).run(self._script)
             return
         try:
             self._seed(self.url)

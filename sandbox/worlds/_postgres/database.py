@@ -10,13 +10,16 @@ from datetime import datetime
 from importlib.resources import files
 from typing import Any
 
+from psycopg import DataError
+from psycopg.adapt import Buffer, Loader
 from psycopg.errors import UndefinedColumn, UndefinedTable
+from psycopg.pq import Format
 from psycopg.rows import dict_row
 
 from sandbox._errors import SandboxError
 from sandbox._protocols import Change
-from sandbox.worlds._postgres.server import Connection
-from sandbox.worlds._shared import FOLDER_PREFIX, Row, folder_pattern, row_changes
+from sandbox.worlds._postgres.server import Connection, make_role
+from sandbox.worlds._shared import FOLDER_PREFIX, Row, SeedError, folder_pattern, row_changes
 
 LOCKED = (
     "A connection to world.url is in the middle of a transaction that has written or locked "
@@ -25,15 +28,14 @@ LOCKED = (
 )
 # Rows are digested as text, so all that shapes the text is fixed. No trigger of the app's fires.
 _SETTINGS = """
-    SET sandbox.own = on; SET session_replication_role = replica; SET search_path = '';
+    SET sandbox.own = on; SET session_replication_role = replica;
     SET timezone = 'UTC'; SET datestyle = 'ISO'; SET intervalstyle = 'postgres';
     SET extra_float_digits = 1; SET bytea_output = 'hex'; SET check_function_bodies = off;
     SET lock_timeout = '5s'; SET statement_timeout = 0; SET idle_session_timeout = 0;
     SET synchronous_commit = off; SET max_parallel_workers_per_gather = 0; SET jit = off;
     SET default_transaction_isolation = 'read committed'
 """
-_OF_THE_APP = "nspname <> 'information_schema' AND nspname !~ '^pg_'"
-_TABLES = f"""
+_TABLES = """
     SELECT c.oid, c.oid::regclass::text,
         (SELECT CASE n.nspname WHEN 'public' THEN '' ELSE n.nspname || '.' END || root.relname
          FROM pg_class root JOIN pg_namespace n ON n.oid = root.relnamespace
@@ -44,8 +46,8 @@ _TABLES = f"""
               ORDER BY place),
         ARRAY(SELECT attname || ' ' || format_type(atttypid, atttypmod) FROM pg_attribute
               WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
-    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE relkind = 'r' AND {_OF_THE_APP}
+    FROM pg_class c JOIN information_schema.sandbox_schemas n ON n.oid = relnamespace
+    WHERE relkind = 'r'
 """
 _SEQUENCES = """
     SELECT seqrelid::regclass::text, seqcache FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid
@@ -62,6 +64,20 @@ _TAKE_NOTES = """
         ),
         array_to_string(ARRAY({}), ' ')
     FROM notes
+"""
+# The one role that every policy is for, or else a role of PostgreSQL's that has no powers.
+_BOUND_ROLE = """
+    SELECT CASE WHEN min(role) = max(role) AND min(role) <> 0 THEN pg_get_userbyid(min(role))
+        ELSE 'pg_database_owner' END
+    FROM pg_policy, unnest(polroles) role HAVING count(*) > 0
+"""
+_SEARCH_EVERYWHERE = """
+    SELECT set_config('search_path', string_agg(quote_ident(nspname), ','), false)
+    FROM information_schema.sandbox_schemas
+"""
+_OTHERS = """
+    SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()
+        AND backend_type = 'client backend'
 """
 # Migration tools note there when they ran.
 _MIGRATION_LOG = re.compile("migration|flyway_schema_history|_yoyo_|databasechangelog")
@@ -83,16 +99,26 @@ class _Table:
 class Database:
     """Looks through the world's own connection. Triggers tell it which tables were written."""
 
-    def __init__(self, connection: Connection, fill: Callable[[], None], at: datetime) -> None:
-        self.connection, self._fill, self._seeded_at = connection, fill, at
+    def __init__(
+        self, connection: Connection, fill: Callable[[], None], at: datetime, role: str | None
+    ) -> None:
+        self.connection, self._fill, self._seeded_at, self._role = connection, fill, at, role
         self._now: str | None = None
         self._notes = connection.cursor()  # asked twice a call, and quicker when it is kept
         self._positions: dict[str, str] = {}  # of the sequences, as "last_value,is_called"
         # Only its own session can read a temporary table, so its state is how often it was written.
         self._temporary: Counter[int] = Counter()
         connection.execute(_SETTINGS)
-        connection.execute(files(__package__).joinpath("watch.sql").read_bytes())
+        for name in ("watch.sql", "reset.sql"):
+            connection.execute(files(__package__).joinpath(name).read_bytes())
+        for name in ("date", "time", "timetz", "timestamp", "timestamptz", "interval"):
+            _load_as_text_if_need_be(connection, name)
         self._seed()
+        if self._role and not _soon(lambda: not self._run(_OTHERS)):
+            raise SeedError(
+                f"The seed's function left a connection open, which would not act as {self._role} "
+                "and would see every row. Close it, as with engine.dispose(), before returning."
+            )
 
     def state(self) -> str:
         """How it differs from the seed, which is "" if it does not."""
@@ -133,7 +159,7 @@ class Database:
             for kind, name in self.connection.execute(query, [list(self._temporary)]).fetchall():
                 self._run(f"DROP {'VIEW' if kind == 'v' else 'TABLE'} IF EXISTS {name} CASCADE")
         if self._ddl:
-            self._empty()
+            self._run("CALL information_schema.sandbox_empty()")
             self._seed()
             return
         if written := sorted(self._stale | self._digests.keys()):
@@ -157,15 +183,19 @@ class Database:
         self._seed_tables = self._tables
         self._seed_digests: dict[str, str] = {}
         self._refilled_by: dict[str, str] = {}
-        for name, table in self._tables.items():
-            self._run(f"CREATE UNLOGGED TABLE {table.copy} AS SELECT * FROM ONLY {name}")
+        self._run("CALL information_schema.sandbox_keep()")
         self._refill(list(self._tables))  # so that rows lie just as they will after any reset
+        self._role = self._role or next((name for (name,) in self._run(_BOUND_ROLE)), None)
+        if self._role:  # policies don't bind the superuser whom the URL names
+            make_role(self.connection, self._role)
+            self.connection.execute("CALL information_schema.sandbox_connect_as(%s)", [self._role])
         self._run("TRUNCATE information_schema.sandbox_log")
         self._look()
         self._seed_positions = self._positions
         self._at_seed()
 
     def _at_seed(self) -> None:
+        self._run("CALL information_schema.sandbox_settle()")
         self._ddl = []
         self._temporary.clear()
         self._stale: set[str] = set()
@@ -173,9 +203,11 @@ class Database:
 
     def _survey(self) -> None:
         """List the tables and sequences, and watch them."""
+        self._run("SET search_path = ''")  # so that each name has its schema
         self._tables = {row[1]: _Table(*row) for row in self._run(_TABLES)}
         self._names = {table.oid: name for name, table in self._tables.items()}
         self._sequences = dict(self._run(_SEQUENCES))
+        self._run(_SEARCH_EVERYWHERE)  # a function in an index may name another without one
         positions = (f"SELECT last_value || ',' || is_called FROM {s}" for s in self._sequences)
         self._notes_query = _TAKE_NOTES.format(" UNION ALL ".join(positions)).encode()
         self._stale, self._digests = set(self._tables), {}
@@ -186,12 +218,8 @@ class Database:
                 self._run(f"ALTER SEQUENCE {name} CACHE 1")
 
     def _look(self) -> None:
-        for pause in (0.01, 0.1, 0.5, 1):
-            if not self._take_notes():
-                return
-            gc.collect()  # a connection that a tool dropped holds on until it is collected
-            time.sleep(pause)
-        raise SandboxError(LOCKED)
+        if not _soon(lambda: not self._take_notes()):
+            raise SandboxError(LOCKED)
 
     def _take_notes(self) -> bool:
         """Learn what was written, in one round trip, and tell whether a write is uncommitted."""
@@ -253,25 +281,38 @@ class Database:
     def _refill(self, names: list[str]) -> None:
         # TRUNCATE would wait for a reader that sits in a transaction, and would take with it every
         # table that refers to this one.
+        force = "CALL information_schema.sandbox_force(%s::regclass, %s)"
         for name in names:
             self._stale.add(name)
-            table = self._seed_tables[name]
-            self._run(f"DELETE FROM ONLY {name}")
+            self.connection.execute(force, [name, f"DELETE FROM ONLY {name}"])
             self._run(f"VACUUM (FULL, SKIP_LOCKED) {name}")
-            refill = f"SELECT information_schema.sandbox_refill({table.oid}, '{table.copy}')"
+            refill = f"SELECT information_schema.sandbox_refill({self._seed_tables[name].oid})"
             [(self._refilled_by[name],)] = self._run(refill)
-
-    def _empty(self) -> None:
-        """Drop all that the seed made. A new database would cut off the app's connections."""
-        schemas = self._run(f"SELECT quote_ident(nspname) FROM pg_namespace WHERE {_OF_THE_APP}")
-        with self.connection.transaction():
-            for table in self._seed_tables.values():
-                self._run(f"DROP TABLE IF EXISTS {table.copy}")
-            for (name,) in schemas:
-                self._run(f"DROP SCHEMA IF EXISTS {name} CASCADE")
-            self._run("CREATE SCHEMA public; GRANT USAGE ON SCHEMA public TO PUBLIC")
-            self._run("ALTER SEQUENCE information_schema.sandbox_draws RESTART")
 
     def _run(self, query: str) -> list[Any]:
         cursor = self.connection.execute(query.encode(), prepare=False)
-        return cursor.fetchall() if cursor.description else []
+        return cursor.fetchall() if cursor.description is not None else []
+
+
+def _soon(holds: Callable[[], bool]) -> bool:
+    for pause in (0.01, 0.1, 0.5, 1):
+        if holds():
+            return True
+        gc.collect()  # a connection that the app dropped holds on until it is collected
+        time.sleep(pause)
+    return False
+
+
+def _load_as_text_if_need_be(connection: Connection, name: str) -> None:
+    """Python has no value for a time such as 'infinity'."""
+    oid = connection.adapters.types[name].oid
+    strict: Any = connection.adapters.get_loader(oid, Format.TEXT)
+
+    class Lenient(Loader):
+        def load(self, data: Buffer) -> Any:
+            try:
+                return strict(oid, connection).load(data)
+            except DataError:
+                return bytes(data).decode()
+
+    connection.adapters.register_loader(oid, Lenient)

@@ -1,194 +1,192 @@
-"""Running a SQL script as psql would, `COPY` data included, but inside one database."""
+"""Running a script as psql would, but inside one database.
 
-import hashlib
+psql itself is not used: it is often not installed beside the driver, and it would obey `\\connect`,
+`\\!` and whatever a `\\gexec` makes up.
+"""
+
 import re
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import cache
+import warnings
+from contextlib import nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import psycopg
-from psycopg import errors
 from psycopg.pq import TransactionStatus
-from psycopg.sql import Identifier
+from psycopg.sql import Identifier, Literal
 
 from sandbox._text import clip
-from sandbox.worlds._postgres.server import Connection
-from sandbox.worlds._shared import SeedError, read_script
+from sandbox.worlds._postgres.script import FLAGS, SKIPPED, Script, Statement, tokens
+from sandbox.worlds._postgres.server import Connection, make_role
 
-_FLAGS = re.IGNORECASE | re.DOTALL
-_CLOCK = (
-    r"(?<![.$])(?<!\bAS\ )\b(?:current_(?:date|time|timestamp)|localtime(?:stamp)?)\b(?:\(\d\))?"
-)
-_TOKEN = re.compile(
-    rf"""--[^\n]*|/\*|\\[^\n]*|[();]|"[^"]*"?|(?<![\w$])E'(?:[^'\\]|\\.|'')*+'?|'[^']*'?
-    |(?<![\w$])(?P<quote>\$(?:[^\W\d]\w*)?\$).*?(?:(?P=quote)|\Z)
-    |\b(?:BEGIN\s+ATOMIC|CASE|END)\b|(?P<clock>{_CLOCK})""",
-    _FLAGS | re.VERBOSE,
-)
-_SPACE = re.compile(r"\s*")
-_COMMENT_EDGE = re.compile(r"/\*|\*/")
-_COPY = re.compile(r"COPY\b.*\bFROM\s+STDIN\b", _FLAGS)
-_COPY_DATA = re.compile(r"[^\n]*\n(.*?)^\\\.\r?$", re.DOTALL | re.MULTILINE)
-
-# The world has a database already, and the text is UTF-8 by now.
-_SKIPPED = re.compile(
-    r"\\(?:restrict|unrestrict|c|connect|echo|encoding|pset|timing|set\s+ON_ERROR_STOP)\b"
-    r"|(?:CREATE|DROP|COMMENT\s+ON)\s+DATABASE\b|(?:GRANT|REVOKE)\b[^;]*\bON\s+DATABASE\b"
-    r"|SET\s+(?:client_encoding|SESSION\s+AUTHORIZATION)\b",
-    _FLAGS,
-)
+_ONLY_SHOWS = re.compile(r"\\(?:[altxzp]|d\w*|qecho|warn|conninfo|s[fv])\b|\\copy.*\sto\b", FLAGS)
+_ARGUMENT = re.compile(r"'((?:[^'\\]|\\.|'')*)'|(:'\w+'|[^\s']+)")
 _ALTER_DATABASE = re.compile(
-    r'ALTER\s+DATABASE\s+(?:"[^"]*"|\S+)\s+(SET\s(?!TABLESPACE).*)?', _FLAGS
+    r'ALTER\s+DATABASE\s+(?:"[^"]*"|\S+)\s+(SET\s(?!TABLESPACE).*)?', FLAGS
+)
+_PLAIN_ROLE = re.compile(
+    r"""CREATE\s+(?:ROLE|USER)\s+(?:"([^"]*)"|(\w+))
+    (?:\s+(?:WITH|LOGIN|INHERIT|NO\w+|CREATEDB|ENCRYPTED|PASSWORD|'[^']*'))*\s*;?\Z""",
+    FLAGS | re.VERBOSE,
 )
 _SERVER_WIDE = re.compile(
     r"(?:CREATE|ALTER|DROP)\s+(?:ROLE|USER(?!\s+MAPPING)|GROUP|SYSTEM|TABLESPACE|SUBSCRIPTION)\b",
-    _FLAGS,
+    FLAGS,
 )
-# A dump names its own server's roles and settings, and may create what is there already.
-_OPTIONAL = re.compile(
-    r"GRANT\b|REVOKE\b|ALTER\s+DEFAULT\s+PRIVILEGES\b|ALTER\b[^;]*\bOWNER\s+TO\b|SET\s+\w+_timeout\b"
-    r"|CREATE\s+(?:ROLE|USER|SCHEMA\s+public)\b",
-    _FLAGS,
+# psql goes on after any error. If one of these fails, no table or row is lost.
+_DISPENSABLE = re.compile(
+    r"""DROP\b|(?:RE)?SET\b|GRANT\b|REVOKE\b|COMMENT\b|SECURITY\b|ANALY[SZ]E\b|VACUUM\b
+    |ALTER\b.*\b(?:OWNER\s+TO|DROP\s+(?:CONSTRAINT|DEFAULT|IDENTITY))\b|ALTER\s+DEFAULT\b
+    |(?P<missed>ALTER\b.*\bADD\s+(?:CONSTRAINT|PRIMARY|FOREIGN|UNIQUE|CHECK)\b
+    |(?:CREATE|ALTER)(?!(?:\s+\w+){0,3}?\s+(?:TABLE|VIEW)\b(?<!ON\ TABLE)(?<!FOR\ TABLE)))""",
+    FLAGS | re.VERBOSE,
 )
 
 
-class _Statement(NamedTuple):
-    line: int
-    text: str
-    data: str | None = None  # the rows that follow a COPY
+class Session:
+    """One run of a script. Unless the server is `private`, it is changed only by gaining roles."""
 
+    def __init__(self, connection: Connection, role: str | None, *, private: bool) -> None:
+        self._connection, self._private = connection, private
+        self._roles = {role}  # to be made once a statement needs them
+        self._variables = {"DBNAME": connection.info.dbname, "USER": connection.info.user}
+        self._branches: list[bool | None] = []  # of each \if: taken, not yet, or no longer
 
-class Script:
-    """A `.sql` seed. Its `digest` owes nothing to the comments between its statements."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        statements = self._split(read_script(path))
-        self._statements = [each for each in statements if not _SKIPPED.match(each.text)]
-        hasher = hashlib.sha256()
-        for _, text, data in self._statements:
-            hasher.update(f"{text}\0{data}\0".replace("\r\n", "\n").encode())
-        self.digest = hasher.hexdigest()
-
-    def run(self, connection: Connection, *, private: bool) -> None:
-        """Unless the server is `private`, a statement that reaches past the database is refused."""
-        for line, text, _ in self._statements:
-            if text.startswith("\\"):
-                raise SeedError(
-                    f"{self._path}, line {line}: {clip(text, 40)} is a command of psql, not SQL. "
-                    "Take it out, or pass as the seed a function that runs psql on its url."
-                )
-            if not private and _SERVER_WIDE.match(text):
-                raise SeedError(
-                    f"{self._path}, line {line}: this would change the whole server at url=, which "
-                    "no reset undoes. Run it there yourself and take it out, or leave url= out."
-                )
-        for statement in self._statements:
-            try:
-                _execute(connection, statement)
-            except psycopg.Error as error:
-                if connection.broken:
-                    raise
-                raise SeedError(f"{self._path}, {_explain(statement, error)}") from None
-        if connection.info.transaction_status != TransactionStatus.IDLE:
-            raise SeedError(
-                f"The seed {self._path} ends inside a transaction. Add COMMIT, or see if it was "
-                "cut short."
+    def run(self, script: Script) -> None:
+        ended: set[Path] = set()
+        for each in script.statements:
+            name = re.sub(r"(?s)^\\(\w+|.).*", r"\1", each.command)
+            if name in ("if", "elif", "else", "endif"):
+                self._branch(each, name)
+            elif not all(self._branches) or ended.intersection(each.files):
+                continue
+            elif name in ("q", "quit"):
+                ended.add(each.files[-1])
+            else:
+                self._obey(each, name)
+        if self._connection.info.transaction_status != TransactionStatus.IDLE:
+            raise each.error(
+                "it ends inside a transaction. Add COMMIT, or see if it was cut short."
             )
 
-    def _split(self, script: str) -> Iterator[_Statement]:
-        line, counted, start = 1, 0, _skip_blank(script, 0)
-        while start < len(script):
-            line, counted = line + script.count("\n", counted, start), start
-            end = _statement_end(script, start)
-            text, data = script[start:end], None
-            if _COPY.match(text):
-                if not (rows := _COPY_DATA.match(script, end)):
-                    raise SeedError(
-                        f"{self._path}, line {line}: the data of this COPY has no closing line, "
-                        "\\. Add one, or see if the file was cut short."
-                    )
-                data, end = rows[1], rows.end()
-            yield _Statement(line, text, data)
-            start = _skip_blank(script, end)
+    def _branch(self, statement: Statement, name: str) -> None:
+        if name == "if":
+            self._branches.append(False if all(self._branches) else None)
+        elif not self._branches:
+            raise statement.error(f"this \\{name} has no \\if. Take it out.")
+        is_open = self._branches.pop() is False
+        if name != "endif":
+            test = "".join(self._arguments(statement)) if name != "else" else "on"
+            self._branches.append(bool(re.match("(?i)[ty1]|on", test)) if is_open else None)
+
+    def _obey(self, statement: Statement, name: str) -> None:
+        cursor = self._execute(statement) if statement.sql else None
+        result: Any = cursor and cursor.description and cursor.pgresult
+        rows = range(result.ntuples if result else 0)
+        cells = [(n, result.get_value(row, n)) for row in rows for n in range(result.nfields)]
+        match name, self._arguments(statement):
+            case "set", [variable, *pieces]:
+                self._variables[variable] = "".join(pieces)
+            case "unset", [variable]:
+                self._variables.pop(variable, None)
+            case "gset", prefix if len(rows) == 1:
+                for column, value in cells:
+                    variable = "".join(prefix) + result.fname(column).decode()
+                    self._variables.pop(variable, None)
+                    self._variables |= {} if value is None else {variable: value.decode()}
+            case "gexec", [] if statement.sql:
+                for _, value in cells:
+                    self._execute(statement._replace(sql=(value or b"").decode()))
+            case (("" | "g" | "gx"), []):
+                pass
+            case _ if not _ONLY_SHOWS.match(statement.command):
+                raise statement.error(
+                    f"a seed can't run {clip(statement.command, 40)}. Take it out, or pass as the "
+                    "seed a function that runs psql on its url."
+                )
+
+    def _arguments(self, statement: Statement) -> list[str]:
+        found = _ARGUMENT.findall(statement.command)[1:]
+        if any("`" in bare for _, bare in found):
+            raise statement.error("a seed can't run a command in backquotes. Write its value.")
+        return [
+            self._spelled_out(bare) if bare else re.sub(r"['\\](['\\])", r"\1", quoted)
+            for quoted, bare in found
+        ]
+
+    def _spelled_out(self, sql: str) -> str:
+        """With variables' values, no comments, and `now()` for `CURRENT_TIMESTAMP` and its kin."""
+        pieces, done = [], 0
+        for token, end in tokens(sql):
+            text, name = sql[token.start() : end], token[0].strip(":'\"{?}")
+            if token["clock"] or (token["quote"] and sql[:2].upper() == "DO"):
+                query = "SELECT information_schema.sandbox_pinned(%s)"
+                [(text,)] = self._connection.execute(query, [text]).fetchall()
+            elif text.startswith(("--", "/*")) and end <= len(sql):
+                text = " " + "\n" * text.count("\n")
+            elif text.startswith(":{"):
+                text = str(name in self._variables).upper()
+            elif text[0] == ":" and name in self._variables:
+                value = self._variables[name]
+                quote = {"'": Literal, '"': Identifier}.get(text[1])
+                text = quote(value).as_string() if quote else value
+            pieces += [sql[done : token.start()], text]
+            done = end
+        return "".join([*pieces, sql[done:]]).strip()
+
+    def _execute(self, statement: Statement) -> psycopg.Cursor[Any] | None:
+        sql, connection = self._spelled_out(statement.sql), self._connection
+        if altered := _ALTER_DATABASE.match(sql):
+            database = Identifier(connection.info.dbname).as_string()
+            sql = f"ALTER DATABASE {database} {altered[1]}" if altered[1] else ""
+        elif SKIPPED.match(sql):
+            return None
+        elif not self._private and (role := _PLAIN_ROLE.match(sql)):
+            self._roles.add(role[1] or role[2].lower())
+            return None
+        elif not self._private and _SERVER_WIDE.match(sql):
+            raise statement.error(
+                "this would change the whole server at url=, which no reset undoes. Run it there "
+                "yourself and take it out, or leave url= out."
+            )
+        dispensable = _DISPENSABLE.match(sql)
+        inside = connection.info.transaction_status == TransactionStatus.INTRANS
+        try:
+            with connection.transaction() if dispensable and inside else nullcontext():
+                if statement.data is None:
+                    return connection.execute(sql.encode(), prepare=False)
+                with connection.cursor().copy(sql.encode()) as copy:
+                    copy.write(statement.data)
+        except psycopg.Error as error:
+            if connection.broken:
+                raise
+            if (dispensable or not inside) and self._supplies_role(sql, error):
+                return self._execute(statement)
+            problem = _explain(statement._replace(sql=sql), error)
+            # A missing semicolon may have joined it to the rows that follow.
+            if not dispensable or isinstance(error, psycopg.errors.SyntaxError):
+                raise problem from None
+            if dispensable["missed"] and not type(error).__name__.startswith("Duplicate"):
+                warnings.warn(f"{problem} As in psql, the rest is loaded.", stacklevel=1)
+        return None
+
+    def _supplies_role(self, sql: str, error: psycopg.Error) -> bool:
+        """A dump holds no roles. Most mentions of one can go, but a policy or a schema must not."""
+        if error.diag.source_function != "get_role_oid":
+            return False
+        name = re.sub(r'(?s).*?"(.*)".*', r"\1", error.diag.message_primary or "")
+        wanted = name in self._roles or re.match(r"CREATE\s+(?:POLICY|SCHEMA)\b", sql, FLAGS)
+        return bool(wanted) and make_role(self._connection, name)
 
 
-def _tokens(script: str, at: int) -> Iterator[re.Match[str]]:
-    while token := _TOKEN.search(script, at):
-        at = _comment_end(script, token.start()) if token[0] == "/*" else token.end()
-        yield token
-
-
-def _statement_end(script: str, start: int) -> int:
-    """A semicolon ends nothing inside brackets, or in a function's body of plain SQL."""
-    brackets = blocks = 0
-    for token in _tokens(script, start):
-        word = token[0][:5].upper()
-        brackets += (word == "(") - (word == ")")
-        blocks += word == "BEGIN" or (blocks and (word == "CASE") - (word == "END"))
-        if script[start] == "\\" or (word == ";" and brackets <= 0 and not blocks):
-            return token.end()
-    return len(script)
-
-
-def _skip_blank(script: str, at: int) -> int:
-    while True:
-        at = _SPACE.match(script, at).end()  # type: ignore[union-attr]
-        if script.startswith("/*", at) and (end := _comment_end(script, at)) <= len(script):
-            at = end
-        elif script.startswith("--", at):
-            at = next(_tokens(script, at)).end()
-        else:
-            return at
-
-
-def _comment_end(script: str, start: int) -> int:
-    depth = 0
-    for edge in _COMMENT_EDGE.finditer(script, start):
-        if not (depth := depth + (1 if edge[0] == "/*" else -1)):
-            return edge.end()
-    return len(script) + 1  # never closed, which the server will say
-
-
-def _execute(connection: Connection, statement: _Statement) -> None:
-    text = statement.text
-    if altered := _ALTER_DATABASE.match(text):
-        database = Identifier(connection.info.dbname).as_string()
-        text = f"ALTER DATABASE {database} {altered[1]}" if altered[1] else ""
-    if statement.data is not None:
-        with connection.cursor().copy(text.encode()) as copy:
-            copy.write(statement.data)
-    elif _OPTIONAL.match(text):
-        harmless = (errors.UndefinedObject, errors.DuplicateObject, errors.DuplicateSchema)
-        with suppress(*harmless), connection.transaction():
-            connection.execute(text.encode())
-    else:
-        connection.execute(_pinned(connection, text).encode(), prepare=False)
-
-
-def _pinned(connection: Connection, text: str) -> str:
-    """With `now()` for `CURRENT_TIMESTAMP` and its kin, so that seeded rows repeat."""
-    if not re.search(_CLOCK, text, _FLAGS):
-        return text
-    query, pieces, done = "SELECT information_schema.sandbox_pinned(%s)", [], 0
-    rewrite = cache(lambda source: connection.execute(query, [source]).fetchall()[0][0])
-    for token in _tokens(text, 0):
-        if token["clock"] or (token["quote"] and text[:2].upper() == "DO"):
-            pieces += [text[done : token.start()], rewrite(token[0])]
-            done = token.end()
-    return "".join([*pieces, text[done:]])
-
-
-def _explain(statement: _Statement, error: psycopg.Error) -> str:
-    diag, line = error.diag, statement.line
-    if statement.data is not None and (
-        row := re.search(r"COPY .*?, line (\d+)", diag.context or "")
-    ):
-        line += statement.text.count("\n") + int(row[1])
-    elif diag.statement_position:
-        line += statement.text.count("\n", 0, int(diag.statement_position))
+def _explain(statement: Statement, error: psycopg.Error) -> Exception:
+    diag, below = error.diag, 0
     parts = [diag.message_primary or str(error), diag.message_detail, diag.message_hint]
+    row = re.search(r"COPY .*?, line (\d+)", diag.context or "")
+    if row and statement.source:
+        parts.append(f"See {statement.source}, line {row[1]}")
+    elif row:
+        below = statement.sql.count("\n") + int(row[1])
+    elif diag.statement_position:
+        below = statement.sql.count("\n", 0, int(diag.statement_position))
     reason = ". ".join(clip(part.rstrip("."), 200) for part in parts if part)
-    return f"line {line}: {reason}. Correct the seed there; it holds SQL in PostgreSQL's dialect."
+    return statement.error(f"{reason}. Correct the seed there.", below)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from typing import Any
 from urllib.parse import quote
 
 import psycopg
+from psycopg import errors
 from psycopg.sql import SQL, Identifier
 
 from sandbox._errors import SandboxError
@@ -155,25 +157,42 @@ def url_of(server: str, database: str) -> str:
 
 
 def connect(url: str, **options: Any) -> Connection:
-    plain = re.sub(r"^(\w+)\+\w+", r"\1", url.strip())
     return psycopg.connect(
-        plain, autocommit=True, client_encoding="utf8", connect_timeout=10, **options
+        _for_libpq(url), autocommit=True, client_encoding="utf8", connect_timeout=10, **options
     )
 
 
+def _for_libpq(url: str) -> str:
+    """Without what is meant for the app's driver or ORM, and with asyncpg's `ssl` as `sslmode`."""
+    start, _, query = re.sub(r"^(\w+)\+\w+", r"\1", url.strip()).partition("?")
+    known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
+    options = (re.sub("^ssl=(?!true|false)", "sslmode=", each) for each in query.split("&"))
+    return f"{start}?{'&'.join(each for each in options if each.partition('=')[0] in known)}"
+
+
+def make_role(connection: Connection, name: str) -> bool:
+    """Make a role that can't log in, if there is none of that name, and tell whether it is new."""
+    if connection.execute("SELECT FROM pg_roles WHERE rolname = %s", [name]).rowcount:
+        return False
+    with suppress(errors.DuplicateObject, errors.UniqueViolation), connection.transaction():
+        create = SQL("CREATE ROLE {0}; COMMENT ON ROLE {0} IS {1}")
+        connection.execute(create.format(Identifier(name), _MARK + name))
+    return True
+
+
 @contextmanager
-def own_database(server: str, name: str) -> Iterator[Connection]:
+def own_database(server: str, name: str, locale: dict[str, str]) -> Iterator[Connection]:
     """Create the database, stay connected to it, and drop it at the end.
 
     A comment marks it as a world's, and the connection as being in use. So a later world can drop
     what a killed process left, and nothing else.
     """
-    named = psycopg.conninfo.conninfo_to_dict(re.sub(r"^\w+\+\w+", "postgresql", server.strip()))
+    named = psycopg.conninfo.conninfo_to_dict(_for_libpq(server))
     lobby = server if named.get("dbname") not in (None, name) else url_of(server, "postgres")
     database = Identifier(name)
     with connect(lobby) as admin:
         _make_way(admin, name)
-        admin.execute(SQL("CREATE DATABASE {} TEMPLATE template0").format(database))
+        _create(admin, name, locale)
     try:
         with connect(url_of(server, name), application_name=_APPLICATION) as connection:
             connection.execute(SQL("COMMENT ON DATABASE {} IS {}").format(database, _MARK + name))
@@ -183,6 +202,24 @@ def own_database(server: str, name: str) -> Iterator[Connection]:
     finally:
         with suppress(psycopg.OperationalError), connect(lobby) as admin:  # it may be gone
             _drop(admin, name)
+
+
+def _create(admin: Connection, name: str, locale: dict[str, str]) -> None:
+    """Where the server lacks a locale, ICU has the language's order, but for punctuation."""
+    language = re.search(r"\b([a-z]{2,3})[_-]([A-Z]{2})\b", " ".join(locale.values()))
+    tag = "-".join(language.groups()) if language else "und"
+    for options in (locale, {"LOCALE_PROVIDER": "icu", "ICU_LOCALE": f"'{tag}'"}, {}):
+        words = " ".join(f"{key} {value}" for key, value in options.items())
+        try:
+            create = f"CREATE DATABASE {Identifier(name).as_string()} TEMPLATE template0 {words}"
+            admin.execute(create.encode())
+            return
+        except (psycopg.ProgrammingError, psycopg.DataError, psycopg.NotSupportedError) as error:
+            if not options:
+                raise
+            if options is locale:
+                problem = f"The server can't give the seed's database its locale ({error})."
+                warnings.warn(f"{problem} Install it, or text may sort otherwise.", stacklevel=1)
 
 
 def _make_way(admin: Connection, name: str) -> None:
@@ -210,3 +247,7 @@ def _make_way(admin: Connection, name: str) -> None:
 
 def _drop(admin: Connection, name: str) -> None:
     admin.execute(SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)").format(Identifier(name)))
+    ours = "SELECT rolname FROM pg_roles WHERE shobj_description(oid, 'pg_authid') = %s || rolname"
+    for (role,) in admin.execute(ours, [_MARK]).fetchall():
+        with suppress(psycopg.DatabaseError):  # another world is using it
+            admin.execute(SQL("DROP ROLE {}").format(Identifier(role)))

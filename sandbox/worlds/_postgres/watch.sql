@@ -4,9 +4,13 @@
 
 -- A row names a table that was written, a statement that changed the schema, or a temporary table
 -- that came or went. The app only adds rows, so its transactions never wait for each other here.
-CREATE TABLE information_schema.sandbox_log (relation oid, ddl text, made oid, dropped oid);
-CREATE TABLE information_schema.sandbox_clock (pinned timestamptz);
-INSERT INTO information_schema.sandbox_clock VALUES (NULL);
+-- No publication takes in an unlogged table.
+CREATE UNLOGGED TABLE information_schema.sandbox_log (
+    relation oid, ddl text, made oid, dropped oid);
+CREATE UNLOGGED TABLE information_schema.sandbox_clock (pinned timestamptz, resets int);
+INSERT INTO information_schema.sandbox_clock VALUES (NULL, 0);
+CREATE VIEW information_schema.sandbox_schemas AS
+    SELECT oid, nspname FROM pg_namespace WHERE nspname !~ '^pg_|^information_schema$';
 CREATE SEQUENCE information_schema.sandbox_draws;
 GRANT ALL ON information_schema.sandbox_log, information_schema.sandbox_clock,
     information_schema.sandbox_draws TO PUBLIC;
@@ -36,22 +40,12 @@ BEGIN
     $sql$, relation);
 END $$;
 
--- Copies rows into an empty table, and gives the id of the transaction that did it.
-CREATE FUNCTION information_schema.sandbox_refill(relation regclass, source regclass) RETURNS text
-LANGUAGE plpgsql AS $$
-DECLARE
-    columns text := (
-        SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
-        WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped AND attgenerated = '');
-    checks smallint := (SELECT relchecks FROM pg_class WHERE oid = relation);
-BEGIN
-    -- Seeded rows may break a CHECK that is NOT VALID, or one that reads the clock.
-    UPDATE pg_class SET relchecks = 0 WHERE oid = relation AND checks > 0;
-    EXECUTE format('INSERT INTO %s %s OVERRIDING SYSTEM VALUE SELECT %s FROM %s',
-        relation, '(' || columns || ')', columns, source);
-    UPDATE pg_class SET relchecks = checks WHERE oid = relation AND checks > 0;
-    RETURN pg_current_xact_id()::xid;
-END $$;
+-- An approximate index is built by chance, so no two copies of it answer alike. Searches skip it.
+CREATE PROCEDURE information_schema.sandbox_search_exactly() LANGUAGE sql AS $$
+    UPDATE pg_index SET indisvalid = false, indisready = false
+    FROM pg_class c JOIN pg_am am ON am.oid = relam
+    WHERE c.oid = indexrelid AND indisvalid AND relkind = 'i' AND amname IN ('ivfflat', 'hnsw')
+$$;
 
 -- The built-in functions are renamed, in this database alone, and ours take their names. So they
 -- are found whatever the search_path.
@@ -60,6 +54,14 @@ CREATE FUNCTION information_schema.sandbox_draw() RETURNS text LANGUAGE sql AS $
     SELECT encode(sha256(int8send(CASE current_setting('transaction_read_only')
         WHEN 'on' THEN (sandbox_random() * 1e15)::bigint
         ELSE nextval('information_schema.sandbox_draws') END)), 'hex')
+$$;
+
+-- Until the next reset, a session that chose a seed gets PostgreSQL's own numbers.
+ALTER FUNCTION pg_catalog.setseed RENAME TO sandbox_setseed;
+CREATE FUNCTION pg_catalog.setseed(float8) RETURNS void LANGUAGE sql STRICT AS $$
+    SELECT set_config('sandbox.seeded', resets::text, false), information_schema.sandbox_draw()
+    FROM information_schema.sandbox_clock;
+    SELECT sandbox_setseed($1)
 $$;
 
 DO $$
@@ -80,8 +82,11 @@ BEGIN
         ('clock_timestamp', 'timestamptz', 'VOLATILE', NULL),
         ('timeofday', 'text', 'VOLATILE',
             $f$to_char(clock_timestamp(), 'Dy Mon DD HH24:MI:SS.US YYYY TZ')$f$),
-        ('random', 'float8', 'VOLATILE',
-            format($f$('x' || left(%s, 13))::bit(52)::bigint / 2 ^ 52$f$, draw)),
+        ('random', 'float8', 'VOLATILE', format($f$CASE
+            WHEN current_setting('sandbox.seeded', true) IS DISTINCT FROM resets::text
+                THEN ('x' || left(%1$s, 13))::bit(52)::bigint / 2 ^ 52
+            WHEN current_setting('transaction_read_only')::bool OR %1$s > '' THEN sandbox_random()
+            END FROM information_schema.sandbox_clock$f$, draw)),
         ('gen_random_uuid', 'uuid', 'VOLATILE', uuid4),
         ('uuidv4', 'uuid', 'VOLATILE', uuid4),
         ('uuidv7', 'uuid', 'VOLATILE', $f$(
@@ -96,7 +101,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- CURRENT_TIMESTAMP and its kin are syntax, so they can only be rewritten.
+-- CURRENT_TIMESTAMP and its kin are syntax, so they can only be rewritten. Comments and strings
+-- are passed over, as is text in dollar quotes, inside a body, that has an apostrophe.
 CREATE FUNCTION information_schema.sandbox_pinned(source text) RETURNS text LANGUAGE sql AS $$
     SELECT string_agg(coalesce('(now()::' || CASE lower(token[2])
         WHEN 'current_timestamp' THEN 'timestamptz'
@@ -104,8 +110,9 @@ CREATE FUNCTION information_schema.sandbox_pinned(source text) RETURNS text LANG
         WHEN 'current_date' THEN 'date'
         WHEN 'localtimestamp' THEN 'timestamp'
         WHEN 'localtime' THEN 'time' END || coalesce(token[3], '') || ')', token[1]), '' ORDER BY n)
-    FROM regexp_matches(
-        source, $r$(--[^\n]*|'[^']*'|"[^"]*"|\.\w+|as\s+\w+|(\w+)(\(\d\))?|.)$r$, 'gi'
+    FROM regexp_matches(source, $r$(--[^\n]*|/\*(?:[^*]|\*+[^*/])*\*+/
+        |'[^']*'|e'(?:[^'\\]|\\.|'')*'|(?<=.)(?<!\nAS\ )\$\w*\$[^$']*'[^$']*\$\w*\$
+        |"[^"]*"|\.\w+|as\s+\w+|(\w+)(\(\d\))?|.)$r$, 'gix'
     ) WITH ORDINALITY AS tokens (token, n)
 $$;
 
@@ -114,7 +121,9 @@ LANGUAGE plpgsql SECURITY DEFINER SET sandbox.own = 'on' SET check_function_bodi
 DECLARE
     head text;
     source text;
+    stored pg_class := (SELECT c FROM pg_class c WHERE oid = object AND relkind = 'm');
 BEGIN
+    CALL information_schema.sandbox_search_exactly();
     FOR head, source IN
         SELECT format('ALTER TABLE ONLY %s ALTER %I SET DEFAULT ', adrelid::regclass, attname),
             pg_get_expr(adbin, adrelid)
@@ -122,14 +131,26 @@ BEGIN
         WHERE adrelid = object
         UNION ALL
         SELECT format('CREATE OR REPLACE VIEW %s %s AS ', oid::regclass,
-            'WITH (' || array_to_string(reloptions, ', ') || ')'), pg_get_viewdef(oid)
-        FROM pg_class WHERE oid = object AND relkind = 'v'
+            CASE relkind WHEN 'v' THEN 'WITH (' || array_to_string(reloptions, ', ') || ')' END
+        ), pg_get_viewdef(oid)
+        FROM pg_class WHERE oid = object AND relkind IN ('v', 'm')
+        UNION ALL
+        SELECT format('ALTER POLICY %I ON %s ', polname, polrelid::regclass),
+            concat('USING (' || pg_get_expr(polqual, polrelid) || ') ',
+                'WITH CHECK (' || pg_get_expr(polwithcheck, polrelid) || ')')
+        FROM pg_policy WHERE oid = object
         UNION ALL
         SELECT '', pg_get_functiondef(p.oid) FROM pg_proc p JOIN pg_language l ON l.oid = prolang
         WHERE p.oid = object AND lanname IN ('sql', 'plpgsql')
     LOOP
-        CONTINUE WHEN source !~* 'current_(date|time)|localtime';
+        CONTINUE WHEN source !~* 'current_(date|time)|localtime'
+            OR source = information_schema.sandbox_pinned(source);
+        -- A materialized view's query can be replaced only while it passes for a plain view.
+        UPDATE pg_class SET relkind = 'v', reloptions = NULL WHERE oid = stored.oid;
         EXECUTE head || information_schema.sandbox_pinned(source);
+        UPDATE pg_class SET relkind = 'm', reloptions = stored.reloptions WHERE oid = stored.oid;
+        CONTINUE WHEN stored.relispopulated IS NOT true;
+        EXECUTE 'REFRESH MATERIALIZED VIEW ' || object::regclass;
     END LOOP;
 
     -- uuid-ossp and pgcrypto bring generators of their own.

@@ -1,5 +1,6 @@
 """A real, throwaway PostgreSQL on loopback."""
 
+import subprocess
 import time
 from contextlib import contextmanager
 
@@ -27,6 +28,23 @@ def running():
     server = PrivateServer()
     with server.running():
         yield server.url
+
+
+@contextmanager
+def loaded_by_psql(url, seed):
+    """The URL of a new database on the same server, which `psql -f` has filled."""
+    import psycopg
+
+    fresh = url.removesuffix("postgres") + "fresh"
+    with psycopg.connect(url, autocommit=True) as admin:
+        admin.execute("CREATE DATABASE fresh TEMPLATE template0")
+        try:
+            admin.execute("ALTER DATABASE fresh SET timezone = 'UTC'")
+            command = [programs() / "psql", "-Xq", "-f", seed, fresh]
+            subprocess.run(command, cwd=seed.parent, capture_output=True, check=True, timeout=120)
+            yield fresh
+        finally:
+            admin.execute("DROP DATABASE fresh WITH (FORCE)")
 
 
 def eventually(holds):

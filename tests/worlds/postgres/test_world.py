@@ -1,3 +1,4 @@
+import asyncio
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -259,6 +260,68 @@ def test_a_function_seeds_it_and_its_rows_are_in_the_fingerprint(postgres_url):
             seen.append(world.fingerprint())
             assert world.seed_hash() == seen[-1]
     assert seen[0] == seen[1] != seen[2]
+
+
+@pytest.mark.parametrize(
+    "before",
+    ["-- it's\n", "/* it's */", r"PERFORM E'it\'s';", "PERFORM $m$it's$m$;", "PERFORM 'it''s';"],
+)
+def test_the_clock_reaches_what_a_migration_or_a_tool_defines(world, app, before):
+    def define():
+        app.execute(f"""
+            CREATE FUNCTION day() RETURNS text LANGUAGE plpgsql AS $$
+                BEGIN {before} RETURN CURRENT_DATE || ' current_date'; END $$;
+            CREATE MATERIALIZED VIEW made WITH (fillfactor = 50) AS SELECT CURRENT_DATE, day();
+            CREATE MATERIALIZED VIEW refreshed AS SELECT CURRENT_DATE WITH NO DATA;
+            REFRESH MATERIALIZED VIEW refreshed;
+        """)
+        return app.execute("SELECT * FROM made, refreshed").fetchone()
+
+    with Sandbox(world=world, now=NOW) as box:
+        assert box.wrap(define)() == (NOW.date(), "2026-05-01 current_date", NOW.date())
+
+
+def test_setseed_gives_postgresqls_own_numbers_until_a_reset(world, app, postgres_url):
+    def draw(db):
+        return db.execute("SELECT random() FROM generate_series(1, 3)").fetchall()
+
+    unseeded = draw(app)
+    with psycopg.connect(postgres_url) as plain:
+        for seed in 0.5, 0.5, -0.25:
+            for db in app, plain:
+                db.execute("SELECT setseed(%s)", [seed])
+            assert draw(app) == draw(plain)
+    world.reset()
+    assert draw(app) == unseeded
+
+
+def test_changes_give_as_text_the_times_that_python_lacks(world, app):
+    app.execute("""CREATE TABLE spans AS SELECT 'infinity'::timestamptz AS a, '24:00'::time AS b,
+        '{2020-01-02, 0044-03-15 BC, -infinity}'::date[] AS c""")
+    days = [date(2020, 1, 2), "0044-03-15 BC", "-infinity"]
+    assert world.changes()[0].after == {"a": "infinity", "b": "24:00:00", "c": days}
+
+
+def test_asyncpgs_types_and_statements_outlast_a_reset_that_follows_ddl(seed, postgres_url):
+    pytest.importorskip("asyncpg")
+    sqlalchemy = pytest.importorskip("sqlalchemy")
+    from sqlalchemy.ext.asyncio import create_async_engine
+
+    async def main(world):
+        engine = create_async_engine(world.url, pool_size=1)
+        for _ in range(2):
+            world.reset()
+            async with engine.begin() as db:
+                query = sqlalchemy.text("SELECT mood FROM shops WHERE mood = :mood")
+                assert (await db.scalars(query, {"mood": "calm"})).all() == ["calm"] * 2
+            world.connection.execute("DROP TYPE mood CASCADE")
+        await engine.dispose()
+
+    url = (
+        postgres_url.replace("://", "+asyncpg://") + "?ssl=disable&prepared_statement_cache_size=9"
+    )
+    with PostgresWorld(seed, url) as world:
+        asyncio.run(main(world))
 
 
 def test_a_role_with_few_rights_is_watched_and_sees_the_pinned_clock(tmp_path):
