@@ -1,5 +1,6 @@
 """A call and its outcome."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -56,13 +57,13 @@ class Reach(NamedTuple):
     or numbers. So it holds no secret, and the next run gives the same.
     """
 
-    kind: Literal["http", "mail", "socket", "database", "process", "file", "queue"]
+    kind: Literal["http", "mail", "socket", "database", "process", "file", "queue", "native"]
     target: str
     read: bool = False  # it only asked, as a GET or a SELECT does
 
     @property
     def on_network(self) -> bool:
-        return self.kind not in ("process", "file", "queue")
+        return self.kind in ("http", "mail", "socket", "database")
 
     def __str__(self) -> str:
         return ("asks {}" if self.read else _REACHES[self.kind]).format(self.target)
@@ -76,4 +77,6 @@ _REACHES = {
     "process": "runs {}",
     "file": "changes {}",
     "queue": "puts work on a {}",
+    "native": "runs in {}, whose own I/O can't be watched"
+    + ("" if sys.platform == "linux" else " (only on Linux can a package be told to do none)"),
 }

@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, aclosing, closing, nullcontext, suppress
 from functools import partial
+from pathlib import Path
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -28,7 +29,7 @@ from sandbox._errors import (
     run_with,
 )
 from sandbox._protocols import World, extras_of
-from sandbox._watch import effects, hooks, ids, inner, scope, sockets
+from sandbox._watch import acts, effects, hooks, ids, inner, native, scope, sockets
 from sandbox._watch.bound import Bindings, Touched
 from sandbox._watch.snapshot import path_of
 
@@ -97,8 +98,8 @@ class Runner:
         self._stores, self._forbid = stores, forbid
         self._watches = stores or world is not None or forbid is not None
         self._pins_ids = pins_ids and world is not None
-        self._has_world = world is not None
-        self._places = extras_of(world).places
+        self._world, self._told = world, extras_of(world).places
+        self._files: list[Path] = []
         self._callees: dict[tuple[Tool, int], inner.Listeners] = {}
         self._lock = threading.Lock()
         self._hooked: dict[bool, ExitStack] = {}  # by whether they watch
@@ -117,12 +118,14 @@ class Runner:
             with (
                 self._bindings.watching(tool.name, call.args, call.context) if watch else _UNSEEN
             ) as real.touched:
-                if "async" in call.kind or inside.callees:
-                    outcome = yield from self._await_or_profile(call, inside)
+                if "async" in call.kind or inside.callees or native.writers:
+                    outcome = yield from self._run_with_care(call, inside)
                 else:
                     outcome = _run(call, self._keys.coder)
                 if watch and (watch.jobs or watch.tasks):
                     yield from self._linger(call, real, watch)
+        except* inner.Stopped as stopped:
+            raise inner.cause_of(stopped) from None
         finally:
             if watch and watch.settle():
                 self._left_running.append(watch)
@@ -166,13 +169,13 @@ class Runner:
             real.refusal = real.refusal or refusal
             raise real.refusal
         real.external |= tool.external
-        if tool.writes or (tool.writes is None and not self._has_world):
+        if tool.writes or (tool.writes is None and self._world is None):
             mark_write(outer)
         return True
 
     def _outer(self) -> PendingCall | None:
         inside = hooks.current.get()
-        while inside and inside.call.real.runner is not self:
+        while inside and not (inside.call and inside.call.real.runner is self):
             inside = inside.outer
         call: PendingCall | None = inside.call if inside else None
         return (
@@ -190,23 +193,30 @@ class Runner:
         if not watches:
             return None, scope.Scope(call, outer, outer.watch if outer else None, pinned)
         reached = [] if tool.repeatable else real.reached
-        watch = effects.Watch(call, self._refuse, self._places, reached)
+        guarded = call.again or self._forbid is not None
+        watch = effects.Watch(call, self._refuse, self._places, guarded, reached)
         if self._pins_ids and not tool.external:
             now = time.time() if _clock.holders else None
             pinned = ids.Pinned(real, tool.name, call.seed, call.depth, now)
         return watch, scope.Scope(call, outer, watch, pinned, self._callees_of(tool))
 
     def _hook(self, watches: bool) -> None:
-        sets = [scope.hooks, *([sockets.hooks, effects.hooks] if watches else [])]
+        sets = [scope.hooks, *([sockets.hooks, acts.hooks] if watches else [])]
         sets += [ids.hooks] if watches and self._pins_ids else []
         with self._lock:
             if watches not in self._hooked:
                 (stack := ExitStack()).enter_context(hooks.in_place(*sets))
                 self._hooked[watches] = stack
+                if watches and self._world is not None and None in self._told():
+                    self._files = effects.files_of(self._world.fingerprint)
 
-    def _await_or_profile(self, call: PendingCall, inside: scope.Scope) -> Resumable[Outcome]:
-        with inner.listening() if inside.callees else _UNSEEN:
-            return (yield call) if "async" in call.kind else _run(call, self._keys.coder)
+    def _places(self) -> list[Any]:
+        return [*self._told(), *self._files]
+
+    def _run_with_care(self, call: PendingCall, inside: scope.Scope) -> Resumable[Outcome]:
+        is_async = "async" in call.kind
+        with scope.looking_out(inside, alone=not is_async):
+            return (yield call) if is_async else _run(call, self._keys.coder)
 
     def _linger(self, call: PendingCall, real: Real, watch: effects.Watch) -> Resumable[None]:
         """Mail is often sent in the background. A line should show it, and a repeat be stopped."""
@@ -221,7 +231,7 @@ class Runner:
         if isinstance(error, SandboxError):
             raise error
         # A world in memory may only be acting out a full disk.
-        if self._stores and _is_full_disk(error) and any(self._places()):
+        if self._stores and _is_full_disk(error) and any(self._told()):
             raise SandboxError(
                 f"{tool.name} failed because the disk is full, which is no answer of the world's, "
                 "so it is not recorded. Free some space, or point TMPDIR at another disk."

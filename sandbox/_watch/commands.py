@@ -41,6 +41,36 @@ _SETS = re.compile(
     r"\s*(?:set\s+(?!local\b|transaction\b|constraints\b)|reset\s+(?!all\b)|use\b|pragma\b.*="
     r"|select\b.*\bset_config\s*\(.*\bfalse\b)"
 )
+_CALL = re.compile(r"(\bas\s+|::\s*)?\b([a-z_][\w$]*+)\s*\((?=([\w\s,]*\)\s*as\s*\()?)")
+# The words that may stand before a bracket, and then the functions that SQL databases come with.
+_BUILT_IN = re.compile(
+    r"all|and|any|array|as|between|by|case|copy|cube|distinct|else|escape|except|exists|explain"
+    r"|filter|for|from|group|having|i?like|in|intersect|is|join|lateral|limit|materialized|not"
+    r"|offset|on|or|over|rollup|row|select|sets|some|then|to|union|using|values|varying|when"
+    r"|where|with|zone|against|abs|age|a?cos|a?sin|a?tan2?|avg|bool_and|bool_or|[blr]?trim"
+    r"|cardinality|cast|ceil|ceiling|(?:var)?char|chr|coalesce|concat\w*|convert|corr|count"
+    r"|cume_dist|curdate|current_\w+|database|date|datediff|day|decimal|decode"
+    r"|(?:dense_|percent_)?rank|div|encode|every|exp|extract|(?:first|last|nth)_value|floor"
+    r"|format|format_type|generate_series|greatest|grouping|group_concat|if|ifnull|initcap|instr"
+    r"|interval|lag|lead|least|left|(?:bit_|char_|octet_)?length|ln|locate|log|log10|lower"
+    r"|[lr]pad|match|max|md5|min|mod|mode|month|now|ntile|nullif|numeric|overlay|position|pow"
+    r"|power|rand|random|repeat|replace|reverse|right|round|row_number|row_to_json|set_config"
+    r"|sha256|sign|similarity|split_part|sqrt|starts_with|stddev|strpos|substr|substring|sum"
+    r"|timezone|translate|trunc|unaccent|unnest|upper|variance|version|width_bucket|year"
+    r"|(?:array|date|jsonb?|make|percentile|pg_get|quote|regexp|st|stddev|string|to|ts|var)_\w+"
+    r"|\w+_(?:description|distance|is_visible|timestamp|tsquery)|timestamp"
+    r"|pg_(?:backend_pid|is_\w+|typeof|\w*size\w*)"
+)
+
+_REDIS_HEAD = re.compile(rb"([*$])(\d{1,9})\r\n")
+_REDIS_READS = re.compile(
+    rb"m?get(?:range|bit)?|exists|type|p?ttl|keys|[hsz]?scan|strlen|dbsize|info|time|echo|bitcount"
+    rb"|h(?:m?get|getall|keys|vals|len|exists|strlen)|l(?:range|len|index|pos)|pfcount|\w+_ro"
+    rb"|s(?:members|m?ismember|card|inter|union|diff)|z(?:card|count|m?score|(?:rev)?rank)"
+    rb"|[xz](?:rev)?range(?:by\w+)?|x(?:len|read|info)|geo(?:pos|dist|hash|search)|json\.m?get"
+    rb"|ft\.(?:search|aggregate|info)|hello|auth|select|ping|client|multi|exec|(?:un)?watch|quit",
+    re.IGNORECASE,
+)
 
 _MONGO = re.compile(  # an OP_MSG, or the OP_QUERY that opens a connection
     rb".{8}\0{4}(?:\xdd\x07\0\0.{4}\0.{5}(\w+)\0|\xd4\x07\0\0.{4}admin\.\$cmd\0)", re.DOTALL
@@ -94,12 +124,20 @@ def _script(text: str, folder: str) -> Iterator[tuple[str, list[str]]]:
         words = []
 
 
-def writes(sql: str) -> bool:
-    """Whether any statement may change a database. A function that writes passes for a read."""
+def writes(sql: str, *, functions: bool = True) -> bool:
+    """Whether any statement may change a database. With `functions`, one of its own may."""
     return any(
-        _CHANGES.search(statement) if _ASKS.match(statement) else not _HARMLESS.match(statement)
+        _CHANGES.search(statement) or (functions and _calls_own_function(statement))
+        if _ASKS.match(statement)
+        else not _HARMLESS.match(statement)
         for statement in _statements(sql)
     )
+
+
+def _calls_own_function(statement: str) -> bool:
+    # A bracket may also list columns, as in `AS t(a, b)` and `WITH t(a, b) AS`.
+    called = (name for before, name, after in _CALL.findall(statement) if not (before or after))
+    return not all(map(_BUILT_IN.fullmatch, called))
 
 
 def sets_session(sql: str) -> bool:
@@ -110,11 +148,28 @@ def sets_session(sql: str) -> bool:
 
 
 def _statements(sql: str) -> list[str]:
-    return _NOT_CODE.sub(" ", sql.lower()).replace("\n", " ").split(";")
+    code = _NOT_CODE.sub(lambda found: " quoted" if found[0][0] in '"`' else " ", sql.lower())
+    return code.replace("\n", " ").split(";")
+
+
+def is_redis_read(data: bytes) -> bool:
+    """Whether these are whole commands to Redis, which only read."""
+    at, first, names = 0, False, list[bytes]()
+    while head := _REDIS_HEAD.match(data, at):
+        at = head.end() if head[1] == b"*" else head.end() + int(head[2]) + 2
+        names += [data[head.end() : at - 2]] if first else []
+        first = head[1] == b"*"
+    return bool(names) and at == len(data) and all(map(_REDIS_READS.fullmatch, names))
+
+
+def is_compressed(message: bytes) -> bool:
+    return message[8:16] == b"\0\0\0\0\xdc\x07\0\0"  # MongoDB's OP_COMPRESSED
 
 
 def mongo(data: bytes) -> tuple[str | None, bool] | None:
     """Of a message to MongoDB: its database, unless it is for the server, and whether it reads."""
+    if is_compressed(data):
+        return "", False  # it can't be read, so it may write anywhere
     if not (message := _MONGO.match(data)):
         return None
     named = _MONGO_DATABASE.search(data)

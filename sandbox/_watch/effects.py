@@ -1,13 +1,13 @@
 """Watching a real call for effects outside its world."""
 
-import gc
 import os
 import re
+import stat
 import sys
+import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,9 +17,9 @@ import msgspec
 
 from sandbox._calls import Reach
 from sandbox._errors import SandboxError
-from sandbox._watch import commands, ids, sockets
-from sandbox._watch.hooks import Hooks, Real, callers, current
-from sandbox._watch.scope import by_library, unwatched
+from sandbox._watch import commands, ids, inner, native, sockets
+from sandbox._watch.hooks import callers, current, within
+from sandbox._watch.scope import Muted, Scope, unwatched
 
 if TYPE_CHECKING:
     from asyncio import Task
@@ -36,17 +36,23 @@ _QUIET = re.compile(
     r"|sentry_sdk\.(?:transport|worker|client)|bugsnag\.delivery|honeybadger\.connection"
     r"|rollbar\.lib\.transport|opentelemetry\.(?:exporter|sdk\.\w+\.export)|posthog\.request"
     r"|statsd\.client\.(?:udp|stream)|datadog\.dogstatsd\.base|prometheus_client\.exposition"
-    r"|ddtrace\.internal\.(?:writer|telemetry)|langsmith\._internal\._background_thread"
+    r"|ddtrace\.internal\.(?:writer|telemetry)|sentry_sdk\.utils"
+    r"|langsmith\.(?:env|_internal\._background_thread)"
     r"|agents\.tracing\.processors)(?:\.|$)"
 )
+# These put work on queues of their own: for a job that we follow, a pool, a stream or a report.
+_OWN_QUEUES = re.compile(
+    r"(?:concurrent|multiprocessing\.pool|aiosqlite|anyio\._backends|urllib3|sqlalchemy|psycopg_pool"
+    r"|asyncpg|redis|httpx2?|httpcore2?|starlette|langgraph|langchain_core|langsmith|langfuse|agents"
+    r"|pydantic_ai|posthog|opentelemetry|sentry_sdk|ddtrace|loguru|mlflow)(?:\.|$)"
+)
+_QUEUES = re.compile(r"(?:queue|asyncio|multiprocessing\.queues|anyio\.streams)(?:\.|$)")
 _CALLER = re.compile(r"sandbox\._core|asyncio\.events")  # no frame beyond these is the tool's
 _STREAMS = re.compile(r"/dev/(?:null|tty|std\w+|fd/\d+)|/proc/self/.*")
+_STRAY = 64  # bytes, which native code may write to wake a thread
+_WEB = Reach("process", "a program that uses the web")
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 _SAFE_METHODS = {"GET", "HEAD", "OPTIONS", "CONNECT"}
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_SQL = ("query", "statement", "sql")  # what the drivers name that argument
-
-# By a world's file, how to make a connection whose clock and random numbers repeat.
-sqlite_factories: dict[Path, Real] = {}
 
 
 class Watch(msgspec.Struct):
@@ -59,6 +65,7 @@ class Watch(msgspec.Struct):
     call: Any
     refuse: Callable[[Any, Reach], SandboxError | None]
     world_places: Callable[[], Iterable[Any]]
+    guarded: bool  # it is to have no effect, so not even what is trusted may send anything
     reached: list[Reach] = []  # the effects that happened, each once; no reads
     refused: SandboxError | None = None  # the first, which the tool may have swallowed
     jobs: list[Callable[[], bool]] = []  # each tells whether a thread's work is done
@@ -68,6 +75,9 @@ class Watch(msgspec.Struct):
     written: set[object] = set()  # the names of open files that were let through
     scratch_databases: set[int] = set()  # the ids of connections that the call opened
     sets_session: bool = False  # it changed a setting of a connection from before it
+    descriptors: set[int] = set()  # those that the call opened, or that were let through
+    muting: bool = False  # it stands in for the watch inside a log handler of a guarded call
+    _undo: ExitStack | None = None
     _created: dict[Path, Reach] = {}  # scratch files, unless they outlast the call
     _log_folders: set[Path] = set()  # no effect, though they may be new
     _queues: tuple[WeakSet[Any], WeakSet[Any]] | None = None  # put on; taken from
@@ -87,6 +97,8 @@ class Watch(msgspec.Struct):
 
         `undo` removes a new file that is refused.
         """
+        if self._undo:
+            self._undo.close()
         if self._created:
             unwatched(self._settle_files, undo)
         if self._queues:
@@ -101,48 +113,108 @@ class Watch(msgspec.Struct):
             self.settle(undo=repeat)
         self.until = 0
 
+    def imported(self) -> None:
+        """The call has loaded a module, which may be the first native one to do its own I/O."""
+        native.thread.untold += 1
+        if native.talkers and self.until is None and not inner.is_on():
+            self._until_settled().enter_context(inner.profiled())
+
+    def enter(self, package: str) -> None:
+        if (reach := Reach("native", package)) not in self.reached:
+            self._reach(reach)
+
+    def wrote_natively(self, size: int) -> None:
+        """There is no telling where, so a scratch file or a folder of the world's explains it."""
+        if size > _STRAY and not (self._created or any(isinstance(p, Path) for p in self._places)):
+            with suppress(SandboxError):
+                self._reach(Reach("file", "a file, from native code"))
+
+    def write_to(self, descriptor: int) -> None:
+        """By number, so it may be a pipe to a process that was started before the call."""
+        if descriptor in self.descriptors or descriptor in _printed_to() or is_quiet():
+            return
+        with suppress(OSError):
+            mode, path = os.fstat(descriptor).st_mode, resolved(f"/proc/self/fd/{descriptor}")
+            if stat.S_ISREG(mode) and os.path.lexists(path):  # which only Linux tells
+                self.change(path)
+            elif stat.S_ISREG(mode):
+                self._reach(Reach("file", "a file that was open before the call"))
+            elif (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)) and not self._trusting:
+                self._reach(Reach("queue", "pipe"))
+        self.descriptors.add(descriptor)
+
     def send(self, send: sockets.Send) -> None:
-        if send.protocol == "socket" and self._trusting:
+        is_read_elsewhere = any(module.startswith("asyncpg.") for module, _ in callers())
+        if send.protocol == "socket" and (self._trusting or is_read_elsewhere):
             return
         if command := commands.mongo(send.data):
             database, reads = command
             if not self._serves(send.address, database):
                 self._reach(Reach("database", send.host, reads), send.data)
         elif not self._serves(send.address):
-            self._reach(Reach(send.protocol, send.host, send.method in _SAFE_METHODS), send.data)
+            reads = send.method in _SAFE_METHODS or commands.is_redis_read(send.data)
+            self._reach(Reach(send.protocol, send.host, reads), send.data)
 
-    def query(self, host: str, port: int, database: str, sql: str, data: object) -> None:
+    def query(self, host: str, port: int, database: str | None, sql: str, data: object) -> None:
         if not self._trusting and not self._serves((host, port), database):
             self._reach(Reach("database", sockets.host_name(host), not commands.writes(sql)), data)
 
-    def start(self, words: list[str], folder: str) -> None:
+    def start(self, words: list[str], folder: str) -> dict[str, str]:
+        """Gives the variables that keep the process off the web, if it is guarded."""
         for program, places in commands.programs(words, folder):
             if self._trusting:
                 outside = bool(commands.MAIL_AND_WEB.fullmatch(program))
             else:
-                inside = any(self.holds(_real(place)) for place in places)
+                inside = any(self.holds(resolved(place)) for place in places)
                 outside = not inside or bool(commands.NETWORK.fullmatch(program))
             if outside:
                 self._reach(Reach("process", program), words)
+        if not self.guarded or self.muting or self.until is not None or is_quiet():
+            return {}
+        return {} if self.call.tool.repeatable or self.call.only_reads else self._dead_proxy()
+
+    def _dead_proxy(self) -> dict[str, str]:
+        """It hangs up on whoever connects, and the call is stopped for that."""
+        import socketserver
+
+        def hang_up(*_: object) -> Any:
+            with suppress(SandboxError):
+                self._reach(_WEB)
+
+        server = self._until_settled().enter_context(
+            socketserver.TCPServer(("127.0.0.1", 0), hang_up)
+        )
+        thread = threading.Thread(target=server.serve_forever, args=(0.002,))
+        within(None, thread.start)
+        self._until_settled().callback(thread.join)
+        self._until_settled().callback(server.shutdown)
+        own = ",".join(f"{place[0]}:{place[1]}" for place in self._places if type(place) is tuple)
+        proxies = dict.fromkeys(_PROXIES, f"http://127.0.0.1:{server.server_address[1]}")
+        proxies |= {"no_proxy": own, "node_use_env_proxy": "1"}
+        return proxies | {name.upper(): value for name, value in proxies.items()}
+
+    def _until_settled(self) -> ExitStack:
+        self._undo = self._undo or ExitStack()
+        return self._undo
 
     def change(
         self, path: Path, *, creates: bool = False, follows: bool = False, data: object = b""
     ) -> None:
         """A file is about to be written or removed. `follows` tells whether through a link."""
-        _tell(path, writes=True)
-        if self._trusting or _STREAMS.fullmatch(str(path)):
+        tell(path, writes=True)
+        if self.muting or _STREAMS.fullmatch(str(path)):
             return
-        path = _real(path) if follows else _entry(path)
+        path = resolved(path) if follows else _entry(path)
         if self.holds(path):
             return
         if scratch := self._scratch(path):
-            if creates and _is_quiet():
+            if creates and is_quiet():
                 self._log_folders.update(path.parents)
             else:
                 self._created.setdefault(path, scratch)
         elif os.path.lexists(path):
             self._reach(Reach("file", _file_name(path)), data)
-        elif creates and not _is_quiet():
+        elif creates and not is_quiet():
             self._created[path] = Reach("file", _file_name(path))
 
     def move(self, source: Path, target: Path) -> None:
@@ -162,12 +234,16 @@ class Watch(msgspec.Struct):
             self._reach(Reach("file", "an SQLite database in memory"))
 
     def use_queue(self, queue: object, *, takes: bool) -> None:
-        if takes or not (self._trusting or by_library() or _is_quiet()):
+        if self.muting and not takes:
+            raise Muted
+        if takes or not (self._trusting or _is_own_queue() or is_quiet()):
             self._queues = self._queues or (WeakSet(), WeakSet())
             self._queues[takes].add(queue)
 
     def _reach(self, reach: Reach, data: object = b"") -> None:
-        if self.is_over or _is_quiet():
+        if self.muting and not reach.read:
+            raise Muted
+        if self.is_over or is_quiet():
             return
         error = unwatched(self.refuse, self.call, reach)
         if error := error or (None if reach.read else ids.leaving(data, str(reach))):
@@ -205,7 +281,9 @@ class Watch(msgspec.Struct):
         """Folders and servers. None stands for a world that does not tell, and so is trusted."""
         if self._found_places is None:
             told = unwatched(lambda: list(self.world_places()))
-            self._found_places = [_real(p) if isinstance(p, str | os.PathLike) else p for p in told]
+            self._found_places = [
+                resolved(p) if isinstance(p, str | os.PathLike) else p for p in told
+            ]
         return self._found_places
 
     @property
@@ -216,8 +294,8 @@ class Watch(msgspec.Struct):
         return any(isinstance(p, Path) and path.is_relative_to(p) for p in self._places)
 
     def _serves(self, address: tuple[str, int] | str, database: str | None = None) -> bool:
-        host, port = _host_and_port(address)
-        return (host.startswith("/") and self.holds(_real(host))) or any(
+        host, port = host_and_port(address)
+        return (host.startswith("/") and self.holds(resolved(host))) or any(
             place[1] == port
             and (database is None or place[2:] in ((), (database,)))
             and not _addresses(place[0]).isdisjoint(_addresses(host))
@@ -226,12 +304,36 @@ class Watch(msgspec.Struct):
         )
 
 
-def _tell(path: Path, *, writes: bool) -> None:
+def files_of(fingerprint: Callable[[], object]) -> list[Path]:
+    """Those that it reads, which are the world's though it does not say where it lives."""
+    found: list[Path] = []
+    watch = Watch(None, lambda *_: None, lambda: [None], guarded=False)
+    within(Scope(None, None, watch, files=lambda path, _: found.append(path)), fingerprint)
+    return found
+
+
+def tell(path: Path, *, writes: bool) -> None:
     if (scope := current.get()) and scope.files:
         unwatched(scope.files, path, writes)
 
 
-def _is_quiet() -> bool:
+def _is_own_queue() -> bool:
+    modules = [module for module, _ in callers() if not _QUEUES.match(module)]
+    # A wrapped MCP session is the tool itself, so its server is trusted as a world's is.
+    user = next((each for each in modules if not each.startswith(("mcp.", "anyio."))), "")
+    is_wrapped = user.startswith(("sandbox._adapters", "sandbox._mcp"))
+    return is_wrapped or not modules or bool(_OWN_QUEUES.match(modules[0]))
+
+
+def _printed_to() -> set[int]:
+    found = {1, 2}
+    for stream in sys.stdout, sys.stderr:
+        with suppress(Exception):  # it may be no file
+            found.add(stream.fileno())
+    return found
+
+
+def is_quiet() -> bool:
     for module, _ in callers():
         if _CALLER.match(module):
             break
@@ -240,7 +342,7 @@ def _is_quiet() -> bool:
     return False
 
 
-def _host_and_port(address: tuple[str, int] | str) -> tuple[str, int]:
+def host_and_port(address: tuple[str, int] | str) -> tuple[str, int]:
     """PostgreSQL's Unix socket is named by its folder and port."""
     if not isinstance(address, str):
         return address
@@ -248,12 +350,12 @@ def _host_and_port(address: tuple[str, int] | str) -> tuple[str, int]:
     return (folder, int(number)) if folder and number.isdigit() else (address, 0)
 
 
-def _real(path: str | os.PathLike[str]) -> Path:
+def resolved(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.realpath(path))
 
 
 def _entry(path: Path) -> Path:
-    return _real(path.parent) / path.name
+    return resolved(path.parent) / path.name
 
 
 def _file_name(path: Path) -> str:
@@ -273,254 +375,3 @@ def _addresses(host: str) -> set[str]:
         with suppress(OSError):
             return {name, *(str(found[4][0]) for found in socket.getaddrinfo(host, None))}
     return {name}
-
-
-# The functions through which Python code has effects. Each reports to the watch of its caller.
-
-hooks = Hooks()
-
-
-def _watching() -> Watch | None:
-    watch = (scope := current.get()) and scope.watch
-    return watch if watch and not watch.is_over else None
-
-
-@hooks.on("logging", "Logger.callHandlers")
-def _log(real: Real, /, *args: Any, **kwargs: Any) -> Any:
-    """A handler may pass its work to a thread, whose frames would not show that it is logging."""
-    return unwatched(real, *args, **kwargs)
-
-
-# Files
-
-
-def _path(watch: Watch, file: Any, dir_fd: int | None = None) -> Path | None:
-    if not isinstance(file, str | bytes | os.PathLike):
-        return None  # a descriptor was judged when it was opened
-    return watch.folders.get(-1 if dir_fd is None else dir_fd, Path()) / os.fsdecode(file)
-
-
-@hooks.on("builtins", "open")
-@hooks.on("io", "open")
-@hooks.on("tarfile", "bltn_open")
-@hooks.on("bz2", "_builtin_open")
-def _open(real: Real, /, file: Any, *args: Any, **kwargs: Any) -> Any:
-    mode = args[0] if args else kwargs.get("mode", "r")
-    # An opener says for itself what it opens, through os.open.
-    writing = isinstance(mode, str) and mode.strip("rbt") and not kwargs.get("opener")
-    if (watch := _watching()) and (path := _path(watch, file)):
-        if writing:
-            watch.change(path, creates=True, follows=True)
-        else:
-            _tell(path, writes=False)
-    return real(file, *args, **kwargs)
-
-
-@hooks.on("io", "TextIOWrapper.write", "BufferedWriter.write", "BufferedRandom.write")
-def _write(real: Real, file: Any, data: Any, /) -> Any:
-    """The file may have been opened before the call, as a ledger that an app keeps open is."""
-    watch = _watching()
-    name = watch and getattr(file, "name", None)
-    if watch and isinstance(name, str | os.PathLike) and name not in watch.written:
-        streams = (getattr(stream, "name", None) for stream in (sys.stdout, sys.stderr))
-        if name not in streams and not _is_quiet():
-            watch.change(Path(name), follows=True)
-        watch.written.add(name)
-    return real(file, data)
-
-
-@hooks.on("os", "open")
-def _os_open(real: Real, /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-    watch = _watching()
-    if not watch or not (found := _path(watch, path, kwargs.get("dir_fd"))):
-        return real(path, flags, *args, **kwargs)
-    if flags & _WRITING and not os.path.isdir(found):  # noqa: PTH112  (it never raises)
-        watch.change(found, creates=True, follows=True)
-    else:
-        _tell(found, writes=False)
-    descriptor = real(path, flags, *args, **kwargs)
-    watch.folders[descriptor] = found
-    return descriptor
-
-
-@hooks.on("os", "remove", "unlink", "rmdir", "truncate", "chmod")
-def _alter(real: Real, /, path: Any, *args: Any, **kwargs: Any) -> Any:
-    if (watch := _watching()) and (found := _path(watch, path, kwargs.get("dir_fd"))):
-        watch.change(found, follows=bool(args))
-    return real(path, *args, **kwargs)
-
-
-@hooks.on("os", "mkdir")
-def _mkdir(real: Real, /, path: Any, *args: Any, **kwargs: Any) -> Any:
-    watch = _watching()
-    if watch and (found := _path(watch, path, kwargs.get("dir_fd"))) and not os.path.lexists(found):
-        watch.change(found, creates=True)
-    return real(path, *args, **kwargs)
-
-
-@hooks.on("os", "link", "symlink")
-def _link(real: Real, /, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
-    dir_fd = kwargs.get("dir_fd", kwargs.get("dst_dir_fd"))
-    if (watch := _watching()) and (target := _path(watch, dst, dir_fd)):
-        watch.change(target, creates=True)
-    return real(src, dst, *args, **kwargs)
-
-
-@hooks.on("os", "rename", "replace")
-def _rename(real: Real, /, src: Any, dst: Any, **kwargs: Any) -> Any:
-    if watch := _watching():
-        source = _path(watch, src, kwargs.get("src_dir_fd"))
-        if source and (target := _path(watch, dst, kwargs.get("dst_dir_fd"))):
-            watch.move(source, target)
-    return real(src, dst, **kwargs)
-
-
-# Processes
-
-
-@hooks.on("subprocess", "Popen.__init__")
-def _popen(real: Real, process: Any, /, args: Any, *rest: Any, **options: Any) -> Any:
-    if watch := _watching():
-        single = isinstance(args, str | bytes | os.PathLike)
-        args = args if single or isinstance(args, list | tuple) else list(args)
-        words = list(map(os.fsdecode, [args] if single else args))
-        shell = ["sh", "-c"] if options.get("shell") else []
-        watch.start(shell + words, os.fsdecode(options.get("cwd") or "."))
-    return unwatched(real, process, args, *rest, **options)
-
-
-@hooks.on("os", "system")
-def _system(real: Real, /, command: Any) -> Any:
-    if watch := _watching():
-        watch.start(["sh", "-c", os.fsdecode(command)], ".")
-    return real(command)
-
-
-@hooks.on("os", "posix_spawn", "posix_spawnp")
-def _spawn(real: Real, path: Any, argv: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if watch := _watching():
-        watch.start(list(map(os.fsdecode, [path, *argv[1:]])), ".")
-    return real(path, argv, *args, **kwargs)
-
-
-@hooks.on("os", "fork", "forkpty")
-@hooks.on("multiprocessing.process", "BaseProcess.start")
-def _fork(real: Real, /, *args: Any) -> Any:
-    if watch := _watching():
-        watch.start(["python"], ".")
-    return unwatched(real, *args)
-
-
-# Queues, whose workers were started before the call
-
-
-@hooks.on("queue", "Queue.put", "SimpleQueue.put", "SimpleQueue.put_nowait")
-@hooks.on("asyncio.queues", "Queue.put_nowait")
-@hooks.on("multiprocessing.queues", "Queue.put", "JoinableQueue.put", "SimpleQueue.put")
-def _put(real: Real, queue: object, /, *args: Any, **kwargs: Any) -> Any:
-    if watch := _watching():
-        watch.use_queue(queue, takes=False)
-    return real(queue, *args, **kwargs)
-
-
-@hooks.on("queue", "Queue.get", "SimpleQueue.get", "SimpleQueue.get_nowait")
-@hooks.on("asyncio.queues", "Queue.get_nowait")
-def _take(real: Real, queue: object, /, *args: Any, **kwargs: Any) -> Any:
-    if watch := _watching():
-        watch.use_queue(queue, takes=True)
-    return real(queue, *args, **kwargs)
-
-
-# Databases, whose drivers reach the disk and the network from C
-
-
-@hooks.on("sqlite3", "connect")
-@hooks.on("sqlite3.dbapi2", "connect")
-def _connect(real: Real, /, database: Any, *args: Any, **kwargs: Any) -> Any:
-    watch = _watching()
-    path = watch and not kwargs.get("uri") and _path(watch, database)
-    if watch and path and str(path) != ":memory:" and not os.path.lexists(path):
-        watch.change(path, creates=True, follows=True)
-    if watch and path and (factory := sqlite_factories.get(path)) and watch.holds(_real(path)):
-        kwargs = kwargs if args[4:] else {"factory": factory} | kwargs
-    connection = real(database, *args, **kwargs)
-    if watch:
-        watch.scratch_databases.add(id(connection))
-    return connection
-
-
-@hooks.on("sqlite3", "Connection.execute", "Connection.executemany", "Connection.executescript")
-@hooks.on("sqlite3", "Cursor.execute", "Cursor.executemany", "Cursor.executescript")
-def _sqlite(real: Real, owner: Any, sql: Any, /, *args: Any) -> Any:
-    if (watch := _watching()) and isinstance(sql, str):
-        connection = getattr(owner, "connection", owner)
-        watch.use(connection, sql)
-        if not type(connection).__module__.startswith("sandbox.") and commands.writes(sql):
-            for file in _files_of(connection):
-                if file:
-                    watch.change(Path(file), follows=True, data=(sql, args))
-                else:
-                    watch.change_memory(connection)
-    return real(owner, sql, *args)
-
-
-def _files_of(connection: Any) -> list[str]:
-    sqlite3 = sys.modules["sqlite3"]
-    with suppress(sqlite3.Error):  # the statement itself will fail in the same way
-        databases = sqlite3.Cursor(connection).execute("PRAGMA database_list")
-        return [os.fsdecode(file) for number, _, file in databases if file or number == 0]
-    return []
-
-
-@hooks.on("psycopg", "Cursor.execute", "Cursor.executemany", "Cursor.copy", "Cursor.stream")
-@hooks.on("psycopg", "AsyncCursor.execute", "AsyncCursor.executemany")
-@hooks.on("psycopg", "AsyncCursor.copy", "AsyncCursor.stream")
-@hooks.on("psycopg2.extensions", "cursor.execute", "cursor.executemany", "cursor.copy_expert")
-@hooks.on("psycopg2.extensions", "cursor.copy_from", "cursor.callproc")
-def _postgres(real: Real, cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (watch := _watching()) and not cursor.connection.closed:
-        query: Any = args[0] if args else next(filter(None, map(kwargs.get, _SQL)), "")
-        if hasattr(query, "as_string"):
-            sql = str(query.as_string(cursor))
-        elif isinstance(query, bytes):
-            sql = query.decode("latin-1")
-        else:
-            sql = " ".join(getattr(query, "strings", [str(query)]))  # a template has strings
-        info = cursor.connection.info
-        watch.use(cursor.connection, sql)
-        watch.query(info.host, info.port, info.dbname, sql, (args, kwargs))
-    return real(cursor, *args, **kwargs)
-
-
-@hooks.on("psycopg", "Connection.__init__", "AsyncConnection.__init__")
-@hooks.on("asyncpg.connection", "Connection.__init__")
-def _connected(real: Real, connection: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if watch := _watching():
-        watch.scratch_databases.add(id(connection))
-    return real(connection, *args, **kwargs)
-
-
-@hooks.on("psycopg2", "_connect")
-def _connect_psycopg2(real: Real, /, *args: Any, **kwargs: Any) -> Any:
-    connection = real(*args, **kwargs)
-    if watch := _watching():
-        watch.scratch_databases.add(id(connection))
-    return connection
-
-
-@hooks.on("asyncpg.protocol.protocol", "BaseProtocol.query", "BaseProtocol.copy_in")
-@hooks.on("asyncpg.protocol.protocol", "BaseProtocol.bind", "BaseProtocol.bind_execute")
-@hooks.on("asyncpg.protocol.protocol", "BaseProtocol.bind_execute_many", "BaseProtocol.copy_out")
-def _asyncpg(real: Real, protocol: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (watch := _watching()) and (connection := _connection_of(protocol)):
-        statement = args[0] if args else kwargs.get("state", "")
-        sql, address = str(getattr(statement, "query", statement)), connection._addr
-        watch.use(connection, sql)
-        watch.query(*_host_and_port(address), connection._params.database, sql, (args, kwargs))
-    return real(protocol, *args, **kwargs)
-
-
-def _connection_of(protocol: Any) -> Any:
-    """A protocol keeps its connection where only C can see it."""
-    references = (each for each in gc.get_referents(protocol) if isinstance(each, weakref.ref))
-    return next((found for each in references if hasattr(found := each(), "_params")), None)

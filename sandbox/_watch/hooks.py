@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from operator import is_
-from types import BuiltinFunctionType, FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -40,8 +40,8 @@ class Hooks:
     hook the same function.
     """
 
-    def __init__(self) -> None:
-        self.users = 0
+    def __init__(self, on_import: Callable[[], None] | None = None) -> None:
+        self.users, self._on_import = 0, on_import
         self._points: list[_Point] = []
         self._waiting: dict[str, list[tuple[str, Real]]] = {}  # by module, until it is imported
         self._searched: set[str] = set()  # the modules whose aliases are known
@@ -58,9 +58,11 @@ class Hooks:
         return register
 
     def _put_in(self) -> None:
+        if self._on_import:
+            self._on_import()
         for name in [*filter(sys.modules.__contains__, self._waiting)]:
             module = sys.modules[name]
-            if isinstance(module, ModuleType) and not _is_loading(module):
+            if isinstance(module, ModuleType) and not is_loading(module):
                 for path, hook in self._waiting.pop(name):
                     parent, _, attribute = path.rpartition(".")
                     owner = getattr(module, parent, None) if parent else module
@@ -75,10 +77,10 @@ class Hooks:
         if len(sys.modules) == self._modules:
             return
         self._modules, hooks = len(sys.modules), {id(p.before): p.hook for p in self._points}
-        for name, module in _modules_but(self._searched):
+        for name, module in modules_but(self._searched):
             if is_projects(name, vars(module).get("__file__")):
                 for alias, value in [*vars(module).items()]:
-                    if type(value) is BuiltinFunctionType and id(value) in hooks:
+                    if id(value) in hooks and callable(value) and type(value) is not FunctionType:
                         self._points.append(_Alias(self, module, alias, hooks[id(value)]))
 
 
@@ -118,7 +120,7 @@ def _look_again() -> None:
     with _lock:
         _undo_copies()
         for hooks in _in_place:
-            hooks._put_in()
+            within(None, hooks._put_in)
         points = [point for hooks in _in_place for point in hooks._points if not point.is_fixed]
         spaces, names = [point.space for point in points], [point.name for point in points]
         _expected = len(sys.modules), spaces, names, list(map(dict.get, spaces, names))
@@ -126,16 +128,16 @@ def _look_again() -> None:
 
 def _undo_copies() -> None:
     """A module that was imported under the hooks may have taken a stand-in for the real thing."""
-    for _, module in _modules_but(_met):
+    for _, module in modules_but(_met):
         for name, value in [*vars(module).items()]:
             if type(value) is _Function and value.point.space is not vars(module):
                 vars(module)[name] = value.real
 
 
-def _modules_but(met: set[str]) -> Iterator[tuple[str, ModuleType]]:
+def modules_but(met: set[str]) -> Iterator[tuple[str, ModuleType]]:
     """Each is added to `met`, once it has loaded."""
     for name in set(sys.modules) - met:
-        if not _is_loading(module := sys.modules.get(name)):
+        if not is_loading(module := sys.modules.get(name)):
             met.add(name)
         if type(module) is ModuleType:
             yield name, module
@@ -155,7 +157,7 @@ class _Point:
     def put_in(self) -> None:
         found = self.space.get(self.name)
         if found is not self.before and not self._is_ours(found):
-            if hasattr(found, "assert_called"):  # a mock does nothing that needs watching
+            if _is_idle_mock(found):
                 return
             self.ours, self.before = self._stand_in(getattr(self.owner, self.name), found), found
         if found is self.before:
@@ -226,6 +228,9 @@ class _Function:
             point.withdraw()
         return point.hook(self.real, *args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)  # a mock's own, such as assert_called
+
     def __eq__(self, other: object) -> bool:
         return other is self or other == self.real
 
@@ -246,7 +251,15 @@ def _type_modified() -> Real:
     return ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
 
 
-def _is_loading(module: object) -> bool:
+def _is_idle_mock(found: Any) -> bool:
+    """One that passes no call on does nothing that needs watching."""
+    if not hasattr(found, "assert_called"):
+        return False
+    onward = getattr(found, "_mock_wraps", None) or found.side_effect
+    return not callable(onward) or isinstance(onward, type) or onward.__module__ == "unittest.mock"
+
+
+def is_loading(module: object) -> bool:
     spec = vars(module).get("__spec__") if type(module) is ModuleType else None
     return getattr(spec, "_initializing", False)
 
@@ -278,8 +291,11 @@ def _import(real: Real, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """An import is done once for all later code, so it is no call's. Hooks may await it."""
     module = within(None, real, name, *args, **kwargs)
     # Not for every import, as the lock's holder may itself be waiting for one.
-    if any(name in hooks._waiting for hooks in tuple(_in_place)):
+    watch = (scope := current.get()) and scope.watch
+    if watch or any(name in hooks._waiting for hooks in tuple(_in_place)):
         _look_again()
+    if watch:
+        watch.imported()
     return module
 
 

@@ -1,4 +1,8 @@
-"""Noticing that a real tool calls another one directly, as `order` does with `self.email()`."""
+"""Noticing that a real call enters code that no hook stands in for.
+
+That is another tool, as `order` enters `self.email()`, or a native package that does its own I/O.
+It takes a profiler, which slows the call, so that is on only where there is such code to enter.
+"""
 
 import functools
 import inspect
@@ -10,14 +14,15 @@ from types import CodeType, FrameType
 from typing import Any
 
 from sandbox._errors import SandboxError
-from sandbox._watch.hooks import Real, current
+from sandbox._watch import native
+from sandbox._watch.hooks import current
 
 __tracebackhide__ = True
 
 Listeners = Mapping[int, Callable[[], object]]  # by the id of a code object, whose hash is slow
 
 
-class _Stopped(BaseException):
+class Stopped(BaseException):
     """Python drops a profiler that raises, so no `except Exception` may try the call again."""
 
 
@@ -33,25 +38,20 @@ def body_of(tool: Any) -> CodeType | None:
     return getattr(inspect.unwrap(tool), "__code__", None) if callable(tool) else None
 
 
-@contextmanager
-def listening() -> Iterator[None]:
-    """Tell the scope's `callees` when the block enters their code, which a `SandboxError` stops.
-
-    This profiles the block, which slows it, so use it only where such a call is likely.
-    """
-    try:
-        with _profiled():
-            yield
-    except* _Stopped as stopped:
-        raise _first(stopped).args[0] from None
+def cause_of(stopped: BaseException) -> Any:
+    return (
+        cause_of(stopped.exceptions[0])
+        if isinstance(stopped, BaseExceptionGroup)
+        else stopped.args[0]
+    )
 
 
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+def is_on() -> bool:
+    return bool(_thread.users)
 
 
 @contextmanager
-def _profiled() -> Iterator[None]:
+def profiled() -> Iterator[None]:
     if not _thread.users:
         _thread.profiler = sys.getprofile()
     _thread.users += 1
@@ -68,21 +68,20 @@ def _profiled() -> Iterator[None]:
             sys.setprofile(_thread.profiler)
 
 
-def _notice(frame: FrameType, event: str, _: object) -> None:
-    scope = current.get()
-    if event == "call" and scope and scope.callees and id(frame.f_code) in scope.callees:
-        try:
-            scope.callees[id(frame.f_code)]()
-        except SandboxError as error:
-            raise _Stopped(error) from None
-
-
-def on_its_thread(job: Real) -> Real:
-    def profiled(*args: Any, **kwargs: Any) -> Any:
-        with _profiled():
-            return job(*args, **kwargs)
-
-    return profiled
+def _notice(frame: FrameType, event: str, function: object) -> None:
+    if event not in ("call", "c_call") or not (scope := current.get()):
+        return
+    try:
+        if event == "c_call":
+            package = native.talkers and native.of_function(function)
+        else:
+            package = native.talkers and native.of_module(frame.f_globals.get("__name__"))
+            if scope.callees and id(frame.f_code) in scope.callees:
+                scope.callees[id(frame.f_code)]()
+        if package and scope.watch:
+            scope.watch.enter(package)
+    except SandboxError as error:
+        raise Stopped(error) from None
 
 
 _thread = _Thread()

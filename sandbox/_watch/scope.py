@@ -2,14 +2,15 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import FrameType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from sandbox._watch import inner
+from sandbox._watch import inner, native
 from sandbox._watch.hooks import Hooks, Real, callers, current, is_projects, within
 
 if TYPE_CHECKING:
@@ -34,6 +35,10 @@ class Scope(msgspec.Struct):
     waits: dict[FrameType, tuple[range, int]] = {}
 
 
+class Muted(BaseException):
+    """Ends a log handler that is about to send something again, past its own `except`."""
+
+
 def unwatched(fn: Real, /, *args: Any, **kwargs: Any) -> Any:
     """Call `fn` with what it does counting as no effect of the call's."""
     if (scope := current.get()) and scope.watch:
@@ -48,9 +53,23 @@ def by_library() -> bool:
     return True
 
 
+@contextmanager
+def looking_out(scope: Scope, *, alone: bool = True) -> Iterator[None]:
+    """For what no hook sees on this thread, which other tasks share unless the call is `alone`."""
+    watch = scope.watch
+    before = native.unexplained() if watch and alone and native.writers else None
+    with inner.profiled() if scope.callees or (watch and native.talkers) else nullcontext():
+        yield
+    if watch and before and (after := native.unexplained())[1] == before[1]:
+        watch.wrote_natively(after[0] - before[0])
+
+
 def _carried(scope: Scope, job: Real) -> Real:
-    job = inner.on_its_thread(job) if scope.callees else job
-    return lambda *args, **kwargs: within(scope, job, *args, **kwargs)
+    def carried(*args: Any, **kwargs: Any) -> Any:
+        with suppress(Muted), looking_out(scope):
+            return within(scope, job, *args, **kwargs)
+
+    return carried
 
 
 def _announce(scope: Scope, done: Callable[[], bool]) -> None:
@@ -78,6 +97,7 @@ def _start(real: Real, thread: threading.Thread) -> None:
 
 
 @hooks.on("asyncio.base_events", "BaseEventLoop.create_task")
+@hooks.on("uvloop.loop", "Loop.create_task")
 def _create_task(real: Real, /, *args: Any, **kwargs: Any) -> Any:
     task = real(*args, **kwargs)
     if (scope := current.get()) and scope.watch and not by_library():

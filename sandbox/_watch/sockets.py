@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
+from sandbox._watch import commands, native
 from sandbox._watch.hooks import Hooks, Real, current, in_place
 
 __tracebackhide__ = True
@@ -20,6 +21,8 @@ _MAIL = re.compile(rb"(?:ehlo|helo|lhlo) |mail from:", re.IGNORECASE)
 _TLS_RECORD = re.compile(rb"[\x14-\x17]\x03[\x00-\x04]")
 _HEAD_BYTES = 65536
 _DNS = 53
+_WAKE_UP = 8  # bytes, which is the most that an event loop sends to itself
+_HTTP2 = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,7 @@ _listeners: list[Callable[[Send], None]] = []
 _connections: WeakKeyDictionary[Any, _Connection] = WeakKeyDictionary()
 _names: dict[str, str] = {}  # by IP address
 _plain: ContextVar[bytes] = ContextVar("plain", default=b"")  # encrypted, and not yet sent
+_uncompressed: ContextVar[bytes] = ContextVar("uncompressed", default=b"")
 
 
 @contextmanager
@@ -74,16 +78,21 @@ def host_name(host: str) -> str:
 
 
 def _tell(sock: Any, data: bytes, to: Any = None) -> None:
+    native.thread.untold += 1  # TLS and uvloop write to a socket as to a file
     watch = (scope := current.get()) and scope.watch
     if not (watch or _listeners):
         return
+    ask = getattr(sock, "get_extra_info", None)  # which a transport has
     try:
-        peer = to or sock.getpeername()
-    except OSError:
-        return  # the send will fail too
+        peer = to or (ask("peername") if ask else sock.getpeername())
+    except (OSError, AttributeError):
+        return  # the send will fail too, or goes to memory
+    if not peer and watch and len(data) > _WAKE_UP:
+        watch.write_to((ask("socket") if ask else sock).fileno())
     if not peer or (isinstance(peer, tuple) and peer[1] == _DNS):
         return
     address = (str(peer[0]), peer[1]) if isinstance(peer, tuple) else str(peer)
+    sock = ask("ssl_object") or sock if ask else sock  # uvloop's own takes no weak reference
     if to or (connection := _connections.get(sock)) is None:
         named = getattr(sock, "server_hostname", None)
         host = host_name(named or (address[0] if isinstance(address, tuple) else ""))
@@ -93,6 +102,8 @@ def _tell(sock: Any, data: bytes, to: Any = None) -> None:
         _plain.set(b"")
     if not data or data.startswith(b"HTTP/1."):
         return
+    if commands.is_compressed(data):
+        data = _uncompressed.get() or data
     _follow(connection, data)
     send = Send(address, connection.host, connection.protocol, connection.method, data)
     if watch:
@@ -108,10 +119,24 @@ def _follow(connection: _Connection, data: bytes) -> None:
         connection.upgraded = bool(_UPGRADE.search(head))
         if host := _HOST.search(head):
             connection.host = host_name((host[1] or host[2]).decode())
+    elif method := _http2_method(data.removeprefix(_HTTP2)):
+        connection.protocol, connection.method = "http", method
     elif connection.upgraded:
         connection.method = ""
     elif _MAIL.match(data):
         connection.protocol, connection.method = "mail", ""
+
+
+def _http2_method(frames: bytes) -> str | None:
+    """Of whole HTTP/2 frames. Those that only keep the connection going count as a GET."""
+    method, at = "GET", 0
+    while at + 9 <= len(frames) and frames[at + 3] <= 9:
+        size, kind = int.from_bytes(frames[at : at + 3]), frames[at + 3]
+        # HPACK's table has `:method: GET` under 2, and clients send the method first.
+        if (kind == 0 and size) or (kind == 1 and frames[at + 9 : at + 10] != b"\x82"):
+            method = "POST"
+        at += 9 + size
+    return method if at == len(frames) else None
 
 
 def _bytes(data: Any) -> bytes:
@@ -120,9 +145,26 @@ def _bytes(data: Any) -> bytes:
 
 @hooks.on("socket", "socket.send", "socket.sendall")
 @hooks.on("ssl", "SSLSocket.send", "SSLSocket.write")
+@hooks.on("OpenSSL.SSL", "Connection.send", "Connection.sendall", "Connection.write")
 def _send(real: Real, sock: Any, /, data: Any, *args: Any, **kwargs: Any) -> Any:
     _tell(sock, _bytes(data))
     return real(sock, data, *args, **kwargs)
+
+
+@hooks.on("uvloop.loop", "UVStream.write", "UVStream.writelines", "UDPTransport.sendto")
+@hooks.on("uvloop.loop", "_SSLProtocolTransport.write", "_SSLProtocolTransport.writelines")
+def _write(real: Real, transport: Any, /, data: Any, *args: Any, **kwargs: Any) -> Any:
+    is_list = real.__name__ == "writelines"
+    data = list(data) if is_list else data
+    _tell(transport, b"".join(data if is_list else [data]), *args, *kwargs.values())
+    return real(transport, data, *args, **kwargs)
+
+
+@hooks.on("uvloop.loop", "Loop.sock_sendall", "Loop.sock_sendto")
+@hooks.on("asyncio.windows_events", "IocpProactor.send")
+def _send_on_loop(real: Real, loop: Any, sock: Any, data: Any, /, *args: Any) -> Any:
+    _tell(sock, _bytes(data), *args)
+    return real(loop, sock, data, *args)
 
 
 @hooks.on("socket", "socket.sendto")
@@ -149,6 +191,12 @@ def _encrypt(real: Real, tls: Any, /, data: Any) -> Any:
     """asyncio and anyio encrypt in memory, and the same task then sends the records."""
     _plain.set(_plain.get()[:_HEAD_BYTES] + _bytes(data))
     return real(tls, data)
+
+
+@hooks.on("pymongo.message", "_compress")
+def _compress(real: Real, operation: int, data: bytes, /, *args: Any) -> Any:
+    _uncompressed.set(bytes(12) + operation.to_bytes(4, "little") + data)
+    return real(operation, data, *args)
 
 
 @hooks.on("socket", "getaddrinfo")

@@ -19,7 +19,7 @@ from msgspec import msgpack
 
 from sandbox._errors import SandboxError
 from sandbox._protocols import Change
-from sandbox._watch.effects import sqlite_factories
+from sandbox._watch.acts import sqlite_factories
 from sandbox.worlds._shared import (
     FOLDER_PREFIX,
     BaseWorld,
