@@ -25,7 +25,14 @@ from sandbox._core.keys import Keys
 from sandbox._core.path import Recordings
 from sandbox._core.real import Resumable
 from sandbox._core.tools import ARRANGE, PendingCall, Tool, incidentals
-from sandbox._errors import CannotRebuild, CassetteError, CassetteMiss, SandboxError, run_with
+from sandbox._errors import (
+    CannotRebuild,
+    CassetteError,
+    CassetteMiss,
+    SandboxError,
+    WorldDiverged,
+    run_with,
+)
 from sandbox._inspect import signatures
 from sandbox._protocols import Args
 from sandbox._redaction import find_placeholder
@@ -374,7 +381,8 @@ class Refresh(Walk):
         old, number = self.cassette.lines[index], self.cassette.numbers[index]
         is_others = self._registry.for_line(old) is None and not self._is_renamed(old)
         follows = state.out_of_reach or f"it follows line {number}, which could not be run"
-        if (isinstance(error, CannotRebuild) or is_others) and self._holds(old, state):
+        is_stopped = isinstance(error, CannotRebuild | WorldDiverged)  # as it would have an effect
+        if (is_stopped or is_others) and self._holds(old, state):
             line = self._carried(index, state)
             if not state.out_of_reach:
                 self._note("kept", index, [f"it was not run, as {error}"])
