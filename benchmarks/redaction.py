@@ -35,6 +35,10 @@ JOBS = {
         [row | {"key": f"PROJ-{row['id']}"} for row in LINKED],
         [],
     ),
+    "a `key` that is a file's path in every row": (
+        [row | {"key": f"reports/2026/customer-{row['id']}.pdf"} for row in LINKED],
+        [],
+    ),
     "a secret in every row": (LINKED, ["contact"]),
 }
 

@@ -23,10 +23,15 @@ class _NoLabels(Labels):
     def named(self, name: str | None, *, guessed: bool = False) -> None:
         return None
 
+    def is_command(self, items: object) -> bool:
+        return False
+
 
 class _Scrub(Scrub):
     def _named(self, *_: object) -> Iterator[Span]:
         yield from ()
+
+    _encoded = _named
 
     def _shown(self, text: str, bare: str) -> Iterator[Span]:
         for start, end in looks.credentials(bare):

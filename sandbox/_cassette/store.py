@@ -280,7 +280,7 @@ class Journal:
             changes = {}
             for name in (*_MATCHED, *line.parts(), "edits"):
                 raw = bytes(getattr(line, name))
-                if raw and (new := self._redactor.json(raw)) != raw:
+                if raw and (new := self._redactor.again(raw)) != raw:
                     matched = name in _MATCHED
                     changes[name] = Raw(self._redactor.with_digests(new, raw) if matched else new)
             if changes:

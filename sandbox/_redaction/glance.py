@@ -14,7 +14,7 @@ _BODY = "[A-Za-z0-9_=+-]"
 _LOOKS = (
     rf"(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|hf_|xox.-|A[KS]IA|AIza|eyJ|{PREFIXES})"
     rf"{_BODY}{{3}}|-----BEGIN |Basic |[Bb]earer|://[^/ ]*@|!pydantic\.secret"
-    r"|~redacted\.|~pseudonym\."
+    r"|~redacted\.|~pseudonym\.|(?:auth ?= ?|Auth|\.login)\("
     rf"|[0-9](?::|%3A)A|{WEBHOOKS}|(?i:identified (?:with|by) )|:(?:[0-9]{{4,5}}|\*):"
     r"""|(?:[\s"',\x1f]|\\[ntr]|\\u00..)-(?:[a-zA-Z]*[uU]|[pPaw]|-user|-proxy-user|-auth)"""
 )

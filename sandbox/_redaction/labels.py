@@ -21,9 +21,12 @@ _HOLDING = re.compile(
 _ABOUT = re.compile(r"(?i)q|.*query|title|subject|topic|category|tag|word|term|action|event|status")
 _SELECTOR = re.compile(r"(?i).*selector|locator|xpath|css|element")
 _PLACE = re.compile(r"(?i).*(?:ref|frame|page|tab|session|id|url|type|name|state|error)")
-_NAME = re.compile(r"(?:[^\W\d][\w./#()-]*(?: [\w./#()-]+){0,3})?")
-_LABEL = re.compile(r"[\w.$-]+(?::[\w.-]+)*(?: [\w-]+){0,2}")
-_NO_NAME = re.compile(r"[A-Z]\w*\d|\d\W?[A-Za-z]{2}|[A-Za-z]\W\d|[!@#$%^&*]")
+_NAME = re.compile(r"(?:(?:[^\W\d]|[#\ufeff])[\w./#()-]*(?: [\w./#()-]+){0,3})?")
+# Of several words, only those that can't be a title, as "The Secret" is.
+_LABEL = re.compile(
+    r"(?i)[\w.$-]+(?::[\w.-]+)*|(?:\w+ ){0,2}(?:password|(?:api|access|client|secret|auth) \w+)"
+)
+NO_NAME = re.compile(r"[A-Z]\w*\d|\d\W?[A-Za-z]{2}|[A-Za-z]\W\d|[!@#$%^&*]")
 _PLAIN_NAME = re.compile(r"[A-Za-z_ -]*")
 _USUAL_COLUMN = re.compile(r"(?i).*(?:id|name|user|mail|login|host|account|service|role|value)")
 _NOT_ROWS = re.compile(r"(?i)type|label|width|index|null|format|desc|title")
@@ -85,7 +88,7 @@ def name_in(text: object) -> str | None:
 @lru_cache(maxsize=4096)
 def _name_in(text: str) -> str | None:
     bare = re.sub(rf"(?i)(?:[\W_]*(?:{WIDGETS}))?\W*$", "", text)
-    name = re.split(r"""[="'#/(\[]""", bare)[-1].strip(" .-:")
+    name = re.split(r"""[="#/(\[]|(?<!\w)'| [.>]""", bare)[-1].strip(" .-:")
     return name if _LABEL.fullmatch(name) and "://" not in text and test_for(name) else None
 
 
@@ -147,12 +150,13 @@ class Labels:
         else:
             return fields
         selects, fields = bool(_SELECTOR.fullmatch(by)), list(fields)
-        for place, key in enumerate(keys):
-            if _holds(key):
-                sure = selects or (by.lower().endswith(("name", "key")) and _VALUE.fullmatch(key))
-                fields[place] = fields[place] or self.named(name, guessed=not sure)
+        names_it = by.lower().endswith(("name", "key"))
+        for place, (key, own) in enumerate(zip(keys, fields, strict=True)):
+            if _holds(key) and not (own and own.revealed):
+                sure = selects or (names_it and _VALUE.fullmatch(key))
+                fields[place] = self.named(name, guessed=not sure)
             elif selects and key != by and not (_PLACE.fullmatch(key) or any(map(_holds, keys))):
-                fields[place] = fields[place] or self.named(name, guessed=True)
+                fields[place] = own or self.named(name, guessed=True)
         return fields
 
     def of_list(self, values: Sequence[Any], header: Header | None = None) -> list[Field | None]:
@@ -168,11 +172,15 @@ class Labels:
             if label[0] in "-#":  # a flag or a selector
                 fields[place] = self.named(name)
             elif len(values) > 2:
-                fields[place] = self.named(name, guessed=True) if _NO_NAME.search(value) else None
+                is_value = place % 2 and not len(values) % 2 and NO_NAME.search(value)
+                fields[place] = self.named(name, guessed=True) if is_value else None
             # In ["password", "created_at"] both are names.
             elif not _PLAIN_NAME.fullmatch(value) or (name.isupper() and not value.isupper()):
                 fields[place] = self.named(name)
         return fields
+
+    def is_command(self, items: list[Any]) -> bool:
+        return all(type(item) is str for item in items) and any(item[:1] == "-" for item in items)
 
     def header_of(self, items: list[Any]) -> Header | None:
         """A list's first row; or, as in `return columns, rows`, one of its few parts."""
@@ -181,14 +189,16 @@ class Labels:
             return self.header_among(items, depth=0)
         return found
 
-    def first_row(self, rows: Iterable[Any]) -> Header | None:
+    def first_row(self, rows: list[Any]) -> Header | None:
         """The header of a table whose first row of names is one."""
         for row in rows:
             names = [text_of(cell) for cell in cells_of(row)]
             if len(names) > 1 and all(n is not None and _NAME.fullmatch(n) for n in names):
                 usual = any(_USUAL_COLUMN.fullmatch(n) and not test_for(n) for n in names)
                 # Pairs, as in [("Authorization", ...), ("Accept", ...)], have no header.
+                firsts = (str(text_of(cell)) for row in rows for cell in cells_of(row)[:1])
                 paired = len(names) == 2 and test_for(names[0]) and not usual
+                paired = paired and not any(map(NO_NAME.search, firsts))
                 return None if paired else self._header(names, usual, row, ragged=True)
         return None
 

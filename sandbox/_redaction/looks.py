@@ -60,22 +60,23 @@ WEBHOOKS = (
     r"|hooks\.zapier\.com/hooks/catch/"
 )
 _GAP = r"""(?:[\s"',]|\\")"""  # between a command's words, also as a printed list
-_WORD = r"""(?P<secret>(?<=")[^"\n]+|(?<=')[^'\n]+|(?![-\[{]|\d+:\d+)[^\s"'\\;|]+)"""
-_LOGIN = rf"""(?:=|{_GAP}*)[^\s:"']*:["']?{_WORD}"""
+_WORD = r"""(?P<secret>(?<=")[^"\n]+|(?<=')[^'\n]+|(?![-\[{]|\d+:\d+)[^\s"'`\\;|]+)"""
+_LOGIN = rf"""(?:=|{_GAP}*)[^\s:"']*:(?!//)["']?{_WORD}"""
 _FLAGS = {
     "curl": rf"(?:-[a-zA-Z]{{0,6}}[uU]|--(?:proxy-)?user){_LOGIN}",
     "https?(?!:)|xh": rf"(?:-a|--auth){_LOGIN}",
     r"mysql\w*|mariadb|7z": rf"""-p["']?(?![\s,\]]){_WORD}""",
     rf"sshpass|mongo\w*|(?:docker|podman|registry|az|oc|cf){_GAP}+login": rf"-p{_GAP}*{_WORD}",
     "(?:redis|valkey)-cli": rf"-a{_GAP}+{_WORD}",
-    r"sqlcmd|bcp|(?:un)?zip|mosquitto_\w+": rf"-P{_GAP}*{_WORD}",
+    r"sqlcmd|bcp|(?:un)?zip|mosquitto_\w+": rf"-P{_GAP}+{_WORD}",
     r"ldap\w+": rf"-w{_GAP}+{_WORD}",
 }
 _IN_PLACE = (
     r"(?:/bot|(?<![\w:-]))(?P<secret>\d{6,12}(?::|%3A)A[\w-]{33,})",  # Telegram's
     rf"(?:{WEBHOOKS})(?:\w+/){{0,3}}(?P<secret>[\w-]{{6,}})",
-    r"""(?i:identified (?:with \w+ )?by) (?=["'])."""
-    r"""(?P<secret>(?<=')(?:[^'\n]|'')+|(?<=")[^"\n]+)""",
+    rf"""(?:IDENTIFIED (?:WITH \w+ )?BY |(?i:identified (?:with \w+ )?by )(?=["']))["']?{_WORD}""",
+    # A user and a password, as a client is given them in code.
+    rf"""(?:\bauth ?= ?|Auth|\.login)\([^,()\n]{{1,80}}, ?["']{_WORD}""",
     r"(?m)^[\w.*-]+:(?:\d{4,5}|\*):[\w*-]+:[\w.@*-]+:(?P<secret>[^\s:]+)$",  # .pgpass
     *(
         rf"\b(?:{program})\b(?:(?! [|;]|&&)[^\n]|(?<=\\)\n){{0,400}}?{_GAP}{flag}"

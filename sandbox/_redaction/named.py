@@ -36,7 +36,7 @@ _NEXT_SETTING = r"[\w-][\w %:.\[\]-]{0,64}=[^=]"
 # The first word of a name that a space, a colon or a bracket cuts in two.
 _QUALIFIER = re.compile(
     r"(?i)\b(?:api|access|secret|private|signing|auth|refresh|session|prior|work|return|payment"
-    r"|travel|page|next|public|primary|foreign|trade|top|forgot|has|boarding)[ :\[]$"
+    r"|travel|page|next|public|primary|foreign|trade|top|forgot|has|boarding)\]?[ :\[]$"
 )
 _SOURCE = re.compile(
     r"(?m)^[ \t]*(?:(?:async )?def \w+\(|class \w+[(:]|import [\w.{*]|from [\w.]+ import |return\b"
@@ -45,6 +45,7 @@ _SOURCE = re.compile(
 _CODE = r"[A-Za-z_]\w*(?:(?:\.[A-Za-z_]\w*)+|(?=[(\[]))(?:[(\[].*)?|[(\[{`].*"
 _ATTRIBUTE = r"(?:self|os|args|request|settings|config|process|env)\.|[\w.]*[(\[]$"
 _WORD = re.compile("[A-Z]?[a-z]{5,}")
+_ELIDED = re.compile(r"[\w-]{0,8}\.\.\.`?")  # as in a manual's sk-...
 _JARGON = r"(?i)(?:sha|md|base|utf|pbkdf|argon|oauth|aes|rsa|[hr]s|x|v)-?\d.*|[\d.-]+[a-z-]*"
 _BETWEEN_RECORDS = re.compile(r"[{}()]|/>|\n[ \t]*(?:- |\n)|<(?!/|name|key|\w*value|string)")
 
@@ -109,7 +110,8 @@ def named_in(text: str) -> Iterator[Found]:
             written *= _is_said(before, name, separator, written)
         elif form != "number" and (len(written) < 4 or name.lower() in written.lower()):
             written *= not is_source()  # there it is a code, or the name of a setting
-        value = unescape(written, form)
+        is_base64 = "+" in written and is_random(written)  # in a connection string, not a URL
+        value = written if is_base64 else unescape(written, form)
         for left, right in secrets_in(name, value):
             span = (left, right) if value == written else (0, len(written))
             done = start + span[1]
@@ -121,7 +123,7 @@ def _name_at_end(head: str) -> tuple[str, str]:
     """What comes before the name that `head` ends in, and that name."""
     before = head.rstrip(_NAME_CHARACTERS)
     if qualifier := _QUALIFIER.search(before[-12:]):
-        return before[: -len(qualifier[0])], f"{qualifier[0][:-1]}_{head[len(before) :]}"
+        return before[: -len(qualifier[0])], f"{qualifier[0].rstrip(' :[]')}_{head[len(before) :]}"
     return before, head[len(before) :]
 
 
@@ -150,7 +152,7 @@ def _unquoted(
     before: str, name: str, separator: str, written: str, is_source: bool, ends_line: bool
 ) -> str:
     """The value among words without quotes, or "" for what reads as code or prose."""
-    value = written.rstrip(".,;:)`") if written.strip(".`") else ""
+    value = written.rstrip(".,;:)`") if not _ELIDED.fullmatch(written) else ""
     line = before.rpartition("\n")[2]
     in_call = written.endswith((",", ";", ")")) or line.count("(") > line.count(")")
     is_word = re.fullmatch(r"[A-Za-z_]+", value)
@@ -159,6 +161,7 @@ def _unquoted(
     )
     if value[:1] == "`" or ("%" in value and is_stand_in(unquote_plus(value))):
         return ""
+    is_source |= separator == " = " and value.lower().startswith(name.lower())
     if re.match(_ATTRIBUTE, value) or (is_variable and (in_call or (is_source and ends_line))):
         # A setting is spelled so also where code quotes it.
         return value if separator == "=" and name.isupper() and not in_call else ""

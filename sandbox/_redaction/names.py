@@ -8,10 +8,13 @@ Test = Callable[[str], bool]
 
 # Every credential's name ends in a stem, which an "s", these suffixes and digits may follow.
 STEMS = (
-    "password|passwd|passphrase|passcode|pass|pwd|secret|token|key|cookie|auth|authorization"
+    "password|passwd|passphrase|passcode|pass|pwd|pw|secret|token|key|cookie|auth|authorization"
     "|credential|jwt|pin|otp|cvv|cvc|sig|signature"
 )
-SUFFIXES = "base|confirmation|confirm|digest|hash|pem|string|value"
+SUFFIXES = (
+    "base|confirmation|confirm|digest|hash|pem|string|value|plaintext|plain|raw|encrypted"
+    "|new|old|production|prod|staging|dev"
+)
 WIDGETS = "field|input|textbox|box"  # as a selector calls a form's field
 NAME_END = f"(?:{STEMS})s?(?:[_ -]?(?:{SUFFIXES}|{WIDGETS}))*[_-]?[0-9]*"
 SCHEME = r"(?i:bearer|basic|token|bot|api-?key) "
@@ -80,8 +83,11 @@ def _is_password(value: str) -> bool:
 
 # By a name's words, in lower case. The first that fits says which values count.
 _TESTS: tuple[tuple[str, Test | None], ...] = (
-    (r"^(?:is|has|use|show|needs?|requires?|forgot) .*|(?:trade|top|open) ?secrets?", None),
-    (r"pass ?(?:word|wd|phrase|code)s?|secret", _is_password),
+    (
+        r"^(?:is|has|use|show|needs?|requires?|forgot) .*|(?:trade|top) ?secrets?|fortune cookie",
+        None,
+    ),
+    (r"pass ?(?:word|wd|phrase|code)s?|secret|\bpw", _is_password),
     (r"\b(?:old ?)?pwd", lambda value: not re.match(r"/|~|\w:\\", value)),
     (r"\b(?:db|smtp|mail|ftp|admin|user|root|require) ?(?:pass|pwd)", bool),
     (
@@ -97,7 +103,7 @@ _TESTS: tuple[tuple[str, Test | None], ...] = (
     (r"cookies?", _is_cookie),
     # A word's mere ending: a prior authorization is an insurer's.
     (r"^(?!.*\b(?:x|http|proxy|header|headers|api)\b).+ authorization", is_random),
-    (r"\b(?:prior|pre|teaching) (?:auth|credential)", is_random),
+    (r"\b(?:prior|pre|card|teaching|medical|professional) (?:auth|credential)", is_random),
     (r". ?token|\b(?:auth|authorization|credential|jwt|secrets)|^pass", is_opaque),
     (r"^token", _is_token),
     (r"tokens|\bkeys?|credentials|\bsig|(?:amz|goog|url) signature", is_random),

@@ -127,10 +127,17 @@ class Redactor:
 
     def json(self, raw: bytes, origin: bytes | None = None) -> bytes:
         """Redact a stored value. Where it holds no secret, `raw` itself comes back."""
-        if self._latest == (self.learned, raw) or not self.may_change(raw):
+        if not self.may_change(raw):
             return raw
         tree = parse(raw)
         redacted = self.tree(tree, origin)
+        return raw if redacted == tree else msgspec.json.encode(redacted)
+
+    def again(self, raw: bytes) -> bytes:
+        """Take out of what was redacted before the secrets that have been learned since."""
+        if self._latest == (self.learned, raw) or not self.may_change(raw):
+            return raw
+        redacted, _ = self._redact(tree := parse(raw), self._vault, finds=False)
         return raw if redacted == tree else msgspec.json.encode(redacted)
 
     def outcome(self, parts: dict[str, Any], origin: bytes) -> dict[str, bytes]:

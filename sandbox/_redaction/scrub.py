@@ -33,6 +33,7 @@ class Scrub:
     origin: bytes | None = None  # where a tool gave the tree out
     ambient: bool = False  # no agent chose it
     in_call: bool = False
+    finds: bool = True  # or only looks for the secrets that are known
     dummies: Dummies = field(default_factory=dict)
     _clean: dict[str, int] = field(default_factory=dict)  # when each text was found harmless
     _given_out: int = 0
@@ -131,15 +132,17 @@ class Scrub:
         spans: list[Span] = []
         ruled = self.rules.may_name(raw)
         signs = not (field and field.revealed) and glance.may_hold_credential(raw)
-        if ruled or signs:
+        if self.finds and (ruled or signs):
             self._learn_from_json(text)
         if ruled:
             spans += self._fields_in(text)
         if self.rules.patterns:
             spans += self._patterns_in(bare)
-        if (signs or ruled or not plain) and not (field and field.revealed):
+        if self.finds and (signs or ruled or not plain) and not (field and field.revealed):
             spans += self._named(text, raw, field, header)
             spans += self._shown(text, bare) if glance.may_show(raw) else ()
+        if signs and not (field and names.is_cursor(field.name)):
+            spans += self._encoded(text)
         spans += self.vault.known.find(bare)
         if (word := text.rstrip()) in self.vault.words:
             spans.append((0, len(word), self.vault.seen[word]))
@@ -195,8 +198,9 @@ class Scrub:
             if start >= taken and not (made_of_others or harmless):
                 placeholder, taken = self._conceal(value, Field(name, ruled=False)), end
                 yield start, end, f'"{placeholder}"' if is_number else placeholder
-        if not (field and names.is_cursor(field.name)):
-            yield from encoded.changes(text, lambda plain: self._text(plain, None, None))
+
+    def _encoded(self, text: str) -> Iterator[Span]:
+        return encoded.changes(text, lambda plain: self._text(plain, None, None))
 
     def _in_field(self, start: int, end: int, text: str, field: Field) -> Iterator[Found]:
         value = text.rstrip("\r\n") if field.guessed else text  # as read from a file

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import filterfalse, groupby
 from typing import NamedTuple
 
-from sandbox._redaction.labels import Header, Labels
+from sandbox._redaction.labels import NO_NAME, Header, Labels
 from sandbox._redaction.rules import Field
 
 
@@ -26,16 +26,15 @@ _BETWEEN_ROWS = re.compile(r"(?i)[^\w;]*+(?:values|rows|data)?[^\w;]*+")
 
 def labelled_in(text: str, labels: Labels, header: Header | None) -> Iterator[tuple[Cell, Field]]:
     """Each cell that has a name. `header` is for a table that has none of its own."""
-    for table in (
-        *_delimited(text, 1 if header else 2),
-        *_aligned(text),
-        *_marked_up(text),
-        *_bracketed(text),
-    ):
+    fewest = 1 if header or "FROM stdin" in text else 2
+    for table in *_delimited(text, fewest), *_aligned(text), *_marked_up(text), *_bracketed(text):
         rows = [[cell.text for cell in row] for row in table]
         own = labels.first_row(rows[:3]) if rows[1:] else None
-        if rows[1:] and len(rows[0]) == 1:
+        if rows[1:] and len(rows[0]) == 1 and not rows[0][0].istitle():
             own = Header(rows[0], sure=False, source=rows[0]) if labels.named(rows[0][0]) else None
+        elif rows and rows[0] and text.endswith(" FROM stdin;\n", 0, start := table[0][0].start):
+            listed = text[text.rfind("(", 0, start) : start].partition(")")[0]  # as pg_dump does
+            own = labels.columns(re.findall(r"\w+", listed))
         for cells, row in zip(table, rows, strict=True):
             if not (own and row is own.source):
                 fields = labels.of_list(row, own or header)
@@ -46,14 +45,19 @@ def _delimited(text: str, fewest: int) -> Iterator[Table]:
     for mark in (mark for mark in ",;\t|│" if mark in text):
         marks = "│┃" if mark == "│" else mark
         rows: Table = [[]]
-        # A space after a comma is prose or code.
-        edge = "" if mark in ",;" else "[ *`]*+"
-        cell = rf'{edge}(?:"((?:[^"]|"")*+)"(?=[ \r]*(?:[{marks}\n]|\Z))|([^{marks}\n]*+))[ \r]*'
-        for found in re.finditer(rf"{cell}([{marks}\n]|\Z)", text):
+        edge, escape = ("", "") if mark in ",;\t" else ("[ *`]*+", r"\\.|")
+        quoted = rf'"((?:[^"]|"")*+)"(?=[ \r]*(?:[{marks}\n]|\Z))'
+        cell = rf"{edge}(?:{quoted}|((?:{escape}[^{marks}\n])*+))[ \r]*([{marks}\n]|\Z)"
+        for found in re.finditer(cell, text):
             form = 2 if found[1] is None else 1
             start, written = found.start(form), found[form].rstrip(" *`\r" if form == 2 else "")
-            prose = written[:1] == " " or (mark in ",;" and form == 2 and '"' in written)
-            rows[-1].append(_cell(start, written, '"') if not prose else Cell(0, 0, " "))
+            if form == 1 or not (written[:1] == " " or (mark in ",;" and '"' in written)):
+                rows[-1].append(_cell(start, written, '"'))
+            # After a comma and a space, a cell is more often a word of prose or code.
+            elif rows[-1] and re.fullmatch(r" [^\s\"'()]+", written) and NO_NAME.search(written):
+                rows[-1].append(_cell(start + 1, written[1:]))
+            else:
+                rows[-1].append(Cell(0, 0, written[1:] if rows[-1] else " "))
             if found[3] in ("\n", ""):
                 rows.append([])
         tables = (list(table) for _, table in groupby(filterfalse(_is_rule, rows), len))

@@ -108,8 +108,8 @@ class Walk:
             fields, header = self.labels.of_list(node, header), None
         else:
             fields, header = self.labels.of_list(node), self.labels.header_of(node) or header
-            if all(type(item) is str for item in node) and any(item[:1] == "-" for item in node):
-                words = self.scrub("\x1f".join(node), None, None).split("\x1f")  # a command's
+            if self.labels.is_command(node):  # whose flags are read as its line's would be
+                words = self.scrub("\x1f".join(node), None, None).split("\x1f")
                 node = words if len(words) == len(node) else node
         # Loops, as a comprehension costs one more stack frame a level on Python 3.11.
         items = []
