@@ -31,7 +31,8 @@ class _Scrub(Scrub):
     def _named(self, *_: object) -> Iterator[Span]:
         yield from ()
 
-    _encoded = _named
+    def _encoded(self, text: str) -> Iterator[Span]:
+        yield from ()
 
     def _shown(self, text: str, bare: str) -> Iterator[Span]:
         for start, end in looks.credentials(bare):

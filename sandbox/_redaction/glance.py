@@ -29,7 +29,7 @@ _DISGUISES = (
     r"|[&;]#(?i:x[3-7][0-9a-f]|4[89]|[5-9][0-9]|1[0-2][0-9]);"
 )
 _ANY = f"{_LOOKS}|{_NAMES}|{_ENCODED}|{_DISGUISES}"
-_LONG_KEY = re.compile(rb'"[Kk]ey":(?:"([^"\\]{16,})"|[\[{])')
+_LONG_KEY = re.compile(rb'"[Kk]ey":(?:"([^"\\]{16,})"|[^"\dntf-])')
 
 
 @cache

@@ -7,13 +7,13 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from pydantic import SecretStr
 
 import sandbox
 from sandbox import CassetteMiss, Sandbox
 from sandbox._codec import Coder
-from sandbox._redaction import Redactor, Secret, encoded, glance, looks, names, scrub
+from sandbox._redaction import Redactor, Secret, glance, looks, names, scrub
+from sandbox._redaction.rules import Rules
 from tests.redaction import ways
 
 PLANTED = "made-Up7-horse"
@@ -164,55 +164,49 @@ def test_a_labelled_argument_matches_by_value_also_once_the_cassette_has_moved(
         send(moved, "replay", f"{PLANTED}8")
 
 
-class TestNoQuickLookHidesWhatThePatternsBehindItFind:
-    """Each value is redacted twice: as it is, and with one quick look that always says yes."""
+def spellings(pattern):
+    """The plainest text for each alternative of a pattern, so that a new one is tried too."""
+    for choice in re.findall(r"(?:\([^()]*\)|[^|])+", pattern):
+        first = re.sub(r"\(\?:(\w+)[^()]*\)\??|\[(\w)[^]]*\][+?]?", r"\1\2", choice)
+        assert re.fullmatch(choice, text := first.replace("\\", ""))
+        yield text
 
-    NAMES = st.sampled_from(
-        [
-            f"{start}{stem}{end}"
-            for start in ("", "x_api_", "user")
-            for stem in (*names.STEMS.split("|"), "Key", "PASSWORD")
-            for end in ("", "s", "2", "_2", "_hash", "Value", "_confirmation", "_digest_string")
-        ]
-    )
-    SECRETS = st.sampled_from([PLANTED, RANDOM, "4821", f"Bearer {RANDOM}"])
-    VALUES = (
-        st.builds(
-            lambda way, *a: way(*a), st.sampled_from([*ways.LABELLED.values()]), NAMES, SECRETS
-        )
-        | st.builds(lambda way, s: way(s), st.sampled_from([*ways.UNNAMED.values()]), SECRETS)
-        | st.builds(
-            "{}{}{}".format,
-            st.sampled_from(["", "é ", "a\n", "q=%20"]),
-            st.from_regex(re.compile(f"{looks.PREFIXES}|{looks.WEBHOOKS}"), fullmatch=True)
-            | st.from_regex(
-                r"sk-|[sr]k_live_|gh[pousr]_|hf_|xoxb-1-|AIza|[Bb]earer ", fullmatch=True
-            ),
-            st.just(RANDOM),
-        )
-        | st.sampled_from(
-            [f"a://b:{PLANTED}@c", "Basic YTpiY2Q=", f"123456:A{RANDOM}", "AKIA" + "Q7" * 8]
-        )
-        | st.sampled_from([f"%6D{PLANTED[1:]}", f"\\u006d{PLANTED[1:]}", f"&#109;{PLANTED[1:]}"])
-        | st.text('abc \n{}"', max_size=4).map(lambda start: ways.encoded(f"{start} {PLANTED} "))
-    )
 
-    @pytest.mark.parametrize(
-        ("owner", "look"),
-        [
-            (Redactor, "may_change"),
-            (glance, "may_hold_credential"),
-            (glance, "may_name"),
-            (glance, "may_show"),
-            (encoded, "may_encode"),
-            (scrub, "_may_hold_table"),
-        ],
-    )
-    @settings(max_examples=150)
-    @given(value=VALUES, rules=st.sampled_from([[], [Secret("it", PLANTED)], ["user"]]))
-    def test_it(self, owner, look, value, rules):
-        raw = Coder().dumps([*range(9), value])
-        quick = Redactor(rules).json(raw, b"a result")
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(owner, look, lambda *_: True)
-            assert Redactor(rules).json(raw, b"a result") == quick
+def samples():
+    for way in ways.LABELLED.values():
+        yield from (way(name, RANDOM) for name in ("password", "x_api_key", "key", "Key"))
+    for stem in names.STEMS.split("|"):
+        for ending in "", "s", "2", "_2", *(f"_{end}" for end in names.SUFFIXES.split("|")):
+            for value in RANDOM, "4821":
+                yield from ({stem + ending: value}, f"{stem.upper()}{ending}={value}")
+    yield from (way("made-Up8") for way in ways.UNNAMED.values())
+    starts = "sk-", "sk_live_", "rk_test_", "ghp_", "github_pat_", "hf_", "xoxb-1-", "AIza"
+    starts += "Bearer ", "bearer ", "123456:A", "/bot123456%3AA", f"eyJ{RANDOM}.eyJ{RANDOM}."
+    for start in *starts, *spellings(looks.PREFIXES), *spellings(looks.WEBHOOKS):
+        yield from (before + start + RANDOM for before in ("", "é ", "a\n", "q=%20"))
+    yield from ("a://b:made-Up8@c", "Basic YTpiY2Q=", "AKIA" + "Q7" * 8, "ASIA" + "Q7" * 8)
+    yield from (f"-----BEGIN PRIVATE KEY-----\n{RANDOM}", SecretStr("made-Up8"))
+    for letter in "%72", "%2572", "\\x72", "\\u0072", "&#114;", "&#x72;":
+        yield PLANTED.replace("r", letter)
+    yield from (ways.encoded(f"{start}{PLANTED} is one") for start in ("", "a", "\n{", "é and "))
+    yield from (PLANTED, f"{PLANTED[:7]}...", {"User": "ann"}, "user='ann'", "code 4821")
+
+
+@pytest.mark.parametrize("rules", [[], [Secret("it", PLANTED), "user", re.compile(r"code \d+")]])
+def test_no_quick_look_hides_what_the_patterns_behind_it_find(rules, monkeypatch):
+    def redacted():
+        return [Redactor(rules).json(raw, b"a result") for raw in raws]
+
+    raws = [Coder().dumps([*range(9), value]) for value in samples()]
+    quick = redacted()
+    assert sum(map(bytes.__ne__, raws, quick)) > len(raws) / 2
+    monkeypatch.setattr(glance, "_search", lambda signs: bool)
+    for owner, look in (
+        (Redactor, "may_change"),
+        (Rules, "may_name"),
+        (glance, "may_hold_credential"),
+        (scrub, "_may_hold_table"),
+    ):
+        monkeypatch.setattr(owner, look, lambda *_: True)
+    for slowly, quickly in zip(redacted(), quick, strict=True):
+        assert slowly == quickly
