@@ -301,7 +301,7 @@ class HttpRecorder:
         if entry.learned == self._redactor.learned:
             return exchange
         request = self._scrubber.request(exchange.request)
-        if _shared(request.key()) > _shared(exchange.request.key()):
+        if placeholders.needs_its_value(request.key(), exchange.request.key()):
             warnings.warn(
                 f"A request to {request.url} held a value that only later proved secret. "
                 "It is redacted, so replay will miss it. Name it with Secret(name, value).",
@@ -316,10 +316,6 @@ class HttpRecorder:
 def _conversation(exchange: Exchange) -> bytes:
     """The same for a retry, and for a fallback to another model."""
     return _json(exchange.request.turns()) if exchange.request.turns() else exchange.request.body()
-
-
-def _shared(raw: bytes) -> int:
-    return sum(not placeholders.is_distinct(held) for *_, held in placeholders.spans(raw.decode()))
 
 
 def _refuse_stale_signature(sent: Sent, received: Received) -> None:

@@ -24,6 +24,9 @@ from sandbox._redaction.scrub import Dummies as Dummies
 from sandbox._redaction.scrub import Scrub, note
 from sandbox._redaction.vault import Vault, is_worth_hunting, variable_of
 
+# How we write a placeholder: as it is, and at each of three offsets in base64.
+_OURS = (b"~", b"fnJlZGFjdGVk", b"ZWRhY3RlZC", b"cmVkYWN0ZW")
+
 
 class Redactor:
     """One run's secrets.
@@ -259,7 +262,7 @@ class Redactor:
 
     def holds_unknown(self, raw: bytes) -> bool:
         """Whether JSON holds the placeholder of one value that this run has not met."""
-        found = placeholders.all_in(raw)
+        found = placeholders.all_in(raw) if any(map(raw.__contains__, _OURS)) else ()
         return any(is_distinct(held) and held not in self._vault.real for held in found)
 
     def restore(self, tree: Any) -> Any:

@@ -92,12 +92,14 @@ def test_a_query_names_the_columns_of_bare_rows(cassette, columns, shape):
     ("give", "take"),
     [
         (str, str),
-        (
-            lambda word: base64.b64encode(f"DB_PASSWORD={word}".encode()).decode(),
-            lambda text: base64.b64decode(text).decode().partition("=")[2],
+        *(
+            (
+                lambda word, n=name: base64.b64encode(f"{n}={word}".encode()).decode(),
+                lambda text: base64.b64decode(text).decode().partition("=")[2],
+            )
+            for name in ("A_PASSWORD", "DB_PASSWORD", "APP_PASSWORD")
         ),
     ],
-    ids=["plain", "base64"],
 )
 def test_extend_and_verify_hand_a_real_tool_the_real_one(cassette, give, take, word):
     tools = {
