@@ -22,7 +22,7 @@ from sandbox._cassette.format import MAX_LINE_BYTES
 from sandbox._codec import Coder
 from sandbox._errors import CassetteMiss, SandboxError, SandboxWarning, UnstorableValue
 from sandbox._http import file, wire
-from sandbox._http.file import Exchange, Response
+from sandbox._http.file import Exchange, Request, Response
 from sandbox._http.matching import AFRESH, Matcher, Question, Unanswered
 from sandbox._http.secrets import Scrubber
 from sandbox._http.state import History, role
@@ -301,6 +301,9 @@ class HttpRecorder:
         if entry.learned == self._redactor.learned:
             return exchange
         request = self._scrubber.request(exchange.request)
+        if request != exchange.request:
+            matched = self._redactor.with_digests(_json(request), _json(exchange.request))
+            request = msgspec.json.decode(matched, type=Request)
         if placeholders.needs_its_value(request.key(), exchange.request.key()):
             warnings.warn(
                 f"A request to {request.url} held a value that only later proved secret. "

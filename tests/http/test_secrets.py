@@ -102,6 +102,19 @@ def test_a_value_that_only_later_proves_secret_is_redacted_with_a_warning(stub, 
     planted.assert_clean(cassette.parent)
 
 
+def test_a_prompt_replays_that_holds_what_a_tool_later_gives_out_as_a_secret(stub, cassette):
+    def agent(mode, told):
+        with offline(cassette, mode) as box:
+            ask(stub, f"I use {told} here")
+            table = box.wrap({"users": lambda: f"id,password\n1,{planted.BEARER}"}, writes=[])
+            return ask(stub, f"I use {told} here", table["users"]())
+
+    assert agent("record", planted.BEARER) == agent("replay", planted.BEARER)
+    planted.assert_clean(cassette.parent)
+    with pytest.raises(CassetteMiss):
+        agent("replay", OPAQUE)
+
+
 def test_requests_that_differ_only_in_a_secret_never_share_an_answer(stub, cassette):
     def charge_both(rule, mode):
         with offline(cassette, mode, redact=[rule]):
