@@ -25,7 +25,7 @@ if sys.platform == "win32":
 else:
     import posix as _os
 
-FORMAT = 2
+FORMAT = 3
 MAX_FILE_BYTES = 256 * 2**20
 
 _PIECE = 2**20

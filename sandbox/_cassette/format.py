@@ -1,6 +1,6 @@
 """A header, then one call a line. docs/cassette-format.md is the specification.
 
-Format 1 is format 2 without the fields that watching added, so it is read as it is.
+Each format has only added fields, so the older ones are read as they are.
 """
 
 import hashlib
@@ -68,10 +68,13 @@ class Line(Stored, gc=False, omit_defaults=True, forbid_unknown_fields=True):
     world: str | None = None  # the new fingerprint, if the call changed the world
     tests: tuple[str, ...] = ()
     code: str | None = None  # the tool's source, as an id in the header
-    bound: Raw = ABSENT  # what it read from its object, closure or context
+    bound: Raw = ABSENT  # the scalars that it read from its object, closure or context
+    digests: Raw = ABSENT  # of the rest of its surroundings
     reach: tuple[str, ...] = ()  # what it did outside the world, each as "kind target"
     own: tuple[str, ...] = ()  # the attributes of its own object that it changed
+    changed: tuple[str, ...] = ()  # what else it changed that a tool reads
     edits: Raw = ABSENT  # what it did to its arguments and its context
+    imported: bool = False  # it is from a log, so no refresh can ask it again
 
     def key(self, matched: Callable[[Any], Any] | None = None) -> bytes:
         """`matched` gives the part of the arguments that counts in this run."""
@@ -81,7 +84,9 @@ class Line(Stored, gc=False, omit_defaults=True, forbid_unknown_fields=True):
 
     def identity(self) -> bytes:
         """Equal for recordings of one call by one version of its tool, for one caller."""
-        return self.key() + key([self.code, parse(self.bound or b"null")])
+        return self.key() + key(
+            [self.code, *(parse(raw or b"null") for raw in (self.bound, self.digests))]
+        )
 
     def same_ending(self, other: "Line") -> bool:
         """Whether two recordings of a call lead to one state."""
@@ -91,7 +96,7 @@ class Line(Stored, gc=False, omit_defaults=True, forbid_unknown_fields=True):
         """Made from the content, so that any process gives one write the same id."""
         content = (self.after, self.tool, Raw(call_key), self.parts(), self.world)
         # With no fingerprint to tell, an edited tool may have done anything under the same reply.
-        cause = (None if self.world else self.code, self.bound or None, self.edits or None)
+        cause = (None if self.world else self.code, self.bound, self.edits, self.digests)
         return hashlib.sha256(_encode((*content, *filter(None, cause)))).hexdigest()[:16]
 
 

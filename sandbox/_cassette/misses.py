@@ -1,20 +1,26 @@
 """Saying why a call missed, and what fixes it."""
 
 import heapq
+import json
 import re
 from collections.abc import Mapping
 from difflib import SequenceMatcher, get_close_matches
 from typing import Any, Protocol
 
-from sandbox._cassette.diff import describe, describe_line, differences, shared_start
+from sandbox._cassette.diff import brief, describe, describe_line, differences, shared_start
 from sandbox._cassette.format import Line
 from sandbox._cassette.matching import Declaration, Matcher
 from sandbox._codec.stored import parse
 from sandbox._errors import run_with
+from sandbox._watch.looks import Difference
+from sandbox._watch.surroundings import Reader
 
 _CANDIDATES = 20
 _WORD = re.compile(rb"[^\W_]{1,4}")  # in pieces, so that ids which are nearly alike share some
-_VARYING = re.compile(r"^\w+ \w|[0-9a-f]{8}-?[0-9a-f]{4}|\d\d:\d\d:\d\d")
+_GENERATED = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}|\d\d:\d\d:\d\d")
+_REWORDED = re.compile(rf"^\w+ \w|{_GENERATED.pattern}")
+_REMARK = re.compile(r"reason|note|comment|summary|explanation")
+_SEARCH = re.compile(r"^q$|query|search|sql")
 
 
 class Signed(Declaration, Protocol):
@@ -22,6 +28,8 @@ class Signed(Declaration, Protocol):
     def parameters(self) -> frozenset[str] | None: ...
     @property
     def defaults(self) -> Mapping[str, Any]: ...
+    @property
+    def reader(self) -> Reader: ...
 
 
 def explain(
@@ -29,8 +37,26 @@ def explain(
 ) -> str:
     """The message for a miss. `call` holds the redacted arguments."""
     heading = f"{describe_line(call)} has no recording in {matcher.cassette.path}."
-    reasons = reasons or _reasons(matcher, tool, call)
+    if not reasons:
+        reasons = _reasons(matcher, tool, call)
+        if matcher.cassette.header and not tool.writes and tool.reader.touches_nothing():
+            reasons.append(f'If it touches no data, pass passthrough=["{tool.name}"] to wrap.')
     return "\n  ".join([heading, *reasons, f"Fix: {fix or _fix(matcher)}"])
+
+
+def other_data(found: list[Difference]) -> list[str]:
+    """Name the values that differ, and give the line that leaves them out."""
+    names = {each.name for each in found}
+    outer = [each for each in found if each.shown or each.name.rpartition(".")[0] not in names]
+    told = [
+        f"{name}={brief(shown[0])}, which is now {brief(shown[1])}" if shown else f"another {name}"
+        for name, shown in outer[:_CANDIDATES]
+    ]
+    return [
+        f"It was recorded with {'; '.join(told)}.",
+        f"If that does not affect the answer, pass ignore={json.dumps([n for n, _ in outer])} to "
+        "wrap, or set it once in sandbox_options.",
+    ]
 
 
 def _fix(matcher: Matcher) -> str:
@@ -101,14 +127,18 @@ def _nearest(matcher: Matcher, tool: Signed, call: Line, recorded: list[int]) ->
     reasons += [f"  {difference}" for difference in diffs[index][:_CANDIDATES]]
     if index not in here:
         reasons.append(_other_state(matcher, index)[1])
-    if varying := [name for name, value in args.items() if _may_vary(theirs.get(name), value)]:
+    looks = _REWORDED if lines[index].effect in ("write", "external", "local") else _GENERATED
+    if varying := [
+        name for name, now in args.items() if _may_vary(theirs.get(name), now, looks, name)
+    ]:
         reasons.append(f"If that does not matter, pass volatile={varying} or ignore= to wrap.")
     return reasons + _signature_changes(tool, theirs, args)
 
 
-def _may_vary(recorded: object, now: object) -> bool:
-    """Whether they differ as two wordings, generated ids or times would."""
-    return recorded != now and all(_VARYING.search(str(value)) for value in (recorded, now))
+def _may_vary(recorded: object, now: object, looks: re.Pattern[str], name: str) -> bool:
+    """Whether they differ as generated ids or times would, or as two wordings of a remark."""
+    looks = _REWORDED if _REMARK.search(name) else _GENERATED if _SEARCH.search(name) else looks
+    return recorded != now and all(looks.search(str(value)) for value in (recorded, now))
 
 
 def _fields(line: Line, tool: Signed) -> dict[str, Any]:

@@ -41,7 +41,7 @@ from sandbox._modes import Mode
 from sandbox._protocols import World
 from sandbox._shapes import is_error
 from sandbox._trace import Entry, Steps, to_step
-from sandbox._watch.bound import Bindings
+from sandbox._watch.surroundings import Surroundings
 from sandbox.faults._fault import Fault, Target
 from sandbox.faults._plan import Plan
 
@@ -75,8 +75,8 @@ class Pipeline:
         keys: Keys,
         plan: Plan,
         policy: Policy,
+        surroundings: Surroundings,
         *,
-        checks_code: bool,
         pins_ids: bool,
         offline: bool,
     ) -> None:
@@ -85,21 +85,19 @@ class Pipeline:
         self.halted: Literal["steps", "external"] | None = None
         self.errors: list[SandboxError] = []
         self.steps = Steps(keys.coder)
-        self.registry = Registry()
+        self.registry = Registry(surroundings)
         self.queue = CallQueue()
-        self.bindings = Bindings(world, keys.redactor)
+        self.surroundings = surroundings
         self.runner = Runner(
             world,
             keys,
-            self.bindings,
             self.registry.tools,
             self.report,
             stores=mode != "live",
             pins_ids=pins_ids,
             forbid=self._block if policy.blocks_external else _not_in_replay if offline else None,
         )
-        self.path = Path(world, self.runner, keys, self.bindings, policy.around)
-        self._checks_code = checks_code
+        self.path = Path(world, self.runner, keys, surroundings.memory, policy.around)
         self._catches_up = mode != "replay" or world is not None
         self._numbers = defaultdict[str, Iterator[int]](lambda: itertools.count(1))
         self._hidden: list[tuple[CassetteMiss, tuple[str, ...]]] = []
@@ -118,10 +116,11 @@ class Pipeline:
 
     def close(self) -> None:
         self.is_open = False
+        self.surroundings.memory.close()
 
     def recordings_in(self, cassette: Cassette, *, fills_defaults: bool = False) -> Recordings:
         matcher = Matcher(cassette, self.registry.declared, fills_defaults=fills_defaults)
-        return Recordings(matcher, self.keys, self.bindings, checks_code=self._checks_code)
+        return Recordings(matcher, self.keys, checks_code=self.surroundings.checks_code)
 
     # The trace
 
@@ -496,7 +495,7 @@ class Recorder:
             return "external"
         if wrote:
             return "write"
-        local = real.own or real.changed(call.context)  # which later calls may read
+        local = real.changed_memory
         if call.tool.writes is None and self._path.world is None:
             return "write" if local else "unknown"
         return "local" if local else None
@@ -513,13 +512,12 @@ class Recorder:
             line = self._keys.redact(line, b"%b %d" % (origin, repeat))
         if real.reached:
             line.reach = tuple(sorted(f"{reach.kind} {reach.target}" for reach in real.reached))
-        if touched := real.touched:
-            if touched.own:
-                line.own = tuple(touched.own)
-            if touched.bound:
-                line.bound = Raw(msgspec.json.encode(touched.bound))
-            if touched.given:
-                line.edits = self._edits(call, touched.given)
+        if seen := real.seen:
+            line.bound, line.digests = seen.bound, seen.digests
+            if seen.own or seen.changed:
+                line.own, line.changed = seen.own, seen.changed
+            if seen.edits:
+                line.edits = self._edits(call, seen.edits)
         return line
 
     def _edits(self, call: PendingCall, given: dict[str, object]) -> Raw:
@@ -534,11 +532,11 @@ class Recorder:
 
     def _overlapped(self, call: PendingCall, real: Real) -> None:
         named = self._keys.describe(call)
-        if real.own:
+        if real.seen and (changed := [*map("self.{}".format, real.seen.own), *real.seen.changed]):
             raise SandboxError(
-                f"{named} changed self.{real.own[0]} while another write was under way, so their "
-                f'order is unknown. If no answer depends on it, pass ignore=["self.{real.own[0]}"] '
-                "to wrap. Else name both tools in writes=."
+                f"{named} changed {changed[0]} while another write was under way, so their order "
+                f'is unknown. If no answer depends on it, pass ignore=["{changed[0]}"] to wrap. '
+                "Else name both tools in writes=."
             )
         if call.write:
             raise SandboxError(
@@ -555,9 +553,7 @@ class Recorder:
         if self._path.world is not None:
             with suppress(SandboxError):
                 moved = world or self._path.observe()
-                wrote = bool(
-                    moved or real.external or real.reached or real.own or real.changed(call.context)
-                )
+                wrote = bool(moved or real.external or real.reached or real.changed_memory)
         if wrote and self.journal and not self._lost:
             with self._matcher.lock:
                 self._lost = True

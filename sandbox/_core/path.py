@@ -7,22 +7,20 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from itertools import islice
 from typing import Any, NamedTuple
 
-import msgspec
-
 from sandbox._calls import Outcome, Reach
-from sandbox._cassette.diff import brief
 from sandbox._cassette.format import Effect, Line, SeedId
 from sandbox._cassette.matching import Matcher
-from sandbox._cassette.misses import explain
+from sandbox._cassette.misses import explain, other_data
 from sandbox._codec import call_key
+from sandbox._codec.ignore import without
 from sandbox._core.keys import Keys
 from sandbox._core.real import Real, Resumable, Runner
 from sandbox._core.tools import PendingCall, Tool
 from sandbox._core.world import Arranged, describe_changes, since, to_seed
 from sandbox._errors import CassetteError, CassetteMiss, SandboxError, WorldDiverged, run_with
 from sandbox._protocols import Change, World, extras_of
-from sandbox._watch.bound import Bindings, differing
-from sandbox._watch.sharing import may_share
+from sandbox._watch.looks import Difference
+from sandbox._watch.memory import Memory, Moment
 
 __tracebackhide__ = True
 
@@ -32,21 +30,23 @@ Around = Callable[[], AbstractContextManager[object]]
 
 
 class Recordings:
-    """Finds a call's lines: those of the run's state, made by today's code for the same caller."""
+    """Finds a call's lines: those of the run's state, made by today's code on today's data."""
 
-    def __init__(
-        self, matcher: Matcher, keys: Keys, bindings: Bindings, *, checks_code: bool
-    ) -> None:
+    def __init__(self, matcher: Matcher, keys: Keys, *, checks_code: bool) -> None:
         self.matcher, self.cassette = matcher, matcher.cassette
         self.consulted: list[Line] = []  # for the shape of a fault's result
-        self._keys, self._bindings, self._checks_code = keys, bindings, checks_code
+        self._keys, self._checks_code = keys, checks_code
         self._groups: dict[int, _Groups] = {}  # by the id of a slot
 
     def slot(self, call: PendingCall) -> list[int]:
         lines, tool = self.cassette.lines, call.tool
         slot = self.matcher.slot(tool, call.key) or self._otherwise_spelled(call)
-        if len(slot) == 1 and (line := lines[slot[0]]).code in tool.current and not line.bound:
-            return slot
+        if len(slot) == 1 and (line := lines[slot[0]]).code in tool.current:
+            if not (line.bound or line.digests):
+                return slot
+            look = tool.reader.look(call.args, call.context)
+            if line.bound == look.bound and line.digests == look.digests:
+                return slot
         unedited = [i for i in self._for_caller(call, slot) if not self.edits_since(tool, lines[i])]
         codes = {index: self.cassette.code_of(lines[index]) for index in unedited}
         named = [code for code in codes.values() if code]
@@ -60,7 +60,7 @@ class Recordings:
         return self._with_repeats(slot, tuple(fitting))
 
     def for_caller(self, call: PendingCall) -> list[int]:
-        """The recordings of this call that were bound to the same values, by any code."""
+        """The recordings of this call that were made on the same data, by any code."""
         slot = self._recorded(call)
         return self._with_repeats(slot, tuple(self._for_caller(call, slot)))
 
@@ -74,38 +74,43 @@ class Recordings:
             tool.current.add(line.code)
         return edited
 
-    def other_values(self, call: PendingCall, line: Line) -> list[str]:
-        """Each value that the tool is bound to, and that was another when `line` was recorded."""
-        if not line.bound:
-            return []
-        was, now = (
-            msgspec.json.decode(line.bound),
-            self._bindings.values(call.tool.name, call.context),
-        )
-        if type(was) is not dict:
-            raise CassetteError(f'{self.cassette.path}: "bound" must be an object.')
-        hides = self._keys.redactor.hides  # a later call may have shown one to be a secret
-        others = (n for n in differing(was, now) if not hides(was[n], now[n]))
-        return [f"{n}={brief(was[n])}, which is now {brief(now[n])}" for n in others]
+    def stale(self, call: PendingCall) -> list[int]:
+        """The recordings of this call on other data, but not for another caller that they name."""
+        slot = self._recorded(call)
+        lasts = self._grouped(slot).by_last if len(slot) > 1 else slot
+        found = (i for i in lasts if not is_others(self.differences(call, self.cassette.lines[i])))
+        return self._with_repeats(slot, tuple(found)[-1:])
+
+    def differences(self, call: PendingCall, line: Line) -> list[Difference]:
+        """How the call's surroundings differ from those that `line` was recorded on."""
+        return self._differences(call, [line])[0]
+
+    def _differences(self, call: PendingCall, lines: list[Line]) -> list[list[Difference]]:
+        values = [(line.bound, line.digests) for line in lines]
+        try:
+            return call.tool.reader.differences(values, call.args, call.context)
+        except CassetteError as error:
+            raise CassetteError(f"{self.cassette.path}: {error}") from None
 
     def holds_as_external(self, call: PendingCall) -> bool:
         """Whether the cassette has this call as one that must not be made again."""
-        found = self._for_caller(call, self._recorded(call))
-        return any(call.tool.is_external(self.cassette.lines[index]) for index in found)
+        lines = [self.cassette.lines[index] for index in self._recorded(call)]
+        external = list(filter(call.tool.is_external, lines))
+        return not all(map(is_others, self._differences(call, external)))
 
     def miss(self, call: PendingCall, fix: str | None = None) -> CassetteMiss:
         lines, reasons, tool = self.cassette.lines, [], call.tool
-        if (mine := self.for_caller(call)) and not self.slot(call):
-            edited = ", ".join(self.edits_since(tool, lines[mine[-1]]))
-            reasons = [f"It was recorded before the code of {edited} changed."]
-            fix = f"bring the cassette up to date with {run_with('refresh')}."
-        elif not mine and (others := self._recorded(call)):
-            values = self.other_values(call, lines[others[-1]])
-            name = values[0].partition("=")[0]
-            reasons = [
-                f"It was recorded with {'; '.join(values)}.",
-                f'If that does not affect the answer, pass ignore=["{name}"] to wrap.',
-            ]
+        refresh = f"bring the cassette up to date with {run_with('refresh')}."
+        mine, others = self.for_caller(call), self._recorded(call)
+        if others and not self.slot(call):
+            line = lines[(mine or self.stale(call) or others)[-1]]
+            found = self.differences(call, line)
+            if edited := not is_others(found) and ", ".join(self.edits_since(tool, line)):
+                reasons, fix = [f"It was recorded before the code of {edited} changed."], refresh
+            elif found:
+                reasons, fix = other_data(found), fix or refresh
+                if tool.is_external(line) and not is_others(found):
+                    fix = f"it is external, so only {run_with('record')} makes it again."
         fix = fix or self._keys.key_hint(call, self.matcher)
         return CassetteMiss(explain(self.matcher, tool, self._keys.line(call), reasons, fix))
 
@@ -135,7 +140,8 @@ class Recordings:
     def _for_caller(self, call: PendingCall, slot: list[int]) -> list[int]:
         """The last line of each group that fits, which stands for the group."""
         lasts = self._grouped(slot).by_last if len(slot) > 1 else slot
-        return [i for i in lasts if not self.other_values(call, self.cassette.lines[i])]
+        found = self._differences(call, [self.cassette.lines[index] for index in lasts])
+        return [index for index, differs in zip(lasts, found, strict=True) if not differs]
 
     def _with_repeats(self, slot: list[int], lasts: tuple[int, ...]) -> list[int]:
         if len(slot) <= 1:
@@ -150,11 +156,16 @@ class Recordings:
             alike: dict[object, list[int]] = {}
             for index in slot:
                 line = self.cassette.lines[index]
-                kind = line.code, bytes(line.bound), line.effect, line.reach
+                kind = line.code, bytes(line.bound), bytes(line.digests), line.effect, line.reach
                 alike.setdefault(kind, []).append(index)
             by_last = dict(sorted((group[-1], group) for group in alike.values()))
             self._groups[id(slot)] = _Groups(slot, by_last, {})
         return self._groups[id(slot)]
+
+
+def is_others(differences: list[Difference]) -> bool:
+    """Whether a line names another caller, and is not merely stale."""
+    return any(difference.shown for difference in differences)
 
 
 class _Groups(NamedTuple):
@@ -176,7 +187,7 @@ class _Gap(NamedTuple):
 
     why: str
     hosts: tuple[str, ...] = ()  # if only these can tell
-    source: object = None  # the tool's function, if its effect was declared and not seen
+    source: Tool | None = None  # the tool, if its effect was declared and not seen
     in_world: bool = False
 
 
@@ -187,12 +198,22 @@ class Path:
     """
 
     def __init__(
-        self, world: World | None, runner: Runner, keys: Keys, bindings: Bindings, around: Around
+        self,
+        world: World | None,
+        runner: Runner,
+        keys: Keys,
+        memory: Memory,
+        around: Around,
     ) -> None:
         self.world = world
         self.expected: str | None = None  # None until the world is seeded
         self.arranged = Arranged(world)
-        self._runner, self._keys, self._bindings, self._around = runner, keys, bindings, around
+        self._runner, self._keys, self._memory, self._around = (
+            runner,
+            keys,
+            memory,
+            around,
+        )
         self._lasting: list[_Gap] = []  # real effects, which no reset undoes
         self._start()
 
@@ -220,7 +241,8 @@ class Path:
     def obstacle(self, tool: Tool | None = None) -> str | None:
         """Why a real call may not find what the run has done, less what `tool` can't see."""
         for gap in self._gaps:
-            if not gap.hosts and (not tool or may_share(gap.source, tool.function, self.world)):
+            unseen = tool and gap.source and not tool.reader.may_see(gap.source.reader)
+            if not (gap.hosts or unseen):
                 return gap.why
         return None
 
@@ -238,7 +260,7 @@ class Path:
     def restart(self) -> None:
         """Go back to before the first call, to take another path."""
         self._start()
-        self._bindings.restore()
+        self._memory.restore()
         if self.world is not None:
             self.seed()
 
@@ -258,21 +280,25 @@ class Path:
         if not (line.edits or call.context):
             return nullcontext
         edits = self._keys.coder.loads(bytes(line.edits)) if line.edits else {}
-        return self._bindings.apply(call.tool.name, call.args, call.context, edits).rewound
+        return call.tool.reader.apply(call.args, call.context, edits)
 
     def replayed(self, call: PendingCall, line: Line) -> None:
         """Note a call that was served, and so has not happened, though a later one may need it."""
         later, external = self._keys.as_recorded(call, line), call.tool.is_external(line)
+        if not (external or later.moment) and (self.world is not None or line.effect == "local"):
+            later.moment = call.tool.reader.moment(call.args, call.context)
         rewound = self.apply_edits(call, line)
         if call.write:
             self._move_on(call)
             self.stale |= dict.fromkeys(line.own, call.tool.name)
         if external:
             self._gaps.append(self._external(call, line))
+        elif call.write and line.imported:
+            self._gaps.append(_Gap(self._why(call, "it was imported from a log")))
         elif call.write and self.world is None and line.effect != "local":
             if not self._gaps:  # the first is the one to name
                 self._gaps.append(_Gap(self._why(call, "there is no world to run it in")))
-        elif line.world or line.own or self._keys.gave_secret(line):
+        elif line.world or line.own or line.changed or self._keys.gave_secret(line):
             self._replayed.append(_Replayed(later, line, rewound))
 
     def _external(self, call: PendingCall, line: Line) -> _Gap:
@@ -281,16 +307,14 @@ class Path:
         why = self._why(call, f"it is external{how}")
         if reached and not call.tool.external:
             why += f'. If a repeat does no harm, pass repeatable="{call.tool.name}" to wrap'
-        if self.world is None or line.world or line.own:
+        if self.world is None or line.world or line.own or (line.changed and reached):
             return _Gap(why, in_world=bool(line.world))
         return _outside(why, call.tool, reached)
 
     def made(self, call: PendingCall, real: Real, effect: Effect) -> None:
         """Note a real write."""
         self._move_on(call)
-        resettable = not real.changed(call.context) and (
-            self.world is not None or effect == "local"
-        )
+        resettable = not real.changed_context and (self.world is not None or effect == "local")
         if resettable and effect != "external":
             return
         if all(gap.hosts or gap.source for gap in self._lasting):
@@ -346,8 +370,17 @@ class Path:
 
     def catch_up(self) -> Resumable[None]:
         self.check()
+        if self._done < len(self._replayed):
+            with self._memory.rewinding() as back_to:
+                yield from self._repeat_pending(back_to)
+        if self.stale and not self.obstacle():
+            self.stale.clear()
+
+    def _repeat_pending(self, back_to: Callable[[Moment], None]) -> Resumable[None]:
         while self._done < len(self._replayed):
             call, line, _ = replayed = self._replayed[self._done]
+            if call.moment:
+                back_to(call.moment)
             self._unfinished = call  # it stays set if it is cancelled, or another call comes in
             try:
                 changes = yield from self._repeat(replayed)
@@ -359,14 +392,12 @@ class Path:
                 raise
             self.expected, self._unfinished = expected, None
             self._done += 1
-        if not self.obstacle():
-            self.stale.clear()
 
     def _repeat(self, replayed: _Replayed) -> Resumable[list[str]]:
         """Run it again, and tell how its reply differs."""
         call, line = replayed.call.for_later(), replayed.line
         with self.around(call), replayed.rewound():
-            if line.world or line.own:
+            if line.world or line.own or line.changed:
                 outcome = yield from self.run(call)
                 return list(islice(self._keys.changes(line, call, outcome), SHOWN))
             with suppress(SandboxError):  # it is run only for the secret that it gives out
@@ -379,6 +410,11 @@ class Path:
         if not changes:
             changes, fix = (yield from self._unsteady()), "Have"
         details = "".join(f"\n    {change}" for change in changes)
+        if ignored := sorted(call.args.keys() - without(call.args, call.tool.ignored).keys()):
+            fix = (
+                f"If it keeps or returns {ignored[0]}, name that in volatile= and not in ignore=. "
+                + fix.replace("Have", "Else have")
+            )
         return WorldDiverged(
             f"Run again to catch up, `{self._keys.describe(call)}` {what} than was recorded."
             f"{details}\n  Fix: {fix} it do the same each time: now= stops the clock, and uuid4() "
@@ -390,7 +426,7 @@ class Path:
         """A cassette holds only a fingerprint, so run the writes once more to see what varies."""
         done = self._replayed[: self._done + 1]
         changes = extras_of(self.world).changes
-        if not changes or self._wrote or any(each.line.own for each in done):
+        if not changes or self._wrote or any(each.line.own or each.line.changed for each in done):
             return []
         assert self.world is not None
         first, before = changes(), list[Change]()
@@ -413,4 +449,4 @@ def _outside(why: str, tool: Tool, reached: list[Reach]) -> _Gap:
     """The gap that an external call leaves, where it changed nothing else."""
     if reached and all(reach.on_network for reach in reached):
         return _Gap(why, hosts=tuple(reach.target for reach in reached))
-    return _Gap(why, source=None if reached else tool.function)
+    return _Gap(why, source=None if reached else tool)

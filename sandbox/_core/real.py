@@ -29,9 +29,9 @@ from sandbox._errors import (
     run_with,
 )
 from sandbox._protocols import World, extras_of
-from sandbox._watch import acts, effects, hooks, ids, inner, native, scope, sockets
-from sandbox._watch.bound import Bindings, Touched
+from sandbox._watch import acts, effects, hooks, ids, inner, inputs, native, scope, sockets
 from sandbox._watch.snapshot import path_of
+from sandbox._watch.surroundings import Watching
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -62,18 +62,21 @@ class Real(msgspec.Struct, eq=False):
     unmade: Mapping[str, str]  # the hosts that lack an effect of this run's, and why
     external: bool
     reached: list[Reach] = []
-    touched: Touched | None = None
+    seen: Watching | None = None  # its surroundings, unless nothing is watched
     running: bool = True  # a task that it started may outlive it
     refusal: SandboxError | None = None  # which the tool may have swallowed
 
     @property
-    def own(self) -> list[str]:
-        """The attributes of its own object that it changed."""
-        return self.touched.own if self.touched else []
+    def changed_memory(self) -> bool:
+        """Whether it changed its own object, its context, or anything else that a tool reads."""
+        return bool(self.seen and (self.seen.own or self.seen.changed or self.changed_context))
 
-    def changed(self, context: Mapping[str, Any]) -> bool:
-        edits = self.touched and self.touched.given
-        return any(path_of(edit).partition(".")[0] in context for edit in edits) if edits else False
+    @property
+    def changed_context(self) -> bool:
+        if not (self.seen and self.seen.edits):
+            return False
+        roots = (path_of(edit).partition(".")[0] for edit in self.seen.edits)
+        return not self.seen.contexts.keys().isdisjoint(roots)
 
 
 class Runner:
@@ -86,7 +89,6 @@ class Runner:
         self,
         world: World | None,
         keys: Keys,
-        bindings: Bindings,
         tools: Mapping[str, Tool],
         report: Callable[[SandboxError], SandboxError],
         *,
@@ -94,7 +96,7 @@ class Runner:
         pins_ids: bool,
         forbid: Forbid | None,
     ) -> None:
-        self._keys, self._bindings, self._tools, self._report = keys, bindings, tools, report
+        self._keys, self._tools, self._report = keys, tools, report
         self._stores, self._forbid = stores, forbid
         self._watches = stores or world is not None or forbid is not None
         self._pins_ids = pins_ids and world is not None
@@ -115,15 +117,12 @@ class Runner:
         watch, inside = self._scope(call, real)
         token = hooks.current.set(inside)
         try:
-            with (
-                self._bindings.watching(tool.name, call.args, call.context) if watch else _UNSEEN
-            ) as real.touched:
-                if "async" in call.kind or inside.callees or native.writers:
-                    outcome = yield from self._run_with_care(call, inside)
-                else:
-                    outcome = _run(call, self._keys.coder)
-                if watch and (watch.jobs or watch.tasks):
-                    yield from self._linger(call, real, watch)
+            if "async" in call.kind or inside.callees or native.writers:
+                outcome = yield from self._run_with_care(call, inside)
+            else:
+                outcome = _run(call, self._keys.coder)
+            if watch and (watch.jobs or watch.tasks):
+                yield from self._linger(call, real, watch)
         except* inner.Stopped as stopped:
             raise inner.cause_of(stopped) from None
         finally:
@@ -131,6 +130,8 @@ class Runner:
                 self._left_running.append(watch)
             real.running = False
             hooks.current.reset(token)
+            if watch and real.seen:
+                real.seen.end(tool.writes is not False, watch.sets_session)
         if refusal := (watch and watch.refused) or real.refusal:
             raise refusal
         if outcome.error:
@@ -198,10 +199,11 @@ class Runner:
         if self._pins_ids and not tool.external:
             now = time.time() if _clock.holders else None
             pinned = ids.Pinned(real, tool.name, call.seed, call.depth, now)
-        return watch, scope.Scope(call, outer, watch, pinned, self._callees_of(tool))
+        seen = real.seen = tool.reader.watching(call.args, call.context)
+        return watch, scope.Scope(call, outer, watch, pinned, self._callees_of(tool), seen.inputs)
 
     def _hook(self, watches: bool) -> None:
-        sets = [scope.hooks, *([sockets.hooks, acts.hooks] if watches else [])]
+        sets = [scope.hooks, *([sockets.hooks, acts.hooks, inputs.hooks] if watches else [])]
         sets += [ids.hooks] if watches and self._pins_ids else []
         with self._lock:
             if watches not in self._hooked:

@@ -26,9 +26,9 @@ from sandbox._core import wrap
 from sandbox._core.call import Pipeline, Policy
 from sandbox._core.keys import Keys
 from sandbox._core.real import Resumable, adrive, drive
-from sandbox._core.tools import ARRANGE, Names, Options, Tool, WrapOptions
+from sandbox._core.tools import ARRANGE, Ignore, Names, Options, Tool, WrapOptions, ignored_by_tool
 from sandbox._core.upkeep import Drift, Refresh, Verify
-from sandbox._core.world import known_seed, leave
+from sandbox._core.world import is_left_over, known_seed, leave, to_seed
 from sandbox._core.wrap import Router
 from sandbox._errors import (
     CassetteError,
@@ -43,6 +43,7 @@ from sandbox._modes import MODE_VARIABLE, Mode, resolve_http, resolve_mode
 from sandbox._protocols import Change, World, extras_of, is_world
 from sandbox._redaction import Redactor, Rule
 from sandbox._trace import Trace, load_value
+from sandbox._watch.surroundings import Surroundings
 from sandbox.faults import Fault
 from sandbox.faults._plan import Plan
 
@@ -66,6 +67,7 @@ class Sandbox:
     - `redact`, `reveal`: secrets beyond credentials, and the fields that are only test data.
     - `types`: classes and codecs for values.
     - `http`: `True` records the model's own traffic too; a mode gives that a mode of its own.
+    - `ignore`: as in `wrap`, for all the tools of this run.
     - `ignore_headers`: request headers that are not matched.
     - `check_code=False`: serves a recording even if its tool has been edited since.
     - `pin_random=False`: leaves `uuid4()` and `random` alone inside real tools.
@@ -86,6 +88,7 @@ class Sandbox:
         types: Iterable[Codec | type] = (),
         fault_seed: int = 0,
         http: bool | Mode | str = False,
+        ignore: Names | Mapping[str, Names] = (),
         ignore_headers: str | Iterable[str] = (),
         check_code: bool = True,
         pin_random: bool = True,
@@ -97,13 +100,14 @@ class Sandbox:
             )
         unset = cassette is None and mode is None
         mode = resolve_mode(mode, has_cassette=cassette is not None)
+        redactor = Redactor(redact, reveal)
         pipeline = Pipeline(
             mode,
             world,
-            Keys(Coder(types), Redactor(redact, reveal), records=mode not in ("replay", "live")),
+            Keys(Coder(types), redactor, records=mode not in ("replay", "live")),
             Plan((fault_seed, trial)),
             self._policy,
-            checks_code=check_code,
+            Surroundings(world, redactor, reveal, checks_code=check_code),
             pins_ids=pin_random,
             offline=unset and os.environ.get(MODE_VARIABLE) == "replay",
         )
@@ -114,6 +118,7 @@ class Sandbox:
             trial,
             resolve_http(http, mode, has_cassette=cassette is not None),
             [ignore_headers] if isinstance(ignore_headers, str) else list(ignore_headers),
+            ignored_by_tool(ignore),
         )
 
     def __enter__(self) -> Self:
@@ -173,7 +178,8 @@ class Sandbox:
         - `writes`: tools that change state; `[]` means none. A world also observes writes.
         - `external`: writes whose effect lies outside the world, where watching can't see that.
         - `repeatable`: tools whose reach outside the world is harmless, so they may be run again.
-        - `ignore`: arguments left out of key and file. Dots reach nested ones; a dict is per tool.
+        - `ignore`: arguments, and values that a tool reads, which are neither matched nor stored.
+          Dots reach nested ones; a dict is per tool.
         - `volatile`: fields and patterns that vary and don't matter, in arguments and in replies.
         - `vary`: `fn(call)`, which sees ignored arguments too. Its value joins the key.
         - `passthrough`: tools that always run, and are traced but not recorded.
@@ -181,7 +187,7 @@ class Sandbox:
         - `status`: `fn(result)`, giving `"ok"`, `"empty"` or `"error"`.
         - `labels`: `{tool: {"tier": "fallback"}}`, copied to each step.
         """
-        with self._session.router(Options(**options)) as router:
+        with self._session.router(Options(self._session.ignore, **options)) as router:
             return cast(T, wrap.wrap(tools, router))
 
     def wrap_dispatcher(self, fn: T, **options: Unpack[WrapOptions]) -> T:
@@ -189,7 +195,7 @@ class Sandbox:
 
         The options are those of `wrap`.
         """
-        with self._session.router(Options(**options)) as router:
+        with self._session.router(Options(self._session.ignore, **options)) as router:
             return cast(T, router.dispatcher(fn))
 
     def patch(self, target: object, *names: str, **options: Unpack[WrapOptions]) -> None:
@@ -197,7 +203,7 @@ class Sandbox:
 
         The options are those of `wrap`.
         """
-        with self._session.router(Options(**options)) as router:
+        with self._session.router(Options(self._session.ignore, **options)) as router:
             self._session.patch(target, wrap.wrappers_for(target, names, router))
 
     def arrange(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -287,9 +293,10 @@ class Session:
         trial: int,
         http_mode: Mode,
         ignore_headers: list[str],
+        ignore: Ignore,
     ) -> None:
         self.path, self.pipeline, self.now, self.trial = path, pipeline, now, trial
-        self.http_mode, self._ignore_headers = http_mode, ignore_headers
+        self.http_mode, self._ignore_headers, self.ignore = http_mode, ignore_headers, ignore
         self.mode, self.world, self.policy = pipeline.mode, pipeline.path.world, pipeline.policy
         self.coder, self.redactor = pipeline.keys.coder, pipeline.keys.redactor
         self.trace = Trace._of_run(pipeline.steps, self.coder, self.redactor, self)
@@ -460,8 +467,6 @@ class Session:
         with pipeline.matcher.lock:
             is_new = tool.name not in pipeline.registry.tools
             pipeline.registry.add(tool)
-            if not tool.passthrough:
-                pipeline.bindings.add(tool.name, tool.function, tool.ignored)
             if is_new:
                 pipeline.matcher.redeclare()
         self._check_write(tool)
@@ -496,11 +501,10 @@ class Session:
     def arrange(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def admit(tool: Tool) -> Tool:
             self.pipeline.registry.arranging[tool.name] = tool
-            self.pipeline.bindings.add(tool.name, tool.function, tool.ignored)
             return tool
 
         self.set_ups.append((fn, args, kwargs))
-        router = Router(self.pipeline, Options(writes="*"), admit)
+        router = Router(self.pipeline, Options(self.ignore, writes="*"), admit)
         return router.function(ARRANGE + wrap.name_of(fn), fn, arranges=True)(*args, **kwargs)
 
     def catch_up(self) -> World:
@@ -556,6 +560,9 @@ class Session:
             self._seed(cassette, entry=True)
         elif self.world is not None and recorded:
             _check_seed(cassette, known_seed(self.world) or recorded)
+            if is_left_over(self.world):  # a prompt may read it
+                with self.policy.around():
+                    to_seed(self.world)
         elif recorded and self.mode == "refresh":
             raise CassetteError(f"{self.path} was recorded against a world. Pass it to refresh it.")
         if self.path and self.mode not in ("replay", "live"):

@@ -28,16 +28,26 @@ from sandbox._redaction import is_credential
 from sandbox._redaction.names import test_for
 from sandbox._shapes import from_json_text
 from sandbox._trace import Entry
-from sandbox._watch.bound import is_incidental
-from sandbox._watch.code import Code, code_of
+from sandbox._watch.code import Code
+from sandbox._watch.memory import Moment
+from sandbox._watch.surroundings import Reader, Surroundings
 
 if TYPE_CHECKING:
     from sandbox._core.real import Real, Ticket
 
 Names = str | Iterable[str]
+Ignore = Names | Mapping[str, Names]
 
 _MUTATORS = {"add", "append", "clear", "extend", "pop", "remove", "setdefault", "update"}
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
+_INCIDENTAL = re.compile(  # cassettes hold keys that were made by this rule
+    r"(\w*_)?((run|call|tool_use|trace|span|request|correlation|invocation)_?id|checkpoint_\w+"
+    r"|path|folder|directory|url|uri|dsn|endpoint|token)=.*|(\w*_)?port=\d+"
+    r"|\w*(thread|session|conversation)_?id=.*[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}.*"
+    r"|\w+=((\.{0,2}|~|[a-z]:)[/\\].*|[\w+.-]+://.*|(localhost|\d+(\.\d+){3}|::1)(:\d+)?"
+    r"|:memory:|.*\.(db|sqlite3?))",
+    re.IGNORECASE,
+)
 ARRANGE = "arrange."  # starts the name of a set-up's line
 
 
@@ -86,6 +96,7 @@ class Tool:
     vary: Callable[[Call], Any] | None
     status: Callable[[Any], Status] | None
     labels: Mapping[str, Any]
+    reader: Reader  # of its surroundings
     stand_in: Callable[..., Any] | None = None
     source: Any = None  # what tells two tools of one name apart
     function: Any = None  # the user's own code, where that is known
@@ -103,9 +114,7 @@ class Tool:
 
     @functools.cached_property
     def code(self) -> Code | None:
-        if self.function is None:
-            return None
-        return code_of(self.function, self.name if self.dispatched else None)
+        return self.reader.code
 
     @functools.cached_property
     def code_id(self) -> str | None:
@@ -164,6 +173,7 @@ class PendingCall(msgspec.Struct, eq=False):
     placed: "tuple[PendingCall | None, int] | None" = None  # what it was last told to `follow`
     real: "Real | None" = None  # once its tool has been run
     write: bool = False
+    moment: Moment | None = None  # its surroundings, where it may be run later
     stored: Stored | None = None  # the outcome that the agent is given
 
     @property
@@ -230,13 +240,13 @@ class WrapOptions(TypedDict, total=False):
 
 
 class Options:
-    """The options of one `wrap`, `patch` or `wrap_dispatcher`."""
+    """The options of one `wrap`, `patch` or `wrap_dispatcher`, after the sandbox's own `ignore`."""
 
-    def __init__(self, **given: Unpack[WrapOptions]) -> None:
+    def __init__(self, ignore_all: Ignore = (), /, **given: Unpack[WrapOptions]) -> None:
         if unknown := given.keys() - WrapOptions.__annotations__:
             known = ", ".join(WrapOptions.__annotations__)
             raise TypeError(f"{min(unknown)}= is no option for tools. They are: {known}.")
-        writes, ignored = given.get("writes"), given.get("ignore", ())
+        writes = given.get("writes")
         self.writes = None if writes is None else _names("writes", writes)
         self.external = _names("external", given.get("external", ()))
         self.passthrough = _names("passthrough", given.get("passthrough", ()))
@@ -247,8 +257,8 @@ class Options:
             isinstance(self.stand_ins, Mapping) and all(map(callable, self.stand_ins.values()))
         ):
             raise TypeError('stand_ins takes a function for each tool: {"email": fake_email}.')
-        by_tool = ignored if isinstance(ignored, Mapping) else {"*": ignored}
-        self.ignore = {tool: _names("ignore", names) for tool, names in by_tool.items()}
+        self.ignore = ignored_by_tool(given.get("ignore", ()))
+        self._ignore_all = ignored_by_tool(ignore_all)
         self.vary, self.status = given.get("vary"), given.get("status")
         self.labels = dict(given.get("labels") or {})
         if not all(isinstance(value, Mapping) for value in self.labels.values()):
@@ -257,6 +267,7 @@ class Options:
     def tool(
         self,
         name: str,
+        surroundings: Surroundings,
         *,
         read_only: bool | None = None,
         status: Callable[[Any], Status] | None = None,
@@ -278,9 +289,13 @@ class Options:
             )
         if external and repeatable:
             raise SandboxError(f"{name} is named in both external= and repeatable=. Keep one.")
-        ignored = (names for tool, names in self.ignore.items() if matches(name, tool))
+        by_tool = (*self._ignore_all.items(), *self.ignore.items())
+        ignored = (names for tool, names in by_tool if matches(name, tool))
         labels = (labels for tool, labels in self.labels.items() if matches(name, tool))
+        paths = ignore.paths(itertools.chain(*ignored))
+        function = None if passthrough else known.get("function")
         return Tool(
+            reader=surroundings.add(function, paths, name if known.get("dispatched") else None),
             name=name,
             writes=False if passthrough else writes,
             external=external,
@@ -288,7 +303,7 @@ class Options:
             passthrough=passthrough,
             volatile=self.volatile,
             stand_in=stand_in,
-            ignored=ignore.paths(itertools.chain(*ignored)),
+            ignored=paths,
             vary=self.vary,
             status=self.status or status,
             labels={key: value for group in labels for key, value in group.items()},
@@ -304,7 +319,8 @@ class Dispatcher(NamedTuple):
 class Registry:
     """One sandbox's tools, by name. A dispatcher's are made when first named."""
 
-    def __init__(self) -> None:
+    def __init__(self, surroundings: Surroundings) -> None:
+        self._surroundings = surroundings
         self.tools: dict[str, Tool] = {}
         self.dispatchers: list[Dispatcher] = []
         self.arranging: dict[str, Tool] = {}
@@ -374,12 +390,15 @@ class Registry:
     def declared(self, name: str) -> Tool | None:
         """What this run says of a recorded tool, which it may not have called."""
         if name not in self.tools and len(self.dispatchers) == 1:
-            return self.dispatchers[0].options.tool(name)
+            return self.dispatchers[0].options.tool(name, self._surroundings)
         return self.tools.get(name)
 
 
 def incidentals(fn: Any) -> dict[str, Any]:
-    """A partial's keywords that say only where it works, or that it was given no client."""
+    """A partial's keywords that say only where it works, or that it was given no client.
+
+    They are no arguments, and count only as part of the tool's surroundings.
+    """
     given = fn.keywords if isinstance(fn, functools.partial) else {}
     return {
         name: value
@@ -390,7 +409,7 @@ def incidentals(fn: Any) -> dict[str, Any]:
             or isinstance(value, PurePath)
             or (
                 type(value) in (str, int)
-                and is_incidental((name,), value)
+                and _INCIDENTAL.fullmatch(f"{name}={value}")
                 and not is_credential(name, value)
             )
         )
@@ -399,6 +418,11 @@ def incidentals(fn: Any) -> dict[str, Any]:
 
 def _declaration(tool: Tool) -> tuple[object, ...]:
     return tool.writes, tool.external, tool.passthrough, set(tool.ignored), tool.volatile
+
+
+def ignored_by_tool(given: Ignore) -> dict[str, tuple[str, ...]]:
+    by_tool = given if isinstance(given, Mapping) else {"*": given}
+    return {tool: _names("ignore", names) for tool, names in by_tool.items()}
 
 
 def _names(option: str, names: Any) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,13 +16,14 @@ from sandbox._calls import Outcome
 from sandbox._cassette.diff import describe_line
 from sandbox._cassette.format import Cassette, Line
 from sandbox._cassette.matching import Matcher
+from sandbox._cassette.misses import other_data
 from sandbox._cassette.store import Journal
 from sandbox._codec import key
 from sandbox._codec.ignore import without
 from sandbox._codec.stored import parse
 from sandbox._core.call import Asked, Pipeline, Recorder
 from sandbox._core.keys import Keys
-from sandbox._core.path import Recordings
+from sandbox._core.path import Recordings, is_others
 from sandbox._core.real import Resumable
 from sandbox._core.tools import ARRANGE, PendingCall, Tool, incidentals
 from sandbox._errors import (
@@ -37,6 +38,7 @@ from sandbox._inspect import signatures
 from sandbox._protocols import Args
 from sandbox._redaction import find_placeholder
 from sandbox._redaction.placeholders import is_digest, is_distinct
+from sandbox._watch.memory import Moment
 
 __tracebackhide__ = True
 
@@ -132,10 +134,7 @@ class Walk(ABC):
             raise CannotRebuild(
                 "it may write, and there is no world to run it in; if not, pass writes="
             )
-        call = _call_again(line, tool, self.supply, self._keys)
-        if values := self._recorded.other_values(call, line):
-            raise CannotRebuild(f"it was recorded with {values[0]}")
-        return call
+        return _call_again(line, tool, self.supply, self._keys)
 
     def _run_again(
         self, old: Line, state: State, *, tries: bool = False
@@ -145,6 +144,10 @@ class Walk(ABC):
         `tries` makes it though an effect is missing, and accepts it if its answer is unchanged.
         """
         call = self._rebuild(old, state)
+        found = self._recorded.differences(call, old)
+        if is_others(found) or (found and not self._may_replace(old)):
+            raise CannotRebuild(other_data(found)[0].replace("It was", "it was").removesuffix("."))
+        stale = bool(found or self._recorded.edits_since(call.tool, old))
         self._go_to(state)
         obstacle = self._path.obstacle(call.tool)
         if why := self._path.unrepeatable if tries else obstacle:
@@ -155,14 +158,14 @@ class Walk(ABC):
         later = call.for_later()
         asked = yield from self._recorder.ask(call, like=old)
         assert asked.line is not None
-        self._at = self._after(state, old, later, asked.line)
-        if obstacle and not self._is_unmoved(old, call, asked):
+        self._at = self._after(state, old, later, asked.line, stale=stale)
+        if obstacle and (stale or asked.changes):  # so the missing effect may have mattered
             raise CannotRebuild(obstacle)
         return call, asked, self._at
 
-    def _is_unmoved(self, old: Line, call: PendingCall, asked: Asked) -> bool:
-        """Whether an effect that was left out has made no difference to this call."""
-        return not asked.changes and not self._recorded.edits_since(call.tool, old)
+    def _may_replace(self, old: Line) -> bool:
+        """Whether a line that was recorded on other data is to be run on today's."""
+        return True
 
     def _go_to(self, state: State) -> None:
         """Its writes are run again only when a call needs them."""
@@ -174,14 +177,16 @@ class Walk(ABC):
             self._at = state
         self._today.jump([line for _, line in state.writes[-1:]])
 
-    def _after(self, state: State, old: Line | None, call: PendingCall, new: Line) -> State:
+    def _after(
+        self, state: State, old: Line | None, call: PendingCall, new: Line, *, stale: bool
+    ) -> State:
         if new.id is None:
             wrote = old is not None and self._is_write(old)
             return replace(state, as_recorded=False) if wrote else state
         # A fingerprint speaks for the whole world. Without one, so must all that came before.
         same = old is not None and new.same_ending(old)
         if old and same and not new.world:
-            same = state.as_recorded and not self._recorded.edits_since(call.tool, old)
+            same = state.as_recorded and not stale
         call.write = True
         return replace(state, as_recorded=same, writes=(*state.writes, (call, new)), id=new.id)
 
@@ -288,6 +293,7 @@ class Refresh(Walk):
         self._start = State(cassette.header is None or cassette.header.fits(journal.header))
         self._run = self._start  # where the run's own calls have led
         self._done: dict[int, State] = {}  # the old lines that they stand for
+        self._moments: OrderedDict[Tool, Moment] = OrderedDict()  # of each tool's last call
         self.own_lines: list[Line] = []
         self._extra = itertools.count(len(cassette.lines))
         self._asked: Counter[object] = Counter()
@@ -298,37 +304,50 @@ class Refresh(Walk):
         """One of the run's own calls."""
         self.supply |= call.supplied()
         matcher, recorded = self._recorded.matcher, self._recorded
+        call.moment = self._moments[call.tool] = call.tool.reader.moment(call.args, call.context)
+        self._moments.move_to_end(call.tool)
         slot = recorded.slot(call) or recorded.for_caller(call)
+        if other := not slot and recorded.stale(call):
+            if self._is_external(self.cassette.lines[other[-1]]):
+                raise recorded.miss(call)
+            slot = other if self._may_replace(self.cassette.lines[other[-1]]) else []
         index = matcher.take(slot) if slot else None
         old = None if index is None else self.cassette.lines[index]
+        stale = bool(old and (other or recorded.edits_since(call.tool, old)))
         state = self._run
         self._today.jump([line for _, line in state.writes[-1:]])
         stuck = self._path.unrepeatable or self._path.obstacle(call.tool)
         if (
             index is not None
             and old
-            and (self._is_external(old) or (stuck and self._holds(old, state)))
+            and (
+                old.imported
+                or self._is_external(old)
+                or (stuck and state.as_recorded and not stale)
+            )
         ):
             line = self._carried(index, state, own=True)
             outcome = self._pipeline.deliver(call, line, line.id is not None)
-            self._run = self._done[index] = self._after(state, old, call.for_later(), line)
+            self._run = self._done[index] = self._after(
+                state, old, call.for_later(), line, stale=stale
+            )
             return outcome
         if stuck and (old is None or self._path.unrepeatable):
             raise self._stuck(call, stuck)
         real = self._keys.as_recorded(call, old) if old and call.tool.volatile else call
         real.again, real.ticket, later = False, call.ticket, real.for_later()
         yield from self._path.catch_up()
-        if old and not recorded.edits_since(call.tool, old):
-            # Only an edit can give it a first effect. Format 1 shows none, though it was made.
+        if old and not stale:
+            # Only an edit or other data can give it a first effect. Format 1 shows none.
             self._keys.prepare(real)
             real.again, real.reads = True, _shows_a_read(old)
         asked = yield from self._recorder.ask(real, like=old)
         call.real, call.stored, call.write = real.real, real.stored, real.write
         if asked.line is None:  # it overlapped a write
             return asked.outcome
-        if stuck and old and not self._is_unmoved(old, real, asked):
+        if stuck and old and (stale or asked.changes):
             raise self._stuck(call, stuck)
-        self._run = self._after(state, old, later, asked.line)
+        self._run = self._after(state, old, later, asked.line, stale=stale)
         if index is None and real.write:
             matcher.leave()
         elif index is not None:
@@ -340,7 +359,10 @@ class Refresh(Walk):
     def finish(self) -> Resumable[None]:
         """Take the other paths, and leave the world where the run did."""
         self._at = self._run
-        with self._pipeline.bindings.kept():
+        memory = self._pipeline.surroundings.memory
+        with memory.kept(), memory.rewinding() as back_to:
+            for moment in self._moments.values():  # the test may have put them back by now
+                back_to(moment)
             yield from self._walk(self._start)
             with suppress(SandboxError):  # catch_up() raises it, if the end state is asked for
                 self._go_to(self._run)
@@ -366,7 +388,7 @@ class Refresh(Walk):
         if state.id == _GONE:
             self._note("dropped", index, [str(state.out_of_reach)])
             return state
-        if self._is_external(old) and not self._is_renamed(old):
+        if old.imported or (self._is_external(old) and not self._is_renamed(old)):
             return self._past_external(state, old, self._carried(index, state))
         try:
             call, asked, after = yield from self._run_again(old, state, tries=True)
@@ -397,6 +419,10 @@ class Refresh(Walk):
         tool = self._registry.for_line(old)
         return state.as_recorded and not (tool and self._recorded.edits_since(tool, old))
 
+    def _may_replace(self, old: Line) -> bool:
+        """Another test of a shared cassette may have data of its own."""
+        return not set(old.tests) - {self._test}
+
     def _is_renamed(self, old: Line) -> bool:
         """Whether its tool is gone, and is not merely another test's, or another run's set-up."""
         others = set(old.tests) - {self._test}
@@ -410,6 +436,8 @@ class Refresh(Walk):
             line.code = tool.code_id
             since = f"though {', '.join(edited)} changed"
             self._note("kept", index, [f"it is external, so it was not run again, {since}"])
+        elif old.imported:
+            self._note("kept", index, ["it was imported from a log"])
         if tool and (args := tool.with_defaults(recorded := parse(old.args))) != recorded:
             line.args = Raw(self._keys.redactor.json(msgspec.json.encode(args)))
         if line.id and line.after != old.after:
@@ -421,7 +449,7 @@ class Refresh(Walk):
         """Two old lines, say from before and after an edit, may have become one."""
         old = None if index is None else self.cassette.lines[index]
         call = line.after, line.tool, line.identity()
-        self._asked[source := (call, old and (old.after, old.code))] += 1
+        self._asked[source := (call, old and (old.after, old.code, bytes(old.digests)))] += 1
         if own or self._asked[source] > self._written[call]:
             self._written[call] += 1
             self.own_lines += [line] if own else []

@@ -4,12 +4,14 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sandbox._cassette.format import SeedId
 from sandbox._errors import SandboxError, WorldDiverged
 from sandbox._protocols import Change, World, extras_of
 from sandbox._text import clip
+from sandbox._watch.memory import forget_memos
 
 __tracebackhide__ = True
 
@@ -45,6 +47,7 @@ def known_seed(world: World) -> SeedId | None:
 def to_seed(world: World, *, spare_set_up: bool = False) -> SeedId:
     """Reset the world, unless it is known to be at its seed."""
     told, known, found = known_seed(world), _known_of(world), None
+    forget_memos()
     seed = told.seed if told else known.seed
     if seed is not None:
         with suppress(SandboxError):  # a refusal that is pending needs the reset too
@@ -72,6 +75,13 @@ def to_seed(world: World, *, spare_set_up: bool = False) -> SeedId:
         )
     known.last, known.cut_short = found, False
     return SeedId(type(world).__name__, found)
+
+
+def is_left_over(world: World) -> bool:
+    """Whether an earlier run changed it, and a reset needs no server."""
+    last, seed = _known_of(world).last, known_seed(world)
+    is_local = all(isinstance(place, Path) for place in extras_of(world).places())
+    return is_local and last is not None and seed is not None and last != seed.seed
 
 
 def leave(world: World, *, cut_short: bool) -> None:

@@ -60,6 +60,7 @@ class Router:
         takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         tool = self._options.tool(
             name,
+            self._pipeline.surroundings,
             source=fn,
             function=fn,
             run=fn,
@@ -122,6 +123,7 @@ class Router:
         self._pipeline.keys.coder.learn(returns)
         tool = self._options.tool(
             name,
+            self._pipeline.surroundings,
             needs=tuple(needs),
             parameters=None if parameters is None else frozenset(parameters),
             returns=lambda: returns,
@@ -227,7 +229,9 @@ class Router:
             try:
                 code: Args = dict.fromkeys(["source", "function", "run"], dispatcher)
                 dispatched = dispatcher is not None
-                tool = self._options.tool(name, adapted=True, dispatched=dispatched, **code)
+                tool = self._options.tool(
+                    name, self._pipeline.surroundings, adapted=True, dispatched=dispatched, **code
+                )
                 self.tools[name] = self._admit(tool)
             except SandboxError as error:  # this is inside the agent's loop
                 raise self._pipeline.stop(error) from None

@@ -57,3 +57,8 @@ def home_of(kind: type) -> tuple[str, Mapping[str, Any]]:
 
 def is_projects(kind: type) -> bool:
     return in_project(home_of(kind)[0])
+
+
+def is_client(kind: type) -> bool:
+    """Whether it holds something open, as a connection, a lock or an iterator does."""
+    return any(hasattr(kind, name) for name in ("close", "__enter__", "__aenter__", "__next__"))

@@ -7,6 +7,7 @@ more source: the class of `self.db`, or the functions that a decorator put in a 
 
 import ast
 import functools
+import gc
 import hashlib
 import itertools
 import re
@@ -18,8 +19,8 @@ from pathlib import Path
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from sandbox._inspect.attributes import attributes_of, closure_of
-from sandbox._inspect.project import home_of, in_project, is_projects
+from sandbox._inspect.attributes import attributes_of, closure_of, instance_dict
+from sandbox._inspect.project import home_of, in_project, is_client, is_projects
 from sandbox._watch.source import (
     Chain,
     Found,
@@ -37,7 +38,7 @@ from sandbox._watch.source import (
 _UNCOUNTED = {"annotation", "returns", "type_comment", "type_params", "ctx", "kind", "simple"}
 _PLAIN_BASES = {"object", "ABC", "Generic", "Protocol"}
 # Where an installed wrapper, such as a cache or a framework's tool, keeps its function.
-WRAPPED = ("__wrapped__", "func", "coroutine", "fn", "function")
+_WRAPPED = ("__wrapped__", "func", "coroutine", "fn", "function")
 _PLAIN = {str, int, float, bool, bytes, type(None)}
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _ANY = "*"  # the attribute that getattr(self, name) names
@@ -73,8 +74,36 @@ def part_of(function: FunctionType) -> tuple[str, str]:
     return name, _uses(syntax[1]).digest if syntax else _short(ascii(bytecode(function.__code__)))
 
 
+def wrapped_in(wrapper: object) -> list[Any]:
+    """The functions behind something installed, such as a cache or a framework's tool."""
+    own = instance_dict(wrapper)
+    found = [own[name] for name in _WRAPPED if callable(own.get(name))]
+    if type(wrapper) is FunctionType and not found:
+        held = gc.get_referents(*closure_of(wrapper).values())
+        closures = (fn for fn in held if type(fn) in (FunctionType, MethodType))
+        return [
+            fn
+            for fn in closures
+            if in_project(getattr(getattr(fn, "__code__", 0), "co_filename", ""))
+        ]
+    return found[:1] if "__wrapped__" in own else found
+
+
+def file_of(fn: Any) -> str:
+    """Where a tool's own code is. A client's methods are a library's, though they are wrapped."""
+    if issubclass(type(fn), functools.partial):
+        return file_of(fn.func)
+    owner = fn.__self__ if type(fn) is MethodType else fn
+    kind: Any = owner if issubclass(type(owner), type) else type(owner)
+    own = fn.__code__.co_filename if type(fn) is FunctionType else home_of(kind)[0]
+    if in_project(own):
+        return own
+    inner = [] if type(fn) is MethodType else list(map(file_of, wrapped_in(fn)))
+    return inner[0] if inner else "" if is_client(kind) else own
+
+
 def _name_of(fn: Any) -> str:
-    if isinstance(fn, functools.partial):
+    if issubclass(type(fn), functools.partial):
         return _name_of(fn.func)
     if wrapped := attributes_of(fn.__func__ if type(fn) is MethodType else fn).get("__wrapped__"):
         return _name_of(wrapped)
@@ -145,7 +174,7 @@ class _Search:
                 if type(member) not in _PLAIN:
                     self._when_named(re.sub(r"^_\w+?(?=__)", "", name), self._value, member, depth)
         else:
-            self._values(filter(callable, map(attributes_of(value).get, WRAPPED)))
+            self._values(wrapped_in(value))
 
     def _values(self, values: Iterable[object], depth: int = 0) -> None:
         for value in values:

@@ -4,6 +4,7 @@ import collections
 import difflib
 import enum
 import functools
+import gc
 import hashlib
 import logging
 import operator
@@ -28,6 +29,8 @@ from sandbox._inspect.attributes import (
     slots,
 )
 from sandbox._protocols import Change
+from sandbox._watch.memory import object_worlds
+from sandbox._watch.snapshot import PLAIN, code_among
 from sandbox.worlds._shared import BaseWorld, fingerprint_of, portable
 
 State = TypeVar("State")
@@ -60,6 +63,7 @@ class ObjectWorld(BaseWorld, Generic[State]):
         super().__init__()
         self._factory = factory
         self._seeded: _Seeded | None = None
+        object_worlds.add(self)
 
     @property
     def state(self) -> State:
@@ -110,6 +114,10 @@ class ObjectWorld(BaseWorld, Generic[State]):
         """Whether `value` is part of the state, and so no part of what a tool is bound to."""
         return self._seeded is not None and self._seeded.graph.holds(value)
 
+    def _code(self) -> list[Any]:
+        """The project's code in the state, whose own surroundings count for a tool that uses it."""
+        return self._seed().code
+
     def _build(self) -> State:
         # A factory that calls `uuid()` gets the same ones each time, and none that a tool will.
         drawn, self._uuids = self._uuids, -(2**32)
@@ -153,6 +161,18 @@ class _Seeded:
         }
         self._first = {id(item): item for item in self.graph.objects()}
         self._later: MutableMapping[int, Any] = weakref.WeakValueDictionary()
+
+    @functools.cached_property
+    def code(self) -> list[Any]:
+        objects = self.graph.objects()
+        held = gc.get_referents(
+            *objects, *(instance_dict(o) for o in objects if type(o) is not dict)
+        )
+        return list(
+            code_among(
+                v for v in objects + held if type(v) not in PLAIN and type(v) is not dict
+            ).values()
+        )
 
     def digest(self) -> str:
         self._require_shared_unchanged()

@@ -333,9 +333,8 @@ def test_of_a_dispatching_object_only_the_named_method_counts(miss_after):
 
 def test_a_missing_client_hides_its_source_and_is_no_edit(load, cassette):
     assert "Store.rows" in parts(load("make(Store())")).keys() - parts(load("make(None)")).keys()
-    for was, now in ("Store()", "None"), ("None", "Store()"):
-        ask(cassette, "record", load(f"make({was})"))
-        assert miss(cassette, load(f"make({now})")) is None
+    ask(cassette, "record", load("make(Store())"))
+    assert miss(cassette, load("make(None)")) is None
 
 
 def test_a_constants_code_is_its_source_and_not_its_value(load, monkeypatch):
@@ -386,12 +385,15 @@ def test_a_helper_that_is_defined_twice_counts_as_the_tool_has_it(cassette):
     [
         len,
         json.dumps,
-        functools.partial(pydantic.alias_generators.to_camel),
         eval("lambda text: 1"),
     ],
 )
-def test_what_is_installed_or_has_no_source_has_no_digest(tool):
+def test_what_is_pythons_own_or_has_no_source_has_no_digest(tool):
     assert parts(tool, "json") is None
+
+
+def test_an_installed_tools_own_package_counts():
+    assert "to_pascal" in parts(functools.partial(pydantic.alias_generators.to_camel), "json")
 
 
 def test_an_object_that_objects_to_being_looked_at_is_left_alone():

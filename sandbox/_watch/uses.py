@@ -1,0 +1,231 @@
+"""What a function's source does with the names in it. `reads` finds what they stand for."""
+
+import ast
+import dis
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from types import CodeType
+from typing import Literal, NamedTuple
+
+from sandbox._watch.source import Function, codes_in
+
+# Each counts the whole value, but that "passed" allows for `None` in place of a container, and
+# that "there" asks only whether it is `None`. The last three are not reads.
+How = Literal["seen", "passed", "tested", "there", "returned", "dropped", "set", "updated"]
+Use = tuple[ast.AST, How]
+
+ADDERS = {"append", "extend", "add", "appendleft", "update", "insert", "setdefault", "discard"}
+
+_PLACES = ast.Name | ast.Attribute | ast.Subscript
+_FOLLOWED = _PLACES | ast.Call | ast.BoolOp | ast.IfExp | ast.Await
+_SCOPES = Function | ast.ClassDef
+_UNRUN = {"annotation", "returns", "type_params"}
+_SET_UP = r"(initiali[sz]ed|loaded)$"
+
+
+class Summary(NamedTuple):
+    uses: list[Use]
+    aliases: dict[str, ast.expr]  # the variables that are assigned once
+    rebound: set[str]  # the parameters that may come to stand for something else
+    constants: set[str]  # those whose default is written as a constant
+    attributes: set[str]
+    memos: dict[ast.AST, bool]  # each mention of a memo, and whether that is a table
+
+
+NO_SOURCE = Summary([], {}, set(), set(), set(), {})
+
+
+@functools.cache
+def summary(function: Function) -> Summary:
+    nodes = list(ast.walk(function))
+    bound = Counter(name for node in nodes for name in _binds(node))
+    aliases: dict[str, ast.expr] = {
+        target.id: value
+        for target, value in _assignments(nodes)
+        if isinstance(target, ast.Name) and bound[target.id] == 1 and isinstance(value, _FOLLOWED)
+    }
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    attributes |= {n for node in nodes if isinstance(node, ast.MatchClass) for n in node.kwd_attrs}
+    body = function.body if isinstance(function.body, list) else [ast.Return(function.body)]
+    found = [use for line in body for use in _uses(line, "seen", aliases, outermost=True)]
+    rebound = {name for name, count in bound.items() if count > 1}
+    args = function.args
+    defaults = [
+        *zip([*args.posonlyargs, *args.args][::-1], args.defaults[::-1], strict=False),
+        *zip(args.kwonlyargs, args.kw_defaults, strict=True),
+    ]
+    constants = {arg.arg for arg, default in defaults if isinstance(default, ast.Constant)}
+    return Summary(found, aliases, rebound, constants, attributes, _memos(function, nodes))
+
+
+@functools.cache
+def global_names(code: CodeType) -> frozenset[str]:
+    steps = (step for each in codes_in(code) for step in dis.get_instructions(each))
+    return frozenset(step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME")))
+
+
+@functools.cache
+def uses_in(node: ast.AST) -> list[Use]:
+    """Those inside an expression that stands for nothing that we follow."""
+    return list(_uses(node, "seen", {}, outermost=False))
+
+
+@functools.cache
+def variables_in(module: ast.Module) -> list[str]:
+    """The environment variables that it reads by name as it is loaded."""
+    text = " ".join(ast.unparse(line) for line in module.body if not isinstance(line, _SCOPES))
+    return re.findall(r"(?:environ\[|environ\.get\(|getenv\()'(\w+)'", text)
+
+
+def _binds(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Name(name, ast.Store() | ast.Del()) | ast.arg(name):
+            return [name]
+        case ast.Global(names) | ast.Nonlocal(names):
+            return names
+    own = getattr(node, "asname", None) or getattr(node, "name", None)
+    return [own] if type(own) is str else []
+
+
+def _assignments(nodes: Iterable[ast.AST]) -> Iterator[tuple[ast.expr, ast.expr]]:
+    for node in nodes:
+        if isinstance(node, ast.Assign):
+            yield from ((target, node.value) for target in node.targets)
+        elif isinstance(node, ast.AnnAssign | ast.NamedExpr) and node.value:
+            yield node.target, node.value
+
+
+def _uses(
+    node: ast.AST, how: How, aliases: dict[str, ast.expr], *, outermost: bool
+) -> Iterator[Use]:
+    parts: list[Use]
+    match node:
+        case ast.Name(ctx=ctx) | ast.Attribute(ctx=ctx) | ast.Subscript(ctx=ctx) if not isinstance(
+            ctx, ast.Load
+        ):
+            yield node, "updated" if how == "updated" or isinstance(ctx, ast.Del) else "set"
+            return
+        case _ if isinstance(node, _FOLLOWED | ast.Import | ast.ImportFrom):
+            yield node, how
+            return
+        case ast.Compare(_, [ast.In() | ast.NotIn()], [_]):
+            yield node, "there"
+            return
+        case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value) if (
+            value and aliases.get(name) is value
+        ):
+            parts = [(ast.Name(name, ast.Load()), "dropped")]
+        case ast.AugAssign(target, _, value):
+            parts = [(target, "updated"), (value, "seen")]
+        case ast.Assign([target], ast.BinOp(old, ast.Add(), more)) if _text(old) == _text(target):
+            parts = [(target, "updated"), (more, "seen")]
+        case ast.Assign(targets, value):
+            parts = [(value, "passed"), *((target, "set") for target in targets)]
+        case ast.Return(ast.expr() as value) if outermost:
+            parts = [(value, "returned")]
+        case ast.Expr(value):
+            parts = [(value, "dropped")]
+        case ast.Compare(value, [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
+            parts = [(value, "there")]
+        case ast.UnaryOp(ast.Not(), value):
+            parts = [(value, "tested")]
+        case _:
+            hows: dict[str, How] = {"test": "tested", "iter": "passed", "context_expr": "passed"}
+            parts = [
+                (child, hows.get(field, "seen"))
+                for field, value in ast.iter_fields(node)
+                for child in (value if type(value) is list else [value])
+                if isinstance(child, ast.AST) and field not in _UNRUN
+            ]
+    for part, its_how in parts:
+        yield from _uses(
+            part, its_how, aliases, outermost=outermost and not isinstance(node, _SCOPES)
+        )
+
+
+def _text(node: ast.AST) -> str:
+    """The same for `table.get(key)` as for `table[key]`."""
+    match node:
+        case ast.Call(ast.Attribute(table, "get"), [key, *_]):
+            return f"{ast.unparse(table)}[{ast.unparse(key)}]"
+        case ast.Call(ast.Name("getattr" | "hasattr"), [holder, ast.Constant(str(name)), *_]):
+            return f"{ast.unparse(holder)}.{name}"
+        case ast.NamedExpr(_, value):
+            return _text(value)
+    return ast.unparse(node)
+
+
+def _memos(function: Function, nodes: list[ast.AST]) -> dict[ast.AST, bool]:
+    """A memo is filled where it is found empty, from its key alone, and then used either way."""
+    assigned = list(_assignments(nodes))
+    local = [(target.id, value) for target, value in assigned if isinstance(target, ast.Name)]
+    parameters = {a.arg for a in ast.walk(function.args) if isinstance(a, ast.arg)} - {
+        "self",
+        "cls",
+    }
+    shared = {name for n in nodes if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
+
+    def inputs(node: ast.AST) -> set[str]:
+        names = [part.id for part in ast.walk(node) if isinstance(part, ast.Name)]
+        for name in names:
+            parts = (part for other, value in local if other == name for part in ast.walk(value))
+            names += {part.id for part in parts if isinstance(part, ast.Name)}.difference(names)
+        return parameters.intersection(names)
+
+    found: dict[str, bool] = {}
+    stores = [(t, v) for t, v in assigned if not isinstance(t, ast.Name) or t.id in shared]
+    for target, value in stores:
+        is_table, text = isinstance(target, ast.Subscript), _text(target)
+        key = target.slice if isinstance(target, ast.Subscript) else ast.Tuple([])
+        is_flag = isinstance(value, ast.Constant) and (type(value.value) is bool or not is_table)
+        if (is_flag and not re.search(_SET_UP, text)) or not inputs(value) <= inputs(key):
+            continue
+        names = {text, _text(value), *(n for n, v in local if _text(v) == text or v is value)}
+        fills = [block for node in nodes if target in (block := _filling(node, names, nodes))]
+        if fills and [_text(other) for other, _ in stores].count(text) == 1:
+            found[_text(target.value if isinstance(target, ast.Subscript) else target)] = is_table
+            beside = (other for other, v in stores if other in fills[0] and not inputs(v))
+            found |= dict.fromkeys(map(_text, beside), False) if is_flag else {}
+    places = (node for node in nodes if found and isinstance(node, _PLACES))
+    return {node: found[text] for node in places if (text := _text(node)) in found}
+
+
+def _filling(guard: ast.AST, memo: set[str], nodes: list[ast.AST]) -> list[ast.AST]:
+    """What runs only if a memo is empty, where `guard` asks that and the answer is the same."""
+
+    def gives_it(block: list[ast.stmt]) -> bool:
+        ends = (
+            n for line in block for n in ast.walk(line) if isinstance(n, ast.Return | ast.Raise)
+        )
+        return all(
+            isinstance(e, ast.Return) and (not e.value or _text(e.value) in memo) for e in ends
+        )
+
+    def is_full(test: ast.expr) -> bool | None:
+        match test:
+            case ast.BoolOp(_, [first, *_]):  # the rest may ask for its age
+                return is_full(first)
+            case ast.UnaryOp(ast.Not(), inner):
+                return {True: False, False: True}.get(is_full(inner))  # type: ignore[arg-type]
+            case ast.Compare(key, [ast.In() | ast.NotIn() as asks], [table]):
+                return (
+                    isinstance(asks, ast.In) if _text(ast.Subscript(table, key)) in memo else None
+                )
+            case ast.Compare(value, [ast.Is() | ast.IsNot() as asks], [ast.Constant(None)]):
+                return isinstance(asks, ast.IsNot) if _text(value) in memo else None
+        return True if _text(test) in memo else None
+
+    match guard:
+        case ast.Assign([target], ast.BoolOp(ast.Or(), [old, *_])) if _text(old) == _text(target):
+            return [target]
+        case ast.If(test, body, []) if (full := is_full(test)) is not None and gives_it(body):
+            if not full:
+                return [node for line in body for node in ast.walk(line)]
+            later = [node for node in nodes if getattr(node, "lineno", 0) > body[-1].lineno]
+            returns = [node for node in later if isinstance(node, ast.Return)]
+            return later if isinstance(body[-1], ast.Return) and gives_it([*returns]) else []
+        case ast.Try(body, [ast.ExceptHandler(ast.Name("KeyError")) as handler]):
+            return list(ast.walk(handler)) if gives_it([*body, *handler.body]) else []
+    return []
