@@ -19,7 +19,7 @@ from benchmarks.report_page import invent_trial
 from sandbox.suite import Results, Trial
 from sandbox.suite._results.history import read_histories
 
-RUNS, CASES, TRIALS, FALL, HISTORIES = 200, 200, 5, 137, 200
+RUNS, CASES, TRIALS, FALL, HISTORIES = 200, 200, 5, 137, 100
 
 
 def write_runs(folder: Path) -> None:
