@@ -31,6 +31,7 @@ from sandbox._cli.common import (
 )
 from sandbox._codec.stored import parse
 from sandbox._http import upkeep as http
+from sandbox._protocols import extras_of, is_world
 from sandbox._redaction import Redactor
 from sandbox._text import clip, one_line, plural
 
@@ -233,8 +234,8 @@ def _world(target: str, may_build: bool, stack: ExitStack) -> Any:
     world = common.load(target)
     if may_build and callable(world):
         world = common.call(target)
-        stack.callback(getattr(world, "close", lambda: None))
-    if isinstance(world, type) or not (hasattr(world, "reset") and hasattr(world, "fingerprint")):
+        stack.callback(extras_of(world).close)
+    if not is_world(world):
         raise typer.BadParameter(
             f"{target} is not a world. A factory needs --make-tools, so that the tools use the "
             "world that it builds.",

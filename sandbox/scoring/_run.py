@@ -61,6 +61,8 @@ class Run:
     that holds at several steps should name the first one from there.
     """
 
+    _guard: Callable[[], object] = object  # a suite's, called before a check first reads the world
+
     def __init__(
         self,
         trace: Iterable[Step] = (),
@@ -100,6 +102,7 @@ class Run:
         return self._changes()
 
     def _caught_up(self, given: Any) -> Any:
+        self._guard()
         moved_or_replayed = any(step.write or step.source == "cassette" for step in self.trace)
         if self._origin is None or (given is not None and not moved_or_replayed):
             return given
@@ -114,6 +117,7 @@ class Run:
         return given
 
     def _changed(self) -> Iterable[Any]:
+        self._guard()
         if self._origin is not None and self._origin.world is not None:
             return self._origin.changes()
         if not hasattr(world := require_world(self), "changes"):

@@ -14,7 +14,6 @@ from sandbox.scoring import Judge, Run, Verdict
 from sandbox.scoring._run import Check, NoWorld
 from sandbox.suite._cases.case import Case
 from sandbox.suite._results.gate import same_hash
-from sandbox.suite._results.judging import GuardedRun, outcome_of
 from sandbox.suite._results.results import Results
 from sandbox.suite._results.trial import Trial, load_trial, recast, save_again, save_trial
 from sandbox.suite._running.plan import Setup, describe
@@ -80,13 +79,13 @@ def _scored(trial: Trial, case: Case, setup: Setup, places: Mapping[int, int]) -
         reason, reordered = _OUT_OF_ORDER.subn("", then[place].reason)
         return Verdict(then[place].passed or bool(reordered), reason, then[place].step)
 
-    run = recast(trial, GuardedRun, answer=trial.reply.answer)
+    run = recast(trial, Run, answer=trial.reply.answer)
     if has_world:
-        run.guard = _no_world
-    score, abstained = case.chain._score(run, decide), setup.abstained
-    if isinstance(abstained, Judge):
-        abstained = lambda _: trial.outcome == "abstained"  # noqa: E731
-    return replace(trial, outcome=outcome_of(score, run, abstained), score=score, error=None)
+        run._guard = _no_world
+    if isinstance(setup.abstained, Judge):
+        setup = replace(setup, abstained=lambda _: trial.outcome == "abstained")
+    score = case.chain._score(run, decide)
+    return replace(trial, outcome=setup.outcome_of(score, run), score=score, error=None)
 
 
 def _no_world() -> None:

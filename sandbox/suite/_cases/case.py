@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, TypeGuard
+from typing import Any
 
 from sandbox._errors import SandboxError
-from sandbox._protocols import World
+from sandbox._protocols import World, is_world
 from sandbox._transcripts import read_messages
 from sandbox.scoring import Chain, Message
 
@@ -106,10 +106,6 @@ def as_meta(meta: Mapping[str, Any] | None, where: str) -> dict[str, Any]:
             f'{where}: meta= takes a dict with text keys, such as {{"model": "small"}}.'
         )
     return dict(meta)
-
-
-def is_world(value: object) -> TypeGuard[World]:
-    return not isinstance(value, type) and hasattr(value, "reset") and hasattr(value, "fingerprint")
 
 
 def check_world(world: object, where: str) -> None:

@@ -4,7 +4,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -107,7 +107,8 @@ def load_cases(path: str | os.PathLike[str]) -> list[Case]:
         named = isinstance(entry, dict) and entry.get("id") is not None
         where = f"case {entry['id']!r} ({place})" if named else place
         try:
-            case = _case(_Entry.model_validate(_without_nulls(entry)))
+            read = _Entry.model_validate(_without_nulls(entry))
+            case = Case(**read.model_dump(exclude={"expected"}), chain=_chain(read.expected))
             if cases.setdefault(case.id, case) is not case:
                 raise ValueError("id: an earlier case has it too. Rename one")
         except ValidationError as error:
@@ -146,11 +147,6 @@ def _problems(error: ValidationError) -> Iterator[str]:
             blank = found["input"] is None
             text = f"this should be text{', and is blank' if blank else '. Put it in quotes'}"
         yield f"{field}: {text}" if field else text
-
-
-def _case(entry: _Entry) -> Case:
-    given = entry.model_dump(exclude={"expected"})
-    return Case(**given, chain=_chain(entry.expected))
 
 
 def _chain(expected: _Expected) -> Chain:
@@ -212,10 +208,6 @@ def _entries(path: Path) -> list[tuple[str, Any]]:
     raise SandboxError(f"{path}: {problem}.")
 
 
-def _from_json(text: str) -> Entries:
-    return _numbered([_loads(text)] if text.strip() else [])
-
-
 def _from_json_lines(text: str) -> Entries:
     if text.lstrip().startswith("["):
         raise ValueError("it holds a JSON list, not one case a line. Rename it to end in .json")
@@ -230,23 +222,17 @@ def _from_json_lines(text: str) -> Entries:
                 raise ValueError(f"line {number}: {error}") from None
 
 
-def _from_yaml(text: str) -> Entries:
-    return _numbered([item for item in yaml.load_all(text, _Loader) if item is not None])
-
-
 _PARSERS: dict[str, Callable[[str], Entries]] = {
-    ".json": _from_json,
-    ".jsonl": _from_json_lines,
-    ".ndjson": _from_json_lines,
-    ".yaml": _from_yaml,
-    ".yml": _from_yaml,
+    ".json": lambda text: _numbered([_loads(text)] if text.strip() else []),
+    **dict.fromkeys([".jsonl", ".ndjson"], _from_json_lines),
+    **dict.fromkeys([".yaml", ".yml"], lambda text: _numbered(yaml.load_all(text, _Loader))),
 }
 
 
-def _numbered(documents: list[Any]) -> Entries:
+def _numbered(documents: Iterable[Any]) -> Entries:
     """A document is a list of cases, such a list under `cases`, or one case."""
     items = []
-    for document in documents:
+    for document in (each for each in documents if each is not None):
         if isinstance(document, dict) and "cases" in document:
             for name, value in document.items():
                 if name != "cases" and (isinstance(value, dict | list) or name in _PER_CASE):

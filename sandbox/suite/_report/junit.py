@@ -13,14 +13,13 @@ _AGENT_ANSWERED = ("correct", "wrong", "abstained")
 
 
 def render(report: Report) -> str:
-    root = Element("testsuites", name=printable(report.title))
+    title, suites = report.title, list[tuple[str, Iterable[Element]]]()
     if report.results is not None and not report.gate_only:
-        _add_suite(root, report.title, _trials(report.title, report.results))
-    for sweep in report.sweeps.values():
-        _add_suite(root, f"{sweep.suite}.sweep", _cells(sweep))
+        suites.append((title, _trials(title, report.results)))
+    suites += [(f"{sweep.suite}.sweep", _cells(sweep)) for sweep in report.sweeps.values()]
     if report.gate is not None:
-        _add_suite(root, f"{report.title}.gate", [_gate(report.title, report.gate)])
-    _count(root)
+        suites.append((f"{title}.gate", [_gate(title, report.gate)]))
+    root = _group("testsuites", title, [_group("testsuite", *suite) for suite in suites])
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n'
 
@@ -94,15 +93,12 @@ def _mark(case: Element, tag: str, kind: str, message: str, details: str = "") -
     return case
 
 
-def _add_suite(root: Element, name: str, cases: Iterable[Element]) -> None:
-    suite = SubElement(root, "testsuite", name=printable(name))
-    suite.extend(list(cases))
-    _count(suite)
-
-
-def _count(group: Element) -> None:
+def _group(kind: str, name: str, members: Iterable[Element]) -> Element:
+    group = Element(kind, name=printable(name))
+    group.extend(list(members))
     cases = group.findall(".//testcase")
     group.set("tests", str(len(cases)))
     for tag in ("failure", "error"):
         group.set(f"{tag}s", str(len(group.findall(f".//{tag}"))))
     group.set("time", f"{sum(float(case.attrib['time']) for case in cases):.3f}")
+    return group

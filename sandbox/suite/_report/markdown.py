@@ -7,7 +7,7 @@ from sandbox._text import clip, one_line
 from sandbox.suite import Cell, GateResult, Results, Summary, Sweep, Threshold
 from sandbox.suite._report.report import Report, compared, headline, swept
 from sandbox.suite._results.gate import status_text, trend_text
-from sandbox.suite._results.summary import first_failures, interval_text, tally
+from sandbox.suite._results.summary import interval_text
 from sandbox.suite._sweep.sweep import odds
 from sandbox.suite._text import Table, percent
 
@@ -41,13 +41,7 @@ def _results(results: Results) -> Iterator[str]:
     yield ", ".join(f"{n:,} {ending}" for ending, n in summary.endings.items())
     if summary.causes:
         yield "Causes: " + ", ".join(f"{n:,} {cause}" for cause, n in summary.causes.items())
-    counts, first = tally(results.trials), first_failures(results.trials)
-    failing = [
-        [case, "{}/{}".format(*counts[case]), first[case].reason]
-        for case in sorted(counts, key=lambda case: counts[case][0] / counts[case][1])
-        if case in first
-    ]
-    yield _table(Table("Failing cases", ["Case", "Passed", "First failure"], failing))
+    yield _table(results._failing())
 
 
 def _sweep(name: str, sweep: Sweep) -> Iterator[str]:

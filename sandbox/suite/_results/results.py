@@ -17,7 +17,6 @@ from sandbox._text import one_line, plural
 from sandbox.scoring import pass_at_k, pass_hat_k
 from sandbox.suite._results.summary import (
     Summary,
-    first_failures,
     mean_over_cases,
     rate_text,
     summarize,
@@ -33,7 +32,7 @@ from sandbox.suite._results.trial import (
     save_again,
     save_meta,
 )
-from sandbox.suite._text import listed, table
+from sandbox.suite._text import Table, listed, table
 
 H = TypeVar("H")
 
@@ -181,7 +180,12 @@ class Results:
             real = sum(step.source == "live" for trial in self.trials for step in trial.trace)
             counts = (f"{asked[kind]:,} {kind}" for kind in ("live", "replayed", "missed"))
             title += f"\nRequests: {', '.join(counts)}. Tools: {plural(real, 'real call')}."
-        parts = [title, str(self.summary()), self._categories(), self._failures()]
+        _, columns, failing = self._failing()
+        rest = len(failing) - _FAILURES_SHOWN
+        failures = table([columns, *failing[:_FAILURES_SHOWN]]) + f"\nand {rest:,} more" * (
+            rest > 0
+        )
+        parts = [title, str(self.summary()), self._categories(), failures * bool(failing)]
         return "\n\n".join(filter(None, parts))
 
     def _shortfall(self, subject: str) -> Iterator[str]:
@@ -207,18 +211,16 @@ class Results:
         ]
         return table([["category", "passed", "rate", "reward"], *rows]) if len(rows) > 1 else ""
 
-    def _failures(self) -> str:
-        first = first_failures(self.trials)
+    def _failing(self) -> Table:
+        """The cases that did not always pass, worst first."""
+        first = {trial.case: trial for trial in reversed(self.trials) if not trial.passed}
+        counts = sorted(tally(self.trials).items(), key=lambda item: item[1][0] / item[1][1])
         rows = [
             [case, f"{passes}/{count}", first[case].outcome, first[case].reason]
-            for case, (passes, count) in tally(self.trials).items()
+            for case, (passes, count) in counts
             if case in first
         ]
-        if not rows:
-            return ""
-        text = table([["case", "passed", "first failure", ""], *rows[:_FAILURES_SHOWN]])
-        more = len(rows) - _FAILURES_SHOWN
-        return f"{text}\nand {more:,} more" if more > 0 else text
+        return Table("Failing cases", ["case", "passed", "first failure", ""], rows)
 
 
 def read_records(

@@ -159,10 +159,6 @@ def tally(trials: Iterable[Trial], counts: Callable[[Trial], bool] = lambda t: t
     return cases
 
 
-def first_failures(trials: Sequence[Trial]) -> dict[str, Trial]:
-    return {trial.case: trial for trial in reversed(trials) if not trial.passed}
-
-
 def mean_over_cases(estimator: Estimator, cases: Tally, k: int) -> float:
     if not cases:
         raise ValueError("There is no trial to estimate from.")

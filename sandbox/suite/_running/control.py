@@ -1,17 +1,11 @@
 """A trial's sandbox, and what only a suite asks of it."""
 
-import asyncio
-import inspect
-from collections.abc import Mapping
 from typing import Any
 
 from sandbox import _clock
 from sandbox._core.call import Policy
 from sandbox._core.sandbox import Sandbox, Session
-from sandbox._core.upkeep import call_of
 from sandbox._core.world import to_seed
-from sandbox._core.wrap import outcome_of
-from sandbox._errors import CannotRebuild
 from sandbox._protocols import Change
 
 
@@ -49,19 +43,3 @@ def restore_seed(session: Session) -> None:
     if session.world is not None and session.mode == "replay" and session.seed:
         with _clock.pinned(session.now):
             to_seed(session.world)
-
-
-def adopt(session: Session, other: Session) -> None:
-    """Take over the tools that another run wrapped, and repeat its set-up."""
-    for tool in other.tools.values():
-        session.admit(tool)
-    for fn, args, kwargs in other.set_ups:
-        if inspect.iscoroutine(begun := session.arrange(fn, args, kwargs)):
-            asyncio.run(begun)
-
-
-def call(session: Session, name: str, args: Mapping[str, Any]) -> None:
-    """Make a call with no agent. It leaves a step, as any other does."""
-    if (tool := session.tools.get(name)) is None:
-        raise CannotRebuild(f"there is no tool named {name}")
-    outcome_of(session.pipeline, call_of(tool, dict(args), {}, session.pipeline.keys))

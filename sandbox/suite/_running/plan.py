@@ -19,7 +19,8 @@ from sandbox._protocols import World
 from sandbox._redaction import Redactor
 from sandbox._trace import Step
 from sandbox.faults import Fault
-from sandbox.scoring._run import Check
+from sandbox.scoring import Score
+from sandbox.scoring._run import Check, Run
 from sandbox.suite._cases.case import Case, WorldFactory
 from sandbox.suite._results.trial import (
     SavedTrial,
@@ -53,6 +54,12 @@ class Setup:
 
     def world_of(self, case: Case) -> World | WorldFactory | None:
         return self.world if case.world is None else case.world
+
+    def outcome_of(self, score: Score, run: Run) -> TrialOutcome:
+        if score.passed:
+            return "correct"
+        said_so = run.reply.abstained or (self.abstained and self.abstained(run))
+        return "abstained" if said_so else "wrong"
 
 
 @dataclass(frozen=True, slots=True)

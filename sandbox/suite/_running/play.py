@@ -30,11 +30,11 @@ from sandbox._core.real import Resumable, adrive, drive
 from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._core.world import known_seed, to_seed
 from sandbox._errors import CassetteMiss, Halt, SandboxError
-from sandbox._protocols import World
+from sandbox._protocols import World, is_world
 from sandbox._text import clip, plural
 from sandbox._trace import SavedStep, Trace
-from sandbox.suite._cases.case import Reply, is_world
-from sandbox.suite._results.judging import GuardedRun, outcome_of
+from sandbox.scoring import Run
+from sandbox.suite._cases.case import Reply
 from sandbox.suite._results.results import RESULTS
 from sandbox.suite._results.trial import (
     SavedTrial,
@@ -245,14 +245,14 @@ class OpenTrial:
     def _score(self, reply: Reply, loop: "_Loop") -> None:
         box, case = self.box, self.plan.case
         with self._failing("broken"):
-            run = GuardedRun(
+            run = Run(
                 box.trace, reply.answer, reply=reply, input=case.input, messages=reply.messages
             )
             if loop.used and box.world is not None:  # the app's clients belong to that loop
-                run.guard = lambda: loop.run(box.acatch_up())
+                run._guard = lambda: loop.run(box.acatch_up())
             self._found["messages"] = run.messages
             self._found["score"] = score = case.chain._score(run, lambda _, check, run: check(run))
-            self._found["outcome"] = outcome_of(score, run, self.setup.abstained)
+            self._found["outcome"] = self.setup.outcome_of(score, run)
         if hasattr(box.world, "changes"):
             with suppress(Exception):  # no check has asked for them
                 changes = control.known_changes(self.session)

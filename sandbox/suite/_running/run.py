@@ -8,12 +8,15 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
+
+import rich.console
+import rich.progress
 
 from sandbox import _files
 from sandbox._cassette.format1 import Format1Redactor
@@ -303,26 +306,16 @@ def reporting(
     watcher: Watcher, total: int | None, done: int = 0
 ) -> Iterator[Callable[[Trial], object]]:
     """Gives the function to call with each trial as it ends."""
-    numbers = count(done + 1)
     if callable(watcher):
+        numbers = count(done + 1)
         yield lambda trial: watcher(Progress(next(numbers), total, trial))
-    elif watcher or (watcher is None and sys.stderr is not None and sys.stderr.isatty()):
-        with _bar(total, done) as advance:
-            yield advance
-    else:
-        yield lambda trial: None
-
-
-@contextmanager
-def _bar(total: int | None, done: int) -> Iterator[Callable[[Trial], None]]:
-    from rich import console, progress
-
+        return
     goal, failed = f" of {total:,}" if total else "", 0
-    bar = progress.Progress(
+    bar = rich.progress.Progress(
         f"trial {{task.completed:,}}{goal}, {{task.fields[failed]:,}} failed",
-        progress.BarColumn(),
-        progress.TimeRemainingColumn(),
-        console=console.Console(stderr=True),
+        rich.progress.BarColumn(),
+        rich.progress.TimeRemainingColumn(),
+        console=rich.console.Console(stderr=True),
         auto_refresh=False,  # its thread would not survive a process pool's fork
         redirect_stdout=False,
         redirect_stderr=False,
@@ -335,5 +328,6 @@ def _bar(total: int | None, done: int) -> Iterator[Callable[[Trial], None]]:
         failed += not trial.passed
         bar.update(task, advance=1, failed=failed, refresh=True)
 
-    with bar:
+    shown = watcher or (watcher is None and sys.stderr is not None and sys.stderr.isatty())
+    with bar if shown else nullcontext():  # one that was never started draws nothing
         yield advance

@@ -20,7 +20,8 @@ from typing import Any
 import cloudpickle
 
 from sandbox._errors import CassetteError, SandboxError
-from sandbox.suite._cases.case import Case, is_world
+from sandbox._protocols import is_world
+from sandbox.suite._cases.case import Case
 from sandbox.suite._results.trial import Trial, load_trial
 from sandbox.suite._running.cassettes import CaseCassette
 from sandbox.suite._running.helpers import Died, HelperProcess, HelperThread, Job

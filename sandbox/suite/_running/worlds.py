@@ -11,8 +11,8 @@ from typing import Any
 
 from sandbox._core.sandbox import Session
 from sandbox._errors import SandboxError, SandboxWarning
-from sandbox._protocols import World, extras_of
-from sandbox.suite._cases.case import WorldFactory, is_world
+from sandbox._protocols import World, extras_of, is_world
+from sandbox.suite._cases.case import WorldFactory
 from sandbox.worlds import Worlds
 
 _ONE_WORLD = (

@@ -1,5 +1,7 @@
 """Testing the tests: a passing run is scored again with one thing made wrong."""
 
+import asyncio
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -7,6 +9,8 @@ from typing import NamedTuple
 
 from sandbox._core.call import Policy
 from sandbox._core.sandbox import session_of
+from sandbox._core.upkeep import call_of
+from sandbox._core.wrap import outcome_of
 from sandbox._errors import Halt, SandboxError
 from sandbox._text import clip, one_line, plural
 from sandbox._trace import Step, Trace
@@ -138,11 +142,18 @@ def _play(run: OpenTrial, variant: _Variant) -> tuple[bool, str]:
     box = control.TrialSandbox(Policy(halts=True, blocks_external=True), world=old.world, **options)
     session = session_of(box)
     with box:
-        control.adopt(session, old)
+        for tool in old.tools.values():
+            session.admit(tool)
+        for set_up in old.set_ups:
+            if inspect.iscoroutine(begun := session.arrange(*set_up)):
+                asyncio.run(begun)
         for index, step in enumerate(steps):
             if old.world is not None and landed(step) and step.tool not in external:
+                if step.tool not in session.tools:
+                    raise SandboxError(f"there is no tool named {step.tool}")
+                call = call_of(session.tools[step.tool], dict(step.args), {}, session.pipeline.keys)
                 try:
-                    control.call(session, step.tool, step.args)
+                    outcome_of(session.pipeline, call)
                 except Halt as halt:
                     raise SandboxError(str(halt.__cause__ or "it was stopped")) from None
                 steps[index] = box.trace[-1]

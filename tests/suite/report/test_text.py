@@ -78,7 +78,7 @@ def test_any_text_stays_one_code_span_in_markdown():
 def test_markdown_lists_the_worst_cases_first_and_counts_the_rest():
     trials = [Trial(f"c{n}", 0, "wrong") for n in range(60)] + [Trial("c0", 1, "correct")]
     rendered = markdown.render(Report({"run": Results(trials)}))
-    assert "| `c1` | 0/1 | `wrong` |" in rendered
+    assert "| `c1` | 0/1 | `wrong` | `wrong` |" in rendered
     assert "`c0`" not in rendered
     assert "And 10 more." in rendered
 

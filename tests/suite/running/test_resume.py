@@ -161,7 +161,7 @@ import resource, sys
 from sandbox import SandboxError
 from tests.suite import bank
 
-resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
 try:
     bank.suite().run(5, out=sys.argv[1])
 except SandboxError as error:
