@@ -22,7 +22,6 @@ from sandbox._prune import Openings
 from sandbox.faults import Fault, _typed
 from sandbox.suite import Results, Suite, _prune
 from sandbox.suite._report.report import BASELINE, Report
-from sandbox.suite._results.gate import check_limits
 from sandbox.suite._results.results import RESULTS
 from sandbox.suite._results.until import Until
 from sandbox.suite._running.run import claimed, keep_old
@@ -107,7 +106,8 @@ def run(
         )
     limits = replace(limits, baseline=until or limits.baseline)
     outputs.check(limits.baseline, out=out)
-    check_limits(baseline=(before := limits.before), **limits.options)
+    limits.judge(Results([]))  # so that a wrong limit or baseline costs no trial
+    before = limits.before
     with closing(Openings()) if prune else nullcontext() as openings:
         with playing.opened(resumable=out) as (suite, options):
             if prune:

@@ -27,7 +27,7 @@ from sandbox.suite._cases.case import (
     require_positive,
 )
 from sandbox.suite._rescore import rescore
-from sandbox.suite._results.gate import check_limits
+from sandbox.suite._results.gate import check_max_cost
 from sandbox.suite._results.results import Results
 from sandbox.suite._results.trial import load_meta, save_meta
 from sandbox.suite._results.until import Until
@@ -121,7 +121,7 @@ class Suite:
             raise TypeError(
                 "until= takes a baseline's Results. For a file, pass Results.load(path)."
             )
-        check_limits(max_cost=max_cost)
+        check_max_cost(max_cost)
         cases = self._select(tags, ids)
         setup = self._setup(mode, meta, timeout, max_steps)
         mode, http = self._modes(mode or self._mode)

@@ -120,8 +120,14 @@ def gate(
     """
     if not (isinstance(results, Results) and isinstance(baseline, Results | None)):
         raise TypeError("gate takes Results. For a file, pass Results.load(path).")
-    check_limits(alpha=alpha, min_pass_rate=min_pass_rate, max_drop=max_drop, max_cost=max_cost)
-    check_limits(max_growth=max_growth, baseline=baseline)
+    if not 0 < alpha < 1:
+        raise SandboxError(f"alpha is a chance between 0 and 1, such as 0.05, not {alpha}.")
+    for name, share in (("min_pass_rate", min_pass_rate), ("max_drop", max_drop)):
+        if share is not None and not 0 <= share <= 1:
+            raise SandboxError(f"{name} is a share from 0 to 1, such as 0.8 for 80%, not {share}.")
+    if max_growth is not None and not (max_growth > 0 and baseline):
+        raise SandboxError("max_growth is a multiple, such as 1.5, of a baseline. Give both.")
+    check_max_cost(max_cost)
     reasons = [*_gaps(results, "The run"), *_failed_trials(results)]
     if min_pass_rate is not None and results.pass_rate < min_pass_rate:
         reasons.append(
@@ -152,18 +158,9 @@ def gate(
     return replace(found, reasons=reasons, pass_rate=results.pass_rate, notes=tuple(notes))
 
 
-def check_limits(**limits: Any) -> None:
-    """Of `gate`, so that a run can refuse them before it is paid for."""
-    alpha, max_cost = limits.get("alpha", 0.05), limits.get("max_cost")
-    if not 0 < alpha < 1:
-        raise SandboxError(f"alpha is a chance between 0 and 1, such as 0.05, not {alpha}.")
-    for name in ("min_pass_rate", "max_drop"):
-        if (share := limits.get(name)) is not None and not 0 <= share <= 1:
-            raise SandboxError(f"{name} is a share from 0 to 1, such as 0.8 for 80%, not {share}.")
+def check_max_cost(max_cost: float | None) -> None:
     if max_cost is not None and not max_cost >= 0:
         raise SandboxError(f"max_cost is an amount, 0 or more, not {max_cost}.")
-    if (growth := limits.get("max_growth")) is not None and not (growth > 0 and limits["baseline"]):
-        raise SandboxError("max_growth is a multiple, such as 1.5, of a baseline. Give both.")
 
 
 def shared(results: Results, baseline: Results) -> tuple[Results, Results]:

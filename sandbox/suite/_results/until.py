@@ -34,8 +34,8 @@ class Until:
         A run that the gate does not pass goes on to its `most`, so stopping adds no false alarm.
         """
         level, max_drop = self.limits.get("alpha", 0.05) / 2, self.limits.get("max_drop")
-        wanted, rounds = dict(least), max(most.values())
-        risk = _RISK / rounds
+        rounds = max((most[case] for case in most if least[case] < most[case]), default=1)
+        wanted, risk = dict(least), _RISK / rounds
         for number in range(1, rounds):
             even = {case: min(max(number, least[case]), most[case]) for case in most}
             wanted = {case: max(wanted[case], even[case]) for case in most}
