@@ -455,3 +455,27 @@ def test_the_history_chart_works_by_mouse_and_by_keyboard(tab, tmp_path, width):
     tab.locator(".point.failed").click()
     playwright.expect(tab.locator("tr:target th")).to_be_in_viewport()
     assert rows(tab, "Cases that fell")[1] == f"{SCRIPT} 30.jsonl 150/150 0/50"
+
+
+def test_on_a_real_models_runs_the_page_agrees_with_the_command_line(tab, tmp_path, monkeypatch):
+    pytest.importorskip("openai")
+    from examples.support.suite import suite_for
+
+    for name in "BASE_URL", "MODEL", "API_KEY":
+        monkeypatch.delenv(f"OPENAI_{name}", raising=False)
+    chosen = ["mugs", "refund-101", "replace-101"]
+    old, new = suite_for().run(3, mode="replay"), suite_for().run(2, mode="replay", ids=chosen)
+    tab.set_viewport_size({"width": 360, "height": 640})
+    tab.goto(saved(tmp_path, against=old, new=new))
+    files = [tmp_path / "new.jsonl", "--baseline", tmp_path / "old" / "old.jsonl"]
+    printed = {" ".join(line.split()) for line in sandbox("gate", *files).stdout.splitlines()}
+    assert {*rows(tab, "Cost and time"), *rows(tab, "Failures")[1:]} < printed
+    same = [trial for trial in old.trials if trial.case in chosen]
+    assert f"steps total {sum(len(t.trace) for t in new.trials)} " in str(printed)
+    assert f" {sum(t.passed for t in same)}/9 " in rows(tab, "by category")[-1]
+    assert tab.locator("#causes a").all_inner_texts() == [
+        f"{count} {cause}" for cause, count in new.summary().causes.items()
+    ]
+    beside = tab.get_by_role("region", name="by category").locator("td").last
+    beside.evaluate("cell => scrollBy(0, cell.getBoundingClientRect().top - 100)")
+    playwright.expect(beside).to_be_in_viewport(ratio=1)
