@@ -28,6 +28,7 @@ def running():
         log = Path(folder, "log")
         command = ["mongod", "--dbpath", folder, "--bind_ip", "127.0.0.1", "--port", str(port)]
         command += ["--replSet", "test", "--nounixsocket", "--wiredTigerCacheSizeGB", "0.25"]
+        command += ["--setParameter", "ttlMonitorSleepSecs=1"]
         with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out) as process:
             try:
                 _wait(lambda: _listens(port), process, log)

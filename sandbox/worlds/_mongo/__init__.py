@@ -8,6 +8,7 @@ from sandbox._errors import SandboxError
 from sandbox._protocols import Change
 from sandbox.worlds._mongo.embedded import EmbeddedClient
 from sandbox.worlds._mongo.embedded.store import Store
+from sandbox.worlds._mongo.habits import Habits
 from sandbox.worlds._mongo.ledger import Ledger
 from sandbox.worlds._mongo.seed import Indexes, Source, load
 from sandbox.worlds._mongo.server import Server
@@ -35,7 +36,7 @@ class MongoWorld(BaseWorld):
         indexes: Indexes | None = None,
     ) -> None:
         super().__init__()
-        self._ledger = Ledger(load(seed, indexes))
+        self._ledger = Ledger(load(seed, indexes), Habits(lambda command: self.db.command(command)))
         if uri is None and database is not None:
             raise ValueError("database= names a database on a server, so it needs uri= too.")
         self._server = None if uri is None else Server(self._ledger, uri, database)
@@ -96,6 +97,7 @@ class MongoWorld(BaseWorld):
         with self._lock:
             self._backend.reset()
             self._ledger.clear()
+            self._ledger.habits.lose(self.db.name)
             self._uuids = 0
 
     def close(self) -> None:

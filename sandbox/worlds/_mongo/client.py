@@ -15,9 +15,9 @@ from pymongo.errors import ConnectionFailure, OperationFailure
 from pymongo.results import DeleteResult, UpdateResult
 
 from sandbox._errors import SandboxError
-from sandbox.worlds._mongo.ids import offering
 from sandbox.worlds._mongo.ledger import Ledger, lost, outside
-from sandbox.worlds._mongo.table import DATABASE
+from sandbox.worlds._mongo.steady import offering
+from sandbox.worlds._mongo.table import DATABASE, mapped
 
 # What a replica set adds to each reply, and the ids in the error of a failed index build.
 _CLOCKS = ("$clusterTime", "operationTime", "opTime", "electionId")
@@ -77,6 +77,11 @@ class Client(pymongo.MongoClient[Any]):
                 if target != self._world_database:
                     raise self._ledger.stop(outside(target))
 
+    def _renamed(self, value: Any) -> Any:
+        if type(value) is not str:
+            return value
+        return _BUILD_IDS.sub("Index build failed", value.replace(self._random_name, DATABASE))
+
     def close(self) -> None:
         """Do nothing: the world owns this client, and the next trial needs it."""
 
@@ -101,7 +106,7 @@ def _repeatable(*methods: str) -> Callable[[type[Any]], type[Any]]:
             except OperationFailure as error:
                 message, marker, _ = str(error).partition(", full error: ")
                 _steady(error.details, client)
-                message = _renamed(message, client._random_name)
+                message = client._renamed(message)
                 error._message = message + (marker and f"{marker}{error.details}")
                 error.args = (error._message,)
                 raise
@@ -133,17 +138,7 @@ def _steady(reply: Any, client: Client) -> None:
     if isinstance(reply, dict):
         for key in _CLOCKS:
             reply.pop(key, None)
-        reply.update(_renamed(reply, client._random_name))
-
-
-def _renamed(value: Any, name: str) -> Any:
-    if type(value) is dict:
-        return {key: _renamed(item, name) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_renamed(item, name) for item in value)
-    if type(value) is str:
-        return _BUILD_IDS.sub("Index build failed", value.replace(name, DATABASE))
-    return value
+        reply.update(mapped(reply, client._renamed))
 
 
 @_repeatable("next", "to_list")

@@ -12,8 +12,9 @@ from bson import CodecOptions, DatetimeConversion, ObjectId
 
 from sandbox._errors import SandboxError
 from sandbox._protocols import Change
+from sandbox.worlds._mongo.habits import Habits
 from sandbox.worlds._mongo.seed import SeedData
-from sandbox.worlds._mongo.table import CODEC, digest
+from sandbox.worlds._mongo.table import CODEC, TTL, digest, mapped
 from sandbox.worlds._shared import FOLDER_PREFIX, portable, row_changes
 
 Contents = tuple[str, Iterable[bytes]]  # a collection's description, and its documents' BSON
@@ -24,8 +25,9 @@ _AS_READ = CODEC.with_options(datetime_conversion=DatetimeConversion.DATETIME_AU
 class Ledger:
     """The digest of each collection, which of them are stale, and the ids drawn."""
 
-    def __init__(self, seed: SeedData) -> None:
-        self.seed = seed
+    def __init__(self, seed: SeedData, habits: Habits) -> None:
+        self.seed, self.habits = seed, habits
+        self.unpacked: dict[str, list[bytes]] = {}  # the measurements of seeded buckets
         self.closed = False
         self.drawing = threading.RLock()  # so that no two threads get the same id
         self.clear()
@@ -37,6 +39,7 @@ class Ledger:
         self.pending: SandboxError | None = None
         self.stale: set[str] = set()
         self.reads: Counter[str] = Counter()  # by collection, commands sent here that only read
+        self.lifetimes: dict[tuple[str, str], Any] = {}  # asked for, by collection and index
         self.digests = dict(self.seed.digests)
         self._documents = self.seed.digest
 
@@ -84,7 +87,8 @@ class Ledger:
         changes = []
         for name in sorted(self.changed()):
             table, contents = self.seed.tables.get(name), read(name)
-            old, new = table.raws() if table else [], list(contents[1]) if contents else []
+            old = self.unpacked.get(name, table.raws() if table else [])
+            new = list(contents[1]) if contents else []
             same = set(old).intersection(new)
             sides = (
                 [bson.decode(r, _AS_READ) for r in raws if r not in same] for raws in (old, new)
@@ -99,6 +103,11 @@ class Ledger:
         if contents is None:
             return None
         (description, raws), seeded = contents, self.seed.raws.get(name, frozenset())
+        indexes, options = json.loads(description)
+        for index, definition in indexes.items():
+            if (seconds := self.lifetimes.get((name, index))) is not None:
+                definition[TTL] = seconds
+        description = json.dumps([indexes, options], sort_keys=True)
         return digest(description, (raw if raw in seeded else _unordered(raw) for raw in raws))
 
 
@@ -109,16 +118,9 @@ def _unordered(raw: bytes) -> bytes:
         return {k: ordered(v) if isinstance(v, dict) else v for k, v in sorted(doc.items())}
 
     doc = bson.decode(raw, _LOSSLESS)
-    doc = _portable(doc) if FOLDER_PREFIX.encode() in raw else doc
+    if FOLDER_PREFIX.encode() in raw:
+        doc = mapped(doc, lambda value: portable(value) if type(value) is str else value)
     return bson.encode({"": ordered(doc)}, codec_options=_LOSSLESS)
-
-
-def _portable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _portable(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_portable, value))
-    return portable(value) if type(value) is str else value
 
 
 def _fingerprint(*state: str | int) -> str:

@@ -22,7 +22,7 @@ from pymongo import IndexModel
 
 from sandbox._files import MAX_FILE_BYTES, read_bytes, read_text
 from sandbox.worlds._mongo.query import Refused, Rejected
-from sandbox.worlds._mongo.table import CODEC, Row, Table, clean_index, digest
+from sandbox.worlds._mongo.table import CODEC, TTL, Row, Table, clean_index, digest
 from sandbox.worlds._shared import SeedError, check_seed_file
 
 Source = str | os.PathLike[str] | Mapping[str, Iterable[Mapping[str, Any]]]
@@ -81,6 +81,7 @@ class _Draft:
     documents: list[Located] = field(default_factory=list)
     indexes: list[Located] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
+    packed: bool = False
 
 
 def load(source: Source, indexes: Indexes | None) -> SeedData:
@@ -123,12 +124,15 @@ def _from_files(files: tuple[SeedFile, ...]) -> dict[str, _Draft]:
     for file in files:
         name = unquote(file.collection)  # mongodump escapes names
         values = list(file.values())
+        if name.startswith("system."):
+            _from_system(name, values, drafts)
+            continue
         if file.kind == ".metadata.json":
             draft = drafts.setdefault(name, _Draft())
             match values:
                 case [(where, dict(metadata))] if metadata.keys() & {"indexes", "options"}:
                     draft.indexes = _listed(metadata.get("indexes", []), f"{where}, indexes")
-                    draft.options = metadata.get("options", {})
+                    draft.options = _current(metadata.get("options", {}))
                     continue
             raise SeedError(f'{file.path}, line 1: expected one object, {{"indexes": [...]}}.')
         for held, documents in _collections(file, name, values).items():
@@ -136,6 +140,21 @@ def _from_files(files: tuple[SeedFile, ...]) -> dict[str, _Draft]:
                 raise SeedError(f"{sources[held]} and {file.path} both hold {held!r}. Keep one.")
             drafts.setdefault(held, _Draft()).documents = documents
     return drafts
+
+
+def _from_system(name: str, values: list[Located], drafts: dict[str, _Draft]) -> None:
+    """Of the server's own collections, only these two hold anything of the app's."""
+    if name.startswith("system.buckets."):
+        draft = drafts.setdefault(name.removeprefix("system.buckets."), _Draft())
+        draft.documents, draft.packed = values, True
+    for where, index in values if name == "system.indexes" else ():
+        drafts.setdefault(index["ns"].partition(".")[2], _Draft()).indexes.append((where, index))
+
+
+def _current(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what early servers wrote of a collection or an index, and later ones refuse."""
+    retired = ("create", "flags", "autoIndexId", "dropDups", "safe")
+    return {key: value for key, value in options.items() if key not in retired}
 
 
 def _collections(file: SeedFile, name: str, values: list[Located]) -> dict[str, list[Located]]:
@@ -179,7 +198,7 @@ def _build(drafts: dict[str, _Draft]) -> SeedData:
 
 
 def _table(name: str, draft: _Draft, counter: Iterator[int]) -> Table:
-    table = Table(name, draft.options)
+    table = Table(name, draft.options, packed=draft.packed)
     for where, index in draft.indexes:
         with _blaming(where):
             if (definition := _index(index))["key"] != {"_id": 1}:
@@ -202,8 +221,8 @@ def _index(index: Any) -> dict[str, Any]:
         raise ValueError('expected an IndexModel, or an index such as {"key": {"name": 1}}')
     definition = clean_index(bson.decode(bson.encode(index, codec_options=CODEC), CODEC))
     # A server would delete the seed's old documents by its own clock, in the middle of a run.
-    definition.pop("expireAfterSeconds", None)
-    return definition
+    definition.pop(TTL, None)
+    return _current(definition)
 
 
 def _object_id(number: int) -> ObjectId:

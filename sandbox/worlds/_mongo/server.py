@@ -24,8 +24,8 @@ from pymongo.read_concern import ReadConcern
 from sandbox import _files
 from sandbox._errors import SandboxError
 from sandbox.worlds._mongo.client import Client
-from sandbox.worlds._mongo.ids import steadying
 from sandbox.worlds._mongo.ledger import Contents, Ledger, lost
+from sandbox.worlds._mongo.steady import steadying
 from sandbox.worlds._mongo.table import CODEC, Table, clean_index, describe
 from sandbox.worlds._shared import Place, SeedError
 
@@ -250,7 +250,12 @@ class Server:
             self._create(table)
         if table.rows:
             documents = (RawBSONDocument(row.raw) for row in table.rows.values())
-            self._own[name].insert_many(documents, bypass_document_validation=bool(table.options))
+            into = self._own[f"system.buckets.{name}" if table.packed else name]
+            into.insert_many(
+                documents, bypass_document_validation=not table.packed and bool(table.options)
+            )
+        if table.packed and (contents := self._contents(name)):
+            self._ledger.unpacked[name] = list(contents[1])
 
     def _can_empty(self, table: Table) -> bool:
         """Deleting a few documents is quicker than making the collection's files again."""

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import bson
@@ -26,6 +26,7 @@ DATABASE = "sandbox"
 # Standard UUIDs, so that what `world.uuid()` returns can be stored.
 CODEC: CodecOptions[Document] = CodecOptions(uuid_representation=UuidRepresentation.STANDARD)
 ID_INDEX: Document = {"key": {"_id": 1}, "name": "_id_"}
+TTL = "expireAfterSeconds"
 _MAX_BYTES, _MAX_DEPTH = 16 * 2**20, 100
 
 
@@ -51,9 +52,10 @@ class Row(NamedTuple):
 class Table:
     """Documents in natural order, with the indexes and options of their collection."""
 
-    def __init__(self, name: str, options: Document | None = None) -> None:
+    def __init__(self, name: str, options: Document | None = None, packed: bool = False) -> None:
         self.name = name
         self.options = options or {}
+        self.packed = packed  # the rows are the buckets in which a server keeps a time series
         self.rows: dict[Rank, Row] = {}
         self.indexes: dict[str, Document] = {}
         self._owners: dict[str, dict[Rank, Rank]] = {}  # for each unique index, who has each key
@@ -144,6 +146,13 @@ def describe(indexes: Iterable[Document], options: Document) -> str:
 def digest(description: str, raws: Iterable[bytes]) -> str:
     """Digest a collection, from its documents' BSON in natural order."""
     return hashlib.sha256(b"".join([description.encode(), *raws])).hexdigest()
+
+
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of a document, with `change` made to each value that holds no others."""
+    if isinstance(value, Mapping):
+        return {key: mapped(item, change) for key, item in value.items()}
+    return [mapped(v, change) for v in value] if type(value) in (list, tuple) else change(value)
 
 
 def _keys(index: Document, doc: Document) -> set[Rank]:

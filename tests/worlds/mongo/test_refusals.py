@@ -2,7 +2,7 @@
 
 import pytest
 from bson import Timestamp
-from pymongo import IndexModel, WriteConcern
+from pymongo import IndexModel
 
 from sandbox import Sandbox, SandboxError
 from sandbox.worlds import MongoWorld
@@ -61,9 +61,6 @@ REFUSED = {
     "$changeStream": lambda players: players.watch(),
     "transactions": lambda players: players.database.client.start_session(),
     "dbStats": lambda players: players.database.command("dbStats"),
-    "unacknowledged": lambda players: players.with_options(
-        write_concern=WriteConcern(w=0)
-    ).delete_one({}),
 }
 
 

@@ -5,6 +5,7 @@ import json
 from datetime import datetime
 
 import bson
+import pymongo
 import pytest
 from bson import Decimal128, Int64, ObjectId, json_util
 from pymongo import IndexModel
@@ -123,6 +124,43 @@ def test_a_dumps_indexes_hold_as_those_given_in_code(tmp_path, any_mongo_uri):
         assert "expireAfterSeconds" not in world.db.players.index_information()["born_1"]
         with pytest.raises(DuplicateKeyError):
             world.db.players.insert_one({"name": "Émile"})
+
+
+def test_an_old_dump_loads_with_the_indexes_that_the_server_kept_apart(tmp_path, any_mongo_uri):
+    index = {"v": 1, "key": {"name": 1}, "name": "name_1", "unique": True, "dropDups": True}
+    files = {
+        "players.bson": DUMP,
+        "teams.metadata.json": '{"options": {"create": "teams", "flags": 1}, "indexes": []}',
+        "system.indexes.bson": bson.encode({"ns": "club.players", **index}),
+        "system.users.bson": bson.encode({"user": "root"}),
+        "system.profile.metadata.json": '{"options": {"capped": true, "size": 1024}}',
+    }
+    with MongoWorld(folder(tmp_path, files), any_mongo_uri) as world:
+        assert sorted(world.db.list_collection_names()) == ["players", "teams"]
+        world.db.teams.insert_one({})
+        with pytest.raises(DuplicateKeyError):
+            world.db.players.insert_one({"name": "Émile"})
+
+
+def test_a_time_series_loads_from_the_buckets_that_mongodump_writes(tmp_path, mongo_uri):
+    readings = [{"_id": n, "at": datetime(2020, 1, 1, 0, n)} for n in range(4)]
+    with pymongo.MongoClient(mongo_uri) as client:
+        series = client.dumped.create_collection("heat", timeseries={"timeField": "at"})
+        series.insert_many(readings[:3])
+        files = {
+            "system.buckets.heat.bson": b"".join(
+                client.dumped["system.buckets.heat"].find_raw_batches()
+            ),
+            "heat.metadata.json": json_util.dumps({"options": series.options()}),
+        }
+        client.drop_database("dumped")
+    with MongoWorld(folder(tmp_path, files), mongo_uri) as world:
+        for _ in range(2):
+            assert list(world.db.heat.find()) == readings[:3]
+            assert world.fingerprint() == world.seed_hash()
+            world.db.heat.insert_one(readings[3])
+            assert [change.after for change in world.changes()] == readings[3:]
+            world.reset()
 
 
 def test_a_partial_unique_index_holds_only_where_it_applies(any_mongo_uri):

@@ -204,9 +204,11 @@ def test_a_reset_ends_an_abandoned_transaction(world, app):
 
 
 def test_an_unacknowledged_write_stops_the_run(world, app):
-    app.players.with_options(write_concern=WriteConcern(w=0)).delete_one({"_id": 9})
-    with pytest.raises(SandboxError, match="w=0"):
-        world.fingerprint()
+    embedded = MongoWorld(SEED)
+    for each, db in (world, app), (embedded, embedded.db):
+        db.players.with_options(write_concern=WriteConcern(w=0)).delete_one({"_id": 9})
+        with pytest.raises(SandboxError, match="w=0"):
+            each.fingerprint()
 
 
 def test_a_seeded_text_index_works_and_leaves_the_fingerprints_equal(mongo_uri):

@@ -5,11 +5,11 @@ from itertools import islice
 from typing import Any
 
 from sandbox.worlds._mongo.embedded.store import Store, refuse_if_covered
-from sandbox.worlds._mongo.ids import with_id
 from sandbox.worlds._mongo.query import Refused, Rejected
 from sandbox.worlds._mongo.query.expressions import unless_optimised
 from sandbox.worlds._mongo.query.stages import find_projector
 from sandbox.worlds._mongo.query.values import MISSING, Document, rank, reach, split, spread, unique
+from sandbox.worlds._mongo.steady import steady
 from sandbox.worlds._mongo.table import DATABASE
 
 # These change how an answer travels, and with one copy of the data never what it is.
@@ -22,18 +22,12 @@ _STATEMENTS = {"insert": "documents", "update": "updates", "delete": "deletes"}
 
 def answer(store: Store, command: Document) -> Document:
     """A server's reply. Only an error that MongoDB would give comes back as one."""
+    steady(store.ledger, command)  # before the lock, as drawing an id takes another
     verb = next(iter(command))
     name, database = command.pop(verb), command.pop("$db")
     try:
         if database != DATABASE and verb != "ping":
             raise Refused(f"the command {verb}")
-        if command.get("writeConcern", {}).get("w") == 0:
-            raise Refused("unacknowledged writes")
-        # Before the lock, as drawing an id takes another.
-        for each in command.get("updates", ()):
-            each["u"] = with_id(store.ledger, each["q"], each["u"], each)
-        if "update" in command:
-            command["update"] = with_id(store.ledger, command["query"], command["update"], command)
         with store.lock:
             return _run(store, verb, name, command) | {"ok": 1.0}
     except Rejected as error:

@@ -1,4 +1,4 @@
-"""What a driver or a server would make up, supplied so that it is the same on every run."""
+"""Changing a command on its way out, so that what it does owes nothing to chance or the clock."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +16,7 @@ from sandbox import _clock
 from sandbox._errors import SandboxError
 from sandbox.worlds._mongo.ledger import Ledger
 from sandbox.worlds._mongo.query.filters import equalities
+from sandbox.worlds._mongo.table import TTL, mapped
 
 _IS_NEW = {"$eq": [{"$type": "$_id"}, "missing"]}
 _ledgers: dict[str, Ledger] = {}  # by database, for the worlds that are on a server
@@ -52,7 +53,7 @@ def offering(ledger: Ledger, collection: Any, options: Any) -> Iterator[None]:
 
 @contextmanager
 def steadying(database: str, ledger: Ledger) -> Iterator[None]:
-    """Give ids to the upserts that are sent to a server, and let `now=` reach `$currentDate`.
+    """Have every client in this process call `steady` on what it sends to `database`.
 
     Every command of `MongoClient`, `AsyncMongoClient` and Motor passes one of two encoders.
     """
@@ -69,52 +70,67 @@ def steadying(database: str, ledger: Ledger) -> Iterator[None]:
 
 
 def _encode(flags: Any, command: Any, database: str, *rest: Any, **options: Any) -> Any:
-    if ledger := _ledger_for(database, command):
-        with suppress(LookupError, TypeError, AttributeError):  # the server will say how
-            if name := _collection_read(command):
-                ledger.reads[name] += 1
-            elif "findAndModify" in command and "update" in command:
-                command["update"] = _steady(
-                    ledger, command.get("query", {}), command["update"], command
-                )
-            elif "updates" in command:
-                command["updates"] = [_steady_update(ledger, each) for each in command["updates"]]
+    if ledger := _ledgers.get(database):
+        steady(ledger, command)
     return _encoders[0](flags, command, database, *rest, **options)
 
 
 def _encode_batch(namespace: str, operation: Any, command: Any, docs: Any, *rest: Any) -> Any:
-    if (ledger := _ledger_for(namespace.partition(".")[0], command)) and "update" in command:
-        docs = (_steady_update(ledger, each) for each in docs)
+    if ledger := _ledgers.get(namespace.partition(".")[0]):
+        steady(ledger, command)
+        docs = (_steady_update(ledger, each) for each in docs) if "update" in command else docs
     return _encoders[1](namespace, operation, command, docs, *rest)
 
 
-def _ledger_for(database: str, command: Any) -> Ledger | None:
-    ledger = _ledgers.get(database)
-    if ledger and command.get("writeConcern", {}).get("w") == 0:
+def steady(ledger: Ledger, command: Any) -> None:
+    """Give ids to upserts, let `now=` reach `$currentDate`, and have nothing expire."""
+    if command.get("writeConcern", {}).get("w") == 0:
         problem = "An unacknowledged write (w=0) may land at any time. Use w=1 in a MongoWorld."
         ledger.stop(SandboxError(problem))
-    return ledger
+    verb, name = next(iter(command.items()))
+    with suppress(LookupError, TypeError, AttributeError):  # the server will say what is wrong
+        seeded = table.indexes if (table := ledger.seed.tables.get(name)) else {}
+        new = [index for index in command.get("indexes", ()) if index["name"] not in seeded]
+        ledger.habits.notice(verb, name, new)
+        match verb:
+            case "update":
+                command["updates"] = [_steady_update(ledger, each) for each in command["updates"]]
+            case "findAndModify":
+                update = _dated(command["update"])
+                command["update"] = _with_id(ledger, command.get("query", {}), update, command)
+            case "aggregate" | "count" | "distinct":
+                stages = command.get("pipeline", ())
+                ledger.reads[name] += not any("$out" in s or "$merge" in s for s in stages)
+            case "createIndexes":
+                ledger.lifetimes |= {(name, index["name"]): index.get(TTL) for index in new}
+                command["indexes"] = [_lasting(index) for index in command["indexes"]]
+            case "create" | "collMod":
+                command.pop(TTL, None)
+                if TTL in command["index"]:
+                    command["index"] = {"hidden": False} | _lasting(command["index"])
 
 
-def _collection_read(command: Any) -> str | None:
-    name, collection = next(iter(command.items()))
-    writes = any("$out" in stage or "$merge" in stage for stage in command.get("pipeline", ()))
-    return str(collection) if name in ("aggregate", "count", "distinct") and not writes else None
+def _lasting(index: Any) -> Any:
+    return {key: value for key, value in index.items() if key != TTL}
 
 
 def _steady_update(ledger: Ledger, statement: Any) -> Any:
-    return {**statement, "u": _steady(ledger, statement["q"], statement["u"], statement)}
+    return {**statement, "u": _with_id(ledger, statement["q"], _dated(statement["u"]), statement)}
 
 
-def _steady(ledger: Ledger, query: Any, update: Any, options: Any) -> Any:
+def _dated(update: Any) -> Any:
     asked = update.get("$currentDate") if isinstance(update, Mapping) and _clock.current() else None
-    if isinstance(asked, Mapping) and all(v in (True, {"$type": "date"}) for v in asked.values()):
+    if (
+        isinstance(asked, Mapping)
+        and all(v in (True, {"$type": "date"}) for v in asked.values())
+        and asked.keys().isdisjoint(update.get("$set", ()))
+    ):
         dates = {**update.get("$set", {}), **dict.fromkeys(asked, datetime.now(UTC))}
-        update = {key: update[key] for key in update if key != "$currentDate"} | {"$set": dates}
-    return with_id(ledger, query, update, options)
+        return {key: update[key] for key in update if key != "$currentDate"} | {"$set": dates}
+    return update
 
 
-def with_id(ledger: Ledger, query: Any, update: Any, options: Any) -> Any:
+def _with_id(ledger: Ledger, query: Any, update: Any, options: Any) -> Any:
     """`update`, with an `_id` for the document that it may insert, which a server would make up."""
     if not options.get("upsert"):
         return update
@@ -136,14 +152,10 @@ def with_id(ledger: Ledger, query: Any, update: Any, options: Any) -> Any:
 def _lacks_id(query: Any, fields: Any) -> bool:
     # What is malformed is left as it is, for pymongo or the server to turn down.
     with suppress(TypeError, AttributeError, bson.errors.BSONError):
-        paths = [*fields, *(path for path, _ in equalities(_plain(query)))]
+        paths = [*fields, *(path for path, _ in equalities(mapped(query, _regex)))]
         return all(path.partition(".")[0] != "_id" for path in paths)
     return False
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+def _regex(value: Any) -> Any:
     return bson.Regex.from_native(value) if isinstance(value, bson.RE_TYPE) else value
