@@ -179,6 +179,7 @@ class Database:
         self._ddl = ["seeding"]  # if it is cut short, the next reset starts again
         self.set_clock(self._seeded_at.isoformat())
         self._fill()
+        self._run("CALL information_schema.sandbox_check(true)")
         self._survey()
         self._seed_tables = self._tables
         self._seed_digests: dict[str, str] = {}

@@ -1,15 +1,27 @@
 -- Run once in a world's own database, before the seed. It keeps the seed, and puts it back.
 
+-- A check that reads the clock would refuse a seed's rows as coming from the future. So while a
+-- seed runs, such a table's checks are on only for the length of a statement that may change them.
+CREATE PROCEDURE information_schema.sandbox_check(enforced bool) LANGUAGE sql AS $$
+    UPDATE pg_class SET relchecks = enforced::int * checks FROM (
+        SELECT conrelid, count(*) FROM pg_constraint WHERE contype = 'c' GROUP BY conrelid
+        HAVING bool_or(conbin::text ~ format(':funcid %s ', 'now'::regproc::oid))
+    ) timed (relation, checks) WHERE oid = relation
+$$;
+
 -- A seed that is run again gives each type the number that it had, by which connections know it.
 CREATE UNLOGGED TABLE information_schema.sandbox_types (name text, number oid, taken bool);
 
-CREATE FUNCTION information_schema.sandbox_renumber() RETURNS event_trigger LANGUAGE plpgsql
+CREATE FUNCTION information_schema.sandbox_seeding() RETURNS event_trigger LANGUAGE plpgsql
 SECURITY DEFINER AS $$
 DECLARE
     made record;
     old oid;
     place record;
 BEGIN
+    IF TG_TAG ~ 'TABLE|SCHEMA' THEN
+        CALL information_schema.sandbox_check(TG_EVENT = 'ddl_command_start');
+    END IF;
     FOR made IN SELECT t.oid, format('%I.%I %s', nspname, typname, typtype) AS name
         FROM pg_type t JOIN information_schema.sandbox_schemas n ON n.oid = typnamespace
         WHERE t.oid >= 16384
@@ -37,8 +49,11 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE EVENT TRIGGER sandbox_types ON ddl_command_end
-    EXECUTE FUNCTION information_schema.sandbox_renumber();
+CREATE EVENT TRIGGER sandbox_seed_start ON ddl_command_start
+    WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE')
+    EXECUTE FUNCTION information_schema.sandbox_seeding();
+CREATE EVENT TRIGGER sandbox_seed_end ON ddl_command_end
+    EXECUTE FUNCTION information_schema.sandbox_seeding();
 
 CREATE UNLOGGED TABLE information_schema.sandbox_public AS
 SELECT nspowner, nspacl FROM pg_namespace WHERE nspname = 'public';
@@ -62,7 +77,8 @@ BEGIN
     EXECUTE format('ALTER DATABASE %I RESET role', current_database());
     ALTER SEQUENCE information_schema.sandbox_draws RESTART;
     UPDATE information_schema.sandbox_types SET taken = false;
-    ALTER EVENT TRIGGER sandbox_types ENABLE;
+    ALTER EVENT TRIGGER sandbox_seed_start ENABLE;
+    ALTER EVENT TRIGGER sandbox_seed_end ENABLE;
 END $$;
 
 CREATE PROCEDURE information_schema.sandbox_keep() LANGUAGE plpgsql
@@ -70,7 +86,8 @@ SET allow_system_table_mods = on AS $$
 DECLARE
     relation regclass;
 BEGIN
-    ALTER EVENT TRIGGER sandbox_types DISABLE;
+    ALTER EVENT TRIGGER sandbox_seed_start DISABLE;
+    ALTER EVENT TRIGGER sandbox_seed_end DISABLE;
     FOR relation IN SELECT oid FROM pg_class WHERE relname ~ '^pg_(class|statistic(_ext_data)?)$'
         OR relkind = 'r' AND relnamespace IN (SELECT oid FROM information_schema.sandbox_schemas)
     LOOP

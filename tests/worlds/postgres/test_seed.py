@@ -212,6 +212,10 @@ SCRIPTS = {
         CREATE SCHEMA public; COMMENT ON EXTENSION gone IS ''; {T}{ROW}
         ALTER TABLE t OWNER TO long_gone;""",
     "a policy for nobody": f"{T}{ROW} CREATE POLICY p ON t TO long_gone USING (true);",
+    "a check on the clock": """CREATE TABLE t (n int, s text, id serial,
+            born date CHECK (born < CURRENT_DATE - 6000), CONSTRAINT small CHECK (n < 10));
+        INSERT INTO t (born) VALUES ('2001-02-03'); ALTER TABLE t DROP CONSTRAINT small;
+        BEGIN; INSERT INTO t (n, born) VALUES (10, '2002-03-04'); COMMIT;""",
     "a publication": f"{T}{ROW} CREATE PUBLICATION p FOR ALL TABLES;",
     "unaccent": f"""{UNACCENTED} {T}{ROW} CREATE INDEX ON t (plain(s));
         ALTER TABLE t ADD bare text GENERATED ALWAYS AS (plain(s)) STORED;""",
@@ -234,6 +238,16 @@ def test_what_psql_loads_loads_alike(postgres_url, tmp_path, script):
         for write in "INSERT INTO t VALUES (9, 'ü')", "DROP TABLE t", "SELECT":
             assert world.connection.execute("TABLE t").fetchall() == expected != []
             world.connection.execute(write)
+            world.reset()
+
+
+def test_a_check_on_the_clock_holds_once_the_seed_is_in(postgres_url, tmp_path):
+    (tmp_path / "seed.sql").write_text(SCRIPTS["a check on the clock"])
+    with PostgresWorld(tmp_path / "seed.sql", postgres_url) as world:
+        for write in "ALTER TABLE t ADD size int", "DELETE FROM t", "SELECT":
+            world.connection.execute(write)
+            with pytest.raises(psycopg.errors.CheckViolation):
+                world.connection.execute("INSERT INTO t (born) VALUES ('2999-01-01')")
             world.reset()
 
 
