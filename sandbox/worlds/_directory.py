@@ -75,8 +75,8 @@ class DirectoryWorld(BaseWorld):
 
     def fingerprint(self) -> str:
         """Digest the folder, reading again only the files that were touched."""
-        with self._using() as root:
-            return fingerprint_of(ascii(sorted(self._digests(root).items())), self._uuids)
+        with self._using():
+            return fingerprint_of(ascii(sorted(self._digests().items())), self._uuids)
 
     def seed_hash(self) -> str:
         """The fingerprint that `reset()` leads to."""
@@ -87,8 +87,8 @@ class DirectoryWorld(BaseWorld):
 
         A link shows as `-> target`, and an empty folder as "" under `name/`.
         """
-        with self._using() as root:
-            then, now = self._seed_digests, self._digests(root)
+        with self._using():
+            root, then, now = self.path, self._seed_digests, self._digests()
             parents = {name.rpartition("/")[0] for name in then | now}
             changes = []
             for name in sorted({name for name, _ in then.items() ^ now.items()}):
@@ -103,14 +103,12 @@ class DirectoryWorld(BaseWorld):
     def reset(self) -> None:
         """Go back to the seed, by replacing what differs. No link is followed."""
         seed = self._seed
-        with self._lock, _explaining(self):
+        with self._using():
             root, self._uuids = self._path, 0
-            if self._clean_up is None:
-                root.mkdir(0o700)
-                self._clean_up = weakref.finalize(self, _clean_up, root, os.getpid())
-            elif root.is_symlink() or not root.is_dir():
+            if root.is_symlink() or not root.is_dir():
                 _remove(root)
                 root.mkdir(0o700)
+            self._clean_up = self._clean_up or weakref.finalize(self, _clean_up, root, os.getpid())
             root.chmod(0o700)
             kept = set()
             for name, status in _walk(root):
@@ -124,7 +122,7 @@ class DirectoryWorld(BaseWorld):
 
     def close(self) -> None:
         """Delete the copy. Using the world again makes a new one at the same path."""
-        with self._lock, _explaining(self):
+        with self._using():
             if self._clean_up is not None:
                 self._clean_up()
             self._clean_up, self._uuids = None, 0
@@ -138,9 +136,15 @@ class DirectoryWorld(BaseWorld):
         return {"<world:path>": str(self._path)}
 
     @contextmanager
-    def _using(self) -> Iterator[Path]:
-        with self._lock, _explaining(self):
-            yield self.path
+    def _using(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except OSError as error:
+            raise SandboxError(
+                f"{self!r} can't use {error.filename or 'its folder'}: {error.strerror}. Check "
+                "that the disk has room and tools leave files readable, or name it in ignore=."
+            ) from error
 
     @cached_property
     def _seed(self) -> dict[str, _Entry]:
@@ -179,8 +183,8 @@ class DirectoryWorld(BaseWorld):
     def _ignores(self, name: str, kind: str) -> bool:
         return self._ignore.match_file(f"{name}/" if kind == "folder" else name)
 
-    def _digests(self, root: Path) -> dict[str, str]:
-        if root.is_symlink() or not root.is_dir():
+    def _digests(self) -> dict[str, str]:
+        if (root := self.path).is_symlink() or not root.is_dir():
             return {".": "gone"}
         os.utime(root)
         now = root.stat().st_ctime_ns  # the disk's clock, which now= does not pin
@@ -320,14 +324,3 @@ def _remove(path: Path) -> None:
 def _clean_up(root: Path, pid: int) -> None:
     if pid == os.getpid():  # a forked child leaves its parent's folder alone
         _remove(root)
-
-
-@contextmanager
-def _explaining(world: DirectoryWorld) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SandboxError(
-            f"{world!r} can't use {error.filename or 'its folder'}: {error.strerror}. Check that "
-            "the disk has room and that tools leave files readable, or name the file in ignore=."
-        ) from error

@@ -1,11 +1,11 @@
 """Several worlds as one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
-from sandbox._protocols import Change, World
+from sandbox._protocols import Change, World, extras_of, is_world
 from sandbox.worlds._shared import Place, fingerprint_of
 
 
@@ -18,12 +18,13 @@ class Worlds:
         for name, world in named.items():
             if hasattr(Worlds, name) or name.startswith("_"):
                 raise ValueError(f"Worlds uses the name {name!r} itself. Choose another.")
-            if not (hasattr(world, "reset") and hasattr(world, "fingerprint")):
+            if not is_world(world):
                 raise TypeError(
                     f"Worlds({name}=) is a {type(world).__name__}, which lacks reset() or "
                     "fingerprint(). For plain state, use ObjectWorld(build_state)."
                 )
         self._members: dict[str, Any] = dict(sorted(named.items()))
+        self._extras = {name: extras_of(world) for name, world in self._members.items()}
         vars(self).update(named)
 
     if TYPE_CHECKING:
@@ -42,9 +43,8 @@ class Worlds:
 
     def seed_hash(self) -> str | None:
         """The fingerprint that `reset()` leads to, if every member can tell its own."""
-        seeds = {name: ask() for name, ask in self._having("seed_hash").items()}
-        known = seeds.keys() == self._members.keys() and None not in seeds.values()
-        return _combined(seeds) if known else None
+        seeds = {name: member.seed_hash() for name, member in self._extras.items()}
+        return None if None in seeds.values() else _combined(seeds)
 
     def reset(self) -> None:
         """Put every member back to its seed."""
@@ -54,8 +54,8 @@ class Worlds:
     def close(self) -> None:
         """Close every member, even if one fails to."""
         with ExitStack() as stack:
-            for close in self._having("close").values():
-                stack.callback(close)
+            for member in self._extras.values():
+                stack.callback(member.close)
 
     @property
     def changes(self) -> Callable[[], list[Change]]:
@@ -67,29 +67,24 @@ class Worlds:
             for change in changes()
         ]
 
-    def places(self) -> Iterator[Place | None]:
+    def places(self) -> list[Place | None]:
         """Where the members keep their state, with `None` for one that does not say."""
-        for world in self._members.values():
-            yield from world.places() if hasattr(world, "places") else [None]
+        return [place for member in self._extras.values() for place in member.places()]
 
     def placeholders(self) -> dict[str, str]:
         """The members' names that differ by run, by what is stored in their place."""
         return {
             placeholder.replace(":", f":{name}:", 1): text
-            for name, ask in self._having("placeholders").items()
-            for placeholder, text in ask().items()
+            for name, member in self._extras.items()
+            for placeholder, text in member.placeholders().items()
         }
 
     def left_behind(self, value: object) -> bool:
         """Whether a reset has cut `value` off from a member's state."""
-        return any(ask(value) for ask in self._having("left_behind").values())
+        return any(member.left_behind(value) for member in self._extras.values())
 
     def _holds(self, value: object) -> bool:
-        return any(ask(value) for ask in self._having("_holds").values())
-
-    def _having(self, method: str) -> dict[str, Any]:
-        found = {name: getattr(world, method, None) for name, world in self._members.items()}
-        return {name: bound for name, bound in found.items() if bound}
+        return any(member.holds(value) for member in self._extras.values())
 
 
 def _combined(fingerprints: dict[str, object]) -> str:

@@ -1,5 +1,6 @@
 """What every shipped world has in common."""
 
+import atexit
 import hashlib
 import os
 import re
@@ -8,7 +9,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -64,6 +65,20 @@ class BaseWorld(ABC):
         with self._lock:
             number, self._uuids = self._uuids, self._uuids + 1
         return UUID(bytes=hashlib.sha256(b"tool-sandbox uuid %d" % number).digest()[:16], version=4)
+
+
+class Held(ExitStack):
+    """What a world must give back, at the latest when its process ends. A forked child doesn't."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pid = os.getpid()
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if self._pid == os.getpid():
+            super().close()
 
 
 def fingerprint_of(state: str, uuids: int = 0) -> str:

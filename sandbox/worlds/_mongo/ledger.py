@@ -13,7 +13,7 @@ from bson import CodecOptions, DatetimeConversion, ObjectId
 from sandbox._errors import SandboxError
 from sandbox._protocols import Change
 from sandbox.worlds._mongo.habits import Habits
-from sandbox.worlds._mongo.seed import SeedData
+from sandbox.worlds._mongo.seed import SeedData, combined
 from sandbox.worlds._mongo.table import CODEC, TTL, digest, mapped
 from sandbox.worlds._shared import FOLDER_PREFIX, portable, row_changes
 
@@ -54,15 +54,11 @@ class Ledger:
         self.pending = self.pending or error
         return error
 
-    def draw_object_id(self) -> ObjectId:
+    def draw_object_id(self, *, offer: bool = False) -> ObjectId:
         with self.drawing:
+            self.offered += offer
             self.object_ids += 1
             return self.seed.object_id(self.object_ids - 1)
-
-    def offer_object_id(self) -> ObjectId:
-        with self.drawing:
-            self.offered += 1
-            return self.draw_object_id()
 
     def changed(self) -> set[str]:
         """The collections that may differ from the seed."""
@@ -76,7 +72,7 @@ class Ledger:
         if self.stale:
             fresh = self.digests | {name: self._digest(name, read(name)) for name in self.stale}
             self.digests = {name: value for name, value in fresh.items() if value}
-            self._documents = SeedData.combine(self.digests)
+            self._documents = combined(self.digests)
             self.stale = set()
         if self._documents == before:  # none was taken
             self.object_ids -= self.offered
@@ -125,14 +121,6 @@ def _unordered(raw: bytes) -> bytes:
 
 def _fingerprint(*state: str | int) -> str:
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()
-
-
-def outside(database: str) -> SandboxError:
-    """The error for reaching past the world's own database."""
-    return SandboxError(
-        f"A tool reached for the database {database!r}, which is outside its MongoWorld, so no "
-        "reset would undo a write there. Use world.db, or client[world.db.name]."
-    )
 
 
 def lost(error: Exception) -> SandboxError:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import bson
@@ -41,20 +41,11 @@ _OTHER_DATA = re.compile(
 _SPACE = re.compile(r"\s*")
 
 
-@dataclass(frozen=True)
-class SeedFile:
-    """A file and its content, so that two are equal only if they say the same."""
-
+class _File(NamedTuple):
     path: Path
     collection: str
     kind: str
     content: bytes | str
-
-    def values(self) -> Iterator[Located]:
-        """Each document in the file."""
-        if isinstance(self.content, bytes):
-            return _bson(self.path, self.content)
-        return _Scanner(self.path, self.content).documents()
 
 
 @dataclass(frozen=True)
@@ -71,10 +62,6 @@ class SeedData:
         """The n-th new ObjectId. It sorts after the seed's, as a newer one would."""
         return _object_id(self.next_id + n)
 
-    @staticmethod
-    def combine(digests: Mapping[str, str]) -> str:
-        return hashlib.sha256(json.dumps(sorted(digests.items())).encode()).hexdigest()
-
 
 @dataclass
 class _Draft:
@@ -87,23 +74,26 @@ class _Draft:
 def load(source: Source, indexes: Indexes | None) -> SeedData:
     """Read a seed from a folder, a file or a dict."""
     if isinstance(source, Mapping):
-        drafts = _from_mapping(source, "seed")
+        drafts = {name: _Draft(_listed(docs, f"seed[{name!r}]")) for name, docs in source.items()}
     elif not isinstance(source, str | os.PathLike):
         raise SeedError(
             f"A seed is a path, or a dict of collections, not a {type(source).__name__}."
         )
+    elif indexes:
+        drafts = _from_files(_read(Path(source)))
     else:
-        files = _read(Path(source))
-        if not indexes:
-            return _cached(files)
-        drafts = _from_files(files)
+        return _cached(_read(Path(source)))
     for name, models in (indexes or {}).items():
         drafts.setdefault(name, _Draft()).indexes += _listed(models, f"indexes[{name!r}]")
     return _build(drafts)
 
 
+def combined(digests: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(sorted(digests.items())).encode()).hexdigest()
+
+
 @functools.lru_cache(maxsize=8)
-def _cached(files: tuple[SeedFile, ...]) -> SeedData:
+def _cached(files: tuple[_File, ...]) -> SeedData:
     """Keyed by the files' content, so that an edit is never missed."""
     return _build(_from_files(files))
 
@@ -114,16 +104,13 @@ def _listed(items: Any, where: str) -> list[Located]:
     return [(f"{where}[{at}]", item) for at, item in enumerate(items)]
 
 
-def _from_mapping(source: Mapping[str, Any], where: str) -> dict[str, _Draft]:
-    return {name: _Draft(_listed(docs, f"{where}[{name!r}]")) for name, docs in source.items()}
-
-
-def _from_files(files: tuple[SeedFile, ...]) -> dict[str, _Draft]:
+def _from_files(files: tuple[_File, ...]) -> dict[str, _Draft]:
     drafts: dict[str, _Draft] = {}
     sources: dict[str, Path] = {}
     for file in files:
         name = unquote(file.collection)  # mongodump escapes names
-        values = list(file.values())
+        read: Any = _bson if file.kind == ".bson" else _json
+        values = list(read(file.path, file.content))
         if name.startswith("system."):
             _from_system(name, values, drafts)
             continue
@@ -157,7 +144,7 @@ def _current(options: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key not in retired}
 
 
-def _collections(file: SeedFile, name: str, values: list[Located]) -> dict[str, list[Located]]:
+def _collections(file: _File, name: str, values: list[Located]) -> dict[str, list[Located]]:
     """One JSON object with nothing in it but lists of documents is a database, not a document."""
     match file.kind, values:
         case ".json", [(where, dict(only))] if "_id" not in only and re.match(
@@ -194,7 +181,7 @@ def _build(drafts: dict[str, _Draft]) -> SeedData:
     tables = {name: _table(name, drafts[name], counter) for name in sorted(drafts)}
     digests = {name: digest(table.description(), table.raws()) for name, table in tables.items()}
     raws = {name: frozenset(table.raws()) for name, table in tables.items()}
-    return SeedData(tables, raws, digests, SeedData.combine(digests), next(counter))
+    return SeedData(tables, raws, digests, combined(digests), next(counter))
 
 
 def _table(name: str, draft: _Draft, counter: Iterator[int]) -> Table:
@@ -238,7 +225,7 @@ def _blaming(where: str) -> Iterator[None]:
         raise SeedError(f"{where}: can't be seeded: {reason}.") from None
 
 
-def _read(seed: Path) -> tuple[SeedFile, ...]:
+def _read(seed: Path) -> tuple[_File, ...]:
     """The files of a seed, which is a folder or one file."""
     try:
         paths = sorted(seed.iterdir()) if seed.is_dir() else [seed]
@@ -246,22 +233,21 @@ def _read(seed: Path) -> tuple[SeedFile, ...]:
     except OSError as error:
         raise SeedError(f"Can't read the seed {error.filename}: {error.strerror}.") from None
     files, room = [], MAX_FILE_BYTES
-    for path in paths:
-        if (match := _NAME.fullmatch(path.name)) and not _SKIPPED.fullmatch(path.name):
-            kind = match["kind"].lower()
-            check_seed_file(path)
-            content = (read_bytes if kind == ".bson" else read_text)(path, error=SeedError)
-            files.append(SeedFile(path, match["name"], kind, content))
-            if (room := room - len(content)) < 0:
-                raise SeedError(
-                    f"{seed} holds more than the limit of {MAX_FILE_BYTES:,} bytes. Export less."
-                )
-        elif not _SKIPPED.fullmatch(path.name) and _OTHER_DATA.fullmatch(path.name):
-            check_seed_file(path)
+    for path in (path for path in paths if not _SKIPPED.fullmatch(path.name)):
+        match = _NAME.fullmatch(path.name)
+        if not (match or _OTHER_DATA.fullmatch(path.name)):
+            continue
+        check_seed_file(path)
+        if not match:
             raise SeedError(
                 f"{path}: a seed can't be read from this kind of file, which would leave its "
                 "collection empty. Export it as JSON, or move it out of the folder."
             )
+        kind = match["kind"].lower()
+        content = (read_bytes if kind == ".bson" else read_text)(path, error=SeedError)
+        files.append(_File(path, match["name"], kind, content))
+        if (room := room - len(content)) < 0:
+            raise SeedError(f"{seed} is over the limit of {MAX_FILE_BYTES:,} bytes. Export less.")
     if not files:
         inner = next((path for path in paths if path.is_dir() and path.name[0] != "."), None)
         raise SeedError(
@@ -282,36 +268,28 @@ def _bson(path: Path, data: bytes) -> Iterator[Located]:
         ) from None
 
 
-class _Scanner:
-    """Reads an array of documents, or documents one after another, and knows each one's line."""
+def _json(path: Path, text: str) -> Iterator[Located]:
+    """An array of documents, or documents one after another, each with its line."""
+    decoder = json.JSONDecoder(object_pairs_hook=_extended_json)
+    at, line = 0, 1
 
-    def __init__(self, path: Path, text: str) -> None:
-        self._path, self._text = path, text
-        self._at, self._line = 0, 1
-        self._decoder = json.JSONDecoder(object_pairs_hook=_extended_json)
-        self._move(0)
+    def move(to: int) -> str:
+        """Go on to the next character that is not a space, and give it."""
+        nonlocal at, line
+        end = _SPACE.match(text, to).end()  # type: ignore[union-attr]
+        at, line = end, line + text.count("\n", at, end)
+        return text[at : at + 1]
 
-    def documents(self) -> Iterator[Located]:
-        if self._take("["):
-            closed = self._take("]")
-            while not closed:
-                yield self._value()
-                closed = self._take("]")
-                if not closed and not self._take(","):
-                    raise SeedError(f"{self._where()}: expected a comma or the array's closing ].")
-            if self._at < len(self._text):
-                raise SeedError(f"{self._where()}: there is more after the array's closing ].")
-        while self._at < len(self._text):
-            yield self._value()
-
-    def _value(self) -> Located:
-        where = self._where()
+    closing = "]" if move(0) == "[" else ""
+    more = move(at + len(closing)) != closing
+    while more:
+        where = f"{path}, line {line}"
         try:
-            value, end = self._decoder.raw_decode(self._text, self._at)
+            value, end = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
-            start = f" (the document starts on line {self._line})" * (error.lineno != self._line)
+            start = f" (the document starts on line {line})" * (error.lineno != line)
             raise SeedError(
-                f"{self._path}, line {error.lineno}, column {error.colno}: {error.msg}{start}. "
+                f"{path}, line {error.lineno}, column {error.colno}: {error.msg}{start}. "
                 "A seed is strict JSON: no comments or trailing commas, "
                 'and {"$oid": "..."} for an ObjectId.'
             ) from None
@@ -319,21 +297,13 @@ class _Scanner:
             raise SeedError(f"{where}: the document is nested over 100 levels deep.") from None
         except ValueError as error:
             raise SeedError(f"{where}: {error}") from None
-        self._move(end)
-        return where, value
-
-    def _take(self, mark: str) -> bool:
-        if found := self._text.startswith(mark, self._at):
-            self._move(self._at + 1)
-        return found
-
-    def _move(self, to: int) -> None:
-        end = _SPACE.match(self._text, to).end()  # type: ignore[union-attr]
-        self._line += self._text.count("\n", self._at, end)
-        self._at = end
-
-    def _where(self) -> str:
-        return f"{self._path}, line {self._line}"
+        yield where, value
+        if (more := move(end) != closing) and closing:
+            if not text.startswith(",", at):
+                raise SeedError(f"{path}, line {line}: expected a comma or the array's closing ].")
+            move(at + 1)
+    if closing and move(at + 1):
+        raise SeedError(f"{path}, line {line}: there is more after the array's closing ].")
 
 
 def _extended_json(pairs: list[tuple[str, Any]]) -> Any:

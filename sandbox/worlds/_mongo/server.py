@@ -1,15 +1,13 @@
 """A world in a database of its own on a real MongoDB."""
 
-import atexit
 import hashlib
-import os
 import re
 import secrets
 import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -27,7 +25,7 @@ from sandbox.worlds._mongo.client import Client
 from sandbox.worlds._mongo.ledger import Contents, Ledger, lost
 from sandbox.worlds._mongo.steady import steadying
 from sandbox.worlds._mongo.table import CODEC, Table, clean_index, describe
-from sandbox.worlds._shared import Place, SeedError
+from sandbox.worlds._shared import Held, Place, SeedError
 
 _URI = re.compile(
     r"(?P<server>[^/]*//(?P<login>[^/@]*@)?[^/?]*)/?(?P<database>[^?]*)\??(?P<rest>.*)"
@@ -61,7 +59,7 @@ class Server:
         self.is_random, self._name = database is None, database or self._app
         try:
             self.uri = _uri_of(uri, self._name, self._app)
-            self.client = Client(self.uri, self._name, ledger, self._seed, is_random=not database)
+            self.client = Client(self.uri, self._name, ledger, self._seed, random_name=self._app)
             # Whatever the uri prefers, a digest has to see the latest write.
             options = ReadPreference.PRIMARY, WriteConcern(w=1), ReadConcern()
             self._own: Database[Any] = Database(self.client, self._name, CODEC, *options)
@@ -70,8 +68,7 @@ class Server:
         self._admin: Database[Any] = Database(self.client, "admin", CODEC, *options)
         self._entry = re.compile(rb"\x03%b\.([^\0]+)\0" % re.escape(self._name.encode()))  # in BSON
         self._lock = threading.RLock()
-        self._held = ExitStack()
-        self._pid: int | None = None  # of the process that began to seed
+        self._held: Held | None = None
         self._proof: Path | None = None
         self._seeded = self._seeding = False
         self._as_seeded: dict[str, str | None] = {}
@@ -102,15 +99,9 @@ class Server:
                 self._at_seed()
 
     def close(self) -> None:
-        atexit.unregister(self.close)
         try:
-            if self._pid == os.getpid():  # a forked child leaves its parent's database alone
-                self._seeded = True
-                with self._held, _explaining():
-                    self._end_transactions()
-                    self._own.command("dropDatabase")
-                    if self._proof:
-                        self._proof.unlink(missing_ok=True)
+            if self._held:
+                self._held.close()
         finally:
             self.client.disconnect()
             self._ledger.closed = True
@@ -128,13 +119,7 @@ class Server:
                 return
             self._seeding = True
             try:
-                if self._pid is None:
-                    self._own.command("ping")
-                    if not self.is_random:
-                        self._claim()
-                    self._pid = os.getpid()
-                    atexit.register(self.close)
-                    self._held.enter_context(steadying(self._name, self._ledger))
+                self._held = self._held or self._take()
                 self._own.command("dropDatabase")
                 for name in self._ledger.seed.tables:
                     self._restore(name)
@@ -147,7 +132,24 @@ class Server:
             finally:
                 self._seeding = False
 
-    def _claim(self) -> None:
+    def _take(self) -> Held:
+        self._own.command("ping")
+        with Held() as held:
+            if not self.is_random:
+                self._claim(held)
+            held.enter_context(steadying(self._name, self._ledger))
+            held.callback(self._drop)
+            return held.pop_all()
+
+    def _drop(self) -> None:
+        self._seeded = True
+        with _explaining():
+            self._end_transactions()
+            self._own.command("dropDatabase")
+        if self._proof:
+            self._proof.unlink(missing_ok=True)
+
+    def _claim(self, held: Held) -> None:
         """A fixed name must be free, or be what a killed process on this machine left behind.
 
         The proof is a file that lists its collections' UUIDs. A tool would see a mark inside it.
@@ -156,14 +158,15 @@ class Server:
         server = self._admin.command("hello").get("topologyVersion", {}).get("processId")
         key = hashlib.sha256(f"{server} {self._name}".encode()).hexdigest()[:16]
         proof = Path(tempfile.gettempdir(), f"tool-sandbox-mongo-{key}")
-        with ExitStack() as held:
-            if not held.enter_context(_files.locked(proof, wait=False)):
-                why = "another world is using it"
-            elif found and found.isdisjoint(_uuids_in(proof)):
-                why = "no world is known to have made it, so it is left alone"
-            else:
-                self._proof, self._held = proof, held.pop_all()
-                return
+        if not held.enter_context(_files.locked(proof, wait=False)):
+            why = "another world is using it"
+        elif found and found.isdisjoint(
+            _files.read_text(proof).split("\n") if proof.exists() else ()
+        ):
+            why = "no world is known to have made it, so it is left alone"
+        else:
+            self._proof = proof
+            return
         raise self._ledger.stop(
             SandboxError(
                 f"The database {self._name!r} exists, and {why}. Give database= another name. If "
@@ -306,10 +309,6 @@ class Server:
         ours = [op["lsid"] for op in self._transactions() if op.get("appName") == self._app]
         if ours:
             self._admin.command("killSessions", ours, codec_options=CODEC)
-
-
-def _uuids_in(proof: Path) -> list[str]:
-    return _files.read_text(proof).splitlines() if proof.exists() else []
 
 
 def _uri_of(server: str, database: str, app: str) -> str:

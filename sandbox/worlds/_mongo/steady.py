@@ -134,7 +134,7 @@ def _with_id(ledger: Ledger, query: Any, update: Any, options: Any) -> Any:
     """`update`, with an `_id` for the document that it may insert, which a server would make up."""
     if not options.get("upsert"):
         return update
-    offer = _offer.get(ledger.offer_object_id)
+    offer = _offer.get(lambda: ledger.draw_object_id(offer=True))
     if isinstance(update, Mapping) and not str(next(iter(update), "")).startswith("$"):
         if not _lacks_id(query, update):
             return update

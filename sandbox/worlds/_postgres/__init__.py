@@ -1,10 +1,9 @@
 """A PostgreSQL database as a world."""
 
-import atexit
 import os
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +20,7 @@ from sandbox.worlds._postgres.database import LOCKED, Database
 from sandbox.worlds._postgres.script import Script
 from sandbox.worlds._postgres.seed import Session
 from sandbox.worlds._postgres.server import Connection, PrivateServer, connect, own_database, url_of
-from sandbox.worlds._shared import BaseWorld, Place, SeedError, fingerprint_of, in_utc
+from sandbox.worlds._shared import BaseWorld, Held, Place, SeedError, fingerprint_of, in_utc
 
 
 class PostgresWorld(BaseWorld):
@@ -60,8 +59,7 @@ class PostgresWorld(BaseWorld):
         self._connection: Connection | None = None
         self._places: list[Place] = []
         self._seed_id = ""
-        self._held = ExitStack()
-        self._pid = os.getpid()
+        self._held = Held()
 
     def __repr__(self) -> str:
         return f"PostgresWorld({getattr(self._seed, '__name__', str(self._seed))!r})"
@@ -77,6 +75,7 @@ class PostgresWorld(BaseWorld):
         with self._opened():
             if self._connection is None or self._connection.closed:
                 self._connection = connect(self.url)
+                self._held.callback(self._connection.close)
                 self._connection.execute("SET ROLE NONE")
             return self._connection
 
@@ -110,13 +109,8 @@ class PostgresWorld(BaseWorld):
     def close(self) -> None:
         """Drop the database and stop a private server. Using the world again seeds a new one."""
         with self._lock:
-            atexit.unregister(self.close)
-            connection, self._connection = self._connection, None
-            self._database, self._uuids = None, 0
-            if self._pid == os.getpid():  # a forked child leaves its parent's database alone
-                if connection is not None:
-                    connection.close()
-                self._held.close()
+            self._connection, self._database, self._uuids = None, None, 0
+            self._held.close()
 
     def places(self) -> list[Place]:
         """The server and the database."""
@@ -154,8 +148,7 @@ class PostgresWorld(BaseWorld):
 
     def _open(self) -> Database:
         locale = {} if callable(self._seed) else self._script.locale  # a bad file starts nothing
-        self._pid = os.getpid()
-        atexit.register(self.close)
+        self._held = Held()
         try:
             if self._private:
                 self._held.enter_context(self._private.running())

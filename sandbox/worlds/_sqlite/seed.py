@@ -108,16 +108,10 @@ def _unistr(text: str) -> str:
 
 def _statements(script: str) -> Iterator[tuple[int, int]]:
     """Where each statement starts and ends. `executescript` would not say which one failed."""
-    start = _skip_blank(script, 0)
+    start = _BLANK.match(script).end()  # type: ignore[union-attr]
     for token in _TOKEN.finditer(script):
         # A semicolon inside a trigger's body does not end the statement.
         if token[0] == ";" and sqlite3.complete_statement(script[start : token.end()]):
             yield start, token.end()
-            start = _skip_blank(script, token.end())
-    if start < len(script):
-        yield start, len(script)
-
-
-def _skip_blank(script: str, start: int) -> int:
-    blank = _BLANK.match(script, start)
-    return blank.end() if blank else start
+            start = _BLANK.match(script, token.end()).end()  # type: ignore[union-attr]
+    yield start, len(script)

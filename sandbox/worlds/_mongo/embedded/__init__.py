@@ -13,6 +13,7 @@ from pymongo.synchronous.pool import Connection, Pool
 from sandbox.worlds._mongo.client import Client
 from sandbox.worlds._mongo.embedded.commands import answer
 from sandbox.worlds._mongo.embedded.store import Store
+from sandbox.worlds._mongo.query import Refused
 from sandbox.worlds._mongo.query.values import Document
 from sandbox.worlds._mongo.table import CODEC, DATABASE
 
@@ -36,7 +37,6 @@ class EmbeddedClient(Client):
     __eq__, __hash__ = object.__eq__, object.__hash__  # pymongo goes by the address
 
     def __init__(self, store: Store) -> None:
-        self._store = store
         pool = partial(_Pool, partial(answer, store))
         super().__init__(_URI, DATABASE, store.ledger, store.ledger.check_open, _pool_class=pool)
 
@@ -47,7 +47,7 @@ class EmbeddedClient(Client):
         return self._topology
 
     def start_session(self, *args: Any, **options: Any) -> Any:
-        raise self._store.refuse("sessions and transactions (start_session)")
+        raise self._ledger.stop(Refused("sessions and transactions (start_session)"))
 
 
 class _Pool(Pool):

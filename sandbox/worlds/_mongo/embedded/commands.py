@@ -35,7 +35,7 @@ def answer(store: Store, command: Document) -> Document:
     except Refused as error:
         raise store.ledger.stop(error) from None
     except Exception as error:
-        raise store.refuse(f"an operation that it failed to run ({error!r})") from error
+        raise store.ledger.stop(Refused(f"what it failed to run ({error!r})")) from error
 
 
 def _run(store: Store, verb: str, name: Any, command: Document) -> Document:

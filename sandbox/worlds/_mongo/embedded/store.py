@@ -41,14 +41,7 @@ class Store:
 
     @contextmanager
     def looking(self) -> Iterator[Callable[[str], Contents | None]]:
-        yield self.contents
-
-    def contents(self, name: str) -> Contents | None:
-        table = self.tables.get(name)
-        return (table.description(), table.raws()) if table else None
-
-    def refuse(self, construct: str) -> Exception:
-        return self.ledger.stop(Refused(construct))
+        yield lambda name: (t.description(), t.raws()) if (t := self.tables.get(name)) else None
 
     def readable(self, name: str) -> Table:
         table = self.tables.get(name) or Table(name)
