@@ -80,7 +80,7 @@ def _entries(cassette: Cassette, paths: dict[object, int], *, worlds: bool) -> d
     while pending:
         state, here, writes = pending.pop()
         lines = (cassette.lines[index] for index in cassette.children.get(state, ()))
-        calls = [((line.tool, line.key(), bytes(line.bound)), line) for line in lines]
+        calls = [((line.tool, line.key(), bytes(line.bound), line.under), line) for line in lines]
         after, repeats, branches = ", ".join(writes), Counter[object](), []
         for call, line in sorted(calls, key=lambda pair: pair[0]):
             repeats[call] += 1
@@ -95,7 +95,7 @@ def _entries(cassette: Cassette, paths: dict[object, int], *, worlds: bool) -> d
 
 def _name(line: Line) -> str:
     callers = (f" for {brief(parse(raw))}" for raw in (line.vary, line.bound) if raw)
-    return describe_line(line) + "".join(callers)
+    return describe_line(line) + "".join(callers) + (line.under and f" under {line.under}")
 
 
 def _header(cassette: Cassette) -> list[_Row]:
@@ -110,7 +110,7 @@ def _header(cassette: Cassette) -> list[_Row]:
 def _fields(line: Line, worlds: bool) -> list[_Row]:
     fields = msgspec.json.decode(msgspec.json.encode(line))
     named = len(line.args) + len(line.vary) + len(line.bound) <= _WIDTH  # whole, in the heading
-    hidden = ["tool", "after", "id", "code", *["world"] * (not worlds)]
+    hidden = ["tool", "after", "id", "code", "under", *["world"] * (not worlds)]
     hidden += ["args", "vary", "bound"] * named
     return [row for name in fields if name not in hidden for row in _rows(fields[name], name)]
 

@@ -25,6 +25,7 @@ MAX_LINE_DEPTH = MAX_JSON_DEPTH + 1
 CASSETTE = Kind("cassette", "a cassette", "record again", MAX_LINE_BYTES, CassetteError)
 
 Effect = Literal["write", "external", "local", "unknown"]
+Slots = dict[tuple[bytes, str], list[int]]  # lines' indexes, by key and `under`
 
 
 class SeedId(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -75,6 +76,9 @@ class Line(Stored, gc=False, omit_defaults=True, forbid_unknown_fields=True):
     changed: tuple[str, ...] = ()  # what else it changed that a tool reads
     edits: Raw = ABSENT  # what it did to its arguments and its context
     imported: bool = False  # it is from a log, so no refresh can ask it again
+    under: str = ""  # the faults that were injected into its requests
+    requests: Raw = ABSENT  # the HTTP exchanges that it made
+    verdict: bool = False  # it is no call, but what a suite's check said of the state
 
     def key(self, matched: Callable[[Any], Any] | None = None) -> bytes:
         """`matched` gives the part of the arguments that counts in this run."""
@@ -84,9 +88,8 @@ class Line(Stored, gc=False, omit_defaults=True, forbid_unknown_fields=True):
 
     def identity(self) -> bytes:
         """Equal for recordings of one call by one version of its tool, for one caller."""
-        return self.key() + key(
-            [self.code, *(parse(raw or b"null") for raw in (self.bound, self.digests))]
-        )
+        surroundings = (parse(raw or b"null") for raw in (self.bound, self.digests))
+        return self.key() + key([self.code, *surroundings, self.under, self.verdict])
 
     def same_ending(self, other: "Line") -> bool:
         """Whether two recordings of a call lead to one state."""
@@ -96,7 +99,13 @@ class Line(Stored, gc=False, omit_defaults=True, forbid_unknown_fields=True):
         """Made from the content, so that any process gives one write the same id."""
         content = (self.after, self.tool, Raw(call_key), self.parts(), self.world)
         # With no fingerprint to tell, an edited tool may have done anything under the same reply.
-        cause = (None if self.world else self.code, self.bound, self.edits, self.digests)
+        cause = (
+            None if self.world else self.code,
+            self.bound,
+            self.edits,
+            self.digests,
+            self.under,
+        )
         return hashlib.sha256(_encode((*content, *filter(None, cause)))).hexdigest()[:16]
 
 
@@ -110,10 +119,11 @@ class Cassette:
     numbers: list[int] = field(default_factory=list)
     writes: dict[str, Line] = field(default_factory=dict)
     children: dict[str | None, list[int]] = field(default_factory=dict)  # indexes, by `after`
+    verdicts: dict[tuple[str | None, str], list[int]] = field(default_factory=dict)  # and `tool`
     written: set[str] = field(default_factory=set)  # the tools that have a write
     first_reads: dict[str, int] = field(default_factory=dict)  # by tool
     has_unknown: bool = False
-    slots: dict[object, dict[bytes, list[int]]] = field(default_factory=dict)  # the matcher's
+    slots: dict[object, Slots] = field(default_factory=dict)  # the matcher's
     partial: bool = False  # a journal may point at writes that it does not hold
 
     @property
@@ -129,11 +139,14 @@ class Cassette:
                 f'"after" names the write {line.after!r}, which no earlier line holds. '
                 "Restore that line above this one, or delete the lines that follow from it."
             )
-        if line.id is not None or line.effect is not None or line.world is not None:
-            _add_write(self, line)
-        elif line.tool not in self.first_reads:
-            self.first_reads[line.tool] = len(self.lines)
-        self.children.setdefault(line.after, []).append(len(self.lines))
+        if line.verdict:
+            self.verdicts.setdefault((line.after, line.tool), []).append(len(self.lines))
+        else:
+            if line.id is not None or line.effect is not None or line.world is not None:
+                _add_write(self, line)
+            elif line.tool not in self.first_reads:
+                self.first_reads[line.tool] = len(self.lines)
+            self.children.setdefault(line.after, []).append(len(self.lines))
         self.lines.append(line)
         self.numbers.append(number)
 
@@ -194,6 +207,8 @@ def _check(line: Line) -> None:
         raise CassetteError('"returned" goes only with the "items" of a stream that did not fail.')
     if memoryview(line.args)[0] != ord("{"):
         raise CassetteError('"args" must be an object of arguments by name.')
+    if line.requests and memoryview(line.requests)[0] != ord("["):
+        raise CassetteError('"requests" must be a list of exchanges.')
 
 
 def _add_write(cassette: Cassette, line: Line) -> None:
@@ -203,7 +218,8 @@ def _add_write(cassette: Cassette, line: Line) -> None:
     cassette.has_unknown |= line.effect == "unknown"
     first = cassette.writes.setdefault(line.id, line)
     if first is not line and not (
-        (first.after, first.tool, first.key()) == (line.after, line.tool, line.key())
+        (first.after, first.tool, first.under) == (line.after, line.tool, line.under)
+        and first.key() == line.key()
         and first.same_ending(line)
     ):
         raise CassetteError(f"another write has the id {line.id!r}. Give this one a new id.")

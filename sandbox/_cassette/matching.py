@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol
 
-from sandbox._cassette.format import Cassette, Line
+from sandbox._cassette.format import Cassette, Line, Slots
 from sandbox._codec.ignore import Paths
 from sandbox._errors import CassetteError
 
@@ -45,7 +45,7 @@ class Matcher:
         self._declared, self._fills_defaults = declared, fills_defaults
         self._anchors: list[str | None] = [None]
         self._by_tool: dict[str, list[int]] | None = None
-        self._slots: dict[str, dict[bytes, list[int]]] = {}
+        self._slots: dict[str, Slots] = {}
         self._served: dict[int, int] = {}  # by a slot's first index
         self._varies: dict[int, bool] = {}
 
@@ -53,21 +53,23 @@ class Matcher:
     def state(self) -> str | None:
         return self._anchors[0]
 
-    def slot(self, tool: Declaration, key: bytes) -> list[int] | None:
+    def slot(self, tool: Declaration, key: bytes, under: str = "") -> list[int] | None:
+        """A line that was recorded `under` faults is found by no call without the same."""
         slots = self._slots.get(tool.name)
         if slots is None:
             slots = self._slots[tool.name] = self._index(tool)
-        return slots.get(key)
+        return slots.get((key, under))
 
-    def _index(self, tool: Declaration) -> dict[bytes, list[int]]:
+    def _index(self, tool: Declaration) -> Slots:
         """It is kept with the cassette, for the next trial, unless it depends on this run."""
         lasts = not (self.cassette.has_unknown or self._fills_defaults)
         name = tuple(self._anchors), tool.name, frozenset(tool.ignored), tool.volatile
         if lasts and name in self.cassette.slots:
             return self.cassette.slots[name]
-        slots: dict[bytes, list[int]] = {}
+        slots: Slots = {}
         for index in self.in_state(tool.name):
-            slots.setdefault(self.key(index, tool), []).append(index)
+            under = self.cassette.lines[index].under
+            slots.setdefault((self.key(index, tool), under), []).append(index)
         return self.cassette.slots.setdefault(name, slots) if lasts else slots
 
     def take(self, slot: list[int]) -> int | None:

@@ -8,6 +8,8 @@ from functools import cache
 from msgspec.structs import replace
 
 from sandbox._cassette.format import Line
+from sandbox._codec import key
+from sandbox._codec.stored import parse
 
 _Call = tuple[str | None, str, bytes]  # state, tool and key
 
@@ -67,4 +69,6 @@ def release(lines: Iterable[Line], test: str) -> list[Line]:
 
 
 def agree(ours: Line, theirs: Line) -> bool:
-    return (ours.id is None) == (theirs.id is None) and ours.same_ending(theirs)
+    requests = (key(parse(line.requests or b"[]")) for line in (ours, theirs))
+    alike = (ours.id is None) == (theirs.id is None) and ours.same_ending(theirs)
+    return alike and (ours.requests == theirs.requests or len({*requests}) == 1)

@@ -75,12 +75,20 @@ def _reasons(matcher: Matcher, tool: Signed, call: Line) -> list[str]:
     cassette, key = matcher.cassette, call.key(tool.matched)
     if cassette.header is None:
         return ["That cassette does not exist yet, or is empty."]
-    if slot := matcher.slot(tool, key):
+    if slot := matcher.slot(tool, key, call.under):
         return [f"Its {len(slot)} recorded answers differ from each other, and all are used up."]
-    recorded = [index for index, line in enumerate(cassette.lines) if line.tool == tool.name]
+    recorded = [
+        index
+        for index, line in enumerate(cassette.lines)
+        if line.tool == tool.name and line.under == call.under and not line.verdict
+    ]
     if not recorded:
-        close = get_close_matches(tool.name, {line.tool for line in cassette.lines}, 1)
-        return [f"No call to {tool.name} is recorded.", *(f"Nearest tool: {n}." for n in close)]
+        close = get_close_matches(tool.name, cassette.tools - {tool.name}, 1)
+        under = f" under {call.under}" if call.under else ""
+        return [
+            f"No call to {tool.name} is recorded{under}.",
+            *(f"Nearest tool: {n}." for n in close),
+        ]
     if same := [index for index in recorded if matcher.key(index, tool) == key]:
         return [min(_other_state(matcher, index) for index in same[:_CANDIDATES])[1]]
     return _nearest(matcher, tool, call, recorded)

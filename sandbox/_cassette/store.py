@@ -278,7 +278,7 @@ class Journal:
             if order in self._served:
                 continue
             changes = {}
-            for name in (*_MATCHED, *line.parts(), "edits"):
+            for name in (*_MATCHED, *line.parts(), "edits", "requests"):
                 raw = bytes(getattr(line, name))
                 if raw and (new := self._redactor.again(raw)) != raw:
                     matched = name in _MATCHED
