@@ -15,9 +15,11 @@ from typing import Annotated, Any
 
 import typer
 import yaml
+from msgspec import structs
 
 from sandbox import _clock, _files
 from sandbox._calls import Outcome, Status, matches
+from sandbox._cassette import store
 from sandbox._cli import common
 from sandbox._cli.common import AsJson, Many, listing, plain, say, say_json, stdout_aside, target
 from sandbox._codec import ignore
@@ -307,6 +309,9 @@ def _play(
         redactor.tree([coder.encode(calls[index].args) for index in left_out])
         last_word, *turns = redactor.tree([transcript.answer, *turns])
         Trace._of_run(lambda: steps, coder, redactor).save(drafts / trace)
+    if (written := store.read(drafts / cassette)).header:
+        lines = [structs.replace(line, imported=True) for line in written.lines]
+        store.replace(written.path, written.header, lines)
     if last_word is not None:
         _files.write(drafts / said, [redactor.text(last_word).encode(errors="backslashreplace")])
     notes += ["it has no user's turn, so it gives no case"] * (settings.with_cases and not turns)

@@ -6,6 +6,7 @@ import pytest
 
 from sandbox import CassetteMiss, Sandbox, Trace
 from sandbox.scoring import Chain, Checkpoint, checks
+from sandbox.worlds import ObjectWorld
 from tests.cli.command import as_json, refusal, sandbox, write
 from tests.transcripts.formats import ANSWER, CALLS, FORMATS, asks, chat, save, tells
 from tests.values import planted
@@ -42,6 +43,38 @@ def test_a_transcript_imports_replays_and_scores(write_as):
     )
     assert chain.score(trace, answer).passed
     assert chain.score(trace[:2], answer).first_failed == "checked"
+
+
+@pytest.mark.parametrize("world", [None, ObjectWorld(dict)], ids=["no world", "world"])
+@pytest.mark.parametrize("made", [0, 1, 3])
+@pytest.mark.parametrize("wrapped", [[balance, pay], [balance]], ids=["all", "one gone"])
+@pytest.mark.filterwarnings("ignore:Refreshed")
+def test_a_refresh_keeps_every_imported_answer_and_runs_no_tool(world, made, wrapped):
+    save(chat())
+    sandbox(*IMPORT, "--writes", "pay")
+    for mode, count in ("refresh", made if pay in wrapped else 0), ("refresh", 0), ("replay", 3):
+        with Sandbox("out/run.jsonl", mode=mode, world=world) as box:
+            tools = box.wrap(
+                {tool.__name__: tool for tool in (wrapped if count < 3 else [balance, pay])}
+            )
+            seen = [(tool, args, tools[tool](**args)) for tool, args, _ in CALLS[:count]]
+        assert seen == CALLS[:count]
+
+
+@pytest.mark.filterwarnings("ignore:Refreshed")
+def test_a_refresh_renews_what_was_added_and_makes_no_call_after_an_imported_write():
+    def run(mode, answer, *, paying=False, world=None):
+        with Sandbox("out/run.jsonl", mode=mode, world=world) as box:
+            call = box.wrap_dispatcher(lambda name, args: answer, writes=["pay"], ignore=["answer"])
+            paying and call(*CALLS[1][:2])
+            return [call("balance", {"account": name}) for name in "AB"]
+
+    save(chat())
+    sandbox(*IMPORT, "--writes", "pay")
+    assert run("extend", "5") == ["100", "5"]
+    assert run("refresh", "6") == run("replay", "") == ["100", "6"]
+    with pytest.raises(CassetteMiss, match="imported from a log"):
+        run("refresh", "7", paying=True, world=ObjectWorld(dict))
 
 
 def test_without_writes_only_the_logged_order_replays():

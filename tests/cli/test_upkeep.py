@@ -74,8 +74,9 @@ def merge(status=0):
 
 
 def record(path, **results):
+    answers = iter(results.values())  # as from a backend, so they are no part of the surroundings
     with Sandbox(path, mode="record", check_code=False) as box:
-        tool = box.wrap_dispatcher(lambda name, args: results[name], writes=[])
+        tool = box.wrap_dispatcher(lambda name, args: next(answers), writes=[])
         for name in results:
             tool(name, {})
 

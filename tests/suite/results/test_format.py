@@ -58,12 +58,12 @@ def test_a_format_1_sweep_file_loads_and_is_written_the_same(tmp_path):
     assert (list(sweep.runs), list(sweep.skipped)) == (["pay"], ["ask"])
     assert (sweep.failures[0].outcome, sweep.thresholds[0].passes_at) == ("repeated a write", 40)
     sweep.save(tmp_path / "again.jsonl")
-    assert (tmp_path / "again.jsonl").read_text() == SWEEP.read_text().replace(":1,", ":2,", 1)
+    assert (tmp_path / "again.jsonl").read_text() == SWEEP.read_text().replace(":1,", ":3,", 1)
 
 
 @pytest.mark.parametrize(("kind", "frozen"), [(Results, RESULTS), (Sweep, SWEEP)])
 def test_a_newer_format_is_refused(tmp_path, kind, frozen):
-    (tmp_path / "new").write_text(frozen.read_text().replace('"format":1', '"format":3'))
+    (tmp_path / "new").write_text(frozen.read_text().replace('"format":1', '"format":99'))
     with pytest.raises(SandboxError, match="upgrade tool-sandbox"):
         kind.load(tmp_path / "new")
 
