@@ -13,7 +13,7 @@ from typing import Any, Literal
 from sandbox._calls import CUT_MARKER, Cut, Outcome
 from sandbox._errors import SandboxError
 from sandbox._shapes import fields_of, from_json_text, has_rows, is_rows, with_fields
-from sandbox.faults._fault import Fault, Target, code, require_function
+from sandbox.faults._fault import Fault, OnWire, Target, code, require_function
 
 # How a data URL, a PNG, a JPEG, a GIF, a WebP or a PDF starts, in base64 and as bytes.
 _BINARY = re.compile(
@@ -110,7 +110,7 @@ def truncate(
 
     `chars`, `bytes` (UTF-8) and `tokens` (by your `count`) cut its text, marker included. Images
     and files stay whole. `items` keeps its shape and its columns, and drops rows.
-    `Step.cut` says how much the agent did not see.
+    `Step.cut` says how much the agent did not see. On a request, `bytes` breaks the connection.
     """
     budgets = {"chars": chars, "bytes": bytes, "tokens": tokens, "items": items}
     given = [budget for budget in budgets.values() if budget is not None]
@@ -125,7 +125,8 @@ def truncate(
         require_function("count=", count)
         return _CutText("truncate", typed, "tokens", budget, partial(_tokens, count))
     if bytes is not None:
-        return _CutText("truncate", typed, "bytes", budget, _utf8_size)
+        wire = OnWire("cut", after=True, bytes=budget)
+        return _CutText("truncate", typed, "bytes", budget, _utf8_size, _request=wire)
     return _CutText("truncate", typed, "chars", budget, len)
 
 
@@ -135,7 +136,7 @@ def _with_cut(outcome: Outcome, result: Any, cut: Cut) -> Outcome:
     return replace(outcome, result=result, cut=cut)
 
 
-def _is_media(value: Any) -> bool:
+def is_media(value: Any) -> bool:
     """An image, a sound or a file: as its data, a library's object or a block of a model's API."""
     if isinstance(value, str | bytes):
         return _BINARY.match(str(value[:80])) is not None
@@ -152,7 +153,7 @@ def _is_media(value: Any) -> bool:
 
 def _has_media(value: Any, depth: int = 6) -> bool:
     inner = value if is_rows(value) else (fields_of(value) or {}).values()
-    return _is_media(value) or (depth > 0 and any(_has_media(item, depth - 1) for item in inner))
+    return is_media(value) or (depth > 0 and any(_has_media(item, depth - 1) for item in inner))
 
 
 def _texts(value: Any) -> list[str]:
@@ -168,7 +169,7 @@ def _texts(value: Any) -> list[str]:
 
 def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
     """`value` with each text around its media changed. A block that is left blank is dropped."""
-    if _is_media(value) or isinstance(value, int | float | None):
+    if is_media(value) or isinstance(value, int | float | None):
         return value
     fields = fields_of(value) or {}
     if not _has_media(value):
