@@ -28,9 +28,10 @@ Effect = Literal["write", "external", "local", "unknown"]
 Slots = dict[tuple[bytes, str], list[int]]  # lines' indexes, by key and `under`
 
 
-class SeedId(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class SeedId(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     kind: str
     seed: str
+    sources: dict[str, str] = {}  # digests of the code and files that a function seed came from
 
 
 class CassetteHeader(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -53,8 +54,9 @@ class CassetteHeader(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def fits(self, other: "CassetteHeader") -> bool:
         """Whether calls recorded under both may share a file."""
-        ours, theirs = self.world and self.world.seed, other.world and other.world.seed
-        return (self.now, ours) == (other.now, theirs)
+        ours, theirs = (header.world or SeedId("", "") for header in (self, other))
+        edited = ours.sources and theirs.sources and ours.sources != theirs.sources
+        return (self.now, ours.seed) == (other.now, theirs.seed) and not edited
 
 
 class Line(Stored, gc=False, omit_defaults=True, forbid_unknown_fields=True):
