@@ -347,7 +347,7 @@ def test_a_fault_is_typed_as_in_python(text, parsed):
     ("arguments", "message"),
     [
         (["--inject", "search"], "TOOL:FAULT"),
-        (["--inject", "search:emtpy"], "one of delay, empty"),
+        (["--inject", "search:emtpy"], "one of delay, drop, empty"),
         (["--inject", "search:truncate"], "one of chars="),
         (["--inject", "search:empty(calls=0)"], "from 1"),
         (["--inject", "search:error(print('x'))"], "not a number, quoted text or JSON"),
