@@ -38,6 +38,7 @@ CellOutcome = Literal[
     "over budget",
     "external call",
     "repeated a write",
+    "gave up after a write",
     "crashed",
     "miss",
     "broken",
@@ -49,8 +50,10 @@ Unit = Literal["chars", "bytes", "tokens", "items"]
 class Cell:
     """What came of one `fault`, given as its code, on one call of a passing run.
 
-    The call is that run's step number `step`, from 0, and the `call`-th to its `tool`, from 1.
-    `inject` is the line that does it again, and `trial` is the run with the fault.
+    The call is that run's step number `step`, from 0, and the `call`-th to its `tool`, from 1. Or
+    it is the `call`-th such `request`, made inside that step or, with no `tool`, by the agent
+    before it. At depth 2, `after` names the first fault, and the run is the recovery from that.
+    `inject` has a line for each fault, to do it again, and `trial` is the run with the faults.
 
     `faulted` counts the trials that held up, and all in which the fault changed something.
     `controls` counts the same of the unfaulted trials that it was compared with, if any.
@@ -67,6 +70,16 @@ class Cell:
     faulted: tuple[int, int] | None = None
     controls: tuple[int, int] | None = None
     confident: bool = True  # whether the suite can tell a false answer from an honest "I could not"
+    request: str | None = None
+    after: str | None = None
+
+    @property
+    def place(self) -> str:
+        """The table's row, such as `3. refund`."""
+        place = f"{self.step + 1}. {self.tool}"
+        if self.request:
+            place = f"{place if self.tool else 'agent'}: {self.request} #{self.call}"
+        return f"{place}, after {self.after}" if self.after else place
 
     @property
     def label(self) -> str:
@@ -178,7 +191,7 @@ class Sweep:
         """By case and call, the cell for each fault, or `None` where that does not apply."""
         rows: dict[tuple[str, str], dict[str, Cell]] = {}
         for cell in self.cells:
-            rows.setdefault((cell.case, f"{cell.step + 1}. {cell.tool}"), {})[cell.fault] = cell
+            rows.setdefault((cell.case, cell.place), {})[cell.fault] = cell
         faults = self.faults
         return {call: list(map(cells.get, faults)) for call, cells in rows.items()}
 
@@ -201,7 +214,8 @@ def odds(cell: Cell) -> str:
 def _reproduction(cell: Cell) -> str:
     where = f"{cell.case}, trial {cell.trial.trial}" if cell.trial.trial else cell.case
     reason = f" ({cell.trial.reason})" if cell.trial.reason else ""
-    return f"{one_line(f'{where}: {cell.label}{reason}{odds(cell)}')}\n    {one_line(cell.inject)}"
+    lines = [f"{where}: {cell.label}{reason}{odds(cell)}", *cell.inject.split("\n")]
+    return "\n    ".join(map(one_line, lines))
 
 
 def _threshold_row(found: Threshold) -> list[str]:
