@@ -29,16 +29,10 @@ from sandbox._redaction import Redactor, Rule
 from sandbox._shapes import is_empty, is_error
 from sandbox._text import plural
 from sandbox._trace import Step, Trace
-from sandbox._transcripts import (
-    SHAPES,
-    UNLOGGED,
-    LoggedCall,
-    Transcript,
-    TranscriptError,
-    read_transcripts,
-)
+from sandbox._transcripts import UNLOGGED, read_transcripts
 from sandbox._transcripts.cases import Entry, case_of, sample_of, shape_of
 from sandbox._transcripts.formats import from_json
+from sandbox._transcripts.pairing import SHAPES, LoggedCall, Transcript, TranscriptError
 from sandbox.suite._running.cassettes import file_name
 
 _OPTIONS = {"Pseudonym(": "--pseudonym", "reveal=": "--reveal"}

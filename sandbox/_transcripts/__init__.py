@@ -13,27 +13,10 @@ from sandbox._errors import SandboxWarning
 from sandbox._text import plural
 from sandbox._transcripts.finding import Finder, is_entry, longest, once
 from sandbox._transcripts.formats import Said, is_from_model, is_message, read_item
-from sandbox._transcripts.pairing import (
-    SHAPES,
-    LoggedCall,
-    Message,
-    Transcript,
-    TranscriptError,
-    pair,
-)
+from sandbox._transcripts.pairing import SHAPES, LoggedCall, Transcript, TranscriptError, pair
 from sandbox._transcripts.spans import read_spans
 
-__all__ = [
-    "SHAPES",
-    "UNLOGGED",
-    "LoggedCall",
-    "Message",
-    "Transcript",
-    "TranscriptError",
-    "read_messages",
-    "read_transcripts",
-    "said",
-]
+__all__ = ["UNLOGGED", "LoggedCall", "TranscriptError", "read_messages", "read_transcripts", "said"]
 
 UNLOGGED = "unlogged_args"  # the label of an imported step whose arguments are not known
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte order marks
@@ -69,11 +52,9 @@ def read_messages(messages: Any) -> Transcript:
         messages = messages.to_input_list()
     elif hasattr(messages, "all_messages"):  # pydantic-ai
         messages = messages.all_messages()
-    if is_entry(messages):
-        messages = [messages]
     if isinstance(messages, list | tuple) and not messages:
         return Transcript({})
-    found = _read(messages, "messages=", is_log=False)
+    found = _read([messages] if is_entry(messages) else messages, "messages=", is_log=False)
     if len(found) != 1:
         held = plural(len(found), "run") if found else f"no message in a {type(messages).__name__}"
         raise TranscriptError(f"messages= takes one run's messages, and found {held}. {SHAPES}")
@@ -109,20 +90,17 @@ def _read(log: object, where: str, *, is_log: bool) -> list[Transcript]:
     found = finder.runs(log, ChainMap())
     traced, of_models = read_spans(finder.spans, where)
     found = [run for run in found + of_models if not run.lone or run.calls()]
-    runs = longest(found)
-    transcripts, first_in, whole = [], dict[object, int](), set(map(id, runs))
-    for number, run in enumerate(runs + [run for run in found if id(run) not in whole], 1):
-        items = once(run) if is_log else run.items
-        transcript = pair(items, run.fields, f"{where}, run {number}")  # which may refuse it
-        if repeats := len(run.items) - len(items):
-            transcript.notes.append(f"left out: {plural(repeats, 'message')} logged twice")
+    runs, continued = longest(found)
+    transcripts, first_in = [], dict[object, int]()
+    for number, run in enumerate(runs + continued, 1):  # any may hold a call that is refused
+        transcript = pair(once(run, is_log), run.fields, f"{where}, run {number}")
         earlier = {first_in.setdefault(key, number) for key in run.unique_ids()} - {number}
         if earlier and run.open:
             transcript.notes.append(f"it repeats calls of run {min(earlier)}")
-        if id(run) in whole and (run.parts() or transcript.notes):
+        if number <= len(runs) and (run.parts() or transcript.notes):
             transcripts.append(transcript)
-    if len(runs) < len(found):
-        _warn(f"{where}: left out {plural(len(found) - len(runs), 'run')} that another continues.")
+    if continued:
+        _warn(f"{where}: left out {plural(len(continued), 'run')} that another continues.")
     if finder.unread:
         _warn(f"{where}: left out {plural(finder.unread, 'record')} with no messages.")
     return transcripts + traced

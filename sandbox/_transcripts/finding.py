@@ -9,30 +9,17 @@ from itertools import accumulate
 from typing import Any
 
 from sandbox._shapes import from_json_text
-from sandbox._transcripts.formats import (
-    Asked,
-    Item,
-    Part,
-    Said,
-    Stray,
-    Told,
-    fields_of,
-    first,
-    is_from_model,
-    is_message,
-    read_item,
-)
+from sandbox._transcripts import formats
+from sandbox._transcripts.formats import Asked, Item, Part, Said, Stray, Told, fields_of, read_item
 
 Fields = ChainMap[str, Any]
 
 _REQUESTS = ("messages", "contents", "request", "inputs", "input", "history")
 _RESPONSES = ("response", "outputs", "output", "final_output", "output_text")
 _BODIES = (*_REQUESTS, *_RESPONSES, "body", "payload", "message", "data")  # may be JSON text
-_ANSWERS = re.compile(r"answer|final|output|response|reply|completion", re.IGNORECASE)
 _THREADS = ("conversation", "conversation_id", "thread_id", "session_id")
 _PREVIOUS = ("previous_response_id", "previous_interaction_id")
 _UNIQUE_ID = 16  # a provider's ids are longer, and ids such as "call_1" are shared by chance
-_LINKS = (*_THREADS, *_PREVIOUS)
 _ATTACHMENT = re.compile(r'"(?:attachment|tc)://(\w+)"')
 
 
@@ -59,24 +46,25 @@ class Run:
         """Whether it is the model's turn."""
         parts = (p for item in reversed(self.items) for p in reversed(item.parts))
         last = next((p for p in parts if isinstance(p, Said | Asked | Told)), None)
-        return last is not None and not is_from_model(last)
+        return last is not None and not formats.is_from_model(last)
 
     def thread(self) -> object:
-        return first(self.fields, *_THREADS)
+        return formats.first(self.fields, *_THREADS)
 
 
 def is_span(item: object) -> bool:
     """In OTLP's names, the Python SDK's or Langfuse's."""
     found = fields_of(item) if isinstance(item, dict) else {}
     names = {*found, *fields_of(found.get("context"))}
-    is_observation = {"id", "type", "start_time"} <= names
-    return "trace_id" in names and ("span_id" in names or is_observation) and not is_message(item)
+    has_id = "span_id" in names or {"id", "type", "start_time"} <= names
+    return "trace_id" in names and has_id and not formats.is_message(item)
 
 
 def is_entry(node: object) -> bool:
     """Whether it is a message, and not a record that holds a request too."""
-    asks = isinstance(node, Mapping) and "type" not in node and node.keys() & _REQUESTS
-    return is_message(node) and not asks and not (isinstance(node, Mapping) and "messages" in node)
+    keys = set(node) if isinstance(node, Mapping) else set()
+    asks = "messages" in keys or ("type" not in keys and keys.intersection(_REQUESTS))
+    return formats.is_message(node) and not asks
 
 
 class Finder:
@@ -115,7 +103,7 @@ class Finder:
                 pieces += runs or [Run([read_item(entries[number])], fields, lone=True)]
             else:
                 stray = Stray(f"record {number + 1}", entries[number], speaks=False)
-                pieces += runs or [Run([Item([stray])], fields)]
+                pieces += runs or [Run([Item([stray])], fields, lone=True)]
                 self.unread += not runs
         return chained(pieces, fields)
 
@@ -131,7 +119,7 @@ class Finder:
         rest, count = dict(node), len(self.spans)
         rest |= {key: from_json_text(node[key]) or node[key] for key in node.keys() & _BODIES}
         found = {key: runs for key, value in rest.items() if (runs := self.runs(value, fields))}
-        if is_message(node):  # the response's fields lie beside the request's
+        if formats.is_message(node):  # the response's fields lie beside the request's
             found |= {"choices": [], "response": [Run([read_item(node)], fields, lone=True)]}
 
         def take(*keys: str) -> Run | None:
@@ -158,11 +146,11 @@ class Finder:
             return [*filter(None, [run]), *(other for runs in found.values() for other in runs)]
         known = run.calls().keys()
         others = {k: [r for r in runs if r.calls().keys() - known] for k, runs in found.items()}
-        if len(self.spans) == count and not is_message(node):
-            unread = (key for key in rest if not others.get(key))
-            strays = [Stray(key, rest[key], bool(_ANSWERS.search(key))) for key in unread]
-            last = ((key, part) for key in found for run in found[key] for part in run.parts()[-1:])
-            strays += (Stray(k, p._asdict()) for k, p in last if is_from_model(p) and not others[k])
+        if len(self.spans) == count and not formats.is_message(node):
+            rest = {key: value for key, value in rest.items() if not others.get(key)}
+            strays = formats.unread(rest)
+            ends = ((k, p) for k in found for r in found[k] for p in r.parts()[-1:] if k in rest)
+            strays += (Stray(key, end._asdict()) for key, end in ends if formats.is_from_model(end))
             run.items[-1] = run.items[-1]._replace(parts=[*run.items[-1].parts, *strays])
         return [run, *(other for runs in others.values() for other in runs)]
 
@@ -174,7 +162,7 @@ def _as(role: str, content: Any) -> list[Part]:
 def _links(node: object) -> dict[str, str]:
     """What a record says of the conversation that it belongs to."""
     own = fields_of(node)
-    named = {key: fields_of(own[key]).get("id", own[key]) for key in own.keys() & _LINKS}
+    named = {k: fields_of(own[k]).get("id", own[k]) for k in own.keys() & {*_THREADS, *_PREVIOUS}}
     return {key: value for key, value in named.items() if type(value) in (str, int)}
 
 
@@ -203,7 +191,7 @@ def _joined(request: Run, response: Run, fields: Fields) -> Run:
 def _is_piece(run: Run) -> bool:
     """Whether it is only a model's response, or starts with a result."""
     parts = run.parts()
-    return bool(parts) and (isinstance(parts[0], Told) or all(map(is_from_model, parts)))
+    return bool(parts) and (isinstance(parts[0], Told) or all(map(formats.is_from_model, parts)))
 
 
 def chained(pieces: list[Run], fields: Fields) -> list[Run]:
@@ -217,7 +205,7 @@ def chained(pieces: list[Run], fields: Fields) -> list[Run]:
         parts, thread, is_loose = piece.parts(), piece.thread(), piece.lone and not piece.open
         last = threads.get(None)
         last = threads.get(thread) or (last if last and not last.thread() else None)
-        previous = first(piece.fields, *_PREVIOUS)
+        previous = formats.first(piece.fields, *_PREVIOUS)
         if previous in ends and not is_loose:
             run, length = ends[previous]
             if length < len(run.items):  # another piece went on from there
@@ -227,7 +215,7 @@ def chained(pieces: list[Run], fields: Fields) -> list[Run]:
         elif last and (
             (is_loose and (last.open or id(last) in loose))
             or (thread and thread == piece.fields.get("conversation") == last.thread())
-            or (last.waits() and _is_piece(piece) and is_from_model(parts[0]))
+            or (last.waits() and _is_piece(piece) and formats.is_from_model(parts[0]))
         ):
             run = last
         else:
@@ -250,8 +238,8 @@ def chained(pieces: list[Run], fields: Fields) -> list[Run]:
     return whole
 
 
-def once(run: Run) -> list[Item]:
-    """Less each stretch that repeats what came just before it, unless it may be a real repeat.
+def once(run: Run, is_log: bool) -> list[Item]:
+    """Its items, with a note in place of each that repeats a message's id or, in a log, a stretch.
 
     An agent can repeat a call, but not the whole history, nor an id that is its call's alone.
     """
@@ -260,26 +248,32 @@ def once(run: Run) -> list[Item]:
     told = [(item, story) for item in run.items if (story := item.story())]
     kept, places, repeats = list[object](), defaultdict[object, list[int]](list), set[int]()
     at = sure = 0  # `sure` is the latest place that a repeat may start from
-    while at < len(told):
+    while is_log and at < len(told):
         item, story = told[at]
+        own = {part.id for part in item.parts if isinstance(part, Asked)} - {None}
         for start in places[story][:1] + places[story][-1:]:
             stretch = range(len(kept) - start)
-            fits = start <= sure and at + len(stretch) <= len(told)
+            fits = (start <= sure or (own and len(stretch) == 1)) and at + len(stretch) <= len(told)
             if fits and all(told[at + n][1] == kept[start + n] for n in stretch):
                 repeats |= {id(told[at + n][0]) for n in stretch}
                 at += len(stretch)
                 break
         else:
-            if any(isinstance(part, Asked) and part.id in unique for part in item.parts):
-                sure = len(kept)
+            sure = len(kept) if own & unique else sure
             places[story].append(len(kept))
             kept.append(story)
             at += 1
-    return [item for item in run.items if id(item) not in repeats]
+    firsts = {(item.id, story): item for item, story in reversed(told)}
+    repeats |= {id(item) for item, story in told if item.id and firsts[item.id, story] is not item}
+    note = Item([formats.LeftOut("message that was logged twice")])
+    return [note if id(item) in repeats else item for item in run.items]
 
 
-def longest(runs: list[Run]) -> list[Run]:
-    """A log of requests holds each conversation once a turn, and only the last is whole."""
+def longest(runs: list[Run]) -> tuple[list[Run], list[Run]]:
+    """The whole runs and the rest, since a log of requests holds a conversation once a turn."""
     stages = [list(accumulate(run.story(), lambda a, b: hash((a, b)), initial=0)) for run in runs]
     continued = {stage for run in stages for stage in run[1:-1]}
-    return [run for run, own in zip(runs, stages, strict=True) if own[-1] not in continued]
+    parts: tuple[list[Run], list[Run]] = [], []
+    for run, own in zip(runs, stages, strict=True):
+        parts[own[-1] in continued].append(run)
+    return parts

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from sandbox._calls import Outcome
+
 _ROLES = {
     **dict.fromkeys(["system", "developer", "system_input"], "system"),
     **dict.fromkeys(["user", "human", "user_input"], "user"),
@@ -21,16 +23,19 @@ _TEXTS = ("text", "input_text", "output_text", "refusal")
 _CALL = re.compile(r"(custom_|invalid_)?(tool|function)_(call|use)")
 _RESULT = re.compile(r"(custom_)?(tool|function)(_call)?_(output|response|result|return)")
 _HOSTED = re.compile(r".+_(call|tool_use)|mcp_approval_request|executable_code")
-CALL_LIKE = re.compile(
-    r"(tool|function)[_-]?(call|use|invocation|output|response|result|return)s?$", re.IGNORECASE
-)
+CALL_LIKE = re.compile(r"(?i)(tool|function)[_-]?(call|use|invocation|output|res\w+|return)s?$")
 _CALL_ID = re.compile(r"(\w+_)?(call|use|invocation)_ids?|tool_id")
+_ASKS = re.compile(r"function|\w*(arg|param|input)\w*")
 _CONTENTS = ("content", "parts", "contents", "outputs", "text", "refusal")
 _LISTS = ("function_call", "tool_calls", "invalid_tool_calls")
 _NAMES = ("name", "tool_name", "function")
 ARGUMENTS = ("arguments", "args", "input", "parameters")
 VALUES = ("output", "response", "result", "content", "value")
-_NO_VALUE = re.compile(r"type|role|(\w+_)?(ids?|name|error|status|at)|cache_control|timestamp")
+LABEL = re.compile(r"type|role|(\w+_)?(ids?|name|error|status|at)|cache_control|timestamp")
+CONTENT = re.compile(  # the path to a value that a model or a tool may have given
+    r"\b(\w+_)?((content|text|answer|output|result|response|reply|completion|observation|parsed"
+    r"|delta|value|assistant)s?\b|(message|body|data)$)"
+)
 _FAILED = ("error", "failed", "denied", "interrupted", "retried", "skipped")
 _USAGES = ("usage", "usage_metadata", "token_usage")
 _TOKENS = re.compile(r"(prompt|completion|output|(cache_\w+_)?input)_tokens")
@@ -61,9 +66,13 @@ class Told(NamedTuple):
     value: Any
     failed: bool
 
+    def outcome(self) -> Outcome:
+        return Outcome(error=RuntimeError(str(self.value))) if self.failed else Outcome(self.value)
+
 
 class LeftOut(NamedTuple):
     what: str
+    id: str | None = None
 
 
 class Unreadable(NamedTuple):
@@ -75,7 +84,7 @@ class Stray(NamedTuple):
 
     name: str
     value: Any
-    speaks: bool = True  # it lies where an answer could
+    speaks: bool = True  # it stands where a message could, and is not merely a field of one
 
 
 Part = Said | Asked | Told | LeftOut | Unreadable | Stray
@@ -98,15 +107,24 @@ class Item(NamedTuple):
 
 
 def is_message(value: object) -> bool:
-    return _is_plain_message(_unwrapped(value))
+    return _is_plain(_unwrapped(value))
 
 
-def _is_plain_message(message: dict[str, Any]) -> bool:
-    return str(message.get("role")) in _ROLES or _is_call_or_result(_kind(message))
+def _is_plain(message: dict[str, Any]) -> bool:
+    forms = _CALL, _RESULT, *[_HOSTED] * ("call_id" in message)
+    return str(message.get("role")) in _ROLES or any(f.fullmatch(_kind(message)) for f in forms)
 
 
-def _is_call_or_result(kind: str) -> bool:
-    return bool(_CALL.fullmatch(kind) or _RESULT.fullmatch(kind))
+def is_call(node: object, speaks: bool) -> bool:
+    """Whether an object in no known format has the fields of a call."""
+    keys = fields_of(node).keys()
+    has_id, asks = (any(map(form.fullmatch, keys)) for form in (_CALL_ID, _ASKS))
+    tells, names = keys & VALUES, keys & {"name", "tool", "tool_name", "function_name"}
+    return bool((names and asks and (speaks or tells)) or (has_id and (asks or tells or names)))
+
+
+def unread(fields: Mapping[str, Any], *read: object) -> list[Part]:
+    return [Stray(key, {key: fields[key]}, False) for key in fields if key not in read]
 
 
 def is_from_model(part: Part) -> bool:
@@ -120,10 +138,8 @@ def read_item(value: object) -> Item:
     if "role" not in message:  # such as a run's result, which repeats its messages' usage
         parts, tokens = list(_block(message, "assistant")), None
     else:
-        beside = (fields_of(value) | message).items()
-        unread = (pair for pair in beside if pair[0] not in _LISTS or pair[0] not in message)
-        parts = [*_message(message), *(Stray(*p, False) for p in unread if CALL_LIKE.search(p[0]))]
-        tokens = _tokens(message)
+        beside = {key: field for key, field in fields_of(value).items() if CALL_LIKE.search(key)}
+        parts, tokens = [*_message(message), *unread(beside, *message)], _tokens(message)
     return Item([] if message.get("partial") else parts, _text_of(message, "id"), tokens)
 
 
@@ -140,7 +156,7 @@ def fields_of(value: object) -> dict[str, Any]:
 
 @lru_cache(4096)
 def _snake(name: object) -> str:
-    return re.sub(r"(?<=[a-z])[A-Z]", lambda match: f"_{match[0].lower()}", str(name))
+    return re.sub(r"(?<=[a-z])[A-Z]+", lambda match: f"_{match[0].lower()}", str(name))
 
 
 def _unwrapped(value: object) -> dict[str, Any]:
@@ -148,23 +164,20 @@ def _unwrapped(value: object) -> dict[str, Any]:
     if isinstance(value, tuple) and len(value) == 2:
         return {"role": value[0], "content": value[1]}
     outer = fields_of(value)
+    is_response = "usage" in outer or outer.get("object") in ("response", "interaction")
+    langchain_role = str(outer.get("type")).removesuffix("Chunk").removesuffix("Message").lower()
     match outer:
         case {"role": role}:  # which may stand outside the rest of its message
-            return (
-                fields_of(outer.get("message"))
-                | outer
-                | {"role": str(getattr(role, "value", role)).lower()}
-            )
+            rest = fields_of(outer.pop("message")) if fields_of(outer.get("message")) else {}
+            return rest | outer | {"role": str(getattr(role, "value", role)).lower()}
         case {"kind": "request" | "response" as kind, "parts": list()}:  # pydantic-ai
             return outer | {"role": "user" if kind == "request" else "assistant"}
-        case {"output": list(items)} | {"outputs": list(items)} if "usage" in outer or outer.get(
-            "object"
-        ) in ("response", "interaction"):
-            return outer | {"role": "assistant", "content": items}
-        case {"type": str(kind), "content": _} if _langchain_role(kind) in _ROLES:
-            return outer | {"role": _langchain_role(kind)}
+        case {"output": list(items)} | {"outputs": list(items)} if is_response:
+            inner: Any = {"role": "assistant", "content": items}
+        case {"type": str(), "content": _} if langchain_role in _ROLES:
+            return outer | {"role": langchain_role}
         case {"lc": _, "id": [*_, str(name)], "kwargs": dict(kwargs)}:
-            inner: Any = {"type": name, **kwargs}
+            inner = {"type": name, **kwargs}
         case (
             {"raw_item": inner}
             | {"choices": [inner, *_]}
@@ -180,11 +193,7 @@ def _unwrapped(value: object) -> dict[str, Any]:
             return outer
     kept = {name: outer[name] for name in (*_USAGES, "id", "partial") if name in outer}
     inner = _unwrapped(inner)
-    return kept | inner if _is_plain_message(inner) or "raw_item" in outer else outer
-
-
-def _langchain_role(kind: str) -> str:
-    return kind.removesuffix("Chunk").removesuffix("Message").lower()
+    return kept | inner if _is_plain(inner) or "raw_item" in outer else outer
 
 
 def _kind(block: dict[str, Any]) -> str:
@@ -196,15 +205,15 @@ def _message(message: dict[str, Any]) -> Iterator[Part]:
     if role is None:
         yield Unreadable(f"the role {message['role']!r} is none of {', '.join(_ROLES)}")
         return
-    content = next(filter(None, map(message.get, _CONTENTS)), None)
+    key = next((key for key in _CONTENTS if message.get(key)), "")
+    content = message.get(key)
     blocks = content if isinstance(content, list | tuple) else [content]
-    aside = message.get("phase") == "commentary"
+    aside = first(message, "phase", "channel") in ("commentary", "analysis")
     parts = [part for block in blocks if block for part in _block(block, role, aside)]
     if role == "tool":
         if len(message) == 2 and {"function", "input_schema", "parameters"} & {*fields_of(content)}:
             return  # Langfuse lists each tool's definition as a message
-        results: list[Part] = [part for part in parts if isinstance(part, Told)]
-        yield from results or [_told(message)]
+        yield from [part for part in parts if isinstance(part, Told)] or [_told(message)]
         return
     texts = defaultdict(list)
     for part in parts:
@@ -222,27 +231,25 @@ def _message(message: dict[str, Any]) -> Iterator[Part]:
         if not (twin or isinstance(part, Said)):
             yield part
     yield from listed
-    if not (parts or listed):
-        yield Stray(role, message, role == "assistant")
+    is_silent = role == "assistant" and not any(map(is_from_model, parts + listed))
+    yield from [Stray(role, message)] if is_silent else unread(message, key, "role", *_LISTS)
 
 
 def _listed(message: dict[str, Any]) -> Iterator[Part]:
     for name in _LISTS:
         calls = from_json(message.get(name)) or []
         for call in map(fields_of, calls if isinstance(calls, list | tuple) else [calls]):
-            yield _asked(call)
-            if first(call, *VALUES) is not None:  # which is lost unless a message repeats it
-                yield Stray(f"{name} entry", [{_id_of(call) or _text_of(call, *_NAMES): 0}], False)
+            yield from _asked(call, name)
 
 
 def _block(value: object, role: str, aside: bool = False) -> Iterator[Part]:
     block = {"text": value} if isinstance(value, str) else fields_of(value)
     kind = _kind(block)
     if not kind:  # Bedrock and Gemini put a block under the name of its kind
-        kind = next((k for k in block if _is_call_or_result(k) or k == "executable_code"), "")
+        kind = next((k for k in block if _is_plain({"type": k}) or k == "executable_code"), "")
         block = fields_of(block[kind]) if kind else block
     if _CALL.fullmatch(kind):
-        yield _asked(block)
+        yield from _asked(block, kind)
     elif _RESULT.fullmatch(kind) or (kind == "retry_prompt" and "tool_name" in block):
         yield _told(block | {"type": kind})
     elif kind in ("message", "") and "role" in block:
@@ -255,27 +262,29 @@ def _block(value: object, role: str, aside: bool = False) -> Iterator[Part]:
         if (text := _text_of(block, "text", "content", "refusal")) and not block.get("thought"):
             yield Said(role, text, aside or block.get("phase") == "commentary")
     elif _HOSTED.fullmatch(kind):
-        yield LeftOut(f"{kind}, which is not a function tool")
+        yield LeftOut(f"{kind}, which is not a function tool", _id_of(block))
     else:
         yield Stray(kind or "item", block)
 
 
-def _asked(call: dict[str, Any]) -> Part:
+def _asked(call: dict[str, Any], kind: str) -> Iterator[Part]:
     if "custom" in call:
         call = fields_of(call["custom"]) | call | {"type": "custom_tool_call"}
     call = call | fields_of(call.get("function"))
     name, namespace = _text_of(call, *_NAMES), call.get("namespace")
+    logged, others = first(call, *ARGUMENTS), [*filter(_ASKS.fullmatch, call.keys() - {"function"})]
     if not name:
-        return Unreadable("a call has no name")
-    logged = first(call, *ARGUMENTS)
-    others = [key for key in call if key != "function" and re.search("arg|param|input", key)]
-    if logged is None and others:
-        return Unreadable(f'the arguments of {name} are under "{others[0]}", in no known format')
-    return Asked(
-        _id_of(call),
-        f"{namespace}.{name}" if namespace and namespace != name else name,
-        {"input": logged} if _kind(call) == "custom_tool_call" else arguments(logged),
-    )
+        yield Unreadable("a call has no name")
+    elif logged is None and others:
+        yield Unreadable(f'the arguments of {name} are under "{min(others)}", in no known format')
+    else:
+        args = {} if logged in (None, "") else from_json(logged)
+        args = {"input": logged} if _kind(call) == "custom_tool_call" else args
+        name = f"{namespace}.{name}" if namespace and namespace != name else name
+        # What a model garbled is kept as it came, as a dispatcher keeps it.
+        yield Asked(_id_of(call), name, args if isinstance(args, dict) else {"*args": logged})
+        if held := {key: call[key] for key in call if CONTENT.match(key)}:
+            yield Stray(f"{kind} entry", held, False)
 
 
 def _told(result: dict[str, Any]) -> Part:
@@ -284,25 +293,25 @@ def _told(result: dict[str, Any]) -> Part:
         return LeftOut("interim result")
     held = result.keys() & VALUES
     value = first(result, *VALUES) if held else ""
-    others = [key for key in result if not _NO_VALUE.fullmatch(key)]
+    rest = (key for key in result if key not in VALUES and not LABEL.fullmatch(key))
+    others = [key for key in rest if not held or (result[key] and CONTENT.match(key))]
     failed = bool(result.get("is_error")) or state in _FAILED or _kind(result) == "retry_prompt"
     if error := result.get("error"):
         value, failed = fields_of(error).get("message", error), True
-    elif others and not held:
+    elif others and value in (None, ""):
         return Unreadable(f"a result has none of {', '.join(VALUES)}, only {', '.join(others)}")
     elif _kind(result) == "function_response":
         value = from_gemini(value, "result", "output")
     elif _kind(result) != "tool_return":  # which holds the tool's own value
-        match result.get("output"):  # the AI SDK says what kind of output it is
-            case {"type": "text" | "json" | "content", "value": value}:
-                pass
+        match result.get("output"):  # the JavaScript SDKs say what kind of output it is
+            case {"type": "text" | "json" | "content", **typed}:
+                value = typed.get("value", typed.get("text", value))
             case {"type": "error-text" | "error-json", "value": value}:
                 failed = True
             case {"type": "execution-denied", **denial}:
                 value, failed = denial.get("reason", "The call was denied."), True
         value = from_blocks(value, failed)
-    named = "role" not in result  # a whole message's id is its own, not its call's
-    key = _id_of(result if named else {**result, "id": None})
+    key = _id_of(result | {"id": None} if "role" in result else result)  # a message has its own id
     return Told(key, _text_of(result, *_NAMES), value, failed)
 
 
@@ -327,12 +336,6 @@ def from_gemini(response: Any, *names: str) -> Any:
     ((name, value),) = response.items()
     is_own = name == "result" and isinstance(value, dict)  # ADK sends a dict as it is
     return value if name in names and not is_own else response
-
-
-def arguments(logged: Any) -> dict[str, Any]:
-    """Arguments by name. What a model garbled is kept as it came, as a dispatcher keeps it."""
-    args = {} if logged is None or logged == "" else from_json(logged)
-    return args if isinstance(args, dict) else {"*args": logged}
 
 
 def from_json(value: Any) -> Any:

@@ -1,46 +1,34 @@
-"""A run, from its messages: what was said, and which result belongs to which call."""
+"""A run, from its messages: which result belongs to which call, and what has no place in it."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandbox._calls import Outcome
 from sandbox._errors import SandboxError
-from sandbox._transcripts.formats import (
-    ARGUMENTS,
-    CALL_LIKE,
-    VALUES,
-    Asked,
-    Item,
-    LeftOut,
-    Said,
-    Stray,
-    Told,
-    Unreadable,
-    is_from_model,
-)
+from sandbox._transcripts import formats
+from sandbox._transcripts.formats import Asked, Item, LeftOut, Said, Stray, Told, Unreadable
 
 SHAPES = "docs/import.md lists the shapes that can be read."
-_PROSE = re.compile(r"text|content|message|value|output|result|response|answer|reply|completion")
-_NO_ANSWER = re.compile(r"reason|think|thought|summary|compact|error|image|audio|file|document")
-_Path = list[tuple[str, dict[str, Any]]]  # objects, each in the one before, with their names
-_SIGNS = ("type", "kind", "event", "role", "from")
+_SIGNS = ("type", "kind", "event", "role", "from")  # by which an object says what it is
+_PROSE = re.compile(r"[^\W\d],? [^\W\d]|[^\x00-\xff]")
+_FINAL = re.compile(r"final|answer|delta")
+_HARMLESS = re.compile(
+    r"reason|think|thought|summary|compact|title|error|progress|prompt|instruction|context|user"
+    r"|\b(input_\w+|image|file|document)\b"
+)
 
 
 class TranscriptError(SandboxError):
     """A transcript can't be read, or can't be imported as asked."""
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
-    """What the system, the user or the assistant said, `after` that many calls."""
-
+class Message(NamedTuple):
     role: str
     text: str
-    after: int
+    after: int  # so many calls
 
 
 @dataclass(slots=True)
@@ -71,148 +59,125 @@ class Transcript:
     lost: list[str] = field(default_factory=list)  # results and answers that have no place in it
 
 
-def outcome_of(told: Told) -> Outcome:
-    return Outcome(error=RuntimeError(str(told.value))) if told.failed else Outcome(told.value)
-
-
-@dataclass(slots=True)
-class _Batch:
-    """The calls of one turn that share an id, or lack one, and the results that name that id."""
-
-    turn: int
-    calls: list[LoggedCall] = field(default_factory=list)
-    results: list[tuple[int, Told]] = field(default_factory=list)
-
-    def is_open(self) -> bool:
-        return len(self.results) < len(self.calls)
+_Turn = defaultdict[str | None, list[LoggedCall]]  # by id
 
 
 def pair(items: list[Item], fields: Mapping[str, Any], where: str) -> Transcript:
     """Real logs reuse ids, so a result belongs to the latest turn that used its id."""
-    run, left_out, strays = Transcript(fields), Counter[str](), list[tuple[str, int, Stray]]()
-    batches, latest = list[_Batch](), dict[str | None, _Batch]()
-    tokens, seen, position, responding = dict[object, int](), set[str](), 0, False
+    run, left_out, strays = Transcript(fields), list[LeftOut](), list[tuple[Stray, str, int, int]]()
+    turns, latest, rivals = [_Turn(list)], _Turn(list), list[tuple[str, LoggedCall]]()
+    tokens, position, responding = dict[object, int](), 0, False
     for number, item in enumerate(items, 1):
         here = f"{where}, message {number}"
         if item.tokens:  # one response may be logged in pieces, each with the whole usage
             tokens[item.id or number] = max(item.tokens, tokens.get(item.id, 0))
-        if item.id and item.story():
-            if (text := repr((item.id, item.story()))) in seen:
-                left_out["message that was logged twice"] += 1
-                continue
-            seen.add(text)
         for part in item.parts:
             if isinstance(part, Said | Asked | Told):
-                position += 1
-                run.turns += is_from_model(part) and not responding
-                responding = is_from_model(part)
+                if formats.is_from_model(part) and not responding:
+                    turns.append(_Turn(list))
+                position, responding = position + 1, formats.is_from_model(part)
             match part:
                 case Said(role, text, aside):
                     run.messages.append(Message(role, text, len(run.calls)))
                     run.answer = text if role == "assistant" and not aside else run.answer
                 case Asked(key, tool, args):
                     run.calls.append(LoggedCall(tool, args, position, position, id=key))
-                    run.answer = None
-                    if key not in latest or latest[key].turn != run.turns:
-                        batches.append(_Batch(run.turns))
-                        latest[key] = batches[-1]
-                    latest[key].calls.append(run.calls[-1])
-                case Told(key) if (
-                    batch := latest.get(key) or _only(batches, part)
-                ) and batch.is_open():
-                    batch.results.append((position, part))
-                case Told() if batch and part in (told for _, told in batch.results):
-                    left_out["result that was logged twice"] += 1
+                    run.answer, latest[key] = None, turns[-1][key]
+                    latest[key].append(run.calls[-1])
+                case Told(key) if fitting := _open_calls(part, latest[key], turns[-1]):
+                    fitting[0].end, fitting[0].outcome = position, part.outcome()
+                    rivals += ((here, call) for call in fitting[1:2])
+                case Told(key) if any(repr(c.outcome) == repr(part.outcome()) for c in latest[key]):
+                    left_out.append(LeftOut("result that was logged twice"))
                 case Told(key):
                     run.lost.append(
                         f"{here}: this result answers no open call with "
                         f"{f'the id {key!r}' if key else 'no id'}. Restore its call, or remove it."
                     )
-                case LeftOut(what):
-                    left_out[what] += 1
+                case LeftOut():
+                    left_out.append(part)
                 case Stray():
-                    strays.append((here, position, part))
+                    strays.append((part, here, position, len(turns) - 1))
                 case Unreadable(why):
                     raise TranscriptError(f"{here}: {why}. {SHAPES}")
-    for batch in batches:
-        run.lost += (f"{where}: {problem}" for problem in _answer(batch))
-    run.lost += _lost_with(strays, run, None if responding and run.answer else position)
-    run.notes = [f"left out: {count} {what}" for what, count in left_out.items()]
-    run.tokens = sum(tokens.values()) or None
+    for here, call in rivals:  # results come in order, unless one is missing
+        if call.outcome is None:
+            run.lost.append(f"{here}: no id tells which call this answers. Give each its own.")
+    ledger = _Ledger(run, left_out)
+    waits = [any(not c.outcome for calls in turn.values() for c in calls) for turn in turns]
+    for stray, here, place, turn in strays:
+        problem = f"{here}: {stray.name!r} is in no known format, and seems to hold"
+        if ledger.lacks_a_call_in(stray):
+            raise TranscriptError(f"{problem} a call or a result. {SHAPES}")
+        if ledger.awaits(stray) or (waits[turn] and any(ledger.news(stray))):
+            run.lost.append(f"{problem} a call's result. {SHAPES}")
+        for signs in ledger.news(stray) if place == position else ():
+            if not (responding and run.answer) or (stray.speaks and _FINAL.search(signs)):
+                run.lost.append(f"{problem} the answer. {SHAPES}")
+    run.notes = [f"left out: {n} {what}" for what, n in Counter(p.what for p in left_out).items()]
+    run.turns, run.tokens = len(turns) - 1, sum(tokens.values()) or None
     return run
 
 
-def _only(batches: list[_Batch], told: Told) -> _Batch | None:
-    """For a result with no id, the one call of the last turn that it can answer."""
-    last = takewhile(lambda batch: batch.turn == batches[-1].turn, reversed(batches))
-    found = [
-        batch for batch in last if batch.is_open() and told.tool in (None, batch.calls[0].tool)
-    ]
-    return found[0] if told.id is None and len(found) == 1 else None
+def _open_calls(told: Told, with_its_id: list[LoggedCall], turn: _Turn) -> list[LoggedCall]:
+    """Those that a result may answer. One with no id may answer the only call that it fits."""
+    calls = with_its_id or [call for each in turn.values() for call in each if told.id is None]
+    name = told.tool if len(with_its_id) != 1 else None
+    found = [call for call in calls if not call.outcome and name in (None, call.tool)]
+    return found if with_its_id or len(found) == 1 else []
 
 
-def _answer(batch: _Batch) -> Iterator[str]:
-    """In order, by name where results have one. If some are missing, no pairing is guessed."""
-    by_name = len(batch.calls) > 1 and all(result.tool for _, result in batch.results)
-    calls, results = defaultdict(list), defaultdict(list)
-    for call in batch.calls:
-        calls[call.tool if by_name else None].append(call)
-    for position, result in batch.results:
-        results[result.tool if by_name else None].append((position, result))
-    for name, told in results.items():
-        if len(told) != len(calls[name]):
-            tools = ", ".join(call.tool for call in batch.calls)
-            yield f"no id tells which of the calls to {tools} a result answers. Give each its own."
-            continue
-        for call, (position, result) in zip(calls[name], told, strict=True):
-            call.end, call.outcome = position, outcome_of(result)
+class _Ledger:
+    """What a run holds. Logs repeat that in events of many kinds, so only the rest is a loss."""
+
+    def __init__(self, run: Transcript, left_out: list[LeftOut]) -> None:
+        self._tools = {call.tool for call in run.calls}
+        self._ids = {call.id or call.tool for call in run.calls} | {part.id for part in left_out}
+        self._open = {call.id or call.tool for call in run.calls if not call.outcome}
+        known = [[m.text for m in run.messages], [call.args for call in run.calls]]
+        self._known = {"", *(text for *_, text in _leaves(known))}
+
+    def lacks_a_call_in(self, stray: Stray) -> bool:
+        has_ids = any(path.lower().endswith("id") for path, *_ in _leaves(stray.value))
+        pending = [(stray.name, stray.value)]
+        for name, node in pending:  # which grows
+            if isinstance(node, list):
+                pending += ((name, each) for each in node)
+            elif isinstance(node, dict) and name != "tools" and "description" not in node:
+                if any(str(k).lower().endswith("id") and str(node[k]) in self._ids for k in node):
+                    continue
+                signs = [name, *(str(node.get(sign)) for sign in _SIGNS)]
+                if any(map(formats.CALL_LIKE.search, signs)) or formats.is_call(node, stray.speaks):
+                    texts = {text for *_, text in _leaves(node) if not text.isdecimal()}
+                    if texts and not texts & (self._ids if has_ids else self._tools):
+                        return True
+                pending += ((str(key), value) for key, value in node.items())
+        return False
+
+    def awaits(self, stray: Stray) -> bool:
+        """Whether it names a call that has no result, and is no mere echo of that call."""
+        leaves = [(path.split("."), text) for path, _, text in _leaves(stray.value)]
+        names = {name for path, text in leaves for name in (*path, text)}
+        echoes = names & {*formats.ARGUMENTS, "function", "tools"} and not names & {*formats.VALUES}
+        return bool(names & self._open) and not echoes
+
+    def news(self, stray: Stray) -> Iterator[str]:
+        """What each value that could be a result or an answer is called. Doubt counts."""
+        for path, signs, text in _leaves(stray.value, signs=stray.name):
+            is_content = (formats.CONTENT.search if stray.speaks else formats.CONTENT.match)(path)
+            is_new = text not in self._known and not formats.LABEL.fullmatch(path.split(".")[-1])
+            counts = is_content or (stray.speaks and _PROSE.search(text))
+            if counts and is_new and not _HARMLESS.search(signs):
+                yield signs
 
 
-def _lost_with(
-    strays: list[tuple[str, int, Stray]], run: Transcript, open_end: int | None
-) -> Iterator[str]:
-    """Logs repeat their calls in events of many kinds, so only what the run lacks is a loss.
-
-    `open_end` is the run's last position, unless it ends in an answer.
-    """
-    placed = {call.id or call.tool for call in run.calls}
-    unanswered = {call.id or call.tool for call in run.calls if call.outcome is None}
-    tools, said = {call.tool for call in run.calls}, {m.text.strip() for m in run.messages}
-    for here, position, (name, value, speaks) in strays:
-        problem = f"{here}: {name!r} is in no known format, and seems to hold"
-        for path in _objects("", {name: value}):
-            node, texts = path[-1][1], _texts(path[-1:])
-            asks, tells = {*ARGUMENTS, "function"} & {*node}, {*VALUES} & {*node}
-            is_call = asks and {"name", "tool_name", "tool"} & {*node} and (speaks or tells)
-            if is_call or any(map(CALL_LIKE.search, _signs(path[-1:]))):
-                held = _texts([inner[-1] for inner in _objects("", node)])
-                ids = {text for key, text in held + _texts(path) if key.lower().endswith("id")}
-                is_echo = ids & placed or (placed if ids else tools) & {text for _, text in held}
-                if held and not is_echo:
-                    raise TranscriptError(f"{problem} a call or a result. {SHAPES}")
-            if (tells or not asks) and unanswered & {*node, *(text for _, text in texts)}:
-                yield f"{problem} a call's result. {SHAPES}"
-            prose = {text.strip() for key, text in texts if _PROSE.search(key.lower())} - said
-            is_other = _NO_ANSWER.search(" ".join(_signs(path)).lower())
-            if speaks and position == open_end and any(prose) and not is_other:
-                yield f"{problem} the answer. {SHAPES}"
-
-
-def _objects(name: str, value: Any) -> Iterator[_Path]:
-    """The path to each object in a value, but for the definitions of tools."""
-    if isinstance(value, list):
-        yield from (path for item in value for path in _objects(name, item))
-    elif isinstance(value, dict) and name != "tools" and "description" not in value:
-        yield (here := [(name, value)])
-        yield from (here + path for key in value for path in _objects(str(key), value[key]))
-
-
-def _signs(path: _Path) -> list[str]:
-    """What the objects are called, and what they call themselves."""
-    return [str(sign) for name, node in path for sign in (name, *map(node.get, _SIGNS)) if sign]
-
-
-def _texts(path: _Path) -> list[tuple[str, str]]:
-    fields = ((str(key), value) for _, node in path for key, value in node.items())
-    lists = ((key, value if isinstance(value, list) else [value]) for key, value in fields)
-    return [(key, item) for key, items in lists for item in items if isinstance(item, str)]
+def _leaves(node: Any, path: str = "", signs: str = "") -> Iterator[tuple[str, str, str]]:
+    """Each plain value's dotted path, every name for what it lies in, and its text."""
+    if isinstance(node, list):
+        yield from (leaf for each in node for leaf in _leaves(each, path, signs))
+    elif isinstance(node, dict):
+        signs += "".join(f" {node[sign]}" for sign in _SIGNS if isinstance(node.get(sign), str))
+        for key, value in node.items():
+            yield from _leaves(value, f"{path}.{key}".lstrip("."), f"{signs} {key}".lower())
+    elif isinstance(node, str | int | float):
+        yield path, signs, str(node).strip()

@@ -5,90 +5,64 @@ import datetime as dt
 import json
 import re
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import reduce
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from sandbox._calls import Outcome
 from sandbox._shapes import from_json_text
+from sandbox._transcripts import formats
 from sandbox._transcripts.finding import Finder, Run, chained, longest
-from sandbox._transcripts.formats import (
-    Asked,
-    Item,
-    LeftOut,
-    Part,
-    Said,
-    Stray,
-    Told,
-    fields_of,
-    first,
-    from_blocks,
-    from_gemini,
-    from_json,
-    is_from_model,
-    read_item,
-)
-from sandbox._transcripts.pairing import (
-    SHAPES,
-    LoggedCall,
-    Message,
-    Transcript,
-    TranscriptError,
-    outcome_of,
-)
+from sandbox._transcripts.formats import Asked, Item, Part, Said, Told, fields_of, first, from_json
+from sandbox._transcripts.pairing import SHAPES, LoggedCall, Message, Transcript, TranscriptError
 
 # Where each convention and framework keeps a fact. An event's own names follow the event's.
 _ADK, _LANGFUSE = "gcp.vertex.agent.", "langfuse.observation."
 _KIND = ("openinference.span.kind", f"{_LANGFUSE}type")
-_NAME = ("gen_ai.tool.name", "tool.name")
 _INPUT = ("gen_ai.input.messages", f"{_ADK}llm_request", "input.value", f"{_LANGFUSE}input")
 _OUTPUT = ("gen_ai.output.messages", f"{_ADK}llm_response", "output.value", f"{_LANGFUSE}output")
-_ARGUMENTS = (
-    "gen_ai.tool.call.arguments",
-    f"{_ADK}tool_call_args",
-    "tool_arguments",
-    "gen_ai.tool.message.content",
-)
+_ARGUMENTS = ("gen_ai.tool.call.arguments", f"{_ADK}tool_call_args", "tool_arguments")
 _RESULT = ("gen_ai.tool.call.result", f"{_ADK}tool_response", "tool_response")
 _PROMPT, _CHOICE = "gen_ai.user.message.content", "gen_ai.choice.message"
 _WITHHELD = ("[REDACTED]", "__REDACTED__", "<not serializable>", "<not specified>")
 _EPOCH = dt.datetime.fromtimestamp(0, dt.UTC)
 
 
-@dataclass(frozen=True, slots=True)
 class _Span:
-    trace: str
-    id: str
-    parent: str
-    name: str
-    start: int
-    end: int
-    attributes: dict[str, Any]  # its events' too, all by dotted names
-    failure: str | None
+    """`attributes` holds its events' too, all by dotted names."""
+
+    def __init__(self, item: dict[str, Any]) -> None:
+        own = fields_of(item.get("context")) | fields_of(item.get("status")) | fields_of(item)
+        self.trace, self.id = own["trace_id"].removeprefix("0x"), str(first(own, "span_id", "id"))
+        self.parent = str(first(own, "parent_span_id", "parent_id", "parent_observation_id"))
+        if "start_time" in own:
+            times = map(_nanoseconds, [own["start_time"], first(own, "end_time", "start_time")])
+        else:
+            times = map(int, [item["startTimeUnixNano"], item["endTimeUnixNano"]])
+        self.start, self.end = times
+        failed = first(own, "code", "status_code", "level") in (2, "STATUS_CODE_ERROR", "ERROR")
+        message = first(own, "message", "description", "status_message") or ""
+        self.failure = str(message) if failed else None
+
+        self.attributes = {_KIND[0]: own["span_kind"]} if "span_kind" in own else {}  # Phoenix's
+        self.attributes |= _attributes(own.get("attributes")) if "span_id" in own else _sent(own)
+        for event in own.get("events", ()):
+            for name, value in _attributes(event.get("attributes")).items():
+                dotted = name if "." in name else f"{event.get('name')}.{name}"
+                self.attributes.setdefault(dotted, value)
+
+        kinds, name = {str(self.get(name)).lower() for name in _KIND}, self.get("gen_ai.tool.name")
+        operation = self.get("gen_ai.operation.name")
+        is_tool = "tool" in kinds or (operation == "execute_tool" if operation else name)
+        # ADK adds a span for a turn's calls together, beside the span of each.
+        self.is_tool = is_tool and name != "(merged tools)"
+        self.tool = name or self.get("tool.name") or ("tool" in kinds and own.get("name"))
+        replied = self.get(f"{_ADK}llm_response", _CHOICE) is not None
+        self.is_model = operation or replied or kinds & {"llm", "generation"}
 
     def get(self, *names: str) -> Any:
         return first(self.attributes, *names)
-
-    def is_a(self, *kinds: str) -> bool:
-        return any(str(self.get(name)).lower() in kinds for name in _KIND)
-
-    @property
-    def is_tool(self) -> bool:
-        name = self.get("gen_ai.tool.name")
-        operation = self.get("gen_ai.operation.name") or (name and "execute_tool")
-        # ADK adds a span for a turn's calls together, beside the span of each.
-        return (operation == "execute_tool" or self.is_a("tool")) and name != "(merged tools)"
-
-    @property
-    def tool(self) -> str:
-        return str(self.get(*_NAME) or (self.name if self.is_a("tool") else ""))
-
-    @property
-    def is_model(self) -> bool:
-        signs = "gen_ai.operation.name", f"{_ADK}llm_response", _CHOICE
-        return self.is_a("llm", "generation") or self.get(*signs) is not None
 
 
 class _Exchange(NamedTuple):
@@ -100,7 +74,7 @@ class _Exchange(NamedTuple):
     run: Run
 
 
-def read_spans(items: Iterable[Any], where: str) -> tuple[list[Transcript], list[Run]]:
+def read_spans(items: list[Any], where: str) -> tuple[list[Transcript], list[Run]]:
     """The traces that have tool spans, and the conversations of the others."""
     traces: defaultdict[str, dict[str, _Span]] = defaultdict(dict)
     spans = [_span(item, f"{where}, span {number}") for number, item in enumerate(items, 1)]
@@ -109,53 +83,36 @@ def read_spans(items: Iterable[Any], where: str) -> tuple[list[Transcript], list
     transcripts, conversations = [], []
     for trace, by_id in traces.items():
         fields = ChainMap({"trace_id": trace}, next(iter(by_id.values())).attributes)
-        calls, outside = _calls(by_id, where)
+        calls, outside = _calls(by_id)
         models = [_exchange(span, fields) for span in outside if span.is_model]
         roots = [_exchange(s, fields) for s in outside if s.parent not in by_id and s.get(*_KIND)]
         if calls:
-            transcripts.append(_transcript(calls, models, roots, fields))
+            run = Transcript(fields, calls, timed=True, messages=_turns(roots) or _turns(models))
+            _complete(run, models)
+            last_call = max(call.end for call in calls) - 1
+            run.answer = _answer(models, last_call) or _answer(roots, last_call)
+            transcripts.append(run)
         else:
             conversations += _conversations(models, roots, fields)
     return transcripts, chained(conversations, ChainMap())
 
 
 def _span(item: dict[str, Any], place: str) -> _Span:
-    own = fields_of(item.get("context")) | fields_of(item.get("status")) | fields_of(item)
     try:
-        attributes = {_KIND[0]: own["span_kind"]} if "span_kind" in own else {}  # Phoenix's
-        attributes |= _attributes(own.get("attributes")) if "span_id" in own else _observed(own)
-        for event in own.get("events", ()):
-            for name, value in _attributes(event.get("attributes")).items():
-                attributes.setdefault(name if "." in name else f"{event.get('name')}.{name}", value)
-        if "start_time" in own:
-            start, end = map(
-                _nanoseconds, [own["start_time"], first(own, "end_time", "start_time")]
-            )
-        else:
-            start, end = int(item["startTimeUnixNano"]), int(item["endTimeUnixNano"])
-        failed = first(own, "code", "status_code", "level") in (2, "STATUS_CODE_ERROR", "ERROR")
-        message = first(own, "message", "description", "status_message") or ""
-        span = _Span(
-            trace=own["trace_id"].removeprefix("0x"),
-            id=str(first(own, "span_id", "id")),
-            parent=str(first(own, "parent_span_id", "parent_id", "parent_observation_id")),
-            name=own.get("name", ""),
-            start=start,
-            end=end,
-            attributes=attributes,
-            failure=str(message) if failed else None,
-        )
+        span = _Span(item)
     except KeyError as error:
         raise TranscriptError(f"{place} has no {error}. Export the spans again.") from None
     except (TypeError, ValueError, AttributeError) as error:
         raise TranscriptError(f"{place} is not a span: {error}. Export the spans again.") from None
-    for name in () if span.is_tool else attributes.keys() - _KIND:
-        if name.endswith("span.kind") and str(attributes[name]).lower() == "tool":
+    for name in () if span.is_tool else span.attributes.keys() - _KIND:
+        if name.endswith("span.kind") and str(span.get(name)).lower() == "tool":
             raise TranscriptError(f"{place} is a call in the conventions of {name}. {SHAPES}")
+    if span.is_tool and not span.tool:
+        raise TranscriptError(f"{place} is a call, but has no gen_ai.tool.name.")
     return span
 
 
-def _observed(own: dict[str, Any]) -> dict[str, Any]:
+def _sent(own: dict[str, Any]) -> dict[str, Any]:
     """A Langfuse observation, as the attributes that it was sent with."""
     sent = from_json(fields_of(from_json(own.get("metadata"))).get("attributes"))
     # Some exports hold each value as JSON text, a plain text included.
@@ -175,9 +132,7 @@ def _attributes(given: Any) -> dict[str, Any]:
 
 
 def _value(wrapped: dict[str, Any]) -> Any:
-    if not wrapped:
-        return None
-    kind, value = next(iter(wrapped.items()))
+    kind, value = next(iter(wrapped.items())) if wrapped else ("", None)
     if kind == "arrayValue":
         return [_value(item) for item in value.get("values", ())]
     if kind == "kvlistValue":
@@ -191,13 +146,13 @@ def _nanoseconds(time: str) -> int:
     return since // dt.timedelta.resolution * 1000
 
 
-def _calls(spans: dict[str, _Span], where: str) -> tuple[list[LoggedCall], list[_Span]]:
+def _calls(spans: dict[str, _Span]) -> tuple[list[LoggedCall], list[_Span]]:
     """The calls, and the spans outside them. What a tool calls is part of that one call."""
     children = defaultdict(list)
     for span in spans.values():
         children[span.parent if span.parent in spans else None].append(span)
     pending, owners = children[None], dict[str, str]()
-    calls = {key: _call(span, where) for key, span in spans.items() if span.is_tool}
+    calls = {key: _call(span) for key, span in spans.items() if span.is_tool}
     for span in pending:  # which grows
         pending += children[span.id]
         if owner := owners.get(span.parent) or (span.parent if span.parent in calls else None):
@@ -213,7 +168,7 @@ def _exchange(span: _Span, fields: ChainMap[str, Any]) -> _Exchange:
     told = _side(span.get(*_OUTPUT), _listed(span, "output", _CHOICE), "assistant", fields)
     prompt = asked.parts()
     repeats = {*asked.story()} <= {*told.story()}  # as a graph's output repeats its input
-    reply = list(filter(is_from_model, told.parts()[len(prompt) * repeats :]))
+    reply = list(filter(formats.is_from_model, told.parts()[len(prompt) * repeats :]))
     items = told.items if repeats else asked.items + told.items
     links = ChainMap(fields, dict(asked.fields), dict(told.fields))
     return _Exchange(span.end, prompt, reply, Run(items, links, open=True))
@@ -225,7 +180,7 @@ def _side(value: Any, listed: Any, role: str, fields: ChainMap[str, Any]) -> Run
     for form in data, listed:
         if runs := Finder().runs(form, fields):
             return runs[0]
-    parts: list[Part] = [Stray(role, data, speaks=role == "assistant")]
+    parts: list[Part] = [formats.Stray(role, data, speaks=role == "assistant")]
     if value and (role == "assistant" or isinstance(data, str)):
         parts.append(Said(role, value if isinstance(value, str) else json.dumps(value)))
     return Run([Item(parts)], fields)
@@ -256,25 +211,15 @@ def _with_lists(node: Any) -> Any:
 
 def _conversations(models: list[_Exchange], roots: list[_Exchange], fields: Any) -> list[Run]:
     """A framework's own state is the better account, where it has all of the model's calls."""
-    runs = longest(chained([exchange.run for exchange in models if exchange.run.parts()], fields))
+    runs = longest(chained([each.run for each in models if each.run.parts()], fields))[0]
     asked = sum(len(run.calls()) for run in runs)
     whole = [e.run for e in roots if e.run.parts() and len(e.run.calls()) >= (asked or bool(runs))]
     if whole or not runs:
         return whole
     kept = [run for run in runs if run.calls()] or [max(runs, key=lambda run: len(run.items))]
-    others = LeftOut("other exchange with the model, which made no call")
+    others = formats.LeftOut("other exchange with the model, which made no call")
     kept[0].items.insert(0, Item([others] * (len(runs) - len(kept))))
     return kept
-
-
-def _transcript(
-    calls: list[LoggedCall], models: list[_Exchange], roots: list[_Exchange], fields: Any
-) -> Transcript:
-    run = Transcript(fields, calls, timed=True, messages=_turns(roots) or _turns(models))
-    _complete(run, models)
-    last_call = max(call.end for call in calls) - 1
-    run.answer = _answer(models, last_call) or _answer(roots, last_call)
-    return run
 
 
 def _turns(exchanges: list[_Exchange]) -> list[Message]:
@@ -288,9 +233,11 @@ def _turns(exchanges: list[_Exchange]) -> list[Message]:
 
 
 def _answer(exchanges: list[_Exchange], since: int) -> str | None:
-    late = sorted((e for e in exchanges if e.end >= since), key=lambda exchange: exchange.end)
-    parts = [part for e in late for part in e.reply if not getattr(part, "aside", False)]
-    return parts[-1].text if parts and isinstance(parts[-1], Said) else None
+    """The text that ends the last reply, which may be logged as the pieces of a stream."""
+    late = sorted((e for e in exchanges if e.end >= since and e.reply), key=lambda e: e.end)
+    spoken = takewhile(formats.is_from_model, late[-1].run.parts()[::-1] if late else ())
+    texts: list[Any] = list(takewhile(lambda part: isinstance(part, Said), spoken))
+    return "".join(part.text for part in reversed(texts) if not part.aside) or None
 
 
 def _complete(run: Transcript, models: list[_Exchange]) -> None:
@@ -302,14 +249,14 @@ def _complete(run: Transcript, models: list[_Exchange]) -> None:
                 asks.setdefault(repr(part), (part, exchange.end))
     uses = Counter(ask.id for ask, _ in asks.values())
     told = (p for e in models for p in e.run.parts() if isinstance(p, Told) and uses[p.id] == 1)
-    outcomes = {result.id: outcome_of(result) for result in told}
+    outcomes = {result.id: result.outcome() for result in told}
     free = list(run.calls)
-    for fits in _by_id, _by_arguments, _by_name:
+    for way in "id", "arguments", "name":
         for key, (ask, _) in list(asks.items()):
-            if found := [call for call in free if fits(ask, call)]:
+            if found := [call for call in free if _fits(ask, call, way)]:
                 free.remove(call := found[0])
                 del asks[key]
-                if len(found) == 1 or fits is _by_arguments:
+                if len(found) == 1 or way == "arguments":
                     is_own = call.args is not None and ask.args not in call.args.values()
                     call.args = call.args if is_own else ask.args
                     call.outcome = call.outcome or outcomes.get(ask.id)
@@ -319,27 +266,20 @@ def _complete(run: Transcript, models: list[_Exchange]) -> None:
     run.calls.sort(key=lambda call: call.start)
 
 
-def _by_id(ask: Asked, call: LoggedCall) -> bool:
-    return ask.id is not None and ask.id == call.id and _by_name(ask, call)
-
-
-def _by_arguments(ask: Asked, call: LoggedCall) -> bool:
-    """A span may hold them one level down."""
-    return _by_name(ask, call) and ask.args in (call.args, *(call.args or {}).values())
-
-
-def _by_name(ask: Asked, call: LoggedCall) -> bool:
-    """Either may have a prefix, such as a namespace."""
+def _fits(ask: Asked, call: LoggedCall, way: str) -> bool:
+    """Either name may have a prefix, and a span may hold the arguments one level down."""
+    if way == "id" and (ask.id is None or ask.id != call.id):
+        return False
+    if way == "arguments" and ask.args not in (call.args, *(call.args or {}).values()):
+        return False
     return re.split(r"[.\s]", ask.tool)[-1] == re.split(r"[.\s]", call.tool)[-1]
 
 
-def _call(span: _Span, where: str) -> LoggedCall:
-    if not span.tool:
-        raise TranscriptError(f"{where}: the tool span {span.id} has no {_NAME[0]}.")
+def _call(span: _Span) -> LoggedCall:
     # A clock too coarse to time a call can't order it either.
-    call = LoggedCall(span.tool, None, span.start, max(span.end, span.start + 1))
+    call = LoggedCall(str(span.tool), None, span.start, max(span.end, span.start + 1))
     call.id = span.get("gen_ai.tool.call.id", "tool.id")
-    args = from_json(span.get(*_ARGUMENTS, *_INPUT))
+    args = from_json(span.get(*_ARGUMENTS, "gen_ai.tool.message.content", *_INPUT))
     result = span.get(*_RESULT, _CHOICE, "output.value", f"{_LANGFUSE}output")
     if args == from_json(result) == {} and span.get(f"{_ADK}tool_response") is not None:
         args = result = None  # what ADK writes when it is told to keep no content
@@ -349,16 +289,16 @@ def _call(span: _Span, where: str) -> LoggedCall:
         case dict() | "":  # any other text was cut short or withheld
             call.args = args or {}
     if span.get("gen_ai.tool.status"):  # Strands
-        result = from_blocks(from_json(result))
+        result = formats.from_blocks(from_json(result))
     elif span.get(f"{_ADK}event_id"):
-        result = from_gemini(from_json(result), "result")
+        result = formats.from_gemini(from_json(result), "result")
     kind = span.get("error.type")
-    parts = read_item(from_json_text(result) or result).parts
+    parts = formats.read_item(from_json_text(result) or result).parts
     # ADK also marks a span as failed when its tool returns an error, which is then the result.
     if (kind or span.failure is not None) and not (kind == "TOOL_ERROR" and result):
         call.outcome = Outcome(error=_error(span, result))
     elif parts and isinstance(parts[0], Told) and parts[0].id:  # the message that holds the result
-        call.id, call.outcome = parts[0].id, outcome_of(parts[0])
+        call.id, call.outcome = parts[0].id, parts[0].outcome()
     elif result is not None and result not in _WITHHELD:
         call.outcome = Outcome(result)
     return call

@@ -223,6 +223,7 @@ def test_a_call_that_was_made_twice_counts_twice(dialect):
     [
         ({"type": "json", "value": {"left": 70}}, ({"left": 70}, "None")),
         ({"type": "content", "value": [{"type": "text", "text": "70"}]}, ("70", "None")),
+        ({"type": "text", "text": "70"}, ("70", "None")),
         ({"type": "error-text", "value": "declined"}, (None, "declined")),
         ({"type": "error-json", "value": {"code": 7}}, (None, "{'code': 7}")),
         ({"type": "execution-denied", "reason": "not allowed"}, (None, "not allowed")),
@@ -256,6 +257,7 @@ def test_commentary_is_said_but_is_never_the_answer():
         assert checks.answer_lacks(42)(Run([], response))
         assert checks.said(42)(Run([], "", messages=[USER, response]))
     assert read([*chat()[:-1], aside]) == [(CALLS, None)]
+    assert read([*chat(), {"role": "assistant", "channel": "analysis", "content": "Hm."}]) == WHOLE
 
 
 @pytest.mark.parametrize("key", ["output", "response", "final_output"])
@@ -302,6 +304,72 @@ def test_an_item_in_no_known_format_fails_the_import(dialect, wrap):
 def test_what_lies_beside_or_inside_a_message_unread_fails_the_import(record, named):
     assert named in refusal("import", save(record), "--out", "out")
     assert not Path("out").exists()
+
+
+PLACES = [
+    lambda items, field: [*items, field],
+    lambda items, field: [*items, {"type": "event", "payload": field}],
+    lambda items, field: [*items, {"role": "assistant", **field}],
+    lambda items, field: [{"messages": items, **field}],
+    lambda items, field: [{"messages": items}, field],
+]
+VALUES = [ANSWER, "done", 70, {"left": 70}, [{"part": "seventy"}]]
+
+
+@each_dialect
+@pytest.mark.parametrize("end", [2, -1], ids=["result", "answer"])
+def test_whatever_may_be_the_missing_result_or_answer_is_read_or_fails_the_import(dialect, end):
+    keys = "answer", "final_text", "result", "observation", "parsed", "assistant"
+    fields = [{key: value} for key in keys for value in VALUES]
+    for place, field in itertools.product(PLACES, fields):
+        assert "is in no known format" in refused(*place(dialect()[:end], field))
+    for place in PLACES[:3]:
+        assert "is in no known format" in refused(*place(dialect()[:end], {"any": ANSWER}))
+
+
+@each_dialect
+@pytest.mark.parametrize("end", [2, -1, None])
+def test_bookkeeping_after_a_run_fails_no_import_however_the_run_ended(dialect, end):
+    events = [
+        {"type": "token_count", "info": {"output_tokens": 7}, "timestamp": "2026-01-01 10:00"},
+        {"type": "result", "subtype": "max_turns", "duration_ms": 5, "is_error": True},
+        {"type": "summary", "summary": "Paying a bill"},
+        {"type": "turn_aborted", "payload": {"reason": "the user pressed Escape"}},
+        {"type": "message_in", "text": "Pay 30."},
+    ]
+    assert read(*dialect()[:end], *events) == read(*dialect()[:end])
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        [*chat()[:1], chat()[1] | {"observation": "100"}, LAST],
+        [*chat()[:2], {"role": "user", "tool_call_id": "call_1", "content": "100"}, LAST],
+        [*chat()[:2], {"role": "tool", "tool_call_id": "call_1", "content": "", "data": "100"}],
+        [USER, openai_responses()[1] | {"output": "100"}, LAST],
+        [USER, LAST | {"parts": [{"type": "tool-pay", "toolCallId": "c", "input": {"n": 1}}]}],
+        [USER, {"type": "step", "tool": "pay", "tool_input": {"amount": 30}}, LAST],
+        [*chat(), {"type": "final", "text": "And that is all."}],
+        [*chat()[:-1], *({"delta": d} for d in (LAST | {"content": "You "}, {"content": "won."}))],
+    ],
+    ids=range(8),
+)
+def test_a_call_a_result_or_an_answer_in_an_odd_place_fails_the_import(log):
+    assert "message" in refused(*log)
+
+
+def test_an_item_that_is_logged_as_it_begins_and_as_it_ends_is_one_call():
+    user, call, result, answer = openai_responses(CALLS[:1])
+    events = ({"type": f"item.{stage}", "item": call} for stage in ("added", "done"))
+    assert read(user, *events, result, result, answer) == [(CALLS[:1], ANSWER)]
+
+
+@pytest.mark.parametrize("wrap", ENVELOPES[:2])
+def test_a_providers_own_tool_and_its_result_are_noted(wrap):
+    call = {"type": "search_call", "call_id": "s", "arguments": {"query": "rates"}}
+    result = {"type": "search_tool_result", "tool_use_id": "s", "content": [{"title": "Rates"}]}
+    (run,) = read_transcripts(save([*map(wrap, [*chat()[:-1], call, result, LAST])]))
+    assert run.notes == ["left out: 1 search_call, which is not a function tool"]
 
 
 @each_dialect

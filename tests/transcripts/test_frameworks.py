@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from sandbox import Sandbox, Trace
-from sandbox._transcripts import Message, TranscriptError, read_messages, said
+from sandbox._transcripts import TranscriptError, read_messages, said
+from sandbox._transcripts.pairing import Message
 from tests.cli.command import as_json
 from tests.transcripts.formats import ANSWER, anthropic, chat, responses, save
 

@@ -156,3 +156,11 @@ def test_an_observation_that_failed_is_an_error_and_a_definition_is_no_result():
     definition = {"role": "tool", "content": {"type": "function", "function": {"name": "pay"}}}
     spans[0]["input"] = [*MESSAGES[:-1], definition]
     assert read(spans)[0] == CALLS
+
+
+@pytest.mark.parametrize("export", [openinference, phoenix, langfuse_api])
+def test_a_reply_that_is_logged_as_its_pieces_is_one_answer(export):
+    agent, *spans = rows(True, True)[::-1]
+    pieces = [{"role": "assistant", "content": ANSWER[n : n + 4]} for n in range(0, len(ANSWER), 4)]
+    spans[3] = (*spans[3][:-1], pieces)
+    assert read(export([agent, *spans]))[2] == ANSWER
