@@ -149,7 +149,8 @@ class Frame:
                 return self._eval(node)
             case _:
                 places = self._eval(node)
-                reach.read_all([] if how == "dropped" else places, how)
+                for place in places:
+                    reach.read(place, "there" if how == "dropped" else how, lax=how == "dropped")
         return []
 
     def _use_all(self, node: ast.AST) -> None:

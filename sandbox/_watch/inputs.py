@@ -58,11 +58,13 @@ class Folders(msgspec.Struct):
                 return FILE + mark + path.relative_to(folder).as_posix()
         return None
 
+    def path_of(self, name: str) -> Path:
+        name = name.removeprefix(FILE)
+        return (self.start if name.startswith("./") else self.project) / name
+
     def holds(self, name: str, was: str, *, earlier: bool) -> bool:
         """`earlier` also accepts a file as it was until an earlier real call changed it."""
-        name = name.removeprefix(FILE)
-        path = (self.start if name.startswith("./") else self.project) / name
-        now = digest_of(path)
+        now = digest_of(path := self.path_of(name))
         if was == now or path in self.written or (was == _THERE and now != _MISSING):
             return True
         return earlier and _left.get(path) == now and was in _read[path]
@@ -148,6 +150,13 @@ hooks = Hooks()
 def _list(real: Real, /, path: Any = None) -> Any:
     note_read("." if path is None else path)
     return real(path)
+
+
+@hooks.on("importlib.machinery", "SourceFileLoader.get_code")
+def _load(real: Real, loader: Any, /, *args: Any) -> Any:
+    """A file that is run by its path, as a migration is. An import is no part of a call."""
+    note_read(loader.path)
+    return real(loader, *args)
 
 
 @hooks.on("os", "stat")

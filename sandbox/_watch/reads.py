@@ -202,7 +202,7 @@ class Reach:
                 row = place._replace(path=path, value=Row(place, key.name))
                 _note(self.rows, Read(row, THERE if there else WHOLE))
                 return [row]
-            if key is not ABSENT and type(key) is not Argument:
+            if key is not ABSENT and type(key) is not Argument and not place.is_memo:
                 found = self.step(place, key)
                 return [found._replace(value=True) if there and found.value is None else found]
         self.read(place, "passed")

@@ -10,7 +10,7 @@ import marshal
 import os
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from operator import call, is_
@@ -25,7 +25,7 @@ from sandbox._codec.ignore import Paths
 from sandbox._inspect.project import installed_as, own_package, root_of
 from sandbox._protocols import World, extras_of
 from sandbox._redaction import Redactor
-from sandbox._watch import hooks
+from sandbox._watch import acts, effects, hooks, inputs, scope
 from sandbox._watch.code import Code, code_of, file_of
 from sandbox._watch.frames import Place
 from sandbox._watch.inputs import FILE, VARIABLE, Folders, Inputs
@@ -91,10 +91,48 @@ class Surroundings:
         return any(reader.reads(holder, keys) for reader in list(self._readers.values()))
 
 
-def surroundings_of(fn: object) -> dict[str, str]:
-    """A digest of each value that a callable reads, by name, which is the same in any process."""
-    values = Surroundings(None, Redactor(), checks_code=False).add(fn).look({}, {}).values
-    return {name: value.digest for name, value in values.items() if value.digest != ANYTHING}
+class Sources:
+    """What a plain function, such as a check or a seed, depends on: a digest of each, by name."""
+
+    def __init__(self, fn: object, world: World | None = None, redactor: Redactor | None = None):
+        self._reader = Surroundings(world, redactor or Redactor(), checks_code=True).add(fn)
+
+    def digests(self) -> dict[str, str]:
+        """Of the code that it reaches and the values that it reads, less those of any world."""
+        parts = code.parts if (code := self._reader.code) else {}
+        values = self._reader.look({}, {}).values.items()
+        return {f"code of {name}": digest for name, digest in parts.items()} | {
+            name: value.digest for name, value in values if value.digest != ANYTHING
+        }
+
+    @contextmanager
+    def reading(self) -> Iterator[dict[str, str]]:
+        """At its end, the dict holds the project's files and the variables that the block read."""
+        read, digests = Inputs(self._reader._folders), dict[str, str]()
+        watch = effects.Watch(None, lambda *_: None, lambda: [None], guarded=False)
+        with hooks.in_place(scope.hooks, acts.hooks, inputs.hooks):
+            token = hooks.current.set(scope.Scope(None, None, watch, files=read))
+            try:
+                yield digests
+            finally:
+                hooks.current.reset(token)
+        digests |= read.settled() | self.now(VARIABLE + name for name in read.variables)
+
+    def now(self, names: Iterable[str]) -> dict[str, str]:
+        """Today's digests of the files and variables among those names."""
+        reader, found = self._reader, {}
+        for name in names:
+            if name.startswith(FILE):
+                found[name] = inputs.digest_of(reader._folders.path_of(name))
+            elif name.startswith(VARIABLE):
+                found[name] = reader.lens.variable(name.removeprefix(VARIABLE), PRESENT).digest
+        return found
+
+    def may_reach_world(self) -> bool:
+        """Whether it could, other than through its arguments."""
+        with self._reader.looking():
+            libraries = self._reader._reach().libraries
+        return bool(libraries - (sys.stdlib_module_names - {"sqlite3", "pathlib", "os", "io"}))
 
 
 class _Sight:

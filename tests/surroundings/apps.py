@@ -115,7 +115,7 @@ SHAPES = {
     "dict": Shape("{'limit': n}", "$['limit']", "$['limit'] = n", is_json=True),
     "table": Shape("{'a': 1, 'b': n}", "sum($.values())", "$.update(c=n)", is_json=True),
     "ordered table": Shape(
-        "dict.fromkeys('abcde'[n:] + 'abcde'[:n], 0)", "next(iter($))", "$['z'] = $.pop(min($))"
+        "dict.fromkeys('abcde'[n:] + 'abcde'[:n], 0)", "next(iter($))", "$['z'] = $.pop([*$][0])"
     ),
     "rows": Shape(
         "[{'id': 1, 'tags': [n]}]",

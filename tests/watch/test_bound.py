@@ -314,8 +314,7 @@ def test_a_context_counts_by_its_parameter_but_for_the_frameworks_ids(cassette):
         config = {"configurable": {"user": "ann", "thread_id": "t1", "team": 4}}
         box.wrap(whoami).invoke({}, config)
         agent_tool(lambda deps: deps.id)(box, User(7))
-    by_config, by_deps = (line.get("bound") for line in lines(cassette))
-    print(lines(cassette))
+    by_config, by_deps = (line["bound"] for line in lines(cassette))
     assert by_config["config.configurable.user"] == "ann"
     assert by_config["config.configurable.team"] == 4
     assert "thread_id" not in str(by_config)
