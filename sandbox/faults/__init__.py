@@ -1,6 +1,5 @@
 """Ways to break a call or a request, for `box.inject` and `box.inject_http`."""
 
-from sandbox.faults._empty import empty
 from sandbox.faults._fault import (
     Fault,
     RateLimitError,
@@ -8,12 +7,10 @@ from sandbox.faults._fault import (
     error,
     meanwhile,
     rate_limit,
-    rewrite,
     status,
     timeout,
 )
-from sandbox.faults._fields import drop, plant
-from sandbox.faults._truncate import truncate
+from sandbox.faults._results import drop, empty, plant, rewrite, truncate
 
 __all__ = [
     "Fault",

@@ -13,8 +13,8 @@ from sandbox._errors import SandboxError
 from sandbox._redaction import Redactor
 from sandbox._trace import Step, Trace, save_value
 from sandbox.faults import Fault
-from sandbox.faults._empty import _like
 from sandbox.faults._fault import Target
+from sandbox.faults._results import emptied
 from sandbox.scoring._statistics import fisher
 from sandbox.suite._cases.case import Case, require_positive
 from sandbox.suite._results.summary import is_confident, wording
@@ -241,7 +241,11 @@ def _columns(chosen: Sequence[Fault], redactor: Redactor) -> dict[str, Fault]:
 def _shaped(fault: Fault, step: Step, run: Passing) -> Fault:
     """`empty()` takes its shape from a recorded result. Where there is none, this gives it one."""
     recorded = run.cassette.mode != "live" and step.error is None
-    return faults.empty(_like(step.result)) if fault == faults.empty() and not recorded else fault
+    return (
+        faults.empty(emptied(step.result))
+        if repr(fault) == "faults.empty()" and not recorded
+        else fault
+    )
 
 
 def _judge(
