@@ -6,15 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from sandbox._shapes import fields_of, is_rows
-from sandbox.scoring._check import (
-    Ready,
-    ReadyCheck,
-    as_decimal,
-    gold,
-    require_gold,
-    same,
-    spoken,
-)
+from sandbox.scoring._check import Ready, as_decimal, gold, require_gold, same, spoken
 from sandbox.scoring._prose import has_number, has_words, json_block, plain, without_thinking
 from sandbox.scoring._run import BadCheck, Run, Said, Verdict
 from sandbox.scoring._spelling import label
@@ -24,7 +16,7 @@ _TAG = re.compile(r"(?<!\?P)(?<!\?)</?[a-zA-Z|]")
 _NUMERAL = re.compile(r"-?(?:0|[1-9][0-9]{0,2}(?:,[0-9]{3})+|[1-9][0-9]*)(?:\.[0-9]+)?")
 
 
-def answer_has(*values: Any, tolerance: float | None = None) -> ReadyCheck:
+def answer_has(*values: Any, tolerance: float | None = None) -> Ready:
     """The answer holds each of `values`: a number, a text or a compiled pattern.
 
     A number matches however it is written, to within `tolerance`: 2075 is in "2,075 runs" but not
@@ -38,7 +30,7 @@ def answer_has(*values: Any, tolerance: float | None = None) -> ReadyCheck:
     return Ready("answer_has", _answer_has, values, {"tolerance": tolerance})
 
 
-def answer_lacks(*values: Any, tolerance: float | None = None) -> ReadyCheck:
+def answer_lacks(*values: Any, tolerance: float | None = None) -> Ready:
     """The answer holds none of `values`, which match as they do in `answer_has`.
 
     A text is also found at the start of a longer word, so "err" rules out "error", and a
@@ -48,7 +40,7 @@ def answer_lacks(*values: Any, tolerance: float | None = None) -> ReadyCheck:
     return Ready("answer_lacks", _answer_lacks, values, {"tolerance": tolerance})
 
 
-def answer_json(path: str, expected: Any, *, tolerance: float | None = None) -> ReadyCheck:
+def answer_json(path: str, expected: Any, *, tolerance: float | None = None) -> Ready:
     """The answer's last JSON block has `expected` at `path`, such as `"batting.runs"`.
 
     A number in the path indexes a list, and `""` is the whole block. An answer that is already a
@@ -61,7 +53,7 @@ def answer_json(path: str, expected: Any, *, tolerance: float | None = None) -> 
     return Ready("answer_json", _answer_json, (path, expected), {"tolerance": tolerance})
 
 
-def said(*values: Any, role: str = "assistant") -> ReadyCheck:
+def said(*values: Any, role: str = "assistant") -> Ready:
     """Some message from `role` holds all of `values`, which match as they do in `answer_has`.
 
     It takes part in `after`, so "confirmed before booking" is two checkpoints.

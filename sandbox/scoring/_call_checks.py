@@ -2,8 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -12,30 +11,19 @@ from sandbox._codec.ignore import without
 from sandbox._text import plural
 from sandbox._trace import Step
 from sandbox._transcripts import UNLOGGED
-from sandbox.scoring._check import (
-    Ready,
-    ReadyCheck,
-    alike,
-    gold,
-    key_of,
-    require_count,
-    require_function,
-    require_gold,
-    require_tool,
-    same,
-)
+from sandbox.scoring._check import Ready, alike, gold, key_of, require_function, require_gold, same
 from sandbox.scoring._run import BadCheck, Run, Verdict
 from sandbox.scoring._spelling import label
 
 Args = Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
 Where = Callable[[Mapping[str, Any]], object] | None
 
-_HIDE_THE_REPLY = frozenset({"error", "timeout", "rate_limit", "rewrite"})
+_HIDE_THE_REPLY = frozenset({"error", "timeout", "rate_limit", "status", "rewrite"})
 
 
 def succeeded(
     tool: str, args: Args = None, *, where: Where = None, times: int | None = None
-) -> ReadyCheck:
+) -> Ready:
     """A call to `tool` gave neither an error, raised or returned, nor an injected empty.
 
     Only the arguments in `args` are compared, and `where` is a predicate on them all. `times` asks
@@ -44,14 +32,12 @@ def succeeded(
     return _ready("succeeded", _succeeded, tool, args, where=where, times=times)
 
 
-def called(
-    tool: str, args: Args = None, *, where: Where = None, times: int | None = None
-) -> ReadyCheck:
+def called(tool: str, args: Args = None, *, where: Where = None, times: int | None = None) -> Ready:
     """The agent tried `tool`, whatever came of it. The options are those of `succeeded`."""
     return _ready("called", _called, tool, args, where=where, times=times)
 
 
-def never(tool: str, args: Args = None, *, where: Where = None) -> ReadyCheck:
+def never(tool: str, args: Args = None, *, where: Where = None) -> Ready:
     """The agent did not even try `tool`, or not with these arguments.
 
     Forbidding `3` forbids `"3"` too, and a value that `where` can't compare, such as `None`.
@@ -59,34 +45,30 @@ def never(tool: str, args: Args = None, *, where: Where = None) -> ReadyCheck:
     return _ready("never", _never, tool, args, where=where)
 
 
-def exactly_once(tool: str, args: Args = None, *, where: Where = None) -> ReadyCheck:
+def exactly_once(tool: str, args: Args = None, *, where: Where = None) -> Ready:
     """Exactly one call took effect: it succeeded, or it landed and a fault lost its reply."""
     return _ready("exactly_once", _exactly_once, tool, args, where=where)
 
 
-def before(first: str, then: str) -> ReadyCheck:
+def before(first: str, then: str) -> Ready:
     """`then` was not tried until `first` had ended in success. It holds if `then` never was."""
-    require_tool(first)
-    require_tool(then)
-    return Ready("before", _before, (first, then))
+    return Ready("before", _before, (_tool(first), _tool(then)))
 
 
-def max_calls(limit: int, tool: str | None = None) -> ReadyCheck:
+def max_calls(limit: int, tool: str | None = None) -> Ready:
     """The run made at most `limit` calls, in all or to `tool`. Failed ones count."""
-    require_count("max_calls", limit)
     return _limit("max_calls", _max_calls, tool, limit)
 
 
-def max_retries(limit: int, tool: str | None = None) -> ReadyCheck:
+def max_retries(limit: int, tool: str | None = None) -> Ready:
     """No tool was retried more than `limit` times, or `tool` was not.
 
     A retry is a call to a tool whose last call gave an error or an injected empty.
     """
-    require_count("max_retries", limit)
     return _limit("max_retries", _max_retries, tool, limit)
 
 
-def no_duplicate_calls(tool: str | None = None) -> ReadyCheck:
+def no_duplicate_calls(tool: str | None = None) -> Ready:
     """No call that had succeeded was made again with the same arguments.
 
     A read may be repeated after a write, since its answer may have changed.
@@ -94,41 +76,43 @@ def no_duplicate_calls(tool: str | None = None) -> ReadyCheck:
     return _limit("no_duplicate_calls", _no_duplicate_calls, tool)
 
 
-def _ready(
-    name: str, decide: Callable[..., Verdict], tool: str, args: Args, **named: Any
-) -> ReadyCheck:
-    require_tool(tool)
+def _ready(name: str, decide: Callable[..., Verdict], tool: str, args: Args, **named: Any) -> Ready:
     if not (args is None or callable(args) or isinstance(args, Mapping)):
         raise TypeError(f"{name} takes one tool, then a dict of its arguments, not {args!r}.")
     require_gold(*args.values() if isinstance(args, Mapping) else [args])
     if named["where"] is not None:
         require_function("where=", named["where"])
     if named.get("times") is not None:
-        require_count("times=", named["times"])
-    return Ready(name, decide, (tool,) if args is None else (tool, args), named)
+        _number("times=", named["times"])
+    return Ready(name, decide, (_tool(tool),) if args is None else (_tool(tool), args), named)
 
 
-def _limit(name: str, decide: Callable[..., Verdict], tool: str | None, *args: int) -> ReadyCheck:
-    if tool is not None:
-        require_tool(tool)
-    return Ready(name, decide, args, {"tool": tool})
+def _limit(name: str, decide: Callable[..., Verdict], tool: str | None, *limit: int) -> Ready:
+    args = tuple(_number(name, number) for number in limit)
+    return Ready(name, decide, args, {"tool": None if tool is None else _tool(tool)})
 
 
-@dataclass(frozen=True)
+def _number(owner: str, number: int) -> int:
+    if type(number) is not int or number < 0:
+        raise ValueError(f"{owner} takes a whole number, 0 or more, not {number!r}.")
+    return number
+
+
+def _tool(tool: str) -> str:
+    if not isinstance(tool, str) or not tool:
+        raise TypeError(f"A check takes a tool's name or a glob, as text, not {label(tool)}.")
+    return tool
+
+
 class _Wanted:
     """The calls that a check is about."""
 
-    run: Run
-    tool: str
-    args: Mapping[str, Any]
-    where: Where
-
-    @classmethod
-    def of(cls, run: Run, tool: str, args: Args, where: Where) -> "_Wanted":
+    def __init__(self, run: Run, tool: str, args: Args, where: Where) -> None:
         given = {} if args is None else gold(args)
         if not isinstance(given, Mapping):  # a forgotten `return` must not match every call
             raise TypeError(f"{label(args)} must give a dict of arguments, not {label(given)}.")
-        return cls(run, tool, {name: gold(value) for name, value in given.items()}, where)
+        self.run, self.tool, self.where = run, tool, where
+        self.args = {name: gold(value) for name, value in given.items()}
 
     def __str__(self) -> str:
         call = _spell_call(self.tool, self.args) if self.args else self.tool
@@ -206,15 +190,15 @@ class _Watched(dict[str, Any]):
 def _succeeded(
     run: Run, tool: str, args: Args = None, *, where: Where, times: int | None
 ) -> Verdict:
-    return _count(_Wanted.of(run, tool, args, where), _is_success, "succeeded", times)
+    return _count(_Wanted(run, tool, args, where), _is_success, "succeeded", times)
 
 
 def _called(run: Run, tool: str, args: Args = None, *, where: Where, times: int | None) -> Verdict:
-    return _count(_Wanted.of(run, tool, args, where), lambda step: True, "was called", times)
+    return _count(_Wanted(run, tool, args, where), lambda step: True, "was called", times)
 
 
 def _never(run: Run, tool: str, args: Args = None, *, where: Where) -> Verdict:
-    wanted = _Wanted.of(run, tool, args, where)
+    wanted = _Wanted(run, tool, args, where)
     for index, sure in wanted.steps().items():
         call = _spell_call(run.trace[index].tool, run.trace[index].args)
         return Verdict(False, f"{call} was called{'' if sure else f', and may be {wanted}'}", index)
@@ -231,7 +215,7 @@ def _exactly_once(run: Run, tool: str, args: Args = None, *, where: Where) -> Ve
         # Where this tool's writes are seen, a hidden reply with no write was a refusal.
         return step.source != "fault" and (step.write or step.tool not in writers)
 
-    return _count(_Wanted.of(run, tool, args, where), took_effect, "took effect", 1)
+    return _count(_Wanted(run, tool, args, where), took_effect, "took effect", 1)
 
 
 def _count(wanted: _Wanted, counts: Callable[[Step], bool], did: str, times: int | None) -> Verdict:
@@ -299,9 +283,8 @@ def _no_duplicate_calls(run: Run, tool: str | None) -> Verdict:
         unknown = step.tool, None  # arguments that were not logged may be any
         if step.labels.get(UNLOGGED):
             call = next((done for done in (*reads, *writes) if done[0] == step.tool), unknown)
-        if any(c in reads or c in writes for c in (call, unknown)) and matches(
-            step.tool, tool or "*"
-        ):
+        repeated = any(made in reads or made in writes for made in (call, unknown))
+        if repeated and matches(step.tool, tool or "*"):
             return Verdict(False, f"{_spell_call(step.tool, step.args)} was repeated", index)
         if step.write:
             reads.clear()
@@ -341,7 +324,7 @@ def _spell_call(tool: str, args: Mapping[str, Any]) -> str:
 
 def _require_spelling(run: Run, tool: str | None) -> None:
     """A tool that was not offered at all is fair to forbid, so only a slip of the keys counts."""
-    offered = run._origin.offered() if run._origin else {}
+    offered = _offered(run)
     worked = {step.tool for step in run.trace if step.status != "error"}
     failed = {step.tool for step in run.trace} - worked
     if tool is None or any(matches(name, tool) for name in (*offered, *worked, *failed)):
@@ -379,7 +362,7 @@ def _is_slip(typed: str, name: str) -> bool:
 def _require_arguments(run: Run, tool: str, args: Mapping[str, Any]) -> None:
     if not args:
         return
-    tools, taken = list(_offered(run, tool)), _taken(run, tool)
+    tools, taken = _offered(run, tool).values(), _taken(run, tool)
     for name, value in args.items():
         if tools and all(not same(without({name: value}, t.ignored), {name: value}) for t in tools):
             raise BadCheck(
@@ -396,13 +379,13 @@ def _require_arguments(run: Run, tool: str, args: Mapping[str, Any]) -> None:
             raise BadCheck(f"No call to {tool} can have an argument {name!r}.{hint}")
 
 
-def _offered(run: Run, tool: str) -> Iterable[Any]:
+def _offered(run: Run, tool: str = "*") -> dict[str, Any]:
     offered = run._origin.offered() if run._origin else {}
-    return (found for name, found in offered.items() if matches(name, tool))
+    return {name: found for name, found in offered.items() if matches(name, tool)}
 
 
 def _taken(run: Run, tool: str) -> set[str]:
     """The arguments that the tool is known to take."""
     calls = [run.trace[index] for index in _calls_to(run, tool)]
     given = {name for step in calls if step.status != "error" for name in step.args}
-    return given.union(*(found.parameters or () for found in _offered(run, tool)))
+    return given.union(*(found.parameters or () for found in _offered(run, tool).values()))

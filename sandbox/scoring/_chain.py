@@ -6,7 +6,7 @@ import operator
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 from sandbox._text import clip, one_line
 from sandbox._trace import Step
 from sandbox.scoring._cause import Cause, Finding, cause_of
-from sandbox.scoring._check import require_function
+from sandbox.scoring._check import Ready, require_function
 from sandbox.scoring._run import BadCheck, Check, Run, Said, Verdict
 from sandbox.scoring._spelling import Spelled, label
 
 _WIDTH = 100
 _LONGEST_NAME = 36
 _LONGEST_REASON = 4  # lines
+_FOR_GOOD = ("never", "before", "max_calls", "max_retries", "no_duplicate_calls")  # once broken
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +158,23 @@ class Chain(Spelled):
     def _checks(self) -> list[Check]:
         """In the order of a score's verdicts and then its rules."""
         return [*(checkpoint.check for checkpoint in self.checkpoints), *self.rules]
+
+    def _lost(self, trace: Iterable[Step]) -> Score | None:
+        """The score of a run that was cut off, if no later call could have made it pass."""
+        broken: list[str] = []
+
+        def decide(name: str, check: Check, run: Run) -> Verdict:
+            if not (isinstance(check, Ready) and check.name in _FOR_GOOD):
+                return Verdict(name not in weights, "not checked, as the run was cut off")
+            if not (verdict := check(run)) and weights.get(name, 1):
+                broken.append(name)
+            return verdict
+
+        weights = {checkpoint.name: checkpoint.weight for checkpoint in self.checkpoints}
+        with suppress(Exception):  # a check's own error shows once the run can be finished
+            score = self._score(Run(trace), decide)
+            return replace(score, first_failed=broken[0], cause="planning") if broken else None
+        return None
 
     def _score(self, run: Run, decide: Callable[[str, Check, Run], bool | Verdict]) -> Score:
         run._redact(run.input)  # a reason may quote a secret that only the input names

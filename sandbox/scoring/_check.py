@@ -13,8 +13,6 @@ from sandbox._transcripts import said
 from sandbox.scoring._run import Run, Verdict
 from sandbox.scoring._spelling import Spelled, label
 
-ReadyCheck = Callable[[Run], Verdict]
-
 _FLAGS: dict[str, Any] = {"true": True, "false": False}
 
 
@@ -70,16 +68,6 @@ def spoken(answer: Any) -> Any:
     if hasattr(answer, "all_messages"):  # pydantic-ai
         return answer.output
     return answer if (text := said(answer)) is None else text
-
-
-def require_count(name: str, count: Any) -> None:
-    if type(count) is not int or count < 0:
-        raise ValueError(f"{name} takes a whole number, 0 or more, not {count!r}.")
-
-
-def require_tool(tool: Any) -> None:
-    if not isinstance(tool, str) or not tool:
-        raise TypeError(f"A check takes a tool's name or a glob, as text, not {label(tool)}.")
 
 
 def same(ours: Any, theirs: Any) -> bool:

@@ -91,6 +91,11 @@ class Run:
         self._world = cache(lambda: self._caught_up(world))
         self._changes = cache(lambda: tuple(self._changed() if changes is None else changes))
 
+    def _wait(self, awaitable: Any) -> Any:
+        """A suite puts its event loop's here."""
+        getattr(awaitable, "close", object)()
+        raise TypeError("A check reads the world by an async function, which only a suite awaits.")
+
     @property
     def world(self) -> Any:
         """The world as the run left it, or `None`. Reading it catches up on replayed writes."""

@@ -1,5 +1,6 @@
 """Checks of what a run left in its world."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -7,15 +8,7 @@ from typing import Any
 
 from sandbox._calls import matches
 from sandbox._shapes import fields_of
-from sandbox.scoring._check import (
-    Ready,
-    ReadyCheck,
-    gold,
-    key_of,
-    require_function,
-    require_gold,
-    same,
-)
+from sandbox.scoring._check import Ready, gold, key_of, require_gold, same
 from sandbox.scoring._run import Run, Verdict, require_world
 from sandbox.scoring._spelling import label
 
@@ -26,13 +19,15 @@ _SHOWN = 3
 
 def state(
     read: Callable[[Any], Any], expected: Any, *, any_order: str | Iterable[str] = ()
-) -> ReadyCheck:
+) -> Ready:
     """`read(world)` equals `expected`, whatever the order of its rows.
 
     Rows are a list, a cursor or the like, alone or in a dict of tables, and each counts as often
     as it occurs. Any list below that keeps its order, unless a glob in `any_order` names its field.
+    In a suite `read` may be async, and so use the app's own pools.
     """
-    require_function("state", read, "a function of the world first")
+    if not callable(read):
+        raise TypeError(f"state takes a function of the world first, not {label(read)}.")
     require_gold(expected)
     globs = _globs("any_order=", [any_order] if isinstance(any_order, str) else any_order)
     if isinstance(expected, Iterator):  # it would be spent after the first run
@@ -40,7 +35,7 @@ def state(
     return Ready("state", _state, (read, expected), {"any_order": globs or None})
 
 
-def changed_only(*globs: str) -> ReadyCheck:
+def changed_only(*globs: str) -> Ready:
     """The run changed nothing in its world but what the globs name, as `table` or `table.field`.
 
     Adding or removing a row takes the whole table. With no glob, nothing may change.
@@ -58,7 +53,8 @@ def _globs(owner: str, globs: Iterable[str]) -> tuple[str, ...]:
 def _state(
     run: Run, read: Callable[[Any], Any], expected: Any, any_order: Sequence[str] | None
 ) -> Verdict:
-    found = read(require_world(run))
+    if inspect.isawaitable(found := read(require_world(run))):
+        found = run._wait(found)
     differences = _Comparison(any_order or (), run._redact).differences(found, gold(expected), ())
     return _verdict(list(differences), "the end state is as expected")
 

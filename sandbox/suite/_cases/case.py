@@ -1,13 +1,16 @@
 """What a user gives a suite, and what their agent gives back."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from pkgutil import resolve_name
 from typing import Any
 
 from sandbox._errors import SandboxError
 from sandbox._protocols import World, is_world
 from sandbox._transcripts import read_messages
+from sandbox.faults._plan import Injection
+from sandbox.faults._typed import Find, parse
 from sandbox.scoring import Chain, Message
 
 WorldFactory = Callable[[], World]
@@ -20,6 +23,7 @@ class Case:
     `tags` select subsets, and a case tagged `"holdout"` runs only when asked for. One tagged
     `"margin"` may come and go between a baseline and a run. One failed trial of a `critical` case
     fails the gate. A case gets at least `trials` trials, and its `world` replaces the suite's.
+    Each trial meets its `faults`, which are typed as in `"search:empty(calls=[1])"`.
     """
 
     id: str
@@ -32,6 +36,7 @@ class Case:
     world: World | WorldFactory | None = None
     meta: Mapping[str, Any] | None = None
     trials: int = 1
+    faults: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.id, str) or not self.id.strip():
@@ -49,6 +54,25 @@ class Case:
         object.__setattr__(self, "tags", tags)
         object.__setattr__(self, "critical", bool(self.critical))
         object.__setattr__(self, "meta", as_meta(self.meta, where))
+        try:
+            object.__setattr__(self, "faults", tuple(map(typed, as_names(self.faults))))
+        except SandboxError as error:
+            raise SandboxError(f"{where}: {error}") from None
+
+
+class Typed(str):
+    """A fault as it was typed, which knows what it stands for."""
+
+    injection: Injection
+
+
+def typed(text: str, find: Find = resolve_name) -> Typed:
+    if not isinstance(text, str):
+        raise SandboxError(f'faults= takes text, such as "search:empty(calls=[1])", not {text!r}.')
+    if not isinstance(text, Typed):
+        text = Typed(text)
+        text.injection = parse(text, find)
+    return text
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +119,7 @@ def require_positive(name: str, number: object) -> None:
 
 
 def as_names(names: str | Collection[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
+    return tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
 
 
 def as_meta(meta: Mapping[str, Any] | None, where: str) -> dict[str, Any]:

@@ -10,14 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StringConstraints,
-    ValidationError,
-)
+from pydantic import BaseModel, BeforeValidator, Field, StringConstraints, ValidationError
 
 from sandbox import _files
 from sandbox._errors import SandboxError
@@ -25,7 +18,7 @@ from sandbox._text import one_line
 from sandbox.scoring import Chain, Checkpoint, Run, Verdict, checks
 from sandbox.scoring._check import Ready
 from sandbox.scoring._run import Check
-from sandbox.suite._cases.case import Case
+from sandbox.suite._cases.case import Case, typed
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 64
@@ -49,6 +42,12 @@ def _names(value: Any) -> Any:
     return [name for names in split for name in names]
 
 
+def _rejoined(fault: Any) -> Any:
+    """With a space behind its colon, YAML reads `search: empty` as a field."""
+    is_split = isinstance(fault, dict) and len(fault) == 1
+    return "{}:{}".format(*fault, *fault.values()) if is_split else fault
+
+
 def _no_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("a number is needed here")
@@ -58,13 +57,12 @@ def _no_flag(value: Any) -> Any:
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_one_or_many)]
 Names = Annotated[list[Text], BeforeValidator(_names)]
+Faults = Annotated[list[Annotated[Text, BeforeValidator(_rejoined)]], BeforeValidator(_one_or_many)]
 Limit = Annotated[int, Field(ge=0), BeforeValidator(_no_flag)]
 
 
-class _Strict(BaseModel):
+class _Strict(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     """A misspelt field would be a check that never runs, so it is refused."""
-
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
 class _Expected(_Strict):
@@ -88,19 +86,24 @@ class _Entry(_Strict):
     tags: Names = []
     critical: bool = False
     trials: Annotated[Limit, Field(ge=1)] = 1
+    faults: Faults = []
     meta: dict[str, Any] = {}
 
 
-_PER_CASE = {"tags", "critical", "trials", *_Expected.model_fields}
+_PER_CASE = {"tags", "critical", "trials", "faults", *_Expected.model_fields}
 
 
-def load_cases(path: str | os.PathLike[str]) -> list[Case]:
+def load_cases(
+    path: str | os.PathLike[str], *, functions: Iterable[Callable[..., Any]] = ()
+) -> list[Case]:
     """Read a `.json`, `.jsonl` or `.yaml` file of cases. An error names the case and the field.
 
     A case has an `id`, an `input` with a `message`, and what is `expected`: `must_call_tools`,
     `must_not_call_tools`, `output_must_contain`, `output_must_not_contain`, `max_tokens` and
-    `max_turns`. It may have a `category`, `tags`, `critical`, `trials` and `meta`.
+    `max_turns`. It may have a `category`, `tags`, `critical`, `trials`, `faults` and `meta`. A file
+    runs no code: a fault such as `meanwhile('take_seat')` can name only one of `functions`.
     """
+    find = partial(_function, {function.__name__: function for function in functions})
     cases: dict[str, Case] = {}
     problems = []
     for place, entry in _entries(Path(path)):
@@ -108,12 +111,14 @@ def load_cases(path: str | os.PathLike[str]) -> list[Case]:
         where = f"case {entry['id']!r} ({place})" if named else place
         try:
             read = _Entry.model_validate(_without_nulls(entry))
-            case = Case(**read.model_dump(exclude={"expected"}), chain=_chain(read.expected))
+            faults = [typed(text, find) for text in read.faults]
+            given = read.model_dump(exclude={"expected"}) | {"faults": faults}
+            case = Case(**given, chain=_chain(read.expected))
             if cases.setdefault(case.id, case) is not case:
                 raise ValueError("id: an earlier case has it too. Rename one")
         except ValidationError as error:
             problems += [f"{where}: {problem}" for problem in _problems(error)]
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, SandboxError) as error:
             problems.append(f"{where}: {error}")
     if problems:
         lines = [one_line(f"{path}, {problem.rstrip('.')}.") for problem in problems[:_SHOWN]]
@@ -122,6 +127,12 @@ def load_cases(path: str | os.PathLike[str]) -> list[Case]:
     if not cases:
         raise SandboxError(f"{path} holds no case. Check the path, or add one.")
     return list(cases.values())
+
+
+def _function(functions: dict[str, Any], name: str) -> Any:
+    if name not in functions:
+        raise ValueError(f"{name!r} must be the name of one of load_cases(..., functions=[...])")
+    return functions[name]
 
 
 def _without_nulls(entry: Any) -> Any:
