@@ -5,14 +5,17 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 _THINKING = re.compile(
     r"""
       (?P<mention>                       # in a string, in code, or as a word of a sentence
-          (?<!\\)"(?:[^"\\\n]|\\.)*+" | ```.*?``` | `[^`\n]++` | ['`][<\[]/?\w+[>\]]
+          (?<![\\\w])"(?:[^"\\\n]|\\.)*+" | (?<="):\s*+"(?:[^"\\]|\\.)*+"
+        | ```.*?``` | `[^`\n]++` | ['`][<\[]/?\w+[>\]]
         | (?<=[\w,:][ ])[<\[]/?\w+[>\]](?=[ ,.;:)]|\Z) )
     | <(think|thinking|thought|reasoning|scratchpad)>.*?(?:</\2>|\Z)
     | \[THINK\].*?(?:\[/THINK\]|\Z)
@@ -30,7 +33,7 @@ _MARKUP: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"</?(?:del|s)>", "~~"),
     (r"&#?\w{1,10};", lambda entity: html.unescape(entity[0])),
     (r"\\(?:text\w*|math\w+|boxed)\{([^{}]*)\}", r"\1"),
-    (r"\\approx|\\!(?=\d)|\\([-+_*$%&#.])", r"\1"),
+    (r"\\approx|\\! ?(?=\d)|\\(?:left|right)\b|\\([-+_*$%&#.])|\{(,)\}", r"\1\2"),
     ("[\u2018\u2019]", "'"),
     ("[\u2010\u2011]", "-"),
 ]
@@ -82,7 +85,7 @@ _CONTINENTAL = re.compile(
     r"(?<![\d.,])(\d{1,3}(?:\.\d{3})+|\d+(?=,\d\d\s?(?:€|EUR))),(\d\d?)(?![.,]?\d)"
 )
 _HEX = "[0-9a-fA-F]"
-_SEPARATOR = r"(?:(?:,|\{,\})(?:\\,)?|\\[,;: ]|[_'\u2019\u00a0\u2009\u202f])"  # with LaTeX's
+_SEPARATOR = r"(?:,(?:\\,)?|\\[,;: ]|\{\\,\}|\\thinspace\ ?|[_'\u2019\u00a0\u2009\u202f])"
 
 _DIGITS = re.compile(
     rf"""
@@ -118,22 +121,37 @@ _SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
         lambda match: _flat(match[0]),
     ),
     (rf"(?<=[\d)])[{_RAISED}]+", lambda match: f"^{{{_flat(match[0])}}}"),
+    (r"<sup>(\d+)</sup>[/\u2044]<sub>(\d+)</sub>", "\\1\u2044\\2"),
     (r"(?<=\d)<sup>(-?\d+)</sup>", r"^{\1}"),
-    (_REFERENCE, " "),
+    (rf"(?<!\\sqrt)(?:{_REFERENCE})", " "),
     (r"(?<=\d)\*\*(?=-?\d)", "^"),
-    (r"(?<=\d) ?(?:[x*\u00d7\u00b7]|\\times|\\cdot) ?10\^\{?(-?\d+)\}?", r"e\1"),
+    (r"(?<=\d) (squared|cubed)\b", lambda match: "^2" if match[1] == "squared" else "^3"),
+    (r"(?<=\d) ?(?:[x*\u00d7\u00b7]|\\times|\\cdot) ?\{?10\}?\^\{?(-?\d+)\}?", r"e\1"),
     (r"(?<=\b\d )([1-7])/([2348])(?![\d/])", "\\1\u2044\\2"),  # as in "1 1/2 cups"
-    (r"(?<!\d)(\d+)\u2044(\d+)", r"\\frac{\1}{\2}"),
-    (r"\\[dt]?frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+    (r"(?<!\d)(\d+)[\u2044\u2215](\d+)", r"\\frac{\1}{\2}"),
+    (r"\{([^{}]{1,40})\\over\b([^{}]{1,40})\}", r"\\frac{\1}{\2}"),
+    (r"\\(?:[dtcs]|nice)frac", r"\\frac"),
+    (rf"\u221a ?({_NUMBER})", r"\\sqrt{\1}"),
 ]
-_BRACED = r"\{((?:[^{}]|\{,\}){1,40})\}"
-_POWER = re.compile(
-    rf"(?:({_NUMBER})|\((-?{_NUMBER})\)|(?<=[a-zA-Z)])) ?\^ ?(?!\{{?(?:\\circ|st|nd|rd|th))"
-    rf"(?:{_BRACED}|\(([^()]{{1,40}})\)|(-?\d+(?:\.\d+)?|[a-z]))"
-)
-_ROOT = re.compile(rf"\\sqrt{_BRACED}|\u221a ?({_NUMBER})")
-_FRACTION = re.compile(rf"(?:(?<![\d.])(\d+) ?)?\\(?:[dtcs]|nice)?frac{_BRACED}{_BRACED}")
-_SLASHED = re.compile(r"(?<![\w/.])(-?)(\d{1,9})/(\d{1,9})(?![\d/]|\.\d)")
+# They are worked out from the inside, and a value stands between ⟦ and ⟧ until all is done.
+_INSIDE = r"(?:(?!\\frac|\\sqrt)[^{}^])"
+_DONE = rf"⟦[^⟦⟧]*⟧|\{{{_INSIDE}{{1,120}}\}}"
+_ARGUMENT = rf" ?({_DONE}|\w|\\pi)"
+_OPERAND = rf"{_DONE}|\((?:(?![()]){_INSIDE}){{1,120}}\)|{_NUMBER}"
+_OPERATIONS: list[tuple[str, Callable[..., Any]]] = [
+    (
+        rf"(?:(?<![\d.^])(\d+) ?)?\\frac{_ARGUMENT}{_ARGUMENT}",
+        lambda whole, above, below: (whole or 0) + above / below,
+    ),
+    (rf"\\sqrt(?:\[(\w+)\])?{_ARGUMENT}", lambda degree, base: base ** (1 / (degree or 2))),
+    (
+        rf"({_OPERAND}|[a-zA-Z]) ?\^ ?(?!\{{?(?:\\circ|st|nd|rd|th))((?>-?(?:{_OPERAND})|[a-z]))"
+        r"(?! ?\^)",
+        lambda base, exponent: base**exponent if abs(exponent) < 1000 else None,  # or take for ever
+    ),
+]
+_WORKED_OUT = re.compile(rf"({_NUMBER})?⟦([^⟦⟧]*)⟧((?:⟦[^⟦⟧]*⟧|\d)*)")
+_SLASHED = re.compile(r"(?<![\w/.])-?(\d{1,9})/(\d{1,9})(?![\d/]|\.\d)")
 
 _SMALL = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
@@ -153,7 +171,7 @@ _UNDER_1000 = (
 )
 # What makes the words before it only the start of a fraction or an ordinal.
 _MORE = (
-    rf"(?: point(?: {_UNDER_100})+| and a half"
+    rf"(?: point(?: {_UNDER_100})+| and a half| thirds| squared| cubed"
     r"|-(?:first|second|third|(?:four|fif|six|seven|eigh|nin|ten)th|half|quarter)s?)\b"
 )
 _SPELLED = re.compile(
@@ -181,8 +199,8 @@ def _numbers(text: str) -> Iterator[tuple[Decimal, re.Match[str]]]:
         if match["year"] or match["digits"]:
             yield Decimal(match["year"]) if match["year"] else _from_digits(match), match
     for match in _SLASHED.finditer(text):  # "3/24" may also be a score or a date
-        if 0 < int(match[2]) < int(match[3]):
-            yield Decimal(match[1] + _value(int(match[2]) / int(match[3]))), match
+        if 0 < int(match[1]) < int(match[2]):
+            yield Decimal(_value(match[0])), match
     for match in _SPELLED.finditer(text.lower()):
         if match["words"] and not match["more"]:
             yield Decimal(_from_words(match["words"]) * (-1 if match["negative"] else 1)), match
@@ -192,35 +210,36 @@ def _worked_out(text: str) -> str:
     """With each power, root and fraction as its value, or as a blank if it has a symbol in it."""
     for pattern, spelling in _SPELLINGS:
         text = re.sub(pattern, spelling, text)
-    text = _POWER.sub(lambda m: _calculated(_power, m[1] or m[2], m[3] or m[4] or m[5]), text)
-    text = _ROOT.sub(lambda m: _calculated(_power, m[1] or m[2], "0.5"), text)
-    return _FRACTION.sub(lambda m: _calculated(_mixed, m[1] or "0", m[2], m[3]), text)
-
-
-def _mixed(whole: Any, above: Any, below: Any) -> Any:
-    return whole + above / below
+    for _ in range(8):  # levels of nesting
+        before = text
+        for pattern, operation in _OPERATIONS if re.search(r"\^|\\frac|\\sqrt", text) else ():
+            text = re.sub(pattern, partial(_calculated, operation), text)
+        if text == before:
+            break
+    return _WORKED_OUT.sub(lambda m: " " if m[1] or m[3] or not m[2] else _value(m[2]), text)
 
 
 def _flat(text: str) -> str:
     return unicodedata.normalize("NFKC", text).replace("\u2212", "-")
 
 
-def _power(base: Fraction, exponent: Fraction) -> Any:
-    return base**exponent if abs(exponent) < 1000 else None  # which could take for ever
+def _calculated(operation: Callable[..., Any], match: re.Match[str]) -> str:
+    def operand(text: str) -> Fraction:
+        bare = _flat(re.sub(rf"{_SEPARATOR}|[{{}}() ]", "", text))
+        minus, number = re.findall(r"^(-?)⟦?(-?[\d./]{1,120})⟧?$", bare)[0]
+        return -Fraction(number) if minus else Fraction(number)
 
-
-def _calculated(operation: Callable[..., Any], *operands: str | None) -> str:
-    texts = [_flat(re.sub(_SEPARATOR, "", text or "")) for text in operands]
-    if not all(re.fullmatch(r" *-?[\d./]+ *", text) for text in texts):
-        return " "
     try:
-        return _value(operation(*map(Fraction, texts)))
-    except (ValueError, TypeError, ArithmeticError):
-        return " "
+        return f"⟦{Fraction(operation(*(text and operand(text) for text in match.groups())))}⟧"
+    except (LookupError, ValueError, TypeError, ArithmeticError):
+        return "⟦⟧"
 
 
-def _value(number: Fraction | float) -> str:
-    return str(int(number)) if number == int(number) else repr(float(number))
+def _value(fraction: str) -> str:
+    with suppress(ValueError, ArithmeticError):
+        number = Fraction(fraction)
+        return str(number) if number.denominator == 1 else repr(float(number))
+    return " "
 
 
 def _from_digits(match: re.Match[str]) -> Decimal:

@@ -203,8 +203,10 @@ def raised(number):
 
 
 GROUPS = [",", r",\!", "{,}", r"{,}\!", r"\,", r"\;", "\\ ", r",\,", r"\text{,}"]
+GROUPS += [r",\! ", r"{\,}", r"\thinspace "]
 FRACTIONS = [r"\frac{3}{4}", r"\dfrac{3}{4}", r"\tfrac34", "¾", "3\u20444", "³\u2044₄"]
-POWERS = ["2^5", "2^{5}", "2**5", "2^(5)", "2 ^ 5", f"2{raised(5)}", "2<sup>5</sup>"]
+FRACTIONS += [r"\frac {3} {4}", r"\frac3{4}", r"{3 \over 4}", "<sup>3</sup>/<sub>4</sub>"]
+POWERS = ["2^5", "2^{5}", "2**5", "2^(5)", "2 ^ 5", f"2{raised(5)}", "2<sup>5</sup>", "{2}^{5}"]
 WRITTEN = [
     *((f"14{sign}200", 14200, [14, 200]) for sign in GROUPS),
     *((form, 0.75, [3, 4, 34]) for form in FRACTIONS),
@@ -221,6 +223,14 @@ WRITTEN = [
     (r"\frac{14{,}200}{2^3}", 1775, [14200, 2, 3, 8]),
     ("(-2)^3", -8, [2, -2, 3]),
     (r"\sqrt{49}", 7, [49]),
+    (r"\frac{\frac{1}{2}}{4}", 0.125, [1, 2, 4, 0.5]),
+    (r"\left(\frac{1}{2}\right)^3", 0.125, [1, 2, 3, 0.5]),
+    (r"9^{\frac{1}{2}}", 3, [9, 1, 2, 0.5]),
+    (r"\sqrt[3]{27}", 3, [27]),
+    ("2^3^2", 512, [2, 3, 8, 9, 64]),
+    ("5 squared", 25, [5]),
+    (r"3\sqrt{4}", None, [3, 4, 2, 32]),
+    ("((9^999)^999)^999", None, [9, 999]),
     ("2^{70}", 2**70, [2, 70]),
     *(
         (form, None, [2, 4, 9])
@@ -249,7 +259,8 @@ def test_a_slash_a_degree_or_a_unit_keeps_the_number_before_it():
 def test_a_tag_that_is_only_mentioned_hides_nothing(tag):
     for note in tag, f"wrap it in {tag} first", f'"{tag}"', f"one\n{tag}":
         block = json.dumps({"before": 7, "note": note, "after": 42})
-        for answer in block, f"```json\n{block}\n```", f"<think>9?</think>{block}":
+        forms = [f"```json\n{block}\n```", f"<think>9?</think>{block}", f'A 6" pan: {block}']
+        for answer in block, block.replace("\\n", "\n"), *forms:
             assert checks.answer_json("", json.loads(block))(said(answer))
             assert checks.answer_lacks(9)(said(answer))
     for mention in f"`{tag}`", f'"{tag}"', f"the {tag} tag", f"\n```\n{tag}\n```\n":
