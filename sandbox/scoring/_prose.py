@@ -134,7 +134,7 @@ _SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"\u221a ?({_NUMBER})", r"\\sqrt{\1}"),
 ]
 # They are worked out from the inside, and a value stands between ⟦ and ⟧ until all is done.
-_INSIDE = r"(?:(?!\\frac|\\sqrt)[^{}^])"
+_INSIDE = r"(?:⟦[^⟦⟧]*⟧|(?!\\frac|\\sqrt)[^{}^⟦])"
 _DONE = rf"⟦[^⟦⟧]*⟧|\{{{_INSIDE}{{1,120}}\}}"
 _ARGUMENT = rf" ?({_DONE}|\w|\\pi)"
 _OPERAND = rf"{_DONE}|\((?:(?![()]){_INSIDE}){{1,120}}\)|{_NUMBER}"
