@@ -32,6 +32,7 @@ from sandbox.suite._results.results import Results
 from sandbox.suite._results.trial import load_meta, save_meta
 from sandbox.suite._results.until import Until
 from sandbox.suite._running.cassettes import CaseCassette, file_name
+from sandbox.suite._running.loop import Lifespan
 from sandbox.suite._running.plan import Setup
 from sandbox.suite._running.run import Watcher, claimed, header_for, keep_old, reporting, run_trials
 from sandbox.suite._running.workers import Workers
@@ -55,6 +56,9 @@ class Suite:
     `cassettes` is a folder with one cassette a case. `meta` (a model, a prompt version) goes into
     the results. `abstained` is a check or a judge that holds where a failed trial's answer is an
     honest "I could not". The rest goes to `Sandbox`.
+
+    All the async trials of a process share one event loop. `lifespan()` gives a context manager,
+    sync or async, which is entered on it before the first trial and left when the process ends.
     """
 
     def __init__(
@@ -67,6 +71,7 @@ class Suite:
         cassettes: File | None = None,
         meta: Mapping[str, Any] | None = None,
         abstained: Check | None = None,
+        lifespan: Lifespan | None = None,
         **sandbox_options: Any,
     ) -> None:
         if not isinstance(name, str) or not callable(run):
@@ -74,7 +79,7 @@ class Suite:
         check_world(world, f"Suite {name!r}")
         if abstained is not None:
             require_function("abstained=", abstained, "a check, fn(run), or a Judge")
-        self.name, self._abstained = name, abstained
+        self.name, self._abstained, self._lifespan = name, abstained, lifespan
         self.cases = _checked_cases(cases)
         self.cassettes = None if cassettes is None else Path(cassettes)
         self.meta = as_meta(meta, f"Suite {name!r}")
@@ -292,7 +297,8 @@ class Suite:
         meta = self.meta | as_meta(meta, f"Suite {self.name!r}")
         unsaid = self.cassettes is None and not (mode or self._mode)
         limits = (timeout, max_steps, unsaid and os.environ.get(MODE_VARIABLE) == "replay")
-        return Setup(self._run, self._world, self._options, meta, self._abstained, *limits)
+        given = (self._run, self._world, self._options, meta, self._abstained, self._lifespan)
+        return Setup(*given, *limits)
 
     def _modes(self, mode: str | None) -> tuple[Mode, Mode]:
         """The tools' mode, and that of the model's requests."""
@@ -369,14 +375,12 @@ def _checked_cases(given: Iterable[Case]) -> tuple[Case, ...]:
 def _checked_options(options: dict[str, Any]) -> dict[str, Any]:
     allowed = set(inspect.signature(Sandbox).parameters) - {"cassette", "trial"}
     if unknown := set(options) - allowed:
-        names = ", ".join(sorted(allowed | {"cassettes", "meta", "abstained"}))
+        names = ", ".join(sorted(allowed | {"cassettes", "meta", "abstained", "lifespan"}))
         raise TypeError(f"A suite has no option {min(unknown)}=. It has {names}.")
     options = {n: tuple(v) if isinstance(v, Iterator) else v for n, v in options.items()}
     if options.get("now") is not None:
         options["now"] = _clock.normalize(options["now"])
-    Sandbox(
-        "unopened.jsonl", mode="live", **options
-    )  # so that a wrong option fails here, not in every trial
+    Sandbox("unopened.jsonl", mode="live", **options)  # a wrong one fails here, not in every trial
     return options
 
 

@@ -2,24 +2,14 @@
 
 from typing import Any
 
-from sandbox import _clock
 from sandbox._core.call import Policy
 from sandbox._core.sandbox import Sandbox, Session
-from sandbox._core.world import to_seed
-from sandbox._protocols import Change
 
 
 class TrialSandbox(Sandbox):
     def __init__(self, policy: Policy, *args: Any, **options: Any) -> None:
         self._policy = policy
         super().__init__(*args, **options)
-
-
-def known_changes(session: Session) -> list[Change] | None:
-    """What the agent's calls changed in the world, if no tool has to run to tell."""
-    if session.pipeline.path.is_behind:
-        return [] if end_state(session) == "seed" else None
-    return session.pipeline.path.arranged.agents_changes()
 
 
 def external_tools(session: Session) -> frozenset[str]:
@@ -36,10 +26,3 @@ def end_state(session: Session) -> str | None:
     changes = [line.world for line in session.pipeline.matcher.path if line.world]
     watched = session.world is not None or ((header := session.cassette.header) and header.world)
     return changes[-1] if changes else "seed" if watched else None
-
-
-def restore_seed(session: Session) -> None:
-    """Replay resets no world on entry, so one that it caught up is put back for the next."""
-    if session.world is not None and session.mode == "replay" and session.seed:
-        with _clock.pinned(session.now):
-            to_seed(session.world)

@@ -20,6 +20,7 @@ from queue import SimpleQueue
 from typing import Any, BinaryIO, NoReturn
 
 from sandbox._errors import Halt, SandboxError
+from sandbox.suite._running import loop
 from sandbox.suite._running.plan import Played, Setup
 from sandbox.suite._running.play import OpenTrial, Player
 
@@ -35,27 +36,21 @@ class Died(SandboxError):
 
 
 @contextmanager
-def _timer(answer: Callable[[Played], object], trial: OpenTrial) -> Iterator[None]:
-    """When the time is up, another thread ends the trial and answers for it."""
-    timer = threading.Timer(trial.setup.timeout or 0, lambda: answer(trial.end(expired=True)))
+def _timer(answer: Callable[[Played], object], alarm: Any, trial: OpenTrial) -> Iterator[None]:
+    """When the time is up, another thread ends the trial and answers for it.
+
+    Code such as a regular expression can keep every other thread from running, but no `alarm`.
+    """
+    limit = trial.setup.timeout
+    timer = threading.Timer(limit or 0, lambda: answer(trial.end(expired=True)))
     timer.daemon = True
-    if trial.setup.timeout:
+    if limit:
         timer.start()
+        alarm(round(limit + _GRACE))
     try:
         yield
     finally:
         timer.cancel()
-
-
-@contextmanager
-def _timer_and_alarm(answer: Callable[[Played], object], trial: OpenTrial) -> Iterator[None]:
-    """Code such as a regular expression can keep every other thread from running, but no signal."""
-    alarm = getattr(signal, "alarm", int)
-    alarm(round(trial.setup.timeout + _GRACE) if trial.setup.timeout else 0)
-    try:
-        with _timer(answer, trial):
-            yield
-    finally:
         alarm(0)
 
 
@@ -66,14 +61,9 @@ def _expired(result: object) -> bool:
 class HelperThread:
     """A daemon, so that a hung agent does not keep the program from ending."""
 
-    def __init__(
-        self, setup: Setup, lingering: Callable[[], None], haunted: threading.Event
-    ) -> None:
+    def __init__(self, setup: Setup, haunted: threading.Event) -> None:
         self.spent = False
-        self._player = Player(setup)
-        self._player.timer = partial(_timer, self._give)
-        self._player.worlds.has_neighbors = True
-        self._player.lingering, self._player.haunted = lingering, haunted
+        self._player = Player(setup, partial(_timer, self._give, int), haunted)
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._answer: Future[Any] = Future()
         self._thread = threading.Thread(target=self._serve, name="sandbox-trial", daemon=True)
@@ -198,6 +188,7 @@ def _serve(pipe: BinaryIO, answers: BinaryIO) -> NoReturn:
         try:
             for player in players:
                 player.stop()
+                loop.close()
                 player.worlds.close()
             atexit._run_exitfuncs()  # a hung agent would keep the interpreter from getting there
             sys.stdout.flush()
@@ -220,6 +211,7 @@ def _serve(pipe: BinaryIO, answers: BinaryIO) -> NoReturn:
         if busy.locked():
             leave()
 
+    timer = partial(_timer, send, getattr(signal, "alarm", int))
     signal.signal(signal.SIGINT, lambda *_: None)  # the parent hears it too, and decides
     signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=leave).start())
     threading.Thread(target=listen, daemon=True).start()
@@ -228,7 +220,7 @@ def _serve(pipe: BinaryIO, answers: BinaryIO) -> NoReturn:
             with busy:
                 if not jobs.empty():  # the pipe has closed already
                     break
-                answer = _answer(players, partial(_timer_and_alarm, send), *message)
+                answer = _answer(players, timer, *message)
             send(*answer)
     finally:
         leave()
@@ -239,8 +231,7 @@ def _answer(
 ) -> tuple[Any, Any]:
     try:
         if loads:
-            players.append(Player([_unpickled(load)() for load in loads][-1]))
-            players[0].timer = timer
+            players.append(Player([_unpickled(load)() for load in loads][-1], timer))
         return _unpickled(job)(players[0]), None
     except KeyboardInterrupt:
         return None, KeyboardInterrupt()

@@ -31,6 +31,7 @@ from sandbox.suite._results.trial import (
     save_trial,
 )
 from sandbox.suite._running.cassettes import Recordings, Source
+from sandbox.suite._running.loop import Lifespan
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,7 @@ class Setup:
     options: Mapping[str, Any]
     meta: Mapping[str, Any]
     abstained: Check | None = None
+    lifespan: Lifespan | None = None
     timeout: float | None = None
     max_steps: int | None = None
     offline: bool = False  # replay was asked for from outside, and there are no cassettes

@@ -1,24 +1,13 @@
 """Playing one trial, on whichever thread or machine it was sent to."""
 
 import asyncio
-import contextvars
 import copy
-import ctypes
 import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    closing,
-    contextmanager,
-    nullcontext,
-    suppress,
-)
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +33,7 @@ from sandbox.suite._results.trial import (
     save_text,
     save_trial,
 )
-from sandbox.suite._running import control
+from sandbox.suite._running import control, loop
 from sandbox.suite._running.cassettes import Recordings
 from sandbox.suite._running.plan import (
     Played,
@@ -55,7 +44,7 @@ from sandbox.suite._running.plan import (
     timed_out,
     unplayed,
 )
-from sandbox.suite._running.worlds import KeptWorld, WorldSlot, process_turn
+from sandbox.suite._running.worlds import WorldSlot, process_turn
 
 _MODEL_SDKS = {"openai", "anthropic", "litellm", "pydantic_ai", "groq", "mistralai", "google"}
 _MOST_CHANGES = 10_000
@@ -67,49 +56,49 @@ class Haunted(Exception):
 
 
 class Player:
-    """Plays trials one at a time, on one thread, as a world's connections may have to be used."""
+    """Plays trials one at a time, on one thread, as a world's connections may have to be used.
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        self.worlds = WorldSlot()
-        self.haunted = threading.Event()
-        self.lingering: Callable[[], None] = lambda: None  # told of a thread that goes on
+    Each is played inside `timer`. Threads that play at once share the flag `haunted`.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        timer: Callable[["OpenTrial"], AbstractContextManager[object]] = nullcontext,
+        haunted: threading.Event | None = None,
+    ) -> None:
+        self.setup, self.haunted = setup, haunted or threading.Event()
+        self.worlds = WorldSlot(has_neighbors=haunted is not None)
         self.last: OpenTrial | None = None
-        # What a trial is played inside. A helper's ends the trial when its time is up.
-        self.timer: Callable[[OpenTrial], AbstractContextManager[object]] = nullcontext
-        self._stopped = False
-        self._lock = threading.Lock()
+        self._timer, self._stopped = timer, False
 
     def seeds(self, plans: list[TrialPlan]) -> list[str | None]:
         """The hash of each plan's world, where that can be told."""
         seeds = []
         for plan in plans:
             with self._world(plan) as world:
-                seed = None if world is None else known_seed(world)
-                if seed is None and world is not None and plan.mode != "replay":
-                    seed = to_seed(world)
+                seed = None if world is None else known_seed(world) or _seeded(world, plan)
                 seeds.append(seed.seed if seed else None)
         return seeds
 
     def play(self, plan: TrialPlan) -> Played:
-        with ExitStack() as stack:
-            world = stack.enter_context(self._world(plan))
-            path = stack.enter_context(plan.cassette.opened()) if plan.cassette else None
-            trial = OpenTrial(self.setup, plan, path, world, self.worlds.kept)
-            with self._lock:
-                if self._stopped:
-                    raise KeyboardInterrupt
-                self.last, trial.held, trial.lingering = trial, stack.pop_all(), self.lingering
+        with ExitStack() as held:
+            world = held.enter_context(self._world(plan))
+            if lifespan := self.setup.lifespan:  # which may connect to the world
+                loop.current().enter(lifespan, lambda: _seeded(world, plan))
+            path = held.enter_context(plan.cassette.opened()) if plan.cassette else None
+            trial = self.last = OpenTrial(self, plan, path, world, held)
         try:
-            trial.play(self.timer(trial))
+            if self._stopped:
+                raise KeyboardInterrupt
+            trial.play(self._timer(trial))
         except BaseException as error:
             return trial.end(error)
         return trial.end()
 
     def stop(self) -> None:
         """From another thread: end the open trial as Ctrl-C would, and begin no other."""
-        with self._lock:
-            self._stopped = True
+        self._stopped = True
         if self.last:
             with suppress(KeyboardInterrupt):
                 self.last.end(KeyboardInterrupt())
@@ -117,31 +106,32 @@ class Player:
     @contextmanager
     def _world(self, plan: TrialPlan) -> Iterator[World | None]:
         """The factory sees the clock that the tools will."""
-        given = self.setup.world_of(plan.case)
+        given, key = self.setup.world_of(plan.case), (plan.world_key, plan.now)
         with process_turn(plan.now, alone=plan.http != "live" or is_world(given)):
             if self.haunted.is_set():
                 raise Haunted
-            with (
-                _clock.pinned(plan.now),
-                self.worlds.lend((plan.world_key, plan.now), given) as world,
-            ):
+            with _clock.pinned(plan.now), self.worlds.lend(key, given) as world:
                 yield world
 
 
+def _seeded(world: World | None, plan: TrialPlan) -> Any:
+    """Replay starts no server."""
+    return None if world is None or plan.mode == "replay" else to_seed(world)
+
+
 class OpenTrial:
-    """One thread plays it, and any may end it."""
+    """One thread plays it, and any may end it, which gives up what is `held` for it."""
 
     def __init__(
         self,
-        setup: Setup,
+        player: Player,
         plan: TrialPlan,
         cassette: Path | None,
         world: World | None,
-        kept: KeptWorld | None,
+        held: ExitStack,
     ) -> None:
-        self.held = ExitStack()  # its turn, clock, world and cassette
-        self.setup, self.plan = setup, plan
-        self.lingering: Callable[[], None]
+        self.setup, self.plan = setup, _ = player.setup, plan
+        self._slot, self._haunted = player.worlds, player.haunted
         branch = None
         if injection := plan.injection:
             name = save_text(f"{injection} #{injection.sample}", setup.redactor())
@@ -150,76 +140,76 @@ class OpenTrial:
             halts=True,
             max_steps=setup.max_steps,
             blocks_external=bool(injection and not injection.external),
-            around=kept.calling if kept else nullcontext,
+            around=self._slot.calling,
             branch=branch,
         )
         options = {**setup.options, "http": plan.http, "now": plan.now, "trial": plan.number}
         mode = None if setup.offline else plan.mode
-        self.box: Sandbox = control.TrialSandbox(
-            policy, cassette, mode=mode, world=world, **options
-        )
+        self.box = control.TrialSandbox(policy, cassette, mode=mode, world=world, **options)
         self.session = session_of(self.box)
-        self._kept = kept
+        self.reply: Reply | None = None
         self._found: dict[str, Any] = {}  # of the trial's fields
         self._failure: tuple[TrialOutcome, BaseException] | None = None
         self._outage: str | None = None
+        self._loop: loop.Loop | None = None  # once the agent has proved async
+        self._tasks = loop.Tasks()
         self._entered = self._ended = False
         self._played: Played | None = None
         self._thread, self._returned = threading.get_ident(), threading.Event()
-        self._lock = threading.RLock()
+        self._lock, self._held = threading.RLock(), held.pop_all()
 
-    @property
-    def reply(self) -> Reply | None:
-        return self._found.get("reply")
+    def wait(self, awaitable: Awaitable[Any]) -> Any:
+        self._loop = self._loop or loop.current()
+        return self._loop.run(awaitable, self._tasks)
+
+    def drive(self, work: Resumable[Any]) -> Any:
+        """An async app's tools are run again on the loop that its clients belong to."""
+        coder = self.session.coder
+        return self.wait(adrive(work, coder)) if self._loop else drive(work, coder)
 
     def play(self, timer: AbstractContextManager[object]) -> None:
         """Checks run inside too, so that they see the pinned clock and a judge is recorded."""
+        pipeline = self.session.pipeline
         try:
             with self._lock:
                 if self._ended or not self._open():
                     return
-            with ExitStack() as timed:
-                timed.enter_context(timer)
-                with closing(_Loop()) as loop:
-                    if (reply := self._ask(loop)) and not (
-                        self.box.errors or self.session.pipeline.halted
-                    ):
-                        self._score(reply, loop)
-                    if self.plan.mode == "refresh" and loop.used:  # its other paths need this loop
-                        timed.close()
-                        self._close(lambda work: loop.run(adrive(work, self.session.coder)))
+            with timer:
+                self._ask()
+                if self.reply and not (pipeline.errors or pipeline.halted):
+                    self._score(self.reply)
+                if self._tasks and any(step.seconds is None for step in pipeline.steps.entries):
+                    self.wait(loop.cancel(self._tasks))  # or that call would reach the next trial
         finally:
             self._returned.set()
 
     def end(self, interrupt: BaseException | None = None, *, expired: bool = False) -> Played:
         """Only the first call ends it. Any other gets what that one gave."""
-        with self._lock:
+        with self._lock, self._held:
             if self._played:
                 return self._played
             if self._ended:
                 raise KeyboardInterrupt
             self._ended = True
-            with self.held:
-                if expired:
-                    self._failure = ("error", timed_out(self.setup, self._thread))
-                    self._found["seconds"] = self.setup.timeout
-                if interrupt or (expired and self.plan.mode == "refresh"):
-                    self._close(lambda _: self.session.abandon())
-                self._close(lambda work: drive(work, self.session.coder))
-                if interrupt:
-                    raise interrupt
-                played = self._pack()
-                self._played = self._left_behind(played) if expired else played
-                if self._kept and (expired or self.plan.mode == "replay"):
-                    self._kept.use(None)
-                if not expired:
-                    control.restore_seed(self.session)
-                return self._played
+            if expired:
+                at = self._loop.runner_for(self._thread) if self._loop else self._thread
+                self._failure = ("error", timed_out(self.setup, at))
+                self._found["seconds"] = self.setup.timeout
+            if self._entered:
+                self._close(abandon=bool(interrupt) or (expired and self.plan.mode == "refresh"))
+            if interrupt:
+                raise interrupt
+            self._played = replace(self._pack(), stopped="timeout") if expired else self._pack()
+            if expired:
+                self._leave_behind()
+            elif self.plan.mode == "replay" and self.session.seed:
+                self._slot.use(None)
+                to_seed(self.box.world)  # it was caught up, and a replay resets none on entry
+            return self._played
 
     def _open(self) -> bool:
         session, injection = self.session, self.plan.injection
-        if self._kept:
-            self._kept.use(session)
+        self._slot.use(session)
         if injection and injection.fault:
             calls = None if injection.call is None else [injection.call]
             self.box.inject(injection.tool, injection.fault, calls=calls)
@@ -230,34 +220,34 @@ class OpenTrial:
             self._failure = ("broken", error)
         return self._entered
 
-    def _ask(self, loop: "_Loop") -> Reply | None:
+    def _ask(self) -> None:
         case = self.plan.case
         with suppress(TypeError, copy.Error, RecursionError):  # an agent may append to its input
             case = replace(case, input=copy.deepcopy(case.input), meta=copy.deepcopy(case.meta))
-        started, reply = time.perf_counter(), None
+        started = time.perf_counter()
         with self._failing("error"):
             answer = self.setup.run(case, self.box)
-            answer = loop.run(answer) if inspect.isawaitable(answer) else answer
-            reply = answer if isinstance(answer, Reply) else Reply(answer)
-        self._found |= {"reply": reply, "seconds": time.perf_counter() - started}
-        return reply
+            answer = self.wait(answer) if inspect.isawaitable(answer) else answer
+            self.reply = answer if isinstance(answer, Reply) else Reply(answer)
+        self._found |= {"reply": self.reply, "seconds": time.perf_counter() - started}
 
-    def _score(self, reply: Reply, loop: "_Loop") -> None:
-        box, case = self.box, self.plan.case
+    def _score(self, reply: Reply) -> None:
+        box, case, path = self.box, self.plan.case, self.session.pipeline.path
         with self._failing("broken"):
             run = Run(
                 box.trace, reply.answer, reply=reply, input=case.input, messages=reply.messages
             )
-            if loop.used and box.world is not None:  # the app's clients belong to that loop
-                run._guard = lambda: loop.run(box.acatch_up())
+            run._wait = self.wait
+            if box.world is not None:
+                run._guard = lambda: self.drive(self.session.catching_up())
             self._found["messages"] = run.messages
             self._found["score"] = score = case.chain._score(run, lambda _, check, run: check(run))
             self._found["outcome"] = self.setup.outcome_of(score, run)
-        if hasattr(box.world, "changes"):
-            with suppress(Exception):  # no check has asked for them
-                changes = control.known_changes(self.session)
-                if changes is not None and len(changes) <= _MOST_CHANGES:
-                    self._found["changes"] = tuple(changes)
+        with suppress(Exception):  # they are kept if no tool has to run to tell them
+            if not path.is_behind and len(found := path.arranged.agents_changes()) <= _MOST_CHANGES:
+                self._found["changes"] = tuple(found)
+            elif hasattr(box.world, "changes") and control.end_state(self.session) == "seed":
+                self._found["changes"] = ()
 
     @contextmanager
     def _failing(self, outcome: TrialOutcome) -> Iterator[None]:
@@ -270,34 +260,35 @@ class OpenTrial:
             if not self._ended:
                 self._failure = ("broken" if isinstance(error, SandboxError) else outcome, error)
 
-    def _close(self, finish: Callable[[Resumable[None]], object]) -> None:
+    def _close(self, *, abandon: bool) -> None:
         """A crash is kept from the sandbox, so that it replays, and so is a check's error."""
-        with self._lock:
-            if not self._entered:
-                return
-            self._entered, session = False, self.session
-            outcome, error = self._failure or (None, None)
-            stopped = outcome == "broken" and not self.reply
-            if self._found.get("outcome") != "correct" and not isinstance(error, TrialStopped):
-                self._outage = session.outage or _outage_behind(error, self.box)
-            outage = bool(self._outage)
-            cut_short = outage or bool(error or session.pipeline.halted)
-            try:
-                finish(
-                    session.closing(error if stopped else None, cut_short=cut_short, outage=outage)
-                )
-            except Exception as found:
-                self._failure, self._outage = ("broken", found), None
+        session, (outcome, error) = self.session, self._failure or (None, None)
+        if self._found.get("outcome") != "correct" and not isinstance(error, TrialStopped):
+            self._outage = session.outage or _outage_behind(error, self.box)
+        outage = bool(self._outage)
+        closing = session.closing(
+            error if outcome == "broken" and not self.reply else None,
+            cut_short=outage or bool(error or session.pipeline.halted),
+            outage=outage,
+        )
+        try:
+            if abandon:
+                session.abandon()
+            elif self.plan.mode == "refresh":  # which has other paths to take
+                self.drive(closing)
+            else:
+                drive(closing, session.coder)
+        except Exception as found:
+            self._failure, self._outage = ("broken", found), None
 
-    def _left_behind(self, played: Played) -> Played:
-        """A thread can't be killed, but it can be made to raise when it next runs any Python."""
-        if not self._returned.is_set():
-            _halt(self._thread)
+    def _leave_behind(self) -> None:
+        self._slot.use(None)
         shared = is_world(self.setup.world_of(self.plan.case))
         shared |= self.plan.http != "live" or bool(self.session.patches)
-        if not self._returned.wait(0.2) and shared:
-            self.lingering()
-        return replace(played, stopped="timeout")
+        stop = self._loop.stop if self._loop else loop.halt
+        lost_the_loop = not self._returned.is_set() and stop(self._thread)
+        if lost_the_loop or (not self._returned.wait(0.2) and shared):
+            self._haunted.set()
 
     def _pack(self) -> Played:
         plan, session = self.plan, self.session
@@ -368,34 +359,6 @@ class OpenTrial:
         return msgspec.json.decode(line, type=SavedTrial)
 
 
-class _Loop:
-    """An async agent's event loop, which stays open for the checks."""
-
-    def __init__(self) -> None:
-        self.used = False
-        self._runner = asyncio.Runner()
-        self._aside: ThreadPoolExecutor | None = None
-        with suppress(RuntimeError):  # a notebook or an async test has taken this thread's loop
-            asyncio.get_running_loop()
-            self._aside = ThreadPoolExecutor(1)
-
-    def run(self, awaitable: Awaitable[Any]) -> Any:
-        async def main() -> Any:
-            return await awaitable
-
-        self.used = True
-        return self._call(partial(self._runner.run, main(), context=contextvars.copy_context()))
-
-    def close(self) -> None:
-        if self.used:
-            self._call(self._runner.close)
-        if self._aside:
-            self._aside.shutdown()
-
-    def _call(self, fn: Callable[[], Any]) -> Any:
-        return self._aside.submit(fn).result() if self._aside else fn()
-
-
 def _outage_behind(error: BaseException | None, box: Sandbox) -> str | None:
     """A provider's failure as its own library raises it, for requests that were not watched."""
     for _ in range(10):  # a chain of causes may be a circle
@@ -422,12 +385,3 @@ def _thin_out(steps: list[SavedStep]) -> None:
 
 def _in_json(path: Path | None) -> bytes:
     return msgspec.json.encode(str(path))[1:-1]
-
-
-def _halt(thread: int) -> None:
-    raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
-    raise_in(ctypes.c_ulong(thread), ctypes.py_object(Halt))
-    # Until some thread takes such an exception, Python 3.11 hangs any code under a tracer or
-    # profiler. The sleeper may never wake, so take one here.
-    with suppress(Halt):
-        raise_in(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(Halt))

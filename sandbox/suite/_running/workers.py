@@ -1,5 +1,6 @@
 """Sending trials to any executor, some in order and the rest at once."""
 
+import inspect
 import io
 import multiprocessing.util
 import os
@@ -12,7 +13,7 @@ from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPool
 from contextlib import ExitStack, suppress
 from contextvars import Context, copy_context
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from operator import methodcaller
 from queue import SimpleQueue
 from typing import Any
@@ -23,6 +24,7 @@ from sandbox._errors import CassetteError, SandboxError
 from sandbox._protocols import is_world
 from sandbox.suite._cases.case import Case
 from sandbox.suite._results.trial import Trial, load_trial
+from sandbox.suite._running import loop
 from sandbox.suite._running.cassettes import CaseCassette
 from sandbox.suite._running.helpers import Died, HelperProcess, HelperThread, Job
 from sandbox.suite._running.plan import Injection, Played, Setup, TrialPlan, timed_out, unplayed
@@ -36,6 +38,10 @@ Playing = Generator[Task, Any, tuple[Trial, Played]]
 
 _IN_FLIGHT = 1024
 _UNKNOWN_POOL = 16  # workers, where an executor does not tell
+
+
+class _Unpicklable(SandboxError):
+    pass
 
 
 class Processes(ThreadPoolExecutor):
@@ -63,11 +69,12 @@ class Workers:
         self._executor = executor
         self._remote = not isinstance(executor, ThreadPoolExecutor | ProcessPoolExecutor | None)
         self._haunted = threading.Event()  # set once trials can't be played in this process
-        self._threads = _Crew(partial(HelperThread, setup, self._leave_this_process, self._haunted))
+        self._threads = _Crew(partial(HelperThread, setup, self._haunted))
         prepare = [pickle.dumps(executor.prepare)] if isinstance(executor, Processes) else []
         self._processes = _Crew(lambda: HelperProcess(*prepare, self._shipped))
-        if prepare or not isinstance(executor, ThreadPoolExecutor | None):
-            self._ship()
+        self._may_stay = not prepare
+        if prepare:
+            self._haunted.set()
 
     def plan(self, case: Case, number: int, cassette: CaseCassette) -> TrialPlan:
         now, world = self.setup.options.get("now") or cassette.now, self.setup.world_of(case)
@@ -124,38 +131,42 @@ class Workers:
             self.player.worlds.close()
             self._threads.close()
             self._processes.close()
+            loop.rest()
 
     def _task(self, job: Job, subject: str = "The suite") -> Task:
         if self._executor is None:
             return partial(job, self.player)
         if isinstance(self._executor, ThreadPoolExecutor):
             return partial(self._on_thread, job, copy_context(), subject)
-        # A fork would share the connections of a world that was built on import.
-        return partial(_on_worker, self._shipped, self._pickled(job, subject), not self._shared)
+        # A fork would share the connections of a world or of pools that were made before it.
+        pooled = loop.made and (self.setup.lifespan or inspect.iscoroutinefunction(self.setup.run))
+        may_fork = not (self._shared or pooled)
+        return partial(_on_worker, self._shipped, self._pickled(job, subject), may_fork)
 
     def _on_thread(self, job: Job, context: Context, subject: str) -> Any:
-        if not self._haunted.is_set():
+        while True:
+            if self._haunted.is_set():
+                try:
+                    return self._processes.run(self._pickled(job, subject))
+                except _Unpicklable:
+                    if not self._may_stay:
+                        raise
+                    self._haunted.clear()  # and trust the thread to halt when it wakes
             with suppress(Haunted):
                 return self._threads.run(lambda player: context.run(job, player))
-        return self._processes.run(self._pickled(job, subject))
 
-    def _ship(self) -> None:
-        # Bytes past the pickle tell a worker that this is a new run, and Dask not to reuse one.
+    @cached_property
+    def _shipped(self) -> bytes:
+        """Bytes past the pickle tell a worker that this is a new run, and Dask not to reuse one."""
         setup = self.setup
-        self._shipped = self._pickled(lambda: setup, "The suite") + os.urandom(16)
-        self._haunted.set()
-
-    def _leave_this_process(self) -> None:
-        """A suite that can't be pickled stays, and trusts the thread to halt when it wakes."""
-        with suppress(SandboxError):
-            self._ship()
+        return self._pickled(lambda: setup, "The suite") + os.urandom(16)
 
     def _pickled(self, value: object, subject: str) -> bytes:
         file = io.BytesIO()
         try:
             _Pickler(file, self._shared).dump(value)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise SandboxError(
+            raise _Unpicklable(
                 f"{subject} can't be sent to another process: {error}. Build clients, connections "
                 "and locks inside run() or the world's factory, keep a world that the suite is "
                 "given in a module that can be imported, or use a ThreadPoolExecutor."

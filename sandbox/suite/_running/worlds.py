@@ -5,7 +5,6 @@ import threading
 import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ _ONE_WORLD = (
 _changed = threading.Condition()
 _needs: list[object] = []  # what each open trial needs of the process, and all are equal
 _lent: set[int] = set()
-_watched: set["KeptWorld"] = set()
+_neighbors: set["WorldSlot"] = set()  # those of threads that play at once
 
 
 @contextmanager
@@ -41,88 +40,33 @@ def process_turn(now: str | None, *, alone: bool) -> Iterator[None]:
             _changed.notify_all()
 
 
-@dataclass(eq=False)
-class KeptWorld:
-    """A world that a factory built for one thread. Other threads look at it while it is idle."""
-
-    world: World
-    key: Hashable
-    session: Session | None = None  # the last to use it
-    _left_at: str | None = None  # its fingerprint after that session's last real call
-    _calls: int = 0  # those that are under way
-    _lock: threading.Lock = field(default_factory=threading.Lock)
-
-    @contextmanager
-    def calling(self) -> Iterator[None]:
-        """A real call. An app with one global setting sends all its calls to one world."""
-        watched = list(_watched)
-        others = [other for other in watched if other.world is not self.world]
-        for other in others if self._left_at else ():  # the first is a reset, before the agent
-            if variable := _variable_for(other.world, self.world):
-                raise SandboxError(f"${variable} names the world of another trial. {_ONE_WORLD}")
-        with self._lock:
-            self._calls += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._calls -= 1
-                before, self._left_at = self._left_at, self._look() if self in watched else None
-        for other in others if before and self._left_at == before else ():
-            if session := other._disturbed():
-                session.report(SandboxError(f"Another trial changed this world. {_ONE_WORLD}"))
-                raise SandboxError(f"A call changed the world of another trial. {_ONE_WORLD}")
-
-    def use(self, session: Session | None) -> None:
-        with self._lock:
-            self.session, self._left_at = session, None
-
-    def _disturbed(self) -> Session | None:
-        with self._lock:
-            if self._calls or not self._left_at or self._look() in (None, self._left_at):
-                return None
-            self._left_at = None
-            return self.session
-
-    def _look(self) -> str | None:
-        with suppress(Exception):  # it may let only its own thread look
-            return str(self.world.fingerprint())
-        return None
-
-    def close(self) -> None:
-        self.use(None)
-        _watched.discard(self)
-        try:
-            extras_of(self.world).close()
-        except Exception as error:  # the trials are worth more than the clean-up
-            warnings.warn(
-                f"Closing a {type(self.world).__name__} raised {type(error).__name__}, so it may "
-                "have left data behind.",
-                SandboxWarning,
-                stacklevel=2,
-            )
-
-
 class WorldSlot:
-    """One thread's world, kept between trials since a reset costs far less than a new seeding."""
+    """A thread's own world, kept between trials since a reset costs far less than a new seeding.
 
-    def __init__(self) -> None:
-        self.has_neighbors = False  # whether other threads play trials too
-        self.kept: KeptWorld | None = None
+    Its neighbors look at it while it is idle.
+    """
+
+    def __init__(self, *, has_neighbors: bool = False) -> None:
+        self._has_neighbors = has_neighbors
+        self._world: World | None = None
+        self._key: Hashable = None
+        self._session: Session | None = None  # the last to use it
+        self._left_at: str | None = None  # its fingerprint after that session's last real call
+        self._calls = 0  # those that are under way
+        self._lock = threading.Lock()
 
     @contextmanager
     def lend(self, key: Hashable, given: World | WorldFactory | None) -> Iterator[World | None]:
         """`key` stands for a factory, whose own identity does not survive pickling."""
-        if self.kept and self.kept.key != key:
+        if self._key != key:
             self.close()
         if given is None or is_world(given):
             yield given
             return
-        if self.kept is None:
-            self.kept = KeptWorld(_build(given), key)
-            if self.has_neighbors:
-                _watched.add(self.kept)
-        world = self.kept.world
+        if (world := self._world) is None:
+            world = self._world = _build(given)
+            self._key = key
+            _neighbors.update([self] if self._has_neighbors else [])
         with _changed:
             if id(world) in _lent:
                 raise SandboxError(
@@ -135,11 +79,53 @@ class WorldSlot:
         finally:
             _lent.remove(id(world))
 
+    def use(self, session: Session | None) -> None:
+        with self._lock:
+            self._session, self._left_at = session, None
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """A real call. An app with one global setting sends all its calls to one world."""
+        others = [other for other in list(_neighbors) if other._world is not self._world]
+        for other in others if self._left_at else ():  # the first is a reset, before the agent
+            if variable := _variable_for(other._world, self._world):
+                raise SandboxError(f"${variable} names the world of another trial. {_ONE_WORLD}")
+        with self._lock:
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._calls -= 1
+                before, self._left_at = self._left_at, self._look()
+        for other in others if before and self._left_at == before else ():
+            if session := other._disturbed():
+                session.report(SandboxError(f"Another trial changed this world. {_ONE_WORLD}"))
+                raise SandboxError(f"A call changed the world of another trial. {_ONE_WORLD}")
+
     def close(self) -> None:
         with _changed:
-            kept, self.kept = self.kept, None
-        if kept:
-            kept.close()
+            world, self._world = self._world, None
+        _neighbors.discard(self)
+        self.use(None)
+        try:
+            extras_of(world).close()
+        except Exception as error:  # the trials are worth more than the clean-up
+            closing = f"Closing a {type(world).__name__} raised {type(error).__name__}"
+            warnings.warn(f"{closing}, so it may have left data behind.", SandboxWarning, 2)
+
+    def _disturbed(self) -> Session | None:
+        with self._lock:
+            if self._calls or not self._left_at or self._look() in (None, self._left_at):
+                return None
+            self._left_at = None
+            return self._session
+
+    def _look(self) -> str | None:
+        with suppress(Exception):  # it may let only its own thread look
+            if self._world is not None and self in _neighbors:
+                return str(self._world.fingerprint())
+        return None
 
 
 def _build(factory: Any) -> World:
@@ -151,7 +137,7 @@ def _build(factory: Any) -> World:
     return world
 
 
-def _variable_for(theirs: World, ours: World) -> str | None:
+def _variable_for(theirs: object, ours: object) -> str | None:
     addresses = _addresses(theirs) - _addresses(ours)
     return next(
         (n for at in addresses for n, value in os.environ.copy().items() if at in value), None

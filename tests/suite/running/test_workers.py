@@ -147,9 +147,9 @@ def stuck(case, box):
 
 def test_a_trial_that_loops_and_one_that_hangs_are_errors_and_the_rest_finish(executor):
     suite = bank.suite(stuck, [bank.payment(n) for n in (10, 20, 30, 40)], now=bank.NOW)
-    loops, hangs, *rest = suite.run(executor=executor, timeout=5, max_steps=20).trials
+    loops, hangs, *rest = suite.run(executor=executor, timeout=2, max_steps=20).trials
     assert [trial.outcome for trial in (loops, hangs, *rest)] == ["error"] * 2 + ["correct"] * 2
-    assert ("20 steps" in loops.reason, "5 s (timeout=)" in hangs.reason) == (True, True)
+    assert ("20 steps" in loops.reason, "2 s (timeout=)" in hangs.reason) == (True, True)
     assert [step.tool for step in hangs.trace] == ["pay"]
     assert hangs.error.endswith("time.sleep(600)")
 
@@ -180,7 +180,7 @@ def test_a_call_that_hangs_with_its_worlds_lock_holds_up_no_other_trial():
 
         return box.wrap(query)() if case.id == "pay-10" else bank.careful(case, box)
 
-    results = bank.suite(run, world=Locking).run(timeout=5)
+    results = bank.suite(run, world=Locking).run(timeout=2)
     free.set()
     assert [trial.outcome for trial in results.trials] == ["error", "correct", "correct"]
 
@@ -200,7 +200,7 @@ def test_a_trial_that_wakes_after_its_time_reaches_no_other():
         woke.wait(10)
         return bank.careful(case, box)
 
-    results = bank.suite(run, world=world).run(timeout=5)
+    results = bank.suite(run, world=world).run(timeout=2)
     assert [trial.outcome for trial in results.trials] == ["error", "correct", "correct"]
 
 
@@ -261,7 +261,7 @@ def test_a_suite_takes_a_world_itself_and_leaves_it_open(app, executor, tmp_path
 
 
 def test_trials_move_to_a_process_when_one_is_left_behind_with_their_world(app):
-    hung, later = Suite("s", app.run, map(taking, (None, 2)), world=app.world).run(timeout=5).trials
+    hung, later = Suite("s", app.run, map(taking, (None, 2)), world=app.world).run(timeout=2).trials
     assert (hung.outcome, later.passed) == ("error", True)
     assert later.reply.answer != os.getpid()
 
