@@ -1,6 +1,5 @@
 """Testing the tests: a passing run is scored again with one thing made wrong."""
 
-import asyncio
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from sandbox._core.call import Policy
 from sandbox._core.sandbox import session_of
 from sandbox._core.upkeep import call_of
-from sandbox._core.wrap import outcome_of
+from sandbox._core.wrap import aoutcome_of, outcome_of
 from sandbox._errors import Halt, SandboxError
 from sandbox._text import clip, one_line, plural
 from sandbox._trace import Step, Trace
@@ -146,14 +145,17 @@ def _play(run: OpenTrial, variant: _Variant) -> tuple[bool, str]:
             session.admit(tool)
         for set_up in old.set_ups:
             if inspect.iscoroutine(begun := session.arrange(*set_up)):
-                asyncio.run(begun)
+                run.wait(begun)
         for index, step in enumerate(steps):
             if old.world is not None and landed(step) and step.tool not in external:
                 if step.tool not in session.tools:
                     raise SandboxError(f"there is no tool named {step.tool}")
                 call = call_of(session.tools[step.tool], dict(step.args), {}, session.pipeline.keys)
                 try:
-                    outcome_of(session.pipeline, call)
+                    if "async" in call.kind:
+                        run.wait(aoutcome_of(session.pipeline, call))
+                    else:
+                        outcome_of(session.pipeline, call)
                 except Halt as halt:
                     raise SandboxError(str(halt.__cause__ or "it was stopped")) from None
                 steps[index] = box.trace[-1]

@@ -60,7 +60,8 @@ def test_one_pool_serves_every_trial_catch_up_refresh_sweep_and_audit(tmp_path, 
                 assert reasons(suite.run(2, mode=mode, **options)) == [None] * 2
             [slow, lost] = suite.sweep([faults.delay(0.001)], **options).cells
         assert (slow.outcome, "TimeoutError" in lost.trial.reason) == ("recovered", True)
-        assert suite.audit().passed
+        audit = suite.audit()
+        assert (audit.passed, audit.tried, audit.skipped) == (True, 3, ())
 
     async def in_a_notebook():
         everything()
