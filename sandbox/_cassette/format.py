@@ -59,6 +59,14 @@ class CassetteHeader(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return (self.now, ours.seed) == (other.now, theirs.seed) and not edited
 
 
+class Inside(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """What a fault could be aimed at within a call."""
+
+    tools: list[str] = []  # the wrapped ones that it called
+    requests: list[str] = []  # to a world's server, each as "METHOD /path"
+    counts: list[int] = []  # of the requests that each fault of the line's `under` matched
+
+
 class Line(Stored, gc=False, omit_defaults=True, forbid_unknown_fields=True):
     """One recorded call. A write has an `effect` and an `id`, which `after` points at."""
 
@@ -80,6 +88,7 @@ class Line(Stored, gc=False, omit_defaults=True, forbid_unknown_fields=True):
     imported: bool = False  # it is from a log, so no refresh can ask it again
     under: str = ""  # the faults that were injected into its requests
     requests: Raw = ABSENT  # the HTTP exchanges that it made
+    inside: Inside | None = None
     verdict: bool = False  # it is no call, but what a suite's check said of the state
 
     def key(self, matched: Callable[[Any], Any] | None = None) -> bytes:

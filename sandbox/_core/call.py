@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
+from typing import Any, Literal, NoReturn, cast
 
 import msgspec
 from msgspec import Raw
@@ -37,6 +37,8 @@ from sandbox._errors import (
     UnstorableValue,
     run_with,
 )
+from sandbox._http.traffic import Made, Traffic
+from sandbox._inspect.signatures import kind_of
 from sandbox._modes import Mode
 from sandbox._protocols import World
 from sandbox._shapes import is_error
@@ -44,9 +46,7 @@ from sandbox._trace import Entry, Steps, to_step
 from sandbox._watch.surroundings import Surroundings
 from sandbox.faults._fault import Fault, Target
 from sandbox.faults._plan import Plan
-
-if TYPE_CHECKING:
-    from sandbox._http.recorder import Branch
+from sandbox.faults._requests import as_text
 
 __tracebackhide__ = True
 
@@ -62,7 +62,9 @@ class Policy:
     max_steps: int | None = None
     blocks_external: bool = False  # it ends at a new external call, too
     around: Around = nullcontext  # each real call, and each reset
-    branch: "Branch | None" = None  # a sweep's, whose fault may be aimed at a call that never comes
+    notes_requests: bool = False  # the agent's own, though nothing records or breaks them
+    # A sweep's name for the run by now, "" before it forks. Its fault may never get to fire.
+    branch: Callable[[], str] | None = None
 
 
 class Pipeline:
@@ -74,6 +76,7 @@ class Pipeline:
         world: World | None,
         keys: Keys,
         plan: Plan,
+        traffic: Traffic,
         policy: Policy,
         surroundings: Surroundings,
         *,
@@ -86,11 +89,15 @@ class Pipeline:
         self.errors: list[SandboxError] = []
         self.steps = Steps(keys.coder)
         self.registry = Registry(surroundings)
-        self.queue = CallQueue()
+        self.queue, self._aiming = CallQueue(), CallQueue()
+        self.traffic, self.requests = traffic, traffic.made
+        self.meanwhile: dict[object, Tool] = {}  # by a fault's function
+        self.nested: set[str] = set()  # the tools that other tools called
         self.surroundings = surroundings
         self.runner = Runner(
             world,
             keys,
+            traffic,
             self.registry.tools,
             self.report,
             stores=mode != "live",
@@ -137,10 +144,11 @@ class Pipeline:
         number = next(self._numbers[tool.name])
         try:
             self._identify(call)
-            faults = self.plan.injections and self.plan.faults_for(
-                tool.name, number, call.key, call.all_args()
-            )
-            answer = self._broken(call, entry, faults) if faults else self._answer(call)
+            if self.plan.injections or self.traffic.plan.injections:
+                faults = self.plan.faults_for(tool.name, number, call.key, call.all_args)
+                answer = self._broken(call, entry, faults) if faults else self._true(call, entry)
+            else:
+                answer = self._answer(call)
         except BaseException as error:
             return self._fail(call, entry, error)
         if isinstance(answer, Outcome):
@@ -177,6 +185,9 @@ class Pipeline:
                 entry.result = Raw(self.keys.coder.dumps(outcome.result))
         if call.real:
             entry.source = "live"
+        if inside := call.inside:
+            self.nested.update(inside.tools)
+            self.requests += (Made(entry.place, call.tool.name, each) for each in inside.requests)
         entry.error, entry.cut, entry.write = outcome.error, outcome.cut, call.write
         entry.overlaps = len(self.steps.entries) - entry.place - 1
         entry.seconds = time.perf_counter() - entry.started
@@ -216,7 +227,7 @@ class Pipeline:
             entry.source, hitting = "fault", [replacing, *hitting]
             true = seen = Outcome()
         else:
-            true = seen = yield from _finished(self._answer(call))
+            true = seen = yield from _finished(self._true(call, entry))
             if self.mode == "live":  # once it is cut, a secret can no longer be told by its look
                 with suppress(UnstorableValue):
                     self.keys.redactor.json(self.keys.coder.dumps(true.result))
@@ -228,6 +239,10 @@ class Pipeline:
             if (altered := fault._apply(seen, target)) is not seen:
                 entry.faults += (fault.name,)
                 call.stored, seen = None, altered
+        for fault in faults:
+            if fault._then:
+                entry.faults += (fault.name,)
+                yield from self._interfere(fault)
         if seen is whole:
             return true
         if set(entry.faults) <= {"truncate", "delay"}:
@@ -239,6 +254,32 @@ class Pipeline:
         if seen.error is None:
             seen.result = tool.with_content(true.result, seen.result)
         return seen
+
+    def _true(self, call: PendingCall, entry: Entry) -> Answer:
+        is_aimed = self.traffic.plan.injections and self.traffic.plan.inside(call.tool.name)
+        return self._under_faults(call, entry) if is_aimed else self._answer(call)
+
+    def _under_faults(self, call: PendingCall, entry: Entry) -> Resumable[Outcome]:
+        """The answer of a tool whose requests are broken. Such calls count them one at a time."""
+        plan, ticket = self.traffic.plan, self._aiming.ask(call.tool.name, alone=True)
+        try:
+            yield ticket
+            due = plan.inside(call.tool.name)
+            call.injections = [*due.values()]
+            call.under = self.keys.redactor.text(as_text(call.injections))
+            if due and self.mode in ("replay", "extend", "refresh"):
+                self.recordings.check_breakable(call)
+            outcome = yield from _finished(self._answer(call))
+            entry.faults += plan.count(due, call.inside.counts if call.inside else ())
+            return outcome
+        finally:
+            self._aiming.end(ticket)
+
+    def _interfere(self, fault: Fault) -> Resumable[None]:
+        tool = self.meanwhile[fault._then]
+        call = PendingCall(tool, tool.run, kind_of(tool.run), (), {}, {})
+        if error := (yield from self._arrange(call)).error:
+            raise SandboxError(f"The function of {fault!r} raised {error!r}. Fix it.") from error
 
     def _contents(self, call: PendingCall) -> Iterator[Any]:
         """What the tool has been seen to return."""
@@ -286,8 +327,10 @@ class Pipeline:
                     fix = self._why_not_extend()
                     if outcome := self._serve(call, repeat=bool(fix)):
                         return outcome
-                    if fix or recordings.holds_as_external(call):
+                    stale = recordings.made_outside(call)
+                    if fix or (stale and call.tool.is_external(stale)):
                         self._miss(call, fix)
+                    call.exchanges = stale.requests if stale else call.exchanges
                     used_up = recordings.slot(call)
                 yield from path.catch_up()
             return (yield from self._recorder.ask(call, used_up)).outcome
@@ -324,7 +367,7 @@ class Pipeline:
 
     def deliver(self, call: PendingCall, line: Line, writes: bool) -> Outcome:
         """Give the agent all that it would have seen of the real call."""
-        keys = self.keys
+        keys, call.inside = self.keys, line.inside
         if writes:
             mark_write(call)
         if writes or (self._catches_up and keys.gave_secret(line)):
@@ -438,6 +481,8 @@ class Recorder:
         keys, path, order, world = self._keys, self._path, next(self._order), None
         if call.tool.writes:
             mark_write(call)
+        if like:
+            call.exchanges = call.tool.exchanges_of(like)
         try:
             with path.around(call):
                 outcome = yield from self._run_past(used_up, call) if used_up else path.run(call)
@@ -462,6 +507,7 @@ class Recorder:
                     line = self._completed(line, call, real, used_up)
                     if effect:
                         line.effect, line.world = effect, world
+                        line.requests = real.exchanges or line.requests
                         line.id = line.make_id(call.key)
                     if self.journal:
                         self.journal.add(order, line, call.tool.code)
@@ -512,6 +558,9 @@ class Recorder:
             line = self._keys.redact(line, b"%b %d" % (origin, repeat))
         if real.reached:
             line.reach = tuple(sorted(f"{reach.kind} {reach.target}" for reach in real.reached))
+        if inside := call.inside:
+            inside.requests = [*map(self._keys.redactor.text, inside.requests)]
+            line.inside = inside
         if seen := real.seen:
             line.bound, line.digests = seen.bound, seen.digests
             if seen.own or seen.changed:

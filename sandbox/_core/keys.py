@@ -81,7 +81,8 @@ class Keys:
 
     def line(self, call: PendingCall) -> Line:
         """With no outcome yet."""
-        return Line(call.tool.name, Raw(call.redacted), Raw(call.vary) if call.vary else ABSENT)
+        vary = Raw(call.vary) if call.vary else ABSENT
+        return Line(call.tool.name, Raw(call.redacted), vary, under=call.under)
 
     def describe(self, call: PendingCall) -> str:
         return describe(call.tool.name, parse(call.redacted or b"{}"))
@@ -151,7 +152,9 @@ class Keys:
         if not others and call.raw == call.redacted and not call.vary:
             return None
         real: list[Any] = [parse(call.raw), parse((tool.vary and self._vary(call)) or b"null")]
-        if slot := matcher.slot(tool, _key_of(tool, real)):  # in clear text, as format 1 had it
+        if slot := matcher.slot(
+            tool, _key_of(tool, real), call.under
+        ):  # in clear text, as format 1 had it
             self._respell(call, real)
             return slot
         redacted, dummies = self.redactor.arguments(real)
@@ -161,7 +164,7 @@ class Keys:
                     redacted[0].get(name) == item or real[0].get(name) == item
                     for name, item in plain
                 )
-                and (slot := matcher.slot(tool, found))
+                and (slot := matcher.slot(tool, found, call.under))
                 and self.redactor.fits(
                     recorded,
                     real,

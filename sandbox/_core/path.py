@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class Recordings:
 
     def slot(self, call: PendingCall) -> list[int]:
         lines, tool = self.cassette.lines, call.tool
-        slot = self.matcher.slot(tool, call.key) or self._otherwise_spelled(call)
+        slot = self.matcher.slot(tool, call.key, call.under) or self._otherwise_spelled(call)
         if len(slot) == 1 and (line := lines[slot[0]]).code in tool.current:
             if not (line.bound or line.digests):
                 return slot
@@ -92,11 +92,29 @@ class Recordings:
         except CassetteError as error:
             raise CassetteError(f"{self.cassette.path}: {error}") from None
 
-    def holds_as_external(self, call: PendingCall) -> bool:
-        """Whether the cassette has this call as one that must not be made again."""
-        lines = [self.cassette.lines[index] for index in self._recorded(call)]
-        external = list(filter(call.tool.is_external, lines))
-        return not all(map(is_others, self._differences(call, external)))
+    def made_outside(self, call: PendingCall) -> Line | None:
+        """A recording of this call, by any code, whose effect must not be made again."""
+        lines, tool = [self.cassette.lines[index] for index in self._recorded(call)], call.tool
+        external = [line for line in lines if tool.is_external(line) or tool.exchanges_of(line)]
+        found = zip(external, self._differences(call, external), strict=True)
+        mine = [line for line, differences in found if not is_others(differences)]
+        return max(reversed(mine), key=tool.is_external, default=None)
+
+    def check_breakable(self, call: PendingCall) -> None:
+        """Only a host's real reply shows what a retry does there, so no recording can stand in."""
+        tool, key = call.tool, call.key
+        lines = [
+            line
+            for line in self.cassette.lines
+            if line.tool == tool.name
+            and line.effect == "external"
+            and line.key(tool.matched) == key
+        ]
+        if lines and not tool.repeatable and all(line.under != call.under for line in lines):
+            raise CassetteMiss(
+                f"{self._keys.describe(call)} must run for real to meet {call.under}, and it is "
+                "external.\n  Fix: give the sandbox a local fake of that service as a ServiceWorld."
+            )
 
     def miss(self, call: PendingCall, fix: str | None = None) -> CassetteMiss:
         lines, reasons, tool = self.cassette.lines, [], call.tool
@@ -121,19 +139,19 @@ class Recordings:
             slot = self.slot(call)
             upcoming = slot and slot[min(self.matcher.served(slot), len(slot) - 1) :]
         for line in itertools.chain((cassette.lines[index] for index in upcoming), cassette.lines):
-            if line.tool == call.tool.name and line.result:
+            if line.tool == call.tool.name and line.result and not (line.under or line.verdict):
                 self.consulted.append(line)
                 yield self._keys.revive(line).result
 
     def _recorded(self, call: PendingCall) -> list[int]:
-        return self.matcher.slot(call.tool, call.key) or self._otherwise_spelled(call)
+        return self.matcher.slot(call.tool, call.key, call.under) or self._otherwise_spelled(call)
 
     def _otherwise_spelled(self, call: PendingCall) -> list[int]:
         """With other placeholders, or as format 1 had it, before a framework's conversions."""
         slot = self._keys.respell(call, self.matcher)
         if not slot and call.as_sent is not None:
             key = call_key(call.tool.matched(call.as_sent)) + call.vary
-            sent = self.matcher.slot(call.tool, key) or ()
+            sent = self.matcher.slot(call.tool, key, call.under) or ()
             return [index for index in sent if self.cassette.lines[index].code is None]
         return slot or []
 
@@ -261,6 +279,7 @@ class Path:
         """Go back to before the first call, to take another path."""
         self._start()
         self._memory.restore()
+        self._runner.traffic.restart()
         if self.world is not None:
             self.seed()
 
@@ -291,6 +310,9 @@ class Path:
         if call.write:
             self._move_on(call)
             self.stale |= dict.fromkeys(line.own, call.tool.name)
+        later.exchanges = call.tool.exchanges_of(line)
+        if later.exchanges and line.effect == "external":
+            self._unsent(call, _reaches(line))
         if external:
             self._gaps.append(self._external(call, line))
         elif call.write and line.imported:
@@ -298,15 +320,22 @@ class Path:
         elif call.write and self.world is None and line.effect != "local":
             if not self._gaps:  # the first is the one to name
                 self._gaps.append(_Gap(self._why(call, "there is no world to run it in")))
-        elif line.world or line.own or line.changed or self._keys.gave_secret(line):
+        elif _changes(line, later) or self._keys.gave_secret(line):
             self._replayed.append(_Replayed(later, line, rewound))
 
+    def _unsent(self, call: PendingCall, reached: Iterable[Reach]) -> None:
+        why = f"the requests of `{self._keys.describe(call)}` were replayed, and never sent"
+        self._gaps.append(_Gap(why, hosts=tuple(reach.target for reach in reached)))
+
     def _external(self, call: PendingCall, line: Line) -> _Gap:
-        reached = [Reach(*text.split(" ", 1)) for text in line.reach if " " in text]  # type: ignore[arg-type]
+        reached, name = _reaches(line), call.tool.name
+        self._runner.traffic.untracked |= {reach.target for reach in reached}
         how = f", as it {reached[0]}" if reached else ""
         why = self._why(call, f"it is external{how}")
         if reached and not call.tool.external:
-            why += f'. If a repeat does no harm, pass repeatable="{call.tool.name}" to wrap'
+            why += f'. If a repeat does no harm, pass repeatable="{name}" to wrap'
+            if line.world and all(reach.kind == "http" for reach in reached):
+                why += f', or else record_http="{name}", which serves its requests in a repeat'
         if self.world is None or line.world or line.own or (line.changed and reached):
             return _Gap(why, in_world=bool(line.world))
         return _outside(why, call.tool, reached)
@@ -314,8 +343,13 @@ class Path:
     def made(self, call: PendingCall, real: Real, effect: Effect) -> None:
         """Note a real write."""
         self._move_on(call)
+        if not real.exchanges:
+            self._runner.traffic.untracked |= {reach.target for reach in real.reached}
+        if (requests := real.requests) and requests.served:
+            self._unsent(call, (Reach("http", host) for host in requests.served))
+        only_served = requests and real.exchanges and not (requests.sent or real.external)
         resettable = not real.changed_context and (self.world is not None or effect == "local")
-        if resettable and effect != "external":
+        if resettable and (effect != "external" or only_served):
             return
         if all(gap.hosts or gap.source for gap in self._lasting):
             why = f"`{self._keys.describe(call)}` was made for real, and no reset undoes it"
@@ -397,7 +431,7 @@ class Path:
         """Run it again, and tell how its reply differs."""
         call, line = replayed.call.for_later(), replayed.line
         with self.around(call), replayed.rewound():
-            if line.world or line.own or line.changed:
+            if _changes(line, call):
                 outcome = yield from self.run(call)
                 return list(islice(self._keys.changes(line, call, outcome), SHOWN))
             with suppress(SandboxError):  # it is run only for the secret that it gives out
@@ -443,6 +477,15 @@ class Path:
     def _fingerprint(self) -> str:
         assert self.world is not None
         return str(self.world.fingerprint())
+
+
+def _changes(line: Line, call: PendingCall) -> bool:
+    """Whether a later real call would find anything amiss if this one were not run again."""
+    return bool(line.world or line.own or line.changed or call.exchanges)
+
+
+def _reaches(line: Line) -> list[Reach]:
+    return [Reach(*text.split(" ", 1)) for text in line.reach if " " in text]  # type: ignore[arg-type]
 
 
 def _outside(why: str, tool: Tool, reached: list[Reach]) -> _Gap:

@@ -1,18 +1,19 @@
 """Running a real tool, and all the waiting that a call may have to do, sync and async."""
 
-import contextvars
 import errno
+import re
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Mapping
-from contextlib import ExitStack, aclosing, closing, nullcontext, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, aclosing, closing, suppress
 from functools import partial
 from pathlib import Path
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import msgspec
+from msgspec import Raw
 
 from sandbox import _clock
 from sandbox._calls import Outcome, Reach
@@ -28,13 +29,19 @@ from sandbox._errors import (
     WorldDiverged,
     run_with,
 )
+from sandbox._http.traffic import Traffic
 from sandbox._protocols import World, extras_of
+from sandbox._shapes import is_error
 from sandbox._watch import acts, effects, hooks, ids, inner, inputs, native, scope, sockets
 from sandbox._watch.snapshot import path_of
 from sandbox._watch.surroundings import Watching
+from sandbox.faults._requests import RequestPlan
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
     from concurrent.futures import Future
+
+    from sandbox._http.tools import Requests
 
 __tracebackhide__ = True
 
@@ -44,7 +51,10 @@ REPEAT_GRACE = 5.0  # the same for a call that is run again, as nothing is stopp
 PATIENCE = 3.0  # seconds with no call ending, after which a read and a write may overlap
 STALL = 20  # patiences with no call ending, after which waiting is taken for a deadlock
 _GLANCE = 0.002
-_UNSEEN = nullcontext(None)
+_WRONG_PLACE = re.compile(
+    "attached to a different loop|bound to a different event loop|Event loop is closed"
+    "|created in a thread can only be used in that|switch to a different thread"
+)
 _DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, "SQLITE_FULL", "SQLITE_IOERR_WRITE", "53100"}
 
 
@@ -65,6 +75,12 @@ class Real(msgspec.Struct, eq=False):
     seen: Watching | None = None  # its surroundings, unless nothing is watched
     running: bool = True  # a task that it started may outlive it
     refusal: SandboxError | None = None  # which the tool may have swallowed
+    requests: "Requests | None" = None
+    exchanges: Raw | None = None  # if they hold all that it did outside
+
+    def refuse(self, error: SandboxError) -> SandboxError:
+        self.refusal = self.refusal or error
+        return self.refusal
 
     @property
     def changed_memory(self) -> bool:
@@ -89,6 +105,7 @@ class Runner:
         self,
         world: World | None,
         keys: Keys,
+        traffic: Traffic,
         tools: Mapping[str, Tool],
         report: Callable[[SandboxError], SandboxError],
         *,
@@ -97,6 +114,8 @@ class Runner:
         forbid: Forbid | None,
     ) -> None:
         self._keys, self._tools, self._report = keys, tools, report
+        self.traffic = traffic
+        self.loop: AbstractEventLoop | None = None  # that of the run's last async call
         self._stores, self._forbid = stores, forbid
         self._watches = stores or world is not None or forbid is not None
         self._pins_ids = pins_ids and world is not None
@@ -104,7 +123,7 @@ class Runner:
         self._files: list[Path] = []
         self._callees: dict[tuple[Tool, int], inner.Listeners] = {}
         self._lock = threading.Lock()
-        self._hooked: dict[bool, ExitStack] = {}  # by whether they watch
+        self._hooked: dict[object, ExitStack] = {}  # by whether they watch, or "requests"
         self._left_running: list[effects.Watch] = []
 
     def run(self, call: PendingCall, unmade: Mapping[str, str]) -> Resumable[Outcome]:
@@ -132,10 +151,14 @@ class Runner:
             hooks.current.reset(token)
             if watch and real.seen:
                 real.seen.end(tool.writes is not False, watch.sets_session)
+            if inside.ids and inside.ids.marks:
+                self.traffic.draws.append(inside.ids)
         if refusal := (watch and watch.refused) or real.refusal:
             raise refusal
-        if outcome.error:
-            self._check_error(tool, outcome.error)
+        if outcome.error or "async" in call.kind:
+            self._check_error(call, outcome)
+        if real.requests:
+            real.exchanges = real.requests.finish()
         return outcome
 
     def let_go(self) -> None:
@@ -167,8 +190,9 @@ class Runner:
             return False
         real, doing = cast(Real, outer.real), f"calls the external {tool.name}"
         if tool.external and (refusal := self._refusal(outer, real.unmade, doing)):
-            real.refusal = real.refusal or refusal
-            raise real.refusal
+            raise real.refuse(refusal)
+        if tool.name not in (called := outer.noted().tools):
+            called.append(tool.name)
         real.external |= tool.external
         if tool.writes or (tool.writes is None and self._world is None):
             mark_write(outer)
@@ -186,7 +210,7 @@ class Runner:
     def _scope(self, call: PendingCall, real: Real) -> tuple[effects.Watch | None, scope.Scope]:
         """With the hooks in place. A call that is not watched stays under any outer one's watch."""
         tool, outer = call.tool, hooks.current.get()
-        watches = (self._watches or call.again) and not tool.passthrough
+        watches = (self._watches or call.again or bool(call.under)) and not tool.passthrough
         if watches not in self._hooked:
             self._hook(watches)
         hooks.renew()
@@ -199,18 +223,38 @@ class Runner:
         if self._pins_ids and not tool.external:
             now = time.time() if _clock.holders else None
             pinned = ids.Pinned(real, tool.name, call.seed, call.depth, now)
+        if call.under or tool.records_http:
+            watch.route = self._route(call, real, watch)
         seen = real.seen = tool.reader.watching(call.args, call.context)
         return watch, scope.Scope(call, outer, watch, pinned, self._callees_of(tool), seen.inputs)
 
     def _hook(self, watches: bool) -> None:
         sets = [scope.hooks, *([sockets.hooks, acts.hooks, inputs.hooks] if watches else [])]
         sets += [ids.hooks] if watches and self._pins_ids else []
+        is_first = self._hold(watches, hooks.in_place(*sets))
+        if is_first and watches and self._world is not None and None in self._told():
+            self._files = effects.files_of(self._world.fingerprint)
+
+    def _hold(self, name: object, hooked: AbstractContextManager[None]) -> bool:
         with self._lock:
-            if watches not in self._hooked:
-                (stack := ExitStack()).enter_context(hooks.in_place(*sets))
-                self._hooked[watches] = stack
-                if watches and self._world is not None and None in self._told():
-                    self._files = effects.files_of(self._world.fingerprint)
+            if is_first := name not in self._hooked:
+                (stack := ExitStack()).enter_context(hooked)
+                self._hooked[name] = stack
+        return is_first
+
+    def _route(self, call: PendingCall, real: Real, watch: effects.Watch) -> object:
+        """Only in a world can a write be run again, so only there are its requests kept."""
+        traffic, plan, ask = self.traffic, RequestPlan(None, call.injections), cast(Any, None)
+        if call.under:
+            call.noted().counts = plan.counts
+        if call.tool.records_http and self._world is not None:
+            if self._stores or call.again:
+                real.requests = traffic.requests(call.tool.name, call.exchanges, watch)
+            ask = real.requests.ask if real.requests else traffic.hosts.freshen
+        elif not call.under:
+            return None
+        self._hold("requests", traffic.intercepted())
+        return traffic.route_of_call(ask, plan, watch, real.refuse)
 
     def _places(self) -> list[Any]:
         return [*self._told(), *self._files]
@@ -229,14 +273,25 @@ class Runner:
                     break
                 yield _GLANCE
 
-    def _check_error(self, tool: Tool, error: BaseException) -> None:
+    def _check_error(self, call: PendingCall, outcome: Outcome) -> None:
+        """Some failures say nothing of the world, only of how the test was run."""
+        name, error = call.tool.name, outcome.error
         if isinstance(error, SandboxError):
             raise error
+        if not (self._stores or call.again):
+            return
         # A world in memory may only be acting out a full disk.
-        if self._stores and _is_full_disk(error) and any(self._told()):
+        if any(map(_is_full_disk, _chain(error))) and any(self._told()):
             raise SandboxError(
-                f"{tool.name} failed because the disk is full, which is no answer of the world's, "
+                f"{name} failed because the disk is full, which is no answer of the world's, "
                 "so it is not recorded. Free some space, or point TMPDIR at another disk."
+            ) from error
+        said = _chain(error) if error else [outcome.result] * is_error(outcome.result)
+        if wrong := next(filter(None, map(_wrong_place, said)), None):
+            raise SandboxError(
+                f"{name} used a client that belongs to another event loop or thread ({wrong}), "
+                "which is no answer of the world's. Make the client where the tool runs; and in "
+                "async code, use `async with Sandbox(...)` and `await box.acatch_up()`."
             ) from error
 
     def _callees_of(self, tool: Tool) -> inner.Listeners:
@@ -292,13 +347,22 @@ class Runner:
         return self._forbid(name, doing) if self._forbid else None
 
 
-def _is_full_disk(error: BaseException | None) -> bool:
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
     for _ in range(10):  # libraries wrap their drivers' errors, and a chain may be a loop
-        codes = (getattr(error, name, None) for name in ("errno", "sqlite_errorname", "sqlstate"))
-        if any(isinstance(code, int | str) and code in _DISK_FULL for code in codes):
-            return True
-        error = error and (error.__cause__ or error.__context__)
-    return False
+        if error is not None:
+            yield error
+            grouped = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else None
+            error = grouped or error.__cause__ or error.__context__
+
+
+def _is_full_disk(error: BaseException) -> bool:
+    codes = (getattr(error, name, None) for name in ("errno", "sqlite_errorname", "sqlstate"))
+    return any(isinstance(code, int | str) and code in _DISK_FULL for code in codes)
+
+
+def _wrong_place(failure: object) -> str | None:
+    found = _WRONG_PLACE.search(repr(getattr(failure, "args", failure))[:2000])
+    return found and found[0]
 
 
 def _missing_effect(call: PendingCall, doing: str, why: str) -> SandboxError:
@@ -438,17 +502,27 @@ def mark_write(call: PendingCall) -> None:
 
 
 def drive(work: Resumable[T], coder: Coder) -> T:
+    loops = None
     try:
         wait = next(work)
         while True:
             try:
-                reply = _wait_for(wait, coder)
+                if isinstance(wait, PendingCall):  # an async tool, to catch up from sync code
+                    from sandbox._loops import Loops
+
+                    loops = loops or Loops()
+                    reply = loops.run(_arun(wait, coder), cast(Real, wait.real).runner.loop)
+                else:
+                    reply = wait.wait() if isinstance(wait, Ticket) else time.sleep(wait)
             except BaseException as error:
                 wait = work.throw(error)
             else:
                 wait = work.send(reply)
     except StopIteration as done:
         return cast(T, done.value)
+    finally:
+        if loops:
+            loops.close()
 
 
 async def adrive(work: Resumable[T], coder: Coder) -> T:
@@ -465,16 +539,6 @@ async def adrive(work: Resumable[T], coder: Coder) -> T:
         return cast(T, done.value)
 
 
-def _wait_for(wait: float | Ticket | PendingCall, coder: Coder) -> Outcome | None:
-    if isinstance(wait, PendingCall):
-        return _run_on_own_loop(wait, coder)
-    if isinstance(wait, Ticket):
-        wait.wait()
-    else:
-        time.sleep(wait)
-    return None
-
-
 async def _await(wait: float | Ticket | PendingCall, coder: Coder) -> Outcome | None:
     import asyncio  # slow to import, and sync users never need it
 
@@ -487,16 +551,6 @@ async def _await(wait: float | Ticket | PendingCall, coder: Coder) -> Outcome | 
     else:
         await asyncio.sleep(wait)
     return None
-
-
-def _run_on_own_loop(call: PendingCall, coder: Coder) -> Outcome:
-    """Catching up from sync code may need an async tool, while this thread's loop is busy."""
-    import asyncio
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(1) as pool:
-        context = contextvars.copy_context()
-        return pool.submit(lambda: context.run(asyncio.run, _arun(call, coder))).result()
 
 
 def _run(call: PendingCall, coder: Coder) -> Outcome:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, cast
+from typing import Any, ParamSpec, Self, TypeVar, Unpack, cast
 
 from msgspec import structs
 
@@ -39,16 +39,15 @@ from sandbox._errors import (
     WorldDiverged,
     run_with,
 )
+from sandbox._http.traffic import Run, Traffic
+from sandbox._inspect.signatures import signature_of
 from sandbox._modes import MODE_VARIABLE, Mode, resolve_http, resolve_mode
 from sandbox._protocols import Change, World, extras_of, is_world
 from sandbox._redaction import Redactor, Rule
 from sandbox._trace import Trace, load_value
 from sandbox._watch.surroundings import Surroundings
 from sandbox.faults import Fault
-from sandbox.faults._plan import Plan
-
-if TYPE_CHECKING:
-    from sandbox._http.recorder import HttpRecorder
+from sandbox.faults._plan import Injection, Plan
 
 __tracebackhide__ = True
 
@@ -100,12 +99,14 @@ class Sandbox:
             )
         unset = cassette is None and mode is None
         mode = resolve_mode(mode, has_cassette=cassette is not None)
-        redactor = Redactor(redact, reveal)
+        redactor, coder = Redactor(redact, reveal), Coder(types)
+        headers = [ignore_headers] if isinstance(ignore_headers, str) else list(ignore_headers)
         pipeline = Pipeline(
             mode,
             world,
-            Keys(Coder(types), redactor, records=mode not in ("replay", "live")),
+            Keys(coder, redactor, records=mode not in ("replay", "live")),
             Plan((fault_seed, trial)),
+            Traffic((fault_seed, trial), redactor, coder, headers),
             self._policy,
             Surroundings(world, redactor, reveal, checks_code=check_code),
             pins_ids=pin_random,
@@ -117,7 +118,6 @@ class Sandbox:
             None if now is None else _clock.normalize(now),
             trial,
             resolve_http(http, mode, has_cassette=cassette is not None),
-            [ignore_headers] if isinstance(ignore_headers, str) else list(ignore_headers),
             ignored_by_tool(ignore),
         )
 
@@ -178,6 +178,8 @@ class Sandbox:
         - `writes`: tools that change state; `[]` means none. A world also observes writes.
         - `external`: writes whose effect lies outside the world, where watching can't see that.
         - `repeatable`: tools whose reach outside the world is harmless, so they may be run again.
+        - `record_http`: tools whose requests are stored with the call, so that a world can catch up
+          on them with nothing sent.
         - `ignore`: arguments, and values that a tool reads, which are neither matched nor stored.
           Dots reach nested ones; a dict is per tool.
         - `volatile`: fields and patterns that vary and don't matter, in arguments and in replies.
@@ -228,6 +230,26 @@ class Sandbox:
         `rate` is a share of calls, the same ones on every run. With none, every call is hit.
         """
         self._session.pipeline.plan.add(tool, fault, calls, where, rate)
+        if fault._then:
+            self._session.prepare_meanwhile(fault._then)
+
+    def inject_http(
+        self,
+        request: str,
+        fault: Fault,
+        *,
+        tool: str | None = None,
+        calls: Iterable[int] | None = None,
+        rate: float | None = None,
+    ) -> None:
+        """Break the requests that a glob such as `"POST */refunds"` matches, below any retries.
+
+        They are the agent's own, or with `tool` those made inside that tool, which must then run
+        for real once. `calls` counts the matching requests from 1.
+        """
+        if not isinstance(request, str):
+            raise TypeError(f'inject_http takes a glob such as "POST */refunds", not {request!r}.')
+        self._session.traffic.inject(Injection(tool or "", fault, calls, None, rate, request))
 
     def catch_up(self) -> Any:
         """Bring the world to the run's state and return it, also after the exit.
@@ -292,11 +314,10 @@ class Session:
         now: str | None,
         trial: int,
         http_mode: Mode,
-        ignore_headers: list[str],
         ignore: Ignore,
     ) -> None:
         self.path, self.pipeline, self.now, self.trial = path, pipeline, now, trial
-        self.http_mode, self._ignore_headers, self.ignore = http_mode, ignore_headers, ignore
+        self.http_mode, self.traffic, self.ignore = http_mode, pipeline.traffic, ignore
         self.mode, self.world, self.policy = pipeline.mode, pipeline.path.world, pipeline.policy
         self.coder, self.redactor = pipeline.keys.coder, pipeline.keys.redactor
         self.trace = Trace._of_run(pipeline.steps, self.coder, self.redactor, self)
@@ -305,7 +326,6 @@ class Session:
         self.test: str | None = None  # whose calls these are, in a cassette that tests share
         self.clean = False
         self.refreshed: str | None = None  # what a refresh changed
-        self.http: HttpRecorder | None = None
         self.patches: list[tuple[object, dict[str, Any]]] = []
         self.set_ups: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
         self._serves = self.mode in ("replay", "extend")
@@ -313,7 +333,7 @@ class Session:
         self._journal: Journal | None = None
         self._refresh: Refresh | None = None
         self._opener: int | None = None  # the thread that entered
-        self._saved = False
+        self._saved = self._walked = False
         self._saving: AbstractContextManager[object] = nullcontext()
         self._closing = threading.Lock()  # taken for good, by whichever thread ends the run
 
@@ -334,11 +354,11 @@ class Session:
 
     @property
     def outage(self) -> str | None:
-        return self.http.outage if self.http else None
+        return self.traffic.recorder.outage if self.traffic.recorder else None
 
     def requests(self) -> Counter[str]:
         """How many requests were "live", "replayed" and "missed"."""
-        return +self.http.tally if self.http else Counter()
+        return self.traffic.tally()
 
     def report(self, error: SandboxError) -> SandboxError:
         return self.pipeline.report(error)
@@ -383,7 +403,7 @@ class Session:
         if clean and self._refresh and self.pipeline.is_open and not self._wrapped_nothing():
             self.pipeline.close()
             try:
-                yield from self._refresh.finish()
+                yield from () if self._walked else self._refresh.finish()
             except BaseException:
                 self.abandon()
                 raise
@@ -412,16 +432,18 @@ class Session:
         self.pipeline.runner.release()
         self.pipeline.reveal_misses()
         with self._saving, self.undo, ExitStack() as last:
-            if self.http:
-                last.callback(lambda: self._stop_http(keep_outage=not outage))
+            last.callback(self._stop_http, keep_outage=not outage)
             self._save()
             self._leave(cut_short=self._opener != threading.get_ident())
         return True
 
     def check(self, failure: BaseException | None) -> None:
-        """Raise now what the exit would."""
+        """Raise now what the exit would. An async test's loop may be gone by then."""
         if failure is None and not self.pipeline.errors:
             self.pipeline.errors += self._unfired_faults()
+        if self._refresh and self.pipeline.runner.loop and not (failure or self.pipeline.errors):
+            drive(self._refresh.finish(), self.coder)
+            self._walked = True
         self._raise_first(failure)
 
     def _raise_first(self, failure: BaseException | None) -> None:
@@ -481,14 +503,15 @@ class Session:
         return [
             Call(line.tool, load_value(parse(line.args), self.coder))
             for line, used in zip(lines, self.pipeline.matcher.used, strict=False)
-            if not used
+            if not (used or line.verdict)
         ]
 
     def used(self) -> set[str] | None:
         """Names for the calls and requests of a run that has ended, if it had a cassette."""
         if self.path is None or self.mode == "live":
             return None
-        return _prune.names_of(self.used_lines(), self.http.used if self.http else None)
+        recorder = self.traffic.recorder
+        return _prune.names_of(self.used_lines(), recorder.used if recorder else None)
 
     def used_lines(self) -> list[Line]:
         """Those that the run was served, or consulted for a fault, and those that it recorded."""
@@ -499,13 +522,25 @@ class Session:
         return [*used, *self.pipeline.recordings.consulted, *(made or ())]
 
     def arrange(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.set_ups.append((fn, args, kwargs))
+        return self._arranger().function(ARRANGE + wrap.name_of(fn), fn, arranges=True)(
+            *args, **kwargs
+        )
+
+    def prepare_meanwhile(self, fn: Any) -> None:
+        """A sweep's worlds come from a factory, so the function may ask for the run's."""
+        parameters = signature_of(fn).parameters.values()
+        asks = any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+        router, name = self._arranger(), ARRANGE + wrap.name_of(fn)
+        router.function(name, partial(fn, self.world) if asks else fn, arranges=True)
+        self.pipeline.meanwhile[fn] = router.tools[name]
+
+    def _arranger(self) -> Router:
         def admit(tool: Tool) -> Tool:
             self.pipeline.registry.arranging[tool.name] = tool
             return tool
 
-        self.set_ups.append((fn, args, kwargs))
-        router = Router(self.pipeline, Options(self.ignore, writes="*"), admit)
-        return router.function(ARRANGE + wrap.name_of(fn), fn, arranges=True)(*args, **kwargs)
+        return Router(self.pipeline, Options(self.ignore, writes="*"), admit)
 
     def catch_up(self) -> World:
         return drive(self.catching_up(), self.coder)
@@ -576,8 +611,7 @@ class Session:
         else:
             pipeline.open(cassette, self._journal, None)
         self._check_declared()  # tools may have been wrapped before the sandbox was entered
-        if self.path and self.http_mode != "live":
-            self._start_http(self.path)
+        self._start_http(cassette)
 
     def _seed(self, cassette: Cassette, *, entry: bool = False) -> None:
         check = partial(_check_seed, cassette) if self._serves else None
@@ -626,26 +660,21 @@ class Session:
                 f"Record again with {run_with('record')}."
             )
 
-    def _start_http(self, path: Path) -> None:
-        from sandbox._http import HttpRecorder
-
-        self.http = HttpRecorder(
-            path,
-            self.http_mode,
-            self.redactor,
-            self.coder,
-            self.pipeline.runner.in_tool,
-            self.pipeline.stop,
-            test=self.test,
-            trial=self.trial,
-            ignore_headers=self._ignore_headers,
-            branch=self.policy.branch,
-        )
-        self.http.start()
+    def _start_http(self, cassette: Cassette) -> None:
+        pipeline, traffic = self.pipeline, self.traffic
+        run = Run(pipeline.steps.entries, pipeline.stop, pipeline.runner.in_tool)
+        traffic.open(run, cassette.lines if self.mode in ("extend", "refresh") else ())
+        self.undo.callback(traffic.close)
+        if self.path and self.http_mode != "live":
+            branch = self.policy.branch or str
+            traffic.record(self.path, self.http_mode, self.test, self.trial, branch)
+        if self.policy.notes_requests or not all(one.tool for one in traffic.plan.injections):
+            traffic.catch()
 
     def _stop_http(self, *, keep_outage: bool) -> None:
-        assert self.http is not None
-        self.http.stop(clean=self.clean, test=self.test, keep_outage=keep_outage)
+        self.traffic.close()
+        if recorder := self.traffic.recorder:
+            recorder.save(clean=self.clean, test=self.test, keep_outage=keep_outage)
 
     def _warn_if_bypassed(self) -> None:
         """An agent that was handed the original tools would run them for real, unnoticed."""
@@ -660,17 +689,22 @@ class Session:
             )
 
     def _unfired_faults(self, *, lenient: bool = False) -> list[SandboxError]:
-        plan, registry = self.pipeline.plan, self.pipeline.registry
+        pipeline, plan = self.pipeline, self.pipeline.plan
         lenient |= self.policy.branch is not None
-        if not plan.injections:
+        if not (plan.injections or self.traffic.plan.injections):
             return []
-        known = self.offered()
         # A dispatcher may hold a tool that this run never named.
-        errors = [] if lenient and registry.dispatchers else list(plan.unknown_tools(known))
+        is_open_ended = lenient and pipeline.registry.dispatchers
+        errors = [] if is_open_ended else list(plan.unknown_tools(self.offered()))
         if errors or lenient:
             return errors
-        made = Counter(entry.tool.name for entry in self.pipeline.steps.ended())
-        return list(plan.calls_that_never_came(made))
+        steps = ((entry.tool.name, entry.faults) for entry in pipeline.steps.ended())
+        for said in *plan.never_fired(steps, pipeline.nested), *self.traffic.plan.never_fired():
+            if isinstance(said, SandboxError):
+                errors.append(said)
+            else:
+                warnings.warn(said, stacklevel=6)
+        return errors
 
     def _still_fits(self, header: CassetteHeader) -> bool:
         """Whether a run that made no call can leave the cassette as it is."""

@@ -8,7 +8,7 @@ import inspect
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -17,11 +17,12 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
 
 import msgspec
+from msgspec import Raw
 
 from sandbox._calls import Call, Status, matches
-from sandbox._cassette.format import Line, code_id
+from sandbox._cassette.format import Inside, Line, code_id
 from sandbox._codec import ignore, plain_json
-from sandbox._codec.stored import Stored
+from sandbox._codec.stored import ABSENT, Stored
 from sandbox._errors import SandboxError, SandboxWarning
 from sandbox._inspect.signatures import Kind, signature_of, unbind, unbind_dispatched
 from sandbox._redaction import is_credential
@@ -31,6 +32,7 @@ from sandbox._trace import Entry
 from sandbox._watch.code import Code
 from sandbox._watch.memory import Moment
 from sandbox._watch.surroundings import Reader, Surroundings
+from sandbox.faults._plan import Injection
 
 if TYPE_CHECKING:
     from sandbox._core.real import Real, Ticket
@@ -91,6 +93,7 @@ class Tool:
     external: bool
     repeatable: bool
     passthrough: bool
+    records_http: bool
     ignored: ignore.Paths
     volatile: Volatile | None
     vary: Callable[[Call], Any] | None
@@ -143,7 +146,12 @@ class Tool:
 
     def is_external(self, line: Line) -> bool:
         """Whether a recorded call of this tool must never be run again."""
-        return self.external or (line.effect == "external" and not (self.repeatable and line.reach))
+        can_repeat = (self.repeatable and line.reach) or self.exchanges_of(line)
+        return self.external or (line.effect == "external" and not can_repeat)
+
+    def exchanges_of(self, line: Line) -> Raw:
+        """What answers its requests when a recorded call is run again."""
+        return line.requests if self.records_http else ABSENT
 
 
 class PendingCall(msgspec.Struct, eq=False):
@@ -175,6 +183,10 @@ class PendingCall(msgspec.Struct, eq=False):
     write: bool = False
     moment: Moment | None = None  # its surroundings, where it may be run later
     stored: Stored | None = None  # the outcome that the agent is given
+    injections: Sequence[Injection] = ()  # into its requests
+    under: str = ""  # the same, as its line has them
+    exchanges: Raw = ABSENT  # of its recording, which answer its requests
+    inside: Inside | None = None
 
     @property
     def stream(self) -> bool:
@@ -184,6 +196,10 @@ class PendingCall(msgspec.Struct, eq=False):
     def only_reads(self) -> bool:
         """Whether the user has said that what it does outside changes nothing."""
         return self.tool.writes is False and not self.write if self.reads is None else self.reads
+
+    def noted(self) -> Inside:
+        self.inside = self.inside or Inside()
+        return self.inside
 
     def all_args(self) -> dict[str, Any]:
         return {**(self.injected or {}), **self.args}
@@ -208,7 +224,7 @@ class PendingCall(msgspec.Struct, eq=False):
 
     def for_later(self) -> "PendingCall":
         """A copy that the agent can't change by reusing its arguments."""
-        later = msgspec.structs.replace(self, again=True, ticket=None, real=None)
+        later = msgspec.structs.replace(self, again=True, ticket=None, real=None, inside=None)
         shared = {id(value): value for value in self.left_out()}  # a context is not ours to copy
         with suppress(TypeError, copy.Error):
             later.positional, later.keywords, later.args = copy.deepcopy(
@@ -230,6 +246,7 @@ class WrapOptions(TypedDict, total=False):
     writes: Names | None
     external: Names
     repeatable: Names
+    record_http: Names
     ignore: Names | Mapping[str, Names]
     volatile: str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
     vary: Callable[[Call], Any] | None
@@ -251,6 +268,7 @@ class Options:
         self.external = _names("external", given.get("external", ()))
         self.passthrough = _names("passthrough", given.get("passthrough", ()))
         self.repeatable = _names("repeatable", given.get("repeatable", ()))
+        self.record_http = _names("record_http", given.get("record_http", ()))
         self.volatile = Volatile(volatile) if (volatile := given.get("volatile")) else None
         self.stand_ins = given.get("stand_ins") or {}
         if not (
@@ -287,8 +305,10 @@ class Options:
                 "passthrough=. A passthrough tool always runs, even in replay, and is not "
                 "recorded. Keep one."
             )
-        if external and repeatable:
-            raise SandboxError(f"{name} is named in both external= and repeatable=. Keep one.")
+        records_http = matches(name, *self.record_http) and not passthrough
+        if external and (repeatable or records_http):
+            other = "repeatable" if repeatable else "record_http"
+            raise SandboxError(f"{name} is named in both external= and {other}=. Keep one.")
         by_tool = (*self._ignore_all.items(), *self.ignore.items())
         ignored = (names for tool, names in by_tool if matches(name, tool))
         labels = (labels for tool, labels in self.labels.items() if matches(name, tool))
@@ -301,6 +321,7 @@ class Options:
             external=external,
             repeatable=repeatable,
             passthrough=passthrough,
+            records_http=records_http,
             volatile=self.volatile,
             stand_in=stand_in,
             ignored=paths,
@@ -362,6 +383,7 @@ class Registry:
         for options in self.unchecked:
             self._warn_of_typos("passthrough", options.passthrough)
             self._warn_of_typos("repeatable", options.repeatable)
+            self._warn_of_typos("record_http", options.record_http)
             self._warn_of_typos("ignore", options.ignore)
             self._warn_of_typos("labels", options.labels)
         self.unchecked.clear()

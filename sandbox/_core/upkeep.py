@@ -39,6 +39,7 @@ from sandbox._protocols import Args
 from sandbox._redaction import find_placeholder
 from sandbox._redaction.placeholders import is_digest, is_distinct
 from sandbox._watch.memory import Moment
+from sandbox.faults._requests import from_text
 
 __tracebackhide__ = True
 
@@ -343,6 +344,7 @@ class Refresh(Walk):
             real.again, real.reads = True, _shows_a_read(old)
         asked = yield from self._recorder.ask(real, like=old)
         call.real, call.stored, call.write = real.real, real.stored, real.write
+        call.inside = real.inside
         if asked.line is None:  # it overlapped a write
             return asked.outcome
         if stuck and old and (stale or asked.changes):
@@ -486,6 +488,9 @@ def _call_again(line: Line, tool: Tool, supply: Mapping[str, Any], keys: Keys) -
     call = call_of(tool, _arguments(line, tool, supply, keys), supply, keys)
     call.again = True
     call.reads = _shows_a_read(line)
+    if line.under:
+        typed = parse(keys.redactor.unalias(msgspec.json.encode(line.under)))
+        call.under, call.injections = line.under, from_text(typed)
     keys.identify(call)
     if line.vary and call.vary != key(parse(line.vary)):
         raise CannotRebuild(

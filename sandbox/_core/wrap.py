@@ -321,10 +321,11 @@ def outcome_of(pipeline: Pipeline, call: PendingCall) -> Outcome:
 async def aoutcome_of(pipeline: Pipeline, call: PendingCall) -> Outcome:
     import asyncio  # slow to import, and sync users never need it
 
+    loop = pipeline.runner.loop = asyncio._get_running_loop()  # None under trio
     begun = pipeline.begin(call)
     outcome = begun if isinstance(begun, Outcome) else await adrive(begun, pipeline.keys.coder)
     # After every async call, served or real, so that tasks interleave alike in every mode.
-    if asyncio._get_running_loop():  # None under another event loop
+    if loop:
         await asyncio.sleep(0)
     pipeline.resumed(call)
     return outcome

@@ -1,5 +1,1 @@
-"""`http=True`: the model's own traffic, in a file beside the cassette."""
-
-from sandbox._http.recorder import HttpRecorder
-
-__all__ = ["HttpRecorder"]
+"""Requests: the model's, a tool's own, and the faults that hit them."""

@@ -1,118 +1,93 @@
-"""Catching each client's requests, through vcrpy wherever its stubs can show all that happened.
+"""Catching each client's requests, once for the whole process, and sending them on a trip.
 
-They never hear of a request that fails, so each is wrapped. Those for aiohttp and tornado also
-lose base URLs, redirects and streams, so they are stood in for.
+vcrpy's stubs stand in for all that is built on http.client. Those that it has for the other
+clients tie a request to a thread and lose its failures, redirects and streams.
 """
 
 import asyncio
 import copy
+import http.client
 import io
 import socket
 import ssl
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, aclosing, closing, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 from urllib.error import URLError
 
 from vcr.cassette import Cassette
 from vcr.stubs import VCRConnection
 
 from sandbox._errors import CassetteMiss, SandboxError, UnstorableValue
-from sandbox._http.matching import Unanswered
+from sandbox._http.trip import Route, Trip, current_trip, route_here
 from sandbox._http.wire import Received, Sent, grouped, pairs, received_from, response_from
-from sandbox._watch import sockets
-from sandbox._watch.hooks import Hooks, Real, in_place
-
-if TYPE_CHECKING:
-    from sandbox._http.recorder import HttpRecorder
+from sandbox._watch import scope, sockets
+from sandbox._watch.hooks import Hooks, Real, in_place, routes
 
 __tracebackhide__ = True
 
 _NAME = "tool-sandbox"  # vcrpy names its stubs after their cassette
 _LAST_URL = "X-Effective-Url"  # tornado follows redirects out of sight
+_CUT = "The connection broke before the whole body had come."
 
 _hooks = Hooks()
-_recorders: list["HttpRecorder"] = []  # one at most
-_trip: ContextVar["_Trip | None"] = ContextVar("trip", default=None)
+_lock = threading.Lock()
+_holders: list[object] = []
+_stubs = ExitStack()
 _canned: ContextVar[Received | None] = ContextVar("canned", default=None)
 
 
 @contextmanager
-def intercepted(recorder: "HttpRecorder", *, offline: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        cassette = stack.enter_context(_Cassette.use(path=_NAME, persister=_NoFile))
-        _outlast_this_run(VCRConnection, cassette)
-        stack.enter_context(in_place(_hooks))
+def intercepted() -> Iterator[None]:
+    """The stubs go in with the first such block and come out with the last, on any thread."""
+    with _lock:
+        if not _holders:
+            others = "tornado", "aiohttp", "httpx", "httpx2"
+            use = _Cassette.use(path=_NAME, persister=_NoFile, skip_patchers=others)
+            _outlast_this_run(VCRConnection, _stubs.enter_context(use))
+            _stubs.enter_context(in_place(_hooks, scope.hooks))
+        _holders.append(None)
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders.pop()
+            if not _holders:
+                _stubs.close()
+
+
+@contextmanager
+def routed(route: Route, *, offline: bool) -> Iterator[None]:
+    """Send a run's own requests that way. If it is `offline`, stop those that go round it."""
+    with intercepted(), ExitStack() as stack:
         if offline:
-            stack.enter_context(sockets.intercepted(_stop_at_the_socket))
-        _recorders.append(recorder)
-        stack.callback(_recorders.clear)
+            stack.enter_context(sockets.intercepted(partial(_stop_at_the_socket, route)))
+        routes.append(route)
+        stack.callback(routes.remove, route)
         yield
 
 
-def _recorder() -> "HttpRecorder | None":
-    """None for a tool's request, and for one that is already on its way through another client."""
-    recorder = next(iter(_recorders), None)
-    return None if recorder is None or recorder.exempt() or _trip.get() else recorder
-
-
-class _Trip:
-    """One request's way through a client."""
-
-    def __init__(self, recorder: "HttpRecorder") -> None:
-        self.recorder = recorder
-        self.answer: Received | None = None
-        self._keep: Callable[[Received | BaseException], None] | None = None
-
-    def ask(self, sent: Sent) -> Received | None:
-        """The recorded response, or `None` if the request is to be sent."""
-        found = self.recorder.ask(sent)
-        if isinstance(found, Received):
-            self.answer = found
-        else:
-            self._keep = found
-        return self.answer
-
-    def keep(self, outcome: Received | BaseException) -> None:
-        keep, self._keep = self._keep, None
-        if keep:
-            keep(outcome)
-
-    @contextmanager
-    def under_way(self) -> Iterator["_Trip"]:
-        token = _trip.set(self)
-        try:
-            with self.recorder.reporting():
-                try:
-                    yield self
-                except (Exception, asyncio.CancelledError) as error:
-                    if not isinstance(error, SandboxError):
-                        self.keep(error)
-                    raise
-        finally:
-            _trip.reset(token)
-
-    async def run(self, send: Real, *args: Any) -> Any:
-        with self.under_way():
-            try:
-                return await send(*args)
-            except Unanswered as miss:
-                await asyncio.sleep(miss.seconds)  # the caller's own timeout should end this
-                raise
-
-
-def _stop_at_the_socket(send: sockets.Send) -> None:
-    if (send.protocol == "http" or send.data.startswith(b"PRI * HTTP/2")) and (
-        recorder := _recorder()
-    ):
-        with recorder.reporting():
+def _stop_at_the_socket(route: Route, send: sockets.Send) -> None:
+    if (send.protocol == "http" or send.data.startswith(b"PRI * HTTP/2")) and route_here() is route:
+        with route.reporting():
             raise CassetteMiss(
                 f"A request to {send.host} was stopped at the socket, as replay can't serve its "
                 "client: a WebSocket, httpcore on its own, or a connection or a class taken from "
                 "http.client before the sandbox opened. Make that request inside a wrapped tool, "
                 "or through httpx, requests, urllib or aiohttp."
             )
+
+
+def _sent(method: str, url: object, headers: Any, body: bytes | None) -> Sent:
+    return Sent(method, str(url), list(pairs(headers)), bytes(body or b""), headers.__setitem__)
+
+
+# http.client, and so urllib, urllib3, requests, httplib2 and boto3
 
 
 class _NoFile:
@@ -126,20 +101,17 @@ class _Cassette(Cassette):  # type: ignore[misc]
 
     @property
     def write_protected(self) -> bool:
-        return _recorder() is not None  # which keeps a stub from connecting ahead of its request
+        return route_here() is not None  # which keeps a stub from connecting ahead of its request
 
     def filter_request(self, request: Any) -> Any:
-        return request if _trip.get() else None
+        return request if current_trip() else None
 
     def can_play_response_for(self, request: Any) -> bool:
-        if (trip := _trip.get()) is None or hasattr(request, "asked"):
-            return False
-        request.asked, body = True, request.body_bytes or b""
-        sent = Sent(request.method, request.uri, list(pairs(request.headers)), bytes(body))
-        return trip.ask(sent) is not None
+        sent = partial(_sent, request.method, request.uri, request.headers)
+        return bool((trip := current_trip()) and trip.ask(sent(request.body_bytes)))
 
     def play_response(self, request: Any) -> dict[str, Any]:
-        trip = _trip.get()
+        trip = current_trip()
         assert trip
         assert trip.answer
         status, reason, headers, body = trip.answer
@@ -149,29 +121,57 @@ class _Cassette(Cassette):  # type: ignore[misc]
             "body": {"string": body},
         }
 
-    def append(self, request: Any, response: dict[str, Any]) -> None:
-        if trip := _trip.get():
+    def _append_filtered_request(self, request: Any, response: dict[str, Any]) -> None:
+        if trip := current_trip():
             status, body = response["status"], response["body"]["string"] or b""
             headers = list(pairs(response["headers"]))
             trip.keep(Received(status["code"], status["message"] or "", headers, body))
 
-    _append_filtered_request = append
-
 
 def _outlast_this_run(stub: Any, cassette: _Cassette) -> None:
-    """A client may keep a connection, which vcrpy would tie to the run that opened it."""
+    """A client may keep a connection, which vcrpy would tie to the thread that put it in."""
     if stub.__name__.endswith(_NAME):
         stub.cassette = cassette
     for subclass in stub.__subclasses__():
         _outlast_this_run(subclass, cassette)
 
 
+class _BreaksOff(io.BytesIO):
+    """A body that ends in an error, however it is read."""
+
+    def __init__(self, body: bytes, error: Exception) -> None:
+        super().__init__(body)
+        for name in "read1", "readline", "readinto":
+            setattr(self, name, partial(self._or_raise, getattr(super(), name)))
+        self._error = error
+
+    def read(self, size: int | None = -1) -> Any:
+        return self._or_raise(super().read, max(size or 0, 0))
+
+    def _or_raise(self, read: Real, *args: Any) -> Any:
+        if not (found := read(*args)):
+            raise self._error
+        return found
+
+
 @_hooks.on("vcr.stubs", "VCRConnection.getresponse")
-def _getresponse(stub: Real, /, *args: Any, **kwargs: Any) -> Any:
-    if recorder := _recorder():
-        with _Trip(recorder).under_way():
-            return stub(*args, **kwargs)
-    return stub(*args, **kwargs)
+def _getresponse(stub: Real, connection: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not (route := route_here()):
+        return stub(connection, *args, **kwargs)
+    with (trip := Trip(route)).under_way():
+        stub(connection, *args, **kwargs)
+    time.sleep(trip.wait(connection.timeout))
+    body = trip.seen({"timeout": TimeoutError, "error": http.client.RemoteDisconnected}).body
+    with trip.under_way():
+        response = stub(connection, *args, **kwargs)
+    if trip.is_cut:
+        error: Exception = http.client.IncompleteRead(body)
+        if hasattr(connection, "socket_options"):  # it is urllib3's, which has words of its own
+            error = sys.modules["urllib3"].exceptions.ProtocolError(_CUT, error)
+            if connection._vcr_request_kwargs.get("preload_content"):
+                raise error
+        response._content = _BreaksOff(body, error)
+    return response
 
 
 @_hooks.on("urllib.request", "AbstractHTTPHandler.do_open")
@@ -183,75 +183,112 @@ def _do_open(real: Real, /, *args: Any, **kwargs: Any) -> Any:
         raise URLError(error) from error
 
 
-def _unpatched(stub: Real) -> Real:
-    return getattr(stub, "__wrapped__", stub)
+# httpx and its fork. A transport that calls the user's own app must run in replay too.
 
 
 @_hooks.on("httpx", "HTTPTransport.handle_request")
 @_hooks.on("httpx2", "HTTPTransport.handle_request")
 @_hooks.on("httpx_curl_cffi", "CurlTransport.handle_request")
 @_hooks.on("pyreqwest.compatibility.httpx", "SyncHttpxTransport.handle_request")
-def _handle(stub: Real, transport: Any, request: Any) -> Any:
-    if recorder := _recorder():
-        with _Trip(recorder).under_way():
-            return stub(transport, request)
-    return _unpatched(stub)(transport, request)
+def _handle(real: Real, transport: Any, request: Any) -> Any:
+    if not (route := route_here()):
+        return real(transport, request)
+    with (trip := Trip(route)).under_way():
+        if not trip.ask(_sent(request.method, request.url, request.headers, request.read())):
+            with closing(real(transport, request)) as response:
+                trip.keep(_from_httpx(response, b"".join(response.stream)))
+    time.sleep(trip.wait(request.extensions.get("timeout", {}).get("read")))
+    return _to_httpx(trip, request)
 
 
 @_hooks.on("httpx", "AsyncHTTPTransport.handle_async_request")
 @_hooks.on("httpx2", "AsyncHTTPTransport.handle_async_request")
 @_hooks.on("httpx_curl_cffi", "AsyncCurlTransport.handle_async_request")
 @_hooks.on("pyreqwest.compatibility.httpx", "HttpxTransport.handle_async_request")
-async def _handle_async(stub: Real, transport: Any, request: Any) -> Any:
-    if recorder := _recorder():
-        return await _Trip(recorder).run(stub, transport, request)
-    return await _unpatched(stub)(transport, request)
+async def _handle_async(real: Real, transport: Any, request: Any) -> Any:
+    if not (route := route_here()):
+        return await real(transport, request)
+
+    async def send() -> Received:
+        async with aclosing(await real(transport, request)) as response:
+            return _from_httpx(response, b"".join([part async for part in response.stream]))
+
+    sent = _sent(request.method, request.url, request.headers, await request.aread())
+    await (trip := Trip(route)).exchange(sent, send)
+    if seconds := trip.wait(request.extensions.get("timeout", {}).get("read")):
+        await asyncio.sleep(seconds)
+    return _to_httpx(trip, request)
 
 
-@_hooks.on("httpx", "WSGITransport.handle_request", "ASGITransport.handle_async_request")
-@_hooks.on("httpx2", "WSGITransport.handle_request", "ASGITransport.handle_async_request")
-@_hooks.on("httpx", "MockTransport.handle_request", "MockTransport.handle_async_request")
-@_hooks.on("httpx2", "MockTransport.handle_request", "MockTransport.handle_async_request")
-def _handle_in_process(stub: Real, transport: Any, request: Any) -> Any:
-    """These call the user's own code, such as the app under test, which must run in replay too."""
-    return _unpatched(stub)(transport, request)
+def _from_httpx(response: Any, body: bytes) -> Received:
+    headers = response.headers.multi_items()
+    return Received(response.status_code, response.reason_phrase, headers, body)
+
+
+def _to_httpx(trip: Trip, request: Any) -> Any:
+    httpx: Any = sys.modules[type(request).__module__.partition(".")[0]]
+    answer = trip.seen({"timeout": httpx.ReadTimeout, "error": httpx.RemoteProtocolError})
+
+    class BreaksOff(httpx.ByteStream):  # type: ignore[misc]
+        def __iter__(self) -> Iterator[bytes]:
+            yield answer.body
+            raise httpx.RemoteProtocolError(_CUT)
+
+        async def __aiter__(self) -> AsyncIterator[bytes]:
+            for part in self:
+                yield part
+
+    return httpx.Response(
+        answer.status,
+        headers=[(name, text.encode(errors="surrogateescape")) for name, text in answer.headers],
+        stream=(BreaksOff if trip.is_cut else httpx.ByteStream)(answer.body),
+        extensions={"reason_phrase": answer.reason.encode()} if answer.reason else {},
+    )
+
+
+# aiohttp
 
 
 @_hooks.on("aiohttp.client", "ClientSession._request")
-async def _request(stub: Real, session: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _recorder():
+async def _request(real: Real, session: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if route_here():
         if not hasattr(session, "_middlewares"):
-            raise SandboxError("http= needs aiohttp 3.12 or later. Upgrade it, or use httpx.")
-        theirs = kwargs.get("middlewares")
-        kwargs["middlewares"] = (
-            *((session._middlewares or ()) if theirs is None else theirs),
-            _hop,
-        )
-    return await _unpatched(stub)(session, *args, **kwargs)
+            raise SandboxError("Requests need aiohttp 3.12 or later. Upgrade it, or use httpx.")
+        theirs, timeout = kwargs.get("middlewares"), kwargs.get("timeout")
+        patience = getattr(timeout, "sock_read", session.timeout.sock_read)
+        before = (session._middlewares or ()) if theirs is None else theirs
+        kwargs["middlewares"] = *before, partial(_hop, patience)
+    return await real(session, *args, **kwargs)
 
 
-async def _hop(request: Any, handler: Real) -> Any:
+async def _hop(patience: float | None, request: Any, handler: Real) -> Any:
     """As the last middleware, this sees each redirect, with its whole URL, cookies and body."""
-    if not (recorder := _recorder()) or "upgrade" in request.headers:
+    if not (route := route_here()) or "upgrade" in request.headers:
         return await handler(request)
-    trip = _Trip(recorder)
+    import aiohttp
 
-    async def exchange() -> Received:
-        body = await request.body.as_bytes() if request.body else b""
-        sent = Sent(request.method, str(request.url), list(pairs(request.headers)), body)
-        if answer := trip.ask(sent):
-            return answer
+    async def send() -> Received:
         async with await handler(request) as response:
             headers = [(n.decode("latin-1"), v.decode("latin-1")) for n, v in response.raw_headers]
-            answer = Received(response.status, response.reason, headers, await response.read())
-        trip.keep(answer)
-        return received_from(response_from(answer))  # as aiohttp has undone its framing
+            return Received(response.status, response.reason, headers, await response.read())
 
-    token = _canned.set(await trip.run(exchange))
+    body = await request.body.as_bytes() if request.body else b""
+    trip = Trip(route)
+    await trip.exchange(_sent(request.method, request.url, request.headers, body), send)
+    await asyncio.sleep(trip.wait(patience))
+    answer = trip.seen(
+        {"timeout": aiohttp.SocketTimeoutError, "error": aiohttp.ServerDisconnectedError}
+    )
+    # aiohttp has undone its framing.
+    token = _canned.set(answer if trip.is_cut else received_from(response_from(answer)))
     try:
-        return await handler(request)
+        response = await handler(request)
     finally:
         _canned.reset(token)
+    if trip.is_cut:  # once the caller has had a turn to read what came
+        error = aiohttp.ClientPayloadError(_CUT)
+        asyncio.get_running_loop().call_soon(response.content.set_exception, error)
+    return response
 
 
 class _NoTransport(asyncio.Transport):
@@ -270,61 +307,67 @@ async def _connect(real: Real, connector: Any, /, req: Any, *args: Any, **kwargs
         return await real(connector, req, *args, **kwargs)
     from aiohttp.connector import Connection
 
-    head = [f"HTTP/1.1 {answer.status} {answer.reason}", *map(": ".join, answer.headers), "", ""]
     protocol = connector._factory()
     protocol.connection_made(_NoTransport())
-    protocol.data_received("\r\n".join(head).encode("latin-1", "replace") + answer.body)
+    protocol.data_received("".join(_head(answer)).encode("latin-1", "replace") + answer.body)
     protocol.force_close()
     return Connection(connector, req.connection_key, protocol, asyncio.get_running_loop())
 
 
+def _head(answer: Received) -> list[str]:
+    lines = f"HTTP/1.1 {answer.status} {answer.reason}", *map(": ".join, answer.headers), ""
+    return [f"{line}\r\n" for line in lines]
+
+
+# tornado
+
+
 @_hooks.on("tornado.simple_httpclient", "SimpleAsyncHTTPClient.fetch_impl")
 @_hooks.on("tornado.curl_httpclient", "CurlAsyncHTTPClient.fetch_impl")
-def _fetch(stub: Real, client: Any, request: Any, callback: Real) -> Any:
-    if not (recorder := _recorder()):
-        return _unpatched(stub)(client, request, callback)
-    from tornado import httpclient, httputil
+def _fetch(real: Real, client: Any, request: Any, callback: Callable[[Any], None]) -> Any:
+    if not (route := route_here()):
+        return real(client, request, callback)
+    from tornado import httpclient, httputil, ioloop, simple_httpclient
 
-    def deliver(answer: Received) -> None:
-        headers, body = httputil.HTTPHeaders(), answer.body
-        for name, value in answer.headers:
-            headers.add(name, value)
-        url = headers.pop(_LAST_URL, None)
-        if request.header_callback:
-            lines = [f"HTTP/1.1 {answer.status} {answer.reason}", *map(": ".join, answer.headers)]
-            for line in *lines, "":
-                request.header_callback(f"{line}\r\n")
-        if request.streaming_callback:
-            request.streaming_callback(body)
-        buffer = io.BytesIO(b"" if request.streaming_callback else body)
-        response = httpclient.HTTPResponse
-        callback(response(request, answer.status, headers, buffer, url, reason=answer.reason))
+    async def send() -> Received:
+        whole, arrived = copy.copy(request.request), asyncio.Future[Any]()
+        whole.streaming_callback = whole.header_callback = None
+        real(client, type(request)(whole, request.defaults), arrived.set_result)
+        if (response := await arrived).code == 599:  # tornado's word for no response
+            raise response.error
+        moved = [(_LAST_URL, response.effective_url)] * (response.effective_url != request.url)
+        headers = [*response.headers.get_all(), *moved]
+        return Received(response.code, response.reason, headers, response.body)
 
-    def arrived(response: Any) -> None:
-        try:
-            with trip.under_way():
-                if response.code == 599:  # tornado's word for no response
-                    raise response.error
-                headers = list(response.headers.get_all())
-                if response.effective_url != request.url:
-                    headers.append((_LAST_URL, response.effective_url))
-                answer = Received(response.code, response.reason, headers, response.body)
-                trip.keep(answer)
-        except Exception as error:
-            callback(httpclient.HTTPResponse(request, 599, error=error))
-        else:
-            deliver(answer)
-
-    with (trip := _Trip(recorder)).under_way():
+    async def fetched(trip: Trip) -> Any:
         if request.body_producer:
             raise UnstorableValue("A body_producer can't be recorded. Pass body= in its place.")
-        headers = list(request.headers.get_all())
+        sent = _sent(request.method, request.url, request.headers, request.body)
         if request.auth_username:
-            headers.append(("Authorization", f"{request.auth_username}:{request.auth_password}"))
-        if not (
-            answer := trip.ask(Sent(request.method, request.url, headers, request.body or b""))
-        ):
-            whole = copy.copy(request.request)
-            whole.streaming_callback = whole.header_callback = None
-            return _unpatched(stub)(client, type(request)(whole, request.defaults), arrived)
-    return deliver(answer)
+            sent.headers.append(
+                ("Authorization", f"{request.auth_username}:{request.auth_password}")
+            )
+        await trip.exchange(sent, send)
+        await asyncio.sleep(trip.wait(request.request_timeout))
+        closed = simple_httpclient.HTTPStreamClosedError
+        answer = trip.seen({"timeout": simple_httpclient.HTTPTimeoutError, "error": closed})
+        headers, body = httputil.HTTPHeaders.parse("".join(_head(answer)[1:])), answer.body
+        for line in _head(answer) if request.header_callback else ():
+            request.header_callback(line)
+        if request.streaming_callback:
+            request.streaming_callback(body)
+        if trip.is_cut:
+            raise closed(_CUT)
+        buffer = io.BytesIO(b"" if request.streaming_callback else body)
+        url = headers.pop(_LAST_URL, None)
+        return httpclient.HTTPResponse(
+            request, answer.status, headers, buffer, url, reason=answer.reason
+        )
+
+    async def deliver() -> None:
+        try:
+            callback(await fetched(Trip(route)))
+        except Exception as error:
+            callback(httpclient.HTTPResponse(request, 599, error=error))
+
+    return ioloop.IOLoop.current().spawn_callback(deliver)

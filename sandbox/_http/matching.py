@@ -125,7 +125,7 @@ class Matcher:
             fix = f"{AFRESH}."
         else:
             recorded = [found[0][0].request for found in self._by_key.values()]
-            reasons = _nearest(recorded, request)
+            reasons = nearest(recorded, request)
         heading = f"{request} has no recording in {path}."
         return "\n  ".join([heading, *reasons, f"Fix: {fix}"])
 
@@ -209,7 +209,7 @@ def _name_the_callers(question: Question) -> str:
     )
 
 
-def _nearest(recorded: Sequence[Request], request: Request) -> list[str]:
+def nearest(recorded: Sequence[Request], request: Request) -> list[str]:
     now, key = msgspec.to_builtins(request), request.key()
 
     def changes(other: Request) -> Iterator[str]:
@@ -220,9 +220,9 @@ def _nearest(recorded: Sequence[Request], request: Request) -> list[str]:
 
     # A later turn differs from the one before it only by a few messages, so shapes come first.
     alike = [other for other in recorded if len(other.turns()) == len(request.turns())]
-    nearest = min(alike or recorded, key=distance)
-    lines = [f"  {change.removeprefix('json.')}" for change in islice(changes(nearest), _SHOWN)]
-    names = nearest.headers | request.headers
-    if headers := [n for n in names if nearest.headers.get(n) != request.headers.get(n)]:
+    best = min(alike or recorded, key=distance)
+    lines = [f"  {change.removeprefix('json.')}" for change in islice(changes(best), _SHOWN)]
+    names = best.headers | request.headers
+    if headers := [n for n in names if best.headers.get(n) != request.headers.get(n)]:
         lines.append(f"If those headers never change the answer, pass ignore_headers={headers}.")
-    return [f"Nearest: {nearest}", *lines]
+    return [f"Nearest: {best}", *lines]

@@ -1,40 +1,30 @@
-"""One run's requests: serving them from the file, and saving the new ones."""
+"""`http=True`: serving a run's own requests from the file, and saving the new ones."""
 
-import hashlib
-import math
 import threading
 import time
 import warnings
-from asyncio import CancelledError
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from http.cookiejar import http2time  # type: ignore[attr-defined]
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from sandbox import _files
-from sandbox._cassette.format import MAX_LINE_BYTES
-from sandbox._codec import Coder
-from sandbox._errors import CassetteMiss, SandboxError, SandboxWarning, UnstorableValue
+from sandbox._errors import CassetteMiss, SandboxWarning
 from sandbox._http import file, wire
-from sandbox._http.file import Exchange, Request, Response
-from sandbox._http.matching import AFRESH, Matcher, Question, Unanswered
-from sandbox._http.secrets import Scrubber
-from sandbox._http.state import History, role
+from sandbox._http.file import Exchange, Request
+from sandbox._http.matching import AFRESH, Matcher, Question
+from sandbox._http.scribe import Scribe
+from sandbox._http.state import History
+from sandbox._http.trip import Keep
 from sandbox._http.wire import Received, Sent
-from sandbox._redaction import Redactor, find_placeholder, placeholders
+from sandbox._redaction import placeholders
 
 __tracebackhide__ = True
 
-Branch = tuple[str, Callable[[], bool]]  # its name, and whether the run has forked into it yet
-
-_CLOCK_SKEW = 300  # the seconds that a signature may be off by
-_in_use = threading.Lock()
 _json = msgspec.json.encode
 
 
@@ -48,37 +38,31 @@ class _Entry:
 
 
 class HttpRecorder:
-    """`exempt()` lets a request go by, and `report(error)` keeps an error that an SDK may wrap."""
-
     def __init__(
         self,
         cassette: Path,
         mode: str,
-        redactor: Redactor,
-        coder: Coder,
-        exempt: Callable[[], bool],
-        report: Callable[[SandboxError], object],
-        *,
-        test: str | None = None,
-        trial: int = 0,
-        ignore_headers: Iterable[str] = (),
-        branch: Branch | None = None,
+        scribe: Scribe,
+        test: str | None,
+        trial: int,
+        branch: Callable[[], str],
     ) -> None:
-        self.exempt = exempt
-        self.tally: Counter[str] = Counter()  # of requests: "live", "replayed" and "missed"
+        self.tally: Counter[str] = Counter()  # of requests: "live" and "replayed"
         self.used: set[str] = set()  # the names of the exchanges that a prune must keep
         self._path = file.path_beside(cassette)
         self._mode = "extend" if mode == "refresh" else mode
-        self._test, self._trial = test or "", trial
-        self._redactor, self._coder, self._report = redactor, coder, report
-        self._scrubber = Scrubber(redactor, ignore_headers)
-        self._branch = branch
-        self._undo = ExitStack()
+        self._test, self._trial, self._branch = test or "", trial, branch
+        self._scribe, self._redactor = scribe, scribe.redactor
+        held = file.read(self._path)  # even to record, so that a damaged file is not overwritten
+        if self._mode != "replay":
+            _files.check_writable(self._path, file.HTTP)
+        lasting = [old for old in held if not (old.loose and self._mode == "record")]
+        self._redactor.recorded.append(lambda: map(_json, lasting))
+        self._matcher = Matcher(
+            self._servable(held), self._test, trial, self._redactor, scribe.scrubber
+        )
         self._lock = threading.Lock()
         self._entries: list[_Entry] = []
-        self._originals: dict[bytes, bytes] = {}  # a digest of each request before redaction
-        self._reported: dict[str, SandboxError] = {}
-        self._responses: Counter[bytes] = Counter()  # so that two logins get two placeholders
         self._writing: dict[str, list[_Entry]] = defaultdict(list)  # under way, by host
         self._racers: set[threading.Thread] = set()  # their order is chance, overlap or not
         self._behind: set[str] = set()  # hosts that lack a write, as it was replayed
@@ -94,31 +78,8 @@ class HttpRecorder:
             return f"{exchange.request} {what}"
         return None
 
-    def start(self) -> None:
-        from sandbox._http.clients import intercepted  # vcrpy imports every HTTP library it finds
-
-        held = file.read(self._path)  # even to record, so that a damaged file is not overwritten
-        if self._mode != "replay":
-            _files.check_writable(self._path, file.HTTP)
-        lasting = [old for old in held if not (old.loose and self._mode == "record")]
-        self._redactor.recorded.append(lambda: map(_json, lasting))
-        self._matcher = Matcher(
-            self._servable(held), self._test, self._trial, self._redactor, self._scrubber
-        )
-        with ExitStack() as stack:
-            if not _in_use.acquire(blocking=False):
-                raise SandboxError(
-                    "Another sandbox with http=True is open, and HTTP is patched for the whole "
-                    "process, so their requests would mix. Run them one after the other, or in "
-                    "processes (pytest -n, or a ProcessPoolExecutor)."
-                )
-            stack.callback(_in_use.release)
-            stack.enter_context(intercepted(self, offline=self._mode == "replay"))
-            self._undo = stack.pop_all()
-
-    def stop(self, *, clean: bool, test: str | None = None, keep_outage: bool = True) -> None:
+    def save(self, *, clean: bool, test: str | None, keep_outage: bool) -> None:
         """`test` owns the recording, in a file that has turned out to be shared."""
-        self._undo.close()
         if not self.tally["live"] or (self._mode == "record" and not clean):
             return
         test = test or self._test
@@ -136,10 +97,10 @@ class HttpRecorder:
         elif exchanges:
             file.replace(self._path, exchanges, test)
 
-    def ask(self, sent: Sent) -> Received | Callable[[Received | BaseException], None]:
+    def ask(self, sent: Sent) -> Received | Keep:
         """The recorded response; or, if the request is to be sent, what takes its outcome."""
         with self._lock:
-            question = self._question(sent)
+            question = self._scribe.question(wire.request_from(sent), self._branch())
             answers, asked = self._matcher.find(question)
             if asked < len(answers):
                 return self._serve(_Entry(question), answers[asked])
@@ -148,18 +109,6 @@ class HttpRecorder:
             if answers and all(other.answer() == answers[0].answer() for other in answers):
                 return self._serve(_Entry(question), answers[0])
             raise CassetteMiss(self._matcher.explain(self._path, question, len(answers)))
-
-    @contextmanager
-    def reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except SandboxError as error:
-            first = self._reported.setdefault(str(error), error)
-            if first is not error:  # an SDK's retries are one miss
-                raise first from None
-            self.tally["missed"] += isinstance(error, CassetteMiss)
-            self._report(error)
-            raise
 
     def _servable(self, held: list[Exchange]) -> list[Exchange]:
         if self._mode == "record":
@@ -170,20 +119,6 @@ class HttpRecorder:
                 answers.pop()
         return [exchange for answers in recordings for exchange in answers]
 
-    def _question(self, sent: Sent) -> Question:
-        original = wire.request_from(sent)
-        anonymous, login = self._scrubber.take_login(original)
-        request = self._scrubber.request(anonymous)
-        digest = hashlib.sha256(anonymous.key()).digest()
-        if self._originals.setdefault(hashlib.sha256(request.key()).digest(), digest) != digest:
-            raise SandboxError(
-                f"Two requests to {request.url} differ only in a redacted value, so one could get "
-                'the other\'s answer. Keep the values distinct with redact=[Pseudonym("field")], '
-                "or give each its own Secret(name, value)."
-            )
-        branch = self._branch[0] if self._branch and self._branch[1]() else ""
-        return Question(original, anonymous, request, login, branch, role(original))
-
     def _serve(self, entry: _Entry, exchange: Exchange) -> Received:
         self.tally["replayed"] += 1
         exchange = self._matcher.as_stored(exchange)
@@ -193,33 +128,17 @@ class HttpRecorder:
         self._matcher.note(entry.question, exchange.request, raced=exchange.raced)
         if entry.question.role == "write":
             self._behind.add(entry.question.host)
-        if exchange.response:
-            restored = self._redactor.unalias(_json(exchange.response))
-            return wire.received_from(msgspec.json.decode(restored, type=Response))
-        if exchange.error:
-            raise self._coder.decode(exchange.error)
-        miss = Unanswered(
-            f"{exchange.request} was cancelled while recording, so "
-            f"it has no answer, and this run still waits for one. Fix: {AFRESH}."
-        )
-        miss.seconds = 2 * exchange.cancelled
-        raise miss
+        return self._scribe.answer(exchange)
 
-    def _let_out(self, entry: _Entry, sent: Sent) -> Callable[[Received | BaseException], None]:
+    def _let_out(self, entry: _Entry, sent: Sent) -> Keep:
         question, request = entry.question, entry.question.request
-        # A model may be shown a placeholder, but no server would accept one.
-        body = "" if request.asks_model() else sent.body.decode("latin-1")
-        if placeholder := find_placeholder(_json([sent.url, sent.headers, body])):
-            raise CassetteMiss(
-                f"{request} is new, and would be sent {placeholder} in place "
-                f'of a secret that was replayed. Fix: record this run afresh, with mode="record".'
-            )
+        self._scribe.let_out(request, sent)
         if question.role and question.host in self._behind:
             raise CassetteMiss(
                 f"{request} is new, and its host was never sent the writes "
                 f"that this run has replayed, so its answer could be stale. Fix: {AFRESH}."
             )
-        self._redactor.refuse_guessable(_json([request, self._matcher.caller(question)]))
+        self._redactor.refuse_guessable(_json(self._matcher.caller(question)))
         self.tally["live"] += 1
         self._entries.append(entry)
         self._matcher.note(question, request)
@@ -229,35 +148,14 @@ class HttpRecorder:
                 entry.raced = other.raced = True
                 if other.thread is not entry.thread:
                     self._racers |= {other.thread, entry.thread}
-        return partial(self._keep, entry, sent, time.monotonic())
+        return partial(self._keep, entry, time.monotonic())
 
-    def _keep(
-        self, entry: _Entry, sent: Sent, began: float, outcome: Received | BaseException
-    ) -> None:
+    def _keep(self, entry: _Entry, began: float, outcome: Received | BaseException) -> None:
         with self._lock:
-            question, request = entry.question, entry.question.request
-            if question.role == "write":
-                self._writing[question.host].remove(entry)
+            if entry.question.role == "write":
+                self._writing[entry.question.host].remove(entry)
             entry.learned = self._redactor.learned
-            if isinstance(outcome, Received):
-                _refuse_stale_signature(sent, outcome)
-                exchange = Exchange(request, self._redacted(wire.response_from(outcome), entry))
-            elif isinstance(outcome, CancelledError):
-                exchange = Exchange(request, cancelled=math.ceil(time.monotonic() - began) or 1)
-            else:
-                exchange = Exchange(request, error=self._redactor.tree(self._coder.encode(outcome)))
-            if len(line := _json(exchange)) >= MAX_LINE_BYTES:
-                raise UnstorableValue(
-                    f"{request} takes {len(line):,} bytes with its response, "
-                    f"and a line may hold {MAX_LINE_BYTES:,}. Make it before the sandbox opens."
-                )
-            self._redactor.refuse_guessable(line)
-            self._settle(entry, exchange)
-
-    def _redacted(self, response: Response, entry: _Entry) -> Response:
-        request = entry.question.request
-        self._responses[key := hashlib.sha256(request.key()).digest()] += 1
-        return self._scrubber.response(response, request, b"%b %d" % (key, self._responses[key]))
+            self._settle(entry, self._scribe.exchange(entry.question.request, began, outcome))
 
     def _settle(self, entry: _Entry, exchange: Exchange) -> None:
         entry.exchange = exchange
@@ -300,7 +198,7 @@ class HttpRecorder:
         """Take the secrets that were learned later out of an earlier exchange."""
         if entry.learned == self._redactor.learned:
             return exchange
-        request = self._scrubber.request(exchange.request)
+        request = self._scribe.scrubber.request(exchange.request)
         if request != exchange.request:
             matched = self._redactor.with_digests(_json(request), _json(exchange.request))
             request = msgspec.json.decode(matched, type=Request)
@@ -311,7 +209,9 @@ class HttpRecorder:
                 SandboxWarning,
                 stacklevel=2,
             )
-        response = exchange.response and self._redacted(exchange.response, entry)
+        response = exchange.response and self._scribe.redacted(
+            exchange.response, entry.question.request
+        )
         error = self._redactor.tree(exchange.error)
         return replace(exchange, request=request, response=response, error=error)
 
@@ -319,14 +219,3 @@ class HttpRecorder:
 def _conversation(exchange: Exchange) -> bytes:
     """The same for a retry, and for a fallback to another model."""
     return _json(exchange.request.turns()) if exchange.request.turns() else exchange.request.body()
-
-
-def _refuse_stale_signature(sent: Sent, received: Received) -> None:
-    signed = wire.joined(sent.headers).keys() & {"x-amz-date", "x-ms-date", "x-goog-date"}
-    server_time = http2time(wire.joined(received.headers).get("date", ""))
-    skewed = server_time and abs(server_time - time.time()) > _CLOCK_SKEW
-    if signed and skewed and received.status in (400, 401, 403):
-        raise SandboxError(
-            f"A signed request was refused with {received.status}, and it was signed at the time "
-            "that now= pins, which is not the server's. Leave now= out while recording it."
-        )

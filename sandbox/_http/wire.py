@@ -42,6 +42,7 @@ class Sent(NamedTuple):
     url: str
     headers: Headers
     body: bytes
+    set_header: Callable[[str, str], None]  # on the client's own request
 
 
 class Received(NamedTuple):

@@ -49,6 +49,7 @@ _OWN_QUEUES = re.compile(
 _QUEUES = re.compile(r"(?:queue|asyncio|multiprocessing\.queues|anyio\.streams)(?:\.|$)")
 _CALLER = re.compile(r"sandbox\._core|asyncio\.events")  # no frame beyond these is the tool's
 _STREAMS = re.compile(r"/dev/(?:null|tty|std\w+|fd/\d+)|/proc/self/.*")
+_REQUEST = re.compile(rb"([A-Z]+) (/[^?\s]*)\S* HTTP/1")
 _STRAY = 64  # bytes, which native code may write to wake a thread
 _WEB = Reach("process", "a program that uses the web")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
@@ -77,6 +78,7 @@ class Watch(msgspec.Struct):
     sets_session: bool = False  # it changed a setting of a connection from before it
     descriptors: set[int] = set()  # those that the call opened, or that were let through
     muting: bool = False  # it stands in for the watch inside a log handler of a guarded call
+    route: Any = None  # of its requests, if they are recorded or broken
     _undo: ExitStack | None = None
     _created: dict[Path, Reach] = {}  # scratch files, unless they outlast the call
     _log_folders: set[Path] = set()  # no effect, though they may be new
@@ -149,14 +151,21 @@ class Watch(msgspec.Struct):
             return
         if command := commands.mongo(send.data):
             database, reads = command
-            if not self._serves(send.address, database):
+            if not self.serves(send.address, database):
                 self._reach(Reach("database", send.host, reads), send.data)
-        elif not self._serves(send.address):
+        elif not self.serves(send.address):
             reads = send.method in _SAFE_METHODS or commands.is_redis_read(send.data)
             self._reach(Reach(send.protocol, send.host, reads), send.data)
+        elif request := _REQUEST.match(send.data):
+            self.asks(request[1].decode(), request[2].decode("latin-1"))
+
+    def asks(self, method: str, path: str) -> None:
+        """A sweep can break this request, as it goes to a world."""
+        if self.call:
+            self.call.noted().requests.append(f"{method} {path}")
 
     def query(self, host: str, port: int, database: str | None, sql: str, data: object) -> None:
-        if not self._trusting and not self._serves((host, port), database):
+        if not self._trusting and not self.serves((host, port), database):
             self._reach(Reach("database", sockets.host_name(host), not commands.writes(sql)), data)
 
     def start(self, words: list[str], folder: str) -> dict[str, str]:
@@ -293,7 +302,7 @@ class Watch(msgspec.Struct):
     def holds(self, path: Path) -> bool:
         return any(isinstance(p, Path) and path.is_relative_to(p) for p in self._places)
 
-    def _serves(self, address: tuple[str, int] | str, database: str | None = None) -> bool:
+    def serves(self, address: tuple[str, int] | str, database: str | None = None) -> bool:
         host, port = host_and_port(address)
         return (host.startswith("/") and self.holds(resolved(host))) or any(
             place[1] == port

@@ -24,6 +24,9 @@ _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 # The real call under way, by which a hook tells whether what it sees concerns it.
 current: ContextVar["Scope | None"] = ContextVar("call", default=None)
+# The traffic of the runs that this code is inside, and the routes of all those that catch requests.
+runs: ContextVar[tuple[Any, ...]] = ContextVar("runs", default=())
+routes: list[Any] = []
 
 _lock = threading.RLock()
 _in_place: list["Hooks"] = []

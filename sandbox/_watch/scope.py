@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from sandbox._watch import inner, native
-from sandbox._watch.hooks import Hooks, Real, callers, current, is_projects, within
+from sandbox._watch.hooks import Hooks, Real, callers, current, is_projects, routes, runs, within
 
 if TYPE_CHECKING:
     from sandbox._watch.effects import Watch
@@ -64,22 +64,29 @@ def looking_out(scope: Scope, *, alone: bool = True) -> Iterator[None]:
         watch.wrote_natively(after[0] - before[0])
 
 
-def _carried(scope: Scope, job: Real) -> Real:
+def _carried(scope: Scope | None, job: Real) -> Real:
+    """With the call that is under way, and the run whose requests it makes."""
+    outer = runs.get()
+
     def carried(*args: Any, **kwargs: Any) -> Any:
-        with suppress(Muted), looking_out(scope):
-            return within(scope, job, *args, **kwargs)
+        token = runs.set(outer)
+        try:
+            with suppress(Muted), looking_out(scope) if scope else nullcontext():
+                return within(scope, job, *args, **kwargs)
+        finally:
+            runs.reset(token)
 
     return carried
 
 
-def _announce(scope: Scope, done: Callable[[], bool]) -> None:
-    if scope.watch:
+def _announce(scope: Scope | None, done: Callable[[], bool]) -> None:
+    if scope and scope.watch:
         scope.watch.jobs.append(done)
 
 
 @hooks.on("threading", "Thread.start")
 def _start(real: Real, thread: threading.Thread) -> None:
-    if not (scope := current.get()) or thread.ident is not None:
+    if not ((scope := current.get()) or routes) or thread.ident is not None:
         real(thread)
         return
     run = _carried(scope, thread.run)
@@ -111,7 +118,7 @@ def _create_task(real: Real, /, *args: Any, **kwargs: Any) -> Any:
 @hooks.on("aiosqlite", "Connection._execute")
 def _submit(real: Real, pool: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The job gets the scope. A worker that starts for it does not, as it serves others later."""
-    if not (scope := current.get()):
+    if not ((scope := current.get()) or routes):
         return real(pool, *args, **kwargs)
     if args:
         args = (_carried(scope, args[0]), *args[1:])

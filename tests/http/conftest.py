@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 
+from tests.http.payments import Provider
 from tests.http.stub import Stub
 
 
@@ -18,3 +19,11 @@ def sampler(stub):
     numbers = itertools.count(1)
     stub.answer = lambda request: f"answer {next(numbers)}"
     return stub
+
+
+@pytest.fixture
+def provider():
+    pytest.importorskip("requests")
+    server = Provider()
+    yield server
+    server.stop()

@@ -190,16 +190,6 @@ def test_a_passthrough_tool_that_asks_the_model_replays(sampler, cassette):
             assert tools["sub_agent"]() == "answer 1"
 
 
-def test_overlapping_uses_raise_and_leave_the_first_working(stub, cassette, tmp_path):
-    with offline(cassette, "record"):
-        with pytest.raises(SandboxError, match="processes"), offline(tmp_path / "other.jsonl"):
-            pass
-        with Sandbox(tmp_path / "tools-only.jsonl"):
-            ask(stub, "a")
-    assert replay(cassette, stub, "a") == ["Rao made 152."]
-    assert ask(stub, "after the exit") == "Rao made 152."
-
-
 def test_http_takes_a_mode_of_its_own_so_a_new_prompt_runs_no_tool(sampler, cassette, monkeypatch):
     ran = []
 
@@ -240,7 +230,7 @@ def test_an_outage_is_told_unless_a_fallback_got_past_it(stub, cassette):
 def test_each_branch_is_a_fresh_sample_from_where_it_forks(sampler, cassette):
     def run(mode, name):
         said = []
-        policy = Policy(branch=name and (name, lambda: bool(said)))
+        policy = Policy(branch=lambda: name if name and said else "")
         with TrialSandbox(policy, cassette, mode=mode, http=True):
             for prompt in "ab":
                 said.append(ask(sampler, prompt)[-1])
@@ -254,7 +244,7 @@ def test_a_prune_keeps_what_a_run_used(sampler, cassette):
     record(cassette, sampler, "a", "b")
     with offline(cassette) as box:
         ask(sampler, "b")
-    assert prune(http_file(cassette), session_of(box).http.used) == 1
+    assert prune(http_file(cassette), session_of(box).traffic.recorder.used) == 1
     assert replay(cassette, sampler, "b") == ["answer 2"]
 
 

@@ -135,7 +135,7 @@ class OpenTrial:
         branch = None
         if injection := plan.injection:
             name = save_text(f"{injection} #{injection.sample}", setup.redactor())
-            branch = name, lambda: injection.landed(self.box.trace)
+            branch = lambda: name if injection.landed(self.box.trace) else ""  # noqa: E731
         policy = Policy(
             halts=True,
             max_steps=setup.max_steps,
