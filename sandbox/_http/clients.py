@@ -174,6 +174,12 @@ def _getresponse(stub: Real, connection: Any, /, *args: Any, **kwargs: Any) -> A
     return response
 
 
+@_hooks.on("vcr.stubs", "VCRHTTPResponse.close")
+def _close(real: Real, response: Any) -> None:
+    """It gives True, with which a `with` block around a response would swallow any error."""
+    real(response)
+
+
 @_hooks.on("urllib.request", "AbstractHTTPHandler.do_open")
 def _do_open(real: Real, /, *args: Any, **kwargs: Any) -> Any:
     """A stub connects late, where urllib no longer wraps the failure to."""

@@ -3,6 +3,7 @@
 import asyncio
 import socketserver
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -88,7 +89,8 @@ def test_sync_code_catches_up_on_an_async_write(way, cassette, address):
 @pytest.mark.parametrize("swallows", [False, True])
 def test_an_error_about_the_wrong_loop_is_never_stored(swallows, cassette, address):
     async def agent(box, tools):
-        return await asyncio.to_thread(asyncio.run, tools["add"]("a"))
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(asyncio.run, tools["add"]("a")).result()
 
     with pytest.raises(SandboxError, match="belongs to another event loop"):
         run(cassette, address, "extend", agent, swallows=swallows)

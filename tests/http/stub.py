@@ -10,7 +10,7 @@ class Stub:
 
     def __init__(self, answer=lambda request: "Rao made 152.", tls=None):
         self.answer, self.requests = answer, []
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.stub = self
         self._server.handle_error = lambda *_: None  # a client that gave up
         if tls:
@@ -21,6 +21,10 @@ class Stub:
     def stop(self):
         self._server.shutdown()
         self._server.server_close()
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64
 
 
 class Raw:

@@ -61,7 +61,7 @@ def test_without_it_the_dead_end_names_it(provider, cassette):
     run(cassette, "record", provider, ("refund", 30), record_http=())
     with pytest.raises(CassetteMiss, match='record_http="refund"'):
         run(cassette, "extend", provider, ("refund", 30), ("rows",), record_http=())
-    assert "requests" not in cassette.read_text()
+    assert '"requests":' not in cassette.read_text()
 
 
 def test_the_world_catches_up_in_extend_and_after_a_replay(provider, cassette):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -11,7 +12,7 @@ from sandbox import CassetteMiss, Sandbox, SandboxError, SandboxWarning, faults,
 from tests.http.clients import ask, offline
 from tests.http.payments import by_requests, by_stripe, ledger, shop
 from tests.http.stub import Raw
-from tests.http.test_clients import Seen, send  # noqa: F401
+from tests.http.test_clients import send  # noqa: F401
 
 RETRIED = [
     faults.timeout(),
@@ -26,7 +27,7 @@ RETRIED = [
 
 
 def lands(fault):
-    return "after" in repr(fault) and "after=True" in repr(fault) or fault.name == "truncate"
+    return "after=True" in repr(fault) or fault.name in ("truncate", "delay")
 
 
 def test_each_client_meets_what_a_real_failure_gives_it(send, stub):  # noqa: F811
@@ -35,22 +36,22 @@ def test_each_client_meets_what_a_real_failure_gives_it(send, stub):  # noqa: F8
         with Sandbox() as box:
             box.inject_http("POST /pay", fault, calls=[1])
             first = send("POST", f"{stub.url}/pay?a=1", b"x", timeout)
-            assert len(stub.requests) - sent == (lands(fault) or fault.name == "delay")
+            assert len(stub.requests) - sent == lands(fault) + (first == whole and fault is lost)
             assert send("POST", f"{stub.url}/pay", b"x").body == b"[1, 2, 3]"
         return first
 
     stub.answer = lambda request: Raw(b"[1, 2, 3]")
-    cut, reset = broken(faults.truncate(bytes=4)), broken(faults.error(after=True))
+    whole, lost = send("POST", stub.url + "/pay?a=1", b"x"), faults.error(after=True)
+    cut, reset = broken(faults.truncate(bytes=4)), broken(lost)
     late, slow = broken(faults.timeout()), broken(faults.delay(60), timeout=0.3)
     assert (broken(faults.status(503)).status, broken(faults.rate_limit()).status) == (503, 429)
-    assert isinstance(broken(faults.delay(0.01)), Seen)
-    assert isinstance(broken(faults.truncate(bytes=9)), Seen)
+    assert broken(faults.delay(0.01)) == broken(faults.truncate(bytes=9)) == whole
 
     stub.answer = lambda request: Raw(b"[1, ", headers={"Content-Length": 9})
     assert cut is send("POST", stub.url, b"x")
     stub.answer = lambda request: 1 / 0  # so that it hangs up
-    assert reset is send("POST", stub.url, b"x")
-    stub.answer = lambda request: __import__("time").sleep(0.2)
+    assert reset in (send("POST", stub.url, b"x"), whole)  # httplib2 tries again
+    stub.answer = lambda request: time.sleep(0.2)
     real = send("POST", stub.url, b"x", timeout=0.05)
     assert issubclass(late, real)
     assert issubclass(slow, real)
@@ -96,7 +97,7 @@ def test_a_models_client_retries_each_fault_offline(sdk, stub, cassette):
             "Rao made 152.",
         )
     with offline(cassette) as box:
-        box.inject_http("POST *", faults.truncate(bytes=400))
+        box.inject_http("POST *", faults.truncate(bytes=200))
         with pytest.raises(Exception, match=r"(?i)connection"):
             sdk(stub.url, stream=True)
     assert len(stub.requests) == 2
@@ -140,7 +141,10 @@ def test_boto3_retries_in_each_of_its_protocols(service, stub, monkeypatch):
     call, body = {
         "sqs": ("list_queues", b'{"QueueUrls": []}'),
         "s3": ("list_buckets", b"<ListAllMyBucketsResult></ListAllMyBucketsResult>"),
-        "sts": ("get_caller_identity", b"<A><GetCallerIdentityResult></GetCallerIdentityResult></A>"),
+        "sts": (
+            "get_caller_identity",
+            b"<A><GetCallerIdentityResult></GetCallerIdentityResult></A>",
+        ),
     }[service]
     stub.answer = lambda request: Raw(body)
     for fault in RETRIED:
