@@ -5,8 +5,10 @@ python -m benchmarks.redaction
 
 import re
 from pathlib import Path
+from secrets import token_hex
 from tempfile import TemporaryDirectory
 from time import process_time
+from uuid import uuid4
 
 from sandbox import Sandbox, Secret
 
@@ -39,20 +41,24 @@ JOBS = {
         [row | {"key": f"reports/2026/customer-{row['id']}.pdf"} for row in LINKED],
         [],
     ),
+    "a `key` that is a UUID in every row": ([r | {"key": str(uuid4())} for r in LINKED], []),
     "a secret in every row": (LINKED, ["contact"]),
+    "a random password in every row": ([r | {"password": token_hex(8)} for r in LINKED], []),
 }
 
 
 def record(result, redact):
+    cursor = iter([result])
     with TemporaryDirectory() as folder:
         started = process_time()
         with Sandbox(Path(folder, "rows.jsonl"), mode="record", redact=redact) as box:
-            box.wrap({"rows": lambda: result}, writes=[])["rows"]()
+            # Through an iterator, as a database gives them: rows in a closure would be digested.
+            box.wrap({"rows": lambda: next(cursor)}, writes=[])["rows"]()
         return process_time() - started
 
 
 def main():
-    best = {name: min(record(*job) for _ in range(5)) for name, job in JOBS.items()}
+    best = {name: min(record(*job) for _ in range(3)) for name, job in JOBS.items()}
     print(f"| recording {ROWS:,} rows | CPU | against plain rows |\n|---|---|---|")
     for name, seconds in best.items():
         print(f"| {name} | {seconds * 1000:.0f} ms | {seconds / best['plain rows']:.1f} |")

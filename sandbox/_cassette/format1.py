@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from sandbox._redaction import Redactor, looks, names, placeholders
-from sandbox._redaction.known import Span
+from sandbox._redaction.escapes import Span
 from sandbox._redaction.labels import Labels
 from sandbox._redaction.rules import CREDENTIAL, Field
 from sandbox._redaction.scrub import Scrub
@@ -20,35 +20,26 @@ def kept_headers(headers: dict[str, V]) -> dict[str, V]:
 
 
 class _NoLabels(Labels):
-    def named(self, name: str | None, *, guessed: bool = False) -> None:
-        return None
-
-    def is_command(self, items: object) -> bool:
-        return False
+    def named(self, name: str | None, *, guessed: bool = False) -> None: ...
 
 
 class _Scrub(Scrub):
-    def _named(self, *_: object) -> Iterator[Span]:
-        yield from ()
+    def _found(self, text: str, *_: object) -> Iterator[Span]:
+        for start, end in looks.credentials(text, looks.UNMISTAKABLE):
+            if not placeholders.BEGUN.search(text[start:end]):
+                yield start, end, self._conceal(text[start:end], CREDENTIAL)
 
     def _encoded(self, text: str) -> Iterator[Span]:
         yield from ()
 
-    def _shown(self, text: str, bare: str) -> Iterator[Span]:
-        for start, end in looks.credentials(bare):
-            yield start, end, self._conceal(bare[start:end], CREDENTIAL)
-
     def _conceal(self, value: str, field: Field) -> str:
-        if field.pseudonym:
-            placeholder = placeholders.unkeyed_pseudonym(value)
-        elif found := self.vault.placeholder_for(value):
-            return found
-        else:
-            placeholder = placeholders.shared(field.name)
-        if value not in self.vault.seen:
+        found = "" if field.ruled and value in self._met else self.vault.placeholder_for(value)
+        if field.pseudonym or not found:
+            new = placeholders.unkeyed_pseudonym(value) if field.pseudonym else ""
             hunt = self._is_hunted(value, field) if field.ruled else names.is_opaque(value)
-            self.vault.learn(value, placeholder, hunt=hunt)
-        return placeholder
+            self.vault.learn(value, found := new or placeholders.shared(field.name), hunt=hunt)
+            self._met = self._met - {value} if field.ruled else self._met | {value}
+        return found
 
 
 class Format1Redactor(Redactor):

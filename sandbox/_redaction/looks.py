@@ -1,12 +1,12 @@
-"""The credentials that their look gives away, and those that a command takes by a letter."""
+"""The credentials that their look gives away, and the quick looks that spare us most searches."""
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 
-from sandbox._redaction.names import is_random, is_stand_in
+from sandbox._redaction.names import MAY_BE_RANDOM, NAME_END, UUID, is_random, is_stand_in
 
 # A key starts a word, or follows an escape such as \n or %20.
 _START = r"(?:(?<![\w-])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
@@ -27,7 +27,8 @@ _TOKEN = r"[\w.~+/%-]"
 # What error messages and manuals write in a token's place.
 _NO_TOKEN = r"(?:(?i:token|header|scheme|auth[a-z]{0,11})|YOUR_[A-Z_]{1,32})(?![\w~+/%=-]|\.\w)"
 _TEMPLATE = r"(?:\$?\{[^@]{0,256}\}|\$[A-Z_]{1,256}|%s|\*{1,256})@"  # where a password would go
-_PATTERNS = (
+# Stored hashes depend on these, so they gain no pattern.
+UNMISTAKABLE = (
     rf"{_START}(?P<secret>{'|'.join(_KEYS)})",
     # Prose has bearers too, so a token needs a digit, great length or its header's name.
     rf"(?:Bearer|{_START}bearer)(?: |%20|\+)"
@@ -40,9 +41,9 @@ _PATTERNS = (
     # Not a host or port in text that goes on to an email address, and not an image's digest.
     r"://(?![\w.-]{1,256}\.[a-z]{2,24}\\[nrt])[^\s/:\"',|;<>()]{0,256}:(?!\d{1,5}[,;|')\]\\])"
     rf"(?!{_TEMPLATE})(?P<secret>[^\s/?#\"<>]{{1,256}})@(?!sha256:)",
+    r"Basic (?P<secret>(?P<login>[A-Za-z0-9+/]{6,}={0,2}))",
 )
-BEARER_HEADER = re.compile(rf"(?P<scheme>[Bb]earer )(?P<secret>{_TOKEN}+=*)", re.ASCII)
-_BASIC = re.compile(r"Basic ([A-Za-z0-9+/]{6,}={0,2})")
+BEARER_HEADER = re.compile(rf"(?ai)(?:proxy-)?authorization: bearer {_TOKEN}+=*")  # however short
 
 # More providers' keys, each a prefix and then random text. Most are from gitleaks' rules.
 PREFIXES = (
@@ -53,7 +54,6 @@ PREFIXES = (
     r"|shippo_(?:live|test)_|duffel_(?:live|test)_|lin_api_|ntn_|ATATT|PMAK-|pnu_|pul-|rdme_"
     r"|pscale_(?:tkn|oauth|pw)_|sntry[su]_|sgp_|sbp_|sb_secret_|ops_eyJ|AGE-SECRET-KEY-|dt0c01\."
 )
-_PREFIXED = rf"{_START}(?P<secret>(?:{PREFIXES})(?P<body>[\w=+-]{{20,}}+(?:\.[\w-]{{7,}}+)*))"
 # Where the address is all that it takes to post as someone.
 WEBHOOKS = (
     r"hooks\.slack\.com/[a-z]+/|discord(?:app)?\.com/api/webhooks/|/IncomingWebhook/"
@@ -71,7 +71,9 @@ _FLAGS = {
     r"sqlcmd|bcp|(?:un)?zip|mosquitto_\w+": rf"-P{_GAP}+{_WORD}",
     r"ldap\w+": rf"-w{_GAP}+{_WORD}",
 }
-_IN_PLACE = (
+_ALL = (
+    *UNMISTAKABLE,
+    rf"{_START}(?P<secret>(?:{PREFIXES})(?P<body>[\w=+-]{{20,}}+(?:\.[\w-]{{7,}}+)*))",
     r"(?:/bot|(?<![\w:-]))(?P<secret>\d{6,12}(?::|%3A)A[\w-]{33,})",  # Telegram's
     rf"(?:{WEBHOOKS})(?:\w+/){{0,3}}(?P<secret>[\w-]{{6,}})",
     rf"""(?:IDENTIFIED (?:WITH \w+ )?BY |(?i:identified (?:with \w+ )?by )(?=["']))["']?{_WORD}""",
@@ -84,20 +86,53 @@ _IN_PLACE = (
     ),
 )
 
+# The signs that a quick look is for, in JSON or in plain text. Each errs only towards yes.
+_SHOWN = (
+    rf"(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|hf_|xox.-|A[KS]IA|AIza|eyJ|{PREFIXES})"
+    r"[A-Za-z0-9_=+-]{3}|-----BEGIN |Basic |[Bb]earer|://[^/ ]*@|(?:auth ?= ?|Auth|\.login)\("
+    rf"|[0-9](?::|%3A)A|{WEBHOOKS}|(?i:identified (?:with|by) )|:(?:[0-9]{{4,5}}|\*):"
+    r"""|(?:[\s"',]|\\[ntr]|\\u00..)-(?:[a-zA-Z]*[uU]|[pPaw]|-user|-proxy-user|-auth)"""
+)
+NAMED = f"(?i:{NAME_END})(?:[^A-Za-z_-]|$)"
+# Base64 takes three bytes at a time, and these are the letters that it gives for ASCII.
+_THREE = "(?:[CDI-Za-f][A-HQ-Xg-nw-z0-3][ABEFIJMNQRUVYZcdghklopstwx014589][A-Za-z0-9+/_-])"
+ENCODED = rf"(?:^|[^A-Za-z0-9]|\\[nrt]){_THREE}{{3}}|{_THREE}{{6}}"
+# An escaped letter or digit, which would hide a name or a known secret.
+DISGUISED = (
+    r"(?:%(?:25)*|\\(?:x|u00|U000000))(?i:3[0-9]|[46][1-9a-f]|[57][0-9a])"
+    r"|[&;]#(?i:x[3-7][0-9a-f]|4[89]|[5-9][0-9]|1[0-2][0-9]);"
+)
+# A placeholder as we write one: as it is, and at each of three offsets in base64.
+OURS = r"~redacted\.|~pseudonym\.|fnJlZGFjdGVk|ZWRhY3RlZC|cmVkYWN0ZW"
+ANY = rf"{_SHOWN}|{NAMED}|{ENCODED}|{DISGUISED}|{OURS}|!pydantic\.secret"
+_LONG_KEY = re.compile(rf'"[Kk]ey":(?:"(?!{UUID})([^"\\]{{16,}}+)"|[^"\dntf-])'.encode())
 
-def credentials(text: str) -> Iterator[tuple[int, int]]:
-    """Where the credentials in `text` lie. Stored hashes depend on it, so it gains no pattern."""
-    for pattern in _compiled(_PATTERNS, re.ASCII):
-        yield from (match.span("secret") for match in pattern.finditer(text))
-    yield from _basic_logins(text)
+
+@lru_cache(maxsize=64)
+def glance(signs: str) -> Callable[[bytes], bool]:
+    # Python's engine tries each sign at each byte. Rust's, which pydantic brings, tries them all.
+    from pydantic_core import SchemaValidator
+
+    return SchemaValidator({"type": "str", "pattern": signs}).isinstance_python
 
 
-def more_credentials(text: str) -> Iterator[tuple[int, int]]:
-    for match in re.finditer(_PREFIXED, text, re.ASCII):
-        if is_random(match["body"]):
-            yield match.span("secret")
-    for pattern in _compiled(_IN_PLACE):
-        yield from (match.span("secret") for match in pattern.finditer(text))
+def may_hold_credential(raw: bytes) -> bool:
+    """Many a table has a `key` in each row, and it is rarely a credential."""
+    if not glance(ANY)(raw):
+        return False
+    if glance(ANY)(raw.replace(b'"key":', b'"":').replace(b'"Key":', b'"":')):
+        return True
+    keys = _LONG_KEY.findall(raw)
+    odd = filter(glance(MAY_BE_RANDOM), keys)
+    return b"" in keys or any(is_random(key.decode().rpartition(" ")[2]) for key in odd)
+
+
+def credentials(text: str, patterns: tuple[str, ...] = _ALL) -> Iterator[tuple[int, int]]:
+    for pattern in patterns if glance(_SHOWN)(text.encode(errors="replace")) else ():
+        for found in re.finditer(pattern, text, re.ASCII):
+            body, login = map(found.groupdict().get, ("body", "login"))
+            if (not body or is_random(body)) and (not login or _is_login(login)):
+                yield found.span("secret")
 
 
 def is_sample(secret: str) -> bool:
@@ -105,16 +140,10 @@ def is_sample(secret: str) -> bool:
     return secret.lower() in ("password", "pass", "secret") or is_stand_in(secret)
 
 
-def _basic_logins(text: str) -> Iterator[tuple[int, int]]:
-    """Each Basic header's value, where it really decodes to `user:password`."""
-    for match in _BASIC.finditer(text):
-        with suppress(ValueError):
-            # Some clients send a letter such as é in Latin-1, which leaves a few bytes unread.
-            login = base64.b64decode(match[1]).decode(errors="replace")
-            if ":" in login and login.isprintable() and login.count("\ufffd") <= len(login) // 10:
-                yield match.span(1)
-
-
-@cache
-def _compiled(patterns: tuple[str, ...], flags: int = 0) -> list[re.Pattern[str]]:
-    return [re.compile(pattern, flags) for pattern in patterns]
+def _is_login(letters: str) -> bool:
+    """Whether a Basic header's value really decodes to `user:password`."""
+    with suppress(ValueError):
+        # Some clients send a letter such as é in Latin-1, which leaves a few bytes unread.
+        login = base64.b64decode(letters).decode(errors="replace")
+        return ":" in login and login.isprintable() and login.count("\ufffd") <= len(login) // 10
+    return False

@@ -9,22 +9,16 @@ from functools import cache
 from typing import NamedTuple
 from urllib.parse import unquote_plus
 
-from sandbox._redaction.labels import name_in
-from sandbox._redaction.names import (
-    NAME_END,
-    SCHEME,
-    STEMS,
-    is_random,
-    is_stand_in,
-    secrets_in,
-    test_for,
-)
+from sandbox._redaction import names
+from sandbox._redaction.labels import name_of
+from sandbox._redaction.names import NAME_END, SCHEME, STEMS, is_random, is_stand_in, test_for
+from sandbox._redaction.rules import Field, Rules
 
 
 class Found(NamedTuple):
     start: int
     end: int
-    name: str
+    field: Field
     value: str  # without its escapes
     is_number: bool = False  # in JSON, where its placeholder needs quotes
 
@@ -78,6 +72,27 @@ def _patterns() -> list[re.Pattern[str]]:
     return [*map(re.compile, patterns)]
 
 
+def ruled_in(text: str, rules: Rules) -> Iterator[Found]:
+    """The values of a rule's field in JSON, a printed dict or object, a URL or a setting."""
+    name = "|".join("[_-]?".join(map(re.escape, field)) for field in rules.fields)
+    pattern = (
+        rf"""(?i)(?:["'](?P<key>{name})["']\s*:\s*"""
+        rf"""|(?<![\w-])(?P<keyword>{name}) ?= ?(?=b?["'][^\s,:)}}\]]))"""
+        r"""(?:b?"(?P<json>(?:[^"\\]+|\\.)+)|b?'(?P<quoted>(?:[^'\\]+|\\.)+)|(?P<number>-?\d[\d.]*))"""
+        rf"""|(?:(?<![^?&#;])|(?<=; ))(?P<param>{name})="""
+        rf"""(?P<query>(?:[^&#;\s"']+|;(?=[^\s"'])(?!{_NEXT_SETTING}))+)"""
+        # As in a .env file or a log line, but not among the arguments of a printed call.
+        rf"""|(?<=\s)(?<!, )(?P<setting>{name})=(?!(?:none|null|true|false)\b)"""
+        rf"""(?P<bare>[^\s"'(<\[{{=]+?=*)(?<![,)])(?=[\s"']|\Z|[&;,]{_NEXT_SETTING})"""
+    )
+    for found in re.finditer(pattern, text):
+        field = rules.field(
+            "".join(filter(None, found.group("key", "keyword", "param", "setting")))
+        )
+        if field and (form := found.lastgroup):
+            yield Found(*found.span(form), field, _unescape(found[form], form), form == "number")
+
+
 def named_in(text: str) -> Iterator[Found]:
     ends, in_url, in_cookie, elsewhere = _patterns()
     is_source, done = cache(lambda: bool(_SOURCE.search(text))), 0
@@ -111,12 +126,12 @@ def named_in(text: str) -> Iterator[Found]:
         elif form != "number" and (len(written) < 4 or name.lower() in written.lower()):
             written *= not is_source()  # there it is a code, or the name of a setting
         is_base64 = "+" in written and is_random(written)  # in a connection string, not a URL
-        value = written if is_base64 else unescape(written, form)
-        for left, right in secrets_in(name, value):
+        value = written if is_base64 else _unescape(written, form)
+        for left, right in names.secrets_in(name, value):
             span = (left, right) if value == written else (0, len(written))
             done = start + span[1]
             secret = value[left:right] if value == written else value
-            yield Found(start + span[0], done, name.lstrip("-."), secret, form == "number")
+            yield Found(start + span[0], done, Field(name.lstrip("-.")), secret, form == "number")
 
 
 def _name_at_end(head: str) -> tuple[str, str]:
@@ -134,8 +149,8 @@ def _name_of_record(text: str, place: int) -> str:
     later = _BETWEEN_RECORDS.split(text[place : place + 300])[0]
     naming = r"""(?i)(?:name|key|type|\bid|field)\\*["']?\s*[:=>]\s*\\*["']?([^"'<>\\,\n]+)"""
     for part in earlier, later:
-        if names := re.findall(naming, part):
-            return next(filter(None, (name_in(name.strip()) for name in names)), "")
+        if listed := re.findall(naming, part):
+            return next(filter(None, (name_of(name.strip()) for name in listed)), "")
     return ""
 
 
@@ -194,7 +209,7 @@ def _is_odd(value: str) -> bool:
     return bool(len(value) >= 6 and mixed and not re.fullmatch(_JARGON, value))
 
 
-def unescape(value: str, form: str) -> str:
+def _unescape(value: str, form: str) -> str:
     if form == "query":
         return unquote_plus(value)
     if form == "quoted":

@@ -15,13 +15,22 @@ SUFFIXES = (
     "base|confirmation|confirm|digest|hash|pem|string|value|plaintext|plain|raw|encrypted"
     "|new|old|production|prod|staging|dev"
 )
-WIDGETS = "field|input|textbox|box"  # as a selector calls a form's field
-NAME_END = f"(?:{STEMS})s?(?:[_ -]?(?:{SUFFIXES}|{WIDGETS}))*[_-]?[0-9]*"
+_WIDGETS = "field|input|textbox|box"  # as a selector calls a form's field
+NAME_END = f"(?:{STEMS})s?(?:[_ -]?(?:{SUFFIXES}|{_WIDGETS}))*[_-]?[0-9]*"
 SCHEME = r"(?i:bearer|basic|token|bot|api-?key) "
 
 _WORD = r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+"
-_UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
-_NO_KEY = re.compile(rf"{_UUID}|\.[a-z]{{2,5}}$|://|^eyJ[^r][^.]*$|^0x[0-9a-fA-F]{{40}}$")
+UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_NO_KEY = re.compile(rf"{UUID}|\.[a-z]{{2,5}}$|://|^eyJ[^r][^.]*$|^0x[0-9a-fA-F]{{40}}$")
+# Of several words, only those that can't be a title, as "The Secret" is.
+_LABEL = (
+    r"(?i)[\w.$-]+(?::[\w.-]+)*|(?:\w+ ){0,2}(?:password|(?:api|access|client|secret|auth) \w+)"
+)
+_NO_ANSWER = (
+    r"(?i)ok|done|set|unset|success\w*|[a-z]+ed|(?:in)?(?:valid|correct|visible)|unknown|missing"
+    r"|(?:.*[ _])?(?:not|no|error|denied)(?:[ _:].*)?|\S+\.[a-z]{2,4}|[\[{].*|(?s:.*\n.*)"
+)
+MAY_BE_RANDOM = r"[A-Za-z0-9]{16}|(?:(?:[A-Za-z][0-9A-Z]|[0-9][A-Za-z]).*){3}"
 _TURN = re.compile(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])|[a-z](?=[A-Z])")
 _COOKIE = r"(?:^|[;,]\s*)(?!(?i:path|domain|expires|max-age|samesite)=)[\w.-]+=\"?([^\s;,\"]+)"
 # What masks, templates, schemas and error messages put in a credential's place.
@@ -31,6 +40,7 @@ _MASK = (
     r"|(?=.* ).*\b(?i:required|must|invalid|incorrect|missing|too (?:short|long|common))\b.*"
 )
 _STAND_IN = (
+    rf"{_MASK}|"
     # A sample, or a type.
     r"(?i:(?:change|replace)[ _-]?(?:me|it|this)\w*|your[ _-][a-z _-]+|[a-z_-]+[_-]here|todo|tbd"
     r"|placeholder|example|redacted|undefined|bytea|bytes|blob|integer|boolean|object"
@@ -45,7 +55,7 @@ _STAND_IN = (
 
 def is_random(value: str) -> bool:
     """Whether it looks like a key. A slug, a path, a UUID and a page's JSON in base64 do not."""
-    if not re.fullmatch(r"[\w.~+/=:-]{16,}", value, re.ASCII) or _NO_KEY.search(value):
+    if not re.fullmatch(r"(?a)[\w.~+/=:-]{16,}", value) or _NO_KEY.search(value):
         return False
     if re.search(r"[a-z](?=[A-Z])", value) and not re.search(r"\d", value):
         return len(re.findall(r"[A-Z]{2}", value)) > 2  # more than camelCase has
@@ -60,7 +70,7 @@ def is_opaque(value: str) -> bool:
 
 def is_stand_in(value: str) -> bool:
     """Whether it is plainly no secret, though it stands where one would."""
-    return len(value) < 1000 and re.fullmatch(f"{_MASK}|{_STAND_IN}", value) is not None
+    return len(value) < 1000 and bool(re.fullmatch(_STAND_IN, value))
 
 
 def _is_token(value: str) -> bool:
@@ -120,6 +130,37 @@ def test_for(name: str) -> Test | None:
     return next((test for ending, test in _TESTS if re.search(f"(?:{ending})$", words)), None)
 
 
+@lru_cache(maxsize=4096)
+def name_in(text: str) -> str | None:
+    """The credential's name that a short text is, or ends in, as a selector or a path does."""
+    bare = re.sub(rf"(?i)(?:[\W_]*(?:{_WIDGETS}))?\W*$", "", text)
+    name = re.split(r"""[="#/(\[]|(?<!\w)'| [.>]""", bare)[-1].strip(" .-:")
+    return name if re.fullmatch(_LABEL, name) and "://" not in text and test_for(name) else None
+
+
+@lru_cache(maxsize=1024)
+def given_by(tool: str) -> str | None:
+    """The credential that a tool's name says it may return, as text on its own."""
+    if test_for(tool) and re.search(
+        "(?i)get|read|fetch|show|reveal|generate|create|new|issue|rotate", tool
+    ):
+        return tool
+    return (
+        "token"
+        if test_for(tool) or re.search("(?i)(?:log|sign)[_-]?[io]n|authenticate", tool)
+        else None
+    )
+
+
+def may_be_meant(value: str, name: str) -> bool:
+    """Whether a value that is only next to a name may be its secret, and not a word about it."""
+    if re.fullmatch(_NO_ANSWER, value) or name.lower() in value.lower().split():
+        return False
+    return name.isupper() or (
+        " " not in value and (len(value) >= 8 or not (name + value).isalpha())
+    )
+
+
 def is_cursor(name: str) -> bool:
     return re.search(r"(?i)cursor$|(?:page|next|continuation).?token$", name) is not None
 
@@ -145,5 +186,5 @@ def secrets_in(name: str, value: str) -> list[tuple[int, int]]:
 
 def is_setting(name: str, value: str) -> bool:
     """Whether an environment variable is a credential. There a UUID is one, and a path is not."""
-    is_uuid = test_for(name) is not None and re.fullmatch(_UUID, value) is not None
+    is_uuid = test_for(name) is not None and re.fullmatch(UUID, value) is not None
     return is_uuid or (value[:1] != "/" and secrets_in(name, value) == [(0, len(value))])

@@ -1,64 +1,70 @@
 """Redacting one tree: finding the secrets in each text, and choosing their placeholders."""
 
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 
-from sandbox._redaction import encoded, glance, looks, names, placeholders, tables
-from sandbox._redaction.known import Span
-from sandbox._redaction.labels import Header, Labels, may_be_meant
-from sandbox._redaction.named import Found, named_in, unescape
+from sandbox._redaction import looks, names, placeholders, tables
+from sandbox._redaction.escapes import Span, recoded, replaced
+from sandbox._redaction.labels import Header, Labels
+from sandbox._redaction.looks import glance
+from sandbox._redaction.named import Found, named_in, ruled_in
 from sandbox._redaction.placeholders import PLACEHOLDER, is_distinct, is_own, is_pseudonym, shared
-from sandbox._redaction.rules import CREDENTIAL, PATTERN, Field, Rules
-from sandbox._redaction.vault import Vault, is_worth_hunting, variable_of
+from sandbox._redaction.rules import CREDENTIAL, PATTERN, Field
+from sandbox._redaction.vault import COMMON, Vault, is_telling
 from sandbox._redaction.walk import Walk
 
 Dummies = dict[str, tuple[str, ...]]  # the values behind each shared placeholder
 
-_SHORTEST = 4  # a shorter value is redacted in its field, but not hunted for elsewhere
+_SHORTEST = 4  # a shorter value that a rule names is not hunted for outside its field
 _may_hold_table = re.compile(rf"(?im){names.NAME_END}(?: *[^\w\s.:=(-]|\t|  |\r?$)|\S  +\S").search
 
 
 @dataclass(slots=True)
 class Scrub:
-    rules: Rules
     labels: Labels
     vault: Vault
-    aliased: Callable[[str], str]
-    may_change: Callable[[bytes], bool]
     origin: bytes | None = None  # where a tool gave the tree out
     ambient: bool = False  # no agent chose it
     in_call: bool = False
-    finds: bool = True  # or only looks for the secrets that are known
+    finds: bool = True  # new secrets, by their names and their looks
+    hunts: bool = False  # for the secrets that are known
     dummies: Dummies = field(default_factory=dict)
-    _clean: dict[str, int] = field(default_factory=dict)  # when each text was found harmless
     _given_out: int = 0
+    _met: set[str] = field(default_factory=set)  # first in this tree, and with no rule
+    _rest: list[bytes] = field(default_factory=list)  # the text that was not hunted in
 
-    def tree(self, tree: Any) -> Any:
-        if self.rules.fields:
-            # Names come before looks: a dummy does not look like what it stands for.
-            self._walk(lambda text, *_: text, self.rules.may_name).visit(tree)
-        learned, self.dummies = self.vault.learned, {}
-        redacted = self._walk(self._text, self.may_change).visit(tree)
-        if self.vault.learned == learned:
-            return redacted
-        self.dummies = {}  # a secret that was met late may stand, unnamed, earlier
-        return self._walk(self._text, self.may_change).visit(tree)
+    def tree(self, tree: Any) -> tuple[Any, Dummies]:
+        """A secret may stand unnamed before its name, so the hunt is a second pass, if needed."""
+        vault, learned = self.vault, len(self.vault.seen)
+        redacted = Walk(self.labels, self._hide, self._text, self._worth).visit(tree)
+        if vault.needles and not self.hunts:
+            rest = b" ".join(self._rest)
+            brought_one = self.origin is None and len(vault.seen) != learned
+            if brought_one or vault.may_occur(rest) or glance(looks.DISGUISED)(rest):
+                return replace(self, hunts=True, dummies={}).tree(tree)
+        return redacted, self.dummies
 
-    def _walk(self, scrub: Callable[..., str], worth: Callable[[bytes], bool]) -> Walk:
-        return Walk(self.rules, self.labels, self._hide, scrub, worth)
+    def _worth(self, raw: bytes) -> bool:
+        if self.labels.rules.may_apply(raw) or looks.may_hold_credential(raw):
+            return True
+        self._rest.append(raw)
+        return self.hunts and self.vault.may_occur(raw)
+
+    # Placeholders
 
     def _hide(self, value: str, field: Field) -> str:
-        """The placeholder for the whole of a value."""
         return note(self.dummies, self._placeholder(value, field), value)
 
     def _placeholder(self, value: str, field: Field) -> str:
+        """For the whole of a value that a rule names."""
         brought = self.origin is None
-        if is_own(seen := self.vault.seen.get(value, "")) or is_pseudonym(seen):
+        if (seen := self.vault.seen.get(value)) and (is_own(seen) or is_pseudonym(seen)):
             return seen
         if PLACEHOLDER.fullmatch(value) or not (value or brought):
             return value
@@ -70,32 +76,33 @@ class Scrub:
         if PLACEHOLDER.search(value) or not value:
             return shared(field.name)
         placeholder = self._conceal(value, field)
-        if glance.may_show(value.encode(errors="replace")):
-            for start, end in looks.credentials(value):
-                self._conceal(value[start:end], CREDENTIAL)
-        if brought and field.ruled and not is_own(placeholder):
-            # By the field, not the value: CI may pass one dummy for several secrets.
-            return placeholder if is_pseudonym(placeholder) else shared(field.name)
-        return placeholder
+        for start, end in looks.credentials(value, looks.UNMISTAKABLE):
+            self._conceal(value[start:end], CREDENTIAL)
+        # By the field, not the value: CI may pass one dummy for several secrets.
+        by_field = (
+            brought and field.ruled and not (is_own(placeholder) or is_pseudonym(placeholder))
+        )
+        return shared(field.name) if by_field else placeholder
 
     def _given_out_in(self, value: str) -> str:
-        spans = _outermost([*placeholders.spans(value), *self.vault.known.find(value)])
+        known = ((start, end, self.vault.seen[v]) for start, end, v in self.vault.find(value))
+        spans = _outermost([*placeholders.spans(value), *known])
         return "".join(held for *_, held in spans if is_own(held))
 
     def _conceal(self, value: str, field: Field) -> str:
         """The placeholder for `value`, made the first time that it is met."""
         vault, digests = self.vault, self.vault.digests
-        if self.in_call and value in vault.overheard and value in vault.unruled:
-            vault.overheard.remove(value)
-            if digests.salt and not (field.ruled or self.ambient or variable_of(value)):
-                vault.learn(value, digests.secret(field.name, value), hunt=len(value) >= 8)
+        overheard = value in vault.overheard and (self.in_call or self.origin is not None)
+        if overheard or (field.ruled and value in self._met):  # now more is known of it
+            vault.unruled.discard(value)
+            self._met.discard(value)
+            del vault.seen[value]
         if field.pseudonym:
             placeholder = digests.pseudonym(value)
         elif found := vault.placeholder_for(value):
-            if value in vault.unruled and not (field.ruled or is_distinct(found)):
-                # A value that was recorded by its digest may since have moved to the environment.
-                return digests.recorded_secret(value) or found
-            return found
+            # A value that was recorded by its digest may since have moved to the environment.
+            moved = value in vault.unruled and not (field.ruled or is_distinct(found))
+            return (moved and digests.recorded_secret(value)) or found
         elif self.origin is not None:
             self._given_out += 1
             placeholder = placeholders.own(field.name, b"%b %d" % (self.origin, self._given_out))
@@ -103,8 +110,8 @@ class Scrub:
             placeholder = shared(field.name)
         else:
             vault.unruled.add(value)
-            variable = variable_of(value)
-            if variable or self.ambient or digests.salt is None:
+            self._met.add(value)
+            if (variable := variable_of(value)) or self.ambient or digests.salt is None:
                 placeholder = digests.recorded_secret(value) or shared(variable or field.name)
             else:
                 placeholder = digests.secret(field.name, value)
@@ -115,114 +122,142 @@ class Scrub:
     def _is_hunted(self, value: str, field: Field) -> bool:
         if field.ruled:
             return len(value) >= _SHORTEST
-        return is_worth_hunting(value, brought=self.origin is None)
+        if self.origin is None and len(value) >= 8:
+            return value.lower() not in COMMON and not names.is_stand_in(value)
+        return is_worth_hunting(value)
+
+    # Text
 
     def _text(self, text: str, field: Field | None, header: Header | None) -> str:
         """`field` is a name that may give the text away, or that is revealed."""
-        plain = not (field or header)
-        if plain and self._clean.get(text) == self.vault.learned:
+        raw, rules = text.encode(errors="replace"), self.labels.rules
+        revealed = field is not None and field.revealed
+        ruled, signs = rules.may_name(raw), not revealed and looks.may_hold_credential(raw)
+        if not (field or header or ruled or signs or rules.patterns or self.hunts):
+            self._rest.append(raw)
             return text
-        original, text = text, self.aliased(text)
-        standing, bare = [], text
-        if "~" in text:
-            standing = placeholders.spans(text)
-            # Blanked, so that no pattern matches in or across a placeholder.
-            bare = PLACEHOLDER.sub(lambda match: " " * len(match[0]), text)
-        raw = text.encode(errors="replace")
-        spans: list[Span] = []
-        ruled = self.rules.may_name(raw)
-        signs = not (field and field.revealed) and glance.may_hold_credential(raw)
-        if self.finds and (ruled or signs):
-            self._learn_from_json(text)
-        if ruled:
-            spans += self._fields_in(text)
-        if self.rules.patterns:
-            spans += self._patterns_in(bare)
-        if self.finds and (signs or ruled or not plain) and not (field and field.revealed):
-            spans += self._named(text, raw, field, header)
-            spans += self._shown(text, bare) if glance.may_show(raw) else ()
+        if field and not (ruled or signs or revealed or self.hunts or rules.patterns):
+            for start, end, placeholder in self._hidden(self._in_field(text, 0, len(text), field)):
+                if end - start == len(text):  # as most are, so nothing else need be looked for
+                    return note(self.dummies, placeholder, text)
+        text = self.vault.aliased(text)
+        standing = placeholders.spans(text)
+        # Blanked, so that no pattern matches in or across a placeholder.
+        bare = replaced(text, ((start, end, " " * (end - start)) for start, end, _ in standing))
+        if self.finds and (ruled or signs) and text.lstrip().startswith(("{", "[", '"')):
+            with suppress(ValueError, RecursionError):  # to learn what lies under nested fields
+                nested = msgspec.json.decode(text)
+                Walk(self.labels, self._hide, self._text, self._worth).visit(nested)
+        spans = [*self._hidden(ruled_in(text, rules) if ruled else ()), *self._matched(bare)]
+        if self.finds and not revealed:
+            spans += self._found(text, raw, field, header)
         if signs and not (field and names.is_cursor(field.name)):
             spans += self._encoded(text)
-        spans += self.vault.known.find(bare)
-        if (word := text.rstrip()) in self.vault.words:
-            spans.append((0, len(word), self.vault.seen[word]))
-        if not spans:
-            if plain and text == original:
-                self._clean[text] = self.vault.learned
-            return text
+        if self.hunts:
+            spans += self._known(bare)
+        elif not any(end - start == len(text) for start, end, _ in spans):
+            self._rest.append(raw)
         spans = list(_outermost(spans + standing))
         for start, end, placeholder in spans:
             note(self.dummies, placeholder, text[start:end])
-        return encoded.replaced(text, spans)
+        return replaced(text, spans)
 
-    def _learn_from_json(self, text: str) -> None:
-        """What lies under nested fields, and in JSON text within this."""
-        if text.lstrip().startswith(("{", "[", '"')):
-            with suppress(ValueError, RecursionError):
-                self._walk(self._text, self.may_change).visit(msgspec.json.decode(text))
-
-    def _fields_in(self, text: str) -> Iterator[Span]:
-        for match in self.rules.field_in_text.finditer(text) if self.rules.field_in_text else ():
-            name = match["key"] or match["keyword"] or match["parameter"] or match["setting"]
-            if (field := self.rules.field((name,))) and (form := match.lastgroup):
-                placeholder = self._placeholder(unescape(match[form], form), field)
-                yield *match.span(form), f'"{placeholder}"' if form == "number" else placeholder
-
-    def _patterns_in(self, text: str) -> Iterator[Span]:
-        for pattern in self.rules.patterns:
+    def _matched(self, text: str) -> Iterator[Span]:
+        for pattern in self.labels.rules.patterns:
             group = "secret" if "secret" in pattern.groupindex else 0
             for match in pattern.finditer(text):
                 if (match[group] or "").strip():
                     yield *match.span(group), self._conceal(match[group], PATTERN)
 
-    def _named(
+    def _found(
         self, text: str, raw: bytes, field: Field | None, header: Header | None
     ) -> Iterator[Span]:
-        """The credentials that a field, a name in the text or a table in it gives away."""
-        found = [*self._in_field(0, len(text), text, field)] if field else []
-        if names_one := glance.may_name(raw):
+        """The credentials that a field, a name in the text, a table in it or a look gives away."""
+        found = self._in_field(text, 0, len(text), field) if field else []
+        if names_one := glance(looks.NAMED)(raw):
             found += named_in(text)
-        if header or self.rules.may_name(raw) or (names_one and _may_hold_table(text)):
+        if header or self.labels.rules.may_name(raw) or (names_one and _may_hold_table(text)):
             for cell, named in tables.labelled_in(text, self.labels, header):
-                if named.ruled and cell.text:
-                    yield cell.start, cell.end, self._placeholder(cell.text, named)
-                elif not named.revealed:
-                    found += self._in_field(*cell, named)
-        taken = 0
-        for start, end, name, value, is_number in sorted(found, key=lambda each: each.start):
-            # One that holds a tool's token, or its placeholder, must read alike in both runs.
-            made_of_others = PLACEHOLDER.search(value) or (
-                self.origin is None and self._given_out_in(value)
-            )
-            harmless = self.rules.revealed(name) or self._is_sample(value, names.is_stand_in)
-            if start >= taken and not (made_of_others or harmless):
-                placeholder, taken = self._conceal(value, Field(name, ruled=False)), end
-                yield start, end, f'"{placeholder}"' if is_number else placeholder
+                found += self._in_field(*cell, named)
+        yield from self._hidden(sorted(found, key=lambda each: each.start))
+        for start, end in looks.credentials(text):
+            secret = text[start:end]
+            if not (placeholders.BEGUN.search(secret) or self._is_sample(secret, looks.is_sample)):
+                yield start, end, self._conceal(secret, CREDENTIAL)
 
-    def _encoded(self, text: str) -> Iterator[Span]:
-        return encoded.changes(text, lambda plain: self._text(plain, None, None))
-
-    def _in_field(self, start: int, end: int, text: str, field: Field) -> Iterator[Found]:
+    def _in_field(self, text: str, start: int, end: int, field: Field) -> list[Found]:
         value = text.rstrip("\r\n") if field.guessed else text  # as read from a file
+        if field.ruled:
+            return [Found(start, end, field, text)] if text else []
+        if field.guessed and not names.may_be_meant(value, field.name):
+            return []
         spans = names.secrets_in(field.name, value)
-        if field.guessed and not may_be_meant(value, field.name):
-            return
         if not spans and (text in self.vault.unruled or text in self.vault.settings):
             spans = [(0, len(text))]
-        for left, right in spans:
-            place = (start + left, start + right) if len(text) == end - start else (start, end)
-            yield Found(*place, field.name, value[left:right])
+        if len(text) != end - start:  # it is written with escapes
+            return [Found(start, end, field, value[left:right]) for left, right in spans]
+        return [
+            Found(start + left, start + right, field, value[left:right]) for left, right in spans
+        ]
 
-    def _shown(self, text: str, bare: str) -> Iterator[Span]:
-        """The credentials that their look gives away."""
-        for start, end in *looks.credentials(bare), *looks.more_credentials(text):
-            secret = text[start:end]
-            if not (PLACEHOLDER.search(secret) or self._is_sample(secret, looks.is_sample)):
-                yield start, end, self._conceal(secret, CREDENTIAL)
+    def _hidden(self, found: Iterable[Found]) -> Iterator[Span]:
+        taken = 0
+        for start, end, named, value, is_number in found:
+            if named.ruled:
+                placeholder = self._placeholder(value, named)
+            elif start < taken or self.labels.rules.revealed(named.name):
+                continue
+            # One that holds a tool's token, or its placeholder, must read alike in both runs.
+            elif not (
+                PLACEHOLDER.search(value)
+                or (self.origin is None and self._given_out_in(value))
+                or self._is_sample(value, names.is_stand_in)
+            ):
+                placeholder, taken = self._conceal(value, named), end
+            else:
+                continue
+            yield start, end, f'"{placeholder}"' if is_number else placeholder
 
     def _is_sample(self, value: str, test: names.Test) -> bool:
         """A default or a setting never is, as it must match whatever dummy CI has for it."""
         return not (self.ambient or value in self.vault.settings) and test(value)
+
+    def _encoded(self, text: str) -> Iterator[Span]:
+        return recoded(text, lambda plain: self._text(plain, None, None))
+
+    def _known(self, text: str) -> Iterator[Span]:
+        seen = self.vault.seen
+        for start, end, value in self.vault.find(text):
+            if self.origin is not None and value in self.vault.overheard:
+                self._conceal(value, Field(placeholders.label_of(seen[value])))
+            yield start, end, seen[value]
+        if is_telling(word := text.rstrip(), seen.get(word, "")):
+            yield 0, len(word), seen[word]
+
+
+def is_credential(name: str, value: object) -> bool:
+    """Whether a value is or holds a credential or a dummy, going by its name or its own look."""
+    if type(value) not in (str, bytes, int):
+        return False
+    text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
+    return bool(names.secrets_in(name, text)) or (
+        looks.may_hold_credential(text.encode(errors="replace"))
+        and any((*looks.credentials(text), *named_in(text)))
+    )
+
+
+def is_worth_hunting(value: str) -> bool:
+    """A password may be a plain word or a small number, which elsewhere is ordinary data."""
+    return len(value) >= 16 or (len(value) >= 6 and not value.isalpha())
+
+
+def variable_of(value: str) -> str | None:
+    """The environment variable that a credential came from."""
+    for name, text in dict(os.environ).items():
+        whole = text == value and (names.is_opaque(value) or names.is_setting(name, value))
+        if whole or f":{value}@" in text or text == f"Bearer {value}":
+            return name
+    return None
 
 
 def note(dummies: Dummies, placeholder: str, text: str) -> str:

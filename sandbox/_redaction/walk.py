@@ -1,75 +1,59 @@
 """Visiting the data in a stored tree, so that what is redacted can still be loaded."""
 
-import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, TypeGuard
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import msgspec
 
-from sandbox._redaction.labels import Answer, Header, Labels, holds_rows, is_table, text_of
+from sandbox._redaction.labels import Answer, Header, Labels, cells_of, hides_all, text_of
 from sandbox._redaction.looks import BEARER_HEADER
 from sandbox._redaction.placeholders import PLACEHOLDER
-from sandbox._redaction.rules import CREDENTIAL, Field, Path, Rules
-
-
-def _tags(names: str) -> frozenset[str]:
-    return frozenset(f"!{name}" for name in names.split())
-
+from sandbox._redaction.rules import CREDENTIAL, Field, Path
 
 _TAG = re.compile(r"![a-z][a-z0-9.]*")
 # These hold names from the program, or pixels, and no text.
-_NAMES = _tags(
-    "enum flag float timezone zoneinfo pydantic.tz bson.tz dateutil.offset dateutil.zone "
-    "pytz.offset pytz.zone decimal.signal pil.image"
+_NAMES = re.compile(
+    r"!(?:enum|flag|float|timezone|zoneinfo|\w+\.(?:tz|offset|zone)|decimal\.signal|pil\.image)"
 )
 # No placeholder fits inside these, so one stands for the whole value or for none of it.
-_SCALARS = _tags(
-    "int decimal fraction complex range uuid ipaddress ipnetwork ipinterface date time datetime "
-    "timedelta bson.objectid bson.decimal128 bson.int64 bson.datetimems bson.timestamp "
-    "pydantic.bytesize"
+_SCALARS = re.compile(
+    r"!(?:int|decimal|fraction|complex|range|uuid|ip\w+|date|time|datetime|timedelta"
+    r"|bson\.(?:objectid|decimal128|int64|datetimems|timestamp)|pydantic\.bytesize)"
 )
 # Under a named field these keep their type, and any other tagged value becomes a placeholder.
-_KEEP_TYPE = _tags(
-    "bytes tuple dict ordereddict mappingproxy namespace bson.son dataclass attrs namedtuple model "
-    "pydantic.secret"
+_KEEPS_TYPE = re.compile(
+    r"!(?:bytes|tuple|dict|ordereddict|mappingproxy|namespace|bson\.son|dataclass|attrs"
+    r"|namedtuple|model|pydantic\.secret)"
 )
 # A payload's parts, where not all are data: n for names, f for a class's fields, d for data.
-_PARTS = {
-    "!dataclass": "nf",
-    "!attrs": "nf",
-    "!lost": "n",
-    "!namedtuple": "nff",
-    "!model": "nfndf",
-    "!exception": "ndf",
-    "!custom": "nd",
-    "!pydantic.secret": "nd",
-    "!pydantic.url": "nd",
-    "!defaultdict": "dn",
-}
+_PARTS = {"!namedtuple": "nff", "!model": "nfndf", "!exception": "ndf", "!defaultdict": "dn"}
+_PARTS |= dict.fromkeys(("!dataclass", "!attrs"), "nf")
+_PARTS |= dict.fromkeys(("!lost", "!custom", "!pydantic.secret", "!pydantic.url"), "n")
+_NOT_ROWS = re.compile(r"(?i)type|label|width|index|null|format|desc|title")
 _LARGEST_BY_CHANCE = 99_999
 _LARGEST_COUNT = 99  # {"password": 0} is a projection
 _BATCH, _FEW = 64, 8
-_CONTAINERS = frozenset({list, dict})
-_AUTHORIZATION = ("authorization", "proxy-authorization")
+_TEXT, _CONTAINERS = frozenset({str}), frozenset({list, dict})
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
 class Walk:
     """`hide` replaces a value that a rule names, and `scrub` searches all other text.
 
     `worth` is the quick look that lets the walk pass over most of a long list.
     """
 
-    rules: Rules
-    labels: Labels
-    hide: Callable[[str, Field], str]
-    scrub: Callable[[str, Field | None, Header | None], str]
-    worth: Callable[[bytes], bool]
-    _shapes: dict[object, tuple[list[Field | None], list[Any]]] = dataclasses.field(
-        default_factory=dict
-    )
+    def __init__(
+        self,
+        labels: Labels,
+        hide: Callable[[str, Field], str],
+        scrub: Callable[[str, Field | None, Header | None], str],
+        worth: Callable[[bytes], bool],
+    ) -> None:
+        self._labels, self._hide, self._scrub, self._worth = labels, hide, scrub, worth
+        self._keys: dict[tuple[str, ...], list[Any]] = {}  # as redacted, since rows repeat theirs
 
     def visit(
         self, node: Any, path: Path = (), field: Field | None = None, header: Header | None = None
@@ -85,15 +69,15 @@ class Walk:
                 return self._tagged(tag, node[tag], path, field, header)
             return dict(self._pairs([*node], [*node.values()], path, field, header))
         if kind is Answer:
-            name = node.name or (node.columns[0] if len(node.columns) == 1 else None)
-            field = self.labels.named(name, guessed=True)
-            return self.visit(node.tree, path, field, self.labels.columns(node.columns))
-        if node is None or kind is bool:
-            return node
-        if field and _hides_all(field):
-            return self.hide(str(node), field)
+            field = self._labels.named(node.name, guessed=True)
+            return self.visit(node.tree, path, field, self._labels.header(node.columns))
+        if field and hides_all(field) and node is not None and kind is not bool:
+            return self._hide(str(node), field)
         if kind is str:
-            return self.scrub(node, field, header)
+            if node[1:7] == "earer " and not (field and field.revealed):
+                bearer = BEARER_HEADER.fullmatch(f"{path[-1] if path else ''}: {node}")
+                node = node[:7] + self._hide(node[7:], CREDENTIAL) if bearer else node
+            return self._scrub(node, field, header)
         if kind is int and abs(node) > (_LARGEST_COUNT if field else _LARGEST_BY_CHANCE):
             return self._as_a_whole(node, None if field and field.guessed else field) or node
         return node
@@ -101,15 +85,18 @@ class Walk:
     def _items(
         self, node: list[Any], path: Path, field: Field | None, header: Header | None
     ) -> list[Any]:
-        fields: list[Field | None]
-        if field and (_hides_all(field) or field.revealed):
+        labels, fields = self._labels, list[Field | None]()
+        if field and (hides_all(field) or field.revealed):
             fields, header = [None] * len(node), None
-        elif header and header.fits(node) and not is_table(node):
-            fields, header = self.labels.of_list(node, header), None
+        elif header and header.fits(node) and not _is_table(node):
+            fields, header = labels.of_list(node, header), None
         else:
-            fields, header = self.labels.of_list(node), self.labels.header_of(node) or header
-            if self.labels.is_command(node):  # whose flags are read as its line's would be
-                words = self.scrub("\x1f".join(node), None, None).split("\x1f")
+            own = labels.first_row(node)
+            if not own and len(node) <= 3 and any(map(_is_table, node)):  # `return columns, rows`
+                own = labels.header_among(node, depth=0)
+            fields, header = labels.of_list(node), own or header
+            if all(type(item) is str for item in node) and any(item[:1] == "-" for item in node):
+                words = self._scrub("\v".join(node), None, None).split("\v")  # a command's
                 node = words if len(words) == len(node) else node
         # Loops, as a comprehension costs one more stack frame a level on Python 3.11.
         items = []
@@ -118,15 +105,14 @@ class Walk:
             if len(node) > _FEW and not (field or header or any(named)) and self._is_clean(batch):
                 items += batch
                 continue
-            for item, own in zip(batch, named, strict=True):
-                items.append(self.visit(item, path, own or field, header))
+            for item, name in zip(batch, named, strict=True):
+                items.append(self.visit(item, path, name or field, header))
         return items
 
     def _is_clean(self, batch: list[Any]) -> bool:
-        try:
-            return not self.worth(msgspec.json.encode(batch))
-        except (TypeError, ValueError):
-            return False
+        with suppress(TypeError, ValueError):
+            return not self._worth(msgspec.json.encode(batch))
+        return False
 
     def _pairs(
         self,
@@ -137,37 +123,30 @@ class Walk:
         header: Header | None,
         *,
         fixed: bool = False,
-    ) -> Iterator[tuple[Any, Any]]:
+    ) -> "zip[tuple[Any, Any]]":
         """The keys of a dict are data too, unless they are `fixed` by a class."""
-        names = [key if type(key) is str else text_of(key) or _number(key) for key in keys]
-        shape = (fixed, *path[len(path) - self.rules.dots :], *names)
-        if shape not in self._shapes or names != keys:  # rows repeat their keys
-            rules = [self.rules.field((*path, name)) for name in names]
-            self._shapes[shape] = rules, keys if fixed else self._keys(keys, rules)
-        rules, keys = self._shapes[shape] if names == keys else self._shapes.pop(shape)
-        fields = self.labels.of_record(names, items, path, above)
+        names = keys
+        if not _TEXT.issuperset(map(type, keys)):  # a data frame numbers its rows
+            names = [str(key) if type(key) is int else text_of(key) or "" for key in keys]
+        fields = self._labels.of_record(names, items, path, above)
+        if not (fixed or names is keys):
+            keys = self._visited(keys, names, path)
+        elif not (fixed or (keys := self._keys.get(shape := tuple(names), []))):
+            keys = self._keys[shape] = self._visited(names, names, path)
         if not _CONTAINERS.isdisjoint(map(type, items)):
-            header = self.labels.header_among(items) or header
+            header = self._labels.header_among(items) or header
         visited = []
-        for name, item, rule, field in zip(names, items, rules, fields, strict=True):
-            if above and (_hides_all(above) or (above.revealed and not rule)):
-                field = above
-            elif rule:
-                field = rule
-            elif type(item) is str and (bearer := item[1:7] == "earer " and _bearer(name, item)):
-                hides = not (field and field.revealed)
-                item = bearer["scheme"] + self.hide(bearer["secret"], CREDENTIAL) if hides else item
-            rows = header if header and holds_rows(name) else None
+        for name, item, field in zip(names, items, fields, strict=True):
+            rows = header and (None if _NOT_ROWS.search(name) else header)
             visited.append(self.visit(item, (*path, name), field, rows))
         return zip(keys, visited, strict=True)
 
-    def _keys(self, keys: list[Any], rules: list[Field | None]) -> list[Any]:
+    def _visited(self, keys: list[Any], names: list[str], path: Path) -> list[Any]:
         visited, taken = [], set()
-        for place, (key, rule) in enumerate(zip(keys, rules, strict=True)):
-            hidden = key if rule else self.visit(key)
+        for place, (key, name) in enumerate(zip(keys, names, strict=True)):
+            hidden = key if self._labels.rules.field(name, path) else self.visit(key)
             if hidden != key and type(hidden) is str:
-                if hidden in taken:  # two secrets can share a placeholder, and both must stay
-                    hidden += str(place)
+                hidden += str(place) * (hidden in taken)  # two secrets can share a placeholder
                 taken.add(hidden)
             visited.append(hidden)
         return visited
@@ -177,9 +156,9 @@ class Walk:
     ) -> Any:
         if tag == "!pydantic.secret" and not (field and (field.ruled or field.revealed)):
             field = CREDENTIAL
-        if tag in _NAMES or tag in _SCALARS:
+        if _NAMES.fullmatch(tag) or _SCALARS.fullmatch(tag):
             visited = payload
-            scalar = tag in _SCALARS and not _hides_all(field)
+            scalar = _SCALARS.fullmatch(tag) and not hides_all(field)
             if scalar and (placeholder := self._as_a_whole(payload, field)):
                 return placeholder
         elif tag == "!dict" and type(payload) is list and all(map(_is_pair, payload)):
@@ -195,40 +174,29 @@ class Walk:
                     visited.append(part if kind == "n" else self.visit(part, path, field))
         else:
             visited = self.visit(payload, path, field, header)
-        if _hides_all(field) and tag not in _KEEP_TYPE:
-            return self.hide(payload if type(payload) is str else json.dumps(payload), field)
+        if field and hides_all(field) and not _KEEPS_TYPE.fullmatch(tag):
+            return self._hide(payload if type(payload) is str else json.dumps(payload), field)
         match tag, visited:
             case "!pydantic.url", [_, str(text)] if visited != payload and not _is_url(text):
                 return text
         return {tag: visited}
 
     def _as_a_whole(self, scalar: Any, field: Field | None) -> str | None:
-        text = self.scrub(str(scalar), field, None) if type(scalar) in (str, int) else ""
+        text = self._scrub(str(scalar), field, None) if type(scalar) in (str, int) else ""
         return text if PLACEHOLDER.fullmatch(text) else None
 
 
-def _hides_all(field: Field | None) -> TypeGuard[Field]:
-    return field is not None and (field.ruled or field is CREDENTIAL)
+def _is_table(node: object) -> bool:
+    return bool(rows := cells_of(node)) and all(map(cells_of, rows[:3]))
 
 
 def _is_pair(item: object) -> bool:
     return type(item) is list and len(item) == 2
 
 
-def _number(key: object) -> str:
-    """As a data frame numbers its rows."""
-    return str(key) if type(key) is int else ""
-
-
 def _is_url(text: str) -> bool:
     from pydantic_core import MultiHostUrl
 
-    try:
-        MultiHostUrl(text)
-    except ValueError:
-        return False
-    return True
-
-
-def _bearer(name: str, item: str) -> re.Match[str] | None:
-    return BEARER_HEADER.fullmatch(item) if name.lower() in _AUTHORIZATION else None
+    with suppress(ValueError):
+        return bool(MultiHostUrl(text))
+    return False

@@ -207,10 +207,10 @@ class TestThePartialRecording:
 class TestASecretThatIsLearnedLate:
     @staticmethod
     @contextmanager
-    def recording(cassette):
+    def recording(cassette, mode="record"):
         tools = {"echo": lambda text: text, "leak": lambda n: token(n)}
         tools["login"] = lambda n: {"token": token(n)}
-        with Sandbox(cassette, mode="record", redact=["token"]) as box:
+        with Sandbox(cassette, mode=mode, redact=["token"]) as box:
             yield box.wrap(tools, writes=[])
 
     def test_it_leaves_the_earlier_calls_on_disk_at_once(self, cassette):
@@ -240,11 +240,10 @@ class TestASecretThatIsLearnedLate:
             box.wrap({"login": lambda: {"token": token(1)}}, writes=[])["login"]()
         assert token(1) not in on_disk(cassette)
 
-    def test_one_in_an_earlier_argument_is_warned_of(self, cassette):
-        with self.recording(cassette) as tools:
-            tools["echo"](token(1))
-            with pytest.warns(SandboxWarning, match=r"argument of echo.*Secret\(name, value\)"):
-                tools["login"](1)
+    def test_one_in_an_earlier_argument_leaves_it_and_still_matches(self, cassette):
+        for mode in "record", "replay":
+            with self.recording(cassette, mode) as tools:
+                tools["echo"](token(1)), tools["login"](1)
         assert token(1) not in on_disk(cassette)
 
 

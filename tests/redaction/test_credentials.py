@@ -338,7 +338,11 @@ def test_a_page_token_and_a_key_are_data(cassette, monkeypatch):
     monkeypatch.setenv("SORT_COLUMN_KEY", "size")
 
     def rows(key, token):
-        return {"key": key, "token": f"page-{int(token[-1]) + 1}", "next_page_token": KEY}
+        return {
+            "key": key,
+            "token": f"page-{int(token[-1]) + 1}",
+            "next_page_token": "8e7d6c5b4a3f" * 3,
+        }
 
     recorded = run(cassette, "record", rows, ("size", "page-1"), ("size", "page-2"))
     assert run(cassette, "replay", rows, ("size", "page-1"), ("size", "page-2")) == recorded

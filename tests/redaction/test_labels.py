@@ -12,7 +12,7 @@ from pydantic import SecretStr
 import sandbox
 from sandbox import CassetteMiss, Sandbox
 from sandbox._codec import Coder
-from sandbox._redaction import Redactor, Secret, glance, looks, names, scrub
+from sandbox._redaction import Redactor, Secret, escapes, looks, names, scrub, vault
 from sandbox._redaction.rules import Rules
 from tests.redaction import ways
 
@@ -175,6 +175,7 @@ def spellings(pattern):
 def samples():
     for way in ways.LABELLED.values():
         yield from (way(name, RANDOM) for name in ("password", "x_api_key", "key", "Key"))
+    yield from ({"key": key} for key in ("a1b2c3-----------", "aB-CD-EF-GH-------", "a" * 15 + "1"))
     for stem in names.STEMS.split("|"):
         for ending in "", "s", "2", "_2", *(f"_{end}" for end in names.SUFFIXES.split("|")):
             for value in RANDOM, "4821":
@@ -200,11 +201,12 @@ def test_no_quick_look_hides_what_the_patterns_behind_it_find(rules, monkeypatch
     raws = [Coder().dumps([*range(9), value]) for value in samples()]
     quick = redacted()
     assert sum(map(bytes.__ne__, raws, quick)) > len(raws) / 2
-    monkeypatch.setattr(glance, "_search", lambda signs: bool)
+    for module in escapes, looks, scrub, vault:
+        monkeypatch.setattr(module, "glance", lambda signs: bool)
     for owner, look in (
         (Redactor, "may_change"),
         (Rules, "may_name"),
-        (glance, "may_hold_credential"),
+        (looks, "may_hold_credential"),
         (scrub, "_may_hold_table"),
     ):
         monkeypatch.setattr(owner, look, lambda *_: True)
