@@ -43,7 +43,7 @@ UNMISTAKABLE = (
     rf"(?!{_TEMPLATE})(?P<secret>[^\s/?#\"<>]{{1,256}})@(?!sha256:)",
     r"Basic (?P<secret>(?P<login>[A-Za-z0-9+/]{6,}={0,2}))",
 )
-BEARER_HEADER = re.compile(rf"(?ai)(?:proxy-)?authorization: bearer {_TOKEN}+=*")  # however short
+BEARER_HEADER = re.compile(rf"(?ai)(?:proxy-)?authorization:\sbearer {_TOKEN}+=*")  # however short
 
 # More providers' keys, each a prefix and then random text. Most are from gitleaks' rules.
 PREFIXES = (

@@ -205,11 +205,11 @@ class Redactor:
                 return trial.real.get(now, text) if same else None
             # Nothing here gives it away, so another call, or an earlier release, took it for one.
             if is_own(held) or not is_distinct(held):
-                same = (
+                was_one = (
                     names.is_opaque(text) or names.secrets_in(name, text) or looks.is_sample(text)
                 )
-            else:
-                same = self._digests.pseudonym(text) == held or self._stands_for(held, text, "")
+                return text if was_one else None
+            same = self._digests.pseudonym(text) == held or self._stands_for(held, text, "")
             return text if same else None
 
         def agree(was: str, value: Any, now: Any, name: str) -> bool:

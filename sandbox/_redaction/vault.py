@@ -116,7 +116,9 @@ class Vault:
         heads: Iterable[str] = self._lengths
         if len(self._lengths) > _FEW:
             sizes = range(1, _HEAD + 1)
-            heads = {text[n : n + size] for n in range(len(text)) for size in sizes} & heads.keys()
+            heads = {
+                text[n : n + size] for n in range(len(text)) for size in sizes
+            } & self._lengths.keys()
         for head in heads:
             start = -1
             while (start := text.find(head, start + 1)) >= 0:

@@ -168,7 +168,8 @@ def spellings(pattern):
     """The plainest text for each alternative of a pattern, so that a new one is tried too."""
     for choice in re.findall(r"(?:\([^()]*\)|[^|])+", pattern):
         first = re.sub(r"\(\?:(\w+)[^()]*\)\??|\[(\w)[^]]*\][+?]?", r"\1\2", choice)
-        assert re.fullmatch(choice, text := first.replace("\\", ""))
+        text = first.replace("\\", "")
+        assert re.fullmatch(choice, text)
         yield text
 
 
