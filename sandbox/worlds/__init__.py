@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 from sandbox._protocols import Change, World
 from sandbox.worlds._directory import DirectoryWorld
 from sandbox.worlds._object import ObjectWorld
+from sandbox.worlds._service import ServiceWorld
 from sandbox.worlds._several import Worlds
 from sandbox.worlds._sqlite import SqliteWorld
 
 if TYPE_CHECKING:
     from sandbox.worlds._mongo import MongoWorld
     from sandbox.worlds._postgres import PostgresWorld
+    from sandbox.worlds._redis import RedisWorld
 
 __all__ = [
     "Change",
@@ -19,6 +21,8 @@ __all__ = [
     "MongoWorld",
     "ObjectWorld",
     "PostgresWorld",
+    "RedisWorld",
+    "ServiceWorld",
     "SqliteWorld",
     "World",
     "Worlds",
@@ -28,6 +32,6 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         # On demand, so that the other worlds don't pay for loading these drivers.
-        if module := {"MongoWorld": "_mongo", "PostgresWorld": "_postgres"}.get(name):
-            return getattr(import_module(f"{__name__}.{module}"), name)
+        if name in ("MongoWorld", "PostgresWorld", "RedisWorld"):
+            return getattr(import_module(f"{__name__}._{name[:-5].lower()}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

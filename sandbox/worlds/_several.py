@@ -1,6 +1,6 @@
 """Several worlds as one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
@@ -45,6 +45,15 @@ class Worlds:
         """The fingerprint that `reset()` leads to, if every member can tell its own."""
         seeds = {name: member.seed_hash() for name, member in self._extras.items()}
         return None if None in seeds.values() else _combined(seeds)
+
+    def sources(self, names: Iterable[str] = ()) -> dict[str, str]:
+        """What the members' seeds are made from, each under `member: source`."""
+        asked = [name.partition(": ") for name in names]
+        return {
+            f"{name}: {source}": digest
+            for name, member in self._extras.items()
+            for source, digest in member.sources([s for n, _, s in asked if n == name]).items()
+        }
 
     def reset(self) -> None:
         """Put every member back to its seed."""

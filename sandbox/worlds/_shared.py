@@ -99,6 +99,12 @@ def temporary(prefix: str) -> Path:
     return Path(tempfile.gettempdir()).resolve() / f"{prefix}{os.urandom(8).hex()}"
 
 
+def text_or_bytes(data: bytes) -> str | bytes:
+    with suppress(UnicodeDecodeError):
+        return data.decode()
+    return data
+
+
 def in_utc(moment: str | datetime) -> datetime:
     moment = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

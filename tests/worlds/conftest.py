@@ -1,6 +1,7 @@
 import pytest
 
-from tests import mongod
+from tests import mongod, servers
+from tests.worlds import services
 from tests.worlds.postgres import server
 
 
@@ -23,4 +24,18 @@ def any_mongo_uri(request):
 def postgres_url():
     """The URL of a real PostgreSQL."""
     with server.running() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    """The URL of an empty database on a real Redis."""
+    pytest.importorskip("redis")
+    with servers.redis() as port:
+        yield f"redis://127.0.0.1:{port}/3"
+
+
+@pytest.fixture(scope="session")
+def moto_url():
+    with services.moto() as url:
         yield url

@@ -63,6 +63,35 @@ def in_mongo(stock, folder, uri=None):
     return App(world, put, lambda: {item["_id"]: item["n"] for item in items.find()})
 
 
+def in_redis(stock, folder, url):
+    import redis
+
+    world = worlds.RedisWorld(stock)  # a private server, as several of these are open at once
+    world.reset()
+    db = redis.Redis.from_url(world.url, decode_responses=True)
+
+    def put(name, count):
+        db.set(name, count)
+
+    return App(world, put, lambda: {name: int(db.get(name)) for name in sorted(db.keys())})
+
+
+def in_service(stock, folder):
+    from tests.worlds.fake import Fake, ask
+
+    url = Fake().url
+
+    def put(name, count):
+        ask(f"{url}/{name}", count)
+
+    def reset():
+        ask(url, dict(stock))
+
+    world = worlds.ServiceWorld(url, reset=reset, state=lambda: {"stock": ask(url)})
+    world.reset()
+    return App(world, put, lambda: ask(url))
+
+
 def in_files(stock, folder):
     world = worlds.DirectoryWorld({name: str(count) for name, count in stock.items()})
     root = world.path
@@ -93,6 +122,8 @@ KINDS = {
     "postgres": (in_postgres, "postgres_url"),
     "embedded mongo": (in_mongo,),
     "mongo": (in_mongo, "mongo_uri"),
+    "redis": (in_redis, "redis_url"),
+    "service": (in_service,),
     "files": (in_files,),
     "objects": (in_objects,),
     "several": (in_several,),

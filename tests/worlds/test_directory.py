@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from sandbox import SandboxError
+from sandbox import Sandbox, SandboxError
 from sandbox.worlds import Change, DirectoryWorld
 
 SEED = {"a.txt": "one\r\n", "docs/b.bin": b"\xff", "empty/": ""}
@@ -122,6 +122,26 @@ def test_git_status_is_a_read_and_git_add_a_write(tmp_path):
         assert world.fingerprint() == world.seed_hash()
         git(world.path, "add", "b")
         assert [change.table for change in world.changes()] == [".git/index"]
+
+
+@pytest.mark.parametrize("how", ["cwd", "-C", "shell"])
+def test_git_in_the_folder_sees_the_pinned_clock(tmp_path, cassette, how):
+    def git(words):
+        command = f"git -c user.name=Ann -c user.email=ann@shop.example {words}"
+        if how == "shell":
+            return subprocess.check_output(f"cd {world.path} && {command}", shell=True, text=True)
+        where = ["-C", world.path] * (how == "-C")
+        folder = world.path if how == "cwd" else None
+        return subprocess.check_output(["git", *where, *command.split()[1:]], cwd=folder, text=True)
+
+    subprocess.run(["git", "init", "-q", tmp_path / "seed"], check=True)
+    steps = ["commit -q --allow-empty -m first", "checkout -qb fix", "log -g --format=%at.%ct.%gd"]
+    with DirectoryWorld(tmp_path / "seed") as world:
+        for mode, count in ("record", 2), ("extend", 3):
+            with Sandbox(cassette, mode=mode, world=world, now="2026-05-01") as box:
+                *_, last = map(box.wrap(git), steps[:count])
+        assert last.split()[0] == "1777593600.1777593600.HEAD@{0}"
+        assert (world.path / ".git/logs/HEAD").read_text().count(" 1777593600 +0000") == 2
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 import os
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -13,22 +13,25 @@ try:
 except ImportError as error:
     raise ImportError("PostgresWorld needs psycopg 3: install tool-sandbox[postgres].") from error
 
-from sandbox import _clock
-from sandbox._errors import SandboxError
-from sandbox._protocols import Change
+from sandbox.worlds._function import SeedFunction
+from sandbox.worlds._postgres import server
 from sandbox.worlds._postgres.database import LOCKED, Database
 from sandbox.worlds._postgres.script import Script
 from sandbox.worlds._postgres.seed import Session
-from sandbox.worlds._postgres.server import Connection, PrivateServer, connect, own_database, url_of
-from sandbox.worlds._shared import BaseWorld, Held, Place, SeedError, fingerprint_of, in_utc
+from sandbox.worlds._seeded import SeededWorld
+from sandbox.worlds._server import PrivateServer
+from sandbox.worlds._shared import Place, in_utc
 
 
-class PostgresWorld(BaseWorld):
+class PostgresWorld(SeededWorld[Database]):
     """A database of its own, which sees a write from any connection, thread or process.
 
     `seed` is a `.sql` file, written by hand or by plain `pg_dump`, or a function that fills the
     database at the URL that it is given. Its SQL sees `seeded_at` as the time. `url` names a server
     and a superuser; with none, a private server is started. `database` fixes the name.
+
+    Replay notices a change to the function's code, and to the project's files that it read. If it
+    starts a process, `depends_on` names the files and folders that the process reads.
 
     Where `role` names the app's role, or the seed has a row-level policy, a connection to `url`
     acts as a role that policies bind.
@@ -43,26 +46,27 @@ class PostgresWorld(BaseWorld):
         *,
         database: str | None = None,
         seeded_at: str | datetime = "2000-01-01T00:00Z",
+        depends_on: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
         role: str | None = None,
     ) -> None:
-        super().__init__()
         if database is not None and not 0 < len(database.encode()) < 64:
             raise ValueError(f"database={database!r} must be a name of 1 to 63 bytes.")
-        self._seed = seed if callable(seed) else Path(seed).absolute()
+        named = [depends_on] if isinstance(depends_on, str | os.PathLike) else depends_on
+        if (paths := [Path(each).resolve() for each in named]) and not callable(seed):
+            raise ValueError("depends_on= is for a seed that is a function. Leave it out.")
         self._seeded_at, self._role = in_utc(seeded_at), role
-        self._private = PrivateServer() if url is None else None
+        self._private = PrivateServer(server.PRIVATE_URL) if url is None else None
         self._server = self._private.url if self._private else str(url)
         self._name = database or f"tool_sandbox_{secrets.token_hex(8)}"
         self._placeholders = {} if database else {"<world:database>": self._name}
-        self._url = url_of(self._server, self._name)
-        self._database: Database | None = None
-        self._connection: Connection | None = None
+        self._url = server.url_of(self._server, self._name)
+        self._connection: server.Connection | None = None
         self._places: list[Place] = []
-        self._seed_id = ""
-        self._held = Held()
-
-    def __repr__(self) -> str:
-        return f"PostgresWorld({getattr(self._seed, '__name__', str(self._seed))!r})"
+        super().__init__(
+            SeedFunction(seed, paths, self._placeholders)
+            if callable(seed)
+            else Path(seed).absolute()
+        )
 
     @property
     def url(self) -> str:
@@ -70,47 +74,22 @@ class PostgresWorld(BaseWorld):
         return self._url
 
     @property
-    def connection(self) -> Connection:
+    def connection(self) -> server.Connection:
         """A psycopg connection in autocommit, for checks. It sees all rows and survives a reset."""
         with self._opened():
             if self._connection is None or self._connection.closed:
-                self._connection = connect(self.url)
+                self._connection = server.connect(self.url)
                 self._held.callback(self._connection.close)
                 self._connection.execute("SET ROLE NONE")
             return self._connection
 
-    def fingerprint(self) -> str:
-        """Digest the rows, sequences and schema, reading only the tables that were written."""
-        with self._opened() as database:
-            return fingerprint_of(self._seed_id + database.state(), self._uuids)
-
-    def seed_hash(self) -> str | None:
-        """The fingerprint that `reset()` leads to. It is `None` until a function has run."""
-        if self._database is not None:
-            return fingerprint_of(self._seed_id)
-        return None if callable(self._seed) else fingerprint_of(self._script_id())
-
-    def changes(self) -> list[Change]:
-        """The rows that differ from the seed. A table outside `public` is `schema.table`."""
-        with self._opened() as database:
-            return database.changes()
-
     def reset(self) -> None:
         """Go back to the seed. The app's open connections stay usable."""
         with self._lock:
-            if self._database is not None and self._database.connection.broken:
-                self.close()
-            self._uuids = 0
-            with self._opened() as database:
-                if self._connection is not None and not self._connection.closed:
+            if self._connection is not None:
+                with suppress(psycopg.OperationalError):  # it is closed, or has lost its server
                     self._connection.rollback()
-                database.restore()
-
-    def close(self) -> None:
-        """Drop the database and stop a private server. Using the world again seeds a new one."""
-        with self._lock:
-            self._connection, self._database, self._uuids = None, None, 0
-            self._held.close()
+            super().reset()
 
     def places(self) -> list[Place]:
         """The server and the database."""
@@ -121,57 +100,31 @@ class PostgresWorld(BaseWorld):
         return self._placeholders
 
     @cached_property
-    def _script(self) -> Script:
-        assert isinstance(self._seed, Path)
-        return Script(self._seed)
+    def _script(self) -> Script | None:
+        return Script(self._seed) if isinstance(self._seed, Path) else None
 
-    def _script_id(self) -> str:
-        return f"{self._script.digest} {self._seeded_at.timestamp()}{self._role or ''}"
+    def _seed_state(self) -> str | None:
+        script, role = self._script, self._role or ""
+        return f"{script.digest} {self._seeded_at.timestamp()}{role}" if script else None
 
-    @contextmanager
-    def _opened(self) -> Iterator[Database]:
-        with self._lock:
-            try:
-                self._database = self._database or self._open()
-                self._database.set_clock(_clock.current())
-                yield self._database
-                self._database.set_clock(_clock.current())  # a reset may have seeded again
-            except psycopg.errors.LockNotAvailable as error:
-                raise SandboxError(LOCKED) from error
-            except psycopg.Error as error:
-                lost = self._database is not None and self._database.connection.broken
-                raise SandboxError(
-                    f"{self!r} {'lost' if lost else 'could not use'} its server: "
-                    f"{str(error).strip().rstrip('.')}. Check that it is running, has room on its "
-                    "disk and is named rightly in any url=."
-                ) from error
+    def _explain(self, error: Exception) -> str | None:
+        if isinstance(error, psycopg.errors.LockNotAvailable):
+            return LOCKED
+        return self._server_trouble(error) if isinstance(error, psycopg.Error) else None
 
-    def _open(self) -> Database:
-        locale = {} if callable(self._seed) else self._script.locale  # a bad file starts nothing
-        self._held = Held()
-        try:
-            if self._private:
-                self._held.enter_context(self._private.running())
-            connection = self._held.enter_context(own_database(self._server, self._name, locale))
-            host, port = connection.info.host, connection.info.port
-            self._places = [Path(host) if host.startswith("/") else (host, port, self._name)]
-            database = Database(connection, self._fill, self._seeded_at, self._role)
-            made = database.describe_seed() + (self._role or "") if callable(self._seed) else None
-            self._seed_id = made or self._script_id()
-        except BaseException:
-            self.close()
-            raise
-        return database
+    def _open(self, held: ExitStack) -> Database:
+        locale = self._script.locale if self._script else {}  # a bad file starts nothing
+        if self._private:
+            held.enter_context(server.running(self._private))
+        connection = held.enter_context(server.own_database(self._server, self._name, locale))
+        host, port = connection.info.host, connection.info.port
+        self._places = [Path(host) if host.startswith("/") else (host, port, self._name)]
+        return Database(connection, self._fill, self._seeded_at, self._role, self._seed_state())
 
     def _fill(self) -> None:
-        if not callable(self._seed):
-            with connect(self.url) as connection:
+        if isinstance(self._seed, SeedFunction):
+            self._seed(self.url)
+        elif self._script:
+            with server.connect(self.url) as connection:
                 connection.execute("SET synchronous_commit = off")
                 Session(connection, self._role, private=bool(self._private)).run(self._script)
-            return
-        try:
-            self._seed(self.url)
-        except Exception as error:
-            raise SeedError(
-                f"The seed of {self!r} raised {type(error).__name__}: {error}"
-            ) from error

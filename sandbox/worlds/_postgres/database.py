@@ -16,6 +16,7 @@ from psycopg.errors import UndefinedColumn, UndefinedTable
 from psycopg.pq import Format
 from psycopg.rows import dict_row
 
+from sandbox import _clock
 from sandbox._errors import SandboxError
 from sandbox._protocols import Change
 from sandbox.worlds._postgres.server import Connection, make_role
@@ -100,8 +101,14 @@ class Database:
     """Looks through the world's own connection. Triggers tell it which tables were written."""
 
     def __init__(
-        self, connection: Connection, fill: Callable[[], None], at: datetime, role: str | None
+        self,
+        connection: Connection,
+        fill: Callable[[], None],
+        at: datetime,
+        role: str | None,
+        known_as: str | None,
     ) -> None:
+        self._known_as, self._role_given = known_as, role or ""
         self.connection, self._fill, self._seeded_at, self._role = connection, fill, at, role
         self._now: str | None = None
         self._notes = connection.cursor()  # asked twice a call, and quicker when it is kept
@@ -120,22 +127,25 @@ class Database:
                 "and would see every row. Close it, as with engine.dispose(), before returning."
             )
 
+    @property
+    def lost(self) -> bool:
+        return self.connection.broken
+
     def state(self) -> str:
-        """How it differs from the seed, which is "" if it does not."""
         self._refresh()
         tables = [(name, digest) for name, digest in sorted(self._digests.items()) if digest]
         sequences = sorted(self._positions.items() - self._seed_positions.items())
         temporary = [count for _, count in sorted(self._temporary.items())]
         differences = [sorted(self._ddl), tables, sequences, *temporary]
-        return ascii(differences) if any(differences) else ""
+        return self.seed_state + (ascii(differences) if any(differences) else "")
 
-    def describe_seed(self) -> str:
+    def _describe_seed(self) -> str:
         """All that the seed made, for one that can't be known by its text."""
         tables = [
             (name, table.columns, None if _MIGRATION_LOG.search(name) else self._seed_digest(name))
             for name, table in sorted(self._seed_tables.items())
         ]
-        return ascii([tables, sorted(self._seed_positions.items())])
+        return ascii([tables, sorted(self._seed_positions.items())]) + self._role_given
 
     def changes(self) -> list[Change]:
         self._refresh()
@@ -169,7 +179,7 @@ class Database:
             self.connection.execute("SELECT setval(%s, %s, %s)", [name, *position.split(",")])
         self._at_seed()
 
-    def set_clock(self, now: str | None) -> None:
+    def _set_clock(self, now: str | None) -> None:
         if now != self._now:
             query = "UPDATE information_schema.sandbox_clock SET pinned = %s"
             self.connection.execute(query, [now])
@@ -177,7 +187,7 @@ class Database:
 
     def _seed(self) -> None:
         self._ddl = ["seeding"]  # if it is cut short, the next reset starts again
-        self.set_clock(self._seeded_at.isoformat())
+        self._set_clock(self._seeded_at.isoformat())
         self._fill()
         self._run("CALL information_schema.sandbox_check(true)")
         self._survey()
@@ -193,6 +203,7 @@ class Database:
         self._run("TRUNCATE information_schema.sandbox_log")
         self._look()
         self._seed_positions = self._positions
+        self.seed_state = self._known_as or self._describe_seed()
         self._at_seed()
 
     def _at_seed(self) -> None:
@@ -219,6 +230,7 @@ class Database:
                 self._run(f"ALTER SEQUENCE {name} CACHE 1")
 
     def _look(self) -> None:
+        self._set_clock(_clock.current())
         if not _soon(lambda: not self._take_notes()):
             raise SandboxError(LOCKED)
 

@@ -2,18 +2,12 @@
 
 import os
 import re
-import secrets
 import shutil
-import socket
 import stat
-import subprocess
 import sys
-import tempfile
-import time
 import warnings
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -23,6 +17,7 @@ from psycopg import errors
 from psycopg.sql import SQL, Identifier
 
 from sandbox._errors import SandboxError
+from sandbox.worlds._server import PrivateServer
 from sandbox.worlds._shared import temporary
 
 Connection = psycopg.Connection[Any]
@@ -37,84 +32,24 @@ _INSTALLED = (
     "usr/local/opt/postgresql*/bin/initdb",
     "Applications/Postgres.app/Contents/Versions/*/bin/initdb",
 )
-# A shell looks after the server, so that it ends with its input, even if Python is killed.
-_SUPERVISOR = """
-mkdir -m 700 "$FOLDER" || exit
-trap 'rm -rf "$FOLDER"' EXIT
-printf %s "$PASSWORD" > "$FOLDER/password"
-"$PROGRAMS/initdb" --no-sync --username=postgres --pwfile="$FOLDER/password" --auth=scram-sha-256 \
-    --encoding=UTF8 --locale="$LOCALE" "$FOLDER/data" > /dev/null || exit
-"$PROGRAMS/postgres" -D "$FOLDER/data" -h 127.0.0.1 -p "$PORT" -k "" -F -c autovacuum=off \
-    -c full_page_writes=off -c dynamic_shared_memory_type=mmap -c log_min_messages=fatal &
-server=$!
-exec 3<&0
-(read -r _ <&3; while kill -QUIT $server; do sleep 0.1; done) &
-wait $server
-kill $!
-"""
-_START_SECONDS = 120
+_START = """
+printf %s "$SECRET" > password
+"$PROGRAM/initdb" --no-sync --username=postgres --pwfile=password --auth=scram-sha-256 \
+    --encoding=UTF8 --locale={locale} data > /dev/null || exit
+"$PROGRAM/postgres" -D data -h 127.0.0.1 -p "$PORT" -k "" -F -c autovacuum=off \
+    -c full_page_writes=off -c dynamic_shared_memory_type=mmap -c log_min_messages=fatal
+""".format(locale="en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8")
+PRIVATE_URL = "postgresql://postgres:{SECRET}@127.0.0.1:{PORT}/postgres"
 
 
-class PrivateServer:
-    """A server for one world, whose URL is known before it starts."""
-
-    def __init__(self) -> None:
-        self._reserved = socket.socket()
-        self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reserved.bind(("127.0.0.1", 0))
-        weakref.finalize(self, self._reserved.close)
-        self._port, self._password = self._reserved.getsockname()[1], secrets.token_hex(16)
-        self.url = f"postgresql://postgres:{self._password}@127.0.0.1:{self._port}/postgres"
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        folder, account = _folder_and_account()
-        settings = {
-            "PATH": os.defpath,
-            "PROGRAMS": str(programs()),
-            "FOLDER": str(folder),
-            "PASSWORD": self._password,
-            "PORT": str(self._port),
-            "LOCALE": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",
-        }
-        if sys.platform != "linux":  # where a port can't be shared until somebody listens
-            self._reserved.close()
-        with (
-            tempfile.TemporaryFile() as log,
-            subprocess.Popen(
-                ["/bin/sh", "-c", _SUPERVISOR],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                bufsize=0,
-                cwd="/",
-                env=settings,
-                start_new_session=True,  # out of reach of Ctrl-C, which would skip the clean-up
-                **account,
-            ) as shell,
-        ):
-            try:
-                if not self._comes_up(shell):
-                    log.seek(0)
-                    raise SandboxError(
-                        f"PostgresWorld could not start a server from {settings['PROGRAMS']}. Fix "
-                        "the cause below, or pass the url= of a running one.\n"
-                        + log.read(2000).decode(errors="replace")
-                    )
-                yield
-            finally:
-                assert shell.stdin is not None
-                with suppress(BrokenPipeError):  # a forked child may hold the pipe open
-                    shell.stdin.write(b"\n")
-                shell.wait()
-
-    def _comes_up(self, shell: subprocess.Popen[bytes]) -> bool:
-        deadline = time.monotonic() + _START_SECONDS
-        while shell.poll() is None and time.monotonic() < deadline:
-            with suppress(psycopg.OperationalError), connect(self.url, sslmode="disable"):
-                return True
-            time.sleep(0.02)
+def running(server: PrivateServer) -> AbstractContextManager[None]:
+    def answers() -> bool:
+        with suppress(psycopg.OperationalError), connect(server.url, sslmode="disable"):
+            return True
         return False
+
+    folder, account = _folder_and_account()
+    return server.running(programs(), _START, "QUIT", answers, folder, **account)
 
 
 def programs() -> Path:

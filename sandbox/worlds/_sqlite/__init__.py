@@ -7,8 +7,8 @@ import shutil
 import sqlite3
 import tempfile
 import weakref
-from collections.abc import Iterator, Set
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Set
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -20,16 +20,8 @@ from msgspec import msgpack
 from sandbox._errors import SandboxError
 from sandbox._protocols import Change
 from sandbox._watch.acts import sqlite_factories
-from sandbox.worlds._shared import (
-    FOLDER_PREFIX,
-    BaseWorld,
-    Place,
-    Row,
-    fingerprint_of,
-    in_utc,
-    portable,
-    row_changes,
-)
+from sandbox.worlds._seeded import SeededWorld
+from sandbox.worlds._shared import FOLDER_PREFIX, Place, Row, in_utc, portable, row_changes
 from sandbox.worlds._sqlite.connection import Functions, WatchedConnection
 from sandbox.worlds._sqlite.seed import load_seed
 
@@ -43,23 +35,20 @@ _SPARE_BYTES = 2**20
 _FOLDER_PREFIX = FOLDER_PREFIX.encode()
 
 
-class SqliteWorld(BaseWorld):
+class SqliteWorld(SeededWorld["Database"]):
     """A temporary SQLite database, seeded from a `.sql` script or a database file.
 
     The seed is read on first use and never modified. A script sees `seeded_at` as the time (UTC
     unless it names a zone), so that `CURRENT_TIMESTAMP` gives the same rows on every run.
     """
 
+    _holder = ExitStack  # a world that nobody holds is collected, and need not wait for the exit
+
     def __init__(
         self, seed: str | os.PathLike[str], *, seeded_at: str | datetime = "2000-01-01T00:00Z"
     ) -> None:
-        super().__init__()
-        self._seed = Path(seed).absolute()
-        self._seeded_at = in_utc(seeded_at)
-        self._database: Database | None = None
-
-    def __repr__(self) -> str:
-        return f"SqliteWorld({str(self._seed)!r})"
+        self._file, self._seeded_at = Path(seed).absolute(), in_utc(seeded_at)
+        super().__init__(self._file)
 
     @property
     def connection(self) -> sqlite3.Connection:
@@ -73,61 +62,31 @@ class SqliteWorld(BaseWorld):
         with self._opened() as database:
             return database.path
 
-    def fingerprint(self) -> str:
-        """Digest the schema and the rows, reading again only tables that were written."""
-        with self._opened() as database:
-            return fingerprint_of(database.state(), self._uuids)
-
-    def seed_hash(self) -> str:
-        """The fingerprint that `reset()` leads to."""
-        with self._opened() as database:
-            return fingerprint_of(database.seed_state)
-
-    def changes(self) -> list[Change]:
-        """The rows that differ from the seed."""
-        with self._opened() as database:
-            return database.changes()
-
     def places(self) -> list[Place]:
         """The folder of the database file."""
-        return [self._database.path.parent] if self._database else []
+        return [self._backend.path.parent] if self._backend else []
 
-    def reset(self) -> None:
-        """Go back to the seed, discarding any open transaction."""
-        with self._lock:
-            self._uuids = 0
-            if self._database is None:
-                return
-            with self._opened() as database:
-                with suppress(SandboxError, sqlite3.Error):  # restoring may be the cure
-                    if database.state() == database.seed_state:
-                        return
-                database.restore()
+    def _seed_state(self) -> str:
+        with self._opened() as database:
+            return database.seed_state
 
-    def close(self) -> None:
-        """Close the connection and delete the database. Using the world again seeds a new one."""
-        with self._lock:
-            if self._database is not None:
-                self._database.close()
-            self._database, self._uuids = None, 0
+    def _open(self, held: ExitStack) -> "Database":
+        return held.enter_context(closing(Database(self._file, self._seeded_at)))
 
-    @contextmanager
-    def _opened(self) -> Iterator["Database"]:
-        with self._lock:
-            try:
-                if self._database is None:
-                    self._database = Database(self._seed, self._seeded_at)
-                yield self._database
-            except sqlite3.Error as error:
-                raise SandboxError(
-                    f"{self!r} can't use its database: {str(error).rstrip('.')}. Check that the "
-                    "seed is sound, that the disk has room, and that tools leave world.connection "
-                    "open and unlocked; one that closes it should open its own on world.path."
-                ) from error
+    def _explain(self, error: Exception) -> str | None:
+        if not isinstance(error, sqlite3.Error):
+            return None
+        return (
+            f"{self!r} can't use its database: {str(error).rstrip('.')}. Check that the seed is "
+            "sound, that the disk has room, and that tools leave world.connection open and "
+            "unlocked; one that closes it should open its own on world.path."
+        )
 
 
 class Database:
     """A temporary database file, the user's connection to it, and a pristine copy."""
+
+    lost = False
 
     def __init__(self, seed: Path, seeded_at: datetime) -> None:
         with ExitStack() as stack:
@@ -189,6 +148,9 @@ class Database:
 
     def restore(self) -> None:
         """Put the seed back, under every open connection."""
+        with suppress(SandboxError, sqlite3.Error):  # restoring may be the cure
+            if self.state() == self.seed_state:
+                return
         connection = self.connection
         with connection.unobserved() as cursor:
             connection.finish_reads()

@@ -23,11 +23,11 @@ def programs():
 @contextmanager
 def running():
     programs()
-    from sandbox.worlds._postgres.server import PrivateServer
+    from sandbox.worlds._postgres import server
 
-    server = PrivateServer()
-    with server.running():
-        yield server.url
+    private = server.PrivateServer(server.PRIVATE_URL)
+    with server.running(private):
+        yield private.url
 
 
 @contextmanager
