@@ -472,17 +472,23 @@ class Recorder:
         self.journal.add(next(self._order), line, self._matcher.cassette.code_of(line), new=False)
 
     def ask(
-        self, call: PendingCall, used_up: list[int] | None = None, like: Line | None = None
+        self,
+        call: PendingCall,
+        used_up: list[int] | None = None,
+        like: Line | None = None,
+        own: PendingCall | None = None,
     ) -> Resumable[Asked]:
         """`used_up` holds the recordings of this call that the run has been served.
 
         If the outcome differs from the line `like` only in what is volatile, that line's stands.
+        `own` is the run's call, where this one has the line's volatile arguments.
         """
         keys, path, order, world = self._keys, self._path, next(self._order), None
         if call.tool.writes:
             mark_write(call)
         if like:
             call.exchanges = call.tool.exchanges_of(like)
+        keep = path.keeping(call, own or call) if self._stores and path.world is not None else None
         try:
             with path.around(call):
                 outcome = yield from self._run_past(used_up, call) if used_up else path.run(call)
@@ -509,6 +515,8 @@ class Recorder:
                         line.effect, line.world = effect, world
                         line.requests = real.exchanges or line.requests
                         line.id = line.make_id(call.key)
+                        if keep:
+                            keep(line)
                     if self.journal:
                         self.journal.add(order, line, call.tool.code)
                     if effect:

@@ -198,6 +198,7 @@ class _Replayed(NamedTuple):
     call: PendingCall
     line: Line
     rewound: Around  # its context, as the call found it
+    reworded: PendingCall | None = None  # the run's own, where a volatile argument differs
 
 
 class _Gap(NamedTuple):
@@ -241,6 +242,9 @@ class Path:
         self._wrote = False  # a real call changed the world, so a reset would lose that
         self._replayed: list[_Replayed] = []
         self._done = 0
+        self.history: list[_Replayed] = []  # those, and the real writes among them
+        self._as_reworded = False
+        self._is_unrecorded = False  # a reworded write has led to a state that no line has
         self._failure: SandboxError | None = None
         self._unfinished: PendingCall | None = None
         self._last_write: PendingCall | None = None
@@ -249,7 +253,8 @@ class Path:
     @property
     def is_behind(self) -> bool:
         pending = (each.line.world for each in self._replayed[self._done :])
-        return self.expected is None or bool(self.unrepeatable) or any(pending)
+        is_other = not self._as_reworded and any(each.reworded for each in self.history)
+        return self.expected is None or bool(self.unrepeatable) or is_other or any(pending)
 
     @property
     def unrepeatable(self) -> str | None:
@@ -272,7 +277,7 @@ class Path:
         if check:
             check(seed)
         self.expected, self._done, self._failure, self._unfinished = seed.seed, 0, None, None
-        self.arranged = Arranged(self.world)
+        self.arranged, self._is_unrecorded = Arranged(self.world), False
         return seed
 
     def restart(self) -> None:
@@ -321,7 +326,21 @@ class Path:
             if not self._gaps:  # the first is the one to name
                 self._gaps.append(_Gap(self._why(call, "there is no world to run it in")))
         elif _changes(line, later) or self._keys.gave_secret(line):
-            self._replayed.append(_Replayed(later, line, rewound))
+            self._replayed.append(_Replayed(later, line, rewound, _reworded(call, later)))
+            self.history.append(self._replayed[-1])
+
+    def keeping(self, call: PendingCall, own: PendingCall) -> Callable[[Line], None]:
+        """Before a real call, which stands for the run's `own`. What it gives takes the line."""
+        later, reader = call.for_later(), call.tool.reader
+        later.moment = later.moment or reader.moment(call.args, call.context)
+        rewound = reader.apply(call.args, call.context, {}) if call.context else nullcontext
+
+        def keep(line: Line) -> None:
+            later.exchanges, later.write = call.tool.exchanges_of(line), True
+            if _changes(line, later):
+                self.history.append(_Replayed(later, line, rewound, _reworded(own, later)))
+
+        return keep
 
     def _unsent(self, call: PendingCall, reached: Iterable[Reach]) -> None:
         why = f"the requests of `{self._keys.describe(call)}` were replayed, and never sent"
@@ -402,24 +421,45 @@ class Path:
         self.expected, self._wrote = now, True
         return now
 
-    def catch_up(self) -> Resumable[None]:
+    def catch_up(self, *, reworded: bool = False) -> Resumable[None]:
+        """A call needs the state that was recorded, and a check the one that was `reworded`."""
         self.check()
+        if reworded != self._as_reworded:
+            done = self.history[: len(self.history) - len(self._replayed) + self._done]
+            if any(each.reworded for each in done):
+                self._start_over(done)
+            self._as_reworded = reworded
         if self._done < len(self._replayed):
             with self._memory.rewinding() as back_to:
                 yield from self._repeat_pending(back_to)
         if self.stale and not self.obstacle():
             self.stale.clear()
 
+    def _start_over(self, done: list[_Replayed]) -> None:
+        if once := next((e.call for e in done if e.call.tool.is_external(e.line)), None):
+            raise WorldDiverged(
+                "The world holds the recorded value of a volatile argument and not this run's, and "
+                f"`{self._keys.describe(once)}` is external, so the writes can't be run again. "
+                "Leave that argument out of volatile=, or check this end state in record mode."
+            )
+        self._memory.restore()
+        self.seed()
+        self._replayed, self._wrote = list(self.history), False
+
     def _repeat_pending(self, back_to: Callable[[Moment], None]) -> Resumable[None]:
         while self._done < len(self._replayed):
-            call, line, _ = replayed = self._replayed[self._done]
+            call, line, _, own = replayed = self._replayed[self._done]
+            if own and self._as_reworded:
+                replayed, self._is_unrecorded = replayed._replace(call=own), True
             if call.moment:
                 back_to(call.moment)
             self._unfinished = call  # it stays set if it is cancelled, or another call comes in
             try:
                 changes = yield from self._repeat(replayed)
                 expected = line.world or self.expected
-                if changes or (self.world is not None and self._fingerprint() != expected):
+                if self._is_unrecorded:
+                    expected = self._fingerprint()
+                elif changes or (self.world is not None and self._fingerprint() != expected):
                     raise (yield from self._diverged(call, changes))
             except SandboxError as error:
                 self._failure = error
@@ -482,6 +522,14 @@ class Path:
 def _changes(line: Line, call: PendingCall) -> bool:
     """Whether a later real call would find anything amiss if this one were not run again."""
     return bool(line.world or line.own or line.changed or call.exchanges)
+
+
+def _reworded(own: PendingCall, recorded: PendingCall) -> PendingCall | None:
+    if own.redacted == recorded.redacted:
+        return None
+    later = own.for_later()
+    later.moment, later.exchanges, later.write = recorded.moment, recorded.exchanges, True
+    return later
 
 
 def _reaches(line: Line) -> list[Reach]:

@@ -521,6 +521,10 @@ class Session:
         )
         return [*used, *self.pipeline.recordings.consulted, *(made or ())]
 
+    def judged_states(self) -> Iterator[tuple[str | None, list[Line]]]:
+        """After a refresh, stand at each state that had verdicts, and give its new id with them."""
+        return self._refresh.judged_states() if self._refresh and self.refreshed else iter(())
+
     def arrange(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.set_ups.append((fn, args, kwargs))
         return self._arranger().function(ARRANGE + wrap.name_of(fn), fn, arranges=True)(
@@ -568,7 +572,7 @@ class Session:
                     undo.callback(self.pipeline.runner.release)
                 if (self.mode == "replay" or not self.pipeline.is_open) and path.needs_seeding():
                     self._seed(self.cassette)
-                yield from path.catch_up()
+                yield from path.catch_up(reworded=True)
         except SandboxError as error:
             self.pipeline.report(error)
             raise

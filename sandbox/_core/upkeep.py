@@ -3,8 +3,8 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
@@ -105,17 +105,19 @@ class Walk(ABC):
         self._today = Matcher(Cassette(self.cassette.path), self._registry.declared)
         self._recorder = Recorder(self._today, self._keys, self._path, None, stores=True)
         self._at: State | None = None  # where the world is, if that is known
+        self._states: dict[str | None, State] = {}  # by their ids in the cassette
 
     @abstractmethod
     def _visit(self, index: int, state: State) -> Resumable[State]:
         """Deal with one line, and give the state that follows it."""
 
     def _walk(self, start: State) -> Resumable[None]:
-        pending = [(index, start) for index in self._children(None)]
+        pending, self._states[None] = [(index, start) for index in self._children(None)], start
         while pending:
             index, state = pending.pop()
             after, line = (yield from self._visit(index, state)), self.cassette.lines[index]
             if line.id and self.cassette.writes[line.id] is line:
+                self._states[line.id] = after
                 pending += [(child, after) for child in self._children(line.id)]
 
     def _children(self, state: str | None) -> list[int]:
@@ -342,7 +344,7 @@ class Refresh(Walk):
             # Only an edit or other data can give it a first effect. Format 1 shows none.
             self._keys.prepare(real)
             real.again, real.reads = True, _shows_a_read(old)
-        asked = yield from self._recorder.ask(real, like=old)
+        asked = yield from self._recorder.ask(real, like=old, own=call)
         call.real, call.stored, call.write = real.real, real.stored, real.write
         call.inside = real.inside
         if asked.line is None:  # it overlapped a write
@@ -361,19 +363,32 @@ class Refresh(Walk):
     def finish(self) -> Resumable[None]:
         """Take the other paths, and leave the world where the run did."""
         self._at = self._run
-        memory = self._pipeline.surroundings.memory
-        with memory.kept(), memory.rewinding() as back_to:
-            for moment in self._moments.values():  # the test may have put them back by now
-                back_to(moment)
+        with self._pipeline.surroundings.memory.kept(), self._with_the_runs_values():
             yield from self._walk(self._start)
             with suppress(SandboxError):  # catch_up() raises it, if the end state is asked for
                 self._go_to(self._run)
                 if not self._path.unrepeatable:
                     yield from self._path.catch_up()
 
+    def judged_states(self) -> Iterator[tuple[str | None, list[Line]]]:
+        with self._pipeline.surroundings.memory.kept():
+            for (was, _), indexes in self.cassette.verdicts.items():
+                if (state := self._states.get(was)) and not state.out_of_reach:
+                    with self._with_the_runs_values():
+                        self._go_to(state)
+                    yield state.id, [self.cassette.lines[index] for index in indexes]
+
+    @contextmanager
+    def _with_the_runs_values(self) -> Iterator[None]:
+        """The test may have put them back by now."""
+        with self._pipeline.surroundings.memory.rewinding() as back_to:
+            for moment in self._moments.values():
+                back_to(moment)
+            yield
+
     def report(self) -> str:
         counts = Counter(verb for verb, _ in self._findings)
-        rest = len(self.cassette.lines) - len(self._findings)
+        rest = sum(not line.verdict for line in self.cassette.lines) - len(self._findings)
         totals = [
             f"{counts[verb]} {verb}" for verb in ("changed", "kept", "dropped") if counts[verb]
         ]

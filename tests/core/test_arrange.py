@@ -130,6 +130,31 @@ class TestVolatile:
             )
             assert (seen, traced) == ([reply, "It came late."], "Late.")
 
+    @pytest.mark.parametrize("mode", ["replay", "extend", "refresh"])
+    def test_the_end_state_has_this_runs_values_and_a_later_call_the_recorded(self, cassette, mode):
+        desk = ObjectWorld(lambda: {"tickets": []})
+
+        def file(body):
+            desk.state["tickets"].append(body)
+
+        def close(number):
+            desk.state["tickets"].append(f"closed {number}")
+
+        def listing():
+            return list(desk.state["tickets"])
+
+        with Sandbox(cassette, mode="record", world=desk) as box:
+            box.wrap(file, volatile="body")("It is late.")
+        with Sandbox(cassette, mode=mode, world=desk) as box:
+            tools = box.wrap([file, close, listing], volatile="body")
+            tools[0]("Card 4111.")
+            assert box.catch_up().state["tickets"] == ["Card 4111."]
+            if mode != "replay":
+                tools[1](1)
+                assert box.catch_up().state["tickets"] == ["Card 4111.", "closed 1"]
+                assert tools[2]() == ["It is late.", "closed 1"]
+        assert "4111" not in cassette.read_text()
+
     def test_it_takes_only_names_and_patterns(self):
         with Sandbox() as box, pytest.raises(TypeError, match="field names and patterns"):
             box.wrap(refund, volatile=[3])
