@@ -60,6 +60,8 @@ class Extras(NamedTuple):
     """A world's optional methods, with what stands in for each one that it lacks."""
 
     seed_hash: Callable[[], object]
+    # Digests of what a seed is made from, by name, and of the sources that are named to it.
+    sources: Callable[[Iterable[str]], dict[str, str]]
     changes: Callable[[], list[Change]] | None
     places: Callable[[], Iterable[Any]]  # folders and servers; None for those it does not tell
     placeholders: Callable[[], Mapping[str, str]]
@@ -71,6 +73,7 @@ class Extras(NamedTuple):
 def extras_of(world: World | None) -> Extras:
     return Extras(
         getattr(world, "seed_hash", lambda: None),
+        getattr(world, "sources", lambda names: {}),
         getattr(world, "changes", None),
         getattr(world, "places", lambda: [] if world is None else [None]),
         getattr(world, "placeholders", dict),

@@ -219,9 +219,9 @@ class Runner:
             return None, scope.Scope(call, outer, outer.watch if outer else None, pinned)
         reached = [] if tool.repeatable else real.reached
         guarded = call.again or self._forbid is not None
-        watch = effects.Watch(call, self._refuse, self._places, guarded, reached)
+        now = time.time() if _clock.holders else None
+        watch = effects.Watch(call, self._refuse, self._places, guarded, reached, now)
         if self._pins_ids and not tool.external:
-            now = time.time() if _clock.holders else None
             pinned = ids.Pinned(real, tool.name, call.seed, call.depth, now)
         if call.under or tool.records_http:
             watch.route = self._route(call, real, watch)

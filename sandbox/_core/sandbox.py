@@ -28,7 +28,7 @@ from sandbox._core.keys import Keys
 from sandbox._core.real import Resumable, adrive, drive
 from sandbox._core.tools import ARRANGE, Ignore, Names, Options, Tool, WrapOptions, ignored_by_tool
 from sandbox._core.upkeep import Drift, Refresh, Verify
-from sandbox._core.world import is_left_over, known_seed, leave, to_seed
+from sandbox._core.world import changed_sources, is_left_over, known_seed, leave, to_seed
 from sandbox._core.wrap import Router
 from sandbox._errors import (
     CassetteError,
@@ -296,7 +296,7 @@ def verify(
     with Sandbox(mode="live", world=world, now=now, pin_random=pin_random, **settings) as box:
         session = session_of(box)
         if session.seed:
-            _check_seed(recorded, session.seed)
+            _check_seed(recorded, session.world, session.seed)
         (box.wrap_dispatcher if dispatcher else box.wrap)(tools, **options)
         if not callable(tools) and (isinstance(tools, dict) or hasattr(tools, "__dict__")):
             with suppress(SandboxError):  # frozen; `wrap` has raised any other objection
@@ -598,7 +598,7 @@ class Session:
         if self.world is not None and self.mode != "replay":
             self._seed(cassette, entry=True)
         elif self.world is not None and recorded:
-            _check_seed(cassette, known_seed(self.world) or recorded)
+            _check_seed(cassette, self.world, known_seed(self.world) or recorded)
             if is_left_over(self.world):  # a prompt may read it
                 with self.policy.around():
                     to_seed(self.world)
@@ -618,7 +618,7 @@ class Session:
         self._start_http(cassette)
 
     def _seed(self, cassette: Cassette, *, entry: bool = False) -> None:
-        check = partial(_check_seed, cassette) if self._serves else None
+        check = partial(_check_seed, cassette, self.world) if self._serves else None
         self.seed = self.pipeline.path.seed(check, entry=entry)
         self._check_left_behind(self.tools.values())
 
@@ -754,12 +754,14 @@ def _clock_for(cassette: Cassette, now: str | None, mode: str) -> str | None:
     return recorded
 
 
-def _check_seed(cassette: Cassette, seed: SeedId) -> None:
+def _check_seed(cassette: Cassette, world: World | None, seed: SeedId) -> None:
     if cassette.header is None:
         return
     recorded = cassette.header.world
     if recorded is None:
         problem = "was recorded with no world, so its writes can't be run again in one"
+    elif changed := changed_sources(world, recorded):
+        problem = f"was recorded from another seed: {changed[0]} has changed"
     elif recorded.seed != seed.seed:
         problem = (
             f"was recorded from another seed ({recorded.kind} {recorded.seed[:12]}; this world is "

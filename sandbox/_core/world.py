@@ -44,6 +44,12 @@ def known_seed(world: World) -> SeedId | None:
     return None if seed is None else SeedId(type(world).__name__, str(seed))
 
 
+def changed_sources(world: World | None, recorded: SeedId) -> list[str]:
+    """What a function seed was made from, and is now different. It needs no server."""
+    now = extras_of(world).sources(recorded.sources) if recorded.sources else {}
+    return [name for name, digest in recorded.sources.items() if now.get(name, digest) != digest]
+
+
 def to_seed(world: World, *, spare_set_up: bool = False) -> SeedId:
     """Reset the world, unless it is known to be at its seed."""
     told, known, found = known_seed(world), _known_of(world), None
@@ -74,7 +80,7 @@ def to_seed(world: World, *, spare_set_up: bool = False) -> SeedId:
             "reset() restore all that fingerprint() covers, and seed_hash() give that fingerprint."
         )
     known.last, known.cut_short = found, False
-    return SeedId(type(world).__name__, found)
+    return SeedId(type(world).__name__, found, extras_of(world).sources(()))
 
 
 def is_left_over(world: World) -> bool:

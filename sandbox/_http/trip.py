@@ -50,7 +50,7 @@ class Route:
 def route_here() -> Route | None:
     """None for a request that goes by, or is already on its way through another client."""
     scope = hooks.current.get()
-    if _trip.get() or (scope and not (scope.call or scope.watch)):  # the latter is a world's own
+    if _trip.get() or (scope and scope.is_worlds):
         return None
     if scope and (watch := scope.watch) and watch.route and not watch.is_over:
         return None if effects.is_quiet() else watch.route

@@ -175,8 +175,9 @@ def _rename(real: Real, /, src: Any, dst: Any, **kwargs: Any) -> Any:
 
 def _starting(watch: Watch, words: Any, options: dict[str, Any], *, shell: bool = False) -> None:
     words = [*(["sh", "-c"] if shell else []), *map(os.fsdecode, words)]
-    if added := watch.start(words, os.fsdecode(options.get("cwd") or ".")):
-        options["env"] = {**(os.environ if options.get("env") is None else options["env"]), **added}
+    env = os.environ if options.get("env") is None else options["env"]
+    if added := watch.start(words, os.fsdecode(options.get("cwd") or "."), env):
+        options["env"] = {**env, **added}
 
 
 @hooks.on("subprocess", "Popen.__init__")
@@ -199,7 +200,8 @@ def _uv_spawn(real: Real, loop: Any, protocol: Any, /, *args: Any, **options: An
 
 @hooks.on("os", "system")
 def _system(real: Real, /, command: Any) -> Any:
-    if (watch := _watching()) and (added := watch.start(["sh", "-c", os.fsdecode(command)], ".")):
+    watch = _watching()
+    if watch and (added := watch.start(["sh", "-c", os.fsdecode(command)], ".", os.environ)):
         exported = shlex.join(f"{name}={value}" for name, value in added.items())
         command = f"export {exported}\n{os.fsdecode(command)}"
     return unwatched(real, command)
@@ -217,7 +219,7 @@ def _spawn(real: Real, path: Any, argv: Any, env: Any, /, **kwargs: Any) -> Any:
 @hooks.on("multiprocessing.process", "BaseProcess.start")
 def _fork(real: Real, /, *args: Any) -> Any:
     if watch := _watching():
-        watch.start(["python"], ".")
+        watch.start(["python"], ".", os.environ)
     return unwatched(real, *args)
 
 

@@ -6,7 +6,7 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
@@ -47,9 +47,12 @@ _OWN_QUEUES = re.compile(
     r"|pydantic_ai|posthog|opentelemetry|sentry_sdk|ddtrace|loguru|mlflow)(?:\.|$)"
 )
 _QUEUES = re.compile(r"(?:queue|asyncio|multiprocessing\.queues|anyio\.streams)(?:\.|$)")
-_CALLER = re.compile(r"sandbox\._core|asyncio\.events")  # no frame beyond these is the tool's
+# No frame beyond these is the tool's, or the seed's.
+_CALLER = re.compile(r"sandbox\._core|sandbox\.worlds\._function|asyncio\.events")
 _STREAMS = re.compile(r"/dev/(?:null|tty|std\w+|fd/\d+)|/proc/self/.*")
 _REQUEST = re.compile(rb"([A-Z]+) (/[^?\s]*)\S* HTTP/1")
+_REDIS = re.compile(r"redis(?:\.asyncio)?\.connection")
+_GIT_DATES = ("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE")
 _STRAY = 64  # bytes, which native code may write to wake a thread
 _WEB = Reach("process", "a program that uses the web")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
@@ -68,6 +71,7 @@ class Watch(msgspec.Struct):
     world_places: Callable[[], Iterable[Any]]
     guarded: bool  # it is to have no effect, so not even what is trusted may send anything
     reached: list[Reach] = []  # the effects that happened, each once; no reads
+    now: float | None = None  # where the clock is pinned
     refused: SandboxError | None = None  # the first, which the tool may have swallowed
     jobs: list[Callable[[], bool]] = []  # each tells whether a thread's work is done
     tasks: list["Task[Any]"] = []
@@ -153,7 +157,7 @@ class Watch(msgspec.Struct):
             database, reads = command
             if not self.serves(send.address, database):
                 self._reach(Reach("database", send.host, reads), send.data)
-        elif not self.serves(send.address):
+        elif not self.serves(send.address, _redis_database()):
             reads = send.method in _SAFE_METHODS or commands.is_redis_read(send.data)
             self._reach(Reach(send.protocol, send.host, reads), send.data)
         elif request := _REQUEST.match(send.data):
@@ -168,19 +172,23 @@ class Watch(msgspec.Struct):
         if not self._trusting and not self.serves((host, port), database):
             self._reach(Reach("database", sockets.host_name(host), not commands.writes(sql)), data)
 
-    def start(self, words: list[str], folder: str) -> dict[str, str]:
-        """Gives the variables that keep the process off the web, if it is guarded."""
+    def start(self, words: list[str], folder: str, env: Mapping[Any, Any]) -> dict[str, str]:
+        """Gives variables: the time for git, and those that keep a guarded process off the web."""
+        added = {}
         for program, places in commands.programs(words, folder):
+            inside = any(self.holds(resolved(place)) for place in places)
+            if inside and self.now is not None:
+                added = {name: f"@{int(self.now)} +0000" for name in _GIT_DATES if name not in env}
             if self._trusting:
                 outside = bool(commands.MAIL_AND_WEB.fullmatch(program))
             else:
-                inside = any(self.holds(resolved(place)) for place in places)
                 outside = not inside or bool(commands.NETWORK.fullmatch(program))
             if outside:
                 self._reach(Reach("process", program), words)
         if not self.guarded or self.muting or self.until is not None or is_quiet():
-            return {}
-        return {} if self.call.tool.repeatable or self.call.only_reads else self._dead_proxy()
+            return added
+        harmless = self.call.tool.repeatable or self.call.only_reads
+        return added if harmless else added | self._dead_proxy()
 
     def _dead_proxy(self) -> dict[str, str]:
         """It hangs up on whoever connects, and the call is stopped for that."""
@@ -324,6 +332,11 @@ def files_of(fingerprint: Callable[[], object]) -> list[Path]:
 def tell(path: Path, *, writes: bool) -> None:
     if (scope := current.get()) and scope.files:
         unwatched(scope.files, path, writes)
+
+
+def _redis_database() -> str | None:
+    frames = (frame for module, frame in callers() if _REDIS.fullmatch(module))
+    return next((str(f.f_locals["self"].db) for f in frames if "send" in f.f_code.co_name), None)
 
 
 def _is_own_queue() -> bool:

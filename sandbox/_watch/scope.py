@@ -31,6 +31,7 @@ class Scope(msgspec.Struct):
     ids: "Pinned | None" = None
     callees: inner.Listeners | None = None
     files: Callable[[Path, bool], None] | None = None  # told of each, and whether it is written
+    is_worlds: bool = False  # a world's own work, whose requests no cassette holds
     # Each frame that waits on a stopped clock: where its loop lies, and when it began.
     waits: dict[FrameType, tuple[range, int]] = {}
 

@@ -63,7 +63,11 @@ class SeedFunction:
         own, token = self.own(), seeding.set(self)
         try:
             with hooks.in_place(scope.hooks, acts.hooks, inputs.hooks, _hooks):
-                called(self._fn, *args, inside=scope.Scope(None, None, watch, files=reads))
+                called(
+                    self._fn,
+                    *args,
+                    inside=scope.Scope(None, None, watch, files=reads, is_worlds=True),
+                )
         except Exception as error:
             frames = (f for f in traceback.extract_tb(error.__traceback__) if f.line)
             places = [f"{f.filename}, line {f.lineno}: " for f in frames if in_project(f.filename)]
@@ -112,7 +116,7 @@ def called(fn: Callable[..., Any], *args: object, inside: scope.Scope | None = N
     from concurrent.futures import ThreadPoolExecutor
 
     def run() -> Any:
-        hooks.current.set(inside or scope.Scope(None, None))
+        hooks.current.set(inside or scope.Scope(None, None, is_worlds=True))
         result = fn(*args)
         return asyncio.run(result) if inspect.iscoroutine(result) else result
 

@@ -58,7 +58,7 @@ def test_random_runs_on_s3_agree_live_in_extend_and_in_replay(moto_url, cassette
     check_agreement(services.s3_world(moto_url, {"a": "one"}), tools, draw, cassette)
 
 
-@pytest.mark.parametrize("http", [False])
+@pytest.mark.parametrize("http", [False, True])
 def test_a_cassette_extends_on_another_port_and_replays_with_no_service(cassette, http):
     def run(mode, url, names):
         def put(name):
@@ -67,6 +67,8 @@ def test_a_cassette_extends_on_another_port_and_replays_with_no_service(cassette
         world = Worlds(api=world_at(url))
         with Sandbox(cassette, mode=mode, world=world, http=http) as box:
             *_, last = map(box.wrap(put), names)
+            if url == second.url:
+                assert len(box.catch_up().changes()) == 2
         assert last == {"a": 1} | {name: f"{url}/receipts/{name}" for name in names}
         return [step.source for step in box.trace]
 
@@ -74,6 +76,7 @@ def test_a_cassette_extends_on_another_port_and_replays_with_no_service(cassette
         assert run("record", first.url, "b") == ["live"]
         assert run("extend", second.url, "bc") == ["cassette", "live"]
         assert (first.writes, second.writes) == (["b"], ["b", "c"])
+        assert run("replay", second.url, "bc") == ["cassette"] * 2
     assert run("replay", first.url, "bc") == ["cassette"] * 2
     assert [path.name for path in cassette.parent.iterdir()] == [cassette.name]
 
