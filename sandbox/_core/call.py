@@ -370,11 +370,11 @@ class Pipeline:
         keys, call.inside = self.keys, line.inside
         if writes:
             mark_write(call)
-        if writes or (self._catches_up and keys.gave_secret(line)):
+        if self._catches_up and (writes or keys.gave_secret(line)):
             self.path.replayed(call, line)
-        elif line.edits:
+        elif line.edits or line.own:
             self.path.apply_edits(call, line)
-        if not line.error and bool(line.items) != ("stream" in call.kind):
+        if not (line.error or (line.items if "stream" in call.kind else line.result)):
             raise CassetteMiss(
                 f"The signature of {line.tool} has changed, to or from a generator.\n"
                 f"  Fix: record it again with {run_with('refresh')}."

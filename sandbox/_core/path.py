@@ -301,6 +301,8 @@ class Path:
 
     def apply_edits(self, call: PendingCall, line: Line) -> Around:
         """Do to a served call's arguments what the real one did, and give a way to undo that."""
+        if call.write:
+            self.stale |= dict.fromkeys(line.own, call.tool.name)
         if not (line.edits or call.context):
             return nullcontext
         edits = self._keys.coder.loads(bytes(line.edits)) if line.edits else {}
@@ -314,7 +316,6 @@ class Path:
         rewound = self.apply_edits(call, line)
         if call.write:
             self._move_on(call)
-            self.stale |= dict.fromkeys(line.own, call.tool.name)
         later.exchanges = call.tool.exchanges_of(line)
         if later.exchanges and line.effect == "external":
             self._unsent(call, _reaches(line))

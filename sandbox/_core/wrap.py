@@ -343,7 +343,8 @@ def make_wrapper(pipeline: Pipeline, fn: Any, kind: Kind, start: Start, name: st
     def sync(*args: Any, **kwargs: Any) -> Any:
         if not isinstance(call := start(args, kwargs), PendingCall):
             return call(*args, **kwargs)
-        outcome = outcome_of(pipeline, call)
+        if not isinstance(outcome := pipeline.begin(call), Outcome):
+            outcome = drive(outcome, pipeline.keys.coder)
         return outcome.result if outcome.error is None else deliver(outcome)
 
     async def asynchronous(*args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from operator import is_
+from operator import call, itemgetter
 from types import FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -31,8 +31,8 @@ routes: list[Any] = []
 _lock = threading.RLock()
 _in_place: list["Hooks"] = []
 _met: set[str] = set()  # the modules that hold no copy of a stand-in
-# As of the last look: the number of modules, and each hook's namespace, name and value.
-_expected: tuple[int, list[dict[str, Any]], list[str], list[Any]] = 0, [], [], []
+# As of the last look: the number of modules, and for each namespace what reads its hooks, and those.
+_expected: tuple[int, list[Real], list[dict[str, Any]], list[Any]] = 0, [], [], []
 
 
 class Hooks:
@@ -113,20 +113,28 @@ def in_place(*sets: Hooks) -> Iterator[None]:
 
 def renew() -> None:
     """Put back the hooks that a mock has displaced, and hook the modules that are new."""
-    modules, spaces, names, values = _expected
-    if modules != len(sys.modules) or not all(map(is_, map(dict.get, spaces, names), values)):
-        _look_again()
+    modules, getters, spaces, values = _expected
+    try:
+        if modules == len(sys.modules) and [*map(call, getters, spaces)] == values:
+            return
+    except KeyError:
+        pass
+    _look_again()
 
 
 def _look_again() -> None:
     global _expected
     with _lock:
         _undo_copies()
+        names: dict[int, tuple[dict[str, Any], list[str]]] = {}
         for hooks in _in_place:
             within(None, hooks._put_in)
-        points = [point for hooks in _in_place for point in hooks._points if not point.is_fixed]
-        spaces, names = [point.space for point in points], [point.name for point in points]
-        _expected = len(sys.modules), spaces, names, list(map(dict.get, spaces, names))
+            for point in hooks._points:
+                if not point.is_fixed and point.name in point.space:
+                    names.setdefault(id(point.space), (point.space, []))[1].append(point.name)
+        getters: list[Real] = [itemgetter(*each) for _, each in names.values()]
+        spaces = [space for space, _ in names.values()]
+        _expected = len(sys.modules), getters, spaces, [*map(call, getters, spaces)]
 
 
 def _undo_copies() -> None:
