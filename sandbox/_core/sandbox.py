@@ -343,6 +343,11 @@ class Session:
         return self.pipeline.matcher.cassette
 
     @property
+    def state(self) -> str | None:
+        """The id of the run's last write in the cassette that it leaves, or "" if that has none."""
+        return self._refresh.state if self._refresh else self.pipeline.matcher.state
+
+    @property
     def tools(self) -> dict[str, Tool]:
         return self.pipeline.registry.tools
 

@@ -303,6 +303,10 @@ class Refresh(Walk):
         self._written: Counter[object] = Counter()
         self._findings: list[tuple[str, Finding]] = []
 
+    @property
+    def state(self) -> str | None:
+        return "" if self._recorder._lost else self._run.id
+
     def answer(self, call: PendingCall) -> Resumable[Outcome]:
         """One of the run's own calls."""
         self.supply |= call.supplied()
