@@ -88,7 +88,9 @@ class Plan:
         self.injections.append(Injection(tool, fault, calls, where, rate))
         self._aimed = {}
 
-    def faults_for(self, tool: str, number: int, key: bytes, args: Any) -> list[Fault]:
+    def faults_for(
+        self, tool: str, number: int, key: bytes, args: Callable[[], Any]
+    ) -> list[Fault]:
         """The faults that hit a tool's `number`-th call. `args()` gives its arguments by name."""
         if (aimed := self._aimed.get(tool)) is None:
             aimed = [(i, one) for i, one in enumerate(self.injections) if matches(tool, one.tool)]
@@ -156,17 +158,13 @@ class Plan:
                     f"{_NEEDS[name]}. Check the names against box.trace."
                 )
 
-    def calls_that_never_came(self, made: Mapping[str, int]) -> Iterator[SandboxError]:
-        steps = ((tool, tuple(_NEEDS)) for tool in Counter(made).elements())
-        return (said for said in self.never_fired(steps) if isinstance(said, SandboxError))
-
 
 _NEEDS = {"drop": "such a field", "plant": "a text to add to"}
 
 
-def _accepts(one: Injection, tool: str, args: Any) -> bool:
+def _accepts(one: Injection, tool: str, args: Callable[[], Any]) -> bool:
     try:
-        return one.where is None or bool(one.where(args() if callable(args) else args))
+        return one.where is None or bool(one.where(args()))
     except Exception as error:
         raise SandboxError(
             f"The where= of {one.fault!r} raised {error!r} on a call to {tool}. "

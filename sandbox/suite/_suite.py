@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -34,11 +35,12 @@ from sandbox.suite._results.until import Until
 from sandbox.suite._running.cassettes import CaseCassette, file_name
 from sandbox.suite._running.loop import Lifespan
 from sandbox.suite._running.plan import Setup
-from sandbox.suite._running.run import Watcher, claimed, header_for, keep_old, reporting, run_trials
+from sandbox.suite._running.run import Watcher, claimed, header_for, keep_old, run_trials
 from sandbox.suite._running.workers import Workers
 from sandbox.suite._running.worlds import WorldSlot
 from sandbox.suite._sweep import breaking
 from sandbox.suite._sweep.audit import Audit, audit
+from sandbox.suite._sweep.cells import FaultSweep, as_faults
 from sandbox.suite._sweep.sweep import SWEEP, Sweep, Unit
 from sandbox.suite._text import listed
 
@@ -163,19 +165,29 @@ class Suite:
         max_steps: int | None = 1000,
         trials: int = 1,
         external: bool = False,
+        depth: int = 1,
+        requests: bool = False,
+        keep: bool = False,
     ) -> Sweep:
         """Break each call of each case's first passing run, in `tries`, with each fault in turn.
 
-        The default faults are an empty result, an error, a timeout and a cut to 100 characters. A
-        write also has its reply lost. Each cell gets `trials` trials, and one that fails gets more,
-        beside unfaulted controls. A new external call ends its cell, unless `external` allows it.
-        A case with a world is swept in `extend` mode, on a copy of its cassette.
+        The default faults are an empty result, an error, a timeout, a rate limit and a cut to 100
+        characters. A write also has its reply lost. `depth=2` also breaks each call that a recovery
+        added, and `requests` the agent's requests and those of tools to a `ServiceWorld`.
+
+        Each cell gets `trials` trials, and one that fails gets more, beside unfaulted controls. A
+        new external call ends its cell, unless `external` allows it. A case with a world is swept
+        in `extend` mode, on a copy of its cassette. `keep` adds the runs that failed to the
+        cassette itself, so that their `inject` lines replay offline.
         """
         require_positive("trials", trials)
-        chosen, setup = breaking.as_faults(faults), self._setup(mode, None, timeout, max_steps)
+        if keep and self._modes(mode or self._mode)[0] == "live":
+            raise SandboxError("keep needs a suite that uses its cassettes=, and this one is live.")
+        chosen = as_faults(faults, depth, requests)
+        setup = replace(self._setup(mode, None, timeout, max_steps), notes_requests=requests)
         with self._sweeping(setup, executor, out, progress, external) as sweeper:
             runs, skipped = sweeper.find_passing(self._copies(mode, tags, ids), tries)
-            cells = tuple(breaking.sweep_faults(sweeper, runs, chosen, trials))
+            cells = FaultSweep(sweeper, chosen, trials, depth, keep).cells(runs)
             return self._swept(runs, skipped, out, cells=cells)
 
     def sweep_budget(
@@ -199,13 +211,11 @@ class Suite:
 
         `"tokens"` needs your `count(text)`. The other options are those of `sweep`.
         """
-        budget, setup = (
-            breaking.Budget(tool, unit, count),
-            self._setup(mode, None, timeout, max_steps),
-        )
+        cut_to = breaking.budget_of(tool, unit, count)
+        setup = self._setup(mode, None, timeout, max_steps)
         with self._sweeping(setup, executor, out, progress, external) as sweeper:
             runs, skipped = sweeper.find_passing(self._copies(mode, tags, ids), tries)
-            thresholds, unsettled = breaking.sweep_budget(sweeper, runs, budget)
+            thresholds, unsettled = breaking.sweep_budget(sweeper, runs, unit, cut_to)
             return self._swept(runs, skipped | unsettled, out, thresholds=tuple(thresholds))
 
     def audit(
@@ -335,13 +345,13 @@ class Suite:
         with (
             nullcontext() if out is None else claimed(Path(out), SWEEP),
             closing(Workers(setup, executor, self.cases)) as workers,
-            reporting(progress, None) as report,
+            closing(breaking.Sweeper(workers, progress, external)) as sweeper,
         ):
-            yield breaking.Sweeper(workers, report, external)
+            yield sweeper
 
     def _swept(
         self,
-        runs: Iterable[breaking.Passing],
+        runs: Iterable[breaking.Attempt],
         skipped: dict[str, str],
         out: File | None,
         **found: Any,

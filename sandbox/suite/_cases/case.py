@@ -1,17 +1,25 @@
 """What a user gives a suite, and what their agent gives back."""
 
+import hashlib
+import inspect
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from pkgutil import resolve_name
+from types import FunctionType
 from typing import Any
 
+from sandbox._codec import key
 from sandbox._errors import SandboxError
 from sandbox._protocols import World, is_world
+from sandbox._redaction import Redactor
 from sandbox._transcripts import read_messages
+from sandbox._watch.surroundings import Sources
 from sandbox.faults._plan import Injection
 from sandbox.faults._typed import Find, parse
-from sandbox.scoring import Chain, Message
+from sandbox.scoring import Chain, Judge, Message
 
 WorldFactory = Callable[[], World]
 
@@ -59,6 +67,9 @@ class Case:
         except SandboxError as error:
             raise SandboxError(f"{where}: {error}") from None
 
+    def _injections(self) -> list[Injection]:
+        return [typed(text).injection for text in self.faults]
+
 
 class Typed(str):
     """A fault as it was typed, which knows what it stands for."""
@@ -73,6 +84,31 @@ def typed(text: str, find: Find = resolve_name) -> Typed:
         text = Typed(text)
         text.injection = parse(text, find)
     return text
+
+
+def pin(checks: Iterable[object], redactor: Redactor) -> str:
+    """What a hash ends in: a digest of all that the judges among `checks` read, if any."""
+    found = [Sources(judge.ask, None, redactor).digests() for judge in _judges(checks, set())]
+    return f".{hashlib.sha256(key(found)).hexdigest()[:8]}" if found else ""
+
+
+def _judges(values: Iterable[object], seen: set[int]) -> Iterator[Judge]:
+    """Also those that a check of the user's own calls."""
+    for value in values:
+        if isinstance(value, Judge):
+            yield value
+        elif isinstance(value, partial):
+            yield from _judges([value.func, *value.args, *value.keywords.values()], seen)
+        elif isinstance(value, FunctionType) and id(value) not in seen:
+            seen.add(id(value))
+            held = [*(value.__defaults__ or ())]
+            with suppress(ValueError):  # a variable that is not bound yet
+                variables = inspect.getclosurevars(value)
+                held += [*variables.nonlocals.values(), *variables.globals.values()]
+            home = value.__module__
+            yield from _judges(
+                [v for v in held if type(v) is not FunctionType or v.__module__ == home], seen
+            )
 
 
 @dataclass(frozen=True, slots=True)

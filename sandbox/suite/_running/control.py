@@ -19,6 +19,13 @@ def external_tools(session: Session) -> frozenset[str]:
     return frozenset([*declared, *seen])
 
 
+def moves(session: Session) -> tuple[str, ...] | None:
+    """The tool of each call that changed the world, if one was watched."""
+    if session.mode in ("live", "refresh") or end_state(session) is None:
+        return None
+    return tuple(line.tool for line in session.pipeline.matcher.path if line.world)
+
+
 def end_state(session: Session) -> str | None:
     """What tells two runs' worlds apart, if a world was watched."""
     if session.mode in ("live", "refresh"):

@@ -8,17 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from sandbox._calls import matches
 from sandbox._codec import Coder
 from sandbox._core.sandbox import Sandbox
 from sandbox._errors import SandboxError
+from sandbox._http.traffic import Made
 from sandbox._modes import Mode
 from sandbox._protocols import World
 from sandbox._redaction import Redactor
 from sandbox._trace import Step
-from sandbox.faults import Fault
+from sandbox.faults._plan import Injection
 from sandbox.scoring import Score
 from sandbox.scoring._run import Check, Run
 from sandbox.suite._cases.case import Case, WorldFactory
@@ -47,6 +45,7 @@ class Setup:
     timeout: float | None = None
     max_steps: int | None = None
     offline: bool = False  # replay was asked for from outside, and there are no cassettes
+    notes_requests: bool = False  # for a sweep that breaks them
 
     def coder(self) -> Coder:
         return Coder(self.options.get("types", ()))
@@ -65,29 +64,15 @@ class Setup:
 
 
 @dataclass(frozen=True, slots=True)
-class Injection:
-    """What a sweep adds: a fault on a tool's `call`-th call or on all of them. A control has none.
+class Broken:
+    """What a sweep adds to a trial. It prints as the lines that inject its faults."""
 
-    From that call on, the model's answers are those of `sample` alone.
-    """
-
-    tool: str
-    fault: Fault | None
-    call: int | None = None
-    sample: int = 0
-    external: bool = False  # whether a new external call may be made
+    injections: tuple[Injection, ...]
+    branch: Callable[[Sequence[Step], Sequence[Made]], str]  # whose answers the model gives by now
+    external: bool  # whether a new external call may be made
 
     def __str__(self) -> str:
-        calls = "" if self.call is None else f", calls=[{self.call}]"
-        tool = msgspec.json.encode(self.tool).decode()
-        return f"box.inject({tool}, {self.fault!r}{calls})"
-
-    def landed(self, trace: Sequence[Step]) -> bool:
-        """Whether the fault has changed something or, for a control, its call has been made."""
-        steps = [step for step in trace if matches(step.tool, self.tool)]
-        if self.call is not None:
-            steps = steps[self.call - 1 : self.call]
-        return any(self.fault is None or self.fault.name in step.faults for step in steps)
+        return "\n".join(map(str, self.injections))
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +84,7 @@ class TrialPlan:
     now: str | None
     world_key: int
     cassette: Source | None = None
-    injection: Injection | None = None
+    broken: Broken | None = None
 
     def trial(self, outcome: TrialOutcome, **found: Any) -> Trial:
         given = {"case": self.case.id, "trial": self.number, "outcome": outcome}
@@ -111,7 +96,7 @@ class Played:
     """Plain data, so that none of the user's classes has to travel back."""
 
     trial: SavedTrial
-    inject: str = ""  # the injection's line, redacted
+    inject: str = ""  # a sweep's lines, redacted
     saved: bool = False  # whether the cassette holds its calls
     recordings: Recordings | None = None  # what the copy then held, if it worked on one
     used: set[str] | None = None  # the recordings that a prune must keep
@@ -119,6 +104,8 @@ class Played:
     external: frozenset[str] = frozenset()
     unknown: frozenset[str] = frozenset()  # the tools of which a recording can't tell the effect
     stopped: str | None = None  # at "timeout", at max "steps" or at an "external" call
+    requests: tuple[Made, ...] = ()  # the agent's, and its tools' to a world
+    moves: tuple[str, ...] | None = None  # the tool of each call that changed a watched world
     process: int = field(default_factory=os.getpid)
 
 
@@ -127,7 +114,7 @@ def unplayed(setup: Setup, plan: TrialPlan, outcome: TrialOutcome, error: Except
     trial = plan.trial(outcome, error=describe(error), input=None)
     redactor = setup.redactor()
     saved = save_trial(trial, setup.coder(), redactor)
-    return Played(saved, save_text(str(plan.injection or ""), redactor))
+    return Played(saved, save_text(str(plan.broken or ""), redactor))
 
 
 def timed_out(setup: Setup, thread: int = 0) -> SandboxError:

@@ -132,16 +132,14 @@ class OpenTrial:
     ) -> None:
         self.setup, self.plan = setup, _ = player.setup, plan
         self._slot, self._haunted = player.worlds, player.haunted
-        branch = None
-        if injection := plan.injection:
-            name = save_text(f"{injection} #{injection.sample}", setup.redactor())
-            branch = lambda: name if injection.landed(self.box.trace) else ""  # noqa: E731
+        broken = plan.broken
         policy = Policy(
             halts=True,
             max_steps=setup.max_steps,
-            blocks_external=bool(injection and not injection.external),
+            blocks_external=bool(broken and not broken.external),
             around=self._slot.calling,
-            branch=branch,
+            notes_requests=setup.notes_requests,
+            branch=self._branch if broken else None,
         )
         options = {**setup.options, "http": plan.http, "now": plan.now, "trial": plan.number}
         mode = None if setup.offline else plan.mode
@@ -151,6 +149,7 @@ class OpenTrial:
         self._found: dict[str, Any] = {}  # of the trial's fields
         self._failure: tuple[TrialOutcome, BaseException] | None = None
         self._outage: str | None = None
+        self._asked: int | None = None  # how many requests came before those of the checks
         self._loop: loop.Loop | None = None  # once the agent has proved async
         self._tasks = loop.Tasks()
         self._entered = self._ended = False
@@ -207,13 +206,16 @@ class OpenTrial:
                 to_seed(self.box.world)  # it was caught up, and a replay resets none on entry
             return self._played
 
+    def _branch(self) -> str:
+        assert self.plan.broken is not None
+        return self.plan.broken.branch(self.box.trace, self.session.pipeline.requests)
+
     def _open(self) -> bool:
-        session, injection = self.session, self.plan.injection
+        session, broken = self.session, self.plan.broken
         self._slot.use(session)
-        if injection and injection.fault:
-            calls = None if injection.call is None else [injection.call]
-            self.box.inject(injection.tool, injection.fault, calls=calls)
         try:
+            for injection in *self.plan.case._injections(), *(broken.injections if broken else ()):
+                injection.into(self.box)
             session.open()
             self._entered = True
         except Exception as error:
@@ -230,6 +232,7 @@ class OpenTrial:
             answer = self.wait(answer) if inspect.isawaitable(answer) else answer
             self.reply = answer if isinstance(answer, Reply) else Reply(answer)
         self._found |= {"reply": self.reply, "seconds": time.perf_counter() - started}
+        self._asked = len(self.session.pipeline.requests)
 
     def _score(self, reply: Reply) -> None:
         box, case, path = self.box, self.plan.case, self.session.pipeline.path
@@ -308,7 +311,7 @@ class OpenTrial:
         copy = session.path if plan.cassette and session.path != plan.cassette.path else None
         return Played(
             trial,
-            save_text(str(plan.injection or ""), session.redactor),
+            save_text(str(plan.broken or ""), session.redactor),
             saved,
             Recordings.read(copy) if saved and copy else None,
             session.used() if trial.score else None,
@@ -316,6 +319,8 @@ class OpenTrial:
             control.external_tools(self.session),
             frozenset(line.tool for line in lines if line.effect == "unknown"),
             self.session.pipeline.halted,
+            tuple(session.pipeline.requests[: self._asked]),
+            control.moves(session),
         )
 
     def _trial(self) -> Trial:
@@ -333,6 +338,8 @@ class OpenTrial:
         if failure:
             outcome = "miss" if isinstance(failure[1], CassetteMiss) else failure[0]
             found |= {"outcome": outcome, "score": None, "error": describe(failure[1])}
+            if outcome == "miss" and (score := self.plan.case.chain._lost(self.box.trace)):
+                found |= {"outcome": "wrong", "score": score, "error": None, "reply": Reply(None)}
         return self.plan.trial(**found)
 
     def _halt(self, trace: Trace) -> TrialStopped:

@@ -25,7 +25,7 @@ from sandbox._errors import SandboxError, SandboxWarning
 from sandbox._trace import save_value
 from sandbox._watch.code import code_of
 from sandbox.scoring._spelling import exact
-from sandbox.suite._cases.case import Case
+from sandbox.suite._cases.case import Case, pin
 from sandbox.suite._results.gate import describe_changes
 from sandbox.suite._results.results import (
     RESULTS,
@@ -44,7 +44,7 @@ from sandbox.suite._text import listed
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """A `trial` has ended, which makes `done` of `total`. A sweep does not know its total."""
+    """A `trial` has ended, which makes `done` of `total`. A sweep's total grows as it goes."""
 
     done: int
     total: int | None
@@ -250,7 +250,10 @@ def _check_hashes(case: Case, setup: Setup) -> list[str]:
     chain, redactor = case.chain, setup.redactor()
     spelled = [f"{exact(point.check)} {point.after}" for point in chain.checkpoints]
     spelled += [f"{exact(rule)} ()" for rule in chain.rules]
-    return [hashlib.sha256(save_text(text, redactor).encode()).hexdigest()[:12] for text in spelled]
+    return [
+        hashlib.sha256(save_text(text, redactor).encode()).hexdigest()[:12] + pin([check], redactor)
+        for text, check in zip(spelled, chain._checks(), strict=True)
+    ]
 
 
 def _case_hash(case: Case, setup: Setup) -> str:
@@ -259,7 +262,9 @@ def _case_hash(case: Case, setup: Setup) -> str:
     meta = save_meta(case.meta or {}, coder, redactor)
     given = redactor.tree(save_value(case.input, coder))
     chain = save_text(repr(case.chain), redactor)
-    return _digest([given, chain, meta, case.category, case.critical])
+    faults = (save_text(str(injection), redactor) for injection in case._injections())
+    digest = _digest([given, chain, meta, case.category, case.critical, *faults])
+    return digest + pin(case.chain._checks(), setup.redactor())
 
 
 def _digest(tree: Any) -> str:
@@ -308,7 +313,7 @@ def reporting(
     """Gives the function to call with each trial as it ends."""
     if callable(watcher):
         numbers = count(done + 1)
-        yield lambda trial: watcher(Progress(next(numbers), total, trial))
+        yield lambda trial: watcher(Progress(n := next(numbers), total and max(total, n), trial))
         return
     goal, failed = f" of {total:,}" if total else "", 0
     bar = rich.progress.Progress(

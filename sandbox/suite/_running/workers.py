@@ -27,7 +27,7 @@ from sandbox.suite._results.trial import Trial, load_trial
 from sandbox.suite._running import loop
 from sandbox.suite._running.cassettes import CaseCassette
 from sandbox.suite._running.helpers import Died, HelperProcess, HelperThread, Job
-from sandbox.suite._running.plan import Injection, Played, Setup, TrialPlan, timed_out, unplayed
+from sandbox.suite._running.plan import Broken, Played, Setup, TrialPlan, timed_out, unplayed
 from sandbox.suite._running.play import Haunted, Player
 
 Task = Callable[[], Any]
@@ -81,10 +81,10 @@ class Workers:
         return TrialPlan(case, number, cassette.mode, cassette.http, now, id(world))
 
     def play(
-        self, case: Case, number: int, cassette: CaseCassette, injection: Injection | None = None
+        self, case: Case, number: int, cassette: CaseCassette, broken: Broken | None = None
     ) -> Playing:
         """For a strand to yield from. A cassette or a process that fails costs only this trial."""
-        plan = replace(self.plan(case, number, cassette), injection=injection)
+        plan = replace(self.plan(case, number, cassette), broken=broken)
         try:
             plan = replace(plan, cassette=cassette.source(remote=self._remote))
         except CassetteError as error:

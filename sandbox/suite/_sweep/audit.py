@@ -17,7 +17,7 @@ from sandbox.scoring import Judge, Message, Run, Verdict
 from sandbox.scoring._run import Check, place
 from sandbox.suite._running import control
 from sandbox.suite._running.play import OpenTrial
-from sandbox.suite._sweep.breaking import landed
+from sandbox.suite._sweep.judging import landed
 
 _BORROWED = 3  # for each tool, so that the work grows with the cases and not with their pairs
 

@@ -1,78 +1,136 @@
-"""Finding a passing run of each case, and playing it again with a fault or a smaller budget."""
+"""Finding a passing run of each case, and playing it again with faults or a smaller budget."""
 
+import re
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from sandbox import faults
 from sandbox._calls import Outcome, matches
-from sandbox._codec import Coder, key
 from sandbox._errors import SandboxError
-from sandbox._redaction import Redactor
-from sandbox._trace import Step, Trace, save_value
-from sandbox.faults import Fault
-from sandbox.faults._fault import Target
-from sandbox.faults._results import emptied
-from sandbox.scoring._statistics import fisher
+from sandbox._http.traffic import Made
+from sandbox._text import plural
+from sandbox._trace import Step, Trace
+from sandbox.faults._fault import OnWire, Target
+from sandbox.faults._plan import Injection
 from sandbox.suite._cases.case import Case, require_positive
-from sandbox.suite._results.summary import is_confident, wording
 from sandbox.suite._results.trial import Trial, save_text
 from sandbox.suite._running.cassettes import CaseCassette, Recordings, file_name, keep_for_sweeps
-from sandbox.suite._running.plan import Injection, Played
-from sandbox.suite._running.workers import Playing, Strand, Workers
-from sandbox.suite._sweep.sweep import Cell, CellOutcome, Threshold, Unit
+from sandbox.suite._running.plan import Broken, Played
+from sandbox.suite._running.run import Watcher, reporting
+from sandbox.suite._running.workers import Playing, Strand, Task, Workers
+from sandbox.suite._sweep.sweep import Threshold, Unit
 
-DEFAULT_FAULTS = (faults.empty(), faults.error(), faults.timeout(), faults.truncate(chars=100))
-LOST_REPLY = faults.timeout(after=True)
+Trying = Generator[Task, Any, "Attempt"]
 
-# A failing cell and its controls are compared at each of these numbers of trials. The level is
-# low as a sweep has many cells, and 5 against 5 can still reach it.
-_LOOKS = (5, 10, 20)
-_ALPHA = 0.005
-_HOPEFUL = 0.25  # above this p-value, more trials are not worth their cost
-
-_CELL_OUTCOMES: dict[str, CellOutcome] = {
-    "correct": "recovered",
-    "abstained": "gave up",
-    "error": "crashed",
-    "no answer": "no answer",
-    "over budget": "over budget",
-    "miss": "miss",
-    "broken": "broken",
-}
-_HELD = ("recovered", "gave up")
-_CERTAIN = ("repeated a write", "broken", "miss", "external call")  # which no control explains
+CONTROL = faults.Fault("control", "", _request=OnWire("delay"))  # it only marks a call or a request
+_BUDGET_TRIES = 5
 
 
-@dataclass(frozen=True, slots=True)
-class Passing:
-    """A case's passing run, with the recordings that every broken run starts from."""
+class Spot(NamedTuple):
+    """A tool's `call`-th call; or the `call`-th such `request` inside a tool, or of the agent's."""
+
+    tool: str
+    request: str | None
+    call: int
+
+    @property
+    def sends(self) -> bool:
+        """Whether it is a tool's request that may write."""
+        return bool(self.tool and self.request and not re.match("GET|HEAD|OPTIONS", self.request))
+
+    def hit_by(self, fault: faults.Fault) -> Injection:
+        return Injection(self.tool, fault, self.call, request=self.request)
+
+
+def _spots(trace: Sequence[Step], requests: Iterable[Made]) -> dict[Spot, Made]:
+    """A run's calls and requests, in order. The agent asks before a step, and a tool inside it."""
+    made = [Made(number, step.tool, "", step.faults) for number, step in enumerate(trace)]
+    made += [
+        m._replace(faults=made[m.step].faults) if m.tool else m
+        for m in requests
+        if not m.tool or m.step < len(trace)
+    ]
+    counts, found = Counter[object](), {}
+    for each in sorted(made, key=lambda each: (each.step, bool(each.tool))):
+        counts[name := (each.tool or "", each.label or None)] += 1
+        found[Spot(*name, counts[name])] = each
+    return found
+
+
+def fired(one: Injection, trace: Sequence[Step], requests: Iterable[Made]) -> bool:
+    """Whether a fault has changed something or, for a control, its call has been made."""
+    return any(
+        matches(spot.tool, one.tool) and (one.fault == CONTROL or one.fault.name in made.faults)
+        for spot, made in _spots(trace, requests).items()
+        if spot.request == one.request and spot.call in (one.calls or [spot.call])
+    )
+
+
+class Fork(NamedTuple):
+    """Once its injection has fired, a recorded model gives the answers of its `branch` alone."""
+
+    injection: Injection
+    branch: str
+
+
+def _branch(forks: Sequence[Fork], trace: Sequence[Step], requests: Sequence[Made]) -> str:
+    return next((name for one, name in reversed(forks) if fired(one, trace, requests)), "")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A run under the faults of its `forks`, with the recordings that broken runs start from."""
 
     case: Case
     trial: Trial
     played: Played
     cassette: CaseCassette
+    forks: tuple[Fork, ...] = ()
+
+    @cached_property
+    def spots(self) -> dict[Spot, int]:
+        """Each with its step."""
+        made = _spots(self.trial.trace, self.played.requests)
+        return {spot: each.step for spot, each in made.items()}
 
 
-@dataclass(frozen=True, slots=True)
 class Sweeper:
-    workers: Workers
-    report: Callable[[Trial], object]
-    external: bool
+    """Plays a sweep's trials. A fault may lead to a new external call only with `external`."""
+
+    def __init__(self, workers: Workers, progress: Watcher, external: bool) -> None:
+        self.workers, self._progress, self._external = workers, progress, external
+        self._bar, self._done = ExitStack(), 0
+        self._report = self._bar.enter_context(reporting(progress, None))
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def drive(self, strands: Iterable[Strand], trials: int, why: str) -> None:
+        """Say how many trials come next, and play them."""
+        if trials:
+            self._bar.close()
+            if self._progress in (None, True):
+                print(f"About to run {plural(trials, 'trial')}, {why}.", file=sys.stderr)
+            bar = reporting(self._progress, self._done + trials, self._done)
+            self._report = self._bar.enter_context(bar)
+        self.workers.drive(strands)
 
     def find_passing(
-        self, cassettes: Iterable[tuple[Case, CaseCassette]], tries: int
-    ) -> tuple[list[Passing], dict[str, str]]:
+        self, cassettes: Sequence[tuple[Case, CaseCassette]], tries: int
+    ) -> tuple[list[Attempt], dict[str, str]]:
         """The passing runs, and the reason for each case that has none, in the cases' order."""
         require_positive("tries", tries)
-        pairs = list(cassettes)
-        found: dict[str, Passing | str] = {case.id: "" for case, _ in pairs}
+        found: dict[str, Attempt | str] = {case.id: "" for case, _ in cassettes}
 
         def strand(case: Case, cassette: CaseCassette) -> Strand:
             # A live run is recorded on the side, so that its external calls need not be repeated.
-            aside = cassette.mode == cassette.http == "live" and not self.external
+            aside = cassette.mode == cassette.http == "live" and not self._external
             aside &= not self.workers.setup.offline
             for number in range(tries):
                 used = cassette
@@ -86,32 +144,40 @@ class Sweeper:
                 if played.saved:
                     used.save(played.recordings)
                 if trial.passed:
-                    found[case.id] = _passing(Passing(case, trial, played, used), cassette)
+                    found[case.id] = _passing(Attempt(case, trial, played, used), cassette)
                     return
                 found[case.id] = found[case.id] or f"no trial passed in {tries} ({trial.reason})"
 
-        self.workers.drive(strand(*pair) for pair in pairs)
-        return (
-            [run for run in found.values() if isinstance(run, Passing)],
-            {case: why for case, why in found.items() if isinstance(why, str)},
-        )
+        self.workers.drive(strand(*pair) for pair in cassettes)
+        return _apart(found)
 
-    def again(self, run: Passing, injection: Injection) -> Playing:
+    def again(self, run: Attempt, injection: Injection, sample: int) -> Trying:
         """A recorded model is followed up to the fault. Any other agent plays a later trial."""
-        number = run.trial.trial + (injection.sample if run.cassette.http == "live" else 0)
-        return self._play(
-            run.case, number, run.cassette, replace(injection, external=self.external)
-        )
+        number = run.trial.trial + (sample if run.cassette.http == "live" else 0)
+        line = save_text(f"{injection} #{sample}", self.workers.setup.redactor())
+        names = [*(fork.branch for fork in run.forks), line.replace(repr(CONTROL), "None")]
+        forks = (*run.forks, Fork(injection, " ".join(names)))
+        injections = tuple(one for one, _ in forks if one.fault != CONTROL)
+        broken = Broken(injections, partial(_branch, forks), self._external)
+        trial, played = yield from self._play(run.case, number, run.cassette, broken)
+        return replace(run, trial=trial, played=played, forks=forks)
 
-    def _play(self, case: Case, number: int, cassette: CaseCassette, *more: Injection) -> Playing:
-        trial, played = yield from self.workers.play(case, number, cassette, *more)
+    def _play(self, case: Case, number: int, cassette: CaseCassette, *broken: Broken) -> Playing:
+        trial, played = yield from self.workers.play(case, number, cassette, *broken)
         if played.recordings and cassette.path and "live" in trial.requests:
             keep_for_sweeps(played.recordings, cassette.path)
-        self.report(trial)
+        self._done += 1
+        self._report(trial)
         return trial, played
 
 
-def _passing(run: Passing, cassette: CaseCassette) -> Passing | str:
+def _apart(found: dict[str, Any]) -> tuple[list[Any], dict[str, str]]:
+    """What was found, and by case the reasons why nothing was."""
+    reasons = {case: why for case, why in found.items() if isinstance(why, str)}
+    return [item for case, item in found.items() if case not in reasons], reasons
+
+
+def _passing(run: Attempt, cassette: CaseCassette) -> Attempt | str:
     """A live run goes on from what was recorded on the side only if it made an external call."""
     steps, unknown = run.trial.trace, run.played.unknown
     if run.cassette is cassette:
@@ -128,239 +194,53 @@ def _passing(run: Passing, cassette: CaseCassette) -> Passing | str:
     return run
 
 
-def as_faults(given: Iterable[Fault] | Fault | None) -> Sequence[Fault]:
-    if given is None:
-        return DEFAULT_FAULTS
-    chosen = [given] if isinstance(given, Fault) else list(given)
-    for fault in chosen:
-        if not isinstance(fault, Fault):
-            raise TypeError(f"sweep takes faults, such as [faults.empty()], not {fault!r}.")
-    return chosen
-
-
-class _Try(NamedTuple):
-    outcome: CellOutcome
-    trial: Trial
-    inject: str
-
-
-@dataclass(slots=True)
-class _Tries:
-    """The trials of one cell, or the controls that it is compared with."""
-
-    run: Passing
-    injection: Injection
-    judged: list[_Try] = field(default_factory=list)  # those in which the fault changed something
-    idle: _Try | None = None  # the first in which it did not
-    played: int = 0
-
-    def counts(self) -> tuple[int, int]:
-        return sum(each.outcome in _HELD for each in self.judged), len(self.judged)
-
-    def worst(self) -> _Try:
-        order = [*_CERTAIN, None, *reversed(_HELD)]
-        ranked = sorted(
-            self.judged, key=lambda t: order.index(t.outcome if t.outcome in order else None)
-        )
-        first = ranked[0] if ranked else self.idle
-        assert first is not None
-        return first
-
-    def up_to(self, count: int, sweeper: Sweeper) -> Strand:
-        """An agent that varies may never get to the call, which earns it a few more trials."""
-        spare, injection = count + 2, self.injection
-        while self.played < count + (spare if len(self.judged) < count else 0):
-            sample, self.played = self.played, self.played + 1
-            trial, played = yield from sweeper.again(self.run, replace(injection, sample=sample))
-            outcome = _judge(self.run, injection, trial, played, sweeper.workers.coder)
-            if outcome != "no effect":
-                self.judged.append(_Try(outcome, trial, played.inject))
-                continue
-            self.idle = self.idle or _Try(outcome, trial, played.inject)
-            if replace(injection, fault=None).landed(trial.trace) and not self.judged:
-                spare = 0
-
-
-def sweep_faults(
-    sweeper: Sweeper, runs: Sequence[Passing], chosen: Sequence[Fault], trials: int
-) -> list[Cell]:
-    columns = _columns(chosen, sweeper.workers.setup.redactor())
-    for_writes = {repr(LOST_REPLY): LOST_REPLY}
-    cells: list[tuple[int, str, _Tries, _Tries]] = []
-    for run in runs:
-        calls, controls = Counter[str](), _Tries(run, Injection("*", None))
-        for index, step in enumerate(run.trial.trace):
-            calls[step.tool] += 1
-            if run.cassette.http != "live":  # they share the model's turns up to this call
-                controls = _Tries(run, Injection(step.tool, None, calls[step.tool]))
-            for column, fault in (columns | for_writes if step.write else columns).items():
-                injection = Injection(step.tool, _shaped(fault, step, run), calls[step.tool])
-                cells.append((index, column, _Tries(run, injection), controls))
-    sweeper.workers.drive(tries.up_to(trials, sweeper) for *_, tries, _ in cells)
-
-    unsettled = [(tries, controls) for *_, tries, controls in cells if _in_doubt(tries)]
-    p_values: dict[int, tuple[float, tuple[int, int]]] = {}
-    for count in sorted({max(look, trials) for look in _LOOKS}):
-        needed = {id(tries): tries for pair in unsettled for tries in pair}
-        sweeper.workers.drive(tries.up_to(count, sweeper) for tries in needed.values())
-        for tries, controls in unsettled:
-            p_values[id(tries)] = fisher(controls.counts(), tries.counts()), controls.counts()
-        unsettled = [
-            (tries, controls)
-            for tries, controls in unsettled
-            if _in_doubt(tries) and (p := p_values[id(tries)][0]) > _ALPHA
-            if p < _HOPEFUL or not tries.counts()[0]
-        ]
-
-    everything = [each.trial for *_, tries, _ in cells for each in tries.judged]
-    confident = is_confident(everything, sweeper.workers.setup.abstained is not None)
-
-    def cell(index: int, column: str, tries: _Tries) -> Cell:
-        (outcome, trial, inject), injection = tries.worst(), tries.injection
-        p, controls = p_values.get(id(tries), (0, None))
-        outcome = "chance" if _in_doubt(tries) and p > _ALPHA else outcome
-        where = (trial.case, index, injection.tool, injection.call or 1, column)
-        return Cell(*where, outcome, inject, trial, tries.counts(), controls, confident)
-
-    return [cell(index, column, tries) for index, column, tries, _ in cells]
-
-
-def _in_doubt(tries: _Tries) -> bool:
-    return tries.worst().outcome not in (*_CERTAIN, *_HELD, "no effect")
-
-
-def _columns(chosen: Sequence[Fault], redactor: Redactor) -> dict[str, Fault]:
-    """Each fault by its code. Two lambdas are spelled alike, so the later one gets a number."""
-    columns: dict[str, Fault] = {}
-    for number, fault in enumerate(chosen, 1):
-        code = save_text(repr(fault), redactor)
-        columns[f"{code} #{number}" if code in columns else code] = fault
-    return columns
-
-
-def _shaped(fault: Fault, step: Step, run: Passing) -> Fault:
-    """`empty()` takes its shape from a recorded result. Where there is none, this gives it one."""
-    recorded = run.cassette.mode != "live" and step.error is None
-    return (
-        faults.empty(emptied(step.result))
-        if repr(fault) == "faults.empty()" and not recorded
-        else fault
-    )
-
-
-def _judge(
-    run: Passing, injection: Injection, trial: Trial, played: Played, coder: Coder
-) -> CellOutcome:
-    if trial.outcome == "broken":
-        return "broken"
-    if injection.fault and not injection.landed(trial.trace):
-        # An external call that differs from the start leaves the fault untried.
-        reached = replace(injection, fault=None).landed(trial.trace)
-        return "external call" if played.stopped == "external" and not reached else "no effect"
-    calls = [step for step in trial.trace if step.tool == injection.tool]
-    hit = calls[injection.call - 1] if injection.fault and injection.call else None
-    missed = (
-        trial.outcome == "miss"
-        and trial.trace[-1].tool in played.external
-        and trial.trace[-1].error
-    )
-    blocked = trial.trace[-1] if played.stopped == "external" or missed else None
-    repeated = _repeated_writes(run.trial, trial, hit, coder, blocked)
-    # A tool that is safe to retry leaves the world as the passing run did.
-    harmless = played.end_state is not None and played.end_state == run.played.end_state
-    if repeated & played.external if harmless else repeated:
-        return "repeated a write"
-    if blocked:
-        return "external call"
-    return _CELL_OUTCOMES.get(wording(trial, True), "confidently wrong")
-
-
-def _repeated_writes(
-    passing: Trial, trial: Trial, hit: Step | None, coder: Coder, blocked: Step | None
-) -> set[str]:
-    """The tools whose writes landed again, beyond what the passing run did, or were `blocked`."""
-    before, after = (
-        Counter(
-            (step.tool, key(save_value(dict(step.args), coder)))
-            for step in run.trace
-            if landed(step) or step is blocked
-        )
-        for run in (passing, trial)
-    )
-    tools = {call[0] for call, count in after.items() if count > max(before[call], 1)}
-    if hit is not None and landed(hit):  # its retry may differ, as in a fresh request id
-        was, now = (
-            sum(n for (tool, _), n in c.items() if tool == hit.tool) for c in (before, after)
-        )
-        if now > max(was, 1):
-            tools.add(hit.tool)
-    return tools
-
-
-def landed(step: Step) -> bool:
-    """A write that the tool refused did not land. One whose reply a fault spoiled did."""
-    return step.write and (step.status != "error" or bool(step.faults))
-
-
-@dataclass(frozen=True, slots=True)
-class Budget:
-    """Which tools' results are cut, and how they are measured."""
-
-    tool: str
-    unit: Unit
-    count: Callable[[str], int] | None
-
-    def __post_init__(self) -> None:
-        if self.unit not in get_args(Unit):
-            raise SandboxError(
-                f"{self.unit!r} is not a unit. Use one of {', '.join(get_args(Unit))}."
-            )
-        if (self.unit == "tokens") != (self.count is not None):
-            raise SandboxError('"tokens" goes with count= or --count, a function of a text.')
-
-    def cut_to(self, size: int) -> Fault:
-        budget: dict[str, Any] = {self.unit: size}
-        return faults.truncate(**budget, count=self.count)
-
-    def sizes(self, trial: Trial) -> list[int]:
-        """The size of each result that the budget applies to."""
-        cuts = (
-            self.cut_to(0)._apply(Outcome(step.result), Target(step.tool, False, list, list)).cut
-            for step in trial.trace
-            if step.error is None and matches(step.tool, self.tool)
-        )
-        return [cut.total if cut else 0 for cut in cuts]
+def budget_of(
+    tool: str, unit: Unit, count: Callable[[str], int] | None
+) -> Callable[[int], Injection]:
+    """What cuts a tool's results to a size."""
+    if unit not in get_args(Unit):
+        raise SandboxError(f"{unit!r} is not a unit. Use one of {', '.join(get_args(Unit))}.")
+    if (unit == "tokens") != (count is not None):
+        raise SandboxError('"tokens" goes with count= or --count, a function of a text.')
+    truncate: Any = partial(faults.truncate, count=count)
+    return lambda size: Injection(tool, truncate(**{unit: size}))
 
 
 def sweep_budget(
-    sweeper: Sweeper, runs: Sequence[Passing], budget: Budget
+    sweeper: Sweeper, runs: Sequence[Attempt], unit: Unit, cut_to: Callable[[int], Injection]
 ) -> tuple[list[Threshold], dict[str, str]]:
     """Each case's threshold, and the reason for each case that has none."""
     found: dict[str, Threshold | str] = {run.case.id: "" for run in runs}
 
-    def best_at(run: Passing, size: int) -> Playing:
+    def largest(run: Attempt) -> int:
+        cuts = (
+            cut_to(0).fault._apply(Outcome(step.result), Target(step.tool, False, list, list)).cut
+            for step in run.trial.trace
+            if step.error is None and matches(step.tool, cut_to(0).tool)
+        )
+        return max((cut.total for cut in cuts if cut), default=0)
+
+    def best_at(run: Attempt, size: int) -> Trying:
         """One failure may be chance, and would send the halving the wrong way for good."""
-        injection = Injection(budget.tool, budget.cut_to(size))
-        first = yield from sweeper.again(run, injection)
-        for sample in range(1, 1 if first[0].outcome in ("correct", "broken") else _LOOKS[0]):
-            trial, played = yield from sweeper.again(run, replace(injection, sample=sample))
-            if trial.passed:
-                return trial, played
+        first = yield from sweeper.again(run, cut_to(size), 0)
+        for sample in range(
+            1, 1 if first.trial.outcome in ("correct", "broken") else _BUDGET_TRIES
+        ):
+            if (later := (yield from sweeper.again(run, cut_to(size), sample))).trial.passed:
+                return later
         return first
 
-    def strand(run: Passing) -> Strand:
-        case = run.case.id
-        passes_at: int | None = None
-        size, failing = max(budget.sizes(run.trial), default=0), None
+    def strand(run: Attempt, size: int) -> Strand:
+        case, passes_at, failing = run.case.id, None, None
         while True:
-            trial, played = yield from best_at(run, size)
-            if trial.passed:
+            best = yield from best_at(run, size)
+            if (trial := best.trial).passed:
                 passes_at = size
             elif trial.outcome == "broken":
-                found[case] = f"broken at {size} {budget.unit} ({trial.reason})"
+                found[case] = f"broken at {size} {unit} ({trial.reason})"
                 return
             else:
-                failing = Threshold(case, budget.unit, size + 1, size, played.inject, trial)
+                failing = Threshold(case, unit, size + 1, size, best.played.inject, trial)
             if passes_at is None:  # redaction made a result look smaller than the agent sees it
                 whole = max((step.cut.total for step in trial.trace if step.cut), default=0)
                 if whole <= size:
@@ -372,12 +252,11 @@ def sweep_budget(
             # yet be misled by half of one.
             lowest = failing.passes_at if failing else 0
             if passes_at == lowest:
-                found[case] = failing or Threshold(case, budget.unit, 0)
+                found[case] = failing or Threshold(case, unit, 0)
                 return
             size = (lowest + passes_at) // 2
 
-    sweeper.workers.drive(map(strand, runs))
-    return (
-        [item for item in found.values() if isinstance(item, Threshold)],
-        {case: why for case, why in found.items() if isinstance(why, str)},
-    )
+    sizes = list(map(largest, runs))
+    halvings = sum(max(1, size.bit_length()) for size in sizes)
+    sweeper.drive(map(strand, runs, sizes), halvings, "and more for each size that fails")
+    return _apart(found)

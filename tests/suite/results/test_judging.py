@@ -92,8 +92,12 @@ def test_a_trial_of_another_input_is_not_passed_off_as_todays(saved):
 def test_rescoring_asks_no_judge():
     asked = []
 
+    def ask(prompt):
+        asked.append(1)
+        return "yes"
+
     def chain(question):
-        return Chain(Checkpoint("polite", Judge(question, lambda p: asked.append(1) or "yes")))
+        return Chain(Checkpoint("polite", Judge(question, ask)))
 
     results = suite(chain("Polite?"), converses).run()
     assert outcomes(suite(chain("Polite?")).rescore(results)) == ["correct"]

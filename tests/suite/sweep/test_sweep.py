@@ -11,6 +11,7 @@ from sandbox.suite import Case, Reply, Suite, Sweep
 from tests.suite import bank
 
 LOST_REPLY = "faults.timeout(after=True)"
+RATE_LIMIT = "faults.rate_limit(retry_after=1.0)"
 SAYS_DONE = Chain(Checkpoint("answer", checks.answer_has("done")))
 
 
@@ -49,6 +50,7 @@ def test_each_call_is_broken_with_each_fault_and_a_write_loses_its_reply(recorde
         "faults.empty()": "confidently wrong",
         "faults.error()": "recovered",
         "faults.timeout()": "recovered",
+        RATE_LIMIT: "recovered",
         "faults.truncate(chars=100)": "no effect",
         LOST_REPLY: "repeated a write",
     }
@@ -56,9 +58,10 @@ def test_each_call_is_broken_with_each_fault_and_a_write_loses_its_reply(recorde
         "faults.empty()": "confidently wrong",
         "faults.error()": "crashed",
         "faults.timeout()": "gave up",
+        RATE_LIMIT: "crashed",
         "faults.truncate(chars=100)": "no effect",
     }
-    assert (sweep.passed, len(sweep.failures)) == (False, 4)
+    assert (sweep.passed, len(sweep.failures)) == (False, 5)
     assert bank.contents(recorded.cassettes) == before
 
 
