@@ -17,6 +17,16 @@ from sandbox._watch import hooks
 
 _BEYOND_THE_TOOL = ("sandbox.", "asyncio.", "concurrent.")
 _PATIENCE_NS = 10**9  # after which a loop that waits on the clock sees it run
+_SIGNERS = (
+    *("botocore.", "aiobotocore.", "minio.", "pymongo_auth_aws.", "azure.", "msal.", "oci."),
+    *("google.auth.", "google.oauth2.", "google.cloud.storage.", "gcloud.aio.", "oauth2client."),
+    *("oauthlib.", "authlib.oauth1.", "authlib.oauth2.rfc7523.", "github.Auth.", "oss2."),
+    *("snowflake.connector.", "urllib3.", "OpenSSL.", "pymongo.ocsp_support."),
+)
+# An app's own tokens carry the pinned time, so these go by whoever calls them.
+_FOR_THEIR_CALLER = {"jwt", "jose", "joserfc", "cryptography", "dateutil", "arrow", "pendulum"}
+# What requests and httpx run a request's `auth=` in, whoever wrote that.
+_AUTH_HOOKS = {"prepare_auth", "auth_flow", "sync_auth_flow", "async_auth_flow"}
 
 _lock = threading.Lock()
 holders: list[str] = []  # the instant, once for each sandbox that holds the clock there
@@ -70,8 +80,33 @@ def _stop(moment: dt.datetime) -> None:
     import time_machine  # it loads pytest where that is installed
 
     traveller: Any = _stopped.enter_context(time_machine.travel(moment, tick=False))
-    stopped_at = traveller.time_ns
-    traveller.time_ns = lambda: stopped_at() + _waited(sys._getframe(1))
+    stopped_at, real = traveller.time_ns, time_machine.escape_hatch.time.time_ns
+
+    def read() -> int:
+        reader = sys._getframe(1)
+        return real() if _signs(reader) else int(stopped_at()) + _waited(reader)
+
+    traveller.time_ns = read
+
+
+def _signs(reader: FrameType | None) -> bool:
+    """Whether a reading dates a request or a login, which its host checks by the real clock."""
+    asks = True  # until a frame that does more than pass the question on
+    for _ in range(6):
+        if reader is None:
+            break
+        signs, passes_on = _role(str(reader.f_globals.get("__name__")))
+        if (asks and signs) or reader.f_code.co_name in _AUTH_HOOKS:
+            return True
+        asks, reader = asks and passes_on, reader.f_back
+    return False
+
+
+@functools.cache
+def _role(module: str) -> tuple[bool, bool]:
+    package = module.partition(".")[0]
+    passes_on = package in sys.stdlib_module_names or package in _FOR_THEIR_CALLER
+    return f"{module}.".startswith(_SIGNERS), passes_on
 
 
 def _waited(reader: FrameType) -> int:

@@ -1,5 +1,6 @@
 import asyncio
 import datetime as dt
+import email.utils
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ import pydantic
 import pytest
 
 from sandbox import CassetteError, Sandbox, SandboxError, _clock, faults
+from tests.http.stub import Raw, Stub
 
 NOW = "2026-05-01T09:00Z"
 MOMENT = dt.datetime(2026, 5, 1, 9, tzinfo=dt.UTC)
@@ -94,6 +96,53 @@ def test_a_slow_loop_that_stamps_or_filters_rows_sees_the_stopped_clock(monkeypa
 
     with Sandbox(now=NOW) as box:
         assert box.wrap(stamp)() == [MOMENT] * 3
+
+
+def by_botocore(url):
+    boto3 = pytest.importorskip("boto3")
+    keys = {"aws_access_key_id": "test", "aws_secret_access_key": "test"}
+    client = boto3.Session(**keys).client("sqs", "eu-west-1", endpoint_url=url)
+    return client.list_queues()["QueueUrls"]
+
+
+def sign(request):
+    request.headers["Date"] = email.utils.formatdate(usegmt=True)
+    return request
+
+
+def by_own_auth(library):
+    return lambda url: pytest.importorskip(library).get(url, auth=sign).json()["QueueUrls"]
+
+
+@pytest.mark.parametrize("now", ["2020-05-01", "2099-05-01"])
+@pytest.mark.parametrize("send", [by_botocore, by_own_auth("requests"), by_own_auth("httpx")])
+def test_a_request_is_signed_with_the_real_time(cassette, now, send):
+    def check_date(request):
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        signed = headers.get("x-amz-date") or str(
+            email.utils.parsedate_to_datetime(headers["date"])
+        )
+        if abs(dt.datetime.fromisoformat(signed) - began) > dt.timedelta(minutes=15):
+            return Raw({"__type": "SignatureExpired"}, 403)
+        return Raw({"QueueUrls": ["orders"]})
+
+    began, host = clock(), Stub(check_date)
+    try:
+        for mode in "record", "replay":
+            with Sandbox(cassette, mode=mode, now=now) as box:
+                tool = box.wrap({"queues": lambda url: (send(url), clock())}, writes=[])["queues"]
+                assert tool(host.url) == (["orders"], dt.datetime.fromisoformat(f"{now}T00:00Z"))
+    finally:
+        host.stop()
+
+
+def test_the_apps_own_tokens_and_a_fake_behind_a_signer_keep_the_pinned_time():
+    jwt, moto, boto3 = map(pytest.importorskip, ["jwt", "moto", "boto3"])
+    with Sandbox(now="2020-05-01"), moto.mock_aws():
+        token = jwt.encode({"iat": clock(), "exp": time.time() + 60}, "k" * 32)
+        assert jwt.decode(token, "k" * 32, ["HS256"])["iat"] == time.time()
+        (s3 := boto3.Session().client("s3", "us-east-1")).create_bucket(Bucket="files")
+        assert s3.list_buckets()["Buckets"][0]["CreationDate"] == clock()
 
 
 def test_a_pydantic_model_can_be_defined_under_the_pinned_clock():
