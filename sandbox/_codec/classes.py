@@ -1,86 +1,43 @@
-"""What tags are made of: finding a class, and rebuilding an instance, with none of its code run."""
+"""Finding a class by its name, and rebuilding an instance, with none of its code run."""
 
 import dataclasses
+import inspect
 import sys
 import threading
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property, lru_cache
 from importlib import import_module
-from types import MemberDescriptorType, ModuleType
+from types import MemberDescriptorType
 from typing import Any
 
+from sandbox._codec.tags import Unfit
 from sandbox._inspect.attributes import native_base
 
 STANDS_FOR = "__stands_for__"  # in a subclass that the codec made, the class that was recorded
 
-
-class Unfit(Exception):
-    """A tag can't take this value or payload. The message is the cause, as a clause."""
+# The only modules that a cassette may have imported, for the classes of their errors and values.
+_HOMES = frozenset(
+    {"anthropic", "openai", "httpx", "httpx2", "requests.exceptions", "urllib3.exceptions"}
+    | {"urllib.error", "http.client", "socket", "ssl", "subprocess", "sqlite3"}
+    | {"psycopg", "psycopg.errors", "psycopg.types.range", "psycopg.types.multirange"}
+    | {"psycopg2", "psycopg2.errors", "psycopg2._range"}
+    | {"asyncpg.exceptions", "asyncpg.types", "asyncpg.pgproto.types"}
+    | {"sqlalchemy.exc", "sqlalchemy.orm.exc", "sqlalchemy.dialects.postgresql.ranges"}
+    | {"pydantic.types", "pydantic.networks", "pydantic_core._pydantic_core"}
+)
+_NOT_DATA = frozenset({"__dict__", "__weakref__", "__orig_class__", "__suppress_context__"})
 
 
 class ClassChanged(Unfit):
     """A class has the recorded name but not the recorded fields or members."""
 
 
-@dataclass(frozen=True, slots=True)
-class Tag:
-    """A tag for a fixed set of classes.
-
-    `types` names them as "top-level package:class", so that none has to be imported to encode.
-    `split` gives the payload, which may hold any storable value, and `build` undoes it.
-    `shape` is the payload's type, or a tuple of types for a payload of positional parts. Parts
-    reach `build` as separate arguments, and those at the end that are `None` are not written.
-    """
-
-    name: str
-    types: str
-    shape: Any
-    split: Callable[[Any], Any]
-    build: Callable[..., Any]
-    paths: tuple[str, ...] = ()  # how messages spell the way into each part; "." for attributes
-
-
-@dataclass(frozen=True, slots=True)
-class ClassTag:
-    """A tag for every class that `fits`. The class's name comes before the parts.
-
-    `build` takes the class first, and must run none of its code: the file chose it.
-    """
-
-    name: str
-    fits: Callable[[type], bool]
-    shape: tuple[Any, ...]
-    split: Callable[[Any], tuple[Any, ...]]
-    build: Callable[..., Any]
-    paths: tuple[str, ...] = ()
-    home: str | None = None  # the module of this tag's usual classes, imported to find them
-
-
-def lazy(module: str, name: str) -> Callable[..., Any]:
-    """A function of a fixed module, which is imported only if a cassette needs it."""
-    return lambda *args: getattr(import_module(module), name)(*args)
-
-
 def name_of(cls: type) -> str:
     """The name that a cassette knows a class by."""
     return f"{cls.__module__}:{cls.__qualname__}"
-
-
-def label_of(cls: type) -> str:
-    """A library's class without its submodule, which changes between versions."""
-    if cls.__module__ == "pytz.tzfile":
-        return "pytz:zone"  # pytz makes a class for each zone
-    if cls.__module__.startswith("PIL.") and inherits(cls, "PIL.Image:Image"):
-        return "PIL:Image"  # and PIL one for each file format
-    return f"{cls.__module__.partition('.')[0]}:{cls.__qualname__}"
-
-
-def inherits(cls: type, *names: str) -> bool:
-    """`issubclass` by name, for bases whose library may not be imported."""
-    return any(name_of(base) in names for base in cls.__mro__)
 
 
 def is_class(thing: object) -> bool:
@@ -91,125 +48,78 @@ def is_class(thing: object) -> bool:
 class Classes:
     """The classes that one sandbox can rebuild. Several may share a name, if made at run time."""
 
-    def __init__(self, given: Iterable[type]) -> None:
-        self._lock = threading.RLock()
-        self._known: dict[str, list[type]] = {}  # the likeliest first
-        self._unread: list[Any] = list(given)
+    def __init__(self) -> None:
+        self.last: dict[str, type] = {}  # for each name, the one that was last stored or rebuilt
+        self.hints: list[Any] = []  # annotations, read only when a class is looked for
         self._read: dict[int, Any] = {}  # holds each annotation, so that its id is not reused
+        self._lock = threading.RLock()
 
-    def learn(self, annotation: Any) -> None:
-        """Note an annotation. It is read only when a class is looked for."""
-        with self._lock:
-            self._unread.append(annotation)
-
-    def remember(self, cls: type) -> str:
-        """Make this the first class to try for its name, and return the name."""
-        cls = vars(cls).get(STANDS_FOR, cls)
-        name = name_of(cls)
-        known = self._known.get(name)
-        if not known or known[0] is not cls:
-            with self._lock:
-                others = [other for other in self._known.get(name, ()) if other is not cls]
-                self._known[name] = [cls, *others]
-        return name
+    def remember(self, cls: type, name: str) -> None:
+        """Make this the first class to try for its name."""
+        if self.last.get(name) is not cls:
+            self.last[name] = vars(cls).get(STANDS_FOR, cls)
+            self.hints.append(self.last[name])
 
     def named(self, name: str) -> Iterator[type]:
         """The classes of this name, likeliest first. The slow search comes last, if at all."""
+        if name in self.last:
+            yield self.last[name]
+        yield from (cls for cls in self._hinted() if name_of(cls) == name)
+        module, _, qualname = name.partition(":")
+        found: Any = import_module(module) if module in _HOMES else sys.modules.get(module)
+        for part in qualname.split("."):  # getattr would run a module's __getattr__
+            found = inspect.getattr_static(found, part, None)
+        if is_class(found):
+            yield found
+        qualname_of = vars(type)["__qualname__"].__get__  # past any metaclass
+        alike = (cls for cls in _every_class() if qualname_of(cls) == qualname)
+        yield from (cls for cls in alike if name_of(cls) == name and STANDS_FOR not in vars(cls))
+
+    def _hinted(self) -> list[type]:
         with self._lock:
-            while self._unread:
-                self._read_annotation(self._unread.pop(0))
-            known = self._known.get(name, [])
-        yield from known
-        yield from _imported(name)
-        yield from _live(name)
-
-    def _read_annotation(self, annotation: Any) -> None:
-        todo = [annotation]
-        while todo:
-            item = todo.pop()
-            if id(item) in self._read:
-                continue
-            self._read[id(item)] = item
-            with suppress(Exception):  # an annotation can be anything, and is only a hint
-                if is_class(item):
-                    known = self._known.get(name_of(item), [])
-                    self._known[name_of(item)] = [*known, item]
-                for inner in _mentioned(item):
-                    todo.append(inner)
+            while self.hints:
+                if id(hint := self.hints.pop(0)) not in self._read:
+                    self._read[id(hint)] = hint
+                    with suppress(Exception):  # an annotation can be anything
+                        for inner in _mentioned(hint):
+                            self.hints.insert(0, inner)
+            return list(filter(is_class, self._read.values()))
 
 
-def _mentioned(annotation: Any) -> Iterator[Any]:
+def _mentioned(hint: Any) -> Iterator[Any]:
     """The annotations one step inside this one."""
-    if isinstance(annotation, list):  # a Callable's parameters
-        yield from annotation
-    elif isinstance(annotation, typing.NewType):
-        yield annotation.__supertype__
-    elif type(annotation).__name__ == "TypeAliasType":
-        yield annotation.__value__
-    elif typing.get_origin(annotation) is typing.Literal:
-        yield from map(type, typing.get_args(annotation))
-    elif not is_class(annotation):
-        yield typing.get_origin(annotation)
-        yield from typing.get_args(annotation)
-    elif hasattr(annotation, "__pydantic_fields__"):
-        yield from (field.annotation for field in annotation.__pydantic_fields__.values())
-    elif dataclasses.is_dataclass(annotation) or issubclass(annotation, tuple | dict):
+    if isinstance(hint, list | Enum):  # a Callable's parameters, or what a Literal holds
+        yield from hint if isinstance(hint, list) else [type(hint)]
+    elif not is_class(hint):
+        yield from (typing.get_origin(hint), *typing.get_args(hint))
+        yield getattr(hint, "__supertype__", None) or hint.__value__  # a NewType, or an alias
+    elif hasattr(hint, "__pydantic_fields__"):
+        yield from (field.annotation for field in hint.__pydantic_fields__.values())
+    elif dataclasses.is_dataclass(hint) or issubclass(hint, tuple | dict):
         # One unresolved name fails get_type_hints, so first take what needs no resolving.
-        yield from annotation.__annotations__.values()
-        yield from typing.get_type_hints(annotation).values()
+        yield from hint.__annotations__.values()
+        yield from typing.get_type_hints(hint).values()
 
 
-def _imported(name: str) -> Iterator[type]:
-    module, _, qualname = name.partition(":")
-    found: Any = sys.modules.get(module)
-    if not issubclass(type(found), ModuleType):
-        return
-    # getattr would run a module's __getattr__, and even vars() would load a lazy module.
-    namespace = object.__getattribute__(found, "__dict__")
-    for part in qualname.split("."):
-        found = namespace.get(part)
-        if not is_class(found):
-            return
-        namespace = vars(found)
-    yield found
-
-
-def _live(name: str) -> list[type]:
-    """Every class of this name in the process, newest first."""
-    qualname = name.partition(":")[2]
-    qualname_of = vars(type)["__qualname__"].__get__  # past any metaclass
-    found, seen = [], set()
+def _every_class() -> Iterable[type]:
+    """Newest first."""
+    seen: dict[int, type] = {}
     todo: list[type] = [object]
     while todo:
-        cls = todo.pop()  # subclasses are listed oldest first
-        if id(cls) not in seen:
-            seen.add(id(cls))
+        if id(cls := todo.pop()) not in seen:
+            seen[id(cls)] = cls
             todo += type.__subclasses__(cls)
-            if (
-                qualname_of(cls) == qualname
-                and name_of(cls) == name
-                and STANDS_FOR not in vars(cls)
-            ):
-                found.append(cls)
-    return found
-
-
-_NOT_DATA = frozenset({"__dict__", "__weakref__", "__orig_class__", "__suppress_context__"})
+    return seen.values()
 
 
 @lru_cache(maxsize=512)
-def _layout(cls: type) -> tuple[dict[str, Any], frozenset[str]]:
+def layout(cls: type) -> tuple[dict[str, Any], frozenset[str]]:
     """A class's slots, and the names that are no part of an instance's value."""
     visible = {name: item for base in reversed(cls.__mro__) for name, item in vars(base).items()}
     # Whether a cached property has been read yet must not change an argument's key.
     skipped = _NOT_DATA.union(n for n, item in visible.items() if type(item) is cached_property)
     slots = {n: item for n, item in visible.items() if type(item) is MemberDescriptorType}
     return {name: slot for name, slot in slots.items() if name not in skipped}, skipped
-
-
-def slots(cls: type) -> dict[str, Any]:
-    """The attributes that instances hold outside their `__dict__`."""
-    return _layout(cls)[0]
 
 
 def is_inert(cls: type) -> bool:
@@ -225,32 +135,24 @@ def is_bare(cls: type) -> bool:
 def attributes(value: Any) -> dict[str, Any]:
     """Everything that an object holds, in slots or in its `__dict__`."""
     cls: type = type(value)
-    own_slots, skipped = _layout(cls)
-    found = {}
-    for name, slot in own_slots.items():
+    (slots, skipped), found = layout(cls), {}
+    for name, slot in slots.items():
         with suppress(AttributeError):
             found[name] = slot.__get__(value)
-    if cls.__dictoffset__:
-        found.update((name, item) for name, item in vars(value).items() if name not in skipped)
-    return found
+    own = vars(value) if cls.__dictoffset__ else {}
+    return found | {name: item for name, item in own.items() if name not in skipped}
 
 
 def restore(blank: Any, fields: dict[str, Any]) -> Any:
     """Give a blank object its attributes, past any `__setattr__`, property or validator."""
     cls: type = type(blank)
-    own_slots = slots(cls)
+    slots = layout(cls)[0]
+    own = object.__getattribute__(blank, "__dict__") if cls.__dictoffset__ else None
     for name, item in fields.items():
-        if name in own_slots:
-            own_slots[name].__set__(blank, item)
-        elif cls.__dictoffset__ and type(name) is str:
-            object.__getattribute__(blank, "__dict__")[name] = item
+        if name in slots:
+            slots[name].__set__(blank, item)
+        elif own is not None and type(name) is str:
+            own[name] = item
         else:
             raise ClassChanged(f"it has no field {name!r}")
     return blank
-
-
-def require(names: Iterable[str], fields: dict[str, Any]) -> None:
-    """Refuse to make an object that lacks a field which its class declares."""
-    for name in names:
-        if name not in fields:
-            raise ClassChanged(f"there is no value for its field {name!r}")

@@ -3,38 +3,22 @@
 import io
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, partial
-from importlib import import_module
+from functools import lru_cache
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any, NoReturn
 
-from sandbox._codec.classes import (
-    STANDS_FOR,
-    ClassChanged,
-    ClassTag,
-    Tag,
-    Unfit,
-    attributes,
-    inherits,
-    is_inert,
-    lazy,
-    restore,
-    slots,
-)
+from sandbox._codec.classes import STANDS_FOR, ClassChanged, attributes, is_inert, layout, restore
+from sandbox._codec.tags import Fields, Items, Unfit, builds, define, inherits, lazy
 from sandbox._errors import SandboxError
 from sandbox._inspect.attributes import native_base
 
-# The only modules that a cassette may have imported, for the classes of their errors.
-HOMES = frozenset(
-    {"anthropic", "openai", "httpx", "httpx2", "requests.exceptions", "urllib3.exceptions"}
-    | {"urllib.error", "http.client", "socket", "ssl", "subprocess", "sqlite3"}
-    | {"psycopg", "psycopg.errors", "sqlalchemy.exc", "sqlalchemy.orm.exc"}
-)
-
+_RESPONSE_FIELDS = ("status_code", "reason", "url", "encoding", "request", "history")
 _MESSAGE = "__recorded_message__"
 _USES = "bool len iter next contains getitem call enter int float index bytes fspath eq lt le gt ge"
 _SUBCLASSABLE = 1 << 10  # Py_TPFLAGS_BASETYPE
 _SOURCE_FIELDS = b"FLR"  # where in PostgreSQL's own code an error arose, which each version moves
+_ARGS = vars(BaseException)["args"]
+_UNICODE_SUBJECT = {UnicodeDecodeError: bytes, UnicodeEncodeError: str, UnicodeTranslateError: str}
 
 
 class Lost:
@@ -72,6 +56,7 @@ class Lost:
 
 for _use in _USES.split():
     setattr(Lost, f"__{_use}__", Lost._refuse)
+define("!lost", "sandbox:Lost", lambda lost: lost._parts, Lost, str, str | None, str | None)
 
 
 class _Likeness:
@@ -106,23 +91,13 @@ def _native_fields(cls: type) -> list[str]:
     ]
 
 
-_ARGS = vars(BaseException)["args"]
-_UNICODE_SUBJECT = {UnicodeDecodeError: bytes, UnicodeEncodeError: str, UnicodeTranslateError: str}
-
-
-def _is_plain(cls: type) -> bool:
-    # An extension's own allocator means state that Python can't see.
-    base = native_base(cls)
-    return BaseException in base.__mro__ and base.__module__ == "builtins" and is_inert(cls)
-
-
 def split(error: BaseException, storable: Callable[[Any], bool]) -> tuple[Any, ...]:
     """Its args and attributes, and its message if they are not enough to give it."""
     cls: type = vars(type(error)).get(STANDS_FOR, type(error))
     args, fields = list(_ARGS.__get__(error)), attributes(error)
     fields.pop(_MESSAGE, None)
     fields |= {name: getattr(error, name, None) for name in _native_fields(cls)}
-    for name, slot in slots(cls).items():
+    for name, slot in layout(cls)[0].items():
         # An unset built-in field reads as None, but OSError prints one that is set to None.
         if slot.__objclass__.__module__ == "builtins" and fields.get(name) is None:
             fields.pop(name, None)
@@ -130,8 +105,10 @@ def split(error: BaseException, storable: Callable[[Any], bool]) -> tuple[Any, .
         fields.pop("obj", None)  # whatever object lacked the attribute
     if isinstance(error, OSError) and hasattr(error, "characters_written"):
         fields["characters_written"] = error.characters_written
-    if isinstance(error, BaseExceptionGroup) and _args_hold_group(args, error):
-        del fields["message"], fields["exceptions"]  # else each level would double the size
+    match error, args:
+        case BaseExceptionGroup(message=title, exceptions=members), [said, list() | tuple() as of]:
+            if (said, tuple(of)) == (title, members):  # else each level would double the size
+                del fields["message"], fields["exceptions"]
     if inherits(cls, "psycopg:Error") and fields.get("_info"):
         pickled: Any = error.__reduce__()  # it has a dict in place of the server's result
         told = pickled[2]["_info"]
@@ -147,22 +124,14 @@ def split(error: BaseException, storable: Callable[[Any], bool]) -> tuple[Any, .
     unset = {"errno": None, "strerror": None}  # as in OSError(None, "text")
     for held in [fields, unset | fields] if isinstance(error, OSError) else [fields]:
         with suppress(Exception):  # its __str__ may use what was lost
-            if str(_build(cls, args, held, None)) == message:
+            if str(_exception(cls, args, held, None)) == message:
                 return args, held, None
-    _build(cls, args, fields, message)
+    _exception(cls, args, fields, message)
     return args, fields, message
 
 
-def _args_hold_group(args: list[Any], group: BaseExceptionGroup[Any]) -> bool:
-    return (
-        len(args) == 2
-        and args[0] == group.message
-        and type(args[1]) in (list, tuple)
-        and tuple(args[1]) == group.exceptions
-    )
-
-
-def _build(cls: type, args: list[Any], fields: dict[str, Any], message: str | None) -> Any:
+@builds("!exception", lambda cls: BaseException in cls.__mro__, split)
+def _exception(cls: Any, args: Items, fields: Fields, message: str | None) -> Any:
     base: Any = native_base(cls)
     fields = dict(fields)
     if not cls.__flags__ & _SUBCLASSABLE and base.__module__ != "builtins":
@@ -173,7 +142,7 @@ def _build(cls: type, args: list[Any], fields: dict[str, Any], message: str | No
         return error
     if message is not None:
         cls, fields[_MESSAGE] = _likeness(cls), message
-    elif not _is_plain(cls):
+    elif base.__module__ != "builtins" or not is_inert(cls):  # C may hold what Python can't see
         raise ClassChanged("it now has a finalizer, or is written in C")
     if issubclass(cls, BaseExceptionGroup):
         named = "exceptions" in fields
@@ -186,17 +155,13 @@ def _build(cls: type, args: list[Any], fields: dict[str, Any], message: str | No
     _ARGS.__set__(error, tuple(args))
     if issubclass(cls, OSError) and "characters_written" in fields:
         vars(OSError)["characters_written"].__set__(error, fields.pop("characters_written"))
-    _check_unicode_error(cls, fields)
-    return restore(error, fields)
-
-
-def _check_unicode_error(cls: type, fields: dict[str, Any]) -> None:
     # Before 3.14, str() of these trusts their fields, and reads memory out of bounds.
-    for base, subject in _UNICODE_SUBJECT.items():
-        if issubclass(cls, base) and "object" in fields:
-            if not isinstance(fields["object"], subject) or fields.get("start", 0) < 0:
-                raise Unfit(f"its object must be {subject.__name__}, and its start at least 0")
-            return
+    subject = next(filter(None, map(_UNICODE_SUBJECT.get, cls.__mro__)), None)
+    if subject and (
+        not isinstance(fields.get("object", subject()), subject) or fields.get("start", 0) < 0
+    ):
+        raise Unfit(f"its object must be {subject.__name__}, and its start at least 0")
+    return restore(error, fields)
 
 
 def _headers(pairs: Any) -> list[list[str]]:
@@ -209,39 +174,40 @@ def _split_request(request: Any) -> tuple[Any, ...]:
     return request.method, str(request.url), Lost("A request's headers and body")
 
 
-def _build_httpx_request(library: str, method: str, url: str, lost: Lost) -> Any:
-    request = import_module(library).Request(method, url)
-    request.headers = request._content = lost
-    return request
-
-
 def _split_httpx_response(response: Any) -> tuple[Any, ...]:
-    body = getattr(response, "_content", None)
-    if body is None and response.is_success:
+    if not hasattr(response, "_content") and response.is_success:
         raise Unfit("its body has not been read")
-    return (
-        response.status_code,
-        _headers(response.headers.multi_items()),
-        Lost("The unread body of a response") if body is None else body,
-        response.reason_phrase,
-        response._request,
-        response.history or None,
-    )
+    body = getattr(response, "_content", Lost("The unread body of a response"))
+    more = response.reason_phrase, response._request, response.history or None
+    return response.status_code, _headers(response.headers.multi_items()), body, *more
 
 
-def _build_httpx_response(library: str, status: int, headers: Any, body: Any, *more: Any) -> Any:
-    reason, request, history = more
-    response = import_module(library).Response(
-        status, request=request, history=history, extensions={"reason_phrase": reason.encode()}
-    )
-    # Set afterwards, since the body is decoded already.
-    response.headers, response._content = type(response.headers)(list(map(tuple, headers))), body
-    return response
+def _define_httpx(library: str) -> None:
+    @builds(f"!{library}.request", f"{library}:Request", _split_request)
+    def request(method: str, url: str, lost: Lost) -> Any:
+        return restore(lazy(f"{library}:Request")(method, url), {"headers": lost, "_content": lost})
+
+    @builds(f"!{library}.response", f"{library}:Response", _split_httpx_response)
+    def response(
+        status: int, pairs: Items, body: bytes | Lost, reason: str, sent: Any, history: Items | None
+    ) -> Any:
+        extensions = {"reason_phrase": reason.encode()}
+        made = lazy(f"{library}:Response")(
+            status, request=sent, history=history, extensions=extensions
+        )
+        # Set afterwards, since the body is decoded already.
+        made.headers, made._content = type(made.headers)(list(map(tuple, pairs))), body
+        return made
 
 
-def _build_prepared_request(method: str, url: str, lost: Lost) -> Any:
+_define_httpx("httpx")
+_define_httpx("httpx2")
+
+
+@builds("!requests.request", "requests:PreparedRequest", _split_request)
+def _requests_request(method: str, url: str, lost: Lost) -> Any:
     fields = {"method": method, "url": url, "headers": lost, "body": lost}
-    return restore(lazy("requests", "PreparedRequest")(), fields)
+    return restore(lazy("requests:PreparedRequest")(), fields)
 
 
 def _split_requests_response(response: Any) -> tuple[Any, ...]:
@@ -252,8 +218,9 @@ def _split_requests_response(response: Any) -> tuple[Any, ...]:
     return fields, _headers(response.headers.items()), response.content, lost
 
 
-def _build_requests_response(fields: Any, headers: Any, body: Any, lost: Lost) -> Any:
-    response = lazy("requests", "Response")()
+@builds("!requests.response", "requests:Response", _split_requests_response)
+def _requests_response(fields: Fields, headers: Items, body: bytes | None, lost: Lost) -> Any:
+    response = lazy("requests:Response")()
     response.headers.update(headers)
     fields = {name: fields[name] for name in _RESPONSE_FIELDS}
     fields |= {"_content": body, "_content_consumed": True, "cookies": lost, "elapsed": lost}
@@ -269,61 +236,9 @@ def _split_urllib_error(error: Any) -> tuple[Any, ...]:
     return error.filename, error.code, error.msg, headers, error.fp.getvalue()
 
 
-def _build_urllib_error(url: str, code: int, reason: str, pairs: Any, body: bytes) -> Any:
-    headers = lazy("http.client", "HTTPMessage")()
+@builds("!urllib.error", "urllib:HTTPError", _split_urllib_error)
+def _urllib_error(url: str, code: int, reason: str, pairs: Items, body: bytes) -> Any:
+    headers = lazy("http.client:HTTPMessage")()
     for name, value in pairs:
         headers[name] = value
-    return lazy("urllib.error", "HTTPError")(url, code, reason, headers, io.BytesIO(body))
-
-
-_REQUEST = (str, str, Lost)
-_RESPONSE_FIELDS = ("status_code", "reason", "url", "encoding", "request", "history")
-
-EXCEPTION = ClassTag(
-    "!exception",
-    lambda cls: BaseException in cls.__mro__,
-    (list, dict, str | None),
-    lambda error: split(error, lambda _: True),
-    _build,
-    (".args", ".", ""),
-)
-TAGS: tuple[Tag | ClassTag, ...] = (
-    EXCEPTION,
-    Tag("!lost", "sandbox:Lost", (str, str | None, str | None), lambda lost: lost._parts, Lost),
-    Tag(
-        "!urllib.error",
-        "urllib:HTTPError",
-        (str, int, str, list, bytes),
-        _split_urllib_error,
-        _build_urllib_error,
-    ),
-    Tag(
-        "!requests.request",
-        "requests:PreparedRequest",
-        _REQUEST,
-        _split_request,
-        _build_prepared_request,
-    ),
-    Tag(
-        "!requests.response",
-        "requests:Response",
-        (dict, list, bytes | None, Lost),
-        _split_requests_response,
-        _build_requests_response,
-    ),
-    *(
-        Tag(
-            f"!{library}.{kind.lower()}", f"{library}:{kind}", shape, parts, partial(build, library)
-        )
-        for library in ("httpx", "httpx2")
-        for kind, shape, parts, build in (
-            ("Request", _REQUEST, _split_request, _build_httpx_request),
-            (
-                "Response",
-                (int, list, bytes | Lost, str, object, list | None),
-                _split_httpx_response,
-                _build_httpx_response,
-            ),
-        )
-    ),
-)
+    return lazy("urllib.error:HTTPError")(url, code, reason, headers, io.BytesIO(body))

@@ -1,64 +1,190 @@
-"""Tags for pydantic, pymongo, SQL rows and PIL. No validator runs on the way back."""
+"""Tags for the values of database drivers, pydantic and PIL. No validator runs on the way back."""
 
 import base64
 import zlib
+from collections.abc import Iterator
 from contextlib import closing
 from itertools import product
+from types import SimpleNamespace
 from typing import Any
 
-from sandbox._codec.classes import (
-    ClassTag,
-    Tag,
-    Unfit,
-    attributes,
-    inherits,
-    is_bare,
-    lazy,
-    require,
-    restore,
-    slots,
-)
+from sandbox._codec.classes import attributes, is_bare, is_inert, restore
 from sandbox._codec.stdlib import items, latin1
+from sandbox._codec.tags import Fields, Unfit, as_text, builds, by_arguments, define, inherits, lazy
+from sandbox._inspect.attributes import native_base
+
+Columns = dict[str, Any] | list[list[Any]]  # pairs, if a join repeats a name
 
 MAX_IMAGE_BYTES = 128 * 2**20
 
-_PLAIN = (str, bytes, int, float)
-_EXTRA, _PRIVATE, _SET = "__pydantic_extra__", "__pydantic_private__", "__pydantic_fields_set__"
-_CORE_URLS = ("pydantic_core._pydantic_core:Url", "pydantic_core._pydantic_core:MultiHostUrl")
-_ONE_HOST, _MANY_HOSTS = "pydantic.networks:_BaseUrl", "pydantic.networks:_BaseMultiHostUrl"
+# These hold nothing but their attributes, and perhaps the items of a tuple or a list.
+_POSTGRES_VALUES = (
+    *("psycopg2:Range", "psycopg:Range", "psycopg:Multirange", "sqlalchemy:MultiRange"),
+    *("asyncpg:Range", "asyncpg:BitString", "asyncpg:Point", "asyncpg:Line", "asyncpg:Box"),
+    *("asyncpg:LineSegment", "asyncpg:Path", "asyncpg:Circle"),
+)
 
 
-def _split_model(model: Any) -> tuple[Any, ...]:
-    fields = attributes(model)
-    extra, private, given = (fields.pop(name, None) for name in (_EXTRA, _PRIVATE, _SET))
-    require(type(model).__pydantic_fields__, fields)
-    unset = sorted({*fields, *(extra or ())} ^ set(given or ()))
-    return fields, unset or None, extra, private
+def _columns(names: Any, row: Any) -> Columns:
+    pairs = [[str(name), item] for name, item in zip(names, row, strict=True)]
+    return named if len(named := dict(pairs)) == len(pairs) else pairs
 
 
-def _build_model(cls: Any, fields: dict[str, Any], unset: Any, extra: Any, private: Any) -> Any:
-    require(cls.__pydantic_fields__, fields)
-    given = {*fields, *(extra or ())} ^ set(unset or ())
-    state = {_SET: given, _EXTRA: extra, _PRIVATE: private}
-    # A RootModel has no slot for extras or private attributes.
-    state = {name: item for name, item in state.items() if name in slots(cls) or item is not None}
-    return restore(object.__new__(cls), fields | state)
+def _apart(columns: Columns) -> tuple[list[str], tuple[Any, ...]]:
+    pairs: Any = columns.items() if type(columns) is dict else columns
+    return [name for name, _ in pairs], tuple(item for _, item in pairs)
 
 
-def _is_url(cls: Any) -> bool:
-    if inherits(cls, _ONE_HOST, _MANY_HOSTS):
+@builds("!sqlalchemy.row", "sqlalchemy:Row", lambda row: _columns(row._fields, row))
+def _sqlalchemy_row(columns: Columns) -> Any:
+    names, values = _apart(columns)
+    return lazy("sqlalchemy.engine:result_tuple")(names)(values)
+
+
+@builds("!sqlalchemy.mapping", "sqlalchemy:RowMapping", lambda row: {str(n): row[n] for n in row})
+def _sqlalchemy_mapping(columns: Fields) -> Any:
+    return _sqlalchemy_row(columns)._mapping
+
+
+@builds("!sqlite.row", "sqlite3:Row", lambda row: _columns(row.keys(), row))
+def _sqlite_row(columns: Columns) -> Any:
+    names, values = _apart(columns)
+    # Only a cursor can name a row's columns.
+    query = "select " + ", ".join('null as "{}"'.format(name.replace('"', '""')) for name in names)
+    with closing(lazy("sqlite3:connect")(":memory:")) as connection:
+        return lazy("sqlite3:Row")(connection.execute(query), values)
+
+
+class _Places(dict[str, int]):
+    """Where each name is in a row. asyncpg lists the columns by iterating, so repeats must show."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__((name, place) for place, name in enumerate(names))
+        self._names = names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+
+@builds("!asyncpg.record", "asyncpg:Record", lambda row: _columns(row.keys(), row))
+def _asyncpg_record(columns: Columns) -> Any:
+    names, values = _apart(columns)
+    return lazy("asyncpg.protocol.protocol:_create_record")(_Places(names), values)
+
+
+def _split_psycopg2_row(row: Any) -> tuple[Columns, list[str] | None]:
+    # Of columns with one name, it remembers the place of the last and the order of the first.
+    names = {place: name for name, place in row._index.items()}
+    order = list(row._index) if len(names) < len(row) else None
+    return _columns([names.get(place, "") for place in range(len(row))], row), order
+
+
+@builds("!psycopg2.row", "psycopg2:DictRow", _split_psycopg2_row)
+def _psycopg2_row(columns: Columns, order: list[str] | None) -> Any:
+    names, values = _apart(columns)
+    index = {name: names.index(name) for name in order or names}
+    row = lazy("psycopg2.extras:DictRow")(SimpleNamespace(index=index, description=names))
+    row[:] = values
+    return row
+
+
+def _split_postgres_value(value: Any) -> tuple[Fields, list[Any] | None]:
+    return attributes(value), list(value) if isinstance(value, tuple | list) else None
+
+
+@builds(
+    "!postgres", lambda c: inherits(c, *_POSTGRES_VALUES) and is_inert(c), _split_postgres_value
+)
+def _postgres_value(cls: Any, fields: Fields, content: list[Any] | None) -> Any:
+    base: Any = native_base(cls)
+    value = tuple.__new__(cls, content or ()) if base is tuple else base.__new__(cls)
+    if base is list:
+        list.extend(value, content or ())
+    return restore(value, fields)
+
+
+define("!psycopg2.dict", "psycopg2:RealDictRow", items, lazy("psycopg2.extras:RealDictRow"), dict)
+define("!asyncpg.uuid", "asyncpg:UUID", str, lazy("asyncpg.pgproto.pgproto:UUID"), str)
+
+as_text("!bson.objectid", "bson:ObjectId")
+as_text("!bson.decimal128", "bson:Decimal128")
+define("!bson.int64", "bson:Int64", int, lazy("bson:Int64"), int)
+define("!bson.datetimems", "bson:DatetimeMS", int, lazy("bson:DatetimeMS"), int)
+define("!bson.son", "bson:SON", items, lazy("bson:SON"), dict)
+define("!bson.minkey", "bson:MinKey", lambda _: (), lazy("bson:MinKey"))
+define("!bson.maxkey", "bson:MaxKey", lambda _: (), lazy("bson:MaxKey"))
+define("!bson.code", "bson:Code", lambda c: (str(c), c.scope), lazy("bson:Code"), str, dict | None)
+by_arguments("!bson.timestamp", "bson:Timestamp", time=int, inc=int)
+by_arguments("!bson.regex", "bson:Regex", pattern=str | bytes, flags=int)
+
+
+def _split_dbref(ref: Any) -> tuple[Any, ...]:
+    extra = {k: v for k, v in ref.as_doc().items() if k not in ("$ref", "$id", "$db")}
+    return ref.collection, ref.id, ref.database, extra or None
+
+
+define(
+    "!bson.dbref",
+    "bson:DBRef",
+    _split_dbref,
+    lazy("bson:DBRef"),
+    str,
+    object,
+    str | None,
+    dict | None,
+)
+
+
+@builds("!bson.binary", "bson:Binary", lambda data: (latin1(data), data.subtype))
+def _binary(text: str, subtype: int) -> Any:
+    return lazy("bson:Binary")(text.encode("latin-1"), subtype)
+
+
+def _result(kind: str, first: str, shape: Any, *flags: str) -> None:
+    """A result is stored as its constructor's arguments, which outlive its private names."""
+
+    def split(result: Any) -> list[Any]:
+        # The public properties raise if the write was not acknowledged.
+        held = {slot.rpartition("__")[2]: item for slot, item in attributes(result).items()}
+        return [held[argument] for argument in (first, "acknowledged", *flags)]
+
+    build, shapes = lazy(f"pymongo.results:{kind}Result"), [shape, bool, *[bool] * len(flags)]
+    define(f"!pymongo.{kind.lower()}", f"pymongo:{kind}Result", split, build, *shapes)
+
+
+_result("InsertOne", "inserted_id", object)
+_result("InsertMany", "inserted_ids", list)
+_result("Update", "raw_result", dict | None, "in_client_bulk")
+_result("Delete", "raw_result", dict | None)
+_result("BulkWrite", "bulk_api_result", dict | None)
+_result("ClientBulkWrite", "bulk_api_result", dict | None, "has_verbose_results")
+
+by_arguments("!pydantic.nameemail", "pydantic:NameEmail", name=str, email=str)
+define("!pydantic.bytesize", "pydantic:ByteSize", int, lazy("pydantic:ByteSize"), int)
+
+
+def _is_secret(cls: type) -> bool:
+    return inherits(cls, "pydantic:_SecretBase") and is_bare(cls)
+
+
+@builds("!pydantic.secret", _is_secret, lambda secret: (secret._secret_value,))
+def _secret(cls: Any, held: Any) -> Any:
+    return restore(object.__new__(cls), {"_secret_value": held})
+
+
+def _is_url(cls: type) -> bool:
+    if inherits(cls, "pydantic:_BaseUrl", "pydantic:_BaseMultiHostUrl"):
         return is_bare(cls)
-    return inherits(cls, *_CORE_URLS) and cls.__base__ is object
+    return inherits(cls, "pydantic_core:Url", "pydantic_core:MultiHostUrl") and len(cls.__mro__) < 3
 
 
-def _build_url(cls: Any, text: str) -> Any:
-    from pydantic_core import MultiHostUrl, Url
-
-    core: Any = MultiHostUrl if inherits(cls, _MANY_HOSTS, _CORE_URLS[1]) else Url
-    url = core(text)
-    if str(url) != text and str(url).replace("/", "") == text.replace("/", ""):
-        url = core(text, preserve_empty_path=True)
-    return url if cls is core else restore(object.__new__(cls), {"_url": url})
+@builds("!pydantic.url", _is_url, lambda url: (str(url),))
+def _url(cls: Any, text: str) -> Any:
+    has_hosts = inherits(cls, "pydantic:_BaseMultiHostUrl", "pydantic_core:MultiHostUrl")
+    parse = lazy("pydantic_core:MultiHostUrl" if has_hosts else "pydantic_core:Url")
+    if str(url := parse(text)) != text and str(url).replace("/", "") == text.replace("/", ""):
+        url = parse(text, preserve_empty_path=True)
+    return url if type(url) is cls else restore(object.__new__(cls), {"_url": url})
 
 
 def _split_line(line: Any) -> list[Any]:
@@ -70,84 +196,40 @@ def _split_line(line: Any) -> list[Any]:
     return [line["type"], list(line["loc"]), given, line.get("ctx"), own_message]
 
 
-def _build_line(kind: str, loc: Any, given: Any, context: Any, message: str | None) -> Any:
-    if type(loc) is not list or type(given) is not dict or len(given) != 1:
-        raise Unfit("each error must be [type, location, {field: input}, context, message]")
-    line = {"type": kind, "loc": tuple(loc), "input": next(iter(given.values()))}
-    if message is not None:
-        return line | {"type": lazy("pydantic_core", "PydanticCustomError")(kind, message, context)}
-    return line if context is None else line | {"ctx": context}
+def _line(parts: Any) -> Fields:
+    match parts:
+        case [kind, list(loc), dict(given), context, message] if len(given) == 1:
+            line = {"type": kind, "loc": tuple(loc), "input": next(iter(given.values()))}
+            if message is None:
+                return line if context is None else line | {"ctx": context}
+            return line | {
+                "type": lazy("pydantic_core:PydanticCustomError")(kind, message, context)
+            }
+    raise Unfit("each error must be [type, location, {field: input}, context, message]")
 
 
-def _split_validation_error(error: Any) -> tuple[Any, ...]:
-    lines = [_split_line(line) for line in error.errors()]
+def _split_invalid(error: Any) -> tuple[Any, ...]:
+    lines = list(map(_split_line, error.errors()))
     # The error does not expose these two settings, but its text shows them.
     for source, hidden in product(("python", "json"), (False, True)):
         parts = (error.title, lines, source, hidden, attributes(error) or None)
-        if str(_build_validation_error(*parts)) == str(error):
+        if str(_invalid(*parts)) == str(error):
             return parts
     raise Unfit("pydantic does not give the same message for the same errors")
 
 
-def _build_validation_error(title: str, lines: Any, source: Any, hidden: bool, fields: Any) -> Any:
+@builds("!pydantic.error", "pydantic_core:ValidationError", _split_invalid)
+def _invalid(title: str, lines: list[Any], source: str, hidden: bool, fields: Fields | None) -> Any:
     from pydantic_core import ValidationError
 
-    if not all(type(line) is list for line in lines):
-        raise Unfit("each error must be a list")
-    details = [_build_line(*line) for line in lines]
-    error = ValidationError.from_exception_data(title, details, source, hidden)
-    return restore(error, fields or {})
-
-
-def _bson(cls: str, shape: Any, split: Any, build: Any = None) -> Tag:
-    return Tag(f"!bson.{cls.lower()}", f"bson:{cls}", shape, split, build or lazy("bson", cls))
-
-
-def _split_dbref(ref: Any) -> tuple[Any, ...]:
-    extra = {k: v for k, v in ref.as_doc().items() if k not in ("$ref", "$id", "$db")}
-    return ref.collection, ref.id, ref.database, extra or None
-
-
-def _result(name: str, cls: str, **arguments: Any) -> Tag:
-    """A result is stored as its constructor's arguments, which outlive its private names."""
-
-    def split(result: Any) -> tuple[Any, ...]:
-        # The public properties raise if the write was not acknowledged.
-        held = {slot.rpartition("__")[2]: item for slot, item in attributes(result).items()}
-        return tuple(held[argument] for argument in arguments)
-
-    shape = tuple(arguments.values())
-    return Tag(f"!pymongo.{name}", f"pymongo:{cls}", shape, split, lazy("pymongo.results", cls))
-
-
-def _split_row(row: Any) -> dict[str, Any] | list[list[Any]]:
-    names = row._fields if hasattr(type(row), "_fields") else row.keys()
-    pairs = [[str(name), item] for name, item in zip(names, row, strict=True)]
-    named = dict(pairs)
-    return named if len(named) == len(pairs) else pairs  # a join may repeat a name
-
-
-def _build_row(columns: Any) -> Any:
-    pairs = list(columns.items()) if type(columns) is dict else columns
-    make = lazy("sqlalchemy.engine", "result_tuple")([name for name, _ in pairs])
-    return make([item for _, item in pairs])
-
-
-def _build_sqlite_row(columns: Any) -> Any:
-    import sqlite3
-
-    pairs = list(columns.items()) if type(columns) is dict else columns
-    # Only a cursor can name a row's columns.
-    names = ", ".join('null as "{}"'.format(name.replace('"', '""')) for name, _ in pairs)
-    with closing(sqlite3.connect(":memory:")) as connection:
-        return sqlite3.Row(connection.execute(f"select {names}"), tuple(item for _, item in pairs))
+    make: Any = ValidationError.from_exception_data
+    return restore(make(title, list(map(_line, lines)), source, hidden), fields or {})
 
 
 def _split_image(image: Any) -> tuple[Any, ...]:
     if getattr(image, "n_frames", 1) > 1:
         raise Unfit("it has several frames")
-    pixels = image.tobytes()
-    if len(pixels) > MAX_IMAGE_BYTES:
+    if len(pixels := image.tobytes()) > MAX_IMAGE_BYTES:
         raise Unfit(f"its pixels are past the limit of {MAX_IMAGE_BYTES:,} bytes")
     palette = image.palette and [image.palette.mode, image.getpalette(image.palette.mode)]
     info = {name: item for name, item in image.info.items() if _is_plain(item)}
@@ -156,14 +238,15 @@ def _split_image(image: Any) -> tuple[Any, ...]:
 
 
 def _is_plain(item: Any) -> bool:
-    return all(map(_is_plain, item)) if type(item) is tuple else type(item) in _PLAIN
+    kind = type(item)
+    return all(map(_is_plain, item)) if kind is tuple else kind in (str, bytes, int, float)
 
 
-def _build_image(mode: str, width: int, height: int, packed: str, *more: Any) -> Any:
+def _image(mode: str, width: int, height: int, packed: str, *more: Any) -> Any:
     pixels = zlib.decompressobj().decompress(base64.b64decode(packed), MAX_IMAGE_BYTES)
     if width * height > 8 * len(pixels):
         raise Unfit("it has fewer pixels than its size says")
-    image = lazy("PIL.Image", "frombytes")(mode, (width, height), pixels)
+    image = lazy("PIL.Image:frombytes")(mode, (width, height), pixels)
     image.format, palette, info = more
     image.info = info or {}
     if palette:
@@ -171,93 +254,5 @@ def _build_image(mode: str, width: int, height: int, packed: str, *more: Any) ->
     return image
 
 
-TAGS = (
-    Tag("!sqlite.row", "sqlite3:Row", dict | list, _split_row, _build_sqlite_row),
-    Tag("!sqlalchemy.row", "sqlalchemy:Row", dict | list, _split_row, _build_row),
-    Tag(
-        "!sqlalchemy.mapping",
-        "sqlalchemy:RowMapping",
-        dict,
-        lambda row: {str(name): item for name, item in row.items()},
-        lambda columns: _build_row(columns)._mapping,
-    ),
-    Tag(
-        "!pil.image",
-        "PIL:Image",
-        (str, int, int, str, str | None, list | None, dict | None),
-        _split_image,
-        _build_image,
-    ),
-    ClassTag(
-        "!model",
-        lambda cls: inherits(cls, "pydantic.main:BaseModel") and is_bare(cls),
-        (dict, list | None, dict | None, dict | None),
-        _split_model,
-        _build_model,
-        paths=(".", "", ".", "."),
-    ),
-    ClassTag(
-        "!pydantic.secret",
-        lambda cls: inherits(cls, "pydantic.types:_SecretBase") and is_bare(cls),
-        (object,),
-        lambda secret: (secret._secret_value,),
-        lambda cls, held: restore(object.__new__(cls), {"_secret_value": held}),
-        paths=(".get_secret_value()",),
-        home="pydantic.types",
-    ),
-    ClassTag(
-        "!pydantic.url",
-        _is_url,
-        (str,),
-        lambda url: (str(url),),
-        _build_url,
-        home="pydantic.networks",
-    ),
-    Tag(
-        "!pydantic.nameemail",
-        "pydantic:NameEmail",
-        (str, str),
-        lambda address: (address.name, address.email),
-        lazy("pydantic", "NameEmail"),
-    ),
-    Tag("!pydantic.bytesize", "pydantic:ByteSize", int, int, lazy("pydantic", "ByteSize")),
-    Tag(
-        "!pydantic.error",
-        "pydantic_core:ValidationError",
-        (str, list, str, bool, dict | None),
-        _split_validation_error,
-        _build_validation_error,
-        paths=("", ".errors()", "", "", "."),
-    ),
-    _bson("ObjectId", str, str),
-    _bson("Decimal128", str, str),
-    _bson("Int64", int, int),
-    _bson("DatetimeMS", int, int),
-    _bson("SON", dict, items),
-    _bson("MinKey", (), lambda _: ()),
-    _bson("MaxKey", (), lambda _: ()),
-    _bson("Timestamp", (int, int), lambda stamp: (stamp.time, stamp.inc)),
-    _bson("Regex", (str | bytes, int), lambda regex: (regex.pattern, regex.flags)),
-    _bson("Code", (str, dict | None), lambda code: (str(code), code.scope)),
-    _bson("DBRef", (str, object, str | None, dict | None), _split_dbref),
-    _bson(
-        "Binary",
-        (str, int),
-        lambda data: (latin1(data), data.subtype),
-        lambda text, subtype: lazy("bson", "Binary")(text.encode("latin-1"), subtype),
-    ),
-    _result("insertone", "InsertOneResult", inserted_id=object, acknowledged=bool),
-    _result("insertmany", "InsertManyResult", inserted_ids=list, acknowledged=bool),
-    _result(
-        "update", "UpdateResult", raw_result=dict | None, acknowledged=bool, in_client_bulk=bool
-    ),
-    _result("delete", "DeleteResult", raw_result=dict | None, acknowledged=bool),
-    _result("bulkwrite", "BulkWriteResult", bulk_api_result=dict | None, acknowledged=bool),
-    _result(
-        "clientbulkwrite",
-        "ClientBulkWriteResult",
-        bulk_api_result=dict | None,
-        acknowledged=bool,
-        has_verbose_results=bool,
-    ),
-)
+_IMAGE = (str, int, int, str, str | None, list | None, dict | None)
+define("!pil.image", "PIL:Image*", _split_image, _image, *_IMAGE)

@@ -3,28 +3,27 @@
 import datetime as dt
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from functools import partial
+from functools import cache, partial
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
-from sandbox._codec.classes import Tag, Unfit, label_of, lazy, restore
+from sandbox._codec.classes import restore
+from sandbox._codec.tags import Unfit, as_text, builds, by_arguments, define, label_of, lazy
 
 # Reducing a fraction and compiling a pattern are slow enough that a short line could stall a run.
 MAX_FRACTION_BITS = 65_536
 MAX_PATTERN_LENGTH = 4_096
 
-# 603 digits: under the lowest limit that sys.set_int_max_str_digits accepts.
-_MAX_DECIMAL_BITS = 2_000
-
-_FACTORIES = {
+_MAX_DECIMAL_BITS = 2_000  # 603 digits: under the lowest limit of sys.set_int_max_str_digits
+_FACTORIES = {None: None} | {
     factory.__name__: factory
     for factory in (bool, bytes, dict, float, frozenset, int, list, set, str, tuple, Counter, deque)
 }
 
 
-def latin1(data: bytes | bytearray) -> str:
+def latin1(data: Any) -> str:
     """One character a byte, so that text inside bytes can be read, and redacted."""
-    return data.decode("latin-1")
+    return bytes(data).decode("latin-1")
 
 
 def items(mapping: Any) -> dict[Any, Any]:
@@ -32,8 +31,13 @@ def items(mapping: Any) -> dict[Any, Any]:
     return dict(mapping.items())
 
 
-def _split_int(number: int) -> str:
-    return str(number) if number.bit_length() <= _MAX_DECIMAL_BITS else hex(number)
+# These four are for the values of a JSON type that JSON can't hold.
+define("!float", "builtins:float", repr, float, str)
+
+
+@builds("!int", "builtins:int", lambda n: hex(n) if n.bit_length() > _MAX_DECIMAL_BITS else str(n))
+def _int(text: str) -> int:
+    return int(text, 0)
 
 
 def _split_str(text: str) -> list[str | int]:
@@ -41,41 +45,98 @@ def _split_str(text: str) -> list[str | int]:
     return [ord(piece) if index % 2 else piece for index, piece in pieces if piece]
 
 
-def _build_str(pieces: list[Any]) -> str:
+@builds("!str", "builtins:str", _split_str)
+def _str(pieces: list[Any]) -> str:
     return "".join(chr(piece) if type(piece) is int else piece for piece in pieces)
 
 
-def _build_dict(pairs: list[Any]) -> dict[Any, Any]:
+@builds("!dict", "builtins:dict", items)
+def _dict(pairs: list[Any]) -> dict[Any, Any]:
     if not all(type(pair) is list and len(pair) == 2 for pair in pairs):
         raise Unfit("each item must be a [key, value] pair")
-    result = dict(pairs)
-    if len(result) != len(pairs):
+    if len(result := dict(pairs)) != len(pairs):
         raise Unfit("a key appears twice")
     return result
 
 
+define("!ellipsis", "builtins:ellipsis", lambda _: (), lambda: ...)
+define("!tuple", "builtins:tuple", list, tuple, list)
+define("!set", "builtins:set", list, set, list)
+define("!frozenset", "builtins:frozenset", list, frozenset, list)
+define("!bytes", "builtins:bytes", latin1, partial(bytes, encoding="latin-1"), str)
+define("!bytearray", "builtins:bytearray", latin1, partial(bytearray, encoding="latin-1"), str)
+define("!deque", "collections:deque", lambda d: (list(d), d.maxlen), deque, list, int | None)
+define("!ordereddict", "collections:OrderedDict", items, OrderedDict, dict)
+define("!counter", "collections:Counter", items, Counter, dict)
+define("!mappingproxy", "builtins:mappingproxy", items, MappingProxyType, dict)
+define("!namespace", "types:SimpleNamespace", vars, lambda names: SimpleNamespace(**names), dict)
+by_arguments("!complex", "builtins:complex", real=float, imag=float)
+by_arguments("!range", "builtins:range", start=int, stop=int, step=int)
+as_text("!uuid", "uuid:UUID")
+as_text("!pureposixpath", "pathlib:PurePosixPath")
+as_text("!purewindowspath", "pathlib:PureWindowsPath")
+for _kind in "Address", "Network", "Interface":
+    _labels = f"ipaddress:IPv4{_kind} ipaddress:IPv6{_kind}"
+    define(f"!ip{_kind.lower()}", _labels, str, lazy(f"ipaddress:ip_{_kind.lower()}"), str)
+_PATHS = "pathlib:PosixPath pathlib:WindowsPath"
+define("!path", _PATHS, lambda path: path.as_posix(), lazy("pathlib:Path"), str)
+# The thread's context picks the case of a decimal's exponent.
+define(
+    "!decimal", "decimal:Decimal", lambda n: str(n).replace("e", "E"), lazy("decimal:Decimal"), str
+)
+
+
+@builds("!memoryview", "builtins:memoryview", lambda v: (latin1(v), v.format, v.shape, v.readonly))
+def _memoryview(text: str, kind: str, shape: tuple[int, ...], readonly: bool) -> Any:
+    view: Any = memoryview(bytearray(text, "latin-1") if not readonly else text.encode("latin-1"))
+    return view.cast(kind) if len(shape) == 1 else view.cast(kind, shape)
+
+
+@builds("!process", "subprocess:CompletedProcess", vars)
+def _process(fields: dict[str, Any]) -> Any:
+    return restore(lazy("subprocess:CompletedProcess")((), 0), fields)
+
+
 def _split_defaultdict(value: defaultdict[Any, Any]) -> tuple[dict[Any, Any], str | None]:
-    if value.default_factory is None:
-        return items(value), None
     for name, factory in _FACTORIES.items():
         if factory is value.default_factory:
             return items(value), name
     raise Unfit("its default_factory is not a built-in type (dict(value) can be stored)")
 
 
-def _build_defaultdict(content: dict[Any, Any], factory: str | None) -> defaultdict[Any, Any]:
-    if factory is not None and factory not in _FACTORIES:
-        raise Unfit(f"its factory must be one of {', '.join(_FACTORIES)}")
-    return defaultdict(None if factory is None else _FACTORIES[factory], content)
+@builds("!defaultdict", "collections:defaultdict", _split_defaultdict)
+def _defaultdict(content: dict[Any, Any], factory: str | None) -> Any:
+    if factory not in _FACTORIES:
+        raise Unfit(f"its factory must be one of {', '.join(filter(None, _FACTORIES))}")
+    return defaultdict(_FACTORIES[factory], content)
 
 
-def _fraction_terms(numerator: int, denominator: int) -> tuple[int, int]:
+def _terms(numerator: int, denominator: int) -> tuple[int, int]:
     if max(numerator.bit_length(), denominator.bit_length()) > MAX_FRACTION_BITS:
         raise Unfit(f"its terms are past the limit of {MAX_FRACTION_BITS:,} bits")
     return numerator, denominator
 
 
+@builds("!fraction", "fractions:Fraction", lambda number: _terms(*number.as_integer_ratio()))
+def _fraction(numerator: int, denominator: int) -> Any:
+    return lazy("fractions:Fraction")(*_terms(numerator, denominator))
+
+
+def _source(pattern: Any, flags: int) -> tuple[Any, int]:
+    if len(pattern) > MAX_PATTERN_LENGTH:
+        raise Unfit(f"it is past the limit of {MAX_PATTERN_LENGTH:,} characters")
+    if flags & re.DEBUG:
+        raise Unfit("re.DEBUG would print while loading")
+    return pattern, flags
+
+
+@builds("!pattern", "re:Pattern", lambda compiled: _source(compiled.pattern, compiled.flags))
+def _pattern(pattern: str | bytes, flags: int) -> Any:
+    return re.compile(*_source(pattern, flags))
+
+
 def _signal(name: str) -> type:
+    """These are in the args of the decimal module's errors."""
     import decimal
 
     signal: Any = vars(decimal).get(name)
@@ -85,35 +146,13 @@ def _signal(name: str) -> type:
 
 
 def _split_signal(cls: type) -> str:
-    if _signal(cls.__name__) is not cls:
-        raise Unfit("it is not the decimal module's signal of that name")
-    return cls.__name__
+    return _signal(label_of(cls).removeprefix("decimal:")).__name__
 
 
-def _pattern_parts(pattern: Any, flags: int) -> tuple[Any, int]:
-    if len(pattern) > MAX_PATTERN_LENGTH:
-        raise Unfit(f"it is past the limit of {MAX_PATTERN_LENGTH:,} characters")
-    if flags & re.DEBUG:
-        raise Unfit("re.DEBUG would print while loading")
-    return pattern, flags
+define("!decimal.signal", "builtins:type", _split_signal, _signal, str)
 
 
-def _as_text(name: str, module: str, builder: str, *classes: str) -> Tag:
-    types = " ".join(f"{module}:{cls}" for cls in classes or [builder])
-    return Tag(name, types, str, str, lazy(module, builder))
-
-
-# The writer picks these four itself, for the values of a JSON type that JSON can't hold.
-INT = Tag("!int", "", str, _split_int, lambda text: int(text, 0))
-FLOAT = Tag("!float", "", str, repr, float)
-STR = Tag("!str", "", list, _split_str, _build_str)
-DICT = Tag("!dict", "", list, lambda value: [list(pair) for pair in value.items()], _build_dict)
-
-
-# No dot and no leading slash: dateutil would open any path that it is given.
-_ZONE_KEY = re.compile(r"[\w+-]+(/[\w+-]+){0,3}", re.ASCII)
-
-
+@cache
 def _real(name: str) -> Any:
     """The standard library's class, even while freezegun has put a subclass in its place."""
     return next(cls for cls in getattr(dt, name).__mro__ if cls.__module__ == "datetime")
@@ -123,30 +162,19 @@ def _seconds(offset: dt.timedelta) -> int | float:
     return offset.total_seconds() if offset.microseconds else int(offset.total_seconds())
 
 
-def _split_timezone(zone: Any) -> tuple[int | float, str | None]:
-    offset, *name = zone.__getinitargs__()
-    return _seconds(offset), name[0] if name else None
-
-
-def _build_timezone(seconds: float, name: str | None) -> dt.timezone:
-    offset = dt.timedelta(seconds=seconds)
-    return dt.timezone(offset) if name is None else dt.timezone(offset, name)
-
-
-def _iso_text_holds(zone: Any) -> bool:
-    if type(zone) is not dt.timezone:
-        return zone is None
-    seconds, name = _split_timezone(zone)
-    return name is None and type(seconds) is int
+def _split_offset(zone: Any) -> tuple[int | float, str | None]:
+    unnamed = type(zone) is dt.timezone and len(zone.__getinitargs__()) == 1  # type: ignore[attr-defined]
+    return _seconds(zone.utcoffset(None)), None if unnamed else zone.tzname(None)
 
 
 def _split_moment(moment: dt.datetime | dt.time) -> str | list[Any]:
-    if not moment.fold and _iso_text_holds(moment.tzinfo):
-        return moment.isoformat()
-    return [moment.isoformat(), moment.tzinfo, moment.fold]
+    zone, text = moment.tzinfo, moment.isoformat()
+    seconds, name = _split_offset(zone) if type(zone) is dt.timezone else (0, zone)
+    is_all_said = not moment.fold and name is None and type(seconds) is int
+    return text if is_all_said else [text, zone, moment.fold]
 
 
-def _build_moment(name: str, payload: str | list[Any]) -> Any:
+def _moment(name: str, payload: str | list[Any]) -> Any:
     if isinstance(payload, str):
         return _real(name).fromisoformat(payload)
     text, zone, fold = payload
@@ -156,201 +184,85 @@ def _build_moment(name: str, payload: str | list[Any]) -> Any:
         return moment
     if label_of(type(zone)) == "dateutil:tzlocal":
         # Recorded on a machine in another zone. The instant and the wall time both survive.
-        return moment.replace(tzinfo=lazy("dateutil.tz", "tzoffset")(None, written.utcoffset()))
+        return moment.replace(tzinfo=lazy("dateutil.tz:tzoffset")(None, written.utcoffset()))
     raise Unfit(f"this machine's rules for {zone} give {moment.isoformat()}, not {text}")
 
 
+for _kind in "datetime", "time":
+    _labels = f"datetime:{_kind} freezegun:Fake{_kind.title()}"
+    define(f"!{_kind}", _labels, _split_moment, partial(_moment, _kind), str | list)
+by_arguments("!timedelta", "datetime:timedelta", days=int, seconds=int, microseconds=int)
+define("!dateutil.utc", "dateutil:tzutc", lambda _: (), lazy("dateutil.tz:tzutc"))
+define("!dateutil.local", "dateutil:tzlocal", lambda _: (), lazy("dateutil.tz:tzlocal"))
+define(
+    "!pytz.offset", "pytz:_FixedOffset", lambda z: z._minutes, lazy("pytz:FixedOffset"), int | float
+)
+
+
+@builds("!date", "datetime:date freezegun:FakeDate", str)
+def _date(text: str) -> Any:
+    return _real("date").fromisoformat(text)
+
+
+@builds("!timezone", "datetime:timezone", _split_offset)
+def _timezone(seconds: int | float, name: str | None) -> Any:
+    offset = dt.timedelta(seconds=seconds)
+    return dt.timezone(offset) if name is None else dt.timezone(offset, name)
+
+
+@builds("!pydantic.tz", "pydantic_core:TzInfo", lambda zone: _split_offset(zone)[0])
+def _pydantic_offset(seconds: int) -> Any:
+    return lazy("pydantic_core._pydantic_core:TzInfo")(seconds)
+
+
+@builds("!dateutil.offset", "dateutil:tzoffset", _split_offset)
+def _dateutil_offset(seconds: int | float, name: str | None) -> Any:
+    return lazy("dateutil.tz:tzoffset")(name, seconds)
+
+
+@builds("!bson.tz", "bson:FixedOffset", _split_offset)
+def _bson_offset(seconds: int | float, name: str) -> Any:
+    from bson.tz_util import FixedOffset, utc
+
+    # FixedOffset compares by identity, and the driver hands out this one.
+    return utc if (seconds, name) == (0, "UTC") else FixedOffset(dt.timedelta(0, seconds), name)
+
+
 def _zone_key(key: str | None) -> str:
-    if key is None or not _ZONE_KEY.fullmatch(key):
+    # No dot and no leading slash: dateutil would open any path that it is given.
+    if key is None or not re.fullmatch(r"[\w+-]+(/[\w+-]+){0,3}", key, re.ASCII):
         raise Unfit("it has no zone name such as Europe/Paris")
     return key
 
 
+@builds("!zoneinfo", "zoneinfo:ZoneInfo", lambda zone: _zone_key(zone.key))
+def _zoneinfo(key: str) -> Any:
+    return lazy("zoneinfo:ZoneInfo")(_zone_key(key))
+
+
 def _split_dateutil_zone(zone: Any) -> str:
-    key = _zone_key(zone._filename.replace("\\", "/").rpartition("zoneinfo/")[2])
-    if _build_dateutil_zone(key) != zone:
+    key: str = zone._filename.replace("\\", "/").rpartition("zoneinfo/")[2]
+    if _dateutil_zone(key) != zone:
         raise Unfit(f"its rules are not those of {key}")
     return key
 
 
-def _build_dateutil_zone(key: str) -> Any:
-    zone = lazy("dateutil.tz", "gettz")(_zone_key(key))
-    if zone is None:
+@builds("!dateutil.zone", "dateutil:tzfile", _split_dateutil_zone)
+def _dateutil_zone(key: str) -> Any:
+    if (zone := lazy("dateutil.tz:gettz")(_zone_key(key))) is None:
         raise Unfit(f"this machine has no time zone {key}")
     return zone
 
 
 def _split_pytz_zone(zone: Any) -> tuple[Any, ...]:
-    # pytz has one object for each offset that a zone has ever had.
-    if not hasattr(zone, "_tzinfos"):
+    if not hasattr(zone, "_tzinfos"):  # one object for each offset that a zone has ever had
         return (zone.zone,)
     return zone.zone, _seconds(zone._utcoffset), _seconds(zone._dst), zone._tzname
 
 
-def _build_pytz_zone(key: str, offset: int | None, dst: int | None, name: str | None) -> Any:
-    zone = lazy("pytz", "timezone")(_zone_key(key))
+@builds("!pytz.zone", "pytz:BaseTzInfo*", _split_pytz_zone)
+def _pytz_zone(key: str, offset: int | None, dst: int | None, name: str | None) -> Any:
+    zone = lazy("pytz:timezone")(_zone_key(key))
     if offset is None or dst is None:
         return zone
     return zone._tzinfos[dt.timedelta(seconds=offset), dt.timedelta(seconds=dst), name]
-
-
-def _build_bson_offset(seconds: float, name: str) -> Any:
-    from bson.tz_util import FixedOffset, utc
-
-    # FixedOffset compares by identity, and the driver hands out this one.
-    if (seconds, name) == (0, "UTC"):
-        return utc
-    return FixedOffset(dt.timedelta(seconds=seconds), name)
-
-
-def _split_offset(zone: Any) -> tuple[int | float, str | None]:
-    return _seconds(zone.utcoffset(None)), zone.tzname(None)
-
-
-def _offset(zone: Any) -> int | float:
-    return _seconds(zone.utcoffset(None))
-
-
-TAGS = (
-    INT,
-    FLOAT,
-    STR,
-    DICT,
-    Tag("!tuple", "builtins:tuple", list, list, tuple),
-    Tag("!set", "builtins:set", list, list, set),
-    Tag("!frozenset", "builtins:frozenset", list, list, frozenset),
-    Tag("!bytes", "builtins:bytes", str, latin1, lambda text: text.encode("latin-1")),
-    Tag("!bytearray", "builtins:bytearray", str, latin1, lambda text: bytearray(text, "latin-1")),
-    Tag("!complex", "builtins:complex", (float, float), lambda z: (z.real, z.imag), complex),
-    Tag("!range", "builtins:range", (int, int, int), lambda r: (r.start, r.stop, r.step), range),
-    Tag("!deque", "collections:deque", (list, int | None), lambda d: (list(d), d.maxlen), deque),
-    Tag("!ordereddict", "collections:OrderedDict", dict, items, OrderedDict),
-    Tag("!counter", "collections:Counter", dict, items, Counter),
-    Tag("!mappingproxy", "builtins:mappingproxy", dict, items, MappingProxyType),
-    Tag(
-        "!defaultdict",
-        "collections:defaultdict",
-        (dict, str | None),
-        _split_defaultdict,
-        _build_defaultdict,
-    ),
-    Tag(
-        "!namespace",
-        "types:SimpleNamespace",
-        dict,
-        vars,
-        lambda fields: SimpleNamespace(**fields),
-        paths=(".",),
-    ),
-    Tag(
-        "!process",
-        "subprocess:CompletedProcess",
-        dict,
-        vars,
-        lambda fields: restore(lazy("subprocess", "CompletedProcess")((), 0), fields),
-        paths=(".",),
-    ),
-    Tag(
-        "!decimal",
-        "decimal:Decimal",
-        str,
-        lambda number: str(number).replace("e", "E"),  # the thread's context picks the case
-        lazy("decimal", "Decimal"),
-    ),
-    Tag("!decimal.signal", "builtins:type", str, _split_signal, _signal),  # in its errors' args
-    Tag(
-        "!fraction",
-        "fractions:Fraction",
-        (int, int),
-        lambda number: _fraction_terms(number.numerator, number.denominator),
-        lambda *terms: lazy("fractions", "Fraction")(*_fraction_terms(*terms)),
-    ),
-    Tag(
-        "!pattern",
-        "re:Pattern",
-        (str | bytes, int),
-        lambda pattern: _pattern_parts(pattern.pattern, pattern.flags),
-        lambda *parts: re.compile(*_pattern_parts(*parts)),
-    ),
-    Tag(
-        "!path",
-        "pathlib:PosixPath pathlib:WindowsPath",
-        str,
-        lambda path: path.as_posix(),
-        lazy("pathlib", "Path"),
-    ),
-    _as_text("!pureposixpath", "pathlib", "PurePosixPath"),
-    _as_text("!purewindowspath", "pathlib", "PureWindowsPath"),
-    _as_text("!uuid", "uuid", "UUID"),
-    _as_text("!ipaddress", "ipaddress", "ip_address", "IPv4Address", "IPv6Address"),
-    _as_text("!ipnetwork", "ipaddress", "ip_network", "IPv4Network", "IPv6Network"),
-    _as_text("!ipinterface", "ipaddress", "ip_interface", "IPv4Interface", "IPv6Interface"),
-    Tag(
-        "!datetime",
-        "datetime:datetime freezegun:FakeDatetime",
-        str | list,
-        _split_moment,
-        partial(_build_moment, "datetime"),
-    ),
-    Tag("!time", "datetime:time", str | list, _split_moment, partial(_build_moment, "time")),
-    Tag(
-        "!date",
-        "datetime:date freezegun:FakeDate",
-        str,
-        lambda day: day.isoformat(),
-        lambda text: _real("date").fromisoformat(text),
-    ),
-    Tag(
-        "!timedelta",
-        "datetime:timedelta",
-        (int, int, int),
-        lambda span: (span.days, span.seconds, span.microseconds),
-        dt.timedelta,
-    ),
-    Tag(
-        "!timezone",
-        "datetime:timezone",
-        (int | float, str | None),
-        _split_timezone,
-        _build_timezone,
-    ),
-    Tag(
-        "!zoneinfo",
-        "zoneinfo:ZoneInfo",
-        str,
-        lambda zone: _zone_key(zone.key),
-        lambda key: lazy("zoneinfo", "ZoneInfo")(_zone_key(key)),
-    ),
-    Tag(
-        "!pydantic.tz",
-        "pydantic_core:TzInfo",
-        int,
-        _offset,
-        lazy("pydantic_core._pydantic_core", "TzInfo"),
-    ),
-    Tag("!bson.tz", "bson:FixedOffset", (int | float, str), _split_offset, _build_bson_offset),
-    Tag("!dateutil.utc", "dateutil:tzutc", (), lambda _: (), lazy("dateutil.tz", "tzutc")),
-    Tag("!dateutil.local", "dateutil:tzlocal", (), lambda _: (), lazy("dateutil.tz", "tzlocal")),
-    Tag(
-        "!dateutil.offset",
-        "dateutil:tzoffset",
-        (int | float, str | None),
-        _split_offset,
-        lambda seconds, name: lazy("dateutil.tz", "tzoffset")(name, seconds),
-    ),
-    Tag("!dateutil.zone", "dateutil:tzfile", str, _split_dateutil_zone, _build_dateutil_zone),
-    Tag(
-        "!pytz.offset",
-        "pytz:_FixedOffset",
-        int | float,
-        lambda zone: zone._minutes,
-        lazy("pytz", "FixedOffset"),
-    ),
-    Tag(
-        "!pytz.zone",
-        "pytz:UTC pytz:zone",
-        (str, int | None, int | None, str | None),
-        _split_pytz_zone,
-        _build_pytz_zone,
-    ),
-)

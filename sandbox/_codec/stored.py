@@ -1,40 +1,35 @@
-"""Values and outcomes as JSON bytes, and the key that matches them. Plain data stays in here."""
+"""Values and outcomes as JSON bytes, and back, trusting nothing that a file says."""
 
 import builtins
-import re
+import reprlib
 import typing
-from collections.abc import (
-    Callable,
-    Iterable,
-)
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
 
 from sandbox._calls import Outcome
-from sandbox._codec.classes import Classes, is_class, name_of
-from sandbox._codec.tree import MAX_BYTES, MAX_DEPTH, REPAIR, TOO_DEEP, Reader, Writer
+from sandbox._codec import records
+from sandbox._codec.classes import ClassChanged, Classes, is_class, name_of
+from sandbox._codec.errors import Lost
+from sandbox._codec.keys import key
+from sandbox._codec.tags import BY_NAME, CUSTOM, Tag, Unfit, tag_for
+from sandbox._codec.tree import MAX_JSON_DEPTH, Writer, plain_json
 from sandbox._errors import CassetteError, SandboxError
 
 ABSENT = Raw()
 
+_REPAIR = "Undo the edit, or record the cassette again."
+_TOO_DEEP = f"A stored value nests past the limit of {MAX_JSON_DEPTH} levels. {_REPAIR}"
 _JSON_TYPES = (str, int, float, bool, type(None), list, dict)
+_NESTED = frozenset({list, dict})
 _BANG, _BACKSLASH = b"!\\"
-_TAG_KEY = re.compile(rb'!(?<=[{,]"!)')  # also finds some text in lists, which only costs time
-_json = msgspec.json.Encoder().encode
-_sorted_json = msgspec.json.Encoder(order="sorted").encode
-_SORTS = re.compile(
-    r"(?i)\$?(?:sort(?:s|ing|[_-]?(?:by|order|spec|keys|fields))?|order[_-]?by|ordering)"
-)
-_INDEXES = re.compile(
-    r"(?i)\$?(?:order|hint|index|keys?)"
-)  # these sort only if they hold directions
-_DIRECTIONS, _SIGNS = {"asc", "desc", "ascending", "descending"}, {"1", "-1"}
-_MAY_SORT = re.compile(rb'(?i)sort|order|hint|index|key|"(?:a|de)sc')
-_ORDER_NEEDS_WORK = re.compile(rb'\{"!(?:dict|set|frozenset|ordereddict|bson\.son)":')
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
+_new, _set = object.__new__, object.__setattr__
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,153 +60,162 @@ class Coder:
     """Encodes and decodes the values of one sandbox. Safe to share between threads."""
 
     def __init__(self, types: Iterable[Codec | type] = ()) -> None:
-        codecs, classes = _sort_out(types)
-        self._classes = Classes(classes)
-        self._encoders = {codec.type: codec.encode for codec in codecs.values()}
-        self._reader = Reader(self._classes, {name: c.decode for name, c in codecs.items()})
+        if is_class(types) or isinstance(types, str) or not isinstance(types, Iterable):
+            raise TypeError(f"types takes a list of classes and Codecs. Write types=[{types!r}].")
+        self._classes = Classes()
+        self._codecs: dict[str, Codec] = {}
+        self._report: Callable[[SandboxError], object] = id
+        for entry in types:
+            if is_class(entry) or typing.get_origin(entry):
+                self.learn(entry)
+            elif not isinstance(entry, Codec):
+                raise TypeError(f"types holds {entry!r}. Each entry is a class or a Codec.")
+            elif self._codecs.setdefault(name := name_of(entry.type), entry) != entry:
+                raise ValueError(f"types holds two Codecs for {name}. Keep one.")
+        self._encoders = {codec.type: codec.encode for codec in self._codecs.values()}
 
     def learn(self, annotation: Any) -> None:
         """Make the classes that an annotation mentions findable. Never raises."""
-        self._classes.learn(annotation)
+        self._classes.hints.append(annotation)
 
     def report_to(self, report: Callable[[SandboxError], object]) -> None:
         """Say who hears when a replay uses a part that was lost, as an agent may swallow that."""
-        self._reader.report = report
+        self._report = report
 
     def encode(self, value: Any) -> Any:
         """A tree of JSON's types, or `UnstorableValue`. Plain data is returned, not copied."""
-        return value if plain_json(value) else self._tree(value)
+        return value if plain_json(value) else Writer(self._classes, self._encoders).tree(value)
 
     def decode(self, tree: Any) -> Any:
         """A value that shares nothing mutable with the tree, or `CassetteError`."""
-        return self._reader.value(tree)
+        return self.loads(_encode(tree))
 
     def dumps(self, value: Any) -> bytes:
         """The value's tree as JSON."""
-        return plain_json(value) or msgspec.json.encode(self._tree(value))
+        return plain_json(value) or _encode(Writer(self._classes, self._encoders).tree(value))
+
+    def copy(self, value: Any) -> tuple[bytes, Any]:
+        """The value's JSON, and the value as it will come back."""
+        if raw := plain_json(value):
+            return raw, _decode(raw)
+        return (raw := self.dumps(value)), self.loads(raw)
 
     def loads(self, raw: bytes) -> Any:
         """A fresh value from what `dumps` gave, or `CassetteError`."""
         try:
-            tree = msgspec.json.decode(raw)
+            tree = _decode(raw)
+            # A search for one byte is several times faster than for two, and usually settles it.
+            tagged = (_BANG in raw and b'"!' in raw) or (_BACKSLASH in raw and b"\\u0021" in raw)
+            return self._read(tree) if tagged and type(tree) in _NESTED else tree
         except RecursionError:
-            raise CassetteError(TOO_DEEP) from None
-        except (msgspec.DecodeError, ValueError) as error:
-            raise CassetteError(f"A stored value is not valid JSON: {error}. {REPAIR}") from None
-        # A search for one byte is several times faster than for two, and usually settles it.
-        tagged = (_BANG in raw and b'"!' in raw) or (_BACKSLASH in raw and b"\\u0021" in raw)
-        return self._reader.value(tree) if tagged else tree
+            raise CassetteError(_TOO_DEEP) from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise CassetteError(f"A stored value is not valid JSON: {error}. {_REPAIR}") from None
 
-    def _tree(self, value: Any) -> Any:
-        return Writer(self._classes, self._encoders, key).tree(value)
+    def _read(self, tree: Any) -> Any:
+        """In place, and with one frame a level, so that the deepest tree fits Python's stack."""
+        if type(tree) is list:
+            for place, item in enumerate(tree):
+                if type(item) in _NESTED:
+                    tree[place] = self._read(item)
+            return tree
+        if "!dataclass" in tree and len(tree) == 1:
+            return self._dataclass(tree["!dataclass"])
+        for name, item in tree.items():
+            if type(item) in _NESTED:
+                tree[name] = item = self._read(item)
+            if "!" in name and name[0] == "!":
+                if len(tree) == 1:
+                    return self._build(name, item)
+                raise CassetteError(
+                    f"The tag {_brief.repr(name)} is not alone in its object. Write a dict "
+                    'with such a key as {"!dict": [[key, value], ...]}.'
+                )
+        return tree
 
+    def _dataclass(self, payload: Any) -> Any:
+        """A short cut for the commonest tag, where its class has come back before."""
+        try:
+            name, fields = payload
+            cls = self._classes.last[name]
+            fits = records.quick_fields(cls) == fields.keys()
+        except (AttributeError, LookupError, TypeError, ValueError):
+            fits = False
+        if not fits:
+            return self._build("!dataclass", *self._read([payload]))
+        record: Any = _new(cls)
+        _set(record, "__dict__", self._read(fields))
+        return record
 
-def _sort_out(types: Iterable[Codec | type]) -> tuple[dict[str, Codec], list[Any]]:
-    if is_class(types) or isinstance(types, str) or not isinstance(types, Iterable):
-        raise TypeError(f"types takes a list of classes and Codecs. Write types=[{types!r}].")
-    codecs: dict[str, Codec] = {}
-    classes = []
-    for entry in types:
-        if isinstance(entry, Codec):
-            name = name_of(entry.type)
-            if codecs.setdefault(name, entry) != entry:
-                raise ValueError(f"types holds two Codecs for {name}. Keep one.")
-        elif is_class(entry) or typing.get_origin(entry):
-            classes.append(entry)
-        else:
-            raise TypeError(
-                f"types holds {entry!r}. Each entry is a class or a Codec(type, encode, decode)."
+    def _build(self, name: str, payload: Any) -> Any:
+        try:
+            if name == CUSTOM:
+                return self._custom(*_parts((str, object), payload))
+            if not (tag := BY_NAME.get(name)):
+                raise CassetteError(
+                    f"The tag {_brief.repr(name)} is unknown. Correct it or, if a newer "
+                    "tool-sandbox wrote the cassette, upgrade."
+                )
+            if tag.fits:
+                return self._instance(tag, *_parts(tag.shape, payload))
+            if type(value := tag.build(*_parts(tag.shape, payload))) is Lost:
+                value._report = self._report
+            return value
+        except CassetteError:
+            raise
+        except ImportError as error:
+            raise CassetteError(f"A stored {name} needs {error.name}. Install it.") from error
+        except Exception as error:
+            cause = str(error) if isinstance(error, Unfit) else _brief.repr(error)
+            raise CassetteError(f"A stored {name} can't be read: {cause}. {_REPAIR}") from error
+
+    def _custom(self, name: str, stored: Any) -> Any:
+        if name not in self._codecs:
+            raise CassetteError(
+                f"A {_brief.repr(name)} was recorded with a Codec that this sandbox lacks. "
+                "Pass the same types=[Codec(...)] as when recording."
             )
-    return codecs, classes
+        try:
+            return self._codecs[name].decode(stored)
+        except Exception as error:
+            raise CassetteError(
+                f"The decode of the Codec for {name} raised {_brief.repr(error)}. "
+                "Make it undo encode, or record the cassette again."
+            ) from error
+
+    def _instance(self, tag: Tag, name: str, *parts: Any) -> Any:
+        if tag.name == "!namedtuple" and name in records.DRIVERS_ROWS:
+            return tag.build(records.row_class(name, *parts[0]), *parts)
+        problems = []
+        for cls in self._classes.named(name):
+            try:
+                if tag_for(cls) is tag:
+                    value = tag.build(cls, *parts)
+                    self._classes.remember(cls, name)
+                    return value
+                problems.append(f"is not of the kind that {tag.name} stores")
+            except ClassChanged as change:
+                problems.append(f"has changed since the recording: {change}")
+        if problems:
+            raise CassetteError(
+                f"The class {_brief.repr(name)} {problems[0]}. Record the cassette again."
+            )
+        raise CassetteError(
+            f"The class {_brief.repr(name)} is not loaded, and a cassette never imports one. "
+            "Import it and pass it in types=[...]; if it was renamed or moved, record again."
+        )
 
 
-def plain_json(value: Any) -> bytes | None:
-    """The JSON of a value that is plainly its own tree. `None` leaves it to the writer."""
-    try:
-        raw = _json(value) if _bytes_left((value,), MAX_DEPTH, MAX_BYTES) >= 0 else None
-    except (RuntimeError, UnicodeEncodeError):  # out of stack, changed by a thread, or a surrogate
-        return None
-    return None if raw is None or (_BANG in raw and _TAG_KEY.search(raw)) else raw
-
-
-def _bytes_left(items: Any, room: int, left: int) -> int:
-    """Negative unless these are JSON's types, and surely small enough.
-
-    Every call passes through here, so sizes are high guesses, and text is checked in bulk later.
-    """
-    for item in items:
-        kind = type(item)
-        if kind is str:
-            left -= len(item)
-        elif kind is int:
-            if item.bit_length() > 63:
-                return -1
-        elif kind is dict:
-            for name in item:
-                if type(name) is not str:
-                    return -1
-            left = _bytes_left(item.values(), room - 1, left - 64 * len(item)) if room else -1
-            if left < 0:
-                return -1
-        elif kind is float:
-            if item - item:  # NaN, unless the number is finite
-                return -1
-        elif kind is list:
-            left = _bytes_left(item, room - 1, left - 64 * len(item)) if room else -1
-            if left < 0:
-                return -1
-        elif item is not None and kind is not bool:
-            return -1
-    return left
-
-
-def key(tree: Any) -> bytes:
-    """Bytes that are equal for trees that differ only in an order that `==` ignores."""
-    raw = _sorted_json(tree)
-    return _sorted_json(_canonical(tree)) if _BANG in raw and _ORDER_NEEDS_WORK.search(raw) else raw
-
-
-def call_key(tree: Any) -> bytes:
-    """The key of a call's arguments. The order of a dict counts where it says how to sort."""
-    raw = key(tree)
-    if raw.find(b"{", 1) < 0 or not _MAY_SORT.search(raw):
-        return raw
-    return key({name: _keep_order(item, name) for name, item in tree.items()})
-
-
-def _keep_order(tree: Any, name: str) -> Any:
-    if type(tree) is list:
-        return list(map(_keep_order, tree, repeat(name)))
-    if type(tree) is not dict:
-        return tree
-    kept = {}
-    for inner, item in tree.items():
-        kept[inner] = _keep_order(item, name if inner[:1] == "!" else inner)
-    directions = [str(item).lower() for item in tree.values() if type(item) in (str, int)]
-    sorts = _SORTS.fullmatch(name) or (
-        len(directions) == len(tree)
-        and set(directions) <= (_SIGNS | _DIRECTIONS if _INDEXES.fullmatch(name) else _DIRECTIONS)
-    )
-    return {"!sorted": list(kept.items())} if sorts and len(kept) > 1 else kept
-
-
-def _canonical(tree: Any) -> Any:
-    # Loops, as a comprehension costs a second stack frame a level on Python 3.11.
-    if type(tree) is list:
-        items = []
-        for item in tree:
-            items.append(_canonical(item))
-        return items
-    if type(tree) is not dict:
-        return tree
-    result = {}
-    for name, item in tree.items():
-        if name in ("!ordereddict", "!bson.son") and type(item) is dict:
-            item = item.get("!dict", [list(pair) for pair in item.items()])
-        result[name] = item = _canonical(item)
-        if name in ("!dict", "!set", "!frozenset") and type(item) is list:
-            item.sort(key=_sorted_json)
-    return result
+def _parts(shape: tuple[Any, ...], payload: Any) -> list[Any]:
+    """Check a payload before any constructor sees it: `tuple(range(10**12))` must not run."""
+    parts = [payload] if len(shape) == 1 else payload
+    if type(parts) is not list or len(parts) > len(shape):
+        raise Unfit(f"it must be a list of at most {len(shape)} items")
+    parts += [None] * (len(shape) - len(parts))
+    if not all(map(isinstance, parts, shape)):
+        part, kind = next(pair for pair in zip(parts, shape, strict=True) if not isinstance(*pair))
+        raise Unfit(f"it has {type(part).__name__} in place of {getattr(kind, '__name__', kind)}")
+    return parts
 
 
 class Stored(msgspec.Struct, kw_only=True, gc=False):

@@ -10,7 +10,7 @@ import pytest
 
 from sandbox import CassetteError, Sandbox
 from sandbox._cassette import format
-from sandbox._codec.tree import BY_NAME, CUSTOM
+from sandbox._codec.tags import BY_NAME, CUSTOM
 from tests.values import frozen
 from tests.values.specimens import assert_same
 

@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from sandbox import CassetteError, CassetteMiss, Trace
-from sandbox._codec.tree import BY_NAME
+from sandbox._codec.tags import BY_NAME
 from tests.values import frozen
 
 TAGS = [*BY_NAME, "!custom", "!unknown"]

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import pydantic
 import pytest
+from psycopg.types.range import Range
 
 from sandbox import CassetteError, Sandbox
-from sandbox._codec.classes import ClassTag
-from sandbox._codec.tree import BY_NAME
+from sandbox._codec.tags import BY_NAME
 
 RAN = []
 PARTS = {
@@ -24,6 +24,7 @@ PARTS = {
     "!flag": [["A"], 4],
     "!model": [{"a": 1}],
     "!namedtuple": [{"a": 1}],
+    "!postgres": [{"a": 1}],
     "!pydantic.secret": ["a"],
     "!pydantic.url": ["https://example.com/"],
 }
@@ -88,6 +89,10 @@ class NoisyEnum(enum.Enum):
     A = 1
 
 
+class NoisyRange(Noisy, Range):
+    pass
+
+
 class NoisySecret(Noisy, pydantic.SecretStr):
     pass
 
@@ -116,6 +121,7 @@ KINDS = {
     "!flag": NoisyFlag,
     "!model": NoisyModel,
     "!namedtuple": NoisyRow,
+    "!postgres": NoisyRange,
     "!pydantic.secret": NoisySecret,
     "!pydantic.url": NoisyUrl,
 }
@@ -143,7 +149,7 @@ def name(thing):
 
 
 def test_these_tests_cover_every_tag_that_names_a_class():
-    assert {tag.name for tag in BY_NAME.values() if isinstance(tag, ClassTag)} == set(KINDS)
+    assert {tag.name for tag in BY_NAME.values() if tag.fits} == set(KINDS)
 
 
 @pytest.mark.parametrize("tag", KINDS)
@@ -212,6 +218,11 @@ def test_a_module_that_loads_its_names_on_demand_is_not_asked(load, monkeypatch)
         ({"!dataclass": [name(NoisyRecord), {}]}, "has changed.*no value for its field 'a'"),
         ({"!model": [name(NoisyModel), {"b": 1}]}, "has changed.*no value for its field 'a'"),
         ({"!namedtuple": [name(Row), {"b": 1}]}, "has changed.*fields are now a"),
+        ({"!namedtuple": ["psycopg.rows:Row", {"a=print()": 1}]}, "valid identifiers"),
+        ({"!numpy.array": [["a"] * 9, {"!numpy.dtype": "U100000000"}, [9]]}, "past the limit"),
+        ({"!numpy.array": [[1], {"!numpy.dtype": "i8"}, [10**12]]}, "cannot reshape"),
+        ({"!pandas.dtype": "datetime64[s, dateutil/../calls.jsonl]"}, "names a file"),
+        ({"!pandas.timestamp": ["2020-01-01", "s", "dateutil/../calls.jsonl"]}, "str in place"),
         ({"!enum": [name(NoisyEnum), "B"]}, "has changed.*no member 'B'"),
     ],
     ids=lambda item: next(iter(item)) if type(item) is dict else "",
