@@ -5,9 +5,11 @@ import importlib
 import importlib.metadata
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, NoReturn
 
+from sandbox._adapters._agents import Patch, Seat, near
 from sandbox._adapters._contexts import context_parameters, home_of
 from sandbox._errors import SandboxError
 from sandbox._protocols import Router
@@ -30,6 +32,14 @@ _ADAPTERS = {
     ("llama_index", "FunctionTool"): "function_tools.llama_index",
     ("smolagents", "Tool"): "function_tools.smolagents",
     ("strands", "DecoratedFunctionTool"): "function_tools.strands",
+}
+
+# The same for agents, to the function that finds their tools.
+_AGENTS = {
+    ("agents", "AgentBase"): "openai_agents.seats",
+    ("pydantic_ai", "AbstractAgent"): "pydantic_ai.seats",
+    ("google.adk", "BaseNode"): "function_tools.google_adk_seats",
+    ("google.adk", "BaseAgent"): "function_tools.google_adk_seats",
 }
 
 # For each adapter that imports its framework: the distribution, and the versions that work.
@@ -120,6 +130,19 @@ def is_tool(member: object) -> bool:
     )
 
 
+def patch_for(
+    agent: object, names: tuple[str, ...], router: Router
+) -> Callable[[], AbstractContextManager[None]] | None:
+    """For an agent, the block in which its tools are wrapped, and those of all that it leads to."""
+    if _AGENTS.keys().isdisjoint(_framework_classes(agent)):
+        return None
+    seats: list[Seat] = []
+    for each in near(agent):
+        if finder := next(filter(None, map(_AGENTS.get, _framework_classes(each))), None):
+            seats += _adapt(finder, each, router, names)
+    return Patch(seats, router).in_place
+
+
 def load(adapter: str) -> ModuleType:
     try:
         return importlib.import_module(f"{__name__}.{adapter}")
@@ -137,9 +160,9 @@ def _framework_classes(tool: object) -> list[tuple[str, str]]:
     return [home for home in homes if home[0] != "agents" or is_sdk]
 
 
-def _adapt(adapter: str, tool: object, router: Router) -> Any:
+def _adapt(adapter: str, *given: object) -> Any:
     module, function = adapter.split(".")
-    return getattr(load(module), function)(tool, router)
+    return getattr(load(module), function)(*given)
 
 
 def _refuse(advice: str, tool: object, router: Router) -> NoReturn:

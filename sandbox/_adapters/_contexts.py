@@ -139,7 +139,7 @@ def home_of(cls: type) -> tuple[str, str]:
 
 
 @by_class
-def _homes(kind: type) -> list[str]:
+def homes(kind: type) -> list[str]:
     """The names of a class and its ancestors, of those that a framework defines."""
     return [name for package, name in map(home_of, kind.__mro__) if _PACKAGES.fullmatch(package)]
 
@@ -163,7 +163,7 @@ def _fields(value: Any, but: Args) -> Args:
 
 def _shown(fields: Args, show: Callable[[Any], Any] | None = None) -> Args:
     def shown(name: str, value: Any) -> Any:
-        if _PROGRESS.fullmatch(name) and _homes(type(value)):
+        if _PROGRESS.fullmatch(name) and homes(type(value)):
             return SimpleNamespace(**{k: IfNamed(v) for k, v in _fields(value, {}).items()})
         if _PROGRESS.fullmatch(name):
             return IfNamed(value)
@@ -186,11 +186,11 @@ def _plain(value: Any) -> Any:
         ids = ("id", "call_id", "tool_call_id", "toolUseId", "tracking_id") if is_message else ()
         entries = {key: _plain(item) for key, item in value.items() if key not in ids}
         return value if identical(entries.values(), value.values()) else entries
-    if not _homes(kind) or isinstance(value, Enum | str):
+    if not homes(kind) or isinstance(value, Enum | str):
         return value
     fields = {name: item for name, item in attributes_of(value).items() if name[0] != "_"}
     is_record = hasattr(kind, "__dataclass_fields__") or hasattr(kind, "model_fields")
-    if not is_record or any(map(_MACHINES.fullmatch, _homes(kind))):
+    if not is_record or any(map(_MACHINES.fullmatch, homes(kind))):
         fields = {
             name: item for name, item in fields.items() if isinstance(item, str | int | float)
         }
@@ -205,7 +205,7 @@ def _state(value: Any) -> Any:
 
     def plain(part: Any) -> Any:
         first = part[0] if type(part) is list and part else part
-        return _plain(part) if "BaseMessage" in _homes(type(first)) else part
+        return _plain(part) if "BaseMessage" in homes(type(first)) else part
 
     fields = value if type(value) is dict else attributes_of(value)
     changed = {name: shown for name, part in fields.items() if (shown := plain(part)) is not part}

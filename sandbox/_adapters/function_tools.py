@@ -4,18 +4,20 @@ import copy
 import functools
 import inspect
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, NoReturn
 
-from sandbox._adapters._contexts import context_parameters
+from sandbox._adapters._agents import Seat, bare, unwrappable
+from sandbox._adapters._contexts import context_parameters, homes
 from sandbox._adapters._functions import Seam, refuse_detours, rerun, returns_of
-from sandbox._calls import Status
+from sandbox._calls import Status, matches
 from sandbox._errors import SandboxError
 from sandbox._inspect.signatures import kind_of, signature_of
 from sandbox._protocols import Args, Router
 from sandbox._shapes import is_empty
 
 _OUTPUT_TYPES = {"string": str, "array": list, "object": dict}
+_ADK_STEERS = {"AgentTool", "BaseNode", "FinishTaskTool", "LoadArtifactsTool", "NodeTool"}
 
 
 def function(fn: Any, router: Router) -> Any:
@@ -24,13 +26,33 @@ def function(fn: Any, router: Router) -> Any:
 
 
 def google_adk(tool: Any, router: Router) -> Any:
-    if kind_of(tool.func).endswith("stream"):
+    wrapped = copy.copy(tool)
+    wrapped.func = _adk_function(tool, router)
+    return wrapped
+
+
+def google_adk_seats(node: Any, router: Router, names: tuple[str, ...]) -> Iterator[Seat]:
+    """Of an agent, or of a workflow's node that is one tool."""
+    from google.adk import tools as adk  # type: ignore[import-not-found]
+
+    tools = getattr(node, "tools", None) or [*filter(None, [getattr(node, "tool", None)])]
+    for place, given in enumerate(tools):
+        tool = adk.FunctionTool(bare(given)) if callable(given) else given
+        if not isinstance(tool, adk.FunctionTool):
+            at_provider = getattr(type(tool), "run_async", None) is adk.BaseTool.run_async
+            if not (at_provider or _ADK_STEERS.intersection(homes(type(tool)))):
+                unwrappable(node, type(tool).__name__, names)
+        elif matches(tool.name, *names or "*"):
+            holder, key = (vars(tool), "func") if tool is given else (tools, place)
+            yield Seat(holder, key, _adk_function(tool, router))
+
+
+def _adk_function(tool: Any, router: Router) -> Any:
+    if kind_of(fn := bare(tool.func)).endswith("stream"):
         raise SandboxError(
             f"Can't wrap {tool.name}, which streams. Wrap the function that it reads from."
         )
-    wrapped = copy.copy(tool)
-    wrapped.func = Seam(router, tool.name, tool.func, tool._ignore_params).wrapper()
-    return wrapped
+    return Seam(router, tool.name, fn, tool._ignore_params).wrapper()
 
 
 def llama_index(tool: Any, router: Router) -> Any:

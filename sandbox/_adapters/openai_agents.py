@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,14 +18,17 @@ from agents.tool import (
     maybe_invoke_function_tool_failure_error_function,
 )
 
+from sandbox._adapters._agents import Seat, bare, unwrappable
 from sandbox._adapters._contexts import Injected
 from sandbox._adapters._functions import declare, returns_of
-from sandbox._calls import CUT_MARKER
+from sandbox._calls import CUT_MARKER, matches
 from sandbox._errors import CannotRebuild, SandboxError
 from sandbox._inspect.signatures import signature_of
 from sandbox._protocols import Args, Router
 
 Invoke = Callable[[Any, str], Awaitable[Any]]
+
+_RUN_HERE = ("executor", "computer", "editor", "on_invoke_tool")  # a hosted tool has none
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,28 @@ class _Failure:
 
 def wrap(tool: FunctionTool, router: Router) -> FunctionTool:
     wrapped = copy.copy(tool)  # with a stock invoker of its own
-    invoker = wrapped.on_invoke_tool
-    if isinstance(invoker, _FailureHandlingFunctionToolInvoker):
-        # It turns exceptions into text, and approvals look for it, so it stays on the outside.
-        invoker._invoke_tool_impl = _routed(wrapped, invoker._invoke_tool_impl, router, stock=True)
-    else:
-        wrapped.on_invoke_tool = _routed(wrapped, tool.on_invoke_tool, router, stock=False)
+    seat = _seat(wrapped, router)
+    seat.holder[seat.key] = seat.wrapper
     return wrapped
+
+
+def seats(agent: Any, router: Router, names: tuple[str, ...]) -> Iterator[Seat]:
+    """An agent that is a tool runs, and has its own tools wrapped."""
+    if agent.mcp_servers:
+        unwrappable(agent, "MCP servers", names)
+    for tool in agent.tools:
+        if not isinstance(tool, FunctionTool):
+            if any(getattr(tool, part, None) for part in _RUN_HERE):
+                unwrappable(agent, type(tool).__name__, names)
+        elif not tool._is_agent_tool and matches(tool.qualified_name, *names or "*"):
+            yield _seat(tool, router)
+
+
+def _seat(tool: FunctionTool, router: Router) -> Seat:
+    """A stock invoker makes text of exceptions, and approvals look for it, so it stays outside."""
+    stock = isinstance(invoker := tool.on_invoke_tool, _FailureHandlingFunctionToolInvoker)
+    holder, key = (vars(invoker), "_invoke_tool_impl") if stock else (vars(tool), "on_invoke_tool")
+    return Seat(holder, key, _routed(tool, bare(holder[key]), router, stock=stock))
 
 
 def _routed(tool: FunctionTool, real: Invoke, router: Router, *, stock: bool) -> Invoke:

@@ -3,10 +3,10 @@
 import copy
 import dataclasses
 import typing
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NoReturn
 
-from pydantic_ai import RunContext, Tool, ToolReturn
+from pydantic_ai import Agent, RunContext, Tool, ToolReturn
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
 from pydantic_ai.toolsets import (
     AbstractToolset,
@@ -19,8 +19,10 @@ from pydantic_ai.toolsets import (
     WrapperToolset,
 )
 
+from sandbox._adapters._agents import Seat
 from sandbox._adapters._contexts import Injected
 from sandbox._adapters._functions import declare, describe, refuse_answers, returns_of
+from sandbox._calls import matches
 from sandbox._inspect.signatures import signature_of
 from sandbox._protocols import Args, Router
 
@@ -29,10 +31,7 @@ Real = Callable[[Args, RunContext[Any]], Awaitable[Any]]
 
 def wrap(tool: Tool[Any] | AbstractToolset[Any], router: Router) -> Any:
     if isinstance(tool, AbstractToolset):
-        known = {name: member.function_schema for name, member in _known_tools(tool).items()}
-        for name, schema in known.items():
-            _declare(router, name, schema.function, schema, alone=_only_lists(tool))
-        return SandboxedToolset(tool, router, tool, set(known))
+        return _toolset(tool, router, tool, ("*",))
     schema = tool.function_schema
     _declare(router, tool.name, tool.function, schema, alone=True)
 
@@ -46,16 +45,38 @@ def wrap(tool: Tool[Any] | AbstractToolset[Any], router: Router) -> Any:
     return wrapped
 
 
+def seats(agent: Any, router: Router, names: tuple[str, ...]) -> Iterator[Seat]:
+    """Toolsets are wrapped as each run lists them, since an override may have replaced them."""
+
+    def toolsets(*positional: Any, **keywords: Any) -> list[Any]:
+        listed = method(*positional, **keywords)
+        return [_toolset(toolset, router, agent, names or ("*",)) for toolset in listed]
+
+    if isinstance(agent, Agent):  # and not a wrapper around one
+        method = type(agent)._build_toolset_list.__get__(agent)
+        toolsets()
+        yield Seat(vars(agent), "_build_toolset_list", toolsets, method)
+
+
+def _toolset(toolset: Any, router: Router, source: object, names: tuple[str, ...]) -> Any:
+    known = {name: tool for name, tool in _known_tools(toolset).items() if matches(name, *names)}
+    for name, tool in known.items():
+        _declare(router, name, tool.function, tool.function_schema, alone=_only_lists(toolset))
+    return SandboxedToolset(toolset, router, source, set(known), names)
+
+
 @dataclasses.dataclass
 class SandboxedToolset(WrapperToolset[Any]):
     router: Router = dataclasses.field(repr=False)
     source: object = dataclasses.field(repr=False)  # `wrapped` may be replaced for each run
     listed: set[str] = dataclasses.field(repr=False)  # the tools that were known before a run
+    names: tuple[str, ...] = dataclasses.field(repr=False)  # those to wrap
     late: dict[str, Any] = dataclasses.field(repr=False, default_factory=dict)
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await super().get_tools(ctx)
-        schemas = {name: _schema_of(tools[name]) for name in tools.keys() - self.listed}
+        new = (name for name in tools.keys() - self.listed if matches(name, *self.names))
+        schemas = {name: _schema_of(tools[name]) for name in new}
         for name, schema in schemas.items():
             if self.late.get(name, ...) is not schema:  # each run may build its tools anew
                 _declare(self.router, name, self.source, schema, alone=False)
@@ -70,6 +91,8 @@ class SandboxedToolset(WrapperToolset[Any]):
         async def real(args: Args, ctx: RunContext[Any]) -> Any:
             return await self.wrapped.call_tool(name, args, ctx, tool)
 
+        if not matches(name, *self.names):
+            return await real(tool_args, ctx)
         may_ask = tool.tool_def.kind != "unapproved"
         return await _call(
             self.router, name, _schema_of(tool), real, tool_args, ctx, may_ask=may_ask
