@@ -11,14 +11,16 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from sandbox import _clock, _files
 from sandbox._cassette import store
-from sandbox._cassette.format import CASSETTE, CassetteHeader
+from sandbox._cassette.format import CASSETTE, CassetteHeader, Line
 from sandbox._errors import CassetteError
 from sandbox._http import file as http
 from sandbox._modes import Mode
@@ -109,6 +111,7 @@ class CaseCassette:
         self.unknown = frozenset[str]()  # the tools of which a recording can't tell the effect
         self.used: set[str] = set()  # the recordings that a prune must keep
         self.processes: set[int] = set()  # that played its trials
+        self._verdicts: dict[tuple[str, str, bytes], Line] = {}
 
     def check_writable(self) -> None:
         """A file that is no cassette is left to break its own case."""
@@ -140,22 +143,32 @@ class CaseCassette:
             copy.save(self.path, replace=self.replaces)
         self.draft, self.replaces = None, False
 
-    def sign(self, suite: str, trials: int, *, added: bool) -> None:
-        """Note in the header whose trials need this file, which is all that a prune can go by."""
-        if self.path is None or self.draft:
+    def annotate(self, suite: str, trials: int, verdicts: Iterable[bytes], *, added: bool) -> None:
+        """Add the verdicts so far, and note whose trials need the file, for a prune to go by."""
+        new = (msgspec.json.decode(text, type=Line) for text in verdicts)
+        self._verdicts |= {_slot(line): line for line in new}
+        if self.path is None or (self.draft and not self._verdicts):
             return
         with _files.locked(self.path, CassetteError), suppress(CassetteError):  # the trial said so
-            held = store.read(self.path)
-            signed = (held.header and held.header.suites) or {}
-            if held.header and (added or signed) and signed.get(suite, 0) < trials:
-                header = held.header.for_lines(held.lines, CassetteHeader(suites={suite: trials}))
-                _files.write_lines(self.path, CASSETTE, header, held.lines)
+            if not (header := (held := store.read(self.path)).header):
+                return
+            judged = {_slot(line): line for line in held.lines if line.verdict} | self._verdicts
+            lines = [line for line in held.lines if not line.verdict]
+            lines += (judged[at] for at in sorted(judged) if not at[0] or at[0] in held.writes)
+            if (added or header.suites) and not self.draft:
+                header = header.for_lines(lines, CassetteHeader(suites={suite: trials}))
+            if (header, lines) != (held.header, held.lines):
+                _files.write_lines(self.path, CASSETTE, header, lines)
 
     def recover(self) -> None:
         """Take in the calls of a trial that was killed, so that none is made twice."""
         if self.path and self._keep and self.mode == "extend":
             with suppress(CassetteError):  # the next trial names what is wrong
                 store.recover(self.path)
+
+
+def _slot(verdict: Line) -> tuple[str, str, bytes]:
+    return verdict.after or "", verdict.tool, verdict.identity()
 
 
 def _for_sweeps(path: Path) -> Recordings:

@@ -1,9 +1,10 @@
 """What is sent to wherever a trial is played, and what comes back."""
 
+import operator
 import os
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -56,10 +57,10 @@ class Setup:
     def world_of(self, case: Case) -> World | WorldFactory | None:
         return self.world if case.world is None else case.world
 
-    def outcome_of(self, score: Score, run: Run) -> TrialOutcome:
+    def outcome_of(self, score: Score, run: Run, decide: Any = operator.call) -> TrialOutcome:
         if score.passed:
             return "correct"
-        said_so = run.reply.abstained or (self.abstained and self.abstained(run))
+        said_so = run.reply.abstained or (self.abstained and decide(self.abstained, run))
         return "abstained" if said_so else "wrong"
 
 
@@ -99,13 +100,14 @@ class Played:
     inject: str = ""  # a sweep's lines, redacted
     saved: bool = False  # whether the cassette holds its calls
     recordings: Recordings | None = None  # what the copy then held, if it worked on one
-    used: set[str] | None = None  # the recordings that a prune must keep
+    used: Set[str] = frozenset()  # the recordings that a prune must keep
     end_state: str | None = None  # None if no world was watched
     external: frozenset[str] = frozenset()
     unknown: frozenset[str] = frozenset()  # the tools of which a recording can't tell the effect
     stopped: str | None = None  # at "timeout", at max "steps" or at an "external" call
     requests: tuple[Made, ...] = ()  # the agent's, and its tools' to a world
     moves: tuple[str, ...] | None = None  # the tool of each call that changed a watched world
+    verdicts: Sequence[bytes] = ()  # new lines for the cassette
     process: int = field(default_factory=os.getpid)
 
 

@@ -14,14 +14,17 @@ from typing import Any
 import msgspec
 
 from sandbox import _clock
+from sandbox._cassette.format import CASSETTE
 from sandbox._core.call import Policy
 from sandbox._core.real import Resumable, adrive, drive
 from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._core.world import known_seed, to_seed
 from sandbox._errors import CassetteMiss, Halt, SandboxError
 from sandbox._protocols import World, is_world
+from sandbox._prune import names_of
 from sandbox._text import clip, plural
 from sandbox._trace import SavedStep, Trace
+from sandbox._watch.hooks import within
 from sandbox.scoring import Run
 from sandbox.suite._cases.case import Reply
 from sandbox.suite._results.results import RESULTS
@@ -44,6 +47,7 @@ from sandbox.suite._running.plan import (
     timed_out,
     unplayed,
 )
+from sandbox.suite._running.verdicts import Verdicts
 from sandbox.suite._running.worlds import WorldSlot, process_turn
 
 _MODEL_SDKS = {"openai", "anthropic", "litellm", "pydantic_ai", "groq", "mistralai", "google"}
@@ -107,7 +111,7 @@ class Player:
     def _world(self, plan: TrialPlan) -> Iterator[World | None]:
         """The factory sees the clock that the tools will."""
         given, key = self.setup.world_of(plan.case), (plan.world_key, plan.now)
-        with process_turn(plan.now, alone=plan.http != "live" or is_world(given)):
+        with process_turn(plan.now, alone=is_world(given)):
             if self.haunted.is_set():
                 raise Haunted
             with _clock.pinned(plan.now), self.worlds.lend(key, given) as world:
@@ -146,6 +150,8 @@ class OpenTrial:
         self.box = control.TrialSandbox(policy, cassette, mode=mode, world=world, **options)
         self.session = session_of(self.box)
         self.reply: Reply | None = None
+        stores = world is not None and plan.mode not in ("replay", "live") and not broken
+        self._verdicts = Verdicts(self.session, stores=stores)
         self._found: dict[str, Any] = {}  # of the trial's fields
         self._failure: tuple[TrialOutcome, BaseException] | None = None
         self._outage: str | None = None
@@ -176,7 +182,7 @@ class OpenTrial:
             with timer:
                 self._ask()
                 if self.reply and not (pipeline.errors or pipeline.halted):
-                    self._score(self.reply)
+                    self._score()
                 if self._tasks and any(step.seconds is None for step in pipeline.steps.entries):
                     self.wait(loop.cancel(self._tasks))  # or that call would reach the next trial
         finally:
@@ -198,12 +204,18 @@ class OpenTrial:
                 self._close(abandon=bool(interrupt) or (expired and self.plan.mode == "refresh"))
             if interrupt:
                 raise interrupt
-            self._played = replace(self._pack(), stopped="timeout") if expired else self._pack()
+            played = self._pack()
             if expired:
                 self._leave_behind()
+            elif self.plan.mode == "refresh":
+                checks = [*self.plan.case.chain._checks(), *filter(None, [self.setup.abstained])]
+                self._verdicts.refresh(checks, self._new_run)
             elif self.plan.mode == "replay" and self.session.seed:
                 self._slot.use(None)
                 to_seed(self.box.world)  # it was caught up, and a replay resets none on entry
+            verdicts = [*map(CASSETTE.line, self._verdicts.made)]
+            stopped = "timeout" if expired else self.session.pipeline.halted
+            self._played = replace(played, verdicts=verdicts, stopped=stopped)
             return self._played
 
     def _branch(self) -> str:
@@ -234,18 +246,21 @@ class OpenTrial:
         self._found |= {"reply": self.reply, "seconds": time.perf_counter() - started}
         self._asked = len(self.session.pipeline.requests)
 
-    def _score(self, reply: Reply) -> None:
-        box, case, path = self.box, self.plan.case, self.session.pipeline.path
+    def _new_run(self) -> Run:
+        reply, given = self.reply or Reply(None), self.plan.case.input
+        run = Run(self.box.trace, reply.answer, reply=reply, input=given, messages=reply.messages)
+        run._wait = self.wait  # type: ignore[method-assign]
+        if self.box.world is not None:  # what a catch-up reads is not the check's
+            run._guard = lambda: within(None, self.drive, self.session.catching_up())
+        return run
+
+    def _score(self) -> None:
+        box, path, decide = self.box, self.session.pipeline.path, self._verdicts.decide
         with self._failing("broken"):
-            run = Run(
-                box.trace, reply.answer, reply=reply, input=case.input, messages=reply.messages
-            )
-            run._wait = self.wait
-            if box.world is not None:
-                run._guard = lambda: self.drive(self.session.catching_up())
+            run = self._new_run()
             self._found["messages"] = run.messages
-            self._found["score"] = score = case.chain._score(run, lambda _, check, run: check(run))
-            self._found["outcome"] = self.setup.outcome_of(score, run)
+            score = self.plan.case.chain._score(run, lambda _, check, run: decide(check, run))
+            self._found |= {"score": score, "outcome": self.setup.outcome_of(score, run, decide)}
         with suppress(Exception):  # they are kept if no tool has to run to tell them
             if not path.is_behind and len(found := path.arranged.agents_changes()) <= _MOST_CHANGES:
                 self._found["changes"] = tuple(found)
@@ -286,8 +301,7 @@ class OpenTrial:
 
     def _leave_behind(self) -> None:
         self._slot.use(None)
-        shared = is_world(self.setup.world_of(self.plan.case))
-        shared |= self.plan.http != "live" or bool(self.session.patches)
+        shared = is_world(self.setup.world_of(self.plan.case)) or self.session.patches
         stop = self._loop.stop if self._loop else loop.halt
         lost_the_loop = not self._returned.is_set() and stop(self._thread)
         if lost_the_loop or (not self._returned.wait(0.2) and shared):
@@ -302,19 +316,24 @@ class OpenTrial:
             trial = unplayed(self.setup, plan, "error", problem).trial
         trial.outage = bool(self._outage)
         lines = session.used_lines() if plan.mode == "record" else []
+        source, copy = plan.cassette, None
+        if source and source.copy and session.path and session.path != source.path:
+            copy = Recordings.read(session.path)
         if plan.mode == "refresh":
             saved = bool(session.refreshed)
         elif "record" in (plan.mode, plan.http):  # which replaces nothing with nothing
-            saved = session.clean and bool(lines or ("live" in trial.requests and not trial.outage))
+            reseeded = source and source.copy and copy and copy.calls != source.copy.calls
+            asked = "live" in trial.requests and not trial.outage
+            saved = session.clean and bool(lines or asked or reseeded)
         else:
             saved = "extend" in (plan.mode, plan.http)
-        copy = session.path if plan.cassette and session.path != plan.cassette.path else None
+        judged = names_of([*self._verdicts.used, *self._verdicts.made], None)
         return Played(
             trial,
             save_text(str(plan.broken or ""), session.redactor),
             saved,
-            Recordings.read(copy) if saved and copy else None,
-            session.used() if trial.score else None,
+            copy if saved else None,
+            judged | (session.used() or set()) if trial.score else set(),
             control.end_state(self.session),
             control.external_tools(self.session),
             frozenset(line.tool for line in lines if line.effect == "unknown"),

@@ -118,10 +118,11 @@ def run_trials(
             if played.saved:
                 cassette.unknown = played.unknown
                 cassette.save(played.recordings, crashed=not trial.reply or played.trial.outage)
+            if played.saved or played.verdicts:
                 added = "live" in (*trial.requests, *(step.source for step in trial.trace))
-                cassette.sign(signature, most[case.id], added=added)
+                cassette.annotate(signature, most[case.id], played.verdicts, added=added)
             played.trial.recorded = replacing and not cassette.replaces
-            cassette.used |= played.used or set()
+            cassette.used |= played.used
             cassette.processes.add(played.process)
             if file:
                 file.append(RESULTS.line(played.trial))

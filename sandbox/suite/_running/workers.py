@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import marshal
 import multiprocessing.util
 import os
 import pickle
@@ -16,6 +17,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from operator import methodcaller
 from queue import SimpleQueue
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -287,6 +289,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._worlds and (name := _name_of(value)):
             return pkgutil.resolve_name, (name,)
+        if type(value) is CodeType:  # cloudpickle drops its file's name, and so its digest
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 

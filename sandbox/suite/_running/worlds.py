@@ -1,4 +1,4 @@
-"""What trials must not use at once: a world, the stopped clock and the HTTP patches."""
+"""What trials must not use at once: a world, and the stopped clock."""
 
 import os
 import threading

@@ -7,6 +7,7 @@ import sys
 import threading
 import urllib.request
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -244,7 +245,9 @@ def test_replayed_trials_that_check_the_end_state_repeat_no_outside_effect(tmp_p
 
     suite = bank.suite(run, [bank.payment(10)], cassettes=tmp_path / "cassettes")
     assert suite.run(mode="record").pass_rate == 1
-    trials = suite.run(5).trials
+    assert suite.run(5).pass_rate == 1
+    edited = replace(bank.payment(10), chain=bank.payment(9).chain)
+    trials = bank.suite(run, [edited], cassettes=tmp_path / "cassettes").run(5).trials
     assert (charges.read_text(), {trial.outcome for trial in trials}) == ("x", {"broken"})
     assert "can't be caught up" in trials[0].reason
 
