@@ -2,6 +2,7 @@
 
 Tests mock `open`, `os` and `pathlib` for their own tools, so this calls the modules beneath those.
 """
+# ruff: noqa: PTH120
 
 import io
 import re
@@ -11,8 +12,9 @@ from _io import open as _open
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
-from os.path import realpath
+from os.path import dirname, realpath
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -27,6 +29,8 @@ else:
 
 FORMAT = 3
 MAX_FILE_BYTES = 256 * 2**20
+
+names_in = _os.listdir
 
 _PIECE = 2**20
 _MARKER = re.compile(rb'\W*\{.*?"(\w+)"\s*:\s*"tool-sandbox"')
@@ -102,15 +106,15 @@ def read_lines(
     `add` refuses a line with a `ValueError` or a `SandboxError`. With `torn`, a last line that a
     killed process left half written is passed over.
     """
-    header = None
+    header, piece = None, min(_PIECE, kind.max_line)
     with (
         _explaining("read", path, kind.error),
         suppress(FileNotFoundError),
-        _open(path, "rb", buffering=_PIECE) as file,
+        _open(path, "rb", buffering=2**16) as file,
     ):
-        for number, text in enumerate(iter(lambda: file.readline(_PIECE), b""), 1):
+        for number, text in enumerate(iter(partial(file.readline, piece), b""), 1):
             try:
-                if len(text) >= _PIECE or len(text) > kind.max_line:
+                if len(text) == piece:
                     text = _whole_line(text, file, kind)
                 if not text.isascii():
                     text = text.decode("utf-8-sig").encode() or b"\n"
@@ -128,13 +132,15 @@ def read_lines(
     return header
 
 
-def _whole_line(start: bytes, file: BinaryIO, kind: Kind) -> bytes:
-    line, piece = io.BytesIO(), start
-    while line.write(piece):
-        if line.tell() > kind.max_line:
-            raise SandboxError(f"the line is longer than the limit of {kind.max_line:,} bytes.")
-        piece = b"" if piece.endswith(b"\n") else file.readline(_PIECE)
-    return line.getvalue()
+def _whole_line(piece: bytes, file: BinaryIO, kind: Kind) -> bytes:
+    line = bytearray(piece)
+    while (
+        len(line) <= kind.max_line and not line.endswith(b"\n") and (piece := file.readline(_PIECE))
+    ):
+        line += piece
+    if len(line) > kind.max_line:
+        raise SandboxError(f"the line is longer than the limit of {kind.max_line:,} bytes.")
+    return bytes(line)
 
 
 def _header_fields(text: bytes, kind: Kind) -> dict[str, Any]:
@@ -177,31 +183,33 @@ def _explain(error: Exception, text: bytes, kind: Kind) -> str:
 
 def marker_of(path: Path) -> str | None:
     """Which of our files this is. It is "" for any other, and `None` if there is nothing in it."""
-    with _explaining("read", path, SandboxError):
-        if not stat.S_ISREG(_mode(path)):
-            return None
-        with _open(path, "rb") as file:
-            start = file.read(4096)
-    found = _MARKER.match(start)
+    if not stat.S_ISREG(_mode(path)):
+        return None
+    with _explaining("read", path, SandboxError), _open(path, "rb") as file:
+        found = _MARKER.match(start := file.read(4096))
     return found[1].decode() if found else "" if start.strip() else None
 
 
-def check_writable(path: Path, kind: Kind | None = None) -> None:
-    """Call it before the work, so that a slip in a path costs neither a file nor a long run.
-
-    A file of a `kind` replaces only that kind, and any other, such as a report, none of ours.
-    """
+def check_kind(path: Path, kind: Kind | None) -> None:
+    """A file of a `kind` replaces only that kind, and any other, such as a report, none of ours."""
     error, held = kind.error if kind else SandboxError, marker_of(path)
     if stat.S_ISDIR(_mode(path)):
         raise error(f"{path} is a folder. Name a file in it.")
     if held not in (None, kind.marker if kind else ""):
         what = f"is not {kind.noun}" if kind else f"holds tool-sandbox's {held} data"
         raise error(f"{path} exists and {what}, so it is left alone. Choose another path.")
-    with _explaining("write", path, error):
-        if not _is_stream(path):
-            draft = _draft(next(filter(exists, resolved(path).parents)) / path.name)
-            _open(draft, "xb").close()
-            remove(draft)
+
+
+def check_writable(path: Path, kind: Kind | None = None) -> None:
+    """Call it before the work, so that a slip in a path costs neither a file nor a long run."""
+    check_kind(path, kind)
+    if not _is_stream(path):
+        place = _followed(path)
+        while not exists(dirname(place)) and dirname(place) != place:
+            place = dirname(place)
+        with _explaining("write", path, kind.error if kind else SandboxError):
+            _open(draft := _draft(place), "xb", buffering=0).close()
+        remove(draft)
 
 
 def write(
@@ -211,78 +219,24 @@ def write(
     with _explaining("write", path, error):
         if _is_stream(path):
             with _open(path, "wb") as stream:
-                stream.writelines(chunks)
-            return
-        draft = _draft(target := resolved(path))
-        _make_folder(target.parent)
+                return stream.writelines(chunks)
+        _make_folder(dirname(target := _followed(path)))
         try:
-            with _open(draft, "wb", buffering=_PIECE) as file:
+            with _open(draft := _draft(target), "wb", buffering=2**16) as file:
                 _copy_mode(target, draft)
                 file.writelines(chunks)
                 if sync:
                     file.flush()
                     _os.fsync(file.fileno())
             _os.replace(draft, target)
-        finally:
+        except BaseException:
             remove(draft)
+            raise
 
 
 def write_lines(path: Path, kind: Kind, header: object, records: Iterable[object]) -> None:
-    check_writable(path, kind)
+    check_kind(path, kind)
     write(path, chain([kind.header(header)], map(kind.line, records)), kind.error)
-
-
-def resolved(path: Path) -> Path:
-    return Path(realpath(path))
-
-
-def exists(path: Path) -> bool:
-    return bool(_mode(path))
-
-
-def version(path: Path) -> tuple[int, ...]:
-    """Greater for a file that was changed later, and empty if there is none."""
-    with suppress(OSError):
-        found = _os.stat(path)
-        return found.st_mtime_ns, found.st_ctime_ns, found.st_size, found.st_ino
-    return ()
-
-
-def names_in(folder: Path) -> list[str]:
-    return _os.listdir(folder)
-
-
-def remove(path: Path) -> None:
-    with suppress(OSError):
-        _os.unlink(path)
-
-
-def _mode(path: Path) -> int:
-    try:
-        return _os.stat(path).st_mode
-    except OSError:
-        return 0
-
-
-def _is_stream(path: Path) -> bool:
-    """Whether it is a pipe or a device, such as /dev/stdout, which no file may replace."""
-    return exists(path) and not stat.S_ISREG(_mode(path))
-
-
-def _draft(path: Path) -> Path:
-    return path.with_name(f"{path.name}.{_os.urandom(4).hex()}.tmp")
-
-
-def _copy_mode(source: Path, target: Path) -> None:
-    if mode := _mode(source):
-        _os.chmod(target, stat.S_IMODE(mode))
-
-
-def _make_folder(path: Path) -> None:
-    for folder in (*reversed(path.parents), path) if not exists(path) else ():
-        if not exists(folder):
-            with suppress(FileExistsError):  # another process was quicker
-                _os.mkdir(folder)
 
 
 class Appender:
@@ -292,18 +246,16 @@ class Appender:
         self.path, self._error = path, error
         with _explaining("write", path, error):
             self._file = _open(path, "ab", buffering=0)
-        self._size = self._file.tell()
 
     def append(self, text: bytes) -> None:
+        written = 0
         try:
-            written = self._file.write(text)
             while written < len(text):
                 written += self._file.write(text[written:])
         except OSError:
             with _explaining("write", self.path, self._error):
-                self._file.truncate(self._size)  # half a line would spoil the next one
+                self._file.truncate(self._file.seek(-written, 2))  # half a line spoils the next
                 raise
-        self._size += written
 
     def close(self, *, sync: bool = True) -> None:
         if sync and not self._file.closed:
@@ -317,24 +269,81 @@ class Appender:
             with self._file:
                 _os.fsync(self._file.fileno())
             _copy_mode(target, self.path)
-            _os.replace(self.path, resolved(target))
+            _os.replace(self.path, _followed(target))
 
 
 @contextmanager
 def locked(path: Path, error: Error = SandboxError, *, wait: bool = True) -> Iterator[bool]:
     """Keep other processes off `path`, and tell whether the lock was had."""
-    from filelock import FileLock, Timeout  # slow to import, and replay never needs it
+    from filelock import lock_descriptor, unlock_descriptor  # slow to import, so not on replay
 
-    marker = Path(f"{resolved(path)}.lock")
-    lock = FileLock(marker, thread_local=False)
-    with _explaining("write", path, error), suppress(Timeout):
-        _make_folder(marker.parent)
-        lock.acquire(blocking=wait, poll_interval=0.005)
+    marker = f"{_followed(path)}.lock"
     with ExitStack() as stack:
-        if lock.is_locked:
-            stack.callback(lock.release)
-            stack.callback(remove, marker)  # safe while held: a waiter that gets it tries again
-        yield lock.is_locked
+        with _explaining("write", path, error):
+            _make_folder(dirname(marker))
+            while True:  # until it is the marker that is there, not one that its holder removed
+                number = stack.enter_context(_open(marker, "ab", buffering=0)).fileno()
+                had = lock_descriptor(number, blocking=wait, poll_interval=0.005)
+                if not had or version(marker)[-1:] == (_os.fstat(number).st_ino,):
+                    break
+                stack.close()
+        if had:
+            stack.callback(unlock_descriptor, number)
+            stack.callback(remove, marker)
+        yield had
+
+
+def resolved(path: Path) -> Path:
+    return Path(realpath(path))
+
+
+def exists(path: Path | str) -> bool:
+    return bool(_mode(path))
+
+
+def version(path: Path | str) -> tuple[int, ...]:
+    """Greater for a file that was changed later, and empty if there is none."""
+    with suppress(OSError):
+        found = _os.stat(path)
+        return found.st_mtime_ns, found.st_ctime_ns, found.st_size, found.st_ino
+    return ()
+
+
+def remove(path: Path | str) -> None:
+    with suppress(OSError):
+        _os.unlink(path)
+
+
+def _mode(path: Path | str, *, follow: bool = True) -> int:
+    try:
+        return _os.stat(path, follow_symlinks=follow).st_mode
+    except OSError:
+        return 0
+
+
+def _followed(path: Path) -> str:
+    return realpath(path) if stat.S_ISLNK(_mode(path, follow=False)) else str(path.absolute())
+
+
+def _is_stream(path: Path | str) -> bool:
+    """Whether it is a pipe or a device, such as /dev/stdout, which no file may replace."""
+    return not stat.S_ISREG(_mode(path) or stat.S_IFREG)
+
+
+def _draft(path: str) -> str:
+    return f"{path}.{_os.urandom(4).hex()}.tmp"
+
+
+def _copy_mode(source: Path | str, target: Path | str) -> None:
+    if mode := _mode(source):
+        _os.chmod(target, stat.S_IMODE(mode))
+
+
+def _make_folder(path: str) -> None:
+    if not exists(path) and dirname(path) != path:
+        _make_folder(dirname(path))
+        with suppress(FileExistsError):  # another process was quicker
+            _os.mkdir(path)
 
 
 @contextmanager

@@ -120,25 +120,17 @@ class Steps:
         return (entry for entry in self.entries[start:] if entry.seconds is not None)
 
 
+def _alike(source: "Entry | Step | SavedStep", **more: Any) -> dict[str, Any]:
+    """The fields that an entry, a step and a saved step hold in one form."""
+    return more | {n: getattr(source, n) for n in ("source", "faults", "cut", "write", "overlaps")}
+
+
 def to_step(entry: Entry, coder: Coder) -> Step:
-    args, result = (
-        coder.loads(bytes(part)) if type(part) is Raw else part
-        for part in (entry.args, entry.result)
-    )
-    return Step(
-        tool=entry.tool.name,
-        args=args,
-        result=result,
-        error=entry.error,
-        status=entry.status or _status(entry, result),
-        source=entry.source,
-        faults=entry.faults,
-        labels=dict(entry.tool.labels),
-        seconds=entry.seconds or 0.0,
-        cut=entry.cut,
-        write=entry.write,
-        overlaps=entry.overlaps,
-    )
+    tool, parts = entry.tool, (entry.args, entry.result)
+    args, result = (coder.loads(bytes(part)) if type(part) is Raw else part for part in parts)
+    status = entry.status or _status(entry, result)
+    more = _alike(entry, labels=dict(tool.labels), seconds=entry.seconds or 0.0)
+    return Step(tool.name, args, result, entry.error, status, **more)
 
 
 def _status(entry: Entry, result: Any) -> Status:
@@ -149,8 +141,7 @@ def _status(entry: Entry, result: Any) -> Status:
     judge = entry.tool.status
     if judge is None:
         # What could not be stored may be too large or too deep to look through.
-        unwieldy = type(entry.result) is not Raw and isinstance(result, Mapping) and result
-        if unwieldy:
+        if type(entry.result) is not Raw and isinstance(result, Mapping) and result:
             return "ok"
         return "error" if is_error(result) else "empty" if is_empty(result) else "ok"
     try:
@@ -190,55 +181,32 @@ class SavedError(Exception):
 
 
 def save_steps(steps: Iterable[Step], coder: Coder, redactor: Redactor) -> list[SavedStep]:
-    steps = list(steps)
-    trees = [
-        {
-            "args": {_utf8(name): save_value(value, coder) for name, value in step.args.items()},
-            "result": save_value(step.result, coder),
-            "error": save_value(step.error, coder),
-            "error_text": None if step.error is None else _text_of(step.error),
-            "labels": save_value(dict(step.labels), coder),
-        }
-        for step in steps
-    ]
-    for step, tree in zip(steps, trees, strict=True):
-        tree["result"] = answer(step.tool, tree["args"], tree["result"])
-    # As one value, so that a secret which a later step names leaves the earlier ones too.
-    rows = redactor.tree([list(tree.values()) for tree in trees])
-    return [
-        SavedStep(
-            tool=_utf8(step.tool),
-            status=step.status,
-            source=step.source,
-            faults=step.faults,
-            seconds=round(step.seconds, 6),
-            cut=step.cut,
-            write=step.write,
-            overlaps=step.overlaps,
-            **dict(zip(tree, row, strict=True)),
+    steps, rows = list(steps), []
+    for step in steps:
+        args = {_utf8(name): save_value(value, coder) for name, value in step.args.items()}
+        result, error, labels = (
+            save_value(v, coder) for v in (step.result, step.error, dict(step.labels))
         )
-        for step, tree, row in zip(steps, trees, rows, strict=True)
-    ]
+        text = None if step.error is None else _text_of(step.error)
+        rows.append([args, answer(step.tool, args, result), error, text, labels])
+    saved = []
+    # As one value, so that a secret which a later step names leaves the earlier ones too.
+    for step, (args, *parts) in zip(steps, redactor.tree(rows), strict=True):
+        more = dict(zip(("result", "error", "error_text", "labels"), parts, strict=True))
+        more |= _alike(step, seconds=round(step.seconds, 6))
+        saved.append(SavedStep(_utf8(step.tool), args, step.status, **more))
+    return saved
 
 
 def load_step(saved: SavedStep, coder: Coder) -> Step:
-    error = load_value(saved.error, coder)
+    result, error, labels = (
+        load_value(t, coder) for t in (saved.result, saved.error, saved.labels)
+    )
     if saved.error_text is not None and not isinstance(error, BaseException):
         error = SavedError(saved.error_text)
-    return Step(
-        tool=saved.tool,
-        args={name: load_value(tree, coder) for name, tree in saved.args.items()},
-        result=load_value(saved.result, coder),
-        error=error,
-        status=saved.status,
-        source=saved.source,
-        faults=saved.faults,
-        labels=load_value(saved.labels, coder),
-        seconds=saved.seconds,
-        cut=saved.cut,
-        write=saved.write,
-        overlaps=saved.overlaps,
-    )
+    args = {name: load_value(tree, coder) for name, tree in saved.args.items()}
+    more = _alike(saved, labels=labels, seconds=saved.seconds)
+    return Step(saved.tool, args, result, error, saved.status, **more)
 
 
 def save_value(value: Any, coder: Coder) -> Any:

@@ -4,14 +4,13 @@ A call that one side added was answered by that side's tools and seed. Where the
 those, the answer may no longer hold, so it is left out, and a note says so.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from msgspec import structs
 
 from sandbox._cassette.diff import describe_line
-from sandbox._cassette.format import Cassette, CassetteHeader, Line, in_order
+from sandbox._cassette.format import Cassette, CassetteHeader, Line, grouped, in_order
 from sandbox._cassette.merge import agree
 from sandbox._text import plural
 
@@ -29,17 +28,13 @@ class Joined:
 class _Side:
     def __init__(self, cassette: Cassette) -> None:
         self.cassette, self.header = cassette, cassette.header or CassetteHeader()
-        self.calls: dict[_Call, list[Line]] = {}
-        for line in cassette.lines:
-            self.calls.setdefault(_call(line), []).append(line)
+        self.calls = grouped(cassette.lines, _call)
         self.parts = {part for code in self.header.code.values() for part in code.parts.items()}
 
     def edits(self, base: "_Side") -> dict[str, set[str]]:
         """The new digests of each function or constant."""
-        edits = defaultdict(set)
-        for name, digest in self.parts - base.parts:
-            edits[name].add(digest)
-        return dict(edits)
+        edits = grouped(self.parts - base.parts, lambda part: part[0])
+        return {name: {digest for _, digest in parts} for name, parts in edits.items()}
 
     def moved(self, base: "_Side", other: "_Side") -> Line | None:
         """An answer that only this side changed, where no edit of its tool shows why."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -24,6 +24,8 @@ MAX_LINE_BYTES = 64 * 2**20
 MAX_LINE_DEPTH = MAX_JSON_DEPTH + 1
 CASSETTE = Kind("cassette", "a cassette", "record again", MAX_LINE_BYTES, CassetteError)
 
+K = TypeVar("K")
+T = TypeVar("T")
 Effect = Literal["write", "external", "local", "unknown"]
 Slots = dict[tuple[bytes, str], list[int]]  # lines' indexes, by key and `under`
 
@@ -131,7 +133,6 @@ class Cassette:
     writes: dict[str, Line] = field(default_factory=dict)
     children: dict[str | None, list[int]] = field(default_factory=dict)  # indexes, by `after`
     verdicts: dict[tuple[str | None, str], list[int]] = field(default_factory=dict)  # and `tool`
-    written: set[str] = field(default_factory=set)  # the tools that have a write
     first_reads: dict[str, int] = field(default_factory=dict)  # by tool
     has_unknown: bool = False
     slots: dict[object, Slots] = field(default_factory=dict)  # the matcher's
@@ -139,27 +140,45 @@ class Cassette:
 
     @property
     def tools(self) -> set[str]:
-        return self.written | self.first_reads.keys()
+        return {*self.first_reads, *(line.tool for line in self.writes.values())}
+
+    def fits(self, header: CassetteHeader) -> bool:
+        return self.header is None or self.header.fits(header)
 
     def add(self, text: bytes, number: int) -> None:
         if len(text) > 2 * MAX_LINE_DEPTH:
             _check_depth(text)
-        _check(line := _decode_line(text))
+        line, index = _decode_line(text), len(self.lines)
+        if not line.result or line.items or line.error or line.returned or line.requests:
+            _check_outcome(line)
+        if memoryview(line.args)[0] != _BRACE:
+            raise CassetteError('"args" must be an object of arguments by name.')
         if line.after is not None and line.after not in self.writes and not self.partial:
             raise CassetteError(
                 f'"after" names the write {line.after!r}, which no earlier line holds. '
                 "Restore that line above this one, or delete the lines that follow from it."
             )
         if line.verdict:
-            self.verdicts.setdefault((line.after, line.tool), []).append(len(self.lines))
+            self.verdicts.setdefault((line.after, line.tool), []).append(index)
         else:
-            if line.id is not None or line.effect is not None or line.world is not None:
-                _add_write(self, line)
+            if line.id is not None or line.effect or line.world is not None:
+                self._add_write(line)
             elif line.tool not in self.first_reads:
-                self.first_reads[line.tool] = len(self.lines)
-            self.children.setdefault(line.after, []).append(len(self.lines))
+                self.first_reads[line.tool] = index
+            self.children.setdefault(line.after, []).append(index)
         self.lines.append(line)
         self.numbers.append(number)
+
+    def _add_write(self, line: Line) -> None:
+        if line.id is None or line.effect is None or line.id == line.after:
+            raise CassetteError('a write needs both an "effect" and an "id" of its own.')
+        self.has_unknown |= line.effect == "unknown"
+        if (first := self.writes.setdefault(line.id, line)) is not line:
+            calls = {(each.after, each.tool, each.under, each.key()) for each in (first, line)}
+            if len(calls) > 1 or not first.same_ending(line):
+                raise CassetteError(
+                    f"another write has the id {line.id!r}. Give this one a new id."
+                )
 
     def where(self, index: int) -> str:
         return f"{self.path}, line {self.numbers[index]}"
@@ -167,16 +186,16 @@ class Cassette:
     def code_of(self, line: Line) -> Code | None:
         return self.header.code.get(line.code) if self.header and line.code else None
 
-    def writes_before(self, line: Line) -> list[Line]:
-        path = []
-        while line.after is not None:
-            line = self.writes[line.after]
-            path.append(line)
-        return path[::-1]
-
 
 def code_id(code: Code) -> str:
     return hashlib.sha256(_encode(code)).hexdigest()[:8]
+
+
+def grouped(items: Iterable[T], by: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(by(item), []).append(item)
+    return groups
 
 
 def in_order(lines: Iterable[Line]) -> list[Line]:
@@ -197,6 +216,7 @@ def in_order(lines: Iterable[Line]) -> list[Line]:
 
 _encode = msgspec.json.Encoder().encode
 _decode_line = msgspec.json.Decoder(Line).decode
+_BRACE = ord("{")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
@@ -211,26 +231,10 @@ def _check_depth(text: bytes) -> None:
         raise CassetteError(f"the line is nested deeper than the limit of {MAX_LINE_DEPTH} levels.")
 
 
-def _check(line: Line) -> None:
+def _check_outcome(line: Line) -> None:
     if bool(line.result) == bool(line.items or line.error):
         raise CassetteError('a call needs one of "result", "error" and "items".')
     if line.returned and (line.error or not line.items):
         raise CassetteError('"returned" goes only with the "items" of a stream that did not fail.')
-    if memoryview(line.args)[0] != ord("{"):
-        raise CassetteError('"args" must be an object of arguments by name.')
     if line.requests and memoryview(line.requests)[0] != ord("["):
         raise CassetteError('"requests" must be a list of exchanges.')
-
-
-def _add_write(cassette: Cassette, line: Line) -> None:
-    if line.id is None or line.effect is None or line.id == line.after:
-        raise CassetteError('a write needs both an "effect" and an "id" of its own.')
-    cassette.written.add(line.tool)
-    cassette.has_unknown |= line.effect == "unknown"
-    first = cassette.writes.setdefault(line.id, line)
-    if first is not line and not (
-        (first.after, first.tool, first.under) == (line.after, line.tool, line.under)
-        and first.key() == line.key()
-        and first.same_ending(line)
-    ):
-        raise CassetteError(f"another write has the id {line.id!r}. Give this one a new id.")

@@ -1,10 +1,10 @@
 """Finding the recorded answer to a call in the state that a run has reached."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
-from sandbox._cassette.format import Cassette, Line, Slots
+from sandbox._cassette.format import Cassette, Line, Slots, grouped
 from sandbox._codec.ignore import Paths
 from sandbox._errors import CassetteError
 
@@ -64,13 +64,11 @@ class Matcher:
         """It is kept with the cassette, for the next trial, unless it depends on this run."""
         lasts = not (self.cassette.has_unknown or self._fills_defaults)
         name = tuple(self._anchors), tool.name, frozenset(tool.ignored), tool.volatile
-        if lasts and name in self.cassette.slots:
-            return self.cassette.slots[name]
-        slots: Slots = {}
-        for index in self.in_state(tool.name):
-            under = self.cassette.lines[index].under
-            slots.setdefault((self.key(index, tool), under), []).append(index)
-        return self.cassette.slots.setdefault(name, slots) if lasts else slots
+        kept = self.cassette.slots if lasts else {}
+        if name not in kept:
+            lines, key = self.cassette.lines, self.key
+            kept[name] = grouped(self.in_state(tool.name), lambda i: (key(i, tool), lines[i].under))
+        return kept[name]
 
     def take(self, slot: list[int]) -> int | None:
         """Use up the slot's next recording, and move on if it is a write."""
@@ -137,18 +135,16 @@ class Matcher:
 
     def in_state(self, tool: str) -> list[int]:
         if self._by_tool is None:
-            self._by_tool = {}
-            for index in sorted(self._gather()):
-                self._by_tool.setdefault(self.cassette.lines[index].tool, []).append(index)
+            lines = self.cassette.lines
+            self._by_tool = grouped(self._gather(), lambda index: lines[index].tool)
         return self._by_tool.get(tool, [])
 
-    def _gather(self) -> Iterator[int]:
+    def _gather(self) -> list[int]:
         """The state's lines, and those behind calls that are now known to be reads."""
-        anchors, seen = list(self._anchors), set(self._anchors)
+        anchors, found = set(self._anchors), set[int]()
         while anchors:
-            for index in self.cassette.children.get(anchors.pop(), ()):
-                yield index
-                line = self.cassette.lines[index]
-                if line.effect == "unknown" and line.id not in seen and not self.is_write(line):
-                    anchors.append(line.id)
-                    seen.add(line.id)
+            indexes = [i for anchor in anchors for i in self.cassette.children.get(anchor, ())]
+            lines = (self.cassette.lines[i] for i in (indexes if self.cassette.has_unknown else ()))
+            anchors = {line.id for line in lines if line.id and not self.is_write(line)}
+            found.update(indexes)
+        return sorted(found)

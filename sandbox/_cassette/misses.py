@@ -1,10 +1,10 @@
 """Saying why a call missed, and what fixes it."""
 
-import heapq
 import json
 import re
 from collections.abc import Mapping
-from difflib import SequenceMatcher, get_close_matches
+from difflib import get_close_matches
+from itertools import islice
 from typing import Any, Protocol
 
 from sandbox._cassette.diff import brief, describe, describe_line, differences, shared_start
@@ -97,7 +97,10 @@ def _reasons(matcher: Matcher, tool: Signed, call: Line) -> list[str]:
 def _other_state(matcher: Matcher, index: int) -> tuple[int, str]:
     """How far a recording's state is from the run's, and where their paths part."""
     cassette, ours = matcher.cassette, matcher.path
-    theirs = [w for w in cassette.writes_before(cassette.lines[index]) if matcher.is_write(w)]
+    theirs, line = list[Line](), cassette.lines[index]
+    while line.after is not None:
+        theirs.append(line := cassette.writes[line.after])
+    theirs = list(filter(matcher.is_write, reversed(theirs)))
     shared = shared_start([write.id for write in ours], [write.id for write in theirs])
     distance = len(ours) + len(theirs) - 2 * shared
     opening = f"It was recorded (line {cassette.numbers[index]}) only"
@@ -117,22 +120,15 @@ def _nearest(matcher: Matcher, tool: Signed, call: Line, recorded: list[int]) ->
     args = _fields(call, tool)
     words = set(_WORD.findall(call.args))
 
-    def roughly(index: int) -> tuple[int, bool, int]:
-        """Cheap enough for every line, which a diff is not."""
+    def distance(index: int) -> tuple[int, bool, int]:
         theirs = _fields(lines[index], tool)
         differing = sum(theirs.get(name) != args.get(name) for name in theirs | args)
         return differing, index not in here, len(words ^ set(_WORD.findall(lines[index].args)))
 
-    def distance(index: int) -> tuple[int, bool, float]:
-        ours, theirs = (bytes(line.args)[:300] for line in (call, lines[index]))
-        return len(diffs[index]), index not in here, -SequenceMatcher(None, theirs, ours).ratio()
-
-    near = heapq.nsmallest(_CANDIDATES, recorded, key=roughly)
-    diffs = {index: list(differences(_fields(lines[index], tool), args)) for index in near}
-    index = min(near, key=distance)
+    index = min(recorded, key=distance)
     theirs = _fields(lines[index], tool)
     reasons = [f"Nearest, on line {matcher.cassette.numbers[index]}: {describe(tool.name, theirs)}"]
-    reasons += [f"  {difference}" for difference in diffs[index][:_CANDIDATES]]
+    reasons += [f"  {difference}" for difference in islice(differences(theirs, args), _CANDIDATES)]
     if index not in here:
         reasons.append(_other_state(matcher, index)[1])
     looks = _REWORDED if lines[index].effect in ("write", "external", "local") else _GENERATED

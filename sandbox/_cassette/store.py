@@ -1,13 +1,13 @@
 """A cassette on disk: reading it, journalling a run's calls beside it, and saving them into it."""
 
-import functools
-import itertools
 import os
 import re
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import lru_cache
+from itertools import count, islice
 from operator import itemgetter
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from msgspec import Raw, structs
 
 from sandbox import _files
 from sandbox._cassette.format import CASSETTE, Cassette, CassetteHeader, Line
-from sandbox._cassette.merge import Merged, merge, release
+from sandbox._cassette.merge import merge
 from sandbox._errors import CassetteError, SandboxWarning
 from sandbox._redaction import Redactor
 from sandbox._redaction.placeholders import needs_its_value
@@ -25,6 +25,7 @@ from sandbox._watch.code import Code
 # Each new secret costs a pass over the earlier calls, so past this many they wait for the exit.
 _PROMPT_PASSES = 32
 _MATCHED = ("args", "vary", "bound")
+_JOURNAL = re.compile(r"\.[0-9a-f]{8}\.partial")
 _SOURCE = b'{"source":'  # begins a journal's line whose code came too late for the header
 
 
@@ -45,7 +46,7 @@ def read(path: Path, *, partial: bool = False) -> Cassette:
     return cassette
 
 
-@functools.lru_cache(maxsize=32)
+@lru_cache(maxsize=32)
 def _read_version(path: Path, version: object) -> Cassette:
     """For a suite, whose trials open one file again and again."""
     return read(path)
@@ -64,9 +65,7 @@ def load(path: Path, mode: str, *, cached: bool = False) -> Cassette:
     if mode not in ("replay", "live"):
         _files.check_writable(path, CASSETTE)
     # Listing a large folder would cost more than the rest of a short run.
-    if any(map(_files.exists, itertools.islice(_journals(path), 8))) and (
-        partials := abandoned(path)
-    ):
+    if any(map(_files.exists, islice(_journals(path), 8))) and (partials := abandoned(path)):
         otherwise = "a clean recording discards it" if mode == "record" else "delete that file"
         warnings.warn(
             f"An earlier run did not finish, and left its calls in {partials[-1]}. "
@@ -83,7 +82,7 @@ def replace(
     """`ready` is a file that holds just these lines already."""
     with _files.locked(path, CassetteError):
         if ready:
-            _files.check_writable(path, CASSETTE)
+            _files.check_kind(path, CASSETTE)
             ready.move_to(path)
         else:
             _write(path, header, lines)
@@ -94,29 +93,31 @@ def replace(
 def extend(path: Path, header: CassetteHeader, lines: Sequence[Line]) -> int:
     """Merge `lines` into the file as it is now, and count those that were new."""
     with _files.locked(path, CassetteError):
-        current = read(path)
-        if current.header and not current.header.fits(header):
+        if not (held := read(path)).fits(header):
             raise CassetteError(
                 f"{path} was recorded with another seed or clock than these calls, so they can't "
                 "join it. Delete the cassette first if they should replace it."
             )
-        merged = merge(current.lines, lines)
-        if merged.lines != current.lines:
-            _write(path, current.header or header, merged.lines, header)
-    _warn_of_dropped(path, merged, "new")
-    return len(merged.lines) - len(current.lines)
+        merged, dropped = merge(held.lines, lines)
+        if merged != held.lines:
+            _write(path, held.header or header, merged, header)
+    _warn_of_dropped(path, dropped, "new")
+    return len(merged) - len(held.lines)
 
 
 def replace_share(path: Path, header: CassetteHeader, lines: Sequence[Line], test: str) -> None:
     """Replace one test's calls in a cassette that other tests may use too."""
-    lines = [structs.replace(line, tests=(test,)) for line in lines]
+    ours = [structs.replace(line, tests=(test,)) for line in lines]
     with _files.locked(path, CassetteError):
-        current = read(path)
-        others = release(current.lines, test)
-        fits = current.header is None or current.header.fits(header)
-        merged = merge(lines, others) if fits else Merged(list(lines), others)
-        _write(path, header, merged.lines, current.header)
-    _warn_of_dropped(path, merged, "older")
+        held = read(path)
+        others = [
+            structs.replace(line, tests=tuple(name for name in line.tests if name != test))
+            for line in held.lines
+            if line.tests != (test,)
+        ]
+        merged, dropped = merge(ours, others) if held.fits(header) else (ours, others)
+        _write(path, header, merged, held.header)
+    _warn_of_dropped(path, dropped, "older")
 
 
 def attribute(path: Path, test: str) -> None:
@@ -131,11 +132,10 @@ def attribute(path: Path, test: str) -> None:
 def renew(old: Cassette, header: CassetteHeader, lines: Sequence[Line]) -> None:
     """Replace what `old` held, keeping what another run has added since under the same header."""
     with _files.locked(old.path, CassetteError):
-        current = read(old.path)
-        if current.lines != old.lines and current.header and current.header.fits(header):
+        if (held := read(old.path)).lines != old.lines and held.fits(header):
             before = set(map(CASSETTE.line, old.lines))
-            lines = merge(lines, (n for n in current.lines if CASSETTE.line(n) not in before)).lines
-        _write(old.path, header, lines, current.header, old.header)
+            lines, _ = merge(lines, (n for n in held.lines if CASSETTE.line(n) not in before))
+        _write(old.path, header, lines, held.header, old.header)
 
 
 def _write(
@@ -148,8 +148,7 @@ def recover(path: Path) -> int:
     """Merge each abandoned journal into its cassette, and count the calls added."""
     added = 0
     for partial in reversed(abandoned(path)):
-        found = read(partial, partial=True)
-        if found.header:
+        if (found := read(partial, partial=True)).header:
             added += extend(path, found.header, found.lines)
         _files.remove(partial)
     return added
@@ -157,28 +156,28 @@ def recover(path: Path) -> int:
 
 def abandoned(cassette: Path) -> list[Path]:
     """The journals of runs that are over, oldest first."""
-    pattern = re.compile(rf"{re.escape(cassette.name)}\.[0-9a-f]{{8}}\.partial")
-    found = []
+    found, ours = [], cassette.name
     with suppress(OSError, CassetteError):  # no folder yet, or a read-only one
-        for name in filter(pattern.fullmatch, _files.names_in(cassette.parent)):
-            path = cassette.with_name(name)
-            with _files.locked(path, CassetteError, wait=False) as free:
-                if free and (version := _files.version(path)):
-                    found.append((version, path))
-    return [path for _, path in sorted(found)]
+        for name in _files.names_in(cassette.parent):
+            if name.startswith(ours) and _JOURNAL.fullmatch(name, len(ours)):
+                with _files.locked(
+                    path := cassette.with_name(name), CassetteError, wait=False
+                ) as free:
+                    found += [path] if free and _files.exists(path) else []
+    return sorted(found, key=_files.version)
 
 
-def _journals(cassette: Path) -> Iterator[Path]:
+def _journals(cassette: Path) -> Iterator[str]:
     """A run takes the first of these names that is free."""
-    return (cassette.with_name(f"{cassette.name}.{n:08x}.partial") for n in itertools.count())
+    return (f"{cassette}.{number:08x}.partial" for number in count())
 
 
-def _warn_of_dropped(path: Path, merged: Merged, age: str) -> None:
-    if merged.dropped:
+def _warn_of_dropped(path: Path, dropped: list[Line], age: str) -> None:
+    if dropped:
         warnings.warn(
-            f"{path}: two recordings of {merged.dropped[0].tool} disagree, so "
-            f"{len(merged.dropped)} {age} call(s) were left out and a replay of them may miss. "
-            "Make the tool repeatable (now=), or use separate cassettes.",
+            f"{path}: two recordings of {dropped[0].tool} disagree, so {len(dropped)} {age} "
+            "call(s) were left out and a replay of them may miss. Make the tool repeatable "
+            "(now=), or use separate cassettes.",
             SandboxWarning,
             stacklevel=3,
         )
@@ -193,19 +192,14 @@ class Journal:
     def __init__(
         self, path: Path, header: CassetteHeader, redactor: Redactor, test: str | None
     ) -> None:
-        self.path = path
-        self.header = header
-        self.new = 0
-        self._redactor = redactor
+        self.path, self.header, self.new = path, header, 0
+        self._redactor, self._learned, self._passes = redactor, redactor.learned, 0
         self._tests = (test,) if test else ()
-        self._lines: list[tuple[int, Line]] = []
+        self._lines: list[tuple[int, bool, Line]] = []  # each with its order, and whether it is new
         self._file: _files.Appender | None = None
         self._held = ExitStack()  # the file's lock, which tells other runs that this one is alive
         self._lock = threading.Lock()
         self._closed = False
-        self._learned = redactor.learned
-        self._passes = 0
-        self._served: set[int] = set()  # these are in the cassette already, and must stay alike
         self._is_final = False  # the file is just what the cassette would be
 
     def add(self, order: int, line: Line, code: Code | None, *, new: bool = True) -> None:
@@ -221,10 +215,8 @@ class Journal:
                 known = {**self.header.code, line.code: code}
                 self.header, final = structs.replace(self.header, code=known), False
                 text = text and _SOURCE + msgspec.json.encode({line.code: code}) + b"," + text[1:]
-            self._lines.append((order, line))
+            self._lines.append((order, new, line))
             self.new += new
-            if not new:
-                self._served.add(order)
             learned = self._learned != self._redactor.learned
             spoiled = learned and self._passes < _PROMPT_PASSES and self._redact_again()
             if self._file and not spoiled:
@@ -239,7 +231,7 @@ class Journal:
             self._closed = True
             if self._learned != self._redactor.learned and self._redact_again() and self._file:
                 self._start_file()
-            return [line for _, line in sorted(self._lines, key=itemgetter(0))]
+            return self._in_order()
 
     def replace_cassette(self) -> None:
         replace(self.path, self.header, self.finish(), self._file if self._is_final else None)
@@ -251,11 +243,14 @@ class Journal:
                 if saved:
                     _files.remove(self._file.path)
 
+    def _in_order(self) -> list[Line]:
+        self._lines.sort(key=itemgetter(0))
+        return [line for _, _, line in self._lines]
+
     def _start_file(self) -> None:
         """Or write it anew."""
-        path = self._file.path if self._file else next(filter(self._claim, _journals(self.path)))
-        self._lines.sort(key=itemgetter(0))
-        lines = [line for _, line in self._lines]
+        free = filter(self._claim, map(Path, _journals(self.path)))
+        path, lines = self._file.path if self._file else next(free), self._in_order()
         texts = [CASSETTE.header(self.header.for_lines(lines)), *map(CASSETTE.line, lines)]
         _files.write(path, texts, CassetteError, sync=False)
         if self._file:
@@ -263,34 +258,26 @@ class Journal:
         self._file, self._is_final = _files.Appender(path, CassetteError), True
 
     def _claim(self, path: Path) -> bool:
-        with ExitStack() as stack:
-            free = stack.enter_context(_files.locked(path, CassetteError, wait=False))
-            if free := free and not _files.exists(path):
-                self._held.enter_context(stack.pop_all())
-            return free
+        self._held.close()  # the name before, which was taken
+        had = self._held.enter_context(_files.locked(path, CassetteError, wait=False))
+        return had and not _files.exists(path)
 
     def _redact_again(self) -> bool:
-        """Take newly learned secrets out of earlier calls, and tell whether there were any."""
-        self._learned = self._redactor.learned
-        self._passes += 1
-        changed = False
-        for index, (order, line) in enumerate(self._lines):
-            if order in self._served:
-                continue
-            changes = {}
-            for name in (*_MATCHED, *line.parts(), "edits", "requests"):
-                raw = bytes(getattr(line, name))
-                if raw and (new := self._redactor.again(raw)) != raw:
-                    matched = name in _MATCHED
-                    changes[name] = Raw(self._redactor.with_digests(new, raw) if matched else new)
-            if changes:
-                self._lines[index] = (order, structs.replace(line, **changes))
-                changed = True
-            if "args" in changes and needs_its_value(bytes(changes["args"]), bytes(line.args)):
+        """Take newly learned secrets out of the new calls, and tell whether there were any."""
+        redactor, before = self._redactor, list(self._lines)
+        self._learned, self._passes = redactor.learned, self._passes + 1
+        for index, (order, is_new, old) in enumerate(before):
+            line = old
+            for name in (*_MATCHED, *old.parts(), "edits", "requests") if is_new else ():
+                if (raw := bytes(getattr(old, name))) and (new := redactor.again(raw)) != raw:
+                    new = redactor.with_digests(new, raw) if name in _MATCHED else new
+                    line = structs.replace(line, **{name: Raw(new)})
+                    self._lines[index] = order, is_new, line
+            if line.args != old.args and needs_its_value(bytes(line.args), bytes(old.args)):
                 warnings.warn(
                     f"An argument of {line.tool} held a value that only later proved secret. It "
                     "is redacted, so replay will miss that call. Name it with Secret(name, value).",
                     SandboxWarning,
                     stacklevel=2,
                 )
-        return changed
+        return self._lines != before
