@@ -15,21 +15,11 @@ from typer.core import TyperGroup
 from sandbox._cli.common import as_command
 
 _GRACE_SECONDS = 3
-_COMMANDS = {
-    "run": "suites:run",
-    "sweep": "suites:sweep",
-    "rescore": "suites:rescore",
-    "audit": "suites:audit",
-    "gate": "verdicts:gate",
-    "report": "verdicts:report",
-    "history": "verdicts:history",
-    "show": "cassettes:show",
-    "diff": "upkeep:diff",
-    "merge": "upkeep:merge",
-    "verify": "cassettes:verify",
-    "import": "importing:import_",
-    "mcp": "mcp:mcp",
-    "recover": "cassettes:recover",
+_MODULES = {
+    "suites": ["run", "sweep", "rescore", "audit", "gate", "report", "history"],
+    "cassettes": ["show", "diff", "merge", "recover"],
+    "importing": ["import_"],
+    "tools": ["verify", "mcp"],
 }
 
 
@@ -45,17 +35,11 @@ class _OnDemand(UserDict[str, Any]):
 class _Group(TyperGroup):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        self.commands = _OnDemand(_COMMANDS)
+        places = {n.rstrip("_"): f"{at}:{n}" for at, names in _MODULES.items() for n in names}
+        self.commands = _OnDemand(places)
 
 
-app = typer.Typer(
-    cls=_Group,
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
+app = typer.Typer(cls=_Group, add_completion=False, rich_markup_mode=None, no_args_is_help=True)
 
 
 def _version(asked: bool) -> None:
@@ -66,12 +50,11 @@ def _version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
+_VERSION = typer.Option("--version", callback=_version, help="Show the version and exit.")
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+def _root(version: Annotated[bool, _VERSION] = False) -> None:
     """Record, replay, break and score the tools of an LLM agent.
 
     The exit status is 0 for success, 1 for a failed check, and 2 for a wrong call or unreadable
@@ -83,7 +66,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe may not take every character
     try:
-        app(prog_name="sandbox")
+        typer.main.get_command(app)(prog_name="sandbox")
     except SystemExit as ending:
         watchdog = threading.Timer(_GRACE_SECONDS, _leave, [ending.code])
         watchdog.daemon = True

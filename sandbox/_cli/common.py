@@ -1,7 +1,6 @@
 """What every command shares: its options, the user's objects, printing and the exit status."""
 
 import functools
-import importlib
 import importlib.util
 import inspect
 import json
@@ -10,9 +9,9 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, redirect_stdout, suppress
-from dataclasses import is_dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
@@ -20,36 +19,45 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
-from rich.console import Console, RenderableType
-from rich.text import Text
 
 from sandbox._errors import SandboxError
-from sandbox._redaction import Pseudonym, Redactor, Rule, Secret
+from sandbox._redaction import Pseudonym, Redactor, Secret
 from sandbox._text import printable
 
-FAILED_CHECK = 1
-WRONG_CALL = 2
+FAILED_CHECK, WRONG_CALL, INCONCLUSIVE = 1, 2, 3
+CODE = "FILE.py:NAME"  # how an option names what `load` finds
 
 
-def listing(metavar: str, help: str, *flags: str) -> Any:
-    """An option that `names` reads."""
-    return typer.Option(*flags, metavar=f"{metavar},...", help=help)
-
-
-def target(help: str) -> Any:
-    """An option that `load` reads."""
-    return typer.Option(metavar="FILE.py:NAME", help=help)
+def option(help: str, metavar: str | None = None, **more: Any) -> Any:
+    return typer.Option(help=help, metavar=metavar, **more)
 
 
 Many = list[str] | None
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value, for machines.")]
-Writes = Annotated[Many, listing("TOOL", "Tools that change state, by name or glob; '' for none.")]
-Ignore = Annotated[Many, listing("ARGUMENT", "Arguments that are left out of key and file.")]
-Redact = Annotated[Many, listing("FIELD", "Fields to redact.", "--redact")]
-Pattern = Annotated[Many, typer.Option("--redact-pattern", metavar="REGEX", help="Text to redact.")]
-Secrets = Annotated[Many, listing("VARIABLE", "Environment variables to redact.", "--secret")]
-Reveal = Annotated[Many, listing("FIELD", "Credential fields that are only test data.", "--reveal")]
-Pseudonyms = Annotated[Many, listing("FIELD", "Fields to keep as distinct digests.", "--pseudonym")]
+AsJson = Annotated[bool, option("Print one JSON value, for machines.")]
+
+
+@dataclass(frozen=True)
+class Recording:
+    """The options of the commands that stand in for a test's `Sandbox` and `wrap`."""
+
+    writes: Annotated[Many, option("Tools that change state, or '' for none.", "GLOB,...")] = None
+    ignore: Annotated[Many, option("Arguments to leave out of key and file.", "NAME,...")] = None
+    redact: Annotated[Many, option("Fields to redact.", "FIELD,...")] = None
+    redact_pattern: Annotated[Many, option("Text to redact.", "REGEX")] = None
+    secret: Annotated[Many, option("Environment variables to redact.", "VARIABLE,...")] = None
+    pseudonym: Annotated[Many, option("Fields to keep as distinct digests.", "FIELD,...")] = None
+    reveal: Annotated[Many, option("Credential fields that are test data.", "FIELD,...")] = None
+
+    @functools.cached_property
+    def wrapping(self) -> dict[str, Any]:
+        return {"writes": self.writes and names(self.writes), "ignore": names(self.ignore)}
+
+    @functools.cached_property
+    def redaction(self) -> dict[str, Any]:
+        rules = [*names(self.redact), *patterns(self.redact_pattern, "--redact-pattern")]
+        rules += (Secret(name, variable(name, "--secret")) for name in names(self.secret))
+        rules += map(Pseudonym, names(self.pseudonym))
+        return {"redact": rules, "reveal": names(self.reveal)}
 
 
 def names(values: Many) -> list[str]:
@@ -57,29 +65,17 @@ def names(values: Many) -> list[str]:
     return [name for value in values or () for part in value.split(",") if (name := part.strip())]
 
 
-def rules(fields: Many, patterns: Many, secrets: Many, pseudonyms: Many) -> list[Rule]:
-    return [
-        *names(fields),
-        *map(pattern, patterns or ()),
-        *(Secret(name, variable(name, "--secret")) for name in names(secrets)),
-        *map(Pseudonym, names(pseudonyms)),
-    ]
-
-
-def variable(name: str, option: str) -> str:
-    if not os.environ.get(name):
-        # The name is not shown, in case it is the secret itself.
-        raise typer.BadParameter(
-            "it takes the name of an environment variable that is set", param_hint=option
-        )
+def variable(name: str, flag: str) -> str:
+    if not os.environ.get(name):  # the name is not shown, in case it is the secret itself
+        raise SandboxError(f"{flag} takes the name of an environment variable that is set.")
     return os.environ[name]
 
 
-def pattern(text: str, option: str = "--redact-pattern") -> re.Pattern[str]:
+def patterns(texts: Many, flag: str) -> list[Any]:
     try:
-        return re.compile(text)
+        return list(map(re.compile, texts or ()))
     except re.error as error:
-        raise typer.BadParameter(f"{text!r}: {error}", param_hint=option) from None
+        raise SandboxError(f"{flag} {error.pattern!r}: {error}.") from None
 
 
 def load(target: str) -> Any:
@@ -87,44 +83,30 @@ def load(target: str) -> Any:
     source, colon, name = target.rpartition(":")
     if not colon or target.endswith(".py"):  # the colon may be a drive's
         source, name = target, ""
-    found: Any = _module(source)
-    for part in filter(None, name.split(".")):
-        if not hasattr(found, part):
-            close = get_close_matches(part, dir(found), 1)
-            hint = f" Did you mean {close[0]}?" if close else ""
-            raise SandboxError(f"{source} has no {name}.{hint}")
-        found = getattr(found, part)
-    return found
-
-
-def call(target: str, *args: object) -> Any:
-    factory = load(target)
-    try:
-        return factory(*args)
-    except SandboxError:
-        raise
-    except Exception as error:
-        raise SandboxError(f"Calling {target} failed. {_describe(error)}") from None
-
-
-def _module(source: str) -> ModuleType:
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():
         raise SandboxError(f"There is no file {source}.")
     if not (is_file or all(part.isidentifier() for part in source.split("."))):
         raise SandboxError(f"{source!r} is not file.py, file.py:name or module:name.")
-    _search_first(Path.cwd())
-    try:
-        return _file(Path(source).resolve()) if is_file else importlib.import_module(source)
-    except SandboxError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise SandboxError(f"Can't load {source}. {_describe(error)}") from None
+    folders = [Path(source).resolve().parent] * is_file + [Path.cwd()]
+    sys.path[:0] = [str(folder) for folder in folders if str(folder) not in sys.path]
+    with _users_code(f"Can't load {source}."):
+        found = _file(Path(source).resolve()) if is_file else importlib.import_module(source)
+    for part in filter(None, name.split(".")):
+        if not hasattr(found, part):
+            hints = (f" Did you mean {close}?" for close in get_close_matches(part, dir(found), 1))
+            raise SandboxError(f"{source} has no {name}.{''.join(hints)}")
+        found = getattr(found, part)
+    return found
+
+
+def call(target: str, *args: object) -> Any:
+    with _users_code(f"Calling {target} failed."):
+        return load(target)(*args)
 
 
 def _file(path: Path) -> ModuleType:
     """Under its dotted name where it has one, so that its classes match a cassette's."""
-    _search_first(path.parent)
     for root in Path.cwd(), path.parent:
         spec = None
         with suppress(ValueError, ModuleNotFoundError):
@@ -132,62 +114,53 @@ def _file(path: Path) -> ModuleType:
         if spec and spec.origin and Path(spec.origin).resolve() == path:
             return importlib.import_module(spec.name)
     # Another module has its name, or the name has a dot in it.
-    name = "_file_" + "".join(c if c.isalnum() else "_" for c in str(path))
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None
-        assert spec.loader is not None
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
+    if (name := "_file_" + re.sub(r"\W", "_", str(path))) not in sys.modules:
+        own: Any = importlib.util.spec_from_file_location(name, path)
+        sys.modules[name] = importlib.util.module_from_spec(own)
+        own.loader.exec_module(sys.modules[name])
     return sys.modules[name]
 
 
-def _search_first(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+@contextmanager
+def _users_code(problem: str) -> Iterator[None]:
+    """An error in it is told with the last line of theirs that ran."""
+    try:
+        yield
+    except SandboxError:
+        raise
+    except (Exception, SystemExit) as error:
+        libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
+        frames = (
+            f"{f.filename}, line {f.lineno}: " for f in traceback.extract_tb(error.__traceback__)
+        )
+        theirs = [frame for frame in frames if not frame.startswith(libraries)]
+        text = "".join(theirs[-1:] + traceback.format_exception_only(error)).strip()
+        raise SandboxError(f"{problem} {text}") from None
 
 
-def _describe(error: BaseException) -> str:
-    """An error in the user's code, with the last line of theirs that ran."""
-    text = "".join(traceback.format_exception_only(error)).strip()
-    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith(libraries)]
-    return f"{theirs[-1].filename}, line {theirs[-1].lineno}: {text}" if theirs else text
+class Styled(str):
+    """Text whose terminal escapes are our own. Those in any other are spelled out."""
 
 
-def plain(value: object, style: str = "") -> Text:
-    """Users' text is never markup or a terminal escape."""
-    return Text(printable(value), style)
+def styled(text: object, rest: object = "", **style: Any) -> Styled:
+    return Styled(typer.style(printable(text), **style) + printable(rest))
 
 
-def verdict(passed: bool, text: str) -> Text:
-    word = ("PASS ", "bold green") if passed else ("FAIL ", "bold red")
-    return Text.assemble(word, plain(text))
+def verdict(passed: bool, text: str) -> Styled:
+    return styled("PASS " if passed else "FAIL ", text, fg="green" if passed else "red", bold=True)
 
 
-def stdout_aside() -> AbstractContextManager[object]:
-    """What the user's code prints goes to stderr, so that stdout is the command's own."""
-    return redirect_stdout(sys.stderr)
+def say(*lines: object, stderr: bool = False) -> None:
+    text = "\n".join(line if isinstance(line, Styled) else printable(line) for line in lines)
+    typer.echo(text, err=stderr, nl=bool(lines), color=False if os.getenv("NO_COLOR") else None)
 
 
-def console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def say(*lines: RenderableType, stderr: bool = False) -> None:
-    """Print without wrapping, so that a path or a line of code can be copied whole."""
-    texts = (plain(line) if isinstance(line, str) else line for line in lines)
-    console(stderr=stderr).print(*texts, sep="\n", soft_wrap=True)
-
-
-def say_json(value: Any) -> None:
-    # ASCII, so that neither the terminal nor its encoding can misread it.
-    json.dump(msgspec.to_builtins(value, enc_hook=str), sys.stdout, indent=2)
-    sys.stdout.write("\n")
-
-
-def exit_unless(passed: bool) -> None:
+def finish(as_json: bool, data: Any, *lines: object, passed: bool = True) -> None:
+    """Print what a command found, for machines or for people, and exit with its status."""
+    if as_json:  # ASCII, so that neither the terminal nor its encoding can misread it
+        print(json.dumps(msgspec.to_builtins(data, enc_hook=str), indent=2))
+    else:
+        say(*lines)
     if not passed:
         raise typer.Exit(FAILED_CHECK)
 
@@ -198,10 +171,11 @@ def as_command(command: Callable[..., None]) -> Callable[..., None]:
     An error becomes a message and status 2, so that 1 is always a failed check.
     """
     own = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {
-        each.name: each.annotation for each in own if is_dataclass(each.annotation)
-    }
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
     shared = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    def note(kind: str, color: str, message: object) -> None:
+        say(styled(f"{kind}: ", message, fg=color, bold=True), stderr=True)
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
@@ -210,9 +184,9 @@ def as_command(command: Callable[..., None]) -> Callable[..., None]:
             options[name] = group(**{field: options.pop(field) for field in shared[name]})
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_: _note("warning", "yellow", message)
+                warnings.showwarning = lambda message, *_: note("warning", "yellow", message)
                 return command(**options)
-        except (typer.Exit, typer.Abort, typer.BadParameter, BrokenPipeError):
+        except (typer.Exit, typer.Abort, BrokenPipeError):
             raise
         except SandboxError as error:
             message = "\n".join([str(error), *getattr(error, "__notes__", ())])
@@ -221,15 +195,13 @@ def as_command(command: Callable[..., None]) -> Callable[..., None]:
         except Exception:  # a bug, here or in the user's code, so its place matters
             message = traceback.format_exc().rstrip()
         message = Redactor().text(message)  # the user's own error may quote a key or a URL
-        _note("error", "red", message)
-        if as_json:
-            say_json({"error": message})
+        note("error", "red", message)
+        finish(bool(as_json), {"error": message})
         raise typer.Exit(WRONG_CALL)
 
     flat = [p for each in own for p in shared.get(each.name, {each.name: each}).values()]
+    for switch in (p for p in flat if p.default is False):  # which needs no --no- form
+        flag = "--" + switch.name.removeprefix("as_").replace("_", "-")
+        switch.annotation.__metadata__[0].default = flag
     vars(run)["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
     return run
-
-
-def _note(kind: str, color: str, message: object) -> None:
-    say(Text.assemble((f"{kind}: ", f"bold {color}"), plain(message)), stderr=True)

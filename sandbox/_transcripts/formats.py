@@ -213,7 +213,8 @@ def _message(message: dict[str, Any]) -> Iterator[Part]:
     if role == "tool":
         if len(message) == 2 and {"function", "input_schema", "parameters"} & {*fields_of(content)}:
             return  # Langfuse lists each tool's definition as a message
-        yield from [part for part in parts if isinstance(part, Told)] or [_told(message)]
+        results: list[Part] = [part for part in parts if isinstance(part, Told)]
+        yield from results or [_told(message)]
         return
     texts = defaultdict(list)
     for part in parts:

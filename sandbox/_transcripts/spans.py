@@ -47,7 +47,7 @@ class _Span:
 
         self.attributes = {_KIND[0]: own["span_kind"]} if "span_kind" in own else {}  # Phoenix's
         self.attributes |= _attributes(own.get("attributes")) if "span_id" in own else _sent(own)
-        for event in own.get("events", ()):
+        for event in own.get("events") or ():
             for name, value in _attributes(event.get("attributes")).items():
                 dotted = name if "." in name else f"{event.get('name')}.{name}"
                 self.attributes.setdefault(dotted, value)

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from sandbox._text import clip, one_line
-from sandbox.suite import Cell, GateResult, Results, Summary, Sweep, Threshold
-from sandbox.suite._report.report import Report, compared, headline, swept
-from sandbox.suite._results.gate import status_text, trend_text
+from sandbox.suite import Cell, Summary, Threshold
+from sandbox.suite._report.report import Report, headline, swept
 from sandbox.suite._results.summary import interval_text
 from sandbox.suite._sweep.sweep import odds
 from sandbox.suite._text import Table, percent
@@ -15,48 +14,42 @@ _MOST_ROWS = 50
 
 
 def render(report: Report) -> str:
-    blocks = [f"## {_code(report.title)}"]
-    if report.gate is not None:
-        blocks += _gate(report.gate)
-    if report.results is not None:
-        blocks += _results(report.results)
-        blocks += [_list(list(map(_code, report.comparison.notes)))]
-        blocks += map(_table, compared(report.comparison))
+    return "\n\n".join([f"## {_code(report.title)}", *filter(None, _blocks(report))]) + "\n"
+
+
+def _blocks(report: Report) -> Iterator[str]:
+    if (gate := report.gate) is not None:
+        yield f"**{gate._verdict}.** {gate._movement}".rstrip()
+        rest = {"": gate.reasons, "Note: ": gate.notes, "Fell: ": gate.falls}
+        rest["Improved: "] = gate.improvements
+        yield _lines([f"- {label}{_code(item)}" for label in rest for item in rest[label]])
+    if (results := report.results) is not None:
+        summary = results.summary()
+        yield from (f"**{gap}**" for gap in results._shortfall("This run"))
+        yield _lines(["- {}: **{}** ({})".format(*figure) for figure in headline(results, summary)])
+        yield ", ".join(f"{n:,} {ending}" for ending, n in summary.endings.items())
+        causes = ", ".join(f"{n:,} {cause}" for cause, n in summary.causes.items())
+        yield causes and f"Causes: {causes}"
+        yield _table(results._failing())
+        yield _lines([f"- {_code(note)}" for note in report.comparison.notes])
+        yield from map(_table, report.tables)
     for name, sweep in report.sweeps.items():
-        blocks += _sweep(name, sweep)
-    return "\n\n".join(filter(None, blocks)) + "\n"
+        about = [name, *(f"{key}={value}" for key, value in sweep.meta.items())]
+        yield f"## Sweep {' '.join(map(_code, about))}\n\n{sweep._totals()}"
+        yield from map(_table, swept(sweep))
+        yield _lines(list(map(_reproduction, sweep.failures)))
+        yield _lines([f"- Skipped {_code(c)}: {_code(why)}" for c, why in sweep.skipped.items()])
 
 
-def _gate(gate: GateResult) -> Iterator[str]:
-    yield f"**{status_text(gate)}.** {trend_text(gate)}".rstrip()
-    rest = {"Note": gate.notes, "Fell": gate.falls, "Improved": gate.improvements}
-    labelled = (f"{name}: {_code(item)}" for name, items in rest.items() for item in items)
-    yield _list([*map(_code, gate.reasons), *labelled])
-
-
-def _results(results: Results) -> Iterator[str]:
-    summary = results.summary()
-    yield from (f"**{gap}**" for gap in results._shortfall("This run"))
-    yield _list([f"{f.name}: **{f.value}** ({f.note})" for f in headline(results, summary)])
-    yield ", ".join(f"{n:,} {ending}" for ending, n in summary.endings.items())
-    if summary.causes:
-        yield "Causes: " + ", ".join(f"{n:,} {cause}" for cause, n in summary.causes.items())
-    yield _table(results._failing())
-
-
-def _sweep(name: str, sweep: Sweep) -> Iterator[str]:
-    about = [name, *(f"{key}={value}" for key, value in sweep.meta.items())]
-    yield f"## Sweep {' '.join(map(_code, about))}"
-    yield from map(_table, swept(sweep))
-    yield _list([f"{_code(c.case)}, {c.label}{odds(c)}: {_code(c.inject)}" for c in sweep.failures])
-    yield _list([f"Skipped {_code(case)}: {_code(why)}" for case, why in sweep.skipped.items()])
+def _reproduction(cell: Cell) -> str:
+    lines = map(_code, cell.inject.split("\n") if cell.after else [cell.inject])
+    return f"- {_code(cell.case)}, {cell.label}{odds(cell)}: {' and '.join(lines)}"
 
 
 def _cell(value: object) -> str:
     match value:
-        case Summary():
-            figures = f"{value.passes}/{value.trials}, {interval_text(value)}"
-            return f"{percent(value.pass_rate)} ({figures})"
+        case Summary(passes=passes, trials=trials):
+            return f"{percent(value.pass_rate)} ({passes}/{trials}, {interval_text(value)})"
         case Cell():
             return f"**{value.label}**" if value.failed else value.label
         case Threshold():
@@ -71,22 +64,15 @@ def _code(value: object) -> str:
     """A code span, the one place where no link, mention, emoji or HTML is read."""
     text = one_line(clip(str(value), 500))
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    space = " " if "`" in text or not text else ""
-    return f"{fence}{space}{text}{space}{fence}"
-
-
-def _list(items: Sequence[str]) -> str:
-    return "\n".join(f"- {item}" for item in items[:_MOST_ROWS]) + _rest(items)
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
 
 
 def _table(table: Table) -> str:
-    title, columns, rows = table
-    lines = (
-        "| " + " | ".join(map(_cell, row)) + " |"
-        for row in [columns, ["---"] * len(columns), *rows[:_MOST_ROWS]]
-    )
-    return f"### {title}\n\n" + "\n".join(lines) + _rest(rows) if rows else ""
+    rows = [table.columns, ["---"] * len(table.columns), *table.rows]
+    head, rule, *lines = (f"| {' | '.join(map(_cell, row))} |" for row in rows)
+    return f"### {table.title}\n\n{head}\n{rule}\n{_lines(lines)}" if lines else ""
 
 
-def _rest(items: Sequence[object]) -> str:
-    return f"\n\nAnd {len(items) - _MOST_ROWS:,} more." if len(items) > _MOST_ROWS else ""
+def _lines(lines: Sequence[str]) -> str:
+    more = f"\n\nAnd {len(lines) - _MOST_ROWS:,} more." if len(lines) > _MOST_ROWS else ""
+    return "\n".join(lines[:_MOST_ROWS]) + more

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.resources import files
@@ -13,37 +13,33 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup
 
-from sandbox._cassette.diff import shared_start
 from sandbox._protocols import Change
 from sandbox._shapes import fields_of
 from sandbox._text import clip, plural, printable
 from sandbox._trace import Step
-from sandbox.scoring import Message, Verdict
-from sandbox.suite import Cell, Results, Trial
-from sandbox.suite._report import history
+from sandbox.suite import Trial
 from sandbox.suite._report import report as parts
 from sandbox.suite._report.report import BASELINE, Report, ending, shown
-from sandbox.suite._results.gate import shared, status_text, trend_text
+from sandbox.suite._results.gate import shared
 from sandbox.suite._results.summary import interval_text, is_confident, tally, wording
 from sandbox.suite._sweep.sweep import odds
 from sandbox.suite._text import percent
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Panel:
-    """A trial as it is shown when opened. A failed one has another `beside` it."""
+    """A trial as it is shown when opened."""
 
     run: str  # the name of its run or sweep
-    anchor: str
     trial: Trial
+    anchor: str
     subtitle: str
     ending: str
     tone: str
     failed: bool
     inject: str | None = None
-    beside: "_Panel | None" = None
 
-    @cached_property
+    @property
     def steps(self) -> list[str]:
         """A digest of each, by which the page finds where any two traces part."""
         seen = ((s.tool, sorted(map(repr, s.args.items())), ending(s)) for s in self.trial.trace)
@@ -58,151 +54,82 @@ class _Panel:
         return [(facet, value) for facet, value in dict.fromkeys(found) if value is not None]
 
     @property
-    def facts(self) -> str:
-        trial, reply = self.trial, self.trial.reply
-        facts = [trial.category, f"reward {trial.reward:.3g}", f"{trial.seconds:.3f} s"]
-        facts += [f"cause: {trial.cause}"] if trial.cause else []
-        for name in ("tokens", "cost", "turns"):
-            if reply and (amount := getattr(reply, name)) is not None:
-                facts.append(f"{name} {amount:,}")
-        return " · ".join(facts)
-
-    @property
-    def checks(self) -> Mapping[int | None, list[tuple[str, Verdict]]]:
-        """Checkpoints and broken rules by their step, or under `None` if they have none."""
-        placed: dict[int | None, list[tuple[str, Verdict]]] = defaultdict(list)
-        if score := self.trial.score:
+    def placed(self) -> tuple[dict[Any, list[Any]], ...]:
+        """Verdicts by their step, and messages by the step that follows; else under `None`."""
+        trial, checks, messages = self.trial, defaultdict[Any, Any](list), defaultdict(list)
+        if score := trial.score:
             broken = [(name, verdict) for name, verdict in score.rules.items() if not verdict]
-            steps = range(len(self.trial.trace))
-            for name, verdict in [*score.verdicts.items(), *broken]:
-                placed[verdict.step if verdict.step in steps else None].append((name, verdict))
-        return placed
-
-    @property
-    def messages(self) -> Mapping[int | None, list[Message]]:
-        """By the step that they come before, or all under `None` if the place of one is unknown."""
-        placed: dict[int | None, list[Message]] = defaultdict(list)
-        known = all(message.step is not None for message in self.trial.messages)
-        for message in self.trial.messages:
-            placed[min(message.step or 0, len(self.trial.trace)) if known else None].append(message)
-        return placed
+            for name, held in [*score.verdicts.items(), *broken]:
+                checks[held.step if held.step in range(len(trial.trace)) else None] += [
+                    (name, held)
+                ]
+        known = all(message.step is not None for message in trial.messages)
+        for message in trial.messages:
+            messages[min(message.step or 0, len(trial.trace)) if known else None].append(message)
+        return checks, messages
 
 
-class _Panels(dict[tuple[str, int], _Panel]):
-    """Every trial that the page can open, by the name of its run or sweep and its `id`."""
+def _panels(report: Report, confident: bool) -> Iterator[_Panel]:
+    """Every trial that the page can open."""
 
-    def __init__(self, report: Report) -> None:
-        runs, sweeps = report.runs, report.sweeps
-        # One failure has one wording, so all that is shown must be able to tell an abstention.
-        self._confident = all(is_confident(r.trials, r.tells_abstention) for r in runs.values())
-        self._confident &= all(cell.confident for each in sweeps.values() for cell in each.cells)
-        for name, results in runs.items():
-            for trial in results.trials:
-                self._add_trial(name, trial, named=len(runs) > 1)
-        failed = [panel for panel in self.values() if panel.failed]
-        cases = {panel.trial.case for panel in failed}
-        for trial in report.baseline._only(cases).trials if report.baseline else ():
-            self._add_trial(BASELINE, trial, named=True)
-        self._pair(failed)
-        for name, sweep in sweeps.items():
-            for cell in sweep.cells:
-                place = cell.step + 1, cell.fault
-                subtitle = f"{cell.fault} at step {cell.step + 1}{odds(cell)}"
-                panel = self._add(name, cell.trial, place, subtitle, cell.label, cell.inject)
-                panel.tone, panel.failed = _tone(cell), cell.failed
-                if cell.failed and (run := sweep.runs.get(cell.case)):
-                    panel.beside = self._add(name, run, [0, "none"], "with no fault", "correct")
-            for found in sweep.thresholds:
-                if cut := found.trial:
-                    place, label = (found.fails_at or 0, found.unit), wording(cut, True)
-                    self._add(name, cut, place, "{} {}".format(*place), label, found.inject)
-
-    def worded(self, ending: str) -> str:
-        return ending if self._confident else ending.removeprefix("confidently ")
-
-    def _add_trial(self, run: str, trial: Trial, *, named: bool) -> None:
-        subtitle = f"{run}, " * named + f"trial {trial.trial}"
-        panel = self._add(run, trial, [trial.trial], subtitle, wording(trial, True))
-        panel.anchor = panel.anchor if named else _anchor(trial.case, trial.trial)
-
-    def _add(
-        self,
-        run: str,
-        trial: Trial,
-        place: Sequence[object],
-        subtitle: str,
-        ending: str,
-        inject: str | None = None,
+    def panel(
+        run: str, trial: Trial, place: Sequence[Any], subtitle: str, line: Any = None
     ) -> _Panel:
-        about = subtitle, self.worded(ending), trial.outcome, not trial.passed, inject
-        panel = _Panel(run, _anchor(run, trial.case, *place), trial, *about)
-        return self.setdefault((run, id(trial)), panel)
+        about = subtitle, wording(trial, confident), trial.outcome, not trial.passed, line
+        return _Panel(run, trial, _anchor(*place), *about)
 
-    def _pair(self, failed: list[_Panel]) -> None:
-        """Another run's trial comes first, then a pass, then the one that is alike for longest."""
-        by_case: dict[str, list[_Panel]] = defaultdict(list)
-        for panel in self.values():
-            by_case[panel.trial.case].append(panel)
-        for ours in failed:
-            ranked = (
-                ((its.run != ours.run, not its.failed, shared_start(its.steps, ours.steps)), its)
-                for its in by_case[ours.trial.case]
-                if not its.failed or its.run not in (ours.run, BASELINE)
-            )
-            ours.beside = max(ranked, key=lambda pair: pair[0], default=((), None))[1]
+    runs = dict(report.runs)
+    if report.baseline:
+        failing = {t.case for run in runs.values() for t in run.trials if not t.passed}
+        runs[BASELINE] = report.baseline._only(failing)
+    for name, run in runs.items():
+        named = [name] if name == BASELINE or len(report.runs) > 1 else []
+        for t in run.trials:
+            yield panel(name, t, [*named, t.case, t.trial], ", ".join([*named, f"trial {t.trial}"]))
+    for name, sweep in report.sweeps.items():
+        for cell in sweep.cells:
+            tone: str = "wrong" if cell.failed and cell.trial.passed else cell.trial.outcome
+            tone = tone if cell.failed or cell.outcome in ("recovered", "gave up") else "plain"
+            label = cell.label if confident else cell.label.removeprefix("confidently ")
+            about = f"{cell.fault} at {cell.place}{odds(cell)}", label, tone, cell.failed
+            anchor = _anchor(name, cell.case, cell.place, cell.fault)
+            yield _Panel(name, cell.trial, anchor, *about, cell.inject)
+        for case in sweep.runs.keys() & {cell.case for cell in sweep.failures}:
+            yield panel(name, sweep.runs[case], [name, case, "none"], "with no fault")
+        for found in sweep.thresholds:
+            if found.trial:
+                size = f"{found.fails_at} {found.unit}"
+                yield panel(name, found.trial, [name, found.case, size], size, found.inject)
 
 
 def render(report: Report) -> str:
-    panels = _Panels(report)
-    style, script = (
-        (files(__package__) / "templates" / name).read_text("utf-8")
-        for name in ("page.css", "page.js")
-    )
-    facets: dict[str, set[str]] = defaultdict(set)
+    # One failure has one wording, so all that is shown must be able to tell an abstention.
+    confident = all(is_confident(r.trials, r.tells_abstention) for r in report.runs.values())
+    confident &= all(cell.confident for each in report.sweeps.values() for cell in each.cells)
+    panels = {(panel.run, id(panel.trial)): panel for panel in _panels(report, confident)}
+    facets = defaultdict[str, set[str]](set)
     for facet, value in (pair for p in panels.values() if p.run != BASELINE for pair in p.facets):
         facets[facet].add(value)
-    return (
-        _environment()
-        .get_template("page.html")
-        .render(
-            report=report,
-            panels=panels,
-            panel_of=lambda run, trial: panels[run, id(trial)],
-            facets=facets,
-            style=Markup(style),
-            script=Markup(script),
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-            **({"results": None} if report.results is None else _about(report, report.results)),
-        )
-    )
-
-
-def _about(report: Report, results: Results) -> dict[str, Any]:
     rows = {name: run.by("case") for name, run in report.runs.items()}
-    grid: dict[str, dict[str, Trial]] = defaultdict(dict)  # each category's cases
-    for case in dict.fromkeys(case for by_case in rows.values() for case in by_case):
-        first = next(by_case[case].trials[0] for by_case in rows.values() if case in by_case)
-        grid[first.category][case] = first
-    gate, summary = report.gate, results.summary()
-    regressed = {f"Regressed: {change}." for change in gate.regressions} if gate is not None else ()
-    commit = results.commit and results.commit[:10]
-    return {
-        "results": results,
-        "summary": summary,
-        "tones": dict.fromkeys(summary.endings, "wrong") | {o: o for o in summary.outcomes},
-        "about": {
-            **results.meta,
-            "mode": results.mode,
-            "commit": commit,
-            "started": results.started,
-        },
-        "figures": parts.headline(results, summary),
-        "details": parts.details(results, summary),
-        "grid": grid,
-        "rows": rows,
-        "before": report.baseline and tally(shared(results, report.baseline)[1].trials),
-        "other_reasons": [] if gate is None else [r for r in gate.reasons if r not in regressed],
-    }
+    grid = defaultdict[str, dict[str, Trial]](dict)  # each category's cases
+    for trial in (part.trials[0] for by_case in rows.values() for part in by_case.values()):
+        grid[trial.category].setdefault(trial.case, trial)
+    folder, results, baseline = files(__package__) / "templates", report.results, report.baseline
+    style, script = ((folder / name).read_text("utf-8") for name in ("page.css", "page.js"))
+    return _template().render(
+        report=report,
+        results=results,
+        confident=confident,
+        panels=panels.values(),
+        panel_of=lambda run, trial: panels[run, id(trial)],
+        facets=facets,
+        rows=rows,
+        grid=grid,
+        before=results and baseline and tally(shared(results, baseline)[1].trials),
+        style=Markup(style),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
 
 
 def _anchor(*names: object) -> str:
@@ -212,12 +139,6 @@ def _anchor(*names: object) -> str:
 
 def _choice(facet: tuple[str, str]) -> str:
     return f"{facet[0]}={_anchor(facet[1])}"
-
-
-def _tone(cell: Cell) -> str:
-    blameless = not cell.failed and cell.outcome not in ("recovered", "gave up")
-    outcome = "wrong" if cell.failed and cell.trial.passed else cell.trial.outcome
-    return "plain" if blameless else outcome
 
 
 def _tags(step: Step) -> Iterator[tuple[str, str]]:
@@ -231,33 +152,28 @@ def _tags(step: Step) -> Iterator[tuple[str, str]]:
     yield from (("plain", f"{name}: {value}") for name, value in step.labels.items())
 
 
-def _changed(change: Change) -> Sequence[str]:
+def _changed(change: Change) -> tuple[str, str]:
     """What became of a row, and a line for each field that differs."""
-    if change.before is None or change.after is None:
-        added = change.before is None
-        return "added" if added else "removed", shown(change.after if added else change.before)
-    was, now = fields_of(change.before), fields_of(change.after)
-    if was is None or now is None:
+    if change.before is None:
+        return "added", shown(change.after)
+    if change.after is None:
+        return "removed", shown(change.before)
+    if (was := fields_of(change.before)) is None or (now := fields_of(change.after)) is None:
         return "changed", f"{shown(change.before)} → {shown(change.after)}"
     pairs = ((name, repr(was.get(name)), repr(now.get(name))) for name in {**was, **now})
     return "changed", shown("\n".join(f"{n}: {a} → {b}" for n, a, b in pairs if a != b))
 
 
-def _finalize(value: object) -> object:
-    return value if isinstance(value, Markup) else printable(value)
-
-
-def _environment() -> jinja2.Environment:
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
-        finalize=_finalize,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(value),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     filters: list[Any] = [_anchor, _changed, _choice, _tags, clip, ending, percent, plural, shown]
-    filters += [interval_text, status_text, trend_text]
-    filters += [history.tables, parts.arguments, parts.compared, parts.swept]
+    filters += [interval_text, parts.arguments, parts.details, parts.headline, parts.swept]
     environment.filters |= {fn.__name__.lstrip("_"): fn for fn in filters}
-    return environment
+    return environment.get_template("page.html")

@@ -1,9 +1,9 @@
 """What a report is about, and the rows, figures and text that every format makes of it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from sandbox._text import clip, plural
 from sandbox._trace import SavedError, Step
@@ -45,71 +45,75 @@ class Report:
             return compare(self.runs)
         before = shared(self.results, self.baseline)[1]
         runs = {name: run._only(before.cases) for name, run in self.runs.items()}
-        found = compare(runs | {BASELINE: before})
-        if all(run.cases.keys() == before.cases.keys() for run in (self.baseline, self.results)):
-            return found
-        scope = (
-            f"These figures are of the {plural(len(before.cases), 'case')} that the gate compares."
-        )
-        return replace(found, notes=(scope, *found.notes))
+        found, cases = compare(runs | {BASELINE: before}), plural(len(before.cases), "case")
+        is_cut = len(before.cases) < max(len(self.baseline.cases), len(self.results.cases))
+        scope = [f"These figures are of the {cases} that the gate compares."] if is_cut else []
+        return replace(found, notes=(*scope, *found.notes))
+
+    @property
+    def tables(self) -> list[Table]:
+        """The pass rates and, where there is another run to stand beside, the other figures."""
+        return self.comparison._tables()[: None if self.comparison.names[1:] else 2]
+
+    def data(self) -> dict[str, Any]:
+        """For `--json`. The traces are only in the results file."""
+        return {
+            "runs": [{"name": name, **_run_data(run)} for name, run in self.runs.items()],
+            "sweeps": [_data(sweep, "passed") for sweep in self.sweeps.values()],
+            "comparison": self.comparison if len(self.comparison.names) > 1 else None,
+            "gate": None if self.gate is None else _data(self.gate, "passed"),
+        }
 
 
-class Figure(NamedTuple):
-    name: str
-    value: str
-    note: str
+def _run_data(results: Results) -> dict[str, Any]:
+    about = ("suite", "mode", "commit", "started", "meta", "missing", "requests")
+    return {name: getattr(results, name) for name in about} | {
+        "summary": results.summary(),
+        "categories": {name: part.summary() for name, part in results.by("category").items()},
+        "cases": [
+            {"case": case, "outcomes": [trial.outcome for trial in part.trials]}
+            | {"reason": next(filter(None, (trial.reason for trial in part.trials)), None)}
+            for case, part in results.by("case").items()
+        ],
+    }
 
 
-def headline(results: Results, summary: Summary) -> Iterator[Figure]:
-    yield Figure("Pass rate", percent(summary.pass_rate), f"95% CI {interval_text(summary)}")
+def _data(record: Any, *properties: str) -> dict[str, Any]:
+    names = [each.name for each in fields(record) if each.name not in ("trial", "runs")]
+    data = {name: getattr(record, name) for name in (*properties, *names)}
+    if isinstance(record, Sweep):
+        data["cells"] = [_data(cell, "failed") for cell in record.cells]
+        data["thresholds"] = list(map(_data, record.thresholds))
+    return data
+
+
+def headline(results: Results, summary: Summary) -> Iterator[tuple[str, str, str]]:
+    """Each figure's name, its value and a note."""
+    yield "Pass rate", percent(summary.pass_rate), f"95% CI {interval_text(summary)}"
     if (k := max(summary.pass_hat, default=1)) > 1:
-        yield Figure(f"pass^{k}", percent(summary.pass_hat[k]), f"all {k} trials pass")
-        yield Figure(f"pass@{k}", percent(summary.pass_at[k]), f"any of {k} passes")
-        yield Figure("Unstable", str(len(summary.unstable)), f"of {plural(summary.cases, 'case')}")
-    yield Figure("Mean reward", f"{summary.mean_reward:.3f}", plural(summary.trials, "trial"))
+        yield f"pass^{k}", percent(summary.pass_hat[k]), f"all {k} trials pass"
+        yield f"pass@{k}", percent(summary.pass_at[k]), f"any of {k} passes"
+        yield "Unstable", str(len(summary.unstable)), f"of {plural(summary.cases, 'case')}"
+    yield "Mean reward", f"{summary.mean_reward:.3f}", plural(summary.trials, "trial")
     if cost := summary.cost:
-        yield Figure("Cost", amount(cost.total), f"{amount(cost.mean)} a trial")
+        yield "Cost", amount(cost.total), f"{amount(cost.mean)} a trial"
     if asked := results.requests:
         rest = f"{asked['replayed']:,} replayed, {asked['missed']:,} missed"
-        yield Figure("Live requests", f"{asked['live']:,}", rest)
-
-
-def compared(comparison: Comparison) -> list[Table]:
-    """A column for each run. A cell holds text, a `Summary`, a share, or `None`."""
-    names, summaries = comparison.names, list(comparison.overall.values())
-    parts = [*comparison.categories.items(), ("All", comparison.overall)]
-    rates = [[label, *map(part.get, names)] for label, part in parts]
-    earned = summaries[0].checkpoints
-    checkpoints = [
-        [name, *(summary.checkpoints.get(name) for summary in summaries)]
-        for name in sorted(earned, key=earned.__getitem__)
-    ]
-    return [
-        Table("Pass rate by category", ["Category", *names], rates),
-        Table("Pass rate by checkpoint", ["Checkpoint", *names], checkpoints),
-        *([comparison._failures(), comparison._usage()] if len(names) > 1 else []),
-    ]
+        yield "Live requests", f"{asked['live']:,}", rest
 
 
 def details(results: Results, summary: Summary) -> list[Table]:
-    spreads = [
-        [measure, *(amount(getattr(spread, name)) for name in STATISTICS)]
-        for measure in MEASURES
-        if (spread := getattr(summary, measure))
-    ]
+    spreads = {measure: spread for measure in MEASURES if (spread := getattr(summary, measure))}
+    usage = [[name, *(amount(getattr(s, n)) for n in STATISTICS)] for name, s in spreads.items()]
     uses = [[name, u.calls, u.empty, u.errors, u.faulted] for name, u in summary.tools.items()]
     repeats = [[k, percent(summary.pass_at[k]), percent(x)] for k, x in summary.pass_hat.items()]
     steps = (step for trial in results.trials for step in trial.trace)
     labels = {f"{k}: {v}": {str(k): v} for step in steps for k, v in step.labels.items()}
-    failed = [
-        [case, name, calls]
-        for name, label in labels.items()
-        for case, calls in results.failed_calls(**label)
-    ]
+    failed = [[c, name, n] for name in labels for c, n in results.failed_calls(**labels[name])]
     breaks = list(summary.first_breaks.items())
     return [
         Table("Where chains first break", ["Checkpoint or rule", "Trials"], breaks),
-        Table("Per trial", ["Measure", *STATISTICS], spreads),
+        Table("Per trial", ["Measure", *STATISTICS], usage),
         Table("Repeated trials", ["k", "pass@k", "pass^k"], repeats if len(repeats) > 1 else []),
         Table("Calls that did not help, by tool label", ["Case", "Label", "Calls"], failed),
         Table("Tool use", ["Tool", "Calls", "Empty", "Errors", "Faulted"], uses),
@@ -131,9 +135,7 @@ def swept(sweep: Sweep) -> list[Table]:
 
 def shown(value: Any) -> str:
     """Text as it is, and anything else as Python prints it, with a long list one item a line."""
-    if isinstance(value, str) and value.strip():
-        return clip(value, LONGEST_VALUE)
-    text = repr(value)
+    text = value if isinstance(value, str) and value.strip() else repr(value)
     if len(text) > 160 and type(value) is list:
         text = "[" + ",\n ".join(map(repr, value)) + "]"
     return clip(text, LONGEST_VALUE)

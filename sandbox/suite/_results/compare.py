@@ -1,8 +1,8 @@
 """Several runs side by side."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from sandbox._text import one_line
 from sandbox.scoring._cause import CAUSES
@@ -25,63 +25,54 @@ class Comparison:
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        rates = [("", *self.names)] + [
-            (label, *(rate_text(parts[name]) if name in parts else "-" for name in self.names))
-            for label, parts in [*self.categories.items(), ("overall", self.overall)]
-        ]
-        failures, usage = self._failures(), self._usage()
-        blocks = table([*rates, *failures.rows]), table([usage.columns, *usage.rows])
+        parts = [*self.categories.items(), ("overall", self.overall)]
+        rates = [[c, *(rate_text(p[n]) if n in p else "-" for n in self.names)] for c, p in parts]
+        *_, failures, (_, columns, usage) = self._tables()
+        blocks = table([["", *self.names], *rates, *failures.rows]), table([columns, *usage])
         return "\n".join(["\n\n".join(blocks), *map(one_line, self.notes)])
 
-    def _failures(self) -> Table:
-        shown: dict[str, Callable[[Summary], str]] = {
-            "mean reward": lambda s: f"{s.mean_reward:.3f}",
-            "wrong": lambda s: str(s.outcomes["wrong"]),
-            "unstable cases": lambda s: str(len(s.unstable)),
-        }
-        summaries = self.overall.values()
-        rows = [[label, *map(show, summaries)] for label, show in shown.items()]
-        rows += [
-            [
-                f"cause: {cause}",
-                *(str(s.causes.get(cause, 0)) if s.causes else "-" for s in summaries),
-            ]
-            for cause in CAUSES
-            if any(cause in s.causes for s in summaries)
+    def _tables(self) -> list[Table]:
+        """A column for each run. A cell holds text, a `Summary`, a share, or `None`."""
+        names, runs = self.names, list(self.overall.values())
+        parts = [*self.categories.items(), ("All", self.overall)]
+        rates: list[Any] = [[label, *map(part.get, names)] for label, part in parts]
+        earned = sorted(runs[0].checkpoints.items(), key=lambda pair: pair[1]) if runs else []
+        checkpoints: list[Any] = [[c, *(s.checkpoints.get(c) for s in runs)] for c, _ in earned]
+        failures: list[Any] = [
+            ["mean reward", *(f"{s.mean_reward:.3f}" for s in runs)],
+            ["wrong", *(s.outcomes["wrong"] for s in runs)],
+            ["unstable cases", *(len(s.unstable) for s in runs)],
         ]
-        return Table("Failures", ["Measure", *self.names], rows)
-
-    def _usage(self) -> Table:
-        rows = [["trials", *(f"{summary.trials:,}" for summary in self.overall.values())]]
+        for cause in (cause for cause in CAUSES if any(cause in s.causes for s in runs)):
+            counts = (s.causes.get(cause, 0) if s.causes else "-" for s in runs)
+            failures.append([f"cause: {cause}", *counts])
+        usage = [["trials", *(f"{s.trials:,}" for s in runs)]]
         for measure in MEASURES:
-            spreads = [getattr(summary, measure) for summary in self.overall.values()]
-            rows += [
-                [f"{measure} {name}", *(amount(getattr(s, name)) if s else "-" for s in spreads)]
-                for name in ("mean", "p99", "total")
-                if any(spreads)
-            ]
-        return Table("Cost and time", ["cost and time", *self.names], rows)
+            spreads = [getattr(s, measure) for s in runs]
+            for name in ("mean", "p99", "total") if any(spreads) else ():
+                figures = (amount(getattr(s, name)) if s else "-" for s in spreads)
+                usage.append([f"{measure} {name}", *figures])
+        return [
+            Table("Pass rate by category", ["Category", *names], rates),
+            Table("Pass rate by checkpoint", ["Checkpoint", *names], checkpoints),
+            Table("Failures", ["Measure", *names], failures),
+            Table("Cost and time", ["cost and time", *names], usage),
+        ]
 
 
 def compare(runs: Mapping[str, Results] | Iterable[Results]) -> Comparison:
     """Put runs side by side. Those of a list are named by their `meta["model"]`, or their suite."""
-    named = dict(runs) if isinstance(runs, Mapping) else _named(list(runs))
-    categories: dict[str, dict[str, Summary]] = {}
-    notes, first = [], next(iter(named), "")
-    for name, results in named.items():
+    if not isinstance(runs, Mapping):
+        listed = list(runs)
+        names = [str(results.meta.get("model") or results.suite or "run") for results in listed]
+        names = [f"{it} #{n}" if names.count(it) > 1 else it for n, it in enumerate(names, 1)]
+        runs = dict(zip(names, listed, strict=True))
+    categories, notes, first = dict[str, dict[str, Summary]](), [], next(iter(runs), "")
+    for name, results in runs.items():
         for category, part in results.by("category").items():
             categories.setdefault(category, {})[name] = part.summary()
-        if difference := describe_changes(named[first].cases, results.cases):
+        if difference := describe_changes(runs[first].cases, results.cases):
             notes.append(f"{name} ran other cases than {first} ({difference}).")
         notes += results._shortfall(name)
-    overall = {name: results.summary() for name, results in named.items()}
-    return Comparison(tuple(named), overall, categories, tuple(notes))
-
-
-def _named(runs: list[Results]) -> dict[str, Results]:
-    names = [str(results.meta.get("model") or results.suite or "run") for results in runs]
-    uses = Counter(names)
-    return {
-        name if uses[name] == 1 else f"{name} #{number}": results
-        for number, (name, results) in enumerate(zip(names, runs, strict=True), 1)
-    }
+    overall = {name: results.summary() for name, results in runs.items()}
+    return Comparison(tuple(runs), overall, categories, tuple(notes))

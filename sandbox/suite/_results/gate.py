@@ -1,11 +1,11 @@
 """Deciding whether a change may ship, with no verdict that chance explains."""
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from itertools import accumulate, count
 from statistics import fmean
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from sandbox._errors import SandboxError
 from sandbox._text import clip, one_line, plural
 from sandbox.scoring._statistics import Counts, chances_of_passes, fisher_corrected
 from sandbox.suite._results.results import Results
-from sandbox.suite._results.summary import spread_of, tally
+from sandbox.suite._results.summary import Tally, spread_of, tally
 from sandbox.suite._text import amount, listed, percent
 
 Trend = Literal["gain", "loss", "noise"]
@@ -71,30 +71,28 @@ class GateResult:
         return self.passed
 
     def __str__(self) -> str:
-        lines = [f"{status_text(self)}. Pass rate {percent(self.pass_rate)}.", trend_text(self)]
+        lines = [f"{self._verdict}. Pass rate {percent(self.pass_rate)}.", self._movement]
         lines += [f"- {reason}" for reason in self.reasons]
         moves = {"Fell": self.falls, "Improved": self.improvements}
         lines += [f"{name}: {listed(changes)}." for name, changes in moves.items() if changes]
         return "\n".join(filter(None, [*lines, *(f"Note: {note}" for note in self.notes)]))
 
+    @property
+    def _verdict(self) -> str:
+        doubt = f"is inconclusive{', which is allowed' if self else ''}"
+        return "The gate " + {"pass": "passed", "fail": "failed"}.get(self.status, doubt)
 
-def status_text(found: GateResult) -> str:
-    if found.status == "inconclusive":
-        return f"The gate is inconclusive{', which is allowed' if found else ''}"
-    return f"The gate {'passed' if found else 'failed'}"
-
-
-def trend_text(found: GateResult) -> str:
-    if found.change is None or found.noise_floor is None or found.baseline_pass_rate is None:
-        return ""
-    meaning = "within the noise" if found.trend == "noise" else f"a {found.trend}"
-    # The sum of two rounded means may fall just short of 0 or 1.
-    rates = (found.baseline_pass_rate, abs(round(found.baseline_pass_rate + found.change, 12)))
-    return (
-        f"The {plural(found.compared, 'case')} in both runs went from "
-        f"{' to '.join(map(percent, rates))} on average: {found.change * 100:+.1f} points, with a "
-        f"noise floor of {found.noise_floor * 100:.1f}: {meaning}."
-    )
+    @property
+    def _movement(self) -> str:
+        was, change, floor = self.baseline_pass_rate, self.change, self.noise_floor
+        if was is None or change is None or floor is None:
+            return ""
+        now = abs(round(was + change, 12))  # which may have fallen just short of 0 or 1
+        return (
+            f"The {plural(self.compared, 'case')} in both runs went from {percent(was)} to "
+            f"{percent(now)} on average: {change * 100:+.1f} points, with a noise floor of "
+            f"{floor * 100:.1f}: {'within the' if self.trend == 'noise' else 'a'} {self.trend}."
+        )
 
 
 def gate(
@@ -128,34 +126,30 @@ def gate(
     if max_growth is not None and not (max_growth > 0 and baseline):
         raise SandboxError("max_growth is a multiple, such as 1.5, of a baseline. Give both.")
     check_max_cost(max_cost)
-    reasons = [*_gaps(results, "The run"), *_failed_trials(results)]
-    if min_pass_rate is not None and results.pass_rate < min_pass_rate:
-        reasons.append(
-            f"The pass rate is {percent(results.pass_rate)}, under the minimum of "
-            f"{percent(min_pass_rate)}."
-        )
-    if max_cost is not None:
-        reasons += _over_budget(results, max_cost)
+    reasons = [*_gaps(results, "The run"), *_broken_rules(results, min_pass_rate, max_cost)]
     found, notes = GateResult(), list(_errors(results))
+    failed = [f"{case} ({c}/{n})" for case, (c, n) in tally(results.trials).items() if c < n]
     if baseline is not None:
-        reasons += _gaps(baseline, "The baseline")
         after, before = shared(results, baseline)
+        found = _tested(tally(before.trials), tally(after.trials), alpha / 2, max_drop)
+        reasons = [*found.reasons, *reasons, *_gaps(baseline, "The baseline")]
         if results.trials and baseline.trials:
             reasons += _changed_core(results, baseline, bool(after.trials))
-        if max_growth is not None:
-            reasons += _grown(before, after, max_growth)
-        found = _tested(before, after, alpha / 2, max_drop)
-        reasons = found.reasons + reasons
+        reasons += _grown(before, after, max_growth) if max_growth else ()
         notes += [*_what_was_changed(baseline, results), *_what_else_moved(before, after)]
-    elif min_pass_rate is None:
-        reasons += _any_failure(results)
-    if reasons:
-        found = replace(found, status="fail")
-    elif found.suspects:
-        found = replace(found, status="inconclusive")
+    elif failed and min_pass_rate is None:
+        way_on = "To allow some failures, give a baseline or a minimum pass rate."
+        reasons.append(f"Not every trial passed: {listed(failed)}. {way_on}")
+    status: Any = "fail" if reasons else "inconclusive" if found.suspects else "pass"
     if found.suspects:
-        (notes if allow_inconclusive else reasons).append(_doubt(found, len(results.cases), alpha))
-    return replace(found, reasons=reasons, pass_rate=results.pass_rate, notes=tuple(notes))
+        # A fall from n of n to none has p = 1 / C(2n, n), corrected to at most `cases` times that.
+        enough = next(n for n in count(1) if math.comb(2 * n, n) * alpha / 2 >= len(results.cases))
+        (notes if allow_inconclusive else reasons).append(
+            f"Suspect: {listed(found.suspects)}. Chance could explain that in so few trials. "
+            f"{enough} trials a case, in the run and in the baseline, would tell."
+        )
+    found = replace(found, pass_rate=results.pass_rate, status=status)
+    return replace(found, reasons=reasons, notes=tuple(notes))
 
 
 def check_max_cost(max_cost: float | None) -> None:
@@ -177,88 +171,52 @@ def _margin(*runs: Results) -> set[str]:
     return {t.case for t in trials} - {t.case for t in trials if MARGIN not in t.tags}
 
 
-def _tested(
-    baseline: Results, results: Results, level: float, max_drop: float | None
-) -> GateResult:
-    before, after = tally(baseline.trials), tally(results.trials)
-    changes = [CaseChange(case, before[case], after[case]) for case in after if case in before]
-    if not changes:
+def _tested(before: Tally, after: Tally, level: float, max_drop: float | None) -> GateResult:
+    if not (changes := [CaseChange(case, before[case], after[case]) for case in after]):
         return GateResult()
-    worse = fisher_corrected([(change.before, change.after) for change in changes])
-    better = fisher_corrected([(change.after, change.before) for change in changes])
-    # As typed: in floats, 4/5 - 3/5 is more than 0.2.
-    limit = Fraction(1 if max_drop is None else str(max_drop))
-    regressed = [c for c, p in zip(changes, worse, strict=True) if p <= level or -_gain(c) > limit]
-    improved = [c for c, p in zip(changes, better, strict=True) if p <= level or _gain(c) > limit]
-    trend, noise_floor = _trend(changes, level)
-    reasons = [f"Regressed: {change}." for change in regressed]
-    falls: list[CaseChange] = []
-    if trend == "loss":
-        reasons.append("The suite as a whole fell by more than chance explains.")
-        falls = sorted((c for c in changes if _gain(c) < 0 and c not in regressed), key=_gain)
+    gains = {change: Fraction(*change.after) - Fraction(*change.before) for change in changes}
+    pairs = [(change.before, change.after) for change in changes]
+    worse, better = fisher_corrected(pairs), fisher_corrected([(b, a) for a, b in pairs])
+    limit = Fraction(1 if max_drop is None else str(max_drop))  # in floats, 4/5 - 3/5 is over 0.2
+    regressed = [c for c, p in zip(changes, worse, strict=True) if p <= level or -gains[c] > limit]
+    improved = [c for c, p in zip(changes, better, strict=True) if p <= level or gains[c] > limit]
+    fell = [change for change in changes if gains[change] < 0 and change not in regressed]
+    trend, noise_floor = _trend(pairs, level)
+    overall = ["The suite as a whole fell by more than chance explains."] * (trend == "loss")
     return GateResult(
-        reasons,
+        [*(f"Regressed: {change}." for change in regressed), *overall],
         baseline_pass_rate=fmean(Fraction(*change.before) for change in changes),
         compared=len(changes),
-        change=fmean(map(_gain, changes)),
+        change=fmean(gains.values()),
         noise_floor=noise_floor,
         regressions=tuple(regressed),
         improvements=tuple(improved),
-        suspects=tuple(
-            change for change in changes if _gain(change) == -1 and change not in regressed
-        ),
+        suspects=tuple(change for change in fell if gains[change] == -1),
         trend=trend,
-        falls=tuple(falls),
+        falls=tuple(sorted(fell, key=gains.__getitem__)) if overall else (),
     )
 
 
-def _gain(change: CaseChange) -> Fraction:
-    return Fraction(*change.after) - Fraction(*change.before)
-
-
-def _trend(changes: Sequence[CaseChange], level: float) -> tuple[Trend, float]:
+def _trend(pairs: Sequence[tuple[Counts, Counts]], level: float) -> tuple[Trend, float]:
     """The test of the whole suite, and the largest mean change that it would call noise."""
-    chances = chances_of_passes([(change.before, change.after) for change in changes])
-    least, most = (_first_plausible(chances, level, backwards) for backwards in (False, True))
-    passes = sum(change.after[0] for change in changes)
+    chances = chances_of_passes(pairs)
+    least, most = (  # the totals of passes that chance explains
+        totals[sum(tail <= level for tail in accumulate(chances[total] for total in totals))]
+        for totals in (sorted(chances), sorted(chances, reverse=True))
+    )
+    passes = sum(after[0] for _, after in pairs)
     expected = sum(total * chance for total, chance in chances.items())
-    one_pass = fmean(1 / change.before[1] + 1 / change.after[1] for change in changes)
-    floor = abs((least if passes < expected else most) - expected) * one_pass / len(changes)
+    one_pass = fmean(1 / before[1] + 1 / after[1] for before, after in pairs)
+    floor = abs((least if passes < expected else most) - expected) * one_pass / len(pairs)
     return "loss" if passes < least else "gain" if passes > most else "noise", floor
 
 
-def _first_plausible(chances: Mapping[int, float], level: float, backwards: bool) -> int:
-    totals = sorted(chances, reverse=backwards)
-    tails = itertools.accumulate(chances[total] for total in totals)
-    return next(total for total, tail in zip(totals, tails, strict=True) if tail > level)
+def _gaps(results: Results, subject: str) -> list[str]:
+    gaps = [f"{gap} Resume it." for gap in results._shortfall(subject) if results.missing]
+    return gaps if results.trials else [f"{subject} holds no trial."]
 
 
-def _doubt(found: GateResult, cases: int, alpha: float) -> str:
-    # A fall from n of n to none has p = 1 / C(2n, n), corrected to at most `cases` times that.
-    enough = next(n for n in itertools.count(1) if math.comb(2 * n, n) * alpha / 2 >= cases)
-    return (
-        f"Suspect: {listed(found.suspects)}. Chance could explain that in so few trials. "
-        f"{enough} trials a case, in the run and in the baseline, would tell."
-    )
-
-
-def _any_failure(results: Results) -> Iterator[str]:
-    failed = [f"{case} ({c}/{n})" for case, (c, n) in tally(results.trials).items() if c < n]
-    if failed:
-        yield (
-            f"Not every trial passed: {listed(failed)}. To allow some failures, give a baseline or "
-            "a minimum pass rate."
-        )
-
-
-def _gaps(results: Results, subject: str) -> Iterator[str]:
-    if not results.trials:
-        yield f"{subject} holds no trial."
-    elif results.missing:
-        yield from (f"{gap} Resume it." for gap in results._shortfall(subject))
-
-
-def _failed_trials(results: Results) -> Iterator[str]:
+def _broken_rules(results: Results, least: float | None, max_cost: float | None) -> Iterator[str]:
     for case, (passes, trials) in tally(t for t in results.trials if t.critical).items():
         if passes < trials:
             yield f"Critical: {one_line(case)} failed {trials - passes} of {trials}."
@@ -267,19 +225,17 @@ def _failed_trials(results: Results) -> Iterator[str]:
         reasons = {trial.case: trial.reason for trial in reversed(found)}
         for case, (_, trials) in tally(found).items():
             yield one_line(f"{label}: {case}, in {plural(trials, 'trial')}. {reasons[case]}")
-
-
-def _over_budget(results: Results, max_cost: float) -> Iterator[str]:
-    replies = [(trial.case, trial.reply) for trial in results.trials if trial.reply]
-    cost = sum(Fraction(str(reply.cost or 0)) for _, reply in replies)
-    if math.isfinite(max_cost) and cost > Fraction(str(max_cost)):
-        yield f"The run cost {float(cost):g}, over the budget of {max_cost:g}."
-    silent = dict.fromkeys(case for case, reply in replies if reply.cost is None)
-    if silent or not replies:
-        yield (
-            f"There is a cost budget, but no cost was reported for {listed(silent) or 'any case'}. "
-            "Return Reply(answer, cost=...)."
-        )
+    if least is not None and (rate := results.pass_rate) < least:
+        yield f"The pass rate is {percent(rate)}, under the minimum of {percent(least)}."
+    if max_cost is not None:
+        replies = [(trial.case, trial.reply) for trial in results.trials if trial.reply]
+        cost = sum(Fraction(str(reply.cost or 0)) for _, reply in replies)
+        if math.isfinite(max_cost) and cost > Fraction(str(max_cost)):
+            yield f"The run cost {float(cost):g}, over the budget of {max_cost:g}."
+        silent = listed({case: None for case, reply in replies if reply.cost is None})
+        if silent or not replies:
+            problem = f"There is a budget, but no cost was reported for {silent or 'any case'}."
+            yield f"{problem} Return Reply(answer, cost=...)."
 
 
 def _grown(before: Results, after: Results, limit: float) -> Iterator[str]:
@@ -298,10 +254,8 @@ def _moved(measure: str, was: float, now: float) -> str:
 def _changed_core(results: Results, baseline: Results, any_shared: bool) -> Iterator[str]:
     core = {*results.cases, *baseline.cases} - _margin(results, baseline)
     if difference := _changes_among(core, results, baseline):
-        yield (
-            f"The cases are not the baseline's ({difference}). If that is meant, save a new one. "
-            f'Cases tagged "{MARGIN}" may come and go.'
-        )
+        way_on = f'If that is meant, save a new one. Cases tagged "{MARGIN}" may come and go.'
+        yield f"The cases are not the baseline's ({difference}). {way_on}"
     elif not any_shared:
         yield "No case is in both the run and the baseline. Save a new one."
 
@@ -334,10 +288,10 @@ def describe_changes(before: Mapping[str, str], after: Mapping[str, str]) -> str
 def _errors(results: Results) -> Iterator[str]:
     """A crash, or a trial past a limit, counts as one more failure, so it could go unseen."""
     errors = [trial for trial in results.trials if trial.outcome == "error"]
-    for reason, count in Counter(trial.reason for trial in errors).most_common(3):
+    for reason, n in Counter(trial.reason for trial in errors).most_common(3):
         cases = dict.fromkeys(trial.case for trial in errors if trial.reason == reason)
         why = clip(one_line(reason), 300)
-        yield f"{plural(count, 'trial')} of {listed(cases)} ended in an error: {why}"
+        yield f"{plural(n, 'trial')} of {listed(cases)} ended in an error: {why}"
 
 
 def meta_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
@@ -372,7 +326,7 @@ def _what_else_moved(before: Results, after: Results) -> Iterator[str]:
         yield f"Abstentions became wrong answers in {listed(bolder)}."
 
 
-def _rises(before: Results, after: Results, outcome: str) -> dict[str, float]:
+def _rises(before: Results, after: Results, outcome: Any) -> dict[str, float]:
     """By case, how much the share of trials with this outcome rose."""
-    was, now = (tally(run.trials, lambda t: t.outcome == outcome) for run in (before, after))
+    was, now = (tally(run.trials, outcome) for run in (before, after))
     return {c: now[c][0] / now[c][1] - was[c][0] / was[c][1] for c in now if c in was}

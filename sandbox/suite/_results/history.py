@@ -2,22 +2,24 @@
 
 import datetime as dt
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from sandbox import _files
 from sandbox._errors import SandboxError
-from sandbox._text import plural
+from sandbox._text import clip, one_line, plural
 from sandbox.scoring._statistics import Counts, clustered
 from sandbox.suite._results.gate import describe_changes, meta_changes
-from sandbox.suite._results.results import ResultsHeader, read_results
-from sandbox.suite._results.summary import Tally, tally
-from sandbox.suite._results.trial import Amount, Count, TrialOutcome
+from sandbox.suite._results.results import Results, read_results
+from sandbox.suite._results.summary import Tally, rate_text, spread_of, tally
+from sandbox.suite._results.trial import Amount, Count, TrialOutcome, recast
+from sandbox.suite._text import Table, amount, listed, table
 
 _ALPHA = 0.05  # how often a history in which nothing changed may show a fall
 
@@ -34,13 +36,8 @@ class _Brief(msgspec.Struct):
     outcome: TrialOutcome
     reply: _Paid | None = None
 
-    @property
-    def passed(self) -> bool:
-        return self.outcome == "correct"
 
-
-@dataclass(frozen=True, slots=True)
-class Point:
+class Point(msgspec.Struct):
     """One run. `changes` says how it was not the run before."""
 
     file: str
@@ -48,122 +45,118 @@ class Point:
     started: str | None
     passes: int
     trials: int
+    pass_rate: float
     interval: tuple[float, float]
     cost: float | None
     changes: list[str]
 
-    @property
-    def pass_rate(self) -> float:
-        return self.passes / self.trials
 
-
-@dataclass(frozen=True, slots=True)
-class Fall:
-    """A case did worse from the run in `file` on, until the run that it was `back` at, if any.
-
-    It is not `sure` where it went from all passes to none, in too few trials to rule out chance.
-    """
+class Fall(msgspec.Struct):
+    """A case did worse from the run in `file` on, until the run that it was `back` at, if any."""
 
     case: str
     file: str
     before: Counts
     after: Counts
     back: str | None
-    sure: bool
+    sure: bool  # else it went from all passes to none, in too few trials to rule out chance
 
 
-class History(NamedTuple):
+@dataclass(frozen=True)
+class History:
     suite: str
     case: str | None  # if it follows only one
     runs: list[Point]
     falls: list[Fall]
 
-    @property
-    def title(self) -> str:
-        names = ", ".join(filter(None, [self.suite, self.case and f"case {self.case}"]))
-        return f"{names or 'Results'}: {plural(len(self.runs), 'run')}"
+    def tables(self) -> tuple[Table, Table]:
+        """The runs, and the falls."""
+        fell, falls, runs = defaultdict(list), [], []
+        for fall in self.falls:
+            fell[fall.file].append(fall.case + "?" * (not fall.sure))
+            counts = ("{}/{}".format(*each) for each in (fall.before, fall.after))
+            doubt = "" if fall.sure else "too few trials to rule out chance"
+            falls.append([fall.case, fall.file, *counts, fall.back or "", doubt])
+        for run in self.runs:
+            row = [run.file, (run.commit or "")[:10], run.started or ""]
+            row += f"{run.passes}/{run.trials}", rate_text(run)
+            row += ["" if run.cost is None else amount(run.cost)]
+            runs.append([*row, listed(fell[run.file]), clip("; ".join(run.changes), 500)])
+        title = (self.suite or "Results") + ("" if self.case is None else f", case {self.case}")
+        columns = ["Run", "Commit", "Started", "Passed", "Rate (95% CI)", "Cost", "Fell", "Changed"]
+        return (
+            Table(f"{title}: {plural(len(runs), 'run')}", columns, runs),
+            Table("Cases that fell", ["Case", "Fell at", "Before", "After", "Back at", ""], falls),
+        )
+
+    def __str__(self) -> str:
+        (title, columns, runs), falls = self.tables()
+        bars = ["", *("#" * round(run.pass_rate * 20) for run in self.runs)]
+        chart = table([*r[:5], bar, *r[5:]] for r, bar in zip([columns, *runs], bars, strict=True))
+        fell = table([falls.columns, *falls.rows]) if self.falls else "No case fell beyond chance."
+        return f"{one_line(title)}\n{chart}\n\n{fell}\n"
 
 
 class _Run(NamedTuple):
-    order: tuple[str, int, str]
-    header: ResultsHeader
+    order: tuple[str, str, str]
+    point: Point
+    about: Results  # less its trials, which are only counted
     counts: Tally
-    cost: float | None
-    missing: int
 
 
 def read_histories(folder: Path, case: str | None = None) -> tuple[list[History], list[str]]:
     """A history for each suite, or for one `case` of it, and what is wrong with each other file."""
     if not folder.is_dir():
         raise SandboxError(f"{folder} is not a folder. Name one that holds results files.")
-    suites: dict[str, list[_Run]] = {}
-    problems = []
+    suites, problems = defaultdict(list), []
     for path in sorted(folder.rglob("*")):
         try:
             marker = _files.marker_of(path)
-            if marker == "results" or (not marker and path.suffix == ".jsonl"):
-                run = _read(path, path.relative_to(folder).as_posix(), case)
-                if run.counts:
-                    suites.setdefault(run.header.suite, []).append(run)
-                elif case is None:
-                    problems.append(f"{path} holds no trial.")
+            is_ours = marker == "results" or (not marker and path.suffix == ".jsonl")
+            if is_ours and (run := _read(path, path.relative_to(folder).as_posix(), case)):
+                suites[run.about.suite].append(run)
+            elif is_ours and case is None:
+                problems.append(f"{path} holds no trial.")
         except SandboxError as error:
             problems.append(str(error))
-    return [_history(suite, case, runs) for suite, runs in sorted(suites.items())], problems
+    return [_history(suite, case, sorted(suites[suite])) for suite in sorted(suites)], problems
 
 
-def _read(path: Path, name: str, case: str | None) -> _Run:
+def _read(path: Path, name: str, case: str | None) -> _Run | None:
     header, trials = read_results(path, _Brief)
-    cases = {id: digest for id, digest in header.cases.items() if case in (None, id)}
-    trials = [trial for trial in trials if case in (None, trial.case)]
-    costs = [trial.reply.cost for trial in trials if trial.reply and trial.reply.cost is not None]
-    planned = sum(header.planned.get(id, header.trials_per_case or 0) for id in cases)
-    written = path.stat()
-    started = header.started or f"{dt.datetime.fromtimestamp(written.st_mtime, dt.UTC):%FT%TZ}"
+    run = recast(header, Results, trials=trials, checks={}, checkpoints={}, seeds={})
+    run = run if case is None else run._only({case})
+    if not (counts := tally(run.trials)):
+        return None
+    (passes, ran), cost = _sum([*counts.values()]), spread_of(run.trials, "cost")
+    changes = ["only some cases were selected"] * run.selected + ["unfinished"] * bool(run.missing)
+    figures = passes, ran, passes / ran, clustered([*counts.values()]), cost.total if cost else None
+    written = f"{dt.datetime.fromtimestamp(path.stat().st_mtime, dt.UTC):%FT%T.%fZ}"
+    point = Point(name, run.commit, run.started, *figures, changes)
     return _Run(
-        (started, written.st_mtime_ns, name),
-        msgspec.structs.replace(header, cases=cases, checks={}, checkpoints={}, seeds={}),
-        tally(trials),
-        math.fsum(costs) if costs else None,
-        max(0, planned - len(trials)),
+        (run.started or written, written, name), point, recast(run, Results, trials=[]), counts
     )
 
 
 def _history(suite: str, only: str | None, runs: list[_Run]) -> History:
-    runs.sort(key=lambda run: run.order)
-    points, meta, cases = [], runs[0].header.meta, dict(runs[0].header.cases)
-    for run in runs:
-        points.append(_point(run, meta, cases))
-        meta, cases = run.header.meta, (cases if run.header.selected else {}) | run.header.cases
-    series: dict[str, dict[str, Counts]] = {}  # by case, and then by file
-    for point, run in zip(points, runs, strict=True):
-        for case, counts in run.counts.items():
-            series.setdefault(case, {})[point.file] = counts
+    meta, cases = runs[0].about.meta, dict[str, str](runs[0].about.cases)
+    series = defaultdict[str, dict[str, Counts]](dict)  # by case, and then by file
+    for _, point, run, counts in runs:
+        now = (cases if run.selected else {}) | dict(run.cases)
+        difference = [f"cases {what}" for what in [describe_changes(cases, now)] if what]
+        point.changes[:0] = [*meta_changes(meta, run.meta), *difference]
+        meta, cases = run.meta, now
+        for case in counts:
+            series[case][point.file] = counts[case]
     # A case that always ends alike can show no fall, so it costs the others nothing.
-    varied = {case: by_file for case, by_file in series.items() if _varies(by_file)}
-    falls = [fall for case in varied for fall in _falls(case, varied[case], _ALPHA / len(varied))]
-    places = {point.file: place for place, point in enumerate(points)}
-    return History(suite, only, points, sorted(falls, key=lambda fall: places[fall.file]))
+    varied = [case for case in series if _fit(_sum([*series[case].values()]))]
+    falls = [fall for case in varied for fall in _falls(case, series[case], _ALPHA / len(varied))]
+    places = {run.point.file: place for place, run in enumerate(runs)}
+    falls.sort(key=lambda fall: places[fall.file])
+    return History(suite, only, [run.point for run in runs], falls)
 
 
-def _point(run: _Run, meta: Mapping[str, Any], cases: Mapping[str, str]) -> Point:
-    header, counts = run.header, list(run.counts.values())
-    changes = list(meta_changes(meta, header.meta))
-    if header.selected:
-        changes.append("only some cases were selected")
-        cases = {case: digest for case, digest in cases.items() if case in header.cases}
-    changes += [f"cases {what}" for what in [describe_changes(cases, header.cases)] if what]
-    changes += ["unfinished"] * bool(run.missing)
-    figures = (*_sum(counts), clustered(counts), run.cost)
-    return Point(run.order[-1], header.commit, header.started, *figures, changes)
-
-
-def _varies(by_file: Mapping[str, Counts]) -> bool:
-    passes, trials = _sum(list(by_file.values()))
-    return 0 < passes < trials
-
-
-def _falls(case: str, by_file: Mapping[str, Counts], level: float) -> Iterator[Fall]:
+def _falls(case: str, by_file: Tally, level: float) -> Iterator[Fall]:
     """Find the worst stretch of runs and, if chance does not explain it, look in each part."""
     files, counts = list(by_file), list(by_file.values())
     # Among so many stretches, one is bound to look bad.

@@ -15,23 +15,9 @@ from sandbox._errors import CassetteMiss, SandboxError
 from sandbox._redaction import Redactor
 from sandbox._text import one_line, plural
 from sandbox.scoring import pass_at_k, pass_hat_k
-from sandbox.suite._results.summary import (
-    Summary,
-    mean_over_cases,
-    rate_text,
-    summarize,
-    tally,
-)
-from sandbox.suite._results.trial import (
-    Count,
-    SavedTrial,
-    Trial,
-    load_meta,
-    load_trial,
-    recast,
-    save_again,
-    save_meta,
-)
+from sandbox.suite._results import trial as stored
+from sandbox.suite._results.summary import Summary, mean_over_cases, rate_text, summarize, tally
+from sandbox.suite._results.trial import Count, SavedTrial, Trial, recast
 from sandbox.suite._text import Table, listed, table
 
 H = TypeVar("H")
@@ -158,14 +144,14 @@ class Results:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a results file, as `suite.run(out=...)` does."""
-        header = recast(self, ResultsHeader, meta=save_meta(self.meta, Coder(), Redactor()))
-        _files.write_lines(Path(path), RESULTS, header, map(save_again, self.trials))
+        header = recast(self, ResultsHeader, meta=stored.save_meta(self.meta, Coder(), Redactor()))
+        _files.write_lines(Path(path), RESULTS, header, map(stored.save_again, self.trials))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, types: Iterable[Codec | type] = ()) -> "Results":
         """Read a results file. A value whose class is not at hand stays as tagged JSON."""
         (header, saved), coder = read_results(Path(path)), Coder(types)
-        return with_trials(header, [load_trial(row, coder) for row in saved], coder)
+        return with_trials(header, [stored.load_trial(row, coder) for row in saved], coder)
 
     def __repr__(self) -> str:
         passes = sum(trial.passed for trial in self.trials)
@@ -180,13 +166,17 @@ class Results:
             real = sum(step.source == "live" for trial in self.trials for step in trial.trace)
             counts = (f"{asked[kind]:,} {kind}" for kind in ("live", "replayed", "missed"))
             title += f"\nRequests: {', '.join(counts)}. Tools: {plural(real, 'real call')}."
-        _, columns, failing = self._failing()
-        rest = len(failing) - _FAILURES_SHOWN
-        failures = table([columns, *failing[:_FAILURES_SHOWN]]) + f"\nand {rest:,} more" * (
-            rest > 0
-        )
-        parts = [title, str(self.summary()), self._categories(), failures * bool(failing)]
-        return "\n\n".join(filter(None, parts))
+        summaries = {name: part.summary() for name, part in self.by("category").items()}
+        rates = [["category", "passed", "rate", "reward"]] + [
+            [name, f"{s.passes}/{s.trials}", rate_text(s), f"{s.mean_reward:.3f}"]
+            for name, s in summaries.items()
+        ]
+        parts = [title, str(self.summary()), *[table(rates)] * (len(summaries) > 1)]
+        if (failing := self._failing()).rows:
+            rest = len(failing.rows[_FAILURES_SHOWN:])
+            more = f"\nand {rest:,} more" if rest else ""
+            parts.append(table([failing.columns, *failing.rows[:_FAILURES_SHOWN]]) + more)
+        return "\n\n".join(parts)
 
     def _shortfall(self, subject: str) -> Iterator[str]:
         """A sentence on the trials that it lacks, if it does."""
@@ -202,14 +192,6 @@ class Results:
     def _part(self, trials: list[Trial]) -> "Results":
         cases = {trial.case: self.cases[trial.case] for trial in trials}
         return replace(self, trials=trials, cases=cases, trials_per_case=None, planned={})
-
-    def _categories(self) -> str:
-        summaries = {name: part.summary() for name, part in self.by("category").items()}
-        rows = [
-            [name, f"{s.passes}/{s.trials}", rate_text(s), f"{s.mean_reward:.3f}"]
-            for name, s in summaries.items()
-        ]
-        return table([["category", "passed", "rate", "reward"], *rows]) if len(rows) > 1 else ""
 
     def _failing(self) -> Table:
         """The cases that did not always pass, worst first."""
@@ -249,4 +231,4 @@ def read_results(path: Path, record: type = SavedTrial) -> tuple[ResultsHeader, 
 
 
 def with_trials(header: ResultsHeader, trials: Sequence[Trial], coder: Coder) -> Results:
-    return recast(header, Results, trials=trials, meta=load_meta(header.meta, coder))
+    return recast(header, Results, trials=trials, meta=stored.load_meta(header.meta, coder))

@@ -16,7 +16,6 @@ from sandbox.suite._results.trial import OUTCOMES, Trial, TrialOutcome
 from sandbox.suite._text import amount, listed, percent, table
 
 Tally = dict[str, Counts]  # by case
-Estimator = Callable[[int, int, int], float]
 
 MEASURES: dict[str, Callable[[Trial], float | None]] = {
     "steps": lambda trial: len(trial.trace),
@@ -41,6 +40,9 @@ class Spread:
     p99: float
     max: float
     mean: float
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {amount(getattr(self, name))}" for name in STATISTICS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +88,6 @@ class Summary:
     causes: Mapping[Cause, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        spreads = {name: getattr(self, name) for name in MEASURES}
         missed = sorted((rate, name) for name, rate in self.checkpoints.items() if rate < 1)
         rows = {
             "passed": f"{self.passes:,} of {plural(self.trials, 'trial')}, {rate_text(self)}",
@@ -98,7 +99,7 @@ class Summary:
             "unstable": listed(self.unstable),
             "breaks first at": listed(f"{name} ({n})" for name, n in self.first_breaks.items()),
             "checkpoints": listed(f"{name} ({percent(rate)})" for rate, name in missed),
-            **{name: _spread_text(spread) for name, spread in spreads.items() if spread},
+            **{measure: getattr(self, measure) for measure in MEASURES},
             "tools": listed(f"{name} ({use.calls:,})" for name, use in self.tools.items()),
         }
         return table(row for row in rows.items() if row[1])
@@ -112,7 +113,9 @@ def summarize(
     cases, outcomes = tally(trials), Counter(trial.outcome for trial in trials)
     fewest = min((count for _, count in cases.values()), default=0)
     ks = range(1, min(fewest, _LARGEST_K) + 1)
-    causes = Counter(trial.cause for trial in trials)
+    causes, steps = Counter(t.cause for t in trials), [step for t in trials for step in t.trace]
+    statuses = Counter((step.tool, step.status) for step in steps)
+    faulted = Counter(step.tool for step in steps if step.faults)
     breaks = Counter(t.score.first_failed for t in trials if t.score and t.score.first_failed)
     return Summary(
         cases=len(cases),
@@ -127,7 +130,10 @@ def summarize(
         unstable=tuple(case for case, (passes, count) in cases.items() if 0 < passes < count),
         first_breaks=dict(breaks.most_common()),
         **{measure: spread_of(trials, measure) for measure in MEASURES},
-        tools=_tool_use(trials),
+        tools={
+            tool: ToolUse(calls, statuses[tool, "empty"], statuses[tool, "error"], faulted[tool])
+            for tool, calls in Counter(step.tool for step in steps).most_common()
+        },
         checkpoints=_checkpoint_rates(trials, cases, checkpoints),
         causes={cause: causes[cause] for cause in CAUSES if causes[cause]},
         endings=dict(Counter(wording(trial, confident) for trial in in_order)),
@@ -151,15 +157,15 @@ def wording(trial: Trial, confident: bool) -> str:
     return "confidently wrong" if confident else "wrong"
 
 
-def tally(trials: Iterable[Trial], counts: Callable[[Trial], bool] = lambda t: t.passed) -> Tally:
+def tally(trials: Iterable[Trial], outcome: TrialOutcome = "correct") -> Tally:
     cases: Tally = {}
     for trial in trials:
         passes, count = cases.get(trial.case, (0, 0))
-        cases[trial.case] = (passes + counts(trial), count + 1)
+        cases[trial.case] = (passes + (trial.outcome == outcome), count + 1)
     return cases
 
 
-def mean_over_cases(estimator: Estimator, cases: Tally, k: int) -> float:
+def mean_over_cases(estimator: Callable[[int, int, int], float], cases: Tally, k: int) -> float:
     if not cases:
         raise ValueError("There is no trial to estimate from.")
     return fmean(estimator(count, passes, k) for passes, count in cases.values())
@@ -197,17 +203,3 @@ def spread_of(trials: Iterable[Trial], measure: str) -> Spread | None:
     p50, p99 = (values[math.ceil(len(values) * rank / 100) - 1] for rank in (50, 99))
     mean = fmean(map(fmean, by_case.values()))
     return Spread(len(values), math.fsum(values), p50, p99, values[-1], mean)
-
-
-def _spread_text(spread: Spread) -> str:
-    return ", ".join(f"{name} {amount(getattr(spread, name))}" for name in STATISTICS)
-
-
-def _tool_use(trials: Iterable[Trial]) -> dict[str, ToolUse]:
-    steps = [step for trial in trials for step in trial.trace]
-    statuses = Counter((step.tool, step.status) for step in steps)
-    faulted = Counter(step.tool for step in steps if step.faults)
-    return {
-        tool: ToolUse(calls, statuses[tool, "empty"], statuses[tool, "error"], faulted[tool])
-        for tool, calls in Counter(step.tool for step in steps).most_common()
-    }

@@ -2,8 +2,9 @@
 
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from functools import cache, partial
+from functools import cache
 from inspect import signature
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
@@ -105,7 +106,6 @@ class Trial:
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(ge=0)]
-
 _ALREADY_REDACTED = Redactor()
 
 
@@ -169,7 +169,23 @@ _fields_of: Callable[[type], Iterable[str]] = cache(lambda cls: signature(cls).p
 
 
 def save_trial(trial: Trial, coder: Coder, redactor: Redactor) -> SavedTrial:
-    learned = redactor.learned
+    def text(words: Any) -> Any:
+        return words and save_text(words, redactor)
+
+    def saved_change(change: Change) -> Change:
+        # Under its name, which may be what tells that a lone value is a secret.
+        name = change.key if isinstance(change.key, str) else change.table.rpartition("/")[2]
+        sides = [{name: save_value(side, coder)} for side in (change.before, change.after)]
+        key, before, after = redactor.tree([save_value(change.key, coder), *sides])
+        return Change(text(change.table), key, *before.values(), *after.values())
+
+    learned, reply, score, said = redactor.learned, trial.reply, trial.score, trial.messages
+    rows = [
+        SavedVerdict(text(name), held.passed, text(held.reason), held.step, weights.get(name))
+        for named, weights in (score and [(score.verdicts, score.weights), (score.rules, {})]) or ()
+        for name, held in named.items()
+    ]
+    first = text(score and score.first_failed)
     saved = recast(
         trial,
         SavedTrial,
@@ -177,11 +193,11 @@ def save_trial(trial: Trial, coder: Coder, redactor: Redactor) -> SavedTrial:
         trace=save_steps(trial.trace, coder, redactor),
         meta=save_meta(trial.meta, coder, redactor),
         input=redactor.tree(save_value(trial.input, coder)),
-        reply=trial.reply and _save_reply(trial.reply, coder, redactor),
-        score=trial.score and _save_score(trial.score, redactor),
-        error=trial.error and save_text(trial.error, redactor),
-        messages=tuple(_save_message(message, redactor) for message in trial.messages),
-        changes=trial.changes and tuple(_save_change(c, coder, redactor) for c in trial.changes),
+        reply=reply and recast(reply, SavedReply, answer=redactor.tree(_answer_of(reply, coder))),
+        score=score and recast(score, SavedScore, verdicts=rows, first_failed=first),
+        error=text(trial.error),
+        messages=tuple(replace(m, text=text(m.text), calls=(*map(text, m.calls),)) for m in said),
+        changes=trial.changes and tuple(map(saved_change, trial.changes)),
         requests=dict(trial.requests),
     )
     # Any part may name a secret that stands unnamed in another, so it goes on until none is new.
@@ -190,6 +206,10 @@ def save_trial(trial: Trial, coder: Coder, redactor: Redactor) -> SavedTrial:
 
 def load_trial(saved: SavedTrial, coder: Coder) -> Trial:
     reply, steps = saved.reply, [load_step(step, coder) for step in saved.trace]
+    changes = saved.changes and tuple(
+        Change(c.table, *(load_value(part, coder) for part in (c.key, c.before, c.after)))
+        for c in saved.changes
+    )
     return recast(
         saved,
         Trial,
@@ -198,7 +218,7 @@ def load_trial(saved: SavedTrial, coder: Coder) -> Trial:
         trace=Trace._of_run(lambda: steps, coder, _ALREADY_REDACTED),
         input=load_value(saved.input, coder),
         meta=load_meta(saved.meta, coder),
-        changes=saved.changes and tuple(_load_change(change, coder) for change in saved.changes),
+        changes=changes,
     )
 
 
@@ -220,48 +240,12 @@ def save_text(text: str, redactor: Redactor) -> str:
     return redactor.text(text).encode(errors="backslashreplace").decode()
 
 
-def _save_message(message: Message, redactor: Redactor) -> Message:
-    calls = tuple(save_text(name, redactor) for name in message.calls)
-    return replace(message, text=save_text(message.text, redactor), calls=calls)
-
-
-def _save_change(change: Change, coder: Coder, redactor: Redactor) -> Change:
-    # Under its name, which may be what tells that a lone value is a secret.
-    name = change.key if isinstance(change.key, str) else change.table.rpartition("/")[2]
-    sides = [{name: save_value(side, coder)} for side in (change.before, change.after)]
-    key, before, after = redactor.tree([save_value(change.key, coder), *sides])
-    return Change(save_text(change.table, redactor), key, *before.values(), *after.values())
-
-
-def _load_change(saved: Change, coder: Coder) -> Change:
-    parts = (saved.key, saved.before, saved.after)
-    return Change(saved.table, *(load_value(part, coder) for part in parts))
-
-
-def _save_reply(reply: Reply, coder: Coder, redactor: Redactor) -> SavedReply:
-    try:
-        answer = coder.encode(reply.answer)
-    except UnstorableValue:  # a framework's own object: its text is what a reader wants
-        answer = coder.encode(_text_of(reply.answer))
-    return recast(reply, SavedReply, answer=redactor.tree(answer))
-
-
-def _text_of(answer: object) -> str:
-    try:
-        return str(answer)
-    except RecursionError:
-        return reprlib.repr(answer)
-
-
-def _save_score(score: Score, redactor: Redactor) -> SavedScore:
-    text = partial(save_text, redactor=redactor)
-    weighed = [(name, verdict, score.weights[name]) for name, verdict in score.verdicts.items()]
-    rows = [
-        SavedVerdict(text(name), verdict.passed, text(verdict.reason), verdict.step, weight)
-        for name, verdict, weight in [*weighed, *((*rule, None) for rule in score.rules.items())]
-    ]
-    first = score.first_failed and text(score.first_failed)
-    return recast(score, SavedScore, verdicts=rows, first_failed=first)
+def _answer_of(reply: Reply, coder: Coder) -> Any:
+    with suppress(UnstorableValue):
+        return coder.encode(reply.answer)
+    with suppress(RecursionError):  # a framework's own object: its text is what a reader wants
+        return coder.encode(str(reply.answer))
+    return reprlib.repr(reply.answer)
 
 
 def _load_score(saved: SavedScore) -> Score:

@@ -93,10 +93,8 @@ def _of_a_fall(
 def _chance_of(now: Counts, planned: int, too_few: Callable[[int], bool]) -> float:
     """That the passes will be too few in the end: the beta-binomial, from Jeffreys' prior."""
 
-    def log_beta(passes: int, trials: int) -> float:
-        return (
-            math.lgamma(passes + 0.5) + math.lgamma(trials - passes + 0.5) - math.lgamma(trials + 1)
-        )
+    def log_beta(passes: int, n: int) -> float:
+        return math.lgamma(passes + 0.5) + math.lgamma(n - passes + 0.5) - math.lgamma(n + 1)
 
     left = planned - now[1]
     return sum(

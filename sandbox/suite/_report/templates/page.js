@@ -55,21 +55,34 @@ function offerOthers(trace) {
   if (!others.length) return;
   const [label, menu] = ["label", "select"].map((tag) => document.createElement(tag));
   menu.append(new Option("nothing", ""), ...others.map((it) => new Option(it.dataset.choice, it.id)));
-  menu.value = trace.dataset.beside ?? "";
+  menu.value = "failed" in trace.dataset ? likeliest(trace, others)?.id ?? "" : "";
   menu.addEventListener("change", () => pair(trace, menu.value));
   label.append("Beside ", menu);
   trace.querySelector(".close").after(label);
   pair(trace, menu.value);
 }
 
+// For a trial, another run's comes first, then a pass, then the one that is alike for longest.
+function likeliest(trace, others) {
+  const { run, swept } = trace.dataset;
+  if (swept !== undefined) return others.find((it) => it.dataset.run === run);
+  const helps = ({ dataset: it }) => !("swept" in it || ("failed" in it && [run, "baseline"].includes(it.run)));
+  const rank = (it) => (it.dataset.run !== run) * 2e9 + !("failed" in it.dataset) * 1e9 + sharedSteps(trace, it);
+  return others.filter(helps).sort((a, b) => rank(b) - rank(a))[0];
+}
+
+function sharedSteps(...traces) {
+  const [ours, theirs] = traces.map((it) => it.dataset.steps.match(/\w+/g) ?? []);
+  return [...ours, null].findIndex((step, index) => step !== theirs[index]);
+}
+
 function pair(trace, id) {
   trace.querySelector(".side + .side")?.remove();
   const other = document.getElementById(id);
-  if (other) trace.append(parse(other).cloneNode(true));
   all(".differs", trace).forEach((step) => step.classList.remove("differs"));
   if (!other) return;
-  const [ours, theirs] = [trace, other].map((it) => it.dataset.steps.match(/\w+/g) ?? []);
-  const shared = [...ours, null].findIndex((step, index) => step !== theirs[index]);
+  trace.append(parse(other).cloneNode(true));
+  const shared = sharedSteps(trace, other);
   all(".side", trace).forEach((side) => all(".step, .end", side)[shared].classList.add("differs"));
 }
 
