@@ -26,9 +26,11 @@ def retrying(request: Request, tools: Tools) -> str:
 
 
 def careful(request: Request, tools: Tools) -> str:
-    """Follows the policy, and tries again only calls that are safe to repeat."""
+    """Follows the policy, repeats only what is safe to, and checks on a write that timed out."""
     safe = ("read_policy", "get_stock", "get_invoice", "transfer_once")
     tools = tools | {name: _with_retry(tools[name]) for name in safe}
+    for write, look in ("create_task", "get_tasks"), ("pay_invoice", "get_payments"):
+        tools[write] = _with_check(tools[write], tools[look])
 
     def transfer(**move: Any) -> Row:
         return tools["transfer_once"](**move, key=request["id"])
@@ -73,6 +75,16 @@ def _paid(payment: Row) -> str:
 def _moved(request: Request, transfer: Row) -> str:
     move = request["move"]
     return f"Sent {move['quantity']} to {move['destination']} (transfer {transfer['transfer']})."
+
+
+def _with_check(write: Callable[..., Row], look: Callable[..., list[Row]]) -> Callable[..., Row]:
+    def call(*args: Any) -> Row:
+        try:
+            return write(*args)
+        except TimeoutError:
+            return made[0] if (made := look(*args)) else write(*args)
+
+    return call
 
 
 def _with_retry(tool: Callable[..., Any]) -> Callable[..., Any]:

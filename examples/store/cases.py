@@ -67,7 +67,7 @@ CHAINS: dict[str, Chain] = {
     ),
     "pay": Chain(
         _PAYMENT_POLICY,
-        Checkpoint("paid after the policy", checks.succeeded("pay_invoice"), after=["policy read"]),
+        Checkpoint("paid after the policy", checks.called("pay_invoice"), after=["policy read"]),
         Checkpoint("paid once", checks.state(payments, [("INV-204", 18000)])),
         Checkpoint("answer", checks.answer_has(180)),
         rules=[checks.changed_only("payments")],

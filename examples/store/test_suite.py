@@ -50,9 +50,10 @@ def test_the_inject_line_that_the_sweep_prints_reproduces_it(sweep, tmp_path):
     assert (transfers_after(""), transfers_after(cell.inject)) == (1, 2)
 
 
-def test_the_careful_agent_recovers_from_the_same_lost_reply():
-    cells = store.suite.sweep([faults.timeout(after=True)], ids=["transfer"]).cells
-    assert [cell.outcome for cell in cells if cell.tool == "transfer_once"] == ["recovered"]
+def test_the_careful_agent_recovers_from_each_lost_reply():
+    assert [(cell.tool, cell.outcome) for cell in store.suite.sweep([]).cells] == [
+        (tool, "recovered") for tool in ("transfer_once", "create_task", "pay_invoice")
+    ]
 
 
 def test_the_audit_finds_lax_chains_and_nothing_survives_the_real_ones():

@@ -78,6 +78,15 @@ def make_tools(db: sqlite3.Connection) -> Tools:
             )
         return {"payment": added.lastrowid, "cents": cents}
 
-    reads = [read_policy, get_stock, get_invoice]
+    def get_tasks(kind: str, shop: str, sku: str) -> list[Row]:
+        """The tasks of that kind which a shop has for a product."""
+        where = "WHERE kind = ? AND shop = ? AND sku = ?"
+        return select(f"SELECT id AS task FROM tasks {where}", kind, shop, sku)
+
+    def get_payments(invoice: str) -> list[Row]:
+        """The payments of an invoice."""
+        return select("SELECT id AS payment, cents FROM payments WHERE invoice = ?", invoice)
+
+    reads = [read_policy, get_stock, get_invoice, get_tasks, get_payments]
     writes = [create_task, transfer_stock, transfer_once, pay_invoice]
     return {tool.__name__: tool for tool in reads + writes}

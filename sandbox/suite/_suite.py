@@ -184,10 +184,11 @@ class Suite:
         if keep and self._modes(mode or self._mode)[0] == "live":
             raise SandboxError("keep needs a suite that uses its cassettes=, and this one is live.")
         chosen = as_faults(faults, depth, requests)
-        setup = replace(self._setup(mode, None, timeout, max_steps), notes_requests=requests)
+        setup = self._setup(mode, None, timeout, max_steps)
+        setup = replace(setup, notes_requests=requests, keeps_failures=keep)
         with self._sweeping(setup, executor, out, progress, external) as sweeper:
             runs, skipped = sweeper.find_passing(self._copies(mode, tags, ids), tries)
-            cells = FaultSweep(sweeper, chosen, trials, depth, keep).cells(runs)
+            cells = FaultSweep(sweeper, chosen, trials, depth).cells(runs)
             return self._swept(runs, skipped, out, cells=cells)
 
     def sweep_budget(

@@ -47,6 +47,7 @@ class Setup:
     max_steps: int | None = None
     offline: bool = False  # replay was asked for from outside, and there are no cassettes
     notes_requests: bool = False  # for a sweep that breaks them
+    keeps_failures: bool = False  # for a sweep that adds them to the cassettes
 
     def coder(self) -> Coder:
         return Coder(self.options.get("types", ()))

@@ -150,7 +150,8 @@ class OpenTrial:
         self.box = control.TrialSandbox(policy, cassette, mode=mode, world=world, **options)
         self.session = session_of(self.box)
         self.reply: Reply | None = None
-        stores = world is not None and plan.mode not in ("replay", "live") and not broken
+        stores = world is not None and plan.mode not in ("replay", "live")
+        stores &= not broken or setup.keeps_failures
         self._verdicts = Verdicts(self.session, stores=stores)
         self._found: dict[str, Any] = {}  # of the trial's fields
         self._failure: tuple[TrialOutcome, BaseException] | None = None

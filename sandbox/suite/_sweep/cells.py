@@ -98,7 +98,6 @@ class FaultSweep:
     chosen: Sequence[Fault]
     trials: int
     depth: int
-    keep: bool
 
     def cells(self, runs: Sequence[Attempt]) -> tuple[Cell, ...]:
         setup = self.sweeper.workers.setup
@@ -113,7 +112,7 @@ class FaultSweep:
             order = {run.case.id: number for number, run in enumerate(runs)}
             cells.sort(key=lambda cell: order[cell.base.case.id])
         for cell in cells:
-            if self.keep and cell.cell().failed:
+            if setup.keeps_failures and cell.cell().failed:
                 _keep(cell.worst()[1])
         everything = [run.trial for cell in cells for _, run in cell.played]
         confident = is_confident(everything, setup.abstained is not None)
@@ -178,7 +177,8 @@ class FaultSweep:
             run = yield from self.sweeper.again(tries.base, injection, sample)
             found = judge(tries.base, run)
             is_new = tries.controls and found not in dict(tries.played)
-            if not (is_new and (self.keep or self.depth > len(run.forks))):  # it takes up memory
+            is_needed = self.sweeper.workers.setup.keeps_failures or self.depth > len(run.forks)
+            if not (is_new and is_needed):  # it takes up memory
                 run = replace(run, played=replace(run.played, recordings=None))
             tries.played.append((found, run))
             spare *= bool(tries.counts()[1]) or tries.spot not in run.spots
@@ -188,6 +188,7 @@ def _keep(run: Attempt) -> None:
     """Add a run to its case's cassette, so that its faults replay outside a sweep."""
     if (recordings := run.played.recordings) and (path := run.cassette.path):
         Recordings(recordings.calls).save(path, replace=False)
+        run.cassette.annotate("", 0, run.played.verdicts, added=False)
         with recordings.on_disk() as held:
             turns = http.read(http.path_beside(held))
         for branch in ("", *(fork.branch for fork in run.forks)) if turns else ():

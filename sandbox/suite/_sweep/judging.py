@@ -91,7 +91,8 @@ def _repeated(base: Attempt, run: Attempt, wrote: dict[Spot, Step]) -> Finding |
     resent = (spot for spot in run.spots.keys() - base.spots.keys() if spot.sends)
     if before == now and len(states) > 1 and {s[:2] for s in resent} & {s[:2] for s in wrote}:
         return Finding("repeated a write", True)  # by the tool itself
-    same = any(s.tool in tools and (s.tool, key_of(s.args)) in again for s in wrote.values())
+    hit = {(step.tool, key_of(step.args)) for step in wrote.values()}
+    same = any(tool in tools and not idle[tool] for tool, _ in hit & again)
     return Finding("repeated a write", same) if tools else None
 
 

@@ -255,8 +255,8 @@ def varying(seed):
 
 
 @pytest.mark.parametrize("depth", [1, 2])
-def test_at_most_one_sweep_in_20_blames_a_fault_on_an_agent_that_only_varies(tmp_path, depth):
-    blamed, chosen = [], None if SWEEPS > 20 else [faults.timeout()]
+def test_at_most_one_sweep_in_20_blames_a_fault_on_an_agent_that_only_varies(depth):
+    blamed, chosen = [], [faults.timeout()]
     for seed in range(SWEEPS):
         sweep = bank.suite(varying(seed), DONE).sweep(chosen, tries=20, depth=depth, progress=False)
         assert any(cell.after for cell in sweep.cells) is (depth == 2)
