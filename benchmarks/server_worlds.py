@@ -8,9 +8,10 @@ from pathlib import Path
 
 import psycopg
 import pymongo
+import redis
 
 from sandbox import Sandbox
-from sandbox.worlds import MongoWorld, PostgresWorld
+from sandbox.worlds import MongoWorld, PostgresWorld, RedisWorld
 from tests import mongod
 
 SIZES = (100_000, 1_000_000)
@@ -74,6 +75,21 @@ def embedded(size):
         yield mongo_app(world, world.db)
 
 
+@contextmanager
+def redis_keys(size):
+    seed = {f"large:{n}": 0 for n in range(size)} | {"small:1": 0}
+    with RedisWorld(seed) as world, redis.Redis.from_url(world.url) as db:
+        world.reset()
+
+        def read(n):
+            return db.get(f"large:{n}")
+
+        def write(table):
+            db.incr(f"{table}:1")
+
+        yield world, read, write
+
+
 def timed(action, *args):
     start = time.perf_counter()
     action(*args)
@@ -121,6 +137,7 @@ def main():
     apps = {"PostgreSQL": postgres, "MongoDB": mongo}
     columns = {f"{name}, {size:,}": measure(apps[name], size) for name in apps for size in SIZES}
     columns[f"embedded Mongo, {SIZES[0]:,}"] = measure(embedded, SIZES[0])
+    columns[f"Redis, {SIZES[0]:,}"] = measure(redis_keys, SIZES[0])
     print("| median, in ms |", " | ".join(columns), "|")
     print("|---|" + "--:|" * len(columns))
     for name in next(iter(columns.values())):
