@@ -1,12 +1,10 @@
 """A Redis database as a world."""
 
-import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
-from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,13 +16,13 @@ except ImportError as error:
 
 from sandbox import _clock
 from sandbox._errors import SandboxError
-from sandbox._files import read_text
 from sandbox._watch import acts, hooks
 from sandbox.worlds._function import SeedFunction
-from sandbox.worlds._redis.keyspace import Keyspace, Value, connect, digest_of
+from sandbox.worlds._redis.keyspace import Keyspace, connect
+from sandbox.worlds._redis.values import Value, digest_of, read_seed
 from sandbox.worlds._seeded import SeededWorld
 from sandbox.worlds._server import PrivateServer
-from sandbox.worlds._shared import Place, SeedError, check_seed_file, temporary
+from sandbox.worlds._shared import Place, temporary
 
 _START = """
 echo "requirepass $SECRET" > redis.conf
@@ -50,7 +48,7 @@ class RedisWorld(SeededWorld[Keyspace]):
         *,
         ignore: str | Iterable[str] = (),
     ) -> None:
-        if "://" in str(seed if isinstance(seed, str) else ""):
+        if isinstance(seed, str) and "://" in seed:
             raise TypeError("RedisWorld takes the seed first. Write RedisWorld(url=...).")
         if isinstance(seed, str | os.PathLike):
             seed = Path(seed).absolute()
@@ -85,16 +83,12 @@ class RedisWorld(SeededWorld[Keyspace]):
             folder = temporary("tool-sandbox-redis-")
             held.enter_context(self._private.running(_program(), _START, "KILL", self._up, folder))
         fill = self._seed if isinstance(self._seed, SeedFunction) else self._fill
-        return Keyspace(self.url, lambda: fill(self.url), self._ignores, held)
+        return Keyspace(self.url, lambda: fill(self.url), self._globs, held)
 
     def _up(self) -> bool:
-        with suppress(redis.ConnectionError):
-            connect(self.url).disconnect()
+        with suppress(redis.ConnectionError), connect(self.url):
             return True
         return False
-
-    def _ignores(self, key: bytes) -> bool:
-        return any(fnmatchcase(os.fsdecode(key), glob) for glob in self._globs)
 
     def _fill(self, url: str) -> None:
         with redis.Redis.from_url(url) as client, client.pipeline(transaction=False) as pipeline:
@@ -104,42 +98,7 @@ class RedisWorld(SeededWorld[Keyspace]):
 
     @cached_property
     def _values(self) -> dict[bytes, Value]:
-        seed, where = self._seed, "The seed"
-        if isinstance(seed, Path):
-            check_seed_file(where := seed)
-            try:
-                seed = json.loads(read_text(seed, error=SeedError), parse_float=str)
-            except json.JSONDecodeError as error:
-                raise SeedError(f"{where}, line {error.lineno}: {error.msg} in JSON.") from None
-        if not isinstance(seed, Mapping):
-            raise SeedError(f"{where} holds a {type(seed).__name__}, and not keys with values.")
-        values = {}
-        for name, given in seed.items():
-            try:
-                [key], value = _encoded([name]), _value(given)
-            except redis.DataError:
-                raise SeedError(
-                    f"{where} has at {name!r} what Redis can't hold. Give text, bytes or a number, "
-                    "or a flat list, set or dict of those. For anything else, seed with a function."
-                ) from None
-            if value[1] and not self._ignores(key):  # Redis keeps no empty collection
-                values[key] = value
-        return values
-
-
-def _value(given: Any) -> Value:
-    if isinstance(given, Mapping):
-        fields = dict(zip(_encoded(given), _encoded(given.values()), strict=True))
-        return "hash", [item for pair in sorted(fields.items()) for item in pair]
-    if isinstance(given, set | frozenset):
-        return "set", sorted(set(_encoded(given)))
-    if isinstance(given, list | tuple):
-        return "list", list(_encoded(given))
-    return "string", list(_encoded([given]))
-
-
-def _encoded(items: Iterable[Any]) -> Iterator[bytes]:
-    return map(redis.connection.Encoder("utf-8", "surrogateescape", False).encode, items)
+        return read_seed(self._seed, self._globs)
 
 
 def _program() -> Path:
