@@ -497,6 +497,7 @@ class Recorder:
             if effect := self._effect(call, real, world):
                 mark_write(call)
                 path.made(call, real, effect)
+                path.moves += [call.tool.name] if world else []
             if not self._stores:
                 with suppress(UnstorableValue):  # a copy keeps the agent's hands off the world
                     call.stored, outcome = keys.snapshot(call, outcome)

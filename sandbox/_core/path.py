@@ -243,6 +243,7 @@ class Path:
         self._replayed: list[_Replayed] = []
         self._done = 0
         self.history: list[_Replayed] = []  # those, and the real writes among them
+        self.moves: list[str] = []  # the tool of each real call that changed the world
         self._as_reworded = False
         self._is_unrecorded = False  # a reworded write has led to a state that no line has
         self._failure: SandboxError | None = None

@@ -21,8 +21,10 @@ def external_tools(session: Session) -> frozenset[str]:
 
 def moves(session: Session) -> tuple[str, ...] | None:
     """The tool of each call that changed the world, if one was watched."""
-    if session.mode in ("live", "refresh") or end_state(session) is None:
+    if end_state(session) is None:
         return None
+    if session.mode in ("live", "refresh"):
+        return tuple(session.pipeline.path.moves)
     return tuple(line.tool for line in session.pipeline.matcher.path if line.world)
 
 
