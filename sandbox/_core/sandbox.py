@@ -201,12 +201,12 @@ class Sandbox:
             return cast(T, router.dispatcher(fn))
 
     def patch(self, target: object, *names: str, **options: Unpack[WrapOptions]) -> None:
-        """Wrap tools in place on a dict, module or object, until exit. No `names` means all.
+        """Wrap tools in place on an agent, dict, module or object, until exit.
 
-        The options are those of `wrap`.
+        No `names` means all. The options are those of `wrap`.
         """
         with self._session.router(Options(self._session.ignore, **options)) as router:
-            self._session.patch(target, wrap.wrappers_for(target, names, router))
+            self._session.patch(wrap.patch_for(target, names, router))
 
     def arrange(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Set up this test's own data, and give back what `fn` returns.
@@ -326,7 +326,7 @@ class Session:
         self.test: str | None = None  # whose calls these are, in a cassette that tests share
         self.clean = False
         self.refreshed: str | None = None  # what a refresh changed
-        self.patches: list[tuple[object, dict[str, Any]]] = []
+        self.patches: list[wrap.Patch] = []
         self.set_ups: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
         self._serves = self.mode in ("replay", "extend")
         self._extras = extras_of(self.world)
@@ -499,9 +499,9 @@ class Session:
         self._check_write(tool)
         return tool
 
-    def patch(self, target: object, wrappers: dict[str, Any]) -> None:
-        wrap.patch(target, wrappers, self.undo)
-        self.patches.append((target, wrappers))
+    def patch(self, patch: wrap.Patch) -> None:
+        self.undo.enter_context(patch())
+        self.patches.append(patch)
 
     def unused(self) -> list[Call]:
         lines = self.cassette.lines if self._serves else []
@@ -570,8 +570,8 @@ class Session:
                 )
             with _clock.pinned(self.now), ExitStack() as undo:
                 # After the exit too, a write that runs again must not reach a bare external tool.
-                for target, wrappers in self.patches if self._closing.locked() else ():
-                    wrap.patch(target, wrappers, undo)
+                for patch in self.patches if self._closing.locked() else ():
+                    undo.enter_context(patch())
                 undo.callback(self._leave)
                 if self._closing.locked():
                     undo.callback(self.pipeline.runner.release)

@@ -17,10 +17,11 @@ from collections.abc import (
     MutableMapping,
     Sized,
 )
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import AbstractContextManager, ExitStack, aclosing, contextmanager, suppress
 from difflib import get_close_matches
 from typing import Any, cast
 
+from sandbox import _adapters
 from sandbox._adapters import adapter_for, is_tool
 from sandbox._calls import Outcome, matches
 from sandbox._core.call import Pipeline
@@ -37,6 +38,7 @@ from sandbox._watch.snapshot import SCALARS
 __tracebackhide__ = True  # pytest shows the user's frames and the message, not ours
 
 Function = Callable[..., Any]
+Patch = Callable[[], AbstractContextManager[None]]
 # For a call made from inside a real tool, it gives the function, which then runs directly.
 Start = Callable[[tuple[Any, ...], dict[str, Any]], PendingCall | Function]
 
@@ -52,7 +54,7 @@ class Router:
 
     def function(self, name: str, fn: Any, *, arranges: bool = False) -> Any:
         pipeline = self._pipeline
-        fn = self._unwrapped(fn)
+        fn = self.unwrapped(fn)
         signature, kind = signatures.signature_of(fn), signatures.kind_of(fn)
         hints = signatures.hints_of(fn)
         for annotation in hints.values():
@@ -91,7 +93,7 @@ class Router:
         return self._marked(make_wrapper(pipeline, fn, kind, start, name), fn)
 
     def dispatcher(self, fn: Any) -> Any:
-        fn = self._unwrapped(fn)
+        fn = self.unwrapped(fn)
         pipeline, kind = self._pipeline, signatures.kind_of(fn)
         label = getattr(fn, "__name__", "dispatch")
         bind = signatures.make_binder(label, fn, pipeline.keys.is_storable)
@@ -241,7 +243,7 @@ class Router:
         wrapper._sandboxed = (self._pipeline, wrapper, fn)
         return wrapper
 
-    def _unwrapped(self, fn: Any) -> Any:
+    def unwrapped(self, fn: Any) -> Any:
         """Wrapping a patched tool must not put it through the sandbox twice."""
         mark = getattr(fn, "_sandboxed", None)
         ours = type(mark) is tuple and mark[0] is self._pipeline and mark[1] is fn
@@ -434,35 +436,44 @@ def _has_own_methods(value: object) -> bool:
     return any(inspect.isfunction(found) and not name.startswith("_") for name, found in members)
 
 
-def wrappers_for(target: Any, patterns: tuple[str, ...], router: Router) -> dict[str, Any]:
-    """The wrapped tools that are to replace a dict's, module's or object's own."""
+def patch_for(target: Any, patterns: tuple[str, ...], router: Router) -> Patch:
+    """The block in which wrapped tools replace an agent's, dict's, module's or object's own."""
+    if patch := _adapters.patch_for(target, patterns, router):
+        if patterns:
+            _select(patterns, list(router.tools), router.tools.__contains__, target)
+        return patch
     if isinstance(target, MutableMapping):
         names = _select(patterns, list(target), target.__contains__, target)
-        return {name: _wrap_one(target[name], name, router) for name in names}
-    if inspect.isclass(target):
+        wrappers = {name: _wrap_one(target[name], name, router) for name in names}
+    elif inspect.isclass(target):
         raise SandboxError(f"patch takes an instance of {target.__name__}, not the class itself.")
-    exists = functools.partial(hasattr, target)
-    names = _select(patterns, list(_public_tools(target)), exists, target)
-    return {name: _wrap_one(getattr(target, name), name, router) for name in names}
+    else:
+        exists = functools.partial(hasattr, target)
+        names = _select(patterns, list(_public_tools(target)), exists, target)
+        wrappers = {name: _wrap_one(getattr(target, name), name, router) for name in names}
+    return functools.partial(_patched, target, wrappers)
 
 
-def patch(target: Any, wrappers: dict[str, Any], undo: ExitStack) -> None:
-    for name, wrapper in wrappers.items():
-        if isinstance(target, MutableMapping):
-            undo.callback(target.__setitem__, name, target[name])
-            target[name] = wrapper
-            continue
-        # A method lives on the class, so undoing it means deleting our attribute.
-        inherited = hasattr(target, "__dict__") and name not in vars(target)
-        original = getattr(target, name)
-        try:
-            setattr(target, name, wrapper)
-        except (AttributeError, ValueError) as error:
-            raise SandboxError(f"Can't patch {name}: {error}. Use wrap instead.") from None
-        if inherited and name in vars(target):
-            undo.callback(delattr, target, name)
-        else:
-            undo.callback(setattr, target, name, original)
+@contextmanager
+def _patched(target: Any, wrappers: dict[str, Any]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for name, wrapper in wrappers.items():
+            if isinstance(target, MutableMapping):
+                undo.callback(target.__setitem__, name, target[name])
+                target[name] = wrapper
+                continue
+            # A method lives on the class, so undoing it means deleting our attribute.
+            inherited = hasattr(target, "__dict__") and name not in vars(target)
+            original = getattr(target, name)
+            try:
+                setattr(target, name, wrapper)
+            except (AttributeError, ValueError) as error:
+                raise SandboxError(f"Can't patch {name}: {error}. Use wrap instead.") from None
+            if inherited and name in vars(target):
+                undo.callback(delattr, target, name)
+            else:
+                undo.callback(setattr, target, name, original)
+        yield
 
 
 def _select(
@@ -484,7 +495,11 @@ def _wrap_one(tool: Any, name: str | None, router: Router) -> Any:
         return adapter(tool, router)
     if not callable(tool) or inspect.isclass(tool):
         raise _refusal(tool)
-    return router.function(name or name_of(tool), tool)
+    tool = router.unwrapped(tool)
+    wrapper = router.function(name := name or name_of(tool), tool)
+    is_object = not (inspect.isroutine(tool) or isinstance(tool, functools.partial))
+    is_described = any(each == "name" or each.endswith("schema") for each in dir(tool))
+    return _ToolProxy(tool, router, name, wrapper) if is_object and is_described else wrapper
 
 
 def name_of(tool: Any) -> str:
@@ -567,3 +582,26 @@ class _Proxy:
 
     def __repr__(self) -> str:
         return f"<sandboxed {self.__target!r}>"
+
+
+class _ToolProxy(_Proxy):
+    """A callable object that describes itself. Its methods are wrapped, unless they only do that."""
+
+    def __init__(self, tool: Any, router: Router, name: str, wrapper: Any) -> None:
+        called = getattr(getattr(function_of(tool), "__code__", None), "co_names", ())
+        for method in _public_tools(tool):
+            found = getattr(tool, method)
+            takes = (p.default is p.empty for p in signature_of(found).parameters.values())
+            runs = method in called or any(takes)
+            vars(self)[method] = router.function(f"{name}.{method}", found) if runs else found
+        vars(self).update(
+            {each: getattr(wrapper, each) for each in functools.WRAPPER_ASSIGNMENTS},
+            __signature__=wrapper.__signature__,
+            _sandboxed=(wrapper._sandboxed[0], self, tool),
+            _ToolProxy__wrapper=wrapper,
+            _Proxy__target=tool,
+            _Proxy__router=router,
+            _Proxy__prefix=f"{name}.",
+        )
+
+    __call__ = property(lambda self: self.__wrapper)  # so that it is async if the tool is
