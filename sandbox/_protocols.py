@@ -68,6 +68,7 @@ class Extras(NamedTuple):
     left_behind: Callable[[object], bool]  # whether a reset has replaced this object
     holds: Callable[[object], bool]
     close: Callable[[], object]
+    members: Callable[[], list[World]]  # itself, unless it is several worlds as one
 
 
 def extras_of(world: World | None) -> Extras:
@@ -80,6 +81,7 @@ def extras_of(world: World | None) -> Extras:
         getattr(world, "left_behind", lambda value: False),
         getattr(world, "_holds", lambda value: value is world),
         getattr(world, "close", lambda: None),
+        getattr(world, "_leaves", lambda: [world]),
     )
 
 

@@ -90,7 +90,12 @@ class Keys:
     def snapshot(self, call: PendingCall, outcome: Outcome) -> tuple[Line, Outcome]:
         """The call as stored, secrets and all, and its outcome as it will come back."""
         try:
-            stored = store(outcome, self.coder, self.line(call), stream="stream" in call.kind)
+            stored = self.line(call)
+            if outcome.error is None and "stream" not in call.kind:
+                raw, fresh = self.coder.copy(outcome.result)
+                stored.result = Raw(raw)
+                return stored, Outcome(fresh)
+            store(outcome, self.coder, stored, stream="stream" in call.kind)
             copy = revive(stored, self.coder)
         except CassetteError as error:
             raise UnstorableValue(

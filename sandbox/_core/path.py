@@ -7,11 +7,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from itertools import islice
 from typing import Any, NamedTuple
 
+import msgspec
+
 from sandbox._calls import Outcome, Reach
 from sandbox._cassette.format import Effect, Line, SeedId
 from sandbox._cassette.matching import Matcher
 from sandbox._cassette.misses import explain, other_data
-from sandbox._codec import call_key
 from sandbox._codec.ignore import without
 from sandbox._core.keys import Keys
 from sandbox._core.real import Real, Resumable, Runner
@@ -147,12 +148,21 @@ class Recordings:
         return self.matcher.slot(call.tool, call.key, call.under) or self._otherwise_spelled(call)
 
     def _otherwise_spelled(self, call: PendingCall) -> list[int]:
-        """With other placeholders, or as format 1 had it, before a framework's conversions."""
-        slot = self._keys.respell(call, self.matcher)
-        if not slot and call.as_sent is not None:
-            key = call_key(call.tool.matched(call.as_sent)) + call.vary
-            sent = self.matcher.slot(call.tool, key, call.under) or ()
-            return [index for index in sent if self.cassette.lines[index].code is None]
+        """With other placeholders, or as an earlier format had its arguments."""
+        matcher, tool = self.matcher, call.tool
+        slot = self._keys.respell(call, matcher)
+        for args in () if slot else filter(None, (call.with_data, call.as_sent)):
+            older = msgspec.structs.replace(call, args=args)
+            with suppress(SandboxError):
+                self._keys.identify(older)
+                found = matcher.slot(tool, older.key, call.under) or []
+                if found and args is call.with_data:  # so that its ids and edits are as they were
+                    call.args, call.key = args, older.key
+                    call.raw, call.redacted = older.raw, older.redacted
+                    if call.placed:
+                        call.follow(*call.placed)
+                    return found
+                slot = [index for index in found if self.cassette.lines[index].code is None]
         return slot or []
 
     def _for_caller(self, call: PendingCall, slot: list[int]) -> list[int]:

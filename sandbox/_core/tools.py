@@ -32,6 +32,7 @@ from sandbox._trace import Entry
 from sandbox._watch.code import Code
 from sandbox._watch.memory import Moment
 from sandbox._watch.surroundings import Reader, Surroundings
+from sandbox._watch.values import is_scalar
 from sandbox.faults._plan import Injection
 
 if TYPE_CHECKING:
@@ -165,7 +166,8 @@ class PendingCall(msgspec.Struct, eq=False):
     args: dict[str, Any]  # by name, ignored ones too
     injected: Mapping[str, Any] | None = None
     context: Mapping[str, Any] = _NOTHING  # the user's own part of what is injected
-    as_sent: dict[str, Any] | None = None
+    as_sent: dict[str, Any] | None = None  # the arguments as format 1 had them
+    with_data: dict[str, Any] | None = None  # and as format 2 had a partial's
     again: bool = False  # it is only being run again, to catch up or to verify
     reads: bool | None = None  # whether its recording shows that its reach changes nothing
 
@@ -416,26 +418,26 @@ class Registry:
         return self.tools.get(name)
 
 
-def incidentals(fn: Any) -> dict[str, Any]:
-    """A partial's keywords that say only where it works, or that it was given no client.
+def fixed_keywords(fn: Any) -> tuple[set[str], set[str]]:
+    """A partial's keywords that are no arguments, and count only as the tool's surroundings.
 
-    They are no arguments, and count only as part of the tool's surroundings.
+    The first say only where it works, or that it was given no client. The others hold data.
     """
     given = fn.keywords if isinstance(fn, functools.partial) else {}
-    return {
-        name: value
+    # A credential stays, to be redacted and to match a dummy.
+    given = {name: value for name, value in given.items() if not test_for(name)}
+    places = {
+        name
         for name, value in given.items()
-        if not test_for(name)  # a credential stays, to be redacted and to match a dummy
-        and (
-            value is None
-            or isinstance(value, PurePath)
-            or (
-                type(value) in (str, int)
-                and _INCIDENTAL.fullmatch(f"{name}={value}")
-                and not is_credential(name, value)
-            )
+        if value is None
+        or isinstance(value, PurePath)
+        or (
+            type(value) in (str, int)
+            and _INCIDENTAL.fullmatch(f"{name}={value}")
+            and not is_credential(name, value)
         )
     }
+    return places, {name for name, value in given.items() if not is_scalar(value)} - places
 
 
 def _declaration(tool: Tool) -> tuple[object, ...]:

@@ -25,7 +25,7 @@ from sandbox._core.call import Asked, Pipeline, Recorder
 from sandbox._core.keys import Keys
 from sandbox._core.path import Recordings, is_others
 from sandbox._core.real import Resumable
-from sandbox._core.tools import ARRANGE, PendingCall, Tool, incidentals
+from sandbox._core.tools import ARRANGE, PendingCall, Tool, fixed_keywords
 from sandbox._errors import (
     CannotRebuild,
     CassetteError,
@@ -542,7 +542,7 @@ def call_of(tool: Tool, args: Args, supply: Mapping[str, Any], keys: Keys) -> Pe
     if not tool.adapted:
         bind = signatures.make_binder(tool.name, fn, keys.is_storable)
         try:
-            bound, fixed = bind(*call.positional, **call.keywords), incidentals(fn)
+            bound, fixed = bind(*call.positional, **call.keywords), set.union(*fixed_keywords(fn))
             call.args = {k: v for k, v in bound.items() if k in call.keywords or k not in fixed}
         except TypeError as error:
             raise SandboxError(

@@ -51,9 +51,15 @@ def changed_sources(world: World | None, recorded: SeedId) -> list[str]:
 
 
 def to_seed(world: World, *, spare_set_up: bool = False) -> SeedId:
-    """Reset the world, unless it is known to be at its seed."""
-    told, known, found = known_seed(world), _known_of(world), None
+    """Reset the world, or each of its members, unless it is known to be at its seed."""
     forget_memos()
+    found = [_to_seed(member, spare_set_up) for member in extras_of(world).members()]
+    seed = found[0] if extras_of(world).members()[0] is world else str(world.fingerprint())
+    return SeedId(type(world).__name__, seed, extras_of(world).sources(()))
+
+
+def _to_seed(world: World, spare_set_up: bool) -> str:
+    told, known, found = known_seed(world), _known_of(world), None
     seed = told.seed if told else known.seed
     if seed is not None:
         with suppress(SandboxError):  # a refusal that is pending needs the reset too
@@ -80,23 +86,25 @@ def to_seed(world: World, *, spare_set_up: bool = False) -> SeedId:
             "reset() restore all that fingerprint() covers, and seed_hash() give that fingerprint."
         )
     known.last, known.cut_short = found, False
-    return SeedId(type(world).__name__, found, extras_of(world).sources(()))
+    return found
 
 
 def is_left_over(world: World) -> bool:
     """Whether an earlier run changed it, and a reset needs no server."""
-    last, seed = _known_of(world).last, known_seed(world)
     is_local = all(isinstance(place, Path) for place in extras_of(world).places())
-    return is_local and last is not None and seed is not None and last != seed.seed
+    seen = [(_known_of(each).last, known_seed(each)) for each in extras_of(world).members()]
+    can_tell = is_local and all(seed for _, seed in seen)
+    return can_tell and any(seed and last not in (None, seed.seed) for last, seed in seen)
 
 
 def leave(world: World, *, cut_short: bool) -> None:
     """Note how a run left the world, so that the next can tell that from a test's set-up."""
-    if cut_short:  # a hung call may hold the world's lock
-        _known_of(world).cut_short = True
-    else:
-        with suppress(Exception):  # it may have been closed, or lost its server
-            _known_of(world).last = str(world.fingerprint())
+    for member in extras_of(world).members():
+        if cut_short:  # a hung call may hold the world's lock
+            _known_of(member).cut_short = True
+        else:
+            with suppress(Exception):  # it may have been closed, or lost its server
+                _known_of(member).last = str(member.fingerprint())
 
 
 class Arranged:

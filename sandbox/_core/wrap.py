@@ -26,8 +26,8 @@ from sandbox._adapters import adapter_for, is_tool
 from sandbox._calls import Outcome, matches
 from sandbox._core.call import Pipeline
 from sandbox._core.real import adrive, drive
-from sandbox._core.tools import Dispatcher, Options, PendingCall, Tool, incidentals
-from sandbox._errors import SandboxError, UnstorableValue
+from sandbox._core.tools import Dispatcher, Options, PendingCall, Tool, fixed_keywords
+from sandbox._errors import SandboxError
 from sandbox._inspect import signatures
 from sandbox._inspect.project import is_projects
 from sandbox._inspect.signatures import Kind, annotations_of, function_of, signature_of
@@ -60,6 +60,8 @@ class Router:
         for annotation in hints.values():
             pipeline.keys.coder.learn(annotation)
         takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        places, data = fixed_keywords(fn)
+        fixed = places | data
         tool = self._options.tool(
             name,
             self._pipeline.surroundings,
@@ -68,12 +70,11 @@ class Router:
             run=fn,
             arranges=arranges,
             returns=functools.partial(hints.get, "return", ...),
-            defaults=signatures.defaults_of(signature),
+            defaults={k: v for k, v in signatures.defaults_of(signature).items() if k not in data},
             parameters=None if takes_any else frozenset(signature.parameters),
         )
         self.tools[name] = self._admit(tool)
         bind = signatures.make_binder(name, fn, pipeline.keys.is_storable)
-        fixed = incidentals(fn)
         is_inner, real = pipeline.runner.is_inner, _of_kind(tool.stand_in or fn, kind)
 
         def start(positional: tuple[Any, ...], keywords: dict[str, Any]) -> PendingCall | Function:
@@ -86,8 +87,8 @@ class Router:
                 raise
             call = PendingCall(tool, real, kind, positional, keywords, args)
             if fixed:
-                call.args = {k: v for k, v in args.items() if k in keywords or k not in fixed}
-                call.as_sent = self._as_stored(args)
+                call.as_sent, call.args = args, _less(args, fixed - keywords.keys())
+                call.with_data = _less(args, places - keywords.keys()) if data else None
             return call
 
         return self._marked(make_wrapper(pipeline, fn, kind, start, name), fn)
@@ -192,7 +193,7 @@ class Router:
         call = self._pending(name, run, "sync", args, injected)
         if self._pipeline.runner.is_inner(call.tool):
             return call.fn(*call.positional)
-        call.context, call.as_sent = contexts or {}, as_sent and self._as_stored(as_sent)
+        call.context, call.as_sent = contexts or {}, as_sent
         return deliver(outcome_of(self._pipeline, call), failed)
 
     async def acall(
@@ -209,13 +210,8 @@ class Router:
         call = self._pending(name, run, "async", args, injected)
         if self._pipeline.runner.is_inner(call.tool):
             return await call.fn(*call.positional)
-        call.context, call.as_sent = contexts or {}, as_sent and self._as_stored(as_sent)
+        call.context, call.as_sent = contexts or {}, as_sent
         return deliver(await aoutcome_of(self._pipeline, call), failed)
-
-    def _as_stored(self, args: Args) -> Args | None:
-        with suppress(UnstorableValue):
-            return cast(Args, self._pipeline.keys.coder.encode(args))
-        return None
 
     def _pending(
         self, name: str, run: Any, kind: Kind, args: Args, injected: Mapping[str, Any]
@@ -248,6 +244,10 @@ class Router:
         mark = getattr(fn, "_sandboxed", None)
         ours = type(mark) is tuple and mark[0] is self._pipeline and mark[1] is fn
         return mark[2] if mark and ours else fn
+
+
+def _less(args: Args, names: set[str]) -> Args:
+    return {name: value for name, value in args.items() if name not in names}
 
 
 def _standing_in(tool: Tool, args: Args, injected: Mapping[str, Any]) -> Function:
@@ -585,7 +585,7 @@ class _Proxy:
 
 
 class _ToolProxy(_Proxy):
-    """A callable object that describes itself. Its methods are wrapped, unless they only do that."""
+    """A callable object that describes itself. Its methods are wrapped, unless they do that."""
 
     def __init__(self, tool: Any, router: Router, name: str, wrapper: Any) -> None:
         called = getattr(getattr(function_of(tool), "__code__", None), "co_names", ())

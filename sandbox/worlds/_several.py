@@ -92,6 +92,9 @@ class Worlds:
         """Whether a reset has cut `value` off from a member's state."""
         return any(member.left_behind(value) for member in self._extras.values())
 
+    def _leaves(self) -> list[World]:
+        return [leaf for member in self._extras.values() for leaf in member.members()]
+
     def _holds(self, value: object) -> bool:
         return any(member.holds(value) for member in self._extras.values())
 

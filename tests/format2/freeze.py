@@ -13,7 +13,7 @@ import tempfile
 
 from sandbox import Sandbox, faults
 from tests.format1.app import echo
-from tests.format2 import FILES, app
+from tests.format2 import FILES, app, partials
 from tests.http.stub import Raw, Stub
 from tests.worlds.postgres import server
 
@@ -71,3 +71,5 @@ if __name__ == "__main__":
     office()
     suite()
     contexts()
+    if not (FILES / "partials.jsonl").exists():
+        partials.run(FILES / "partials.jsonl", "record", ("book", 3))

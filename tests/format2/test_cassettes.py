@@ -8,7 +8,7 @@ import pytest
 import sandbox
 from sandbox import CassetteMiss, Sandbox, SandboxError, Trace
 from sandbox.worlds import ObjectWorld
-from tests.format2 import FILES, app
+from tests.format2 import FILES, app, partials
 
 
 @pytest.fixture
@@ -218,3 +218,12 @@ def test_another_value_in_a_closure_or_a_partial_misses(old, other):
 def test_another_password_misses(old):
     with pytest.raises(CassetteMiss, match="log_in"), Sandbox(old / "office.jsonl") as box:
         box.wrap(app.office())["log_in"]("a-third-password")
+
+
+def test_a_partials_data_that_was_stored_as_an_argument_replays_and_catches_up(old):
+    cassette = old / "partials.jsonl"
+    assert partials.run(cassette, "replay", ("book", 3)) == [6]
+    with pytest.raises(CassetteMiss):
+        partials.run(cassette, "replay", ("book", 3), rate=5)
+    assert partials.run(cassette, "extend", ("book", 3), ("count",)) == [6, 1]
+    assert cassette.read_text().count('"tool":"book"') == 1

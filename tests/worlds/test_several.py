@@ -53,3 +53,11 @@ def test_a_files_path_may_be_stored_in_any_member_though_it_differs_by_run(tmp_p
             world.log.state.extend([file, str(file)])
             seen.add(world.fingerprint())
     assert len(seen) == 1
+
+
+def test_a_member_that_a_run_changed_can_go_to_the_next_run_alone():
+    rows = ObjectWorld(list)
+    for world in Worlds(rows=rows), rows, Worlds(rows=rows, other=ObjectWorld(dict)):
+        with Sandbox(world=world) as box:
+            box.wrap({"add": lambda: rows.state.append(1)})["add"]()
+        assert rows.state == [1]
