@@ -12,8 +12,8 @@ from sandbox._cassette.format import Line
 from sandbox._cassette.matching import Declaration, Matcher
 from sandbox._codec.stored import parse
 from sandbox._errors import run_with
-from sandbox._watch.looks import Difference
 from sandbox._watch.surroundings import Reader
+from sandbox._watch.values import Difference
 
 _CANDIDATES = 20
 _WORD = re.compile(rb"[^\W_]{1,4}")  # in pieces, so that ids which are nearly alike share some

@@ -20,8 +20,8 @@ from sandbox._core.tools import PendingCall, Tool
 from sandbox._core.world import Arranged, describe_changes, since, to_seed
 from sandbox._errors import CassetteError, CassetteMiss, SandboxError, WorldDiverged, run_with
 from sandbox._protocols import Change, World, extras_of
-from sandbox._watch.looks import Difference
 from sandbox._watch.memory import Memory, Moment
+from sandbox._watch.values import Difference
 
 __tracebackhide__ = True
 

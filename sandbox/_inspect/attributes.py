@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import hashlib
 import operator
 import threading
 from collections.abc import Callable, Iterator
@@ -82,6 +83,22 @@ def set_attribute(value: object, name: str, item: Any) -> None:
 
 def closure_of(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def array_digest(value: Any) -> str:
+    """Of a numpy array, or of a pandas frame, series or index, by what a read could see of it."""
+    if hasattr(type(value), "axes"):
+        columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
+        parts = [*value.axes, *(column.array for column in columns)]
+        names = [str(part.dtype) for part in parts], [axis.names for axis in value.axes]
+        data = repr(
+            [*names, getattr(columns[0] if columns else 0, "name", 0), *map(array_digest, parts)]
+        ).encode()
+    else:
+        array = value.__array__()
+        held = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+        data = f"{array.dtype} {array.shape}".encode() + held
+    return hashlib.sha256(data).hexdigest()
 
 
 def identical(old: Any, new: Any) -> bool:

@@ -59,6 +59,12 @@ def is_projects(kind: type) -> bool:
     return in_project(home_of(kind)[0])
 
 
+def is_projects_function(value: Any) -> bool:
+    """The methods that a library writes for a class, as `dataclass` does, are that library's."""
+    file = value.__code__.co_filename if type(value) is FunctionType else ""
+    return in_project(file) and not (file.startswith("<") and value.__name__.endswith("__"))
+
+
 def is_client(kind: type) -> bool:
     """Whether it holds something open, as a connection, a lock or an iterator does."""
     return any(hasattr(kind, name) for name in ("close", "__enter__", "__aenter__", "__next__"))

@@ -19,7 +19,7 @@ from pathlib import Path
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from sandbox._inspect.attributes import attributes_of, closure_of, instance_dict
+from sandbox._inspect.attributes import attributes_of, by_class, closure_of, instance_dict
 from sandbox._inspect.project import home_of, in_project, is_client, is_projects
 from sandbox._watch.source import (
     Chain,
@@ -39,6 +39,7 @@ _UNCOUNTED = {"annotation", "returns", "type_comment", "type_params", "ctx", "ki
 _PLAIN_BASES = {"object", "ABC", "Generic", "Protocol"}
 # Where an installed wrapper, such as a cache or a framework's tool, keeps its function.
 _WRAPPED = ("__wrapped__", "func", "coroutine", "fn", "function")
+_WRAPPED_TOO = ("_mock_wraps", "_mock_side_effect", "_sa_original_init")
 _PLAIN = {str, int, float, bool, bytes, type(None)}
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _ANY = "*"  # the attribute that getattr(self, name) names
@@ -77,7 +78,7 @@ def part_of(function: FunctionType) -> tuple[str, str]:
 def wrapped_in(wrapper: object) -> list[Any]:
     """The functions behind something installed, such as a cache or a framework's tool."""
     own = instance_dict(wrapper)
-    found = [own[name] for name in _WRAPPED if callable(own.get(name))]
+    found = [own[name] for name in _WRAPPED + _WRAPPED_TOO if callable(own.get(name))]
     if type(wrapper) is FunctionType and not found:
         held = gc.get_referents(*closure_of(wrapper).values())
         closures = (fn for fn in held if type(fn) in (FunctionType, MethodType))
@@ -87,6 +88,12 @@ def wrapped_in(wrapper: object) -> list[Any]:
             if in_project(getattr(getattr(fn, "__code__", 0), "co_filename", ""))
         ]
     return found[:1] if "__wrapped__" in own else found
+
+
+@by_class
+def special_names(cls: type) -> list[str]:
+    """Its members that Python calls without their being named."""
+    return [name for name in vars(cls) if name.endswith("__")]
 
 
 def file_of(fn: Any) -> str:

@@ -1,11 +1,14 @@
-"""The project's files and the variables that a real call reads, which no source need name."""
+"""What a call takes from outside memory: the project's files, variables and a stopped clock."""
 
+import functools
 import hashlib
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +22,10 @@ __tracebackhide__ = True
 
 FILE, VARIABLE = "file ", "os.environ."  # which start their names among a line's digests
 _THERE, _MISSING = "there", "missing"
-_GO_BETWEEN = re.compile(
-    r"(os|_collections_abc|collections\.abc|genericpath|pathlib|glob|codecs|tokenize)\b"
-)
+_GO_BETWEEN = re.compile(r"(os|_?collections.abc|genericpath|pathlib|glob|codecs|tokenize)\b")
 _OWN_BUSINESS = re.compile(r"(importlib\.metadata|linecache|inspect|logging|coverage|sandbox)\b")
-_NOT_DATA = re.compile(
-    r"\.env(\..*)?|.*\.(env|pem|key|crt|pyc|partial|lock|tmp)|__pycache__|\.DS_Store"
-)
+_NO_DATA = re.compile(r"\.env\..*|.*\.(env|pem|key|crt|pyc|partial|lock|tmp|DS_Store)|__pycache__")
+_LARGE = 100_000  # bytes, past which a file is read again only if it was touched
 
 # For each file, the digests that calls have read; and as what a real call last left it.
 _read: dict[Path, set[str]] = {}
@@ -33,34 +33,29 @@ _left: dict[Path, str] = {}
 
 
 class Folders(msgspec.Struct):
-    """Where a run's files count: in the project, and in the folder where it began."""
+    """Where a tool's files count: in the project, and in the working folder."""
 
     project: Path
-    start: Path
+    working: Callable[[], str]  # as if no call had changed it
     written: set[Path]  # by this run's calls
     worlds: Callable[[], Iterable[Any]]  # the places of the run's world
 
-    def name_of(self, path: Path) -> str | None:
+    def name_of(self, path: Path, *, is_relative: bool) -> str | None:
         installed = installed_as(str(path)) or path.is_relative_to(sys.prefix)
-        if (
-            _NOT_DATA.fullmatch(path.name)
-            or test_for(path.stem)
-            or (installed and installed != self.project)
-        ):
+        places = (os.path.realpath(p) for p in self.worlds() if isinstance(p, str | Path))
+        is_others = installed not in (False, self.project) or any(map(path.is_relative_to, places))
+        is_secret = path.suffix not in (".py", ".sql") and test_for(path.stem)
+        if is_others or _NO_DATA.fullmatch(path.name) or is_secret:
             return None
-        if any(
-            isinstance(p, str | Path) and path.is_relative_to(os.path.realpath(p))
-            for p in self.worlds()
-        ):
-            return None
-        for folder, mark in (self.project, ""), (self.start, "./"):
+        folders = [(self.project, ""), (Path(self.working()), "./")]
+        for folder, mark in reversed(folders) if is_relative else folders:
             if path.is_relative_to(folder) and len(folder.parts) > 1 + (folder.name == "tmp"):
                 return FILE + mark + path.relative_to(folder).as_posix()
         return None
 
     def path_of(self, name: str) -> Path:
         name = name.removeprefix(FILE)
-        return (self.start if name.startswith("./") else self.project) / name
+        return Path(self.working() if name.startswith("./") else self.project, name)
 
     def holds(self, name: str, was: str, *, earlier: bool) -> bool:
         """`earlier` also accepts a file as it was until an earlier real call changed it."""
@@ -71,10 +66,10 @@ class Folders(msgspec.Struct):
 
 
 class Inputs(msgspec.Struct):
-    """One real call's."""
+    """The files and variables that one real call reads, which no source need name."""
 
     folders: Folders
-    files: dict[Path, str] = {}
+    files: dict[Path, tuple[str, str]] = {}  # each with its name and digest
     variables: set[str] = set()
     written: set[Path] = set()
 
@@ -82,62 +77,61 @@ class Inputs(msgspec.Struct):
         if "\0" not in str(path):
             within(None, self.wrote if writes else self.read, path)
 
-    def read(self, path: Path, *, whole: bool = True) -> None:
-        path = Path(os.path.realpath(path))
-        known = path in self.folders.written or self.files.get(path, _THERE) != _THERE
-        if not known and self.folders.name_of(path) and not _OWN_BUSINESS.match(_asker()[0]):
-            if whole:
-                self.files[path] = digest_of(path)
-            elif not path.is_dir():  # which a call may well make if it is missing
-                self.files[path] = _THERE if path.exists() else _MISSING
+    def read(self, given: Path, *, whole: bool = True) -> None:
+        path = Path(os.path.realpath(given))
+        if path in self.folders.written or self.files.get(path, ("", _THERE))[1] != _THERE:
+            return
+        name = self.folders.name_of(path, is_relative=not given.is_absolute())
+        # A call may well make a folder if it is missing.
+        if name and not _OWN_BUSINESS.match(_asker()[0]) and (whole or not path.is_dir()):
+            self.files[path] = name, _THERE if path.exists() and not whole else digest_of(path)
 
     def wrote(self, path: Path) -> None:
         self.written.add(path := Path(os.path.realpath(path)))
         self.folders.written.add(path)
-        if self.files.get(path) == _MISSING:
+        if _MISSING in self.files.get(path, ()):
             del self.files[path]
 
     def settled(self) -> dict[str, str]:
         """The digests of the files that it read, by name."""
-        for path, digest in self.files.items():
+        for path, (_, digest) in self.files.items():
             _read.setdefault(path, set()).add(digest)
         self.folders.written.update(folders := {path.parent for path in self.written})
         _left.update((path, digest_of(path)) for path in (self.written | folders) & _read.keys())
-        return {str(self.folders.name_of(path)): digest for path, digest in self.files.items()}
+        return dict(self.files.values())
 
 
 def digest_of(path: Path) -> str:
     try:
-        if path.is_dir():
-            names = sorted(name for name in os.listdir(path) if not _NOT_DATA.fullmatch(name))  # noqa: PTH208
-            data = os.fsencode("/".join(names))
-        else:  # git may give a text file other line ends
-            data = (
-                path.read_bytes().replace(b"\r\n", b"\n")
-                if path.is_file() or not path.exists()
-                else b""
-            )
+        found = path.stat()
+        is_large = found.st_size > _LARGE
+        return (_digest if is_large else _digest.__wrapped__)(path, found.st_ctime_ns)
     except (OSError, ValueError):
         return _MISSING
-    return hashlib.sha256(data).hexdigest()[:12]
+
+
+@functools.lru_cache(maxsize=256)
+def _digest(path: Path, _touched: int) -> str:
+    if path.is_file():  # git may give a text file other line ends
+        return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:12]
+    names = sorted(each.name for each in path.glob("*") if not _NO_DATA.fullmatch(each.name))
+    return hashlib.sha256(os.fsencode("/".join(names))).hexdigest()[:12]
 
 
 def _asker() -> tuple[str, str]:
     """The module and the file of the code that asked the standard library."""
-    asking = (
-        each
-        for each in callers()
-        if not _GO_BETWEEN.match(each[0]) or "mkdir" in each[1].f_code.co_name
+    return next(
+        (module, frame.f_code.co_filename)
+        for module, frame in callers()
+        if not _GO_BETWEEN.match(module) or frame.f_code.co_name in ("mkdir", "makedirs")
     )
-    module, frame = next(asking)
-    return module, frame.f_code.co_filename
 
 
 def _inputs() -> Inputs | None:
     return scope.files if (scope := current.get()) else None  # type: ignore[return-value]
 
 
-def note_read(file: Any, *, whole: bool = True) -> None:
+def _note(file: Any, *, whole: bool = True) -> None:
     if (inputs := _inputs()) and isinstance(file, str | bytes | os.PathLike):
         with suppress(ValueError):  # which the real function raises too
             within(None, inputs.read, Path(os.fsdecode(file)), whole=whole)
@@ -148,14 +142,14 @@ hooks = Hooks()
 
 @hooks.on("os", "listdir", "scandir")
 def _list(real: Real, /, path: Any = None) -> Any:
-    note_read("." if path is None else path)
+    _note("." if path is None else path)
     return real(path)
 
 
 @hooks.on("importlib.machinery", "SourceFileLoader.get_code")
 def _load(real: Real, loader: Any, /, *args: Any) -> Any:
     """A file that is run by its path, as a migration is. An import is no part of a call."""
-    note_read(loader.path)
+    _note(loader.path)
     return real(loader, *args)
 
 
@@ -165,17 +159,40 @@ def _stat(real: Real, /, path: Any, *args: Any, **kwargs: Any) -> Any:
     if _inputs() and kwargs.get("dir_fd") is None:
         module, file = _asker()
         if module == "jinja2.loaders" or in_project(file):
-            note_read(path, whole=module == "jinja2.loaders")
+            _note(path, whole=module == "jinja2.loaders")
     return real(path, *args, **kwargs)
 
 
 @hooks.on("os", "_Environ.__getitem__")
 def _variable(real: Real, environ: Any, key: Any, /) -> Any:
     if (inputs := _inputs()) and type(key) is str:
-        frames = [frame for _, (_, frame) in zip(range(3), callers(), strict=False)]
-        asker = next(
-            (f for f in frames if f.f_code.co_name not in ("get", "getenv", "__contains__")), None
-        )
-        if asker and within(None, in_project, asker.f_code.co_filename):
+        codes = (frame.f_code for _, frame in islice(callers(), 3))
+        asker = next((c for c in codes if c.co_name not in ("get", "getenv", "__contains__")), None)
+        if asker and within(None, in_project, asker.co_filename):
             inputs.variables.add(key)
     return real(environ, key)
+
+
+def _age() -> float:
+    """The seconds since this process began, or at least those that it has computed for."""
+    with suppress(OSError):
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+        return float(Path("/proc/uptime").read_text().split()[0]) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.process_time()
+
+
+# No library that freezes time has a stand-in for os.times().
+_UP, _WALL, MONOTONIC, _AGE = os.times().elapsed, time.time(), time.monotonic(), _age()
+
+
+def is_in_life(seconds: float, clock: float = _WALL) -> bool:
+    return -_AGE - 2 <= seconds - clock <= os.times().elapsed - _UP + 2
+
+
+def frozen_time() -> str | None:
+    """The minute at which a test has stopped the clock."""
+    travel = getattr(sys.modules.get("time_machine"), "escape_hatch", None)
+    is_fake = time.time.__name__ == "fake_time" or (travel and travel.is_travelling())
+    if not is_fake or is_in_life(time.time()):
+        return None
+    return time.strftime("%Y-%m-%d %H:%M", time.gmtime(time.time()))

@@ -1,81 +1,107 @@
-"""A run's data in memory: which of it is a world's, and what real calls have done to the rest."""
+"""A run's data in memory: which of it is a world's, and how it was before real calls changed it."""
 
 import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from sandbox._inspect.attributes import attributes_of
+from sandbox._inspect.attributes import attributes_of, identical
 from sandbox._inspect.project import is_projects, own_package
 from sandbox._protocols import World, is_world
 from sandbox._watch import hooks
-from sandbox._watch.frames import Slot
-from sandbox._watch.reads import Subject, reach_of
+from sandbox._watch.reads import Reach, Slot, Subject
 from sandbox._watch.snapshot import (
     ABSENT,
     ITEMS,
-    VALUE,
-    Change,
     Contents,
-    Ledger,
+    Items,
     Snapshot,
-    View,
     alike,
-    carried,
     contents,
     differing_keys,
     form_of,
+    getter,
+    is_scalar,
+    put,
     refill,
     same,
 )
-from sandbox._watch.values import Seen, is_scalar
 
-PRESENT = View()
+Seen = dict[int, tuple[Any, Contents]]  # each holder in a digest, with what it held
+
+_KEPT = 1024
 
 object_worlds: WeakSet[Any] = WeakSet()
 memos: deque[Callable[[], object]] = deque(maxlen=10_000)  # each empties one that a call filled
-_earlier: deque[Ledger] = deque(maxlen=32)  # of the last runs that changed anything
-_last: dict[object, "Whole"] = {}  # the last run's, as the next mostly has the same data
+_earlier: deque["Ledger"] = deque(maxlen=32)  # of the last runs that changed anything
+_last: dict[object, "_Whole"] = {}  # the last run's, as the next mostly has the same data
+_open_worlds: list[Any] = []  # the same, as of the last look
 _lock = threading.RLock()
 
 
-class Whole:
-    """A value that is watched, and digested again only when it was changed, and not by a call."""
+class Ledger:
+    """What real calls did: each holder, with its contents as they found and as they left them."""
 
-    def __init__(self, snapshot: Snapshot, epoch: object) -> None:
-        self.snapshot, self._epoch = snapshot, epoch
-        self._last: tuple[Snapshot | None, list[Change]] = None, []
-        self._digests: dict[object, tuple[str, Seen, View, set[int]]] = {}
+    def __init__(self) -> None:
+        self.entries: dict[int, tuple[Any, Contents, Contents]] = {}
 
-    def at(self, epoch: object) -> Snapshot:
-        """It is looked at only once in an epoch."""
-        with _lock:
-            if epoch is not self._epoch and (changes := self.snapshot.changes()):
-                self._last, self.snapshot = (self.snapshot, changes), self.snapshot.after(changes)
-                for *_, changed in self._digests.values():
-                    changed.update(id(change.held.value) for change in changes)
-            self._epoch = epoch
-            return self.snapshot
+    def note(self, holder: Any, old: Contents, new: Contents) -> None:
+        self.entries[id(holder)] = holder, self.undone(holder, old), new
 
-    def changes_since(self, before: Snapshot, epoch: object) -> list[Change]:
-        if self.at(epoch) is before:
-            return []
-        return self._last[1] if before is self._last[0] else before.changes()
+    def undone(self, holder: Any, now: Contents) -> Contents:
+        entry = self.entries.get(id(holder))
+        return _carried(now, entry[2], entry[1]) if entry else now
 
-    def digest(self, key: object, view: View, make: Callable[[Seen], str]) -> tuple[str, Seen]:
-        digest, seen, was, changed = self._digests.get(key) or ("", {}, view, set())
-        if was != view:
-            changed.update(*(ledger.entries for ledger in (*was.ledgers, *view.ledgers)))
-        suspects = (seen[each] for each in changed & seen.keys())
-        if not (digest and all(alike(old, view.contents(holder)) for holder, old in suspects)):
-            digest = make(seen := {})
-        self._digests[key] = digest, seen, view, set()
-        return digest, seen
+
+class View(NamedTuple):
+    """Holders less what some runs' calls did to them, the latest run first."""
+
+    ledgers: tuple[Ledger, ...] = ()
+
+    def contents(self, holder: Any) -> Contents:
+        found = contents(holder)
+        for ledger in self.ledgers:
+            found = ledger.undone(holder, found)
+        return found
+
+    def get(self, holder: Any, key: object) -> Any:
+        value = getter(holder, key)()
+        for ledger in self.ledgers:
+            if entry := ledger.entries.get(id(holder)):
+                value = _moved(value, entry[2].get(key, ABSENT), entry[1].get(key, ABSENT))
+        return value
+
+
+PRESENT = View()
+
+
+def _carried(now: Contents, start: Contents, end: Contents) -> Contents:
+    """`now` with the change from `start` to `end`, wherever nothing else has changed it."""
+    if alike(now, start):
+        return end
+    merged = {
+        key: _moved(*(each.get(key, ABSENT) for each in (now, start, end))) for key in end | now
+    }
+    return {key: value for key, value in merged.items() if value is not ABSENT}
+
+
+def _moved(now: Any, start: Any, end: Any) -> Any:
+    if same(now, start):
+        return end
+    if type(now) is type(start) is type(end) is Items:
+        gone = set(map(id, start)) - set(map(id, end))
+        if identical(start, end[: len(start)]):
+            return Items(now + end[len(start) :])
+        if identical(start, now[: len(start)]):
+            return Items(end + now[len(start) :])
+        if gone and gone <= set(map(id, now)) and len(start) - len(end) == len(gone):
+            return Items(item for item in now if id(item) not in gone)
+    return now
 
 
 class Moment(NamedTuple):
@@ -86,81 +112,94 @@ class Moment(NamedTuple):
     changed: Callable[[], list[Seen]]  # the digested holders, if any has been changed since
 
 
+class _Whole(NamedTuple):
+    snapshot: Snapshot
+    size: int  # at first, since it also keeps the holders that have left
+    digests: dict[object, tuple[str, Seen, View]]
+
+
 class Memory:
     def __init__(self, world: World | None) -> None:
         self.world = world
         self.view = PRESENT  # as if this run's real calls had not happened
-        self.epoch = object()  # a new one begins whenever the user's code may have run
         self.version = 0  # of the view
-        self.unread: set[object] = set()  # the holders and slots that calls only add to
+        self.epoch = object()  # a new one begins whenever the user's code may have run
+        self.unread: set[Slot] = set()  # what calls only add to
         self._ledger, self._lasting = Ledger(), Ledger()  # the second also has what replay edits
-        self._wholes: dict[object, Whole] = {}
-        self._object_worlds: list[Any] = []
+        self._wholes: dict[object, _Whole] = {}
 
     def close(self) -> None:
         global _last
-        _last = self._wholes if self._wholes and self.world is None else _last
+        _last, self._wholes = self._wholes or _last, {}
 
     @contextmanager
     def looking(self, package: Path | None) -> Iterator[None]:
         """Around our own work, which is no call's. `package` is the tool's, if it is installed."""
         with _lock:
             own, scope = own_package.set(package), hooks.current.set(None)
-            self._object_worlds = list(object_worlds)
+            _open_worlds[:] = object_worlds or ()
             try:
                 yield
             finally:
                 hooks.current.reset(scope)
                 own_package.reset(own)
 
-    def whole(self, value: Any, *, deep: bool = True) -> Whole:
-        key = id(value), deep, own_package.get()
-        if key not in self._wholes:
-            known = _last.get(key) if self.world is None else None
-            self._wholes[key] = known or Whole(
-                Snapshot(value, self.in_world, deep=deep), self.epoch
-            )
-        self._wholes[key].at(self.epoch)
-        return self._wholes[key]
+    def snapshot(self, value: Any, *, deep: bool = True) -> Snapshot:
+        return self._whole(value, deep).snapshot
+
+    def digest(
+        self, value: Any, view: View, key: object, make: Callable[[Seen], str]
+    ) -> tuple[str, Seen]:
+        """It is made again only once a holder in it looks different in that view."""
+        snapshot, _, digests = self._whole(value, deep=True)
+        digest, seen, was = digests.get(key) or ("", {}, view)
+        changed = set(snapshot.listeners.get(key, ()))
+        changed.update(*(each.entries for each in (*was.ledgers, *view.ledgers) if was != view))
+        suspects = (seen[each] for each in changed & seen.keys())
+        if not (digest and all(alike(old, view.contents(holder)) for holder, old in suspects)):
+            digest = make(seen := {})
+        digests[key], snapshot.listeners[key] = (digest, seen, view), {}
+        return digest, seen
+
+    def _whole(self, value: Any, deep: bool) -> _Whole:
+        key = id(value), deep, own_package.get(), id(self.world)
+        whole = self._wholes.pop(key, None) or _last.get(key)
+        if not whole or len(whole.snapshot.held) > 2 * whole.size + _KEPT:
+            snapshot = Snapshot(value, self.in_world, deep=deep)
+            whole = _Whole(snapshot, len(snapshot.held), {})
+        whole.snapshot.update(self.epoch)
+        return keep(self._wholes, key, whole)
 
     # Worlds
 
-    def in_world(self, value: object) -> bool:
-        kind = type(value)
+    def in_world(self, value: object, slot: Slot | None = None) -> bool:
+        kind, (holders, slots) = type(value), self._own_world
         if kind is not dict and hasattr(kind, "fingerprint") and hasattr(kind, "reset"):
             return True
-        return id(value) in self._own_world[0] or any(w._holds(value) for w in self._object_worlds)
+        if slot in slots or id(value) in holders:
+            return True
+        return bool(_open_worlds) and any(world._holds(value) for world in _open_worlds)
 
     @functools.cached_property
-    def _own_world(self) -> tuple[dict[int, object], frozenset[Slot]]:
+    def _own_world(self) -> tuple[dict[int, object], set[Slot]]:
         """A world of the user's own consists of what its fingerprint reads."""
-        held: dict[int, object] = {}
-        slots: set[Slot | None] = set()
+        holders, slots = {}, set[Slot]()
         for world in (self.world, *attributes_of(self.world).values()):
-            reads = (
-                is_projects(type(world))
-                and is_world(world)
-                and reach_of(Subject(world.fingerprint), PRESENT, {})
-            )
-            for place, extent, _ in reads.reads.values() if reads else ():
-                slots.add(place.slot if form_of(place.value) != "code" else None)
-                if extent and form_of(place.value) in ("dict", "items", "object"):
-                    inside = (
-                        each.value for each in Snapshot(place.value, lambda _: False).holders()
-                    )
-                    held |= {id(value): value for value in inside if not is_scalar(value)}
-        return held, frozenset(filter(None, slots))
-
-    def subject(self, fn: object, entry: str | None, opened: frozenset[tuple[str, ...]]) -> Subject:
-        return Subject(fn, entry, opened, self.in_world, self._own_world[1], self.code_in)
+            if is_projects(type(world)) and is_world(world):
+                reach = Reach(Subject(world.fingerprint), apart := Memory(None), PRESENT)
+                data = (read.place for read in reach.reads.values() if read.extent)
+                slots.update(place.slot for place in data if form_of(place.value) != "code")
+                for (_, deep), place in reach.wholes.items():
+                    holders |= apart.snapshot(place.value, deep=deep).held
+        return {at: held.value for at, held in holders.items() if not is_scalar(held.value)}, slots
 
     def code_in(self, value: Any) -> Iterable[Any]:
-        for world in self._object_worlds:
+        for world in _open_worlds:
             if world is value or world._holds(value):
                 return [value, *world._code()]
         if self.in_world(value) and form_of(value) == "opaque":
             return list(filter(self.in_world, attributes_of(value).values()))
-        return list(self.whole(value).snapshot.code.values())
+        return list(self.snapshot(value).code.values())
 
     # What calls have changed
 
@@ -204,45 +243,42 @@ class Memory:
     @contextmanager
     def rewinding(self) -> Iterator[Callable[[Moment], None]]:
         """Gives a function that undoes, until the end, what the test has changed since a call."""
-        undo: list[Callable[[], object]] = []
-
-        def displace(holder: Any, now: Contents, then: Contents) -> None:
-            if type(holder) is ContextVar:
-                undo.append(functools.partial(holder.reset, holder.set(then[VALUE])))
-            else:
-                undo.append(functools.partial(_move, holder, then, _move(holder, now, then)))
 
         def back_to(moment: Moment) -> None:
             with self.looking(moment.package):
                 for holder, key, then in moment.slots:
-                    now = self.view.get(holder, key)
-                    if not same(now, then) and (id(holder), key) not in self.unread:
-                        displace(holder, {key: now}, {key: then})
-                for holder, held in (each for seen in moment.changed() for each in seen.values()):
-                    if not alike(now := self.view.contents(holder), held):
-                        displace(holder, now, held)
+                    if same(self.view.get(holder, key), then) or (id(holder), key) in self.unread:
+                        continue
+                    if type(holder) is ContextVar:
+                        undo.callback(holder.reset, holder.set(then))
+                    else:
+                        undo.callback(put, holder, key, getter(holder, key)())
+                        put(holder, key, then)
+                for holder, then in (each for seen in moment.changed() for each in seen.values()):
+                    if not alike(now := self.view.contents(holder), then):
+                        undo.callback(_move, holder, then, _move(holder, now, then))
 
-        try:
+        with ExitStack() as undo:
             yield back_to
-        finally:
-            for step in reversed(undo):
-                step()
 
 
 def _move(holder: Any, start: Contents, end: Contents) -> Contents:
     """Make the change from `start` to `end`, and give `start` with what was there in fact."""
     now, keys = contents(holder), [key for key in differing_keys(start, end) if key != ITEMS]
-    new = carried(now, start, end) if len(start) > 1 or ITEMS in start else now
-    new = new | {key: end.get(key, ABSENT) for key in keys}
+    new = _carried(now, start, end) | {key: end.get(key, ABSENT) for key in keys}
     refill(holder, {key: value for key, value in new.items() if value is not ABSENT})
     return start | {key: now.get(key, ABSENT) for key in keys}
+
+
+def keep(cache: dict[Any, Any], key: object, value: Any, most: int = _KEPT) -> Any:
+    """Store it, and drop the oldest once there are many."""
+    cache[key] = value
+    if len(cache) > most:
+        del cache[next(iter(cache))]
+    return value
 
 
 def forget_memos() -> None:
     """What real calls have memoized may be of a state that a world's reset has undone."""
     while memos:
         memos.pop()()
-
-
-def unfill(table: Any, filled: Contents) -> None:
-    refill(table, {k: v for k, v in contents(table).items() if filled.get(k, ABSENT) is not v})

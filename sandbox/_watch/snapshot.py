@@ -1,10 +1,12 @@
-"""What a call does in place to data: seeing it, doing it again, and taking it back.
+"""Data in memory: what it holds, what has changed in it, and how to change it again.
 
 Whatever can change is a *holder*, and its `contents` are a dict: an object, a container, a
 module's globals, a class, a closure's variable, a context variable and a cached getter alike.
 """
 
 import functools
+import gc
+import inspect
 import marshal
 import os
 import random
@@ -19,14 +21,17 @@ from datetime import date, time, timedelta, tzinfo
 from decimal import Decimal
 from enum import Enum
 from numbers import Number
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType, NoneType
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
+import msgspec
+
 from sandbox._errors import CassetteMiss
 from sandbox._inspect.attributes import (
     References,
+    array_digest,
     attributes_of,
     by_class,
     closure_of,
@@ -34,7 +39,7 @@ from sandbox._inspect.attributes import (
     instance_dict,
     set_attribute,
 )
-from sandbox._inspect.project import in_project, is_client, is_projects
+from sandbox._inspect.project import is_client, is_projects, is_projects_function
 from sandbox._watch.code import wrapped_in
 
 Contents = dict[Any, Any]
@@ -44,12 +49,14 @@ SCALARS = (NoneType, str, bytes, Number, Decimal, Enum, UUID, date, time, timede
 PLAIN = {str, int, float, bool, bytes, NoneType}
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "absent"})()
 ITEMS, VALUE, VARS = "[]", "()", "__dict__"  # the keys of contents that have none of their own
-ENVIRON: Any = vars(os.environ)["_data"]
+SPREADS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 CACHED: Any = type(functools.cache(len))
 
 _COLLECTIONS = (list, deque, set, bytearray, tuple, frozenset)
 _COMPARED = {str, bytes, int, float, Decimal, UUID, date, timedelta}  # with no code of the user's
-_RECORDS = ("__dataclass_fields__", "__pydantic_fields__", "__attrs_attrs__")
+_RECORDS = ("__dataclass_fields__", "__pydantic_fields__", "__attrs_attrs__", "__struct_fields__")
+_BOXES = ("__array__", "assert_called", "render_async")  # an array, a mock, a Jinja template
+_MAX_ITEMS = 32  # in a tuple that counts as one scalar
 _BATCH = 256  # holders that are all gone over when one changes
 # An edit is named by a dotted path. One of these follows, unless the value was simply set.
 _EXTENDED, _REFILLED, _REMOVED = " extended", " refilled", " removed"
@@ -63,7 +70,7 @@ class Ambient(NamedTuple):
     """A holder that is no object, such as the working folder."""
 
     get: Callable[[], Any]
-    put: Callable[[Any], object] = id
+    set: Callable[[Any], object] = id
 
 
 def form_of(value: object) -> Form:
@@ -78,20 +85,20 @@ def _form(kind: type) -> Form:
         return "scalar"
     if kind.__name__ == "ObjectId":
         return "scalar"
-    if kind in (CellType, ContextVar, Ambient, random.Random) or hasattr(kind, "__array__"):
+    is_box = kind in (CellType, ContextVar, Ambient, MappingProxyType, random.Random)
+    if is_box or any(hasattr(kind, name) for name in _BOXES):
         return "box"
-    if issubclass(kind, (dict, MappingProxyType, *_COLLECTIONS)):
-        return "items" if issubclass(kind, _COLLECTIONS) else "dict"
+    if issubclass(kind, (dict, *_COLLECTIONS)):
+        return "dict" if issubclass(kind, dict) else "items"
     if issubclass(kind, (FunctionType, MethodType, functools.partial, CACHED)):
         return "code"
     if issubclass(kind, type | ModuleType):
         return "namespace"
-    if is_client(kind) or kind.__module__.partition(".")[0] in (
-        "os",
-        "weakref",
-        "_weakrefset",
-        "sandbox",
-    ):
+    package = str(kind.__module__).partition(".")[0]
+    if package == "sandbox":
+        is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+        return "object" if is_frozen else "opaque"
+    if is_client(kind) or package in ("os", "weakref", "_weakrefset"):
         return "opaque"
     is_value = type(kind.__eq__) is FunctionType and not hasattr(kind, "__getattr__")
     is_holder = issubclass(kind, (abc.Collection, threading.local, string.Template))
@@ -99,43 +106,72 @@ def _form(kind: type) -> Form:
     return "object" if is_value or is_holder or is_record else "opaque"
 
 
+def is_scalar(value: Any, depth: int = 3) -> bool:
+    if type(value) in (tuple, frozenset):
+        is_small = depth > 0 and len(value) <= _MAX_ITEMS
+        return is_small and all(is_scalar(item, depth - 1) for item in value)
+    return _form(type(value)) == "scalar"
+
+
 def contents(holder: Any) -> Contents:
     """A shallow copy."""
     kind = type(holder)
     if kind is dict or kind is list:
         return holder.copy() if kind is dict else {ITEMS: Items(holder)}
-    if (form := form_of(holder)) == "box" or kind is CACHED:
-        return {} if (value := _boxed(holder)) is ABSENT else {VALUE: value}
-    if form == "namespace" or kind is MappingProxyType:
-        return dict(vars(holder) if form == "namespace" else holder)
-    if form == "code":
-        return _code_contents(holder)
-    if form == "dict":
-        found = dict((OrderedDict if issubclass(kind, OrderedDict) else dict).items(holder))
-    elif form != "items":
-        return attributes_of(holder)
-    elif hasattr(kind, "_fields"):
-        found = dict(zip(holder._fields, tuple.__iter__(holder), strict=False))
-    else:
-        base: Any = next(base for base in _COLLECTIONS if issubclass(kind, base))
-        found = {ITEMS: Items(base.__iter__(holder))}
+    if holder is os.environ:
+        return {os.fsdecode(k): os.fsdecode(v) for k, v in vars(holder)["_data"].items()}
+    match form_of(holder):
+        case "box" if hasattr(kind, "assert_called"):
+            return dict(_answers(holder, "mock"))
+        case form if form == "box" or kind is CACHED:
+            return {} if (value := _unboxed(holder)) is ABSENT else {VALUE: value}
+        case "namespace":
+            return dict(vars(holder))
+        case "code":
+            return _code_contents(holder)
+        case "dict":
+            found = dict((OrderedDict if issubclass(kind, OrderedDict) else dict).items(holder))
+        case "items" if hasattr(kind, "_fields"):
+            found = dict(zip(holder._fields, tuple.__iter__(holder), strict=False))
+        case "items":
+            base: Any = next(base for base in _COLLECTIONS if issubclass(kind, base))
+            found = {ITEMS: Items(base.__iter__(holder))}
+        case _:
+            return attributes_of(holder)
     own = instance_dict(holder)
     return found | {VARS: own} if own and own is not holder else found
 
 
-def _boxed(box: Any) -> Any:
+def _unboxed(box: Any) -> Any:
     kind = type(box)
     if kind is CACHED:  # asking a full cache runs nothing
-        return box() if is_getter(box) and box.cache_info().currsize else ABSENT
+        held = box.cache_info()
+        return ABSENT if not held.currsize else box() if is_getter(box) else held.misses
     if kind is random.Random:
         return marshal.dumps(box.getstate(), 2)
-    if hasattr(kind, "to_json"):  # pandas
-        return box.to_json(orient="split", double_precision=15, default_handler=str)
-    if hasattr(kind, "tolist"):  # numpy
-        return repr(box.tolist())
-    with suppress(ValueError, LookupError, AttributeError):
+    if kind is MappingProxyType:
+        return gc.get_referents(box)[0]
+    with suppress(Exception):  # it is empty
+        if hasattr(kind, "render_async"):
+            code = box.root_render_func.__code__
+            texts = sorted({repr(each) for each in code.co_consts if type(each) in PLAIN})
+            return Path(box.filename).read_text("utf-8") if box.name else " ".join(texts)
+        if hasattr(kind, "__array__"):
+            return array_digest(box)
         return box.cell_contents if kind is CellType else box.get()
     return None if kind is ContextVar else ABSENT
+
+
+def _answers(mock: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """What a test has told a mock to give."""
+    own = instance_dict(mock)
+    given = {k: v for k, v in own.items() if k[0] != "_" and k != "method_calls"}
+    given |= {k: v for k, v in own["_mock_children"].items() if k[0] != "_" or k.endswith("er__")}
+    for key, value in sorted({**given, VALUE: own["_mock_return_value"]}.items()):
+        if type(value).__module__ != "unittest.mock":
+            yield f"{name}.{key}", value
+        elif instance_dict(value).get("_mock_new_parent") is mock:
+            yield from _answers(value, f"{name}.{key}")
 
 
 def _code_contents(fn: Any) -> Contents:
@@ -143,7 +179,7 @@ def _code_contents(fn: Any) -> Contents:
         return {"__self__": fn.__self__, "__func__": fn.__func__}
     if type(fn) is not FunctionType:
         return {"func": fn.func, "args": fn.args, "keywords": fn.keywords}
-    if not in_project(fn.__code__.co_filename):
+    if not is_projects_function(fn):
         return dict(enumerate(wrapped_in(fn)))
     defaults = {"__defaults__": fn.__defaults__, "__kwdefaults__": fn.__kwdefaults__}
     return closure_of(fn) | defaults | {k: v for k, v in vars(fn).items() if k[:2] != "__"}
@@ -151,102 +187,95 @@ def _code_contents(fn: Any) -> Contents:
 
 def is_getter(cached: Any) -> bool:
     code = getattr(cached.__wrapped__, "__code__", None)
-    return code is not None and not (code.co_argcount or code.co_kwonlyargcount)
+    return bool(code and not (code.co_argcount + code.co_kwonlyargcount or code.co_flags & SPREADS))
+
+
+@by_class
+def cached_names(kind: type) -> frozenset[str]:
+    members = (member for cls in kind.__mro__ for member in vars(cls).items())
+    return frozenset(name for name, value in members if type(value) is functools.cached_property)
+
+
+def getter(holder: Any, key: Any) -> Callable[[], Any]:
+    """Gives what the holder has there at any time, and is written in C where that can be."""
+    kind = type(holder)
+    if issubclass(kind, dict):
+        return functools.partial(dict.get, holder, key, ABSENT)
+    if issubclass(kind, type):
+        return functools.partial(vars(holder).get, key, ABSENT)
+    if holder is os.environ:
+        return functools.partial(holder.get, key, ABSENT)
+    if kind is CellType and contents(holder):
+        return functools.partial(getattr, holder, "cell_contents")
+    is_own = key in instance_dict(holder) or (kind is FunctionType and key != VALUE)
+    if is_own and not issubclass(kind, threading.local):
+        return functools.partial(dict.get, instance_dict(holder), key, ABSENT)
+    return lambda: contents(holder).get(key, ABSENT)
+
+
+def put(holder: Any, key: Any, value: Any) -> None:
+    """Set or remove one of its contents, as far as it can be changed."""
+    kind, form = type(holder), form_of(holder)
+    if form == "dict" or holder is os.environ:
+        holder.pop(key, None) if value is ABSENT else holder.__setitem__(key, value)
+    elif form == "items":
+        holder.clear()
+        (holder.update if issubclass(kind, set) else holder.extend)(value)
+    elif kind is CACHED:
+        holder.cache_clear()
+    elif kind is random.Random:
+        holder.setstate(marshal.loads(value))
+    elif kind in (ContextVar, Ambient):
+        holder.set(value)
+    elif kind is CellType:
+        holder.cell_contents = value
+        if value is ABSENT:
+            del holder.cell_contents
+    elif form == "box":
+        return
+    elif value is ABSENT:
+        delattr(holder, key)
+    elif form == "namespace":
+        type.__setattr__(holder, key, value)
+    elif hasattr(kind, "__pydantic_fields__") and key not in instance_dict(holder):
+        setattr(holder, key, value)  # an extra or private field
+    else:
+        set_attribute(holder, key, value)
 
 
 def refill(holder: Any, new: Contents) -> None:
-    """Give a holder those contents, as far as it can be changed."""
-    kind, form, now = type(holder), form_of(holder), contents(holder)
-    if alike(now, new):
-        return
-    if form == "dict" and holder is not ENVIRON and list(now) != list(new):
-        now, own = {}, new.get(VARS, ABSENT)
+    now = contents(holder)
+    kept = [key for key in now if key in new]
+    if form_of(holder) == "dict" and kept != list(new)[: len(kept)]:
         holder.clear()  # to have the keys in their order
-        now |= {} if own is ABSENT else {VARS: own}
+        now = {}
     for key in differing_keys(now, new):
-        value = new.get(key, ABSENT)
-        if holder is ENVIRON:
-            name = os.fsdecode(key)
-            os.environ.pop(name) if value is ABSENT else os.environ.update(
-                {name: os.fsdecode(value)}
-            )
-        elif form == "dict":
-            holder[key] = value
-        elif form == "items" and key == ITEMS:
-            holder.clear()
-            (holder.update if issubclass(kind, set) else holder.extend)(value)
-        elif kind is CACHED or form == "box":
-            _put_in_box(holder, value)
-        elif value is ABSENT:
-            delattr(holder, key)
-        elif form == "namespace":
-            type.__setattr__(holder, key, value)
-        elif hasattr(kind, "__pydantic_fields__") and key not in instance_dict(holder):
-            setattr(holder, key, value)  # an extra or private field
-        else:
-            set_attribute(holder, key, value)
-
-
-def _put_in_box(box: Any, value: Any) -> None:
-    if type(box) is CACHED:
-        box.cache_clear()
-    elif type(box) is CellType:
-        box.cell_contents = value
-        if value is ABSENT:
-            del box.cell_contents
-    elif type(box) is random.Random:
-        box.setstate(marshal.loads(value))
-    elif type(box) in (ContextVar, Ambient):
-        (box.set if type(box) is ContextVar else box.put)(value)
+        if key != VARS:  # which is a holder of its own
+            put(holder, key, new.get(key, ABSENT))
 
 
 def same(old: Any, new: Any) -> bool:
     kind = type(old)
     if old is new or kind is not type(new):
         return old is new
-    if kind is Items:
-        return identical(old, new) or (len(old) == len(new) and all(map(same, old, new)))
-    return kind in _COMPARED and bool(old == new)
+    return all_same(old, new) if kind is Items else kind in _COMPARED and bool(old == new)
+
+
+def all_same(old: Any, new: Any) -> bool:
+    return identical(old, new) or (len(old) == len(new) and all(map(same, old, new)))
 
 
 def alike(old: Contents, new: Contents) -> bool:
-    if len(old) != len(new) or not (identical(old, new) or all(map(same, old, new))):
-        return False
-    return identical(old.values(), new.values()) or all(map(same, old.values(), new.values()))
+    return all_same(old, new) and all_same(old.values(), new.values())
 
 
 def differing_keys(old: Contents, new: Contents) -> list[Any]:
-    return [
-        key
-        for key, value in (old | new).items()
-        if key not in new
-        or (old.get(key, ABSENT) is not value and not same(old.get(key, ABSENT), value))
-    ]
+    others = (key for key, value in new.items() if old.get(key, ABSENT) is not value)
+    gone = [] if old.keys() <= new.keys() else [key for key in old if key not in new]
+    return gone + [key for key in others if not same(old.get(key, ABSENT), new[key])]
 
 
-def carried(now: Contents, start: Contents, end: Contents) -> Contents:
-    """`now` with the change from `start` to `end`, wherever nothing else has changed it."""
-    if alike(now, start):
-        return end
-    merged = {key: _carried(*(c.get(key, ABSENT) for c in (now, start, end))) for key in end | now}
-    return {key: value for key, value in merged.items() if value is not ABSENT}
-
-
-def _carried(now: Any, start: Any, end: Any) -> Any:
-    if same(now, start):
-        return end
-    if type(now) is type(start) is type(end) is Items:
-        gone, kept = set(map(id, start)) - set(map(id, end)), set(map(id, now))
-        if identical(start, end[: len(start)]):
-            return Items(now + end[len(start) :])
-        if identical(start, now[: len(start)]):
-            return Items(end + now[len(start) :])
-        if gone and gone <= kept and len(start) - len(end) == len(gone):
-            return Items(item for item in now if id(item) not in gone)
-    return now
-
-
-class Held(NamedTuple):
+class Held(msgspec.Struct, eq=False):
     value: Any
     contents: Contents
     parent: "Held | None"
@@ -261,113 +290,113 @@ class Held(NamedTuple):
 
 class Change(NamedTuple):
     held: Held
-    new: Contents
+    old: Contents
 
     def data_keys(self) -> list[Any]:
         """Those whose data changed, or all that moved. Opening a connection changes no data."""
-        old, kind = self.held.contents, type(self.held.value)
-        keys = differing_keys(old, self.new)
-        return [key for key in keys if _is_data(kind, key, old.get(key), self.new.get(key))] or (
-            [] if keys else [key for key, other in zip(old, self.new, strict=True) if key != other]
-        )
-
-
-def _is_data(kind: type, key: object, *sides: object) -> bool:
-    if type(key) is str and type(getattr(kind, key, None)) is functools.cached_property:
-        return False
-    return {form_of(side) for side in sides if side is not None} != {"opaque"}
+        old, new = self.old, self.held.contents
+        if not (keys := differing_keys(old, new)):
+            return [key for key, other in zip(old, new, strict=True) if key != other]
+        return [
+            key
+            for key in keys
+            if key not in cached_names(type(self.held.value))
+            and {form_of(v) for v in (old.get(key), new.get(key)) if v is not None} != {"opaque"}
+        ]
 
 
 class _Batch:
     def __init__(self, held: list[Held]) -> None:
         self.held = held
-        plain = [each.value for each in held if _is_transparent(each.value)]
-        self._others = [each for each in held if not _is_transparent(each.value)]
-        self._references = References(plain)
-
-    def changes(self) -> list[Change]:
-        suspects = self._others if self._references.hold() else self.held
-        found = (Change(each, contents(each.value)) for each in suspects)
-        return [change for change in found if not alike(change.held.contents, change.new)]
+        self.others = [each for each in held if not _is_transparent(type(each.value))]
+        self.references = References([h.value for h in held if _is_transparent(type(h.value))])
 
 
-def _is_transparent(value: object) -> bool:
-    kind = type(value)
-    if kind in (dict, list, tuple, set, frozenset, deque, CellType):
-        return True
-    return form_of(value) == "object" and not (
-        hasattr(kind, "__pydantic_fields__") or issubclass(kind, threading.local)
-    )
+@by_class
+def _is_transparent(kind: type) -> bool:
+    """Whether the garbage collector lists all that it holds."""
+    is_plain = kind in (dict, list, tuple, set, frozenset, deque, CellType)
+    is_object = _form(kind) in ("object", "opaque") and kind is not type(os.environ)
+    return is_plain or (is_object and not issubclass(kind, threading.local))
 
 
 class Snapshot:
-    """The holders that a value leads to, as they are now. `skip` says what to stay out of."""
+    """The holders that a value leads to. `skip` says what to stay out of.
+
+    `update` tells each of the `listeners` what has changed, by the holder's id.
+    """
 
     def __init__(self, root: Any, skip: Callable[[Any], bool], *, deep: bool = True) -> None:
-        self.root, self._skip, self._deep = root, skip, deep
-        self.ids: set[int] = set()
+        self._skip, self.deep = skip, deep
+        self.held: dict[int, Held] = {}
         self.code: dict[object, Any] = {}  # the functions, classes and modules that it met
+        self.listeners: dict[object, dict[int, Change]] = {}
+        self.version = 0
         self._batches: list[_Batch] = []
+        self._epoch: object = None
         self._add([(root, None, None)])
 
-    def changes(self) -> list[Change]:
-        return [change for batch in self._batches for change in batch.changes()]
+    def update(self, epoch: object = None) -> "Snapshot":
+        """It looks only once in an epoch, and takes apart again only what has changed."""
+        if epoch is not None and epoch is self._epoch:
+            return self
+        self._epoch, changes = epoch, {}
+        for at, batch in enumerate(self._batches):
+            suspects = batch.others if batch.references.hold() else batch.held
+            for held in suspects:
+                if not alike(held.contents, now := contents(held.value)):
+                    changes[id(held.value)], held.contents = Change(held, held.contents), now
+            if suspects is batch.held:
+                self._batches[at] = _Batch(batch.held)
+        if changes:
+            self.version += 1
+            for heard in self.listeners.values():
+                heard.update({at: each for at, each in changes.items() if at not in heard})
+            self._add([child for held, _ in changes.values() for child in self._children(held)])
+        return self
 
-    def after(self, changes: list[Change]) -> "Snapshot":
-        """A snapshot of the present, which costs only as much as has changed."""
-        later = object.__new__(Snapshot)
-        vars(later).update(vars(self), ids=set(self.ids), code=dict(self.code), _batches=[])
-        fresh = {id(held): held._replace(contents=new) for held, new in changes}
-        for batch in self._batches:
-            renewed = not fresh.keys().isdisjoint(map(id, batch.held))
-            held = [fresh.get(id(each), each) for each in batch.held] if renewed else None
-            later._batches.append(_Batch(held) if held else batch)
-        later._add([child for held in fresh.values() for child in later._children(held)])
-        return later
-
-    def holders(self) -> Iterator[Held]:
-        return (held for batch in self._batches for held in batch.held)
-
-    def edits(self, counts: Callable[[tuple[str, ...]], bool]) -> dict[str, Any]:
-        """What has changed under a dict's names, as new values by dotted name, for `redo`."""
-        found: dict[str, Any] = {}
-        whole: set[tuple[str, ...]] = set()  # whose edits hold all that is inside them
-        for path, how, value in (edit for change in self.changes() for edit in _edits(change)):
-            steps = tuple(map(str, path))
-            if counts(steps) and whole.isdisjoint(steps[: n + 1] for n in range(len(steps))):
-                found[".".join(steps) + how] = value
-                whole.update([] if how == _EXTENDED else [steps])
-        return found
+    def quick_check(self) -> Callable[[], bool] | None:
+        """Tells whether all is as it is now, where that takes next to no time."""
+        first, *rest = self._batches
+        return None if rest or first.others else first.references.hold
 
     def _add(self, pending: list[tuple[Any, Held | None, object]]) -> None:
         new = []
         for value, parent, key in pending:
-            if id(value) in self.ids or (parent and self._stops_at(value)):
+            if id(value) in self.held:
                 continue
-            self.ids.add(id(value))
-            new.append(held := Held(value, contents(value), parent, key))
-            pending += self._children(held)
-            if type(value) is not dict and type(value) is not list:
-                self._meet(value)
+            is_skipped = parent and self._skip(value)
+            if is_skipped:
+                self.code.setdefault((id(type(value)),), value)
+            elif type(value) is not dict and type(value) is not list:
+                self.code |= {k: v for k, v in code_among([value]).items() if k not in self.code}
+                is_skipped = parent and not is_holder(value)
+            if not is_skipped:
+                new.append(held := Held(value, contents(value), parent, key))
+                self.held[id(value)] = held
+                pending += self._children(held)
         if new and self._batches and len(self._batches[-1].held) < _BATCH:
             new[:0] = self._batches.pop().held
         self._batches += [_Batch(new[at : at + _BATCH]) for at in range(0, len(new), _BATCH)]
 
     def _children(self, held: Held) -> list[tuple[Any, Held | None, object]]:
-        items = held.contents.get(ITEMS)
-        pairs = enumerate(items) if type(items) is Items else held.contents.items()
-        found: list[Any] = [(v, held, k) for k, v in pairs if self._deep and type(v) not in PLAIN]
-        return [child for child in found if id(child[0]) not in self.ids]
+        known, pairs = self.held, _pairs(held.contents) if self.deep else ()
+        return [(v, held, k) for k, v in pairs if type(v) not in PLAIN and id(v) not in known]
 
-    def _stops_at(self, value: object) -> bool:
-        stops = form_of(value) in ("scalar", "opaque", "namespace") or self._skip(value)
-        if stops:
-            self._meet(value)
-        return stops
 
-    def _meet(self, value: Any) -> None:
-        met = {(id(type(value)),): value} if self._skip(value) else code_among([value])
-        self.code.update((key, each) for key, each in met.items() if key not in self.code)
+def is_holder(value: object) -> bool:
+    """Whether its contents are part of a whole that leads to it."""
+    return form_of(value) not in ("scalar", "opaque", "namespace") and type(value) is not CACHED
+
+
+def _pairs(held: Contents) -> Iterable[tuple[Any, Any]]:
+    return enumerate(held[ITEMS]) if type(held.get(ITEMS)) is Items else held.items()
+
+
+def children_of(value: Any, view: Callable[[Any], Contents] = contents) -> dict[str, Any]:
+    """By the names that they have in a path."""
+    is_named = form_of(value) in ("dict", "items", "object", "namespace")
+    return {str(key): item for key, item in _pairs(view(value) if is_named else {})}
 
 
 def code_among(values: Iterable[Any]) -> dict[object, Any]:
@@ -385,119 +414,67 @@ def code_among(values: Iterable[Any]) -> dict[object, Any]:
     return found
 
 
-def redo(edits: Mapping[str, Any], roots: Mapping[str, Any]) -> None:
-    """Make `edits` in place."""
-    for name, value in edits.items():
-        how = next((how for how in (_EXTENDED, _REFILLED, _REMOVED) if name.endswith(how)), "")
-        steps = name.removesuffix(how).split(".")
-        last = steps.pop() if how in ("", _REMOVED) else None
-        target: Any = dict(roots)
-        for step in steps:
-            target = children_of(target).get(step)
-        if target is None:  # as when a replay is given no client
-            continue
-        new = contents(target) if form_of(target) in ("dict", "items", "object") else None
-        if new is None or (ITEMS in new if last else how == _EXTENDED and ITEMS not in new):
-            raise CassetteMiss(
-                f"The recorded call changed {name.removesuffix(how)}, which this one does not "
-                "have. Pass what was passed when recording, or record again."
-            )
-        if last is None:
-            new = {ITEMS: Items(new[ITEMS] + value)} if how == _EXTENDED else contents(value)
-        elif how == _REMOVED:
-            new.pop(last, None)
-        else:
-            new[last] = value
-        refill(target, new)
+# What a call does to its arguments and its context, as a line holds it
 
 
-def children_of(value: Any, view: Callable[[Any], Contents] = contents) -> dict[str, Any]:
-    """By the names that they have in a path."""
-    found = view(value) if form_of(value) in ("dict", "items", "object") else {}
-    pairs = enumerate(found[ITEMS]) if type(found.get(ITEMS)) is Items else found.items()
-    return {str(key): item for key, item in pairs}
-
-
-def path_of(edit: str) -> str:
-    return edit.removesuffix(_EXTENDED).removesuffix(_REFILLED).removesuffix(_REMOVED)
+def edits_of(changes: Iterable[Change], counts: Callable[[str], bool]) -> dict[str, Any]:
+    """The changes under a dict's names, as new values by dotted name, for `redo`."""
+    found: dict[str, Any] = {}
+    whole: set[str] = set()  # whose edits hold all that is inside them
+    outer_first = sorted(changes, key=lambda change: len(change.held.lineage()))
+    for path, how, value in (edit for change in outer_first for edit in _edits(change)):
+        names = [".".join(map(str, path[: size + 1])) for size in range(len(path))]
+        if counts(names[-1]) and whole.isdisjoint(names):
+            found[names[-1] + how] = value
+            whole.update([] if how == _EXTENDED else names[-1:])
+    return found
 
 
 def _edits(change: Change) -> Iterator[tuple[list[object], str, Any]]:
-    (held, new), keys = change, change.data_keys()
-    lineage = held.lineage()
-    path = [each.key for each in lineage[1:]]
+    (held, old), keys, lineage = change, change.data_keys(), change.held.lineage()
+    path, new = [each.key for each in lineage[1:]], held.contents
     if not keys or any(form_of(each.value) in ("box", "code") for each in lineage):
         return
     for depth, (parent, key) in enumerate(zip(lineage, path, strict=False)):
         if ITEMS not in parent.contents and not _is_name(key):
             yield path[:depth], _REFILLED, parent.value
             return
-    old = held.contents.get(ITEMS)
-    if old is None and all(map(_is_name, keys)) and differing_keys(held.contents, new):
-        for key in keys:
-            yield [*path, key], "" if key in new else _REMOVED, new.get(key)
-    elif (
-        isinstance(held.value, list | deque)
-        and old is not None
-        and identical(old, new[ITEMS][: len(old)])
+    if ITEMS not in old and all(map(_is_name, keys)) and differing_keys(old, new):
+        yield from (([*path, key], "" if key in new else _REMOVED, new.get(key)) for key in keys)
+    elif isinstance(held.value, list | deque) and identical(
+        was := old[ITEMS], new[ITEMS][: len(was)]
     ):
-        yield path, _EXTENDED, new[ITEMS][len(old) :]
+        yield path, _EXTENDED, new[ITEMS][len(was) :]
     else:
         yield path, _REFILLED, held.value
 
 
+def redo(edits: Mapping[str, Any], roots: Mapping[str, Any]) -> None:
+    for name, value in edits.items():
+        steps, how = path_of(name).split("."), name.removeprefix(path_of(name))
+        last = steps.pop() if how in ("", _REMOVED) else None
+        target: Any = dict(roots)
+        for step in steps:
+            target = children_of(target).get(step)
+        if target is None:  # as when a replay is given no client
+            continue
+        now = contents(target) if form_of(target) in ("dict", "items", "object") else None
+        if now is None or (ITEMS in now if last else how == _EXTENDED and ITEMS not in now):
+            raise CassetteMiss(
+                f"The recorded call changed {path_of(name)}, which this one does not "
+                "have. Pass what was passed when recording, or record again."
+            )
+        if last is None:
+            refill(
+                target, {ITEMS: Items(now[ITEMS] + value)} if how == _EXTENDED else contents(value)
+            )
+        elif not how or last in now:
+            put(target, last, ABSENT if how else value)
+
+
+def path_of(edit: str) -> str:
+    return edit.removesuffix(_EXTENDED).removesuffix(_REFILLED).removesuffix(_REMOVED)
+
+
 def _is_name(key: object) -> bool:
     return type(key) is str and "." not in key and path_of(key) == key
-
-
-class Ledger:
-    """What real calls did to holders, to see those as if the calls had not happened."""
-
-    def __init__(self) -> None:
-        self.entries: dict[int, tuple[Any, Contents, Contents]] = {}  # a holder, as found and left
-
-    def note(self, holder: Any, old: Contents, new: Contents) -> None:
-        self.entries[id(holder)] = holder, self.undone(holder, old), new
-
-    def undone(self, holder: Any, now: Contents) -> Contents:
-        entry = self.entries.get(id(holder))
-        return carried(now, entry[2], entry[1]) if entry else now
-
-    def undone_at(self, holder: Any, key: object, now: Any) -> Any:
-        if not (entry := self.entries.get(id(holder))):
-            return now
-        return _carried(now, entry[2].get(key, ABSENT), entry[1].get(key, ABSENT))
-
-
-class View(NamedTuple):
-    """Holders less what some runs' calls did to them, the latest run first."""
-
-    ledgers: tuple[Ledger, ...] = ()
-
-    def contents(self, holder: Any) -> Contents:
-        found = contents(holder)
-        for ledger in self.ledgers:
-            found = ledger.undone(holder, found)
-        return found
-
-    def get(self, holder: Any, key: object) -> Any:
-        value = getter(holder, key)()
-        for ledger in self.ledgers:
-            value = ledger.undone_at(holder, key, value)
-        return value
-
-
-def getter(holder: Any, key: object) -> Callable[[], Any]:
-    """Gives what the holder has there at any time, and is written in C where that can be."""
-    kind = type(holder)
-    if issubclass(kind, dict):
-        return functools.partial(dict.get, holder, key, ABSENT)
-    if issubclass(kind, type):
-        return functools.partial(vars(holder).get, key, ABSENT)
-    if kind is CellType and _boxed(holder) is not ABSENT:
-        return functools.partial(getattr, holder, "cell_contents")
-    if (form_of(holder) == "code" and key != VALUE) or (
-        _is_transparent(holder) and key in instance_dict(holder)
-    ):
-        return functools.partial(dict.get, instance_dict(holder), key, ABSENT)
-    return lambda: contents(holder).get(key, ABSENT)

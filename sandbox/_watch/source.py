@@ -80,7 +80,7 @@ class Found(NamedTuple):
 
 def source_of(path: str, namespace: Mapping[str, Any]) -> Source | None:
     """Read once for each time that its module is loaded, as a later edit is not what runs."""
-    load = namespace.get("__spec__") or namespace
+    load = namespace.get("__spec__", "a copy, as of a pickled function") or namespace
     if (path, id(load)) not in _loaded:
         _loaded[path, id(load)] = load, _read(path, namespace.get("__package__") or "")
     return _loaded[path, id(load)][1]

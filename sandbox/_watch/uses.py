@@ -16,12 +16,13 @@ from sandbox._watch.source import Function, codes_in
 How = Literal["seen", "passed", "tested", "there", "returned", "dropped", "set", "updated"]
 Use = tuple[ast.AST, How]
 
-ADDERS = {"append", "extend", "add", "appendleft", "update", "insert", "setdefault", "discard"}
+ADDERS = {"append", "extend", "add", "appendleft", "update", "insert", "discard"}
 
 _PLACES = ast.Name | ast.Attribute | ast.Subscript
 _FOLLOWED = _PLACES | ast.Call | ast.BoolOp | ast.IfExp | ast.Await
 _SCOPES = Function | ast.ClassDef
 _UNRUN = {"annotation", "returns", "type_params"}
+_MAKER = r"(.*\.)?([A-Z]\w*|list|dict|set|deque|defaultdict)"
 _SET_UP = r"(initiali[sz]ed|loaded)$"
 
 
@@ -30,15 +31,15 @@ class Summary(NamedTuple):
     aliases: dict[str, ast.expr]  # the variables that are assigned once
     rebound: set[str]  # the parameters that may come to stand for something else
     constants: set[str]  # those whose default is written as a constant
-    attributes: set[str]
+    names: set[str]  # of attributes, and of functions that it calls
     memos: dict[ast.AST, bool]  # each mention of a memo, and whether that is a table
 
 
-NO_SOURCE = Summary([], {}, set(), set(), set(), {})
-
-
 @functools.cache
-def summary(function: Function) -> Summary:
+def summary(function: Function | CodeType) -> Summary:
+    if isinstance(function, CodeType):
+        names = {name for each in codes_in(function) for name in each.co_names}
+        return Summary([], {}, set(), set(), names, {})
     nodes = list(ast.walk(function))
     bound = Counter(name for node in nodes for name in _binds(node))
     aliases: dict[str, ast.expr] = {
@@ -46,8 +47,9 @@ def summary(function: Function) -> Summary:
         for target, value in _assignments(nodes)
         if isinstance(target, ast.Name) and bound[target.id] == 1 and isinstance(value, _FOLLOWED)
     }
-    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    attributes |= {n for node in nodes if isinstance(node, ast.MatchClass) for n in node.kwd_attrs}
+    names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    names |= {getattr(node.func, "id", "") for node in nodes if isinstance(node, ast.Call)}
+    names |= {n for node in nodes if isinstance(node, ast.MatchClass) for n in node.kwd_attrs}
     body = function.body if isinstance(function.body, list) else [ast.Return(function.body)]
     found = [use for line in body for use in _uses(line, "seen", aliases, outermost=True)]
     rebound = {name for name, count in bound.items() if count > 1}
@@ -57,7 +59,7 @@ def summary(function: Function) -> Summary:
         *zip(args.kwonlyargs, args.kw_defaults, strict=True),
     ]
     constants = {arg.arg for arg, default in defaults if isinstance(default, ast.Constant)}
-    return Summary(found, aliases, rebound, constants, attributes, _memos(function, nodes))
+    return Summary(found, aliases, rebound, constants, names, _memos(function, nodes))
 
 
 @functools.cache
@@ -102,10 +104,8 @@ def _uses(
 ) -> Iterator[Use]:
     parts: list[Use]
     match node:
-        case ast.Name(ctx=ctx) | ast.Attribute(ctx=ctx) | ast.Subscript(ctx=ctx) if not isinstance(
-            ctx, ast.Load
-        ):
-            yield node, "updated" if how == "updated" or isinstance(ctx, ast.Del) else "set"
+        case ast.Name() | ast.Attribute() | ast.Subscript() if type(node.ctx) is not ast.Load:
+            yield node, "updated" if how == "updated" or type(node.ctx) is ast.Del else "set"
             return
         case _ if isinstance(node, _FOLLOWED | ast.Import | ast.ImportFrom):
             yield node, how
@@ -113,9 +113,7 @@ def _uses(
         case ast.Compare(_, [ast.In() | ast.NotIn()], [_]):
             yield node, "there"
             return
-        case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value) if (
-            value and aliases.get(name) is value
-        ):
+        case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)) if name in aliases:
             parts = [(ast.Name(name, ast.Load()), "dropped")]
         case ast.AugAssign(target, _, value):
             parts = [(target, "updated"), (value, "seen")]
@@ -139,10 +137,9 @@ def _uses(
                 for child in (value if type(value) is list else [value])
                 if isinstance(child, ast.AST) and field not in _UNRUN
             ]
+    outermost &= not isinstance(node, _SCOPES)
     for part, its_how in parts:
-        yield from _uses(
-            part, its_how, aliases, outermost=outermost and not isinstance(node, _SCOPES)
-        )
+        yield from _uses(part, its_how, aliases, outermost=outermost)
 
 
 def _text(node: ast.AST) -> str:
@@ -161,35 +158,56 @@ def _memos(function: Function, nodes: list[ast.AST]) -> dict[ast.AST, bool]:
     """A memo is filled where it is found empty, from its key alone, and then used either way."""
     assigned = list(_assignments(nodes))
     local = [(target.id, value) for target, value in assigned if isinstance(target, ast.Name)]
-    parameters = {a.arg for a in ast.walk(function.args) if isinstance(a, ast.arg)} - {
-        "self",
-        "cls",
-    }
+    parameters = {a.arg for a in ast.walk(function.args) if isinstance(a, ast.arg)}
     shared = {name for n in nodes if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
 
+    def made_of(node: ast.AST) -> list[ast.AST]:
+        parts = list(ast.walk(node))
+        for part in parts:
+            values = [v for name, v in local if name == getattr(part, "id", 0) and v not in parts]
+            parts += (inner for value in values for inner in ast.walk(value))
+        return parts
+
     def inputs(node: ast.AST) -> set[str]:
-        names = [part.id for part in ast.walk(node) if isinstance(part, ast.Name)]
-        for name in names:
-            parts = (part for other, value in local if other == name for part in ast.walk(value))
-            names += {part.id for part in parts if isinstance(part, ast.Name)}.difference(names)
-        return parameters.intersection(names)
+        return {getattr(part, "id", "") for part in made_of(node)} & parameters - {"self", "cls"}
 
     found: dict[str, bool] = {}
     stores = [(t, v) for t, v in assigned if not isinstance(t, ast.Name) or t.id in shared]
-    for target, value in stores:
-        is_table, text = isinstance(target, ast.Subscript), _text(target)
-        key = target.slice if isinstance(target, ast.Subscript) else ast.Tuple([])
-        is_flag = isinstance(value, ast.Constant) and (type(value.value) is bool or not is_table)
-        if (is_flag and not re.search(_SET_UP, text)) or not inputs(value) <= inputs(key):
+    loads = [(n.func.value, n.args[0]) for n in nodes if _is_load(n)]  # type: ignore[attr-defined]
+    for target, value in stores + loads:
+        text, is_row = (
+            _text(target),
+            isinstance(target, ast.Subscript) and (target, value) in stores,
+        )
+        table = target.value if is_row else target  # type: ignore[attr-defined]
+        is_table, is_flag = is_row or (target, value) in loads, bool(re.search(_SET_UP, text))
+        # A row that starts as an empty cart or a new account is state.
+        is_worked_out = (
+            any(map(_works_out, made_of(value))) if is_table else type(value) is not ast.Constant
+        )
+        key = getattr(target, "slice", ast.Pass()) if is_row else ast.Pass()
+        if not (is_flag or is_worked_out) or not inputs(value) <= inputs(key):
             continue
         names = {text, _text(value), *(n for n, v in local if _text(v) == text or v is value)}
         fills = [block for node in nodes if target in (block := _filling(node, names, nodes))]
-        if fills and [_text(other) for other, _ in stores].count(text) == 1:
-            found[_text(target.value if isinstance(target, ast.Subscript) else target)] = is_table
-            beside = (other for other, v in stores if other in fills[0] and not inputs(v))
-            found |= dict.fromkeys(map(_text, beside), False) if is_flag else {}
+        if fills and [_text(other) for other, _ in stores].count(text) <= 1:
+            found[_text(table)] = is_table
+            beside = (other for other, v in stores + loads if other in fills[0] and not inputs(v))
+            found |= {_text(other): other in dict(loads) for other in beside if is_flag}
     places = (node for node in nodes if found and isinstance(node, _PLACES))
     return {node: found[text] for node in places if (text := _text(node)) in found}
+
+
+def _is_load(node: ast.AST) -> bool:
+    """Whether it fills a whole table at once."""
+    is_call = isinstance(node, ast.Call) and len(node.args) == 1
+    return is_call and getattr(node.func, "attr", "") in ("update", "extend")  # type: ignore[attr-defined]
+
+
+def _works_out(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return not re.fullmatch(_MAKER, ast.unparse(node.func))
+    return isinstance(node, ast.BinOp | ast.JoinedStr | ast.Subscript | ast.comprehension)
 
 
 def _filling(guard: ast.AST, memo: set[str], nodes: list[ast.AST]) -> list[ast.AST]:

@@ -1,5 +1,6 @@
-"""A value as a cassette holds it: in clear or as a digest, less what is known to be harmless."""
+"""What a call would read, as a line holds it: in clear or as digests, less what is harmless."""
 
+import ast
 import functools
 import hashlib
 import math
@@ -7,99 +8,335 @@ import os
 import re
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime, timezone
-from datetime import time as time_of_day
+from datetime import UTC, datetime, time, timezone
 from enum import Enum
 from pathlib import Path, PurePath
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from sandbox._inspect.project import in_project
+import msgspec
+from msgspec import Raw
+
+from sandbox._codec.stored import ABSENT as NOTHING
+from sandbox._errors import CassetteError
+from sandbox._inspect.project import in_project, is_projects_function
 from sandbox._protocols import IfNamed
 from sandbox._redaction import Redactor, is_credential
 from sandbox._redaction.names import test_for
-from sandbox._watch.code import part_of, wrapped_in
+from sandbox._watch.code import Code, file_of, part_of, wrapped_in
+from sandbox._watch.inputs import FILE, MONOTONIC, VARIABLE, Folders, is_in_life
+from sandbox._watch.memory import Memory, Seen, View
+from sandbox._watch.reads import (
+    CLOCK,
+    FIELDS,
+    THERE,
+    VARIABLES,
+    WHOLE,
+    Place,
+    Reach,
+    Read,
+    fields_in,
+)
 from sandbox._watch.snapshot import (
-    CACHED,
-    ITEMS,
+    ABSENT,
     PLAIN,
     VALUE,
-    Contents,
     Items,
-    View,
+    cached_names,
+    children_of,
     form_of,
+    is_holder,
+    is_scalar,
 )
+from sandbox._watch.source import syntax_of
 
 ANYTHING = "*"  # a harmless value, which matches any other
-Seen = dict[int, tuple[Any, Contents]]  # each holder in a digest, with what it held
+_BACKEND = "+"  # starts the digest of what a replay may lack: a container, a server or a clock
+_LONGEST = 200
 
 _UUID = r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
 _RUN_ID = (
     r"(run|call|tool_use|trace|span|request|correlation|invocation|thread|session|conversation)_?id"
 )
+_FRAMEWORKS_ID = re.compile(rf"(\w+_)?{_RUN_ID}|checkpoint_\w+", re.IGNORECASE)
 _URL = re.compile(r"([a-z][\w+.-]*)://[^/?#\s]*", re.IGNORECASE)
 _SERVER = re.compile(
     r"(postgres|mysql|mariadb|mssql|mongodb|redis|valkey|amqp|sqlite)[\w+]*://.*|:memory:|localhost"
     r"|127\.0\.0\.1|0\.0\.0\.0|::1|(localhost|[\w-]+(\.[\w-]+)+):\d{2,5}"
 )
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d\S{0,16}")
-_LONGEST, _MAX_ITEMS = 200, 32
+_WORDS = re.compile(r"(?!localhost)[\w @-]{0,19}")  # too short and plain to be masked for its look
 
 
-def _age() -> float:
-    """The seconds since this process began, or at least those that it has computed for."""
-    with suppress(OSError):
-        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-        return float(Path("/proc/uptime").read_text().split()[0]) - ticks / os.sysconf("SC_CLK_TCK")
-    return time.process_time()
+class Value(NamedTuple):
+    digest: str
+    clear: Any = "other data"  # as a line's `bound` would hold it
+    public: bool = False  # so it is stored in clear
+    default: str | None = None  # the digest of what the source wrote, which a line leaves out
+    lax: bool = False  # it is missing, as a backend may be
+
+    def matches(self, was: str) -> bool:
+        is_excused = self.lax and was.startswith(_BACKEND)
+        return was == self.digest or ANYTHING in (was, self.digest) or is_excused
 
 
-# No library that freezes time has a stand-in for os.times().
-_UP, _WALL, _MONOTONIC, _AGE = os.times().elapsed, time.time(), time.monotonic(), _age()
+_HARMLESS = Value(ANYTHING)
 
 
-def _is_in_life(seconds: float, clock: float = _WALL) -> bool:
-    return -_AGE - 2 <= seconds - clock <= os.times().elapsed - _UP + 2
+class Difference(NamedTuple):
+    name: str
+    shown: tuple[Any, ...] = ()  # what it was and is, where the cassette has it in clear
 
 
-def frozen_time() -> str | None:
-    """The minute at which a test has stopped the clock."""
-    travel = getattr(sys.modules.get("time_machine"), "escape_hatch", None)
-    is_fake = time.time.__name__ == "fake_time" or (travel and travel.is_travelling())
-    if not is_fake or _is_in_life(time.time()):
-        return None
-    return sys.intern(time.strftime("%Y-%m-%d %H:%M", time.gmtime(time.time())))
+class Look(NamedTuple):
+    """One call's surroundings. `seen` has the holders that its digests were made from."""
+
+    reach: Reach
+    values: dict[str, Value]
+    seen: list[Seen]
+    rows: list[Read]
+    bound: Raw
+    digests: Raw
 
 
-def is_scalar(value: Any) -> bool:
-    if type(value) in (tuple, frozenset):
-        return len(value) <= _MAX_ITEMS and all(map(is_scalar, value))
-    return form_of(value) == "scalar"
+def encoded(values: Mapping[str, Value]) -> tuple[Raw, Raw]:
+    """`digests` is there, if only empty, wherever a line that lacks a name says something of it."""
+    bound, digests, is_marked = {}, {}, False
+    for name, value in values.items():
+        is_marked |= value.default is not None or value.clear is None
+        if value.public:
+            bound[name] = value.clear
+        elif value.digest != (value.default or ANYTHING):
+            digests[name] = value.digest
+    return (
+        Raw(msgspec.json.encode(bound, order="sorted")) if bound else NOTHING,
+        Raw(msgspec.json.encode(digests, order="sorted")) if digests or is_marked else NOTHING,
+    )
 
 
-def short(text: str) -> str:
+class Lens(NamedTuple):
+    """How one tool's reads become values."""
+
+    memory: Memory
+    redactor: Redactor
+    reveal: str  # what `reveal=` was, on which a digest depends
+    folders: Folders
+    counts: Callable[[str], bool]  # whether a name is not ignored
+    code: Code | None  # where that is compared
+
+    def look(self, reach: Reach, rows: list[Read], base: Look | None) -> Look:
+        """`base` has all but the rows."""
+        values, seen = (dict(base.values), list(base.seen)) if base else ({}, [])
+        for name, digest in (
+            () if base else map(part_of, filter(syntax_of, reach.functions.values()))
+        ):
+            if not self._is_part(name) and self.counts(name):
+                values[f"code of {name}"] = Value(digest)
+        for read in rows if base else reach.reads.values():
+            is_known = base or not read.place.is_row
+            if is_known and self.counts(read.place.name) and not reach.is_empty_memo(read.place):
+                values[read.place.name] = self.value(read, reach, seen)
+        return Look(reach, values, seen, rows, *encoded(values))
+
+    def value(self, read: Read, reach: Reach, seen: list[Seen] | None = None) -> Value:
+        """What is as the source wrote it is left to the code's digest."""
+        place = read.place
+        value = self._value(read, reach, [] if seen is None else seen)
+        if place.literal:
+            written = read._replace(place=Place(place.name, place.literal[0]))
+            is_covered = any(map(self._is_part, re.split(r"[.['\]]", place.name)))
+            default = self._value(written, reach, []).digest if is_covered else None
+            return value._replace(public=False, default=default)
+        if form_of(place.value) in ("code", "namespace") or callable(place.value):
+            is_named = not (place.public or place.is_row or place.label.endswith("__"))
+            return value._replace(default=_BACKEND + _short(place.label) if is_named else None)
+        return value
+
+    def _is_part(self, name: str) -> bool:
+        """Whether the code's digest has it: by that name, with its module's, or inside another."""
+        if not self.code or name == CLOCK.name:
+            return True
+        return any(
+            f"{name}.".startswith(f"{p}.") or p.endswith(f".{name}") for p in self.code.parts
+        )
+
+    def _value(self, read: Read, reach: Reach, seen: list[Seen]) -> Value:
+        (place, extent, lax), view = read, reach.view
+        value, label, form = place.value, place.label, form_of(place.value)
+        if value is ABSENT:
+            dummy = "0" if label.lower().endswith("port") else "a.b"
+            absent = Value("absent", None, lax=lax or place.name.startswith(VARIABLE))
+            return _HARMLESS if self._shown(label, dummy) == ANYTHING else absent
+        if self.memory.in_world(value, place.slot) or _is_client(value):
+            return _HARMLESS
+        if extent == THERE and place.is_row:
+            return Value("there")
+        if is_scalar(value):
+            is_run_id = place.root in reach.contexts and _FRAMEWORKS_ID.fullmatch(label)
+            return _HARMLESS if is_run_id else self._scalar(place, lax=lax and value is None)
+        kind = "" if place.name == "self" else _name_of(value)  # a stand-in may be a subclass
+        if form in ("code", "namespace") or extent == THERE:
+            return Value(_BACKEND + _short(kind))
+        if extent == FIELDS:
+            seen.append({id(value): (value, held := view.contents(value))})
+            keys = sorted(map(repr, fields_in(type(value), held)))
+            return Value(_BACKEND + _short(repr([kind, keys])))
+        key = label, self.folders.project, self.reveal
+        make = functools.partial(self._digest, label, value, view, self.memory.in_world)
+        digest, holders = self.memory.digest(value, view, key, make)
+        seen.append(holders)
+        return Value(_BACKEND + digest)
+
+    def _scalar(self, place: Place, *, lax: bool) -> Value:
+        """Redacted, and hashed if it is long or like a secret."""
+        value, name, redactor = place.value, place.label.lstrip("_"), self.redactor
+        # A token may be one that a tool gives out, and then keeps a placeholder of its own.
+        if type(value) is str and "token" not in name.lower() and is_credential(name, value):
+            redactor.learn(name, value)  # since it may come back in a reply
+        clear = shown = self._shown(place.label, value)
+        if type(shown) in (str, list) or redactor.rule_for(name):
+            clear = redactor.tree({name: shown})[name]
+        if shown == ANYTHING or (clear != shown and not redactor.rule_for(name)):
+            return _HARMLESS
+        text = repr(clear)
+        if type(shown) is str and (shown.startswith("://") or place.name == CLOCK.name):
+            return Value(_BACKEND + _short(text), "a URL")
+        if len(text) > _LONGEST or any(is_credential("key", word) for word in text.split("'")):
+            clear = f"sha256:{_short(ascii(clear))}"
+        return Value(_short(repr(clear)), clear, place.public, lax=lax)
+
+    def _shown(self, name: str, value: Any) -> Any:
+        """A scalar as JSON, or `ANYTHING`."""
+        kind, test = type(value), _test_of(name)
+        if kind is tuple or kind is frozenset:
+            items = [self._shown(name, item) for item in value]
+            return items if kind is tuple else sorted(items, key=repr)
+        if test and test(value) and not self.redactor.revealed(name.lstrip("_")):
+            return ANYTHING
+        if (kind is int and -1e9 < value < 1e9) or (kind is str and _WORDS.fullmatch(value)):
+            return value
+        if _is_recent(value):
+            return "a time in this process"
+        if type(text := _as_json(value)) is not str:
+            return text
+        is_word = len(text) >= 20 and " " not in text and "://" not in text
+        if _SERVER.fullmatch(text) or (is_word and not test and is_credential(name, value)):
+            return ANYTHING
+        if text.startswith((os.sep, "file:")):
+            return _portable(text.removeprefix("file://"), self.folders.project)
+        return _URL.sub("://", text).rstrip("/") if "://" in text else text
+
+    def _digest(
+        self, name: str, root: Any, view: View, skip: Callable[[Any], bool], seen: Seen
+    ) -> str:
+        """It owes nothing to addresses or to the hash seed. `seen` gets the holders in it."""
+        numbers: dict[int, int] = {}
+        pending: list[tuple[str, Any]] = []
+
+        def token(name: str, value: Any) -> Any:
+            if type(value) is CellType:
+                seen[id(value)] = value, (held := view.contents(value))
+                value = held.get(VALUE)
+            if type(value) in PLAIN or is_scalar(value):  # Python may or may not share a tuple
+                return type(value) is tuple, self._shown(name, value)
+            if not is_holder(value) or skip(value) or _is_idle_mock(value):
+                is_code = form_of(value) in ("namespace", "code")
+                return _name_of(value) if is_code else (False, None)
+            if numbers.setdefault(id(value), len(pending)) == len(pending):
+                pending.append((name, value))
+            return numbers[id(value)]
+
+        def alone(member: Any) -> str:
+            if is_scalar(member):
+                return repr(token("", member))
+            return self._digest("", member, view, lambda v: id(v) in numbers or skip(v), seen)
+
+        parts = [token(name, root)]
+        for label, holder in pending:
+            seen[id(holder)] = holder, (held := view.contents(holder))
+            parts.append("dict" if type(holder) is dict else _name_of(holder))
+            cached = cached_names(type(holder))
+            for key, value in held.items():
+                if type(value) is Items:
+                    is_set = isinstance(holder, set | frozenset)
+                    parts.append(
+                        sorted(map(alone, value)) if is_set else [token(label, v) for v in value]
+                    )
+                elif type(value) is not IfNamed and key not in cached:
+                    own = key if type(key) is str and key != VALUE else label
+                    parts += key if type(key) in PLAIN else alone(key), token(own, value)
+        return _short(repr(parts))
+
+    def differences(
+        self, bound: Raw, digests: Raw, look: Look, args: Mapping[str, Any], *, earlier: bool
+    ) -> Iterator[Difference]:
+        """`earlier` accepts a file as it was until an earlier real call changed it."""
+        try:
+            clear = msgspec.json.decode(bound or b"{}", type=dict[str, Any])
+            hashed = msgspec.json.decode(digests or b"{}", type=dict[str, str])
+        except msgspec.ValidationError:
+            raise CassetteError('"bound" must be an object, and "digests" one of texts.') from None
+        for name, was in clear.items():
+            now = look.values.get(name) or self.look_up(name, look, args, scalar=True)
+            is_unknown = was is None and not digests and now.digest.startswith(_BACKEND)  # format 2
+            is_same = now.digest == ANYTHING or repr(was) == repr(now.clear)
+            # A later call may have shown that it is a secret.
+            if not (is_same or is_unknown or self.redactor.hides(was, now.clear)):
+                yield Difference(name, (was, now.clear))
+        defaults = {n: v.default for n, v in look.values.items() if v.default and n not in clear}
+        for name, was in (defaults | hashed).items() if digests else ():
+            if name.startswith(FILE):
+                holds = not self.counts(name) or self.folders.holds(name, was, earlier=earlier)
+            else:
+                is_scalar = not was.startswith(_BACKEND)
+                now = look.values.get(name) or self.look_up(name, look, args, scalar=is_scalar)
+                holds = now.matches(was)
+            if not holds:
+                yield Difference(name)
+
+    def look_up(
+        self, name: str, look: Look, args: Mapping[str, Any], *, scalar: bool = False
+    ) -> Value:
+        """A value that a line names and the look does not. What a client hides does not count."""
+        reach = look.reach
+        if not self.counts(name):
+            return _HARMLESS
+        if name.startswith(VARIABLE):
+            variable = VARIABLES.at(name.removeprefix(VARIABLE), reach.view, name)
+            return self._value(Read(variable, WHOLE), reach, [])
+        if name in reach.shared:
+            read = reach.resolved(reach.shared[name].read, args)
+            return self._value(read, reach, [])._replace(public=False)
+        # It may now be part of a whole, as format 2 named scalars more deeply.
+        steps = name.split(".")
+        ways = (".".join(steps[:size]) for size in range(len(steps), 0, -1))
+        place = next(filter(None, map(reach.places.get, ways)), None)
+        if not (scalar and place) or reach.is_empty_memo(place):
+            return _HARMLESS
+        if (value := place.value) is None and place.name != name:  # a guest, or no backend
+            known = look.values.get(place.name, _HARMLESS)
+            return _HARMLESS if known.lax else known
+        for step in steps[place.name.count(".") + 1 :]:
+            inside = {} if self.memory.in_world(value) else children_of(value, reach.view.contents)
+            if (value := inside.get(step, ABSENT)) is ABSENT:
+                return _HARMLESS
+        return self._value(Read(Place(name, value, public=True), THERE), reach, [])
+
+
+def _short(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
-
-
-def _is_incidental(name: str, value: Any) -> bool:
-    """Whether it tells only where, or as which run, a tool works."""
-    text = os.fspath(value) if isinstance(value, PurePath) else value
-    if type(text) is str and (_SERVER.fullmatch(text) or text.startswith(_temporary())):
-        return True
-    return bool((test := _test_of(name)) and test(value))
-
-
-@functools.cache
-def _temporary() -> tuple[str, ...]:
-    folder = tempfile.gettempdir()
-    return folder + os.sep, os.path.realpath(folder) + os.sep, "/tmp/", f"file://{folder}"
 
 
 @functools.lru_cache(maxsize=4096)
 def _test_of(name: str) -> Callable[[Any], object] | None:
+    """Which values under this name tell only where a tool works, as which run, or that it may."""
+    if test := test_for(name):  # a dummy counts as a credential wherever the name leaves no doubt
+        is_sure = test("dummy") or name.lower().endswith(("token", "_auth"))
+        return lambda value: (
+            is_credential(name, value) or (is_sure and isinstance(value, str | None))
+        )
     name = name.lower().lstrip("_")
     if name in ("host", "hostname"):
         return lambda value: type(value) is str and " " not in value
@@ -112,114 +349,48 @@ def _test_of(name: str) -> Callable[[Any], object] | None:
     return None
 
 
-class Masks(NamedTuple):
-    """`root` is the project's folder, which differs from one checkout to the next."""
-
-    redactor: Redactor
-    root: str
-    reveal: str  # what `reveal=` was, on which a digest depends
-
-    def shown(self, name: str, value: Any, *, injected: bool = False) -> Any:
-        """A scalar as JSON, or `ANYTHING`."""
-        if type(value) in (tuple, frozenset):
-            items = [self.shown(name, item) for item in value]
-            return items if type(value) is tuple else sorted(items, key=repr)
-        if _is_incidental(name, value) or self.is_credential(name, value):
-            return ANYTHING
-        if injected and re.fullmatch(rf"(\w+_)?{_RUN_ID}|checkpoint_\w+", name.lower()):
-            return ANYTHING
-        if _is_recent(value):
-            return "a time in this process"
-        if type(shown := _as_json(value)) is not str:
-            return shown
-        if "://" in shown:
-            return _URL.sub("://", shown).rstrip("/")
-        if shown.startswith(os.sep):
-            for folder, mark in (sys.prefix, "<python>"), (self.root, "."), (str(Path.home()), "~"):
-                shown = re.sub(rf"^{re.escape(folder)}(?=/|$)", mark, shown)
-        return shown
-
-    def in_clear(self, name: str, shown: Any) -> Any:
-        """Redacted, and hashed if long or like a secret. `ANYTHING` if none of it may be kept."""
-        redacted = self.redactor.tree({name: shown})[name]
-        if redacted != shown and not self.redactor.rule_for(name):
-            return ANYTHING
-        words = repr(redacted).split("'")
-        is_plain = len(repr(redacted)) <= _LONGEST and not any(
-            is_credential("key", w) for w in words
-        )
-        return redacted if is_plain else f"sha256:{short(ascii(redacted))}"
-
-    def is_credential(self, name: str, value: Any) -> bool:
-        """A dummy counts as one wherever the name leaves no doubt."""
-        if test := test_for(name):
-            is_sure = test("dummy") or name.lower().endswith(("token", "_auth"))
-            is_one = is_credential(name, value) or (is_sure and type(value) in (str, type(None)))
-            return is_one and not self.redactor.revealed(name.lstrip("_"))
-        is_word = type(value) is str and len(value) >= 20 and " " not in value
-        return is_word and "://" not in value and is_credential(name, value)
-
-    def digest(
-        self, name: str, root: Any, view: View, skip: Callable[[Any], bool], seen: Seen
-    ) -> str:
-        """It owes nothing to addresses or to the hash seed. `seen` gets the holders in it."""
-        numbers: dict[int, int] = {}
-        pending: list[tuple[str, Any]] = []
-
-        def token(name: str, value: Any) -> Any:
-            if type(value) is CellType:
-                seen[id(value)] = value, view.contents(value)
-                value = seen[id(value)][1].get(VALUE)
-            if type(value) in PLAIN or (form := form_of(value)) == "scalar":
-                return self.shown(name, value)
-            if form in ("opaque", "namespace") or type(value) is CACHED or skip(value):
-                return name_of(value) if form in ("namespace", "code") else None
-            if type(value) is tuple and is_scalar(value):  # which Python may or may not share
-                return (self.shown(name, value),)
-            if id(value) not in numbers:
-                numbers[id(value)] = len(pending)
-                pending.append((name, value))
-            return [numbers[id(value)]]
-
-        def alone(member: Any) -> str:
-            if is_scalar(member):
-                return repr(token("", member))
-            inner = {id(holder) for _, holder in pending}
-            return self.digest("", member, view, lambda v: id(v) in inner or skip(v), seen)
-
-        parts = [token(name, root)]
-        for label, holder in pending:
-            seen[id(holder)] = holder, (held := view.contents(holder))
-            parts.append(name_of(holder))
-            for key, value in held.items():
-                if type(value) is IfNamed:
-                    continue
-                if key != ITEMS or type(value) is not Items:
-                    own = key if type(key) is str and key != VALUE else label
-                    parts += key if type(key) in PLAIN else alone(key), token(own, value)
-                elif isinstance(holder, set | frozenset):
-                    parts.append(sorted(map(alone, value)))
-                else:
-                    parts.append([token(label, item) for item in value])
-        return short(repr(parts))
+def _portable(path: str, project: Path) -> str:
+    """The same in every checkout, on every machine."""
+    temporary = tempfile.gettempdir()
+    folders = {sys.prefix: "<python>", str(project): ".", str(Path.home()): "~"}
+    folders |= dict.fromkeys([temporary, os.path.realpath(temporary), "/tmp"], ANYTHING)
+    nearest = max(filter(PurePath(path).is_relative_to, folders), key=len, default="")
+    mark = folders.get(nearest, "")
+    return mark if mark == ANYTHING else mark + path.removeprefix(nearest)
 
 
-def name_of(value: Any) -> str:
+def _is_client(value: Any) -> bool:
+    """Or a function that only fails, which stands for a backend that a replay must not reach."""
+    form = form_of(value)
+    if form == "opaque" or (form == "code" and not in_project(file_of(value))):
+        return True
+    if type(value) is not FunctionType or not (syntax := syntax_of(value)):
+        return _is_idle_mock(value)
+    return _only_fails(syntax[1])
+
+
+@functools.cache
+def _only_fails(function: Any) -> bool:
+    last = function.body[-1] if isinstance(function.body, list) else function.body
+    fails = ast.unparse(last).startswith(("raise", "assert False", "pytest.fail(", "1 / 0"))
+    return fails and not any(isinstance(n, ast.Return | ast.Yield) for n in ast.walk(function))
+
+
+def _is_idle_mock(value: Any) -> bool:
+    return hasattr(type(value), "assert_called") and not View().contents(value)
+
+
+def _name_of(value: Any) -> str:
     """What tells a function, a class or an object's class from another of its kind."""
-    while inner := _behind(value):
-        value = inner
-    if type(value) is FunctionType:
-        is_lambda = value.__name__ == "<lambda>" and in_project(value.__code__.co_filename)
-        return part_of(value)[1] if is_lambda else value.__name__
-    return str(value.__name__ if form_of(value) == "namespace" else type(value).__name__)
-
-
-def _behind(wrapper: Any) -> Any:
-    if type(wrapper) is MethodType:
-        return wrapper.__func__
-    is_ours = type(wrapper) is FunctionType and in_project(wrapper.__code__.co_filename)
-    inner = [] if is_ours or form_of(wrapper) not in ("code", "opaque") else wrapped_in(wrapper)
-    return inner[0] if len(inner) == 1 else None
+    if type(value) is MethodType:
+        return _name_of(value.__func__)
+    if is_projects_function(value):
+        return part_of(value)[1] if value.__name__ == "<lambda>" else value.__name__
+    if (form := form_of(value)) in ("code", "opaque") and len(inner := wrapped_in(value)) == 1:
+        return _name_of(inner[0])
+    return str(
+        (value if form == "namespace" or type(value) is FunctionType else type(value)).__name__
+    )
 
 
 def _is_recent(value: Any) -> bool:
@@ -229,14 +400,14 @@ def _is_recent(value: Any) -> bool:
         with suppress(ValueError):
             value = datetime.fromisoformat(value)
     if kind is float and value < 1e9:
-        return round(value, 6) != value and _is_in_life(value, _MONOTONIC)
+        return round(value, 6) != value and is_in_life(value, MONOTONIC)
     if kind in (int, float):
-        return 1e9 < value < 1e19 and any(_is_in_life(value / unit) for unit in (1, 1e3, 1e6, 1e9))
+        return 1e9 < value < 1e19 and any(is_in_life(value / unit) for unit in (1, 1e3, 1e6, 1e9))
     if not isinstance(value, datetime) or not 2000 < value.year < 3000:
         return False
     with suppress(Exception):  # its zone may be the user's own
         return any(
-            _is_in_life(v.timestamp()) for v in (value, value.replace(tzinfo=value.tzinfo or UTC))
+            is_in_life(v.timestamp()) for v in (value, value.replace(tzinfo=value.tzinfo or UTC))
         )
     return False
 
@@ -248,7 +419,7 @@ def _as_json(value: Any) -> Any:
         return value
     if type(value) is float and math.isfinite(value):
         return value
-    if isinstance(value, datetime | time_of_day) and type(value.tzinfo) is not timezone:
+    if isinstance(value, datetime | time) and type(value.tzinfo) is not timezone:
         return f"{value.replace(tzinfo=None)} {getattr(value.tzinfo, 'key', '')}".rstrip()
     if isinstance(value, re.Pattern):
         return f"{value.pattern!a} {value.flags}"

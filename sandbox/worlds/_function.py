@@ -59,7 +59,7 @@ class SeedFunction:
             )
 
         watch = Watch(None, refuse, list, guarded=False)
-        reads = inputs.Inputs(inputs.Folders(self._root, self._start, set(), list))
+        reads = inputs.Inputs(inputs.Folders(self._root, self._start.__str__, set(), list))
         own, token = self.own(), seeding.set(self)
         try:
             with hooks.in_place(scope.hooks, acts.hooks, inputs.hooks, _hooks):

@@ -166,7 +166,7 @@ HARMLESS = {
     "a counter": ("COUNTS = {'read': 0}", "COUNTS['read'] += 1", "COUNTS['read'] += n"),
     "a memo": (
         "MEMO = {}",
-        "if 'tax' not in MEMO:\n    MEMO['tax'] = 20\nassert MEMO['tax'] == 20",
+        "if 'tax' not in MEMO:\n    MEMO['tax'] = sum([15, 5])\nassert MEMO['tax'] == 20",
         "pass",
     ),
     "an unread setting": (
