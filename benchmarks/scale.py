@@ -2,10 +2,15 @@
 
 import random
 import tempfile
+import threading
+import urllib.request
+import uuid
 from contextlib import suppress
+from http.server import HTTPServer
 from pathlib import Path
 from time import process_time
 
+from benchmarks.contenders import Orders
 from sandbox import CassetteMiss, Sandbox
 from sandbox.scoring import Chain, Checkpoint, checks
 from sandbox.suite import Case, Suite
@@ -81,12 +86,68 @@ def many_paths(folder):
     return ratio(trials_of(folder / "many", 200), trials_of(folder / "few", 20))
 
 
+def tenfold(make_job):
+    return lambda folder: ratio(make_job(folder / "many", 5_000), make_job(folder / "few", 500))
+
+
+def poll(folder, repeats):
+    """Replay one call whose answer changed each time."""
+
+    def job(mode="replay"):
+        with Sandbox(folder / "poll.jsonl", mode=mode) as box:
+            tool = box.wrap({"status": lambda: uuid.uuid4().hex}, writes=[])["status"]
+            return [tool() for _ in range(repeats)]
+
+    job("record")
+    return job
+
+
+def drawn_ids(folder, count):
+    """Record a call that draws ids, and writes outside the world after each."""
+    folder.mkdir()
+    (log := folder / "log").touch()
+
+    def draw():
+        for _ in range(count):
+            uuid.uuid4()
+            with log.open("a") as file:
+                file.write("drawn\n")
+
+    def job():
+        with Sandbox(folder / "ids.jsonl", mode="record", world=ObjectWorld(dict)) as box:
+            box.wrap(draw)()
+
+    return job
+
+
+def own_requests(folder, count):
+    """Catch up on a write whose requests are served."""
+    world, server = ObjectWorld(list), HTTPServer(("127.0.0.1", 0), Orders)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+    def fetch():
+        for number in range(count // 10):
+            with urllib.request.urlopen(f"http://127.0.0.1:{server.server_port}/{number}") as reply:
+                world.state.append(len(reply.read()))
+
+    def job(mode="replay"):
+        with Sandbox(folder / "requests.jsonl", mode=mode, world=world) as box:
+            box.wrap(fetch, record_http="fetch")()
+            box.catch_up()
+
+    job("record")
+    return job
+
+
 if __name__ == "__main__":
     print("| times as slow | |\n|---|--:|")
     for name, measure in {
         "a suite's trial, at ten times the paths in its cassette": many_paths,
         "opening a cassette among 9,000 files, against alone": among_files,
         "a miss among 1,000 prose queries, against replaying them all": prose_miss,
+        "ten times the repeats of a poll": tenfold(poll),
+        "ten times the ids drawn in a call that writes outside": tenfold(drawn_ids),
+        "ten times the requests that `record_http` serves": tenfold(own_requests),
     }.items():
         with tempfile.TemporaryDirectory() as scratch:
             print(f"| {name} | {measure(Path(scratch)):.1f} |", flush=True)

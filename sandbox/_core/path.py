@@ -287,6 +287,7 @@ class Path:
             seed = to_seed(self.world, spare_set_up=entry)
         if check:
             check(seed)
+        self._runner.traffic.restart()
         self.expected, self._done, self._failure, self._unfinished = seed.seed, 0, None, None
         self.arranged, self._is_unrecorded = Arranged(self.world), False
         return seed
@@ -295,7 +296,7 @@ class Path:
         """Go back to before the first call, to take another path."""
         self._start()
         self._memory.restore()
-        self._runner.traffic.restart()
+        self._runner.traffic.untracked.clear()
         if self.world is not None:
             self.seed()
 
@@ -518,6 +519,7 @@ class Path:
         first, before = changes(), list[Change]()
         with self._around():
             to_seed(self.world)
+        self._runner.traffic.restart()
         for replayed in done:
             before = changes() if replayed is done[-1] else []
             yield from self._repeat(replayed)

@@ -49,7 +49,7 @@ class Hosts:
         self.behind: set[str] = set()  # they lack a write, as it was served
         self._untracked, self._draws, self._salt = untracked, draws, os.urandom(16)
         self._histories: dict[str, History] = defaultdict(History)
-        self._keys: dict[object, str] = {}
+        self._keys: set[str] = set()
         self._recorded: dict[tuple[str, bytes], list[Exchange]] = defaultdict(list)
         for exchange in (
             each for line in lines for each in _exchanges(line.requests) if each.state
@@ -63,13 +63,15 @@ class Hosts:
     def question(self, sent: Sent, host: str) -> Question:
         """A key differs from run to run. What counts is that there is one, and if it is new."""
 
-        def number(key: object) -> str:
-            return self._keys.setdefault(repr(key), f"#{len(self._keys) + 1}")
+        def kind(key: object) -> str:
+            is_new = str(key) not in self._keys
+            self._keys.add(str(key))
+            return "new" if is_new else "again"
 
         request = wire.request_from(sent)
-        keys = {name.lower(): number(text) for name, text in sent.headers if _KEY.fullmatch(name)}
+        keys = {name.lower(): kind(text) for name, text in sent.headers if _KEY.fullmatch(name)}
         if isinstance(body := request.json, dict):
-            body = {k: number(item) if _KEY.fullmatch(k) else item for k, item in body.items()}
+            body = {k: kind(item) if _KEY.fullmatch(k) else item for k, item in body.items()}
         url = (
             _ORIGIN.sub("http://localhost", request.url, 1) if host == "localhost" else request.url
         )

@@ -144,8 +144,7 @@ class Traffic:
         return Route(ask, faults_for, report)
 
     def restart(self) -> None:
-        """The run takes another path, from the seed."""
-        self.untracked.clear()
+        """The run's writes are to be made again, from the seed."""
         if "hosts" in vars(self):
             self.hosts.restart()
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import filterfalse
 from operator import call, itemgetter
 from types import FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -147,7 +148,7 @@ def _undo_copies() -> None:
 
 def modules_but(met: set[str]) -> Iterator[tuple[str, ModuleType]]:
     """Each is added to `met`, once it has loaded."""
-    for name in set(sys.modules) - met:
+    for name in [*filterfalse(met.__contains__, sys.modules)]:
         if not is_loading(module := sys.modules.get(name)):
             met.add(name)
         if type(module) is ModuleType:

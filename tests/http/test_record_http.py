@@ -224,3 +224,24 @@ def test_boto3_and_a_model_are_served_too(stub, cassette):
 def test_it_does_not_go_with_external(provider):
     with Sandbox() as box, pytest.raises(SandboxError, match="external= and record_http="):
         box.wrap(shop(ledger(), provider.url), record_http="refund", external="refund")
+
+
+def test_keyed_requests_that_race_are_served_in_any_order_and_more_than_once(provider, cassette):
+    order = iter([(1, 2), (2, 1), (1, 2)])
+
+    def make(world, url, send):
+        def split():
+            paid = {
+                n: with_a_key("POST", f"{url}/v1/refunds", {"amount": n}, {}) for n in next(order)
+            }
+            world.state["rows"] += [paid[1]["id"], paid[2]["id"]]
+
+        return {"split": split}
+
+    run(cassette, "record", provider, ("split",), make=make, record_http="*")
+    with Sandbox(cassette, mode="replay", world=(world := ledger())) as box:
+        box.wrap(make(world, provider.url, by_requests), record_http="*")["split"]()
+    for _ in range(2):
+        assert box.catch_up().state == {"rows": ["re_1", "re_2"]}
+        world.reset()
+    assert len(provider.requests) == 2
