@@ -31,6 +31,7 @@ _HELD = ("recovered", "gave up")
 
 _FALSE_ALARMS = 0.05  # the share of sweeps that may blame a fault by chance
 _LEVEL = 0.005  # for one cell, however few there are
+_LOOKS = (1, 2, 4)  # times the fewest trials that can reach the level
 _HOPEFUL = 0.25  # above this p-value, more trials are not worth their cost
 
 
@@ -150,14 +151,14 @@ class FaultSweep:
     def _settled(self, cells: list[_Tries]) -> list[_Tries]:
         """A cell that fails is compared with its controls up to three times, on ever more trials.
 
-        The more cells, the lower the level. The first look has the fewest trials that can reach it.
+        The false alarms are shared out among all the comparisons that may be made.
         """
         why = f"for {plural(len(cells), 'cell')}, and more for each that fails"
         self._play(dict.fromkeys(cells, self.trials), why)
         tested = sum(bool(cell.counts()[1]) for cell in cells)
-        level = min(_LEVEL, _FALSE_ALARMS / self.depth / (tested or 1))
+        level = min(_LEVEL, _FALSE_ALARMS / (self.depth * len(_LOOKS) * (tested or 1)))
         least = next(n for n in count(1) if math.comb(2 * n, n) * level >= 1)
-        looks, left = sorted({max(least * n, self.trials) for n in (1, 2, 4)}), cells
+        looks, left = sorted({max(least * n, self.trials) for n in _LOOKS}), cells
         for look in looks:
             left = list(filter(_Tries.in_doubt, left))
             self._play(dict.fromkeys(left, look), f"for {plural(len(left), 'cell')} that failed")

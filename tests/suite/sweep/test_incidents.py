@@ -18,7 +18,7 @@ from tests.suite import bank
 
 DONE = [Case("a", None, Chain(Checkpoint("answer", checks.answer_has("done"))))]
 SORRY = Reply("Nothing was charged.", abstained=True)
-SWEEPS = int(os.environ.get("SANDBOX_TEST_SWEEPS", "3"))
+SWEEPS = int(os.environ.get("TOOL_SANDBOX_SWEEPS", "3"))
 
 
 def with_lines(run, lines):
