@@ -3,7 +3,7 @@
     python -m benchmarks.history
 
 The trials are invented: 200 cases of 5 trials, each with 8 calls and about 4 KB of results. Exits 1
-if it takes 5 seconds or 300 MB, or does not name the run at which the planted case fell.
+if it takes 5 seconds of CPU or 300 MB, or does not name the run at which the planted case fell.
 """
 
 import json
@@ -84,7 +84,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as name:
             share = false_falls(Path(name), runs, HISTORIES)
         print(f"An unchanged agent shows a fall in {share:.1%} of histories of {runs} runs.")
-    return int(seconds >= 5 or memory >= 300 or falls != [("case-7", f"run-{FALL}.jsonl")])
+    return int(busy >= 5 or memory >= 300 or falls != [("case-7", f"run-{FALL}.jsonl")])
 
 
 if __name__ == "__main__":

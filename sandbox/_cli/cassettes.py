@@ -169,10 +169,8 @@ def _compare(old: Path, new: Path, *, full: bool, digests: bool = True) -> Found
 
 def _less_digests(found: Difference) -> Difference:
     """A digest tells a reader only that something changed, so that is all that is said of it."""
-    signs = {(line[0], digest[1]) for line in found.lines if (digest := _DIGEST.match(line))}
-    named = sorted(
-        f"~ {name} changed" for sign, name in signs if sign == "+" and ("-", name) in signs
-    )
+    fields = Counter(digest[1] for line in found.lines if (digest := _DIGEST.match(line)))
+    named = [f"~ {name} changed" for name, sides in fields.items() if sides > 1]
     return replace(found, lines=[line for line in found.lines if not _DIGEST.match(line)] + named)
 
 

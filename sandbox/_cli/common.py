@@ -130,10 +130,9 @@ def _users_code(problem: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
-        frames = (
-            f"{f.filename}, line {f.lineno}: " for f in traceback.extract_tb(error.__traceback__)
-        )
-        theirs = [frame for frame in frames if not frame.startswith(libraries)]
+        frames = traceback.extract_tb(error.__traceback__)
+        places = [f"{frame.filename}, line {frame.lineno}: " for frame in frames]
+        theirs = [place for place in places if not place.startswith(libraries)]
         text = "".join(theirs[-1:] + traceback.format_exception_only(error)).strip()
         raise SandboxError(f"{problem} {text}") from None
 

@@ -18,11 +18,12 @@ import msgspec
 import typer
 import yaml
 
-from sandbox import _clock, _files
+from sandbox import _files
 from sandbox._calls import Outcome, matches
 from sandbox._cassette import store
 from sandbox._cli import common
 from sandbox._cli.common import CODE, AsJson, Many, option
+from sandbox._clock import normalize
 from sandbox._codec import ignore
 from sandbox._core.sandbox import Sandbox, session_of
 from sandbox._errors import SandboxError, SandboxWarning, UnstorableValue
@@ -37,7 +38,7 @@ from sandbox._transcripts.pairing import SHAPES, LoggedCall, Transcript
 from sandbox.suite._running.cassettes import file_name
 
 _FLAGS = {"Pseudonym(": "--pseudonym", "reveal=": "--reveal"}
-_SUFFIXES = {"cassette": ".jsonl", "trace": ".trace.jsonl", "answer": ".answer.txt"}
+_SUFFIXES = (".jsonl", ".trace.jsonl", ".answer.txt")
 _YAML: Any = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
 _WRITERS: dict[str, Callable[[list[Entry]], str]] = {
     **dict.fromkeys([".yaml", ".yml"], _YAML),
@@ -53,7 +54,7 @@ class _Settings(common.Recording):
     tools: Annotated[str | None, option("The real tools, read for their defaults.", CODE)] = None
     error_prefix: Annotated[Many, option("What errors start with.", "TEXT")] = None
     parse_json: Annotated[bool, option("Store a result that is JSON text as its value.")] = False
-    now: Annotated[str | None, option("The cassettes' clock.", "TIME")] = None
+    now: Annotated[str | None, option("The cassettes' clock.", "TIME", parser=normalize)] = None
     name: Annotated[Many, option("Name each run by these fields.", "FIELD,...")] = None
     cases: Annotated[Path | None, option("Also write a case for each run.", "FILE")] = None
 
@@ -67,7 +68,8 @@ class _Settings(common.Recording):
     def defaults(self) -> dict[str, dict[str, Any]]:
         """By tool, those that a wrapped call would put in its key."""
         with redirect_stdout(sys.stderr), Sandbox() as box:
-            box.wrap(common.load(self.tools), writes=self.wrapping["writes"]) if self.tools else ()
+            if self.tools:
+                box.wrap(common.load(self.tools), writes=self.wrapping["writes"])
         defaults: dict[str, dict[str, Any]] = {}
         for tool in session_of(box).tools.values():
             for name, value in tool.defaults.items():
@@ -94,13 +96,10 @@ def import_(
         raise SandboxError("--sample samples the cases, so give --cases too.")
     if (cases := settings.cases) and cases.suffix.lower() not in _WRITERS:
         raise SandboxError(f"--cases must end in {', '.join(_WRITERS)}.")
-    try:
-        settings.now and _clock.normalize(settings.now)
-    except ValueError as error:
-        raise SandboxError(f"--now: {error}") from None
     found = dict(_named(files, settings))
-    _check_tools({call.tool for run in found.values() for call in run.calls}, settings)
-    targets = [out / f"{name}{suffix}" for name in found for suffix in _SUFFIXES.values()]
+    calls = [call for run in found.values() for call in run.calls]
+    _check_tools({call.tool for call in calls}, settings)
+    targets = [out / f"{name}{suffix}" for name in found for suffix in _SUFFIXES]
     if cases and cases.resolve() in map(Path.resolve, targets):
         raise SandboxError(f"{cases} is the name of a run's file. Choose another --cases.")
     for path in filter(Path.exists, [*targets, *filter(None, [cases])]):
@@ -114,16 +113,16 @@ def import_(
         entries = [case for run in runs if (case := run.pop("case"))]
         chosen = sample_of(entries, sample or len(entries))
         if cases:
-            _write_cases(cases, chosen, list(found.values()), settings.redactor())
+            _write_cases(cases, chosen, calls, settings.redactor())
         for path in targets:
             if (draft := Path(drafts, path.name)).exists():
                 _files.write(path, [draft.read_bytes()])
             else:
                 path.unlink(missing_ok=True)  # an earlier import's answer
-    calls, recorded = (sum(run[count] for run in runs) for count in ("calls", "recorded"))
+    recorded = sum(run["recorded"] for run in runs)
     notes = (f"{run['name']}: {note}" for run in runs for note in run["notes"])
-    counts = f"{plural(len(runs), 'run')} with {plural(calls, 'call')}"
-    counts += f" ({calls - recorded:,} in traces only)" if recorded < calls else ""
+    counts = f"{plural(len(runs), 'run')} with {plural(len(calls), 'call')}"
+    counts += f" ({len(calls) - recorded:,} in traces only)" if recorded < len(calls) else ""
     lines = [
         *(common.styled(note, fg="yellow") for note in notes),
         f"Imported {counts} into {out}.",
@@ -136,19 +135,17 @@ def import_(
         lines.append(f"Wrote {plural(len(chosen), 'case')}, of {kept} of {shapes}, to {cases}.")
     if settings.writes is None:
         lines.append("Without --writes, effects are unknown, so only the logged order replays.")
-    data = {"calls": calls, "recorded": recorded, "cases": len(chosen), "runs": runs}
+    data = {"calls": len(calls), "recorded": recorded, "cases": len(chosen), "runs": runs}
     common.finish(as_json, data, *lines)
 
 
-def _write_cases(
-    path: Path, cases: list[Entry], runs: list[Transcript], redactor: Redactor
-) -> None:
+def _write_cases(path: Path, cases: list[Entry], calls: list[LoggedCall], rules: Redactor) -> None:
     if not cases:
         raise SandboxError("Nothing was imported. No run holds a user's turn to make a case of.")
     # A user may type what only another run's calls show to be a secret or personal.
-    redactor.tree([[c.args, c.outcome and c.outcome.result] for run in runs for c in run.calls])
+    rules.tree([[call.args, call.outcome and call.outcome.result] for call in calls])
     for case in cases:
-        turns = redactor.tree(case["input"]["turns"])
+        turns = rules.tree(case["input"]["turns"])
         case["input"] = {"message": turns[0], "turns": turns}
     _files.write(path, [_WRITERS[path.suffix.lower()](cases).encode(errors="backslashreplace")])
 
@@ -199,7 +196,7 @@ def _explained(name: str, *details: Any) -> Any:
 
 def _play(name: str, run: Transcript, drafts: Path, out: Path, settings: _Settings) -> Any:
     """The trace gets every call. The cassette gets those whose state and outcome are known."""
-    cassette, trace, said = (drafts / f"{name}{suffix}" for suffix in _SUFFIXES.values())
+    cassette, trace, said = (drafts / f"{name}{suffix}" for suffix in _SUFFIXES)
     starts = [call.start for call in run.calls]
     steps = [
         _step(call, bisect_left(starts, call.end, later) - later, run.timed, settings)
@@ -234,8 +231,9 @@ def _play(name: str, run: Transcript, drafts: Path, out: Path, settings: _Settin
     notes += ["it has no user's turn, so it gives no case"] if settings.cases and not turns else []
     return {
         "name": name,
-        **{kind: out / f"{name}{suffix}" for kind, suffix in _SUFFIXES.items()},
-        **({"answer": None} if last_word is None else {}),
+        "cassette": out / cassette.name,
+        "trace": out / trace.name,
+        "answer": None if last_word is None else out / said.name,
         "calls": len(steps),
         "recorded": len(recorded),
         "notes": [*map(redactor.text, run.notes + notes)],
@@ -249,7 +247,7 @@ def _step(call: LoggedCall, overlaps: int, timed: bool, settings: _Settings) -> 
     if hidden and not settings.may_write(call.tool):
         raise SandboxError(f"{call.tool} calls {hidden[0]}, a write. Add it to --writes too.")
     if call.args is not None:
-        call.args = call.args | settings.defaults.get(call.tool, {}) | call.args
+        call.args |= settings.defaults.get(call.tool, {}) | call.args
     # A span would have said if it failed.
     lacking = None if timed else RuntimeError("The transcript holds no result for this call.")
     outcome = call.outcome or Outcome(error=lacking)

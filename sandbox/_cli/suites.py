@@ -171,9 +171,7 @@ def run(
     playing: Playing,
     out: Annotated[Path | None, option("Write each trial here as it ends.")] = None,
     resume: Annotated[bool, option("Run only what --out lacks.")] = False,
-    prune: Annotated[
-        bool, option("If it passes, drop the recordings that it did not use.")
-    ] = False,
+    prune: Annotated[bool, option("If it passes, drop the recordings it did not use.")] = False,
     meta: Annotated[Many, option("Adds to the suite's.", "NAME=VALUE")] = None,
     until: Annotated[Path | None, option("A --baseline; stop once it can hardly fail.")] = None,
     limits: Limits,
@@ -212,12 +210,11 @@ def run(
 
 def sweep(
     *,
-    fault: Annotated[
-        Many, option("In place of the defaults: 'truncate(chars=50)'.", "CODE")
-    ] = None,
-    budget: Annotated[
-        str | None, option("Cut results instead.", "chars|bytes|tokens|items")
-    ] = None,
+    fault: Annotated[Many, option("Not the defaults, but as in 'delay(5)'.", "CODE")] = None,
+    depth: Annotated[int, option("2 also breaks each call that a recovery added.")] = 1,
+    requests: Annotated[bool, option("Also break the model's and the services' requests.")] = False,
+    keep: Annotated[bool, option("Add the runs that failed to the cassettes.")] = False,
+    budget: Annotated[str | None, option("Instead, cut chars, bytes, tokens or items.")] = None,
     tool: Annotated[str | None, option("What --budget cuts.", "GLOB")] = None,
     count: Annotated[str | None, option("count(text), for --budget tokens.", CODE)] = None,
     tries: Tries = 3,
@@ -228,8 +225,9 @@ def sweep(
     outputs: Outputs,
 ) -> None:
     """Break each call of a passing run with each fault, or find the size of result it needs."""
-    if (budget and fault) or (not budget and (tool or count)):
-        raise SandboxError("To sweep, give --fault, or else --budget with its --tool and --count.")
+    if (fault or depth != 1 or requests or keep) if budget else (tool or count):
+        rest = "--depth, --requests and --keep are for faults, and --tool and --count for a budget"
+        raise SandboxError(f"To sweep, give --fault, or else --budget. {rest}.")
     outputs.check(out=out)
     with playing.opened() as (suite, options):
         options |= {"out": out, "tries": tries, "external": external}
@@ -238,7 +236,8 @@ def sweep(
             swept = suite.sweep_budget(**options)
         else:
             faults = [_typed.parse_fault(code, common.load) for code in fault] if fault else None
-            swept = suite.sweep(faults, trials=trials, **options)
+            options |= {"trials": trials, "depth": depth, "requests": requests, "keep": keep}
+            swept = suite.sweep(faults, **options)
     outputs.conclude(Report(sweeps={swept.suite: swept}), swept.passed, out)
 
 

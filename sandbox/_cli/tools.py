@@ -33,9 +33,7 @@ def verify(
     volatile: Volatile = None,
     volatile_pattern: Annotated[Many, option("Text that varies likewise.", "REGEX")] = None,
     pin_random: Annotated[bool, option("As when recording.")] = True,
-    vary: Annotated[
-        str | None, option("The vary function that it was recorded with.", CODE)
-    ] = None,
+    vary: Annotated[str | None, option("The vary= that it was recorded with.", CODE)] = None,
     supply: Annotated[Many, option("Fill in a redacted argument.", "ARGUMENT=VARIABLE")] = None,
     types: Annotated[str | None, option("A list of classes and codecs.", CODE)] = None,
     recording: Recording,
@@ -52,7 +50,7 @@ def verify(
         "repeatable": names(repeatable),
         "volatile": names(volatile) + common.patterns(volatile_pattern, "--volatile-pattern"),
         "pin_random": pin_random,
-    } | (recording.wrapping | recording.redaction)
+    }
     with redirect_stdout(sys.stderr), ExitStack() as stack:
         place = common.load(world) if world else None
         if make_tools and callable(place):
@@ -64,6 +62,7 @@ def verify(
             )
         real = common.call(make_tools, place) if make_tools else common.load(str(tools))
         settings |= {name: common.load(at) for name, at in [("types", types), ("vary", vary)] if at}
+        settings |= recording.wrapping | recording.redaction
         drifts = {path: sandbox.verify(path, real, place, **settings) for path in cassettes}
     shown, passed = ("passed", "checked", "changed", "skipped"), all(drifts.values())
     rows = [{"cassette": path} | {n: getattr(drifts[path], n) for n in shown} for path in drifts]

@@ -131,8 +131,8 @@ def _attributes(given: Any) -> dict[str, Any]:
     return found
 
 
-def _value(wrapped: dict[str, Any]) -> Any:
-    kind, value = next(iter(wrapped.items())) if wrapped else ("", None)
+def _value(wrapped: Any) -> Any:
+    kind, value = next(iter((wrapped or {"": None}).items()))
     if kind == "arrayValue":
         return [_value(item) for item in value.get("values", ())]
     if kind == "kvlistValue":

@@ -193,7 +193,8 @@ def test_the_program_ends_though_the_users_code_left_a_thread_hanging(bank):
     hang = "import threading\nthreading.Thread(target=threading.Event().wait).start()\n"
     write("hanging.py", f"{hang}from bank import *")
     options = ["--make-tools", "hanging:make_tools", "--world", "hanging:make_world"]
-    command = [sys.executable, "-m", "sandbox", "verify", "bank.jsonl", *options]
+    impatient = "from sandbox import _cli; _cli._GRACE_SECONDS = 0.1; _cli.main()"
+    command = [sys.executable, "-c", impatient, "verify", "bank.jsonl", *options]
     assert b"PASS" in subprocess.run(command, capture_output=True, check=True, timeout=60).stdout
 
 

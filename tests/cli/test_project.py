@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from sandbox._cli import app
 from tests.cli.command import write
 
 APP = """
@@ -94,6 +96,7 @@ def python(module, *args, count=1, before=""):
     env = os.environ | {
         "COUNT": str(count),
         "PYTHONPATH": os.pathsep.join([".", str(Path(__file__).parents[2])]),
+        "PYTHONDONTWRITEBYTECODE": "1",  # an edit may come within the second
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
     code = f"{before}\nimport runpy\nrunpy.run_module({module!r}, run_name='__main__')"
@@ -102,10 +105,13 @@ def python(module, *args, count=1, before=""):
     return subprocess.run(command, env=env, text=True, timeout=120, **output)
 
 
-def with_suite(mode, *options, **more):
-    return python(
-        "sandbox", "run", "suite.py", "--mode", mode, *(f"--{o}" for o in options), **more
-    )
+def with_suite(mode, *options, count=1):
+    """In this process, but with the project's modules loaded afresh."""
+    for name in "app", "agent", "suite":
+        sys.modules.pop(name, None)
+    args = ["run", "suite.py", "--mode", mode, *(f"--{option}" for option in options)]
+    ended = CliRunner(env={"COUNT": str(count)}).invoke(app, args)
+    return subprocess.CompletedProcess(args, ended.exit_code, ended.output)
 
 
 def with_pytest(mode, *options, **more):
@@ -120,7 +126,6 @@ def passed(done):
 
 def release(seed, breakage):
     write("app.py", APP.format(seed=seed, breakage=breakage))
-    shutil.rmtree("__pycache__", ignore_errors=True)
 
 
 def recordings():
@@ -129,7 +134,8 @@ def recordings():
 
 
 @pytest.fixture(autouse=True)
-def _shop(_in_a_project, model):
+def _shop(_in_a_project, model, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     for name, source in ("agent", AGENT), ("suite", SUITE), ("test_shop", TESTS):
         write(f"{name}.py", source)
     write("pytest.ini", "")

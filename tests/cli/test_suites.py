@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from typer.testing import CliRunner
@@ -80,6 +81,9 @@ def test_a_suite_that_cannot_be_loaded_gets_a_message(source, target, message):
         ("run bank.py --html .", "is a folder"),
         ("sweep bank.py --fault explode", "is not a fault"),
         ("sweep bank.py --fault empty --budget chars", "give --fault, or else --budget"),
+        ("sweep bank.py --budget chars --depth 2", "--keep are for faults"),
+        ("sweep bank.py --depth 3", "depth"),
+        ("sweep bank.py --keep", "this one is live"),
         ("sweep bank.py --budget lines", "one of chars"),
         ("sweep bank.py --budget tokens", "--count"),
         ("gate gone.jsonl", "Can't read gone.jsonl"),
@@ -158,6 +162,37 @@ def test_a_sweep_prints_the_line_that_reproduces_each_failure():
         ("recovered", False),
         ("repeated a write", True),
     ]
+
+
+def test_a_deep_sweep_announces_its_trials_and_every_format_has_its_cells_and_totals():
+    files = ["--junit", "a.xml", "--markdown", "a.md", "--html", "a.html"]
+    command = ["sweep", "bank.py", "--case", "pay", "--fault", "timeout", "--depth", 2, *files]
+    ended = sandbox(*command, status=1)
+    assert "About to run" in ended.stderr
+    totals = ended.stdout.splitlines()[0].removeprefix("bank: ")
+    junit, *pages = (Path(name).read_text("utf-8") for name in files[1::2])
+    assert all(totals in page and "2. pay, after timeout() on 1. pay" in page for page in pages)
+    assert 'calls=[1])` and `box.inject("pay"' in pages[0]
+    names = [case.get("name") for case in ElementTree.fromstring(junit).iter("testcase")]
+    assert len(names) == len(set(names)) == 4
+
+
+def test_a_sweep_breaks_the_models_requests_and_a_fault_may_name_a_function(model):
+    source = """
+        from bank import *
+        from tests.cli.model import ask
+
+        def run(case, box):
+            box.wrap({"note": lambda: 1}, writes=[])["note"]()
+            return ask("the code is 4711")
+
+        suite = Suite("asks", run, CASES[:1])
+        """
+    write("asks.py", source)
+    (sweep,) = as_json("sweep", "asks.py", "--fault=timeout", "--requests", status=1)["sweeps"]
+    assert sorted(bool(cell["request"]) for cell in sweep["cells"]) == [False, True]
+    (sweep,) = as_json("sweep", "asks.py", "--fault=rewrite('builtins:str')")["sweeps"]
+    assert [cell["fault"] for cell in sweep["cells"]] == ["faults.rewrite(str)"]
 
 
 @pytest.mark.parametrize(

@@ -26,9 +26,8 @@ def render(report: Report) -> str:
 def _trials(title: str, results: Results) -> Iterator[Element]:
     confident = is_confident(results.trials, results.tells_abstention)
     for trial in results.trials:
-        ended = (
-            [] if trial.passed else [*_story(trial), wording(trial, confident), str(trial.reason)]
-        )
+        why = wording(trial, confident), trial.reason or ""
+        ended = [] if trial.passed else [*_story(trial), *why]
         name = f"{trial.case}[{trial.trial}]"
         yield _case(f"{title}.{trial.category}", name, *ended, seconds=trial.seconds)
     if results.missing or not results.trials:
@@ -68,9 +67,8 @@ def _case(
     group: str, name: str, tag: str = "", text: str = "", *problem: str, seconds: float = 0.0
 ) -> Element:
     """A `problem` is its type and its message."""
-    case = Element(
-        "testcase", classname=printable(group), name=printable(name), time=f"{seconds:.3f}"
-    )
+    case = Element("testcase", classname=printable(group), name=printable(name))
+    case.set("time", f"{seconds:.3f}")
     if tag:
         about = zip(("type", "message"), (printable(clip(p, 1000)) for p in problem), strict=False)
         SubElement(case, tag, dict(about)).text = printable(text)

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.resources import files
@@ -59,10 +59,9 @@ class _Panel:
         trial, checks, messages = self.trial, defaultdict[Any, Any](list), defaultdict(list)
         if score := trial.score:
             broken = [(name, verdict) for name, verdict in score.rules.items() if not verdict]
-            for name, held in [*score.verdicts.items(), *broken]:
-                checks[held.step if held.step in range(len(trial.trace)) else None] += [
-                    (name, held)
-                ]
+            for name, verdict in [*score.verdicts.items(), *broken]:
+                step = verdict.step if verdict.step in range(len(trial.trace)) else None
+                checks[step].append((name, verdict))
         known = all(message.step is not None for message in trial.messages)
         for message in trial.messages:
             messages[min(message.step or 0, len(trial.trace)) if known else None].append(message)
@@ -72,10 +71,8 @@ class _Panel:
 def _panels(report: Report, confident: bool) -> Iterator[_Panel]:
     """Every trial that the page can open."""
 
-    def panel(
-        run: str, trial: Trial, place: Sequence[Any], subtitle: str, line: Any = None
-    ) -> _Panel:
-        about = subtitle, wording(trial, confident), trial.outcome, not trial.passed, line
+    def panel(run: str, trial: Trial, place: list[Any], title: str, inject: Any = None) -> _Panel:
+        about = title, wording(trial, confident), trial.outcome, not trial.passed, inject
         return _Panel(run, trial, _anchor(*place), *about)
 
     runs = dict(report.runs)

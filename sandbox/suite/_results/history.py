@@ -133,9 +133,8 @@ def _read(path: Path, name: str, case: str | None) -> _Run | None:
     figures = passes, ran, passes / ran, clustered([*counts.values()]), cost.total if cost else None
     written = f"{dt.datetime.fromtimestamp(path.stat().st_mtime, dt.UTC):%FT%T.%fZ}"
     point = Point(name, run.commit, run.started, *figures, changes)
-    return _Run(
-        (run.started or written, written, name), point, recast(run, Results, trials=[]), counts
-    )
+    order = run.started or written, written, name
+    return _Run(order, point, recast(run, Results, trials=[]), counts)
 
 
 def _history(suite: str, only: str | None, runs: list[_Run]) -> History:

@@ -8,7 +8,7 @@ import pytest
 
 from sandbox import Step, Trace, faults
 from sandbox.scoring import Chain, Checkpoint, Message, checks
-from sandbox.suite import Case, Reply, Results, Suite, Trial
+from sandbox.suite import Case, Cell, Reply, Results, Suite, Sweep, Trial
 from sandbox.worlds import ObjectWorld
 from tests.cli.command import as_json, sandbox
 
@@ -177,6 +177,20 @@ def test_a_sweeps_cell_opens_the_line_that_reproduces_it(page):
     ]
     page.locator(".sweep .failed").nth(1).click()
     assert 'box.inject("lookup", faults.empty(' in page.locator(".inject:visible").inner_text()
+
+
+def test_two_cells_of_one_step_and_fault_each_open_their_own_lines(tab, tmp_path):
+    def cell(outcome, inject, **more):
+        return Cell("a", 0, "pay", 1, "faults.timeout()", outcome, inject, spent("a"), **more)
+
+    cells = cell("gave up after a write", "one"), cell("recovered", "one\ntwo", after="error()")
+    tab.goto(saved(tmp_path, deep=Sweep("s", {"a": spent("a")}, cells)))
+    assert "1 gave up after a write, 1 recovered" in tab.locator(".sweep .heading").inner_text()
+    assert tab.locator(".sweep .failed").all_inner_texts() == ["gave up after a write"]
+    for link, each in zip(tab.locator(".sweep .cell").all(), cells, strict=True):
+        link.click()
+        playwright.expect(tab.locator(".inject pre:visible")).to_have_text(each.inject)
+        tab.keyboard.press("Escape")
 
 
 def test_the_keyboard_reaches_every_trace(page):
