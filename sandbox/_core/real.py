@@ -502,7 +502,7 @@ def mark_write(call: PendingCall) -> None:
 
 
 def drive(work: Resumable[T], coder: Coder) -> T:
-    loops = None
+    loops = reply = None
     try:
         wait = next(work)
         while True:
@@ -512,8 +512,10 @@ def drive(work: Resumable[T], coder: Coder) -> T:
 
                     loops = loops or Loops()
                     reply = loops.run(_arun(wait, coder), cast(Real, wait.real).runner.loop)
+                elif isinstance(wait, Ticket):
+                    wait.wait()
                 else:
-                    reply = wait.wait() if isinstance(wait, Ticket) else time.sleep(wait)
+                    time.sleep(wait)
             except BaseException as error:
                 wait = work.throw(error)
             else:

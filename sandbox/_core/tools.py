@@ -115,14 +115,17 @@ class Tool:
     parameters: frozenset[str] | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     current: set[str | None] = field(default_factory=lambda: {None})  # unedited code, by id
+    _code_id: str | None = None
 
-    @functools.cached_property
+    @property
     def code(self) -> Code | None:
         return self.reader.code
 
-    @functools.cached_property
+    @property
     def code_id(self) -> str | None:
-        return code_id(self.code) if self.code else None
+        """Not a `cached_property`, whose one lock on Python 3.11 would cross the reader's."""
+        self._code_id = self._code_id or (code_id(self.code) if self.code else None)
+        return self._code_id
 
     @functools.cached_property
     def runs_alone(self) -> bool:

@@ -509,7 +509,7 @@ def _call_again(line: Line, tool: Tool, supply: Mapping[str, Any], keys: Keys) -
     call.reads = _shows_a_read(line)
     if line.under:
         typed = parse(keys.redactor.unalias(msgspec.json.encode(line.under)))
-        call.under, call.injections = line.under, from_text(typed)
+        call.under, call.injections = line.under, from_text(str(typed))
     keys.identify(call)
     if line.vary and call.vary != key(parse(line.vary)):
         raise CannotRebuild(

@@ -97,7 +97,8 @@ class Hosts:
 
     def freshen(self, sent: Sent) -> None:
         """A pinned key would repeat from run to run, and the host would take it for a retry."""
-        draws = [*self._draws, *filter(None, [(scope := hooks.current.get()) and scope.ids])]
+        scope = hooks.current.get()
+        draws = [*self._draws, scope.ids] if scope and scope.ids else self._draws
         for name, text in sent.headers:
             if _KEY.fullmatch(name) and any(one.has_drawn(text.encode()) for one in draws):
                 drawn = hashlib.sha256(self._salt + text.encode()).digest()[:16]

@@ -55,7 +55,8 @@ def route_here() -> Route | None:
     if scope and (watch := scope.watch) and watch.route and not watch.is_over:
         return None if effects.is_quiet() else watch.route
     runs = [run for run in hooks.runs.get() if run.is_open]
-    routes = [run.route for run in runs if run.route][-1:] if runs else [*hooks.routes]
+    own = [run.route for run in runs if run.route]
+    routes: list[Route] = own[-1:] if runs else [*hooks.routes]
     if not routes or any(route.in_tool() for route in routes):
         return None
     if routes[1:]:
