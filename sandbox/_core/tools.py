@@ -31,8 +31,8 @@ from sandbox._shapes import from_json_text
 from sandbox._trace import Entry
 from sandbox._watch.code import Code
 from sandbox._watch.memory import Moment
+from sandbox._watch.snapshot import is_scalar
 from sandbox._watch.surroundings import Reader, Surroundings
-from sandbox._watch.values import is_scalar
 from sandbox.faults._plan import Injection
 
 if TYPE_CHECKING:
