@@ -66,8 +66,10 @@ class Matcher:
         name = tuple(self._anchors), tool.name, frozenset(tool.ignored), tool.volatile
         kept = self.cassette.slots if lasts else {}
         if name not in kept:
-            lines, key = self.cassette.lines, self.key
-            kept[name] = grouped(self.in_state(tool.name), lambda i: (key(i, tool), lines[i].under))
+            lines, slots = self.cassette.lines, Slots()
+            for index in self.in_state(tool.name):
+                slots.setdefault((self.key(index, tool), lines[index].under), []).append(index)
+            kept[name] = slots
         return kept[name]
 
     def take(self, slot: list[int]) -> int | None:
@@ -129,7 +131,7 @@ class Matcher:
             line = self.cassette.lines[index]
             if self._fills_defaults:
                 return line.key(lambda args: tool.matched(tool.with_defaults(args)))
-            return line.key(tool.matched)
+            return line.key(tool.matched if tool.ignored or tool.volatile else None)
         except CassetteError as error:
             raise CassetteError(f"{self.cassette.where(index)}: {error}") from None
 

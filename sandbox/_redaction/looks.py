@@ -67,7 +67,7 @@ _FLAGS = {
     "https?(?!:)|xh": rf"(?:-a|--auth){_LOGIN}",
     r"mysql\w*|mariadb|7z": rf"""-p["']?(?![\s,\]]){_WORD}""",
     rf"sshpass|mongo\w*|(?:docker|podman|registry|az|oc|cf){_GAP}+login": rf"-p{_GAP}*{_WORD}",
-    "(?:redis|valkey)-cli": rf"-a{_GAP}+{_WORD}",
+    "(?:redis|valkey)-cli": rf"(?:-a|AUTH){_GAP}+{_WORD}",
     r"sqlcmd|bcp|(?:un)?zip|mosquitto_\w+": rf"-P{_GAP}+{_WORD}",
     r"ldap\w+": rf"-w{_GAP}+{_WORD}",
 }
@@ -80,6 +80,7 @@ _ALL = (
     # A user and a password, as a client is given them in code.
     rf"""(?:\bauth ?= ?|Auth|\.login)\([^,()\n]{{1,80}}, ?["']{_WORD}""",
     r"(?m)^[\w.*-]+:(?:\d{4,5}|\*):[\w*-]+:[\w.@*-]+:(?P<secret>[^\s:]+)$",  # .pgpass
+    rf"""\becho (?:-n )?["']?(?:\w+:)?{_WORD}["']? ?\|.{{0,80}}(?:-stdin|chpasswd)""",
     *(
         rf"\b(?:{program})\b(?:(?! [|;]|&&)[^\n]|(?<=\\)\n){{0,400}}?{_GAP}{flag}"
         for program, flag in _FLAGS.items()
@@ -92,6 +93,7 @@ _SHOWN = (
     r"[A-Za-z0-9_=+-]{3}|-----BEGIN |Basic |[Bb]earer|://[^/ ]*@|(?:auth ?= ?|Auth|\.login)\("
     rf"|[0-9](?::|%3A)A|{WEBHOOKS}|(?i:identified (?:with|by) )|:(?:[0-9]{{4,5}}|\*):"
     r"""|(?:[\s"',]|\\[ntr]|\\u00..)-(?:[a-zA-Z]*[uU]|[pPaw]|-user|-proxy-user|-auth)"""
+    r"|AUTH|-stdin|chpasswd"
 )
 NAMED = f"(?i:{NAME_END})(?:[^A-Za-z_-]|$)"
 # Base64 takes three bytes at a time, and these are the letters that it gives for ASCII.

@@ -60,7 +60,8 @@ def _patterns() -> list[re.Pattern[str]]:
         r"""|"?(?:;.{0,200})?\r?\n(?:[\w-]+: .{0,200}\n){0,3}\r?\n(?P<part>.+?)\r?\n--"""
         r"""|/(?P<segment>[\w.~=-]{16,}+)"""
         rf"""|=(?P<bare>[^\s"'=][^\s"']*?)(?=[\s"']|\Z|\\+[nr"]|[&;,]{_NEXT_SETTING})"""
-        r"""|(?:\**:\**(?: [|>][+-]?\r?\n)? +| +=? *|(?: for \S{1,64})?(?: is| was| to|):? )"""
+        r"""|(?:\**:\**(?: [|>][+-]?\r?\n)?[ \t]+|(?<=(?<![\w:./])[Pp]assword):"""
+        r"""| +=? *|(?: for \S{1,64})?(?: is| was| to|):? )"""
         rf"""(?!(?:is|was|to|for):? )`?(?P<loose>(?:{SCHEME})?[^\s"'<>\\`]{{3,1024}}+)"""
     )
     patterns = (
@@ -157,7 +158,8 @@ def _name_of_record(text: str, place: int) -> str:
 def _is_said(before: str, name: str, separator: str, value: str) -> bool:
     """Whether a quoted word that only follows a name is its value, as in SQL's `PASSWORD '...'`."""
     if separator.startswith("("):
-        return name == "PASSWORD" or (before.endswith("= ") and name == "password")
+        is_set = re.search(r"(?i)(?:\b(?:set|with)_?|= )password$", before[-2:] + name)
+        return name == "PASSWORD" or bool(is_set)
     is_sql = name == "PASSWORD" or re.search(r"(?i)\b(?:user|role|with|login)\b", before)
     is_password = name.lower().endswith("password") and (is_sql or separator[1] in "it")
     return bool(is_password or name.startswith("--") or _is_odd(value))

@@ -8,7 +8,7 @@ Test = Callable[[str], bool]
 
 # Every credential's name ends in a stem, which an "s", these suffixes and digits may follow.
 STEMS = (
-    "password|passwd|passphrase|passcode|pass|pwd|pw|secret|token|key|cookie|auth|authorization"
+    "password|pass_word|passwd|passphrase|passcode|pass|pwd|pw|secret|token|key|cookie|auth|authorization"
     "|credential|jwt|pin|otp|cvv|cvc|sig|signature"
 )
 SUFFIXES = (
@@ -46,7 +46,8 @@ _STAND_IN = (
     r"|placeholder|example|redacted|undefined|bytea|bytes|blob|integer|boolean|object"
     r"|n?char(?:acter)?(?: varying)?(?:\(\d+\))?|scram-sha-\d+)|<[^<>]*>|_[a-z_]+"
     # A variable, or the command that gives it.
-    rf"|(?:\$[\w.:]*|[A-Z][A-Z\d_]*_)(?i:{NAME_END})|\$[A-Z_][A-Z\d_]*|\$\d|:[a-z_]+|\?|%\w+%"
+    rf"|(?:\$[\w.:]*|[A-Z][A-Z\d_]*_)(?i:{NAME_END}(?:_v\d)?)|\$[A-Z_][A-Z\d_]*"
+    r"|\$\d|:[a-z_]+|\?|%\w+%"
     r"|%\(\w+\)s|\$\(.*|`.*`|\$?\{\{.*|\$\{[^}]*\}?|\{[\w.]+(?:[(\[!].*)?\}?"
     # The place where it is kept.
     r"|[a-z][a-z\d+.-]*://.*|arn:aws.*|(?:~|\.{0,2})(?:/[a-z\d._-]+){2,}|\.\.?/\S+"

@@ -32,19 +32,25 @@ def labelled_in(text: str, labels: Labels, header: Header | None) -> Iterator[tu
     """Each cell that has a name. `header` is for a table that has none of its own."""
     readers = [_delimited(text, mark) for mark in ",;\t|│" if mark in text]
     for reader in *readers, _aligned(text), _marked_up(text), _bracketed(text):
-        for table in (list(rows) for width, rows in groupby(reader, len) if width):
-            rows, start = [[cell.text for cell in row] for row in table], table[0][0].start
-            own = labels.first_row(rows) if rows[1:] else None
-            if text.endswith(" FROM stdin;\n", 0, start):  # as pg_dump does
-                listed = text[text.rfind("(", 0, start) : start].partition(")")[0]
-                own = labels.header(re.findall(r"\w+", listed))
-            elif len(rows[0]) == 1 and not rows[0][0].istitle() and labels.named(rows[0][0]):
-                own = Header(rows[0], sure=False, source=rows[0])
+        above = None  # the header of the rows just before, as a row may be longer or shorter
+        for table in (list(rows) for _, rows in groupby(reader, len)):
+            rows = [[cell.text for cell in row] for row in table]
+            own = _header_of(rows, text, table[0][0].start, labels) if rows[0] else None
+            its = (own if rows[1:] or not (own and own.source) else None) or above or header
             for cells, row in zip(table, rows, strict=True):
-                is_table = rows[1:] or own or header or reader not in readers
-                if is_table and not (own and row is own.source):
-                    fields = labels.of_list(row, own or header)
-                    yield from ((c, f) for c, f in zip(cells, fields, strict=True) if c.end and f)
+                if (its or rows[1:] or reader not in readers) and not (its and row is its.source):
+                    fields = labels.of_list(row[: len(its.names)] if its and above else row, its)
+                    yield from ((c, f) for c, f in zip(cells, fields, strict=False) if c.end and f)
+            above = (own if own and own.sure else above) if rows[0] else None
+
+
+def _header_of(rows: list[list[str]], text: str, start: int, labels: Labels) -> Header | None:
+    if text.endswith(" FROM stdin;\n", 0, start):  # as pg_dump does
+        listed = text[text.rfind("(", 0, start) : start].partition(")")[0]
+        return labels.header(re.findall(r"\w+", listed))
+    if len(rows[0]) == 1 and not rows[0][0].istitle() and labels.named(rows[0][0]):
+        return Header(rows[0], sure=False, source=rows[0])
+    return labels.first_row(rows)
 
 
 def _delimited(text: str, mark: str) -> Rows:
@@ -93,7 +99,7 @@ def _marked_up(text: str) -> Rows:
 
 def _bracketed(text: str) -> Rows:
     """Only quoted text is a value here, and a bare word is a name only before SQL's `VALUES`."""
-    done = width = 0
+    done = 0
     for found in _ROW.finditer(text):
         row = []
         for item in _ITEM.finditer(text, *found.span(1)):
@@ -101,12 +107,9 @@ def _bracketed(text: str) -> Rows:
                 row.append(_cell(item[0][opens.end() : -1], item.start() + opens.end(), opens[1]))
             else:
                 row.append(Cell(item[0] if found[2] else " "))
-        if len(row) > width or not _BETWEEN_ROWS.fullmatch(text, done, found.start()):
-            width = len(row)
+        if not _BETWEEN_ROWS.fullmatch(text, done, found.start()):
             yield []
-        yield row + [Cell(" ")] * (
-            min(width, 99) - len(row)
-        )  # a sheet's row may lack its last cells
+        yield row
         done = found.end()
 
 

@@ -16,12 +16,13 @@ from sandbox._redaction.rules import CREDENTIAL, Field, Path
 _TAG = re.compile(r"![a-z][a-z0-9.]*")
 # These hold names from the program, or pixels, and no text.
 _NAMES = re.compile(
-    r"!(?:enum|flag|float|timezone|zoneinfo|\w+\.(?:tz|offset|zone)|decimal\.signal|pil\.image)"
+    r"!(?:enum|flag|float|timezone|zoneinfo|\w+\.(?:tz|offset|zoned?|dtype)|decimal\.signal|pil\.image)"
 )
 # No placeholder fits inside these, so one stands for the whole value or for none of it.
 _SCALARS = re.compile(
     r"!(?:int|decimal|fraction|complex|range|uuid|ip\w+|date|time|datetime|timedelta"
-    r"|bson\.(?:objectid|decimal128|int64|datetimems|timestamp)|pydantic\.bytesize)"
+    r"|bson\.(?:objectid|decimal128|int64|datetimems|timestamp)|pydantic\.bytesize"
+    r"|asyncpg\.uuid|pandas\.(?:timestamp|period))"
 )
 # Under a named field these keep their type, and any other tagged value becomes a placeholder.
 _KEEPS_TYPE = re.compile(
@@ -30,7 +31,7 @@ _KEEPS_TYPE = re.compile(
 )
 # A payload's parts, where not all are data: n for names, f for a class's fields, d for data.
 _PARTS = {"!namedtuple": "nff", "!model": "nfndf", "!exception": "ndf", "!defaultdict": "dn"}
-_PARTS |= dict.fromkeys(("!dataclass", "!attrs"), "nf")
+_PARTS |= dict.fromkeys(("!dataclass", "!attrs", "!postgres"), "nf")
 _PARTS |= dict.fromkeys(("!lost", "!custom", "!pydantic.secret", "!pydantic.url"), "n")
 _NOT_ROWS = re.compile(r"(?i)type|label|width|index|null|format|desc|title")
 _LARGEST_BY_CHANCE = 99_999

@@ -4,6 +4,7 @@ Each pair of a way and a place has an invented secret of its own, so none is fou
 """
 
 import json
+import os
 import subprocess
 import sys
 import urllib.request
@@ -134,6 +135,39 @@ def test_a_miss_and_a_report_of_drift(cassette):
         assert drift.changed
         misses += [f"{miss.value} {drift}"]
     assert_clean(cassette.parent, *misses)
+
+
+SETTINGS = {}
+
+
+def test_what_a_tool_reads_and_the_misses_that_name_it(cassette, monkeypatch):
+    def reads(number, key):
+        return len(str((desk.note, SETTINGS["all"], SETTINGS.get(key), os.environ["DESK_NOTE"])))
+
+    def run(mode, place):
+        said = []
+        with Sandbox(cassette, mode=mode) as box:
+            tool = box.wrap(reads, writes=[])
+            for number, desk.note in enumerate(texts(f"a scalar {place}")):
+                key = texts("a row's key")[number]
+                monkeypatch.setitem(
+                    SETTINGS, "all", values(f"a global {place}")[number : number + 2]
+                )
+                monkeypatch.setitem(SETTINGS, key, place)
+                monkeypatch.setenv("DESK_NOTE", texts(f"a variable {place}")[number])
+                with suppress(CassetteMiss):
+                    tool(number, key)
+            said += box.errors
+            box.errors.clear()
+        return said
+
+    desk = Desk()
+    run("record", "then")
+    misses = run("replay", "now")
+    assert len(misses) == len(texts("a scalar now"))
+    assert all("It was recorded with" in str(miss) for miss in misses)
+    assert '"digests"' in cassette.read_text()
+    assert_clean(cassette.parent, *misses, command("show", "--full", cassette))
 
 
 def test_an_http_file(cassette):
