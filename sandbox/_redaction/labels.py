@@ -15,7 +15,7 @@ _NAMING = frozenset({"name", "Name", "key", "Key", "id"})  # of one thing, not o
 _PAGING = ("page", "paging", "pagination", "cursor", "next")
 _VALUE = re.compile(r"(?i).*values?|val|v")
 _HOLDS = re.compile(
-    rf"{_VALUE.pattern}|(?:new_?)?(?:text|contents?|data|input|keys|string|s|default|setting|value_?string)"
+    rf"{_VALUE.pattern}|(?:new_?)?(?:text|contents?|data|input|keys|string|s|default|value_?string)"
 )
 # Under a credential's name, these keys hold it rather than describe it.
 _HOLDS_IT = re.compile(

@@ -176,7 +176,7 @@ def _unquoted(
     is_variable = re.fullmatch(r"[A-Za-z_]\w*", value) and (
         is_source or re.search(rf"_|(?i:{STEMS}|pw)\d*$", value)
     )
-    if value[:1] == "`" or ("%" in value and is_stand_in(unquote_plus(value))):
+    if value.startswith(("`", "--")) or ("%" in value and is_stand_in(unquote_plus(value))):
         return ""
     is_source |= separator == " = " and value.lower().startswith(name.lower())
     if re.match(_ATTRIBUTE, value) or (is_variable and (in_call or (is_source and ends_line))):

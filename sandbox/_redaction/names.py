@@ -124,7 +124,7 @@ _TESTS: tuple[tuple[str, Test | None], ...] = (
 @lru_cache(maxsize=4096)
 def test_for(name: str) -> Test | None:
     """What a field of this name must hold to be a credential. `None` if it never is one."""
-    if not re.search(f"(?i)(?:{STEMS})", name := name[-80:]):
+    if not re.search(f"(?i)(?:{STEMS})", name := name[-80:]) or name.endswith("."):
         return None
     words = " ".join(re.findall(_WORD, name)).lower()
     words = re.sub(rf"(?<=.)(?: ?(?:{SUFFIXES}))+$", "", words)

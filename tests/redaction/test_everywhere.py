@@ -5,8 +5,6 @@ Each pair of a way and a place has an invented secret of its own, so none is fou
 
 import json
 import os
-import subprocess
-import sys
 import urllib.request
 from contextlib import suppress
 from functools import cache
@@ -19,6 +17,7 @@ from sandbox import CassetteMiss, Sandbox, faults, verify
 from sandbox.scoring import Chain, Checkpoint, Verdict, checks
 from sandbox.suite import Case, Suite, compare, gate
 from sandbox.worlds import ObjectWorld
+from tests.cli.command import sandbox
 from tests.http.stub import Raw, Stub
 from tests.redaction import ways
 
@@ -51,10 +50,8 @@ def assert_clean(folder, *messages):
     assert all("~redacted." in text for name, text in files.items() if name.endswith("jsonl"))
 
 
-def command(*args):
-    done = subprocess.run([sys.executable, "-m", "sandbox", *args], capture_output=True, text=True)
-    assert done.returncode in (0, 1), done.stderr
-    return done.stdout
+def command(*args, status=0):
+    return sandbox(*args, status=status).output
 
 
 def take(value):
@@ -119,7 +116,7 @@ def test_a_cassette_its_journal_its_trace_and_what_shows_them(cassette):
     with Sandbox(other := cassette.with_name("other.jsonl"), mode="record") as box:
         box.wrap(give, writes=[])("another result")
     assert_clean(
-        cassette.parent, command("show", cassette), command("diff", "--full", other, cassette)
+        cassette.parent, command("show", cassette), command("diff", "--full", other, cassette, status=1)
     )
 
 
@@ -170,7 +167,7 @@ def test_what_a_tool_reads_and_the_misses_that_name_it(cassette, monkeypatch):
     assert_clean(cassette.parent, *misses, command("show", "--full", cassette))
 
 
-def test_an_http_file(cassette):
+def test_an_http_file_and_a_tools_own_requests(cassette):
     def answer(request):
         number = request.path.strip("/")
         return Raw(texts("a page")[int(number)].encode() if number else as_json("a reply"))
@@ -178,8 +175,16 @@ def test_an_http_file(cassette):
     def send(path, body):
         urllib.request.urlopen(urllib.request.Request(server.url + path, body.encode())).close()
 
+    def post():
+        send("/", json.dumps(as_json("a tool's request")))
+        for number, text in enumerate(texts("a tool's body")):
+            send(f"/{number}", f" {text}" if text.startswith("{") else text)
+
     server = Stub(answer)
     try:
+        with Sandbox(own := cassette.with_name("own.jsonl"), mode="record") as box:
+            box.wrap(post, writes=["post"], record_http=["post"])()
+        assert '"requests":[{' in own.read_text()
         for mode in "record", "replay":
             with Sandbox(cassette, mode=mode, http=True):
                 send("/", json.dumps(as_json("a request")))

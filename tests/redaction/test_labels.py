@@ -92,6 +92,8 @@ HARMLESS = [
     ["auth", "oauth2-proxy", "nginx"],
     "title,author\nThe Secret,Byrne-2006\nDune,Herbert",
     "api_key = api_key_2",
+    "initdb --pwfile=password --auth=scram-sha-256",
+    [("google.auth.", "minio."), ("oauth2client.", "oss2.")],
     "API_KEY=sk-... api_key=API_KEY_V2",
     "echo $TOKEN | docker login --password-stdin; redis-cli get app:password:reset42",
     {"metric": "failed_password", "value": 1500},
