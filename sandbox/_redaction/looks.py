@@ -110,7 +110,7 @@ ANY = rf"{_SHOWN}|{NAMED}|{ENCODED}|{DISGUISED}|{OURS}|!pydantic\.secret"
 _LONG_KEY = re.compile(rf'"[Kk]ey":(?:"(?!{UUID})([^"\\]{{16,}}+)"|[^"\dntf-])'.encode())
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=512)
 def glance(signs: str) -> Callable[[bytes], bool]:
     # Python's engine tries each sign at each byte. Rust's, which pydantic brings, tries them all.
     from pydantic_core import SchemaValidator

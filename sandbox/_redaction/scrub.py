@@ -54,7 +54,7 @@ class Scrub:
         if self.labels.rules.may_apply(raw) or looks.may_hold_credential(raw):
             return True
         self._rest.append(raw)
-        return self.hunts and self.vault.may_occur(raw)
+        return self.hunts and bool(self.vault.needles) and self.vault.may_occur(raw)
 
     # Placeholders
 

@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
 
 from sandbox._calls import CUT_MARKER
@@ -38,6 +37,8 @@ class Vault:
     settings: set[str] = field(default_factory=set)  # the environment's credentials
     learned: int = 0  # grows with each secret that is looked for
     needles: set[bytes] = field(default_factory=set)  # of each, a part that no escaping changes
+    may_occur: Callable[[bytes], bool] = bool  # a quick look for them
+    _sizes: frozenset[int] = frozenset()
     _spellings: dict[str, str] = field(default_factory=dict)  # of those that are hunted
     _lengths: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # by head
     _ends: set[str] = field(default_factory=set)
@@ -65,30 +66,24 @@ class Vault:
             self.watch(*spellings or [value])
 
     def watch(self, *texts: str) -> None:
-        """Have `may_occur` notice them."""
+        """Have `may_occur` notice them, and any ellipsis, which may have left a part of one."""
         for text in texts:
-            self.needles.add(
-                max(text.encode(errors="replace").translate(_WORDS).split(b" "), key=len)[
-                    :_WHOLE_WORD
-                ]
-            )
+            needle = max(_words(text.encode(errors="replace")), key=len)[:_WHOLE_WORD]
+            self.needles.add(needle)
+            if len(needle) not in self._sizes:
+                self._sizes |= {len(needle)}
+        if len(self.needles) <= _FEW:
+            self.may_occur = glance(b"|".join([*sorted(self.needles), rb"\.\.\."]).decode())
+        else:
+            self.may_occur = self._may_hold_any
         self.learned += 1
-        self.__dict__.pop("may_occur", None)
 
-    @cached_property
-    def may_occur(self) -> Callable[[bytes], bool]:
-        """A quick look for what is watched, or for what an ellipsis may have left of it."""
-        if len(needles := self.needles) <= _FEW:
-            return glance(b"|".join([*sorted(needles), rb"\.\.\." if needles else rb"$a"]).decode())
-        sizes = {*map(len, needles)}
-        return lambda raw: (
-            b"..." in raw
-            or not needles.isdisjoint(
-                word[start : start + size]
-                for word in set(raw.translate(_WORDS).split(b" "))
-                for size in sizes
-                for start in range(len(word) - size + 1)
-            )
+    def _may_hold_any(self, raw: bytes) -> bool:
+        return b"..." in raw or not self.needles.isdisjoint(
+            word[start : start + size]
+            for word in set(_words(raw))
+            for size in self._sizes
+            for start in range(len(word) - size + 1)
         )
 
     def aliased(self, text: str) -> str:
@@ -155,6 +150,10 @@ def is_telling(value: str, placeholder: str) -> bool:
         return False
     plain = value.isalpha() or value.isdigit() or is_lasting(placeholder)
     return len(value) >= (8 if plain else 3)
+
+
+def _words(raw: bytes) -> list[bytes]:
+    return raw.translate(_WORDS).split(b" ")
 
 
 def _spellings(secret: str) -> set[str]:

@@ -116,7 +116,9 @@ def test_a_cassette_its_journal_its_trace_and_what_shows_them(cassette):
     with Sandbox(other := cassette.with_name("other.jsonl"), mode="record") as box:
         box.wrap(give, writes=[])("another result")
     assert_clean(
-        cassette.parent, command("show", cassette), command("diff", "--full", other, cassette, status=1)
+        cassette.parent,
+        command("show", cassette),
+        command("diff", "--full", other, cassette, status=1),
     )
 
 
@@ -173,7 +175,8 @@ def test_an_http_file_and_a_tools_own_requests(cassette):
         return Raw(texts("a page")[int(number)].encode() if number else as_json("a reply"))
 
     def send(path, body):
-        urllib.request.urlopen(urllib.request.Request(server.url + path, body.encode())).close()
+        with urllib.request.urlopen(server.url + path, body.encode()) as reply:
+            reply.read()
 
     def post():
         send("/", json.dumps(as_json("a tool's request")))
@@ -182,7 +185,8 @@ def test_an_http_file_and_a_tools_own_requests(cassette):
 
     server = Stub(answer)
     try:
-        with Sandbox(own := cassette.with_name("own.jsonl"), mode="record") as box:
+        own = cassette.with_name("own.jsonl")
+        with Sandbox(own, mode="record", world=ObjectWorld(dict)) as box:
             box.wrap(post, writes=["post"], record_http=["post"])()
         assert '"requests":[{' in own.read_text()
         for mode in "record", "replay":

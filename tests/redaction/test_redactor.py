@@ -249,6 +249,15 @@ def test_many_secrets_are_found_as_a_few_are():
     assert text == f"to {rows[7]['email']}"
 
 
+@pytest.mark.parametrize("known", [1, 300])
+@pytest.mark.parametrize("secret", ["a-1", "!!!!", "made-Up7-horse", "x9y8z7w6v5u4"])
+def test_a_secret_is_found_in_a_later_value_however_many_are_known(known, secret):
+    others = [Secret("other", f"{number:x}q{number}z") for number in range(known)]
+    redactor = Redactor([*others, Secret("it", secret)])
+    for text in secret, f"see {secret}.", quote(f"é {secret}"):
+        assert b"~redacted.it~" in redactor.json(json.dumps([*range(99), text]).encode())
+
+
 ESCAPERS = [
     quote_plus,
     lambda text: quote(text, safe=""),
