@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from sandbox._calls import CUT_MARKER, Cut, Outcome
@@ -23,12 +22,15 @@ from sandbox.faults._fault import Fault, OnWire, Target, code, require_function
 
 _Parts = dict[Any, Any]  # a record's fields by name, or a list's items by number
 _GONE = object()
+_ATOMS = {str, int, float, bool, types.NoneType}
 
 # How a data URL, a PNG, a JPEG, a GIF, a WebP or a PDF starts, in base64 and as bytes.
 _BINARY = re.compile(
     r"data:[\w/+.-]+;base64,|iVBORw0K|/9j/|R0lGOD|UklGR|JVBERi|b'\\x(89PNG|ff\\xd8)"
 )
+_MAY_BE_MORE = re.compile(rf"\s*[\[{{]|{_BINARY.pattern}")  # than plain text
 _MEDIA = re.compile(r"(input_)?(image|audio|video|file|document)([-_]url)?|binary|inline_?[dD]ata")
+_NAMES_A_KIND = {"type", "kind", "mimeType", "mime_type", "media_type"}
 _PAYLOADS = {"data", "base64", "source", "url", "image_url", "file_data", "file_id", "blob"}
 _HEADER = re.compile(r"(?i)(col(umn)?s?|headers?|fields?)(_?(names|types|info))?|schema|d?types")
 
@@ -130,7 +132,7 @@ def _plant(text: str, field: str | None, value: Any) -> Any:
     def add(part: Any, path: tuple[Any, ...]) -> Any:
         if not path:
             return f"{part}\n{text}" if part else text
-        return _edited(part, lambda parts: parts | {path[0]: add(parts[path[0]], path[1:])})
+        return _each(part, lambda name, item: add(item, path[1:]) if name == path[0] else item)
 
     if field is not None:
         return _each(value, inside)
@@ -140,7 +142,7 @@ def _plant(text: str, field: str | None, value: Any) -> Any:
 
 def _strings(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[int, tuple[Any, ...]]]:
     """The length and the place of each text."""
-    if not _is_media(value):
+    if type(value) not in (int, float) and not _is_media(value):
         if type(value) is str and from_json_text(value) is None:
             yield len(value), path
         for name, part in _parts(value).items():
@@ -203,7 +205,7 @@ def _cut_text(unit: Any, budget: int, count: Any, outcome: Outcome, target: Targ
 
     def longest(text: str, ending: str) -> str:
         """The longest start of `text` that fits with `ending`. It never splits a character."""
-        ends = range(1, len(text) + 1)
+        ends = range(1, (len(text) if count else min(len(text), budget)) + 1)
         return text[: bisect_right(ends, budget, key=lambda end: size(text[:end] + ending))]
 
     result, pieces = outcome.result, list[str]()
@@ -234,17 +236,23 @@ def _shared_out(pieces: list[str], length: int, marker: str) -> Iterator[str]:
 
 
 def _cut_items(budget: int, outcome: Outcome, target: Target) -> Outcome:
-    def cut(value: Any) -> Any:
-        headers = _headers(parts := _parts(value))
-        if not is_rows(from_json_text(value) or value) or (len(parts), headers) == (2, {0}):
-            return _each(value, lambda name, part: part if name in headers else cut(part))
-        lengths.append(len(parts))
-        return _edited(value, lambda parts: dict(islice(parts.items(), budget)))
-
     lengths: list[int] = []
-    result = cut(outcome.result)
-    told = Cut("items", sum(lengths), sum(min(length, budget) for length in lengths))
-    return _with_cut(outcome, result, told) if told.unseen else outcome
+    result = _cut_rows(data := from_json_text(outcome.result) or outcome.result, budget, lengths)
+    if max(lengths, default=0) <= budget:
+        return outcome
+    cut = Cut("items", sum(lengths), sum([min(length, budget) for length in lengths]))
+    return _with_cut(outcome, result if data is outcome.result else _text(result), cut)
+
+
+def _cut_rows(value: Any, budget: int, lengths: list[int]) -> Any:
+    if is_rows(value) and not (len(value) == 2 and _headers(_parts(value)) == {0}):
+        lengths.append(len(value))
+        return type(value)(_in_order(value)[:budget])
+    parts = {} if type(value) is str else _parts(value)
+    inner = {name: part for name, part in parts.items() if type(part) not in _ATOMS}
+    headers = _headers(inner) if len(inner) > 1 else ()
+    cut = {n: _cut_rows(part, budget, lengths) for n, part in inner.items() if n not in headers}
+    return _rebuilt(value, parts | cut) if cut else value
 
 
 def _headers(parts: _Parts) -> set[Any]:
@@ -260,23 +268,27 @@ def _headers(parts: _Parts) -> set[Any]:
 def _with_cut(outcome: Outcome, result: Any, cut: Cut) -> Outcome:
     if outcome.cut and outcome.cut.unit == cut.unit:  # what an earlier budget hid stays unseen
         cut = replace(cut, total=outcome.cut.total)
-    return replace(outcome, result=result, cut=cut)
+    return Outcome(result, outcome.error, outcome.returned, cut, outcome.injected)
 
 
 def _is_media(value: Any) -> bool:
     """An image, a sound or a file: as its data, a library's object or a block of a model's API."""
     if isinstance(value := from_json_text(value) or value, str | bytes):
         return _BINARY.match(str(value[:80])) is not None
-    if (fields := fields_of(value)) is None:
+    if not (fields := _parts(value)):
         return hasattr(value, "_repr_png_") or hasattr(value, "to_image_content")
+    if len(fields) > 1 and _NAMES_A_KIND.isdisjoint(fields):
+        return False
     kind = str(fields.get("type") or fields.get("kind") or (len(fields) == 1 and min(fields)))
     block = fields | (fields_of(fields.get(kind)) or {})
     is_row = block.keys() & {"text", "content", "path", "description"}
-    has_type = block.keys() & {"mimeType", "mime_type", "media_type"}
+    has_type = block.keys() & (_NAMES_A_KIND - {"type", "kind"})
     return bool((_MEDIA.fullmatch(kind) or has_type) and block.keys() & _PAYLOADS and not is_row)
 
 
 def _has_media(value: Any, depth: int = 6) -> bool:
+    if type(value) in _ATOMS and (type(value) is not str or not _MAY_BE_MORE.match(value)):
+        return False
     inner = _parts(value).values() if depth else ()
     return _is_media(value) or any(_has_media(part, depth - 1) for part in inner)
 
@@ -300,29 +312,29 @@ def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _parts(value: Any) -> _Parts:
-    data = from_json_text(value) or value
+    if type(data := from_json_text(value) or value) is dict:
+        return data
+    if type(data) in _ATOMS:
+        return {}
     return dict(enumerate(_in_order(data))) if is_rows(data) else fields_of(data) or {}
 
 
-def _edited(value: Any, edit: Callable[[_Parts], _Parts]) -> Any:
-    """`value` with other parts, or that very object if they are the same."""
-    new = edit(old := _parts(value))
-    if len(new) == len(old) and all(new[name] is part for name, part in old.items()):
-        return value
-    if is_rows(data := from_json_text(value) or value):
-        data = type(data)(new.values())
-    else:
-        data = with_fields(data, new) if len(new) == len(old) else new
-    return _text(data) if isinstance(value, str) else data
+def _rebuilt(value: Any, parts: _Parts) -> Any:
+    if (data := from_json_text(value)) is not None:
+        return _text(_rebuilt(data, parts))
+    if type(value) is not dict and is_rows(value):
+        return type(value)(parts.values())
+    is_record = type(value) is not dict and len(parts) == len(_parts(value))
+    return with_fields(value, parts) if is_record else parts
 
 
 def _each(value: Any, change: Callable[[Any, Any], Any]) -> Any:
-    """`value` with `change(name, part)` in place of each part, unless that is `_GONE`."""
-
-    def edit(parts: _Parts) -> _Parts:
-        return {name: new for name in parts if (new := change(name, parts[name])) is not _GONE}
-
-    return _edited(value, edit)
+    """With `change(name, part)` for each part that is not `_GONE`; itself if nothing changed."""
+    if not (old := _parts(value)):
+        return value
+    new = {name: left for name, part in old.items() if (left := change(name, part)) is not _GONE}
+    is_same = len(new) == len(old) and all(map(operator.is_, new.values(), old.values()))
+    return value if is_same else _rebuilt(value, new)
 
 
 def _text(result: Any) -> str:

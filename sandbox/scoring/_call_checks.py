@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from difflib import get_close_matches
 from typing import Any
+from unicodedata import normalize
 
 from sandbox._calls import matches
 from sandbox._codec.ignore import without
@@ -341,7 +342,9 @@ def _require_spelling(run: Run, tool: str | None) -> None:
 
 def _is_slip(typed: str, name: str) -> bool:
     """Whether only case, separators, or one letter that is added, lost, wrong or swapped differ."""
-    ours, theirs = (re.sub(r"[-_. *]", "", text.lower()) for text in (typed, name))
+    ours, theirs = (
+        re.sub(r"[-_. *]", "", normalize("NFKC", text).lower()) for text in (typed, name)
+    )
     if "[" in typed or (typed.endswith("*") and len(ours) < 6):
         return False
     if typed.endswith("*"):

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandbox import Sandbox, SandboxError, faults
+from sandbox import Sandbox, SandboxError, SandboxWarning, faults
 from tests.core.bank import Bank, record
 
 TOOLS = {"get_a": lambda n: n, "get_b": lambda n: n, "put": lambda n: n}
@@ -76,7 +76,7 @@ def test_two_rates_draw_independently():
 
 
 def test_a_fault_without_a_rate_changes_no_draw():
-    with Sandbox() as box:
+    with pytest.warns(SandboxWarning, match="never called"), Sandbox() as box:
         box.inject("get_a", faults.error())
         box.inject("put", faults.empty(None), rate=0.5)
         list(map(box.wrap(TOOLS)["put"], range(30)))
@@ -108,6 +108,11 @@ def test_a_fault_aimed_at_a_call_that_never_came_is_an_error():
         hits("put", script=lambda tools: tools["get_a"](1), calls=[1])
 
 
+def test_a_where_that_no_call_passes_is_a_warning():
+    with pytest.warns(SandboxWarning, match="never fired on 'put': no call passed its where="):
+        assert hits("put", where=lambda args: args["n"] > 3) == []
+
+
 def test_a_fault_that_never_fired_does_not_replace_a_cassette(cassette):
     with pytest.raises(SandboxError):
         hits("nothing", sandbox={"cassette": cassette, "mode": "record"})
@@ -116,7 +121,7 @@ def test_a_fault_that_never_fired_does_not_replace_a_cassette(cassette):
 
 def test_a_dispatchers_recorded_tool_is_known_though_never_called(cassette):
     record(cassette, Bank(), lambda b: b.balance(), writes=[])
-    with Sandbox(cassette) as box:
+    with pytest.warns(SandboxWarning, match="never called"), Sandbox(cassette) as box:
         box.wrap_dispatcher(lambda name, args: None)
         box.inject("balance", faults.error())
     assert box.errors == []
