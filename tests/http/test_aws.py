@@ -7,7 +7,6 @@ import zlib
 
 import pytest
 
-from sandbox import SandboxError
 from tests.http.clients import fetch, http_file, offline
 from tests.http.stub import Raw
 from tests.values import planted
@@ -102,8 +101,12 @@ def test_a_bedrock_stream_that_holds_a_secret_replays_without_it(call, client, s
     planted.assert_clean("".join(pieces))
 
 
-def test_a_signature_that_the_pinned_clock_spoils_names_now(client, stub, cassette):
-    stub.answer = lambda request: Raw(b"<Error><Code>RequestTimeTooSkewed</Code></Error>", 403)
-    with pytest.raises(SandboxError, match="now="), offline(cassette, "extend", now="2020-01-01"):
-        client("s3").list_buckets()
-    assert not http_file(cassette).exists()
+def test_a_request_that_was_signed_at_the_real_time_replays_under_now(client, stub, cassette):
+    stub.answer = lambda request: Raw(
+        b"<ListAllMyBucketsResult><Buckets/></ListAllMyBucketsResult>"
+    )
+    for mode in "record", "replay":
+        with offline(cassette, mode, now="2020-01-01"):
+            assert client("s3").list_buckets()["Buckets"] == []
+    [sent] = stub.requests
+    assert not sent.headers["x-amz-date"].startswith("2020")

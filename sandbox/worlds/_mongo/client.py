@@ -3,20 +3,18 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import pymongo
-import pymongo.collection
-import pymongo.cursor
-import pymongo.database
 from bson.raw_bson import RawBSONDocument
+from pymongo import collection, cursor, database
 from pymongo.errors import ConnectionFailure, OperationFailure
 from pymongo.results import DeleteResult, UpdateResult
 
 from sandbox._errors import SandboxError
-from sandbox.worlds._mongo.ledger import Ledger, lost
+from sandbox.worlds._mongo.backend import Backend
 from sandbox.worlds._mongo.steady import offering
 from sandbox.worlds._mongo.table import DATABASE, mapped
 
@@ -25,34 +23,35 @@ T = TypeVar("T", bound=type)
 # What a replica set adds to each reply, and the ids in the error of a failed index build.
 _CLOCKS = ("$clusterTime", "operationTime", "opTime", "electionId")
 _BUILD_IDS = re.compile(r"Index build failed: [-\w]{36}: Collection \S+ \( [-\w]{36} \)")
-_WRITES_TO_ONE = re.compile("insert|update|delete|findandmodify|collmod|(create|drop)(indexes)?")
+_WRITES = re.compile("(?i)(insert|update|delete|findandmodify|collmod|create|drop).*")
 _OURS: dict[type, type] = {}  # by the class of pymongo's that it stands for
 
 
-class Client(pymongo.MongoClient[Any]):
-    """A client that calls `before_use` ahead of each operation, and knows one database."""
+@contextmanager
+def explaining(backend: Backend) -> Iterator[None]:
+    """A server that stops answering is no answer of the tool's."""
+    try:
+        yield
+    except ConnectionFailure as error:
+        problem = SandboxError(f"MongoWorld lost the server at its uri: {error}")
+        raise backend.stop(problem) from error
 
-    def __init__(
-        self,
-        uri: str,
-        database: str,
-        ledger: Ledger,
-        before_use: Callable[[], None],
-        **options: Any,
-    ) -> None:
-        self._world_database, self._ledger, self._before_use = database, ledger, before_use
-        self._random_name = options.pop("random_name", None) or DATABASE
+
+class Client(pymongo.MongoClient[Any]):
+    """A client that knows one database."""
+
+    def __init__(self, uri: str, backend: Backend, **options: Any) -> None:
+        self._backend = backend
         super().__init__(uri, connect=False, uuidRepresentation="standard", **options)
 
     def _get_topology(self) -> Any:
         # pymongo's one step between a call and the network. An error in a listener would be lost.
-        self._before_use()
+        self._backend.prepare()
         return super()._get_topology()
 
     def get_database(self, name: str | None = None, *args: Any, **options: Any) -> "Database":
-        if name not in (None, "admin"):
-            self._keep_inside(name)
-        return Database(self, name or self._world_database, *args, **options)
+        self._keep_inside(*{name} - {None, "admin"})
+        return Database(self, name or self._backend.name, *args, **options)
 
     __getitem__ = get_database
 
@@ -60,40 +59,29 @@ class Client(pymongo.MongoClient[Any]):
         return self.get_database(None, *args, **options)
 
     def bulk_write(self, models: Any, *args: Any, **options: Any) -> Any:
-        raise self._ledger.stop(
-            SandboxError(
-                "A MongoWorld can't give repeatable ids to MongoClient.bulk_write, or keep it to "
-                "one database. Call bulk_write on each collection."
-            )
-        )
+        problem = "A MongoWorld can't keep MongoClient.bulk_write to one database."
+        raise self._backend.stop(SandboxError(f"{problem} Call bulk_write on each collection."))
 
     def close(self) -> None:
         """Do nothing: the world owns this client, and the next trial needs it."""
 
-    def disconnect(self) -> None:
-        self._before_use = lambda: None
-        super().close()
-        self._before_use = self._ledger.check_open
-
     def _keep_inside(self, *databases: str | None) -> None:
-        for name in set(databases) - {self._world_database}:
-            raise self._ledger.stop(
-                SandboxError(
-                    f"A tool reached for the database {name!r}, which is outside its MongoWorld, "
-                    "so no reset would undo a write there. Use world.db, or client[world.db.name]."
-                )
+        for name in set(databases) - {self._backend.name}:
+            problem = (
+                f"A tool reached for the database {name!r}, which is outside its MongoWorld, "
+                "so no reset would undo a write there. Use world.db, or client[world.db.name]."
             )
+            raise self._backend.stop(SandboxError(problem))
 
     def _steady(self, reply: Any) -> None:
         if isinstance(reply, dict):
             for key in _CLOCKS:
                 reply.pop(key, None)
-            reply.update(mapped(reply, self._renamed))
+            reply.update(mapped(reply, lambda v: self._renamed(v) if type(v) is str else v))
 
-    def _renamed(self, value: Any) -> Any:
-        if type(value) is not str:
-            return value
-        return _BUILD_IDS.sub("Index build failed", value.replace(self._random_name, DATABASE))
+    def _renamed(self, text: str) -> str:
+        text = text.replace(self._backend.name, DATABASE) if self._backend.is_random else text
+        return _BUILD_IDS.sub("Index build failed", text)
 
 
 def _stands_in(cls: T) -> T:
@@ -111,9 +99,11 @@ def _repeatable(method: Any) -> Any:
 
     @functools.wraps(method)
     def stable(self: Any, *args: Any, **options: Any) -> Any:
-        client = self._client
+        holder = self.collection if isinstance(self, Cursor) else self
+        db: Any = holder.database if isinstance(holder, Collection) else holder
+        (client := db.client)._keep_inside(*_targets(db.name, method.__name__, args, options))
         try:
-            with offering(client._ledger, self, options) if upserts else nullcontext():
+            with offering(client._backend, self, options) if upserts else nullcontext():
                 result = method(self, *args, **options)
         except OperationFailure as error:
             message, marker, _ = str(error).partition(", full error: ")
@@ -121,8 +111,9 @@ def _repeatable(method: Any) -> Any:
             error._message = client._renamed(message) + (marker and f"{marker}{error.details}")
             error.args = (error._message,)
             raise
-        except ConnectionFailure as error:
-            raise client._ledger.stop(lost(error)) from error
+        except ConnectionFailure:
+            with explaining(client._backend):
+                raise
         if type(result) in _OURS:
             result.__class__ = _OURS[type(result)]
         if isinstance(result, Collection) and not result.name.startswith("$cmd"):
@@ -137,26 +128,15 @@ def _repeatable(method: Any) -> Any:
 
 
 @_stands_in
-class Cursor(pymongo.cursor.Cursor[Any]):
+class Cursor(cursor.Cursor[Any]):
     """A find in the world's database."""
-
-    @property
-    def _client(self) -> Any:
-        return self.collection.database.client
 
 
 @_stands_in
-class Collection(pymongo.collection.Collection[Any]):
+class Collection(collection.Collection[Any]):
     """A collection that gives each new document the world's next id, where pymongo makes one up."""
 
-    @property
-    def _client(self) -> Any:
-        return self.database.client
-
-    def aggregate(self, pipeline: Any, *args: Any, **options: Any) -> Any:
-        command = {"aggregate": self.name, "pipeline": pipeline}
-        self._client._keep_inside(*_targets(command, self.database.name))
-        return super().aggregate(pipeline, *args, **options)
+    database: Any
 
     def insert_one(self, document: Any, *args: Any, **options: Any) -> Any:
         return super().insert_one(self._identified(document), *args, **options)
@@ -173,43 +153,31 @@ class Collection(pymongo.collection.Collection[Any]):
         return super().bulk_write(requests, *args, **options)
 
     def _identified(self, document: Any) -> Any:
-        if isinstance(document, RawBSONDocument) and "_id" not in document:
-            document = dict(document)
-        if isinstance(document, MutableMapping) and "_id" not in document:
-            document["_id"] = self._client._ledger.draw_object_id()  # in place, as pymongo does
+        if isinstance(document, MutableMapping | RawBSONDocument) and "_id" not in document:
+            document = dict(document) if isinstance(document, RawBSONDocument) else document
+            document["_id"] = self.database.client._backend.draw_object_id()  # as pymongo does
         return document
 
 
 @_stands_in
-class Database(pymongo.database.Database[Any]):
+class Database(database.Database[Any]):
     """The world's database."""
 
-    _client: Any
 
-    def create_collection(self, *args: Any, **options: Any) -> Any:
-        self._client._keep_inside(self.name)
-        return super().create_collection(*args, **options)
-
-    def command(self, command: Any, value: Any = 1, *args: Any, **options: Any) -> Any:
-        spelled = {command: value} if isinstance(command, str) else command
-        self._client._keep_inside(*_targets({**spelled, **options}, self.name))
-        return super().command(command, value, *args, **options)
-
-
-def _targets(command: Mapping[str, Any], database: str) -> list[str]:
-    """The databases that `command` names as ones to write to."""
-    with suppress(LookupError, TypeError, AttributeError, StopIteration):  # it has none
-        name, subject = next(iter(command.items()))
-        match name.lower():
-            case "renamecollection":
-                return [str(space).partition(".")[0] for space in (subject, command["to"])]
-            case "bulkwrite":
-                return [entry["ns"].partition(".")[0] for entry in command["nsInfo"]]
-            case "aggregate":
-                last = command["pipeline"][-1]
-                into = last.get("$out") or last["$merge"]
-                into = into if isinstance(into, str) else into.get("into", into)
-                return [database if isinstance(into, str) else into.get("db", database)]
-            case verb if _WRITES_TO_ONE.fullmatch(verb):
-                return [database]
-    return []
+def _targets(own: str, method: str, args: tuple[Any, ...], options: dict[str, Any]) -> list[str]:
+    """The databases that a call on the database `own` writes to, where it names a command."""
+    first, second, *_ = *args, None, None
+    if method == "command":
+        first, second = options.get("command", first), options.get("value", second)
+        options = {**(first if isinstance(first, Mapping) else {first: second}), **options}
+    match {"pipeline": first, **options} if method.startswith("aggregate") else options:
+        case {"renameCollection": str(old), "to": str(new)}:
+            return [old.partition(".")[0], new.partition(".")[0]]
+        case {"bulkWrite": _, "nsInfo": list(spaces)}:
+            return [space["ns"].partition(".")[0] for space in spaces]
+        case {"pipeline": [*_, {"$out": {"db": name}} | {"$merge": {"into": {"db": name}}}]}:
+            return [name]
+        case {"pipeline": [*_, {"$out": _} | {"$merge": _}]}:
+            return [own]
+    verb = next(iter(options), "") if method == "command" else method
+    return [own] if _WRITES.fullmatch(str(verb)) else []

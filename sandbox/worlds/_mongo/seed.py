@@ -1,23 +1,22 @@
 """Reading a seed as people, `mongoexport` and `mongodump` write one, and checking it."""
 
 import functools
-import hashlib
-import itertools
 import json
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import bson
-from bson import ObjectId, json_util
+from bson import ObjectId
 from bson.errors import BSONError
+from bson.json_util import object_hook
 from pymongo import IndexModel
 
 from sandbox._files import MAX_FILE_BYTES, read_bytes, read_text
@@ -31,7 +30,7 @@ Located = tuple[str, Any]  # where a value is, for an error to say, and the valu
 
 _FIRST_ID = 0x5E0BE100 << 64  # an ObjectId made at the start of 2020
 _BAD_VALUE = (BSONError, ValueError, TypeError, OverflowError, RecursionError)
-_NAME = re.compile(r"(?P<name>.+?)(?P<kind>\.metadata\.json|\.(?:jsonl?|ndjson|bson))(\.gz)?", re.I)
+_NAME = re.compile(r"(.+?)(\.metadata\.json|\.jsonl?|\.ndjson|\.bson)(\.gz)?$", re.I)
 _SKIPPED = re.compile(r"\..*|prelude\.json(\.gz)?")  # hidden files, and mongodump's own version
 _OTHER_DATA = re.compile(
     r".*\.([ct]sv|ya?ml|toml|xml|xlsx?|ods|parquet|avro|sql|sqlite3?|db|js|json[5c]|jsonl?\.txt"
@@ -39,27 +38,18 @@ _OTHER_DATA = re.compile(
     re.I,
 )
 _SPACE = re.compile(r"\s*")
+_Files = tuple[tuple[Path, Any], ...]  # each with its text, or its BSON
 
 
-class _File(NamedTuple):
-    path: Path
-    collection: str
-    kind: str
-    content: bytes | str
-
-
-@dataclass(frozen=True)
-class SeedData:
+class Seed(NamedTuple):
     """The collections that a world starts with. Nothing may change them."""
 
-    tables: Mapping[str, Table]
-    raws: Mapping[str, frozenset[bytes]]
-    digests: Mapping[str, str]
-    digest: str
-    next_id: int
+    tables: dict[str, Table]
+    raws: dict[str, frozenset[bytes]]
+    digests: dict[str, str]
+    next_id: int  # after the seed's own, as a newer one would be
 
     def object_id(self, n: int) -> ObjectId:
-        """The n-th new ObjectId. It sorts after the seed's, as a newer one would."""
         return _object_id(self.next_id + n)
 
 
@@ -71,16 +61,14 @@ class _Draft:
     packed: bool = False
 
 
-def load(source: Source, indexes: Indexes | None) -> SeedData:
+def load(source: Source, indexes: Indexes | None) -> Seed:
     """Read a seed from a folder, a file or a dict."""
     if isinstance(source, Mapping):
         drafts = {name: _Draft(_listed(docs, f"seed[{name!r}]")) for name, docs in source.items()}
     elif not isinstance(source, str | os.PathLike):
-        raise SeedError(
-            f"A seed is a path, or a dict of collections, not a {type(source).__name__}."
-        )
+        raise SeedError(f"Give a path or a dict of collections, not a {type(source).__name__}.")
     elif indexes:
-        drafts = _from_files(_read(Path(source)))
+        drafts = _drafts(_read(Path(source)))
     else:
         return _cached(_read(Path(source)))
     for name, models in (indexes or {}).items():
@@ -88,14 +76,10 @@ def load(source: Source, indexes: Indexes | None) -> SeedData:
     return _build(drafts)
 
 
-def combined(digests: Mapping[str, str]) -> str:
-    return hashlib.sha256(json.dumps(sorted(digests.items())).encode()).hexdigest()
-
-
 @functools.lru_cache(maxsize=8)
-def _cached(files: tuple[_File, ...]) -> SeedData:
+def _cached(files: _Files) -> Seed:
     """Keyed by the files' content, so that an edit is never missed."""
-    return _build(_from_files(files))
+    return _build(_drafts(files))
 
 
 def _listed(items: Any, where: str) -> list[Located]:
@@ -104,38 +88,33 @@ def _listed(items: Any, where: str) -> list[Located]:
     return [(f"{where}[{at}]", item) for at, item in enumerate(items)]
 
 
-def _from_files(files: tuple[_File, ...]) -> dict[str, _Draft]:
-    drafts: dict[str, _Draft] = {}
+def _drafts(files: _Files) -> dict[str, _Draft]:
+    drafts: dict[str, _Draft] = defaultdict(_Draft)
     sources: dict[str, Path] = {}
-    for file in files:
-        name = unquote(file.collection)  # mongodump escapes names
-        read: Any = _bson if file.kind == ".bson" else _json
-        values = list(read(file.path, file.content))
-        if name.startswith("system."):
-            _from_system(name, values, drafts)
-            continue
-        if file.kind == ".metadata.json":
-            draft = drafts.setdefault(name, _Draft())
-            match values:
-                case [(where, dict(metadata))] if metadata.keys() & {"indexes", "options"}:
-                    draft.indexes = _listed(metadata.get("indexes", []), f"{where}, indexes")
-                    draft.options = _current(metadata.get("options", {}))
-                    continue
-            raise SeedError(f'{file.path}, line 1: expected one object, {{"indexes": [...]}}.')
-        for held, documents in _collections(file, name, values).items():
-            if sources.setdefault(held, file.path) != file.path:
-                raise SeedError(f"{sources[held]} and {file.path} both hold {held!r}. Keep one.")
-            drafts.setdefault(held, _Draft()).documents = documents
+    for path, content in files:
+        name, kind, _ = _NAME.findall(path.name)[0]
+        values = list((_bson if isinstance(content, bytes) else _json)(path, content))
+        match unquote(name), kind.lower(), values:  # mongodump escapes names
+            # Of the server's own collections, only two hold anything of the app's.
+            case "system.indexes", _, _:
+                for where, index in values:
+                    drafts[index["ns"].partition(".")[2]].indexes += [(where, index)]
+            case name, _, _ if name.startswith("system."):
+                if (series := name.removeprefix("system.buckets.")) != name:
+                    drafts[series].documents, drafts[series].packed = values, True
+            case name, ".metadata.json", [(where, {"indexes": _} | {"options": _} as about)]:
+                drafts[name].indexes += _listed(about.get("indexes", []), f"{where}, indexes")
+                drafts[name].options = _current(about.get("options", {}))
+            case _, ".metadata.json", _:
+                raise SeedError(f'{path}, line 1: expected one object, {{"indexes": [...]}}.')
+            case name, kind, _:
+                is_object = kind == ".json" and len(values) == 1 and re.match(r"\s*\{", content)
+                held = _collections(path, name, values) if is_object else {name: values}
+                for name, documents in held.items():
+                    if sources.setdefault(name, path) != path:
+                        raise SeedError(f"{sources[name]} and {path} both hold {name!r}. Keep one.")
+                    drafts[name].documents = documents
     return drafts
-
-
-def _from_system(name: str, values: list[Located], drafts: dict[str, _Draft]) -> None:
-    """Of the server's own collections, only these two hold anything of the app's."""
-    if name.startswith("system.buckets."):
-        draft = drafts.setdefault(name.removeprefix("system.buckets."), _Draft())
-        draft.documents, draft.packed = values, True
-    for where, index in values if name == "system.indexes" else ():
-        drafts.setdefault(index["ns"].partition(".")[2], _Draft()).indexes.append((where, index))
 
 
 def _current(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,57 +123,46 @@ def _current(options: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key not in retired}
 
 
-def _collections(file: _File, name: str, values: list[Located]) -> dict[str, list[Located]]:
+def _collections(path: Path, name: str, values: list[Located]) -> dict[str, list[Located]]:
     """One JSON object with nothing in it but lists of documents is a database, not a document."""
-    match file.kind, values:
-        case ".json", [(where, dict(only))] if "_id" not in only and re.match(
-            r"\s*\{", str(file.content)
-        ):
-            lists = {
-                key: _listed(docs, f"{file.path}, [{key!r}]")
-                for key, docs in only.items()
-                if isinstance(docs, list) and all(isinstance(doc, dict) for doc in docs)
-            }
-            if lists.keys() == only.keys():
-                return lists
-            if isinstance(only.get(name), list):
-                raise SeedError(
-                    f"{where}: this may be one document, or a wrapper around the list in {name!r}. "
-                    "For one document, put it in [ ]. For the list, leave only lists of documents."
-                )
+    [(where, only)] = values
+    if isinstance(only, dict) and "_id" not in only:
+        if all(type(of) is list and {*map(type, of)} <= {dict} for of in only.values()):
+            return {key: _listed(docs, f"{path}, [{key!r}]") for key, docs in only.items()}
+        if isinstance(only.get(name), list):
+            raise SeedError(
+                f"{where}: this may be one document, or a wrapper around the list in {name!r}. "
+                "For one document, put it in [ ]. For the list, leave only lists of documents."
+            )
     return {name: values}
 
 
-def _build(drafts: dict[str, _Draft]) -> SeedData:
-    ids = (
-        int(str(doc["_id"]), 16)
-        for draft in drafts.values()
-        for _, doc in draft.documents
-        if isinstance(doc, Mapping) and isinstance(doc.get("_id"), ObjectId)
-    )
-    counter = itertools.count(max(_FIRST_ID, max(ids, default=0)) + 1)
+def _build(drafts: dict[str, _Draft]) -> Seed:
     for name in drafts:
         if not isinstance(name, str) or not name or "$" in name or name.startswith("system."):
-            raise SeedError(
-                f"The seed has a collection named {name!r}, which MongoDB reserves or forbids."
-            )
+            raise SeedError(f"MongoDB reserves or forbids the seed's collection name {name!r}.")
+    docs = (doc for draft in drafts.values() for _, doc in draft.documents)
+    ids = (doc.get("_id") for doc in docs if isinstance(doc, Mapping))
+    counter = count(max([_FIRST_ID, *(int(str(i), 16) for i in ids if type(i) is ObjectId)]) + 1)
     tables = {name: _table(name, drafts[name], counter) for name in sorted(drafts)}
     digests = {name: digest(table.description(), table.raws()) for name, table in tables.items()}
     raws = {name: frozenset(table.raws()) for name, table in tables.items()}
-    return SeedData(tables, raws, digests, combined(digests), next(counter))
+    return Seed(tables, raws, digests, next(counter))
 
 
 def _table(name: str, draft: _Draft, counter: Iterator[int]) -> Table:
-    table = Table(name, draft.options, packed=draft.packed)
-    for where, index in draft.indexes:
-        with _blaming(where):
+    table, where = Table(name, draft.options, packed=draft.packed), ""
+    try:
+        for where, index in draft.indexes:  # noqa: B007
             if (definition := _index(index))["key"] != {"_id": 1}:
                 table.add_index(definition)
-    for where, doc in draft.documents:
-        if not isinstance(doc, Mapping):
-            raise SeedError(f"{where}: expected a document, {{...}}, not {doc!r:.60}.")
-        with _blaming(where):
+        for where, doc in draft.documents:
+            if not isinstance(doc, Mapping):
+                raise SeedError(f"{where}: expected a document, {{...}}, not {doc!r:.60}.")
             table.put(Row.of(doc if "_id" in doc else {"_id": _object_id(next(counter)), **doc}))
+    except (Refused, Rejected, *_BAD_VALUE) as error:
+        reason = error.args[0] if isinstance(error, Refused) else error
+        raise SeedError(f"{where}: can't be seeded: {reason}.") from None
     return table
 
 
@@ -216,38 +184,26 @@ def _object_id(number: int) -> ObjectId:
     return ObjectId((number % 2**96).to_bytes(12))
 
 
-@contextmanager
-def _blaming(where: str) -> Iterator[None]:
-    try:
-        yield
-    except (Refused, Rejected, *_BAD_VALUE) as error:
-        reason = error.args[0] if isinstance(error, Refused) else error
-        raise SeedError(f"{where}: can't be seeded: {reason}.") from None
-
-
-def _read(seed: Path) -> tuple[_File, ...]:
+def _read(seed: Path) -> _Files:
     """The files of a seed, which is a folder or one file."""
     try:
-        paths = sorted(seed.iterdir()) if seed.is_dir() else [seed]
-        seed.stat()
+        paths = sorted(seed.iterdir()) if seed.resolve(strict=True).is_dir() else [seed]
     except OSError as error:
-        raise SeedError(f"Can't read the seed {error.filename}: {error.strerror}.") from None
+        raise SeedError(f"Can't read the seed {seed}: {error.strerror}.") from None
     files, room = [], MAX_FILE_BYTES
     for path in (path for path in paths if not _SKIPPED.fullmatch(path.name)):
-        match = _NAME.fullmatch(path.name)
-        if not (match or _OTHER_DATA.fullmatch(path.name)):
-            continue
-        check_seed_file(path)
-        if not match:
+        if match := _NAME.fullmatch(path.name):
+            check_seed_file(path)
+            read = read_bytes if match[2].lower() == ".bson" else read_text
+            files.append((path, content := read(path, error=SeedError)))
+            if (room := room - len(content)) < 0:
+                raise SeedError(f"{seed} is over the limit of {MAX_FILE_BYTES:,} bytes.")
+        elif _OTHER_DATA.fullmatch(path.name):
+            check_seed_file(path)
             raise SeedError(
                 f"{path}: a seed can't be read from this kind of file, which would leave its "
                 "collection empty. Export it as JSON, or move it out of the folder."
             )
-        kind = match["kind"].lower()
-        content = (read_bytes if kind == ".bson" else read_text)(path, error=SeedError)
-        files.append(_File(path, match["name"], kind, content))
-        if (room := room - len(content)) < 0:
-            raise SeedError(f"{seed} is over the limit of {MAX_FILE_BYTES:,} bytes. Export less.")
     if not files:
         inner = next((path for path in paths if path.is_dir() and path.name[0] != "."), None)
         raise SeedError(
@@ -257,15 +213,13 @@ def _read(seed: Path) -> tuple[_File, ...]:
     return tuple(files)
 
 
-def _bson(path: Path, data: bytes) -> Iterator[Located]:
-    count = 0
+def _bson(path: Path, data: Any) -> Iterator[Located]:
+    places = (f"{path}, document {number}" for number in count(1))
     try:
-        for count, doc in enumerate(bson.decode_iter(data, CODEC), 1):
-            yield f"{path}, document {count}", doc
+        for doc in bson.decode_iter(data, CODEC):
+            yield next(places), doc
     except (BSONError, RecursionError) as error:
-        raise SeedError(
-            f"{path}, document {count + 1}: bad BSON ({error}). Dump it again."
-        ) from None
+        raise SeedError(f"{next(places)}: bad BSON ({error}). Dump it again.") from None
 
 
 def _json(path: Path, text: str) -> Iterator[Located]:
@@ -311,19 +265,10 @@ def _extended_json(pairs: list[tuple[str, Any]]) -> Any:
     if len(doc) < len(pairs):
         [(twice, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the field {twice!r} appears twice in one object. Keep one.")
-    if len(doc) == 1 and isinstance(doc.get("$date"), str):
-        return _date(doc["$date"])
-    try:
-        return json_util.object_hook(doc)
+    is_date = isinstance(date := doc.get("$date", 0), str) and len(doc) == 1
+    try:  # pymongo reads only the spelling of a date that mongoexport writes
+        return datetime.fromisoformat(date.strip().upper()) if is_date else object_hook(doc)
     except Exception as error:  # each type's constructor fails in its own way
+        if is_date:
+            raise ValueError(f"{date!r} is not an ISO 8601 date, such as 2026-05-01.") from None
         raise ValueError(f"{doc!r} is not valid Extended JSON ({error}).") from None
-
-
-def _date(text: str) -> datetime:
-    """Any ISO 8601 spelling, where pymongo reads only the one that `mongoexport` writes."""
-    try:
-        return datetime.fromisoformat(text.strip().upper())
-    except ValueError:
-        raise ValueError(
-            f'{text!r} is not an ISO 8601 date. Write it as "2026-05-01" or "2026-05-01T09:00Z".'
-        ) from None

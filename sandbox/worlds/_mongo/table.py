@@ -10,17 +10,8 @@ from typing import Any, NamedTuple
 import bson
 from bson import CodecOptions, ObjectId, Regex, Timestamp, UuidRepresentation, json_util
 
-from sandbox.worlds._mongo.query import Refused, Rejected, filters
-from sandbox.worlds._mongo.query.values import (
-    MISSING,
-    Document,
-    Rank,
-    index_keys,
-    meets_array,
-    rank,
-    reach,
-    split,
-)
+from sandbox.worlds._mongo.query import Document, Refused, Rejected, filters, values
+from sandbox.worlds._mongo.query.values import MISSING, Rank, or_null, rank, reach, split
 
 DATABASE = "sandbox"
 # Standard UUIDs, so that what `world.uuid()` returns can be stored.
@@ -58,12 +49,11 @@ class Table:
         self.packed = packed  # the rows are the buckets in which a server keeps a time series
         self.rows: dict[Rank, Row] = {}
         self.indexes: dict[str, Document] = {}
-        self._owners: dict[str, dict[Rank, Rank]] = {}  # for each unique index, who has each key
+        self._owners: dict[tuple[str, Rank], Rank] = {}  # the `_id`, by unique index and key
 
     def copy(self) -> "Table":
         twin = copy.copy(self)
-        twin.rows, twin.indexes = dict(self.rows), dict(self.indexes)
-        twin._owners = {name: dict(owners) for name, owners in self._owners.items()}
+        twin.rows, twin.indexes, twin._owners = {**self.rows}, {**self.indexes}, {**self._owners}
         return twin
 
     def description(self) -> str:
@@ -74,49 +64,41 @@ class Table:
 
     def put(self, row: Row, *, replacing: bool = False) -> None:
         """Store `row`, unless an index forbids it."""
-        key = rank(row.doc["_id"])
-        if key in self.rows and not replacing:
+        if (key := rank(row.doc["_id"])) in self.rows and not replacing:
             raise self._duplicate(ID_INDEX, row.doc)
-        claims = {name: _keys(index, row.doc) for name, index in self.indexes.items()}
-        for name, owners in self._owners.items():
-            if any(owners.get(claim, key) != key for claim in claims[name]):
-                raise self._duplicate(self.indexes[name], row.doc)
+        claims = self._claims(row.doc, self.indexes.values())
         if replacing:
-            self._release(key)
+            self._release(self.rows[key].doc)
         self.rows[key] = row
-        for name, owners in self._owners.items():
-            owners.update(dict.fromkeys(claims[name], key))
+        self._owners |= claims
 
     def remove(self, doc: Document) -> None:
-        self._release(rank(doc["_id"]))
-        del self.rows[rank(doc["_id"])]
+        self._release(self.rows.pop(rank(doc["_id"])).doc)
 
     def add_index(self, index: Document) -> None:
-        owners: dict[Rank, Rank] = {}
-        for key, row in self.rows.items():
-            for claim in _keys(index, row.doc):
-                if owners.setdefault(claim, key) != key and index.get("unique"):
-                    raise self._duplicate(index, row.doc)
+        for row in self.rows.values():
+            self._owners |= self._claims(row.doc, [index])
         self.indexes[index["name"]] = index
-        if index.get("unique"):
-            self._owners[index["name"]] = owners
 
-    def _release(self, key: Rank) -> None:
-        for name, owners in self._owners.items():
-            for claim in _keys(self.indexes[name], self.rows[key].doc):
-                del owners[claim]
+    def _claims(self, doc: Document, indexes: Iterable[Document]) -> dict[tuple[str, Rank], Rank]:
+        claims, own = {}, rank(doc["_id"])
+        for index in indexes:
+            for key in _unique_keys(index, doc):
+                if self._owners.get((index["name"], key), own) != own:
+                    raise self._duplicate(index, doc)
+                claims[index["name"], key] = own
+        return claims
+
+    def _release(self, doc: Document) -> None:
+        for claim in self._claims(doc, self.indexes.values()):
+            del self._owners[claim]
 
     def _duplicate(self, index: Document, doc: Document) -> Rejected:
-        found = {path: next(reach(doc, split(path), gaps=True)) for path in index["key"]}
-        values = {path: None if value is MISSING else value for path, value in found.items()}
-        shown = ", ".join(f"{path}: {_show(value)}" for path, value in values.items())
-        return Rejected(
-            11000,
-            f"E11000 duplicate key error collection: {DATABASE}.{self.name} "
-            f"index: {index['name']} dup key: {{ {shown} }}",
-            keyPattern=dict(index["key"]),
-            keyValue=copy.deepcopy(values),
-        )
+        found = {path: or_null(next(reach(doc, split(path), gaps=True))) for path in index["key"]}
+        shown = ", ".join(f"{path}: {_show(value)}" for path, value in found.items())
+        where = f"collection: {DATABASE}.{self.name} index: {index['name']}"
+        message = f"E11000 duplicate key error {where} dup key: {{ {shown} }}"
+        return Rejected(11000, message, keyPattern=index["key"], keyValue=found)
 
 
 def is_plain(index: Document) -> bool:
@@ -155,22 +137,21 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     return [mapped(v, change) for v in value] if type(value) in (list, tuple) else change(value)
 
 
-def _keys(index: Document, doc: Document) -> set[Rank]:
-    # Any other index can't turn a document down.
+def _unique_keys(index: Document, doc: Document) -> set[Rank]:
+    """A compound index that is not unique has none, but still can't take two arrays."""
     if not is_plain(index) or not (index.get("unique") or len(index["key"]) > 1):
         return set()
     paths = [split(path) for path in index["key"]]
     present = [parts for parts in paths if any(v is not MISSING for v in reach(doc, parts))]
-    if index.get("sparse") and not present:
-        return set()
-    partial = index.get("partialFilterExpression")
-    if partial and not filters.matcher(partial)(doc):
-        return set()
-    arrays = {parts[0] for parts in paths if meets_array(doc, parts)}
-    if not index.get("unique") and len(arrays) < 2:
+    arrays = {parts[0] for parts in paths if values.meets_array(doc, parts)}
+    if (
+        (index.get("sparse") and not present)
+        or not filters.matcher(index.get("partialFilterExpression", {}))(doc)
+        or (len(arrays) < 2 and not index.get("unique"))
+    ):
         return set()
     sparse = present[0] if index.get("sparse") and len(present) == 1 else None
-    return set(itertools.product(*index_keys(doc, paths, sparse)))
+    return set(itertools.product(*values.index_keys(doc, paths, sparse)))
 
 
 def _is_deeper(value: Any, limit: int) -> bool:
@@ -185,6 +166,5 @@ def _has_dollar_field(value: Any) -> bool:
 
 
 def _show(value: Any) -> str:
-    if isinstance(value, ObjectId):
-        return repr(value)
-    return json.dumps(value, ensure_ascii=False, default=str)
+    is_id = isinstance(value, ObjectId)
+    return repr(value) if is_id else json.dumps(value, ensure_ascii=False, default=str)

@@ -11,6 +11,7 @@ from pymongo.errors import DuplicateKeyError, PyMongoError
 
 from sandbox import Sandbox, verify
 from sandbox.worlds import MongoWorld
+from tests.worlds.agreeing import ROUNDS
 from tests.worlds.postgres.server import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:Tools were wrapped")
@@ -20,7 +21,7 @@ FIELDS = {"users": "email", "orders": "code"}
 
 
 class App:
-    """It makes its unique indexes as it starts, at first use, or before every write."""
+    """It makes its unique indexes as it starts, at first use, or before it writes."""
 
     def __init__(self, db, when):
         self._db, self._when, self._ready = db, when, set()
@@ -34,7 +35,7 @@ class App:
             self._ready.update(names)
 
     def _get(self, name, *, writing=False):
-        if writing or self._when != "every write":
+        if writing or self._when not in ("first write", "every write"):
             self._ensure(*FIELDS if self._when == "all at first use" else [name])
         return self._db[name]
 
@@ -83,7 +84,7 @@ def database_of(world, uri):
 
 
 @pytest.mark.parametrize(
-    "when", ["at the start", "at first use", "all at first use", "every write"]
+    "when", ["at the start", "at first use", "all at first use", "first write", "every write"]
 )
 def test_each_run_answers_as_a_new_process_on_a_fresh_database(mongo_uri, any_mongo_uri, when):
     chance = random.Random(f"{when} {bool(any_mongo_uri)}")
@@ -93,10 +94,11 @@ def test_each_run_answers_as_a_new_process_on_a_fresh_database(mongo_uri, any_mo
         database_of(world, any_mongo_uri) as db,
     ):
         tools = App(db, when).tools()
-        for _ in range(6):
+        for number in range(4 * ROUNDS):
             calls = range(chance.randint(2, 6))
             run = [(chance.randrange(9), *map(chance.choice, [[*FIELDS], "ab"])) for _ in calls]
             run.insert(chance.choice([0, 6]), (0, chance.choice([*FIELDS]), "a"))
+            run[:0] = [(4, name, "a") for name in FIELDS if number == 0 and when == "first write"]
             for name, documents in SEED.items():
                 plain.fresh[name].insert_many(documents)
             expected = play(App(plain.fresh, when).tools(), run)

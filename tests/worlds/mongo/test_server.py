@@ -69,6 +69,9 @@ def test_it_creates_and_drops_its_own_database_and_leaves_the_uris_alone(mongo_u
         lambda db: db.players.aggregate(
             [{"$merge": {"into": {"db": "next_door", "coll": "kept"}}}]
         ),
+        lambda db: db.aggregate(
+            [{"$documents": []}, {"$out": {"db": "next_door", "coll": "kept"}}]
+        ),
         lambda db: db.client.drop_database("next_door"),
         lambda db: db.client.admin.command(
             "renameCollection", f"{db.name}.players", to="next_door.kept", dropTarget=True
@@ -128,7 +131,7 @@ def test_losing_the_server_stops_the_run():
     if not mongod.installed():
         pytest.skip(mongod.MISSING)
     with mongod.running() as uri:
-        world = MongoWorld(SEED, f"{uri}&serverSelectionTimeoutMS=1000&retryReads=false")
+        world = MongoWorld(SEED, f"{uri}&serverSelectionTimeoutMS=300&retryReads=false")
         world.db.players.find_one()
     for step in (world.db.players.find_one, world.fingerprint, world.close):
         with pytest.raises(SandboxError, match="lost the server"):
@@ -152,6 +155,22 @@ def test_reads_and_a_reset_after_them_touch_no_collection(world, outsider):
     world.fingerprint()
     world.reset()
     assert operations() == before + 2
+
+
+def test_ensuring_a_seeded_index_reads_no_document(mongo_uri, outsider):
+    with MongoWorld(SEED, mongo_uri, indexes={"players": [IndexModel("name")]}) as world:
+        for _ in range(2):
+            world.db.players.create_index("name")
+            assert world.fingerprint() == world.seed_hash()
+        use = outsider.admin.command("top")["totals"][f"{world.db.name}.players"]
+        assert use["queries"]["count"] == 0
+
+
+def test_a_read_that_fails_hides_no_change_to_the_options(world, app):
+    with pytest.raises(OperationFailure):
+        app.players.aggregate([{"$unknown": 1}])
+    app.command("collMod", "players", validator={"name": {"$exists": True}})
+    assert world.fingerprint() != world.seed_hash()
 
 
 @pytest.mark.parametrize("own_client", [False, True])

@@ -4,9 +4,13 @@ What is not known to agree with MongoDB raises `Refused`, and before any documen
 an empty collection can't hide it. Nothing here changes a document that it is given.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from sandbox._errors import SandboxError
+
+T = TypeVar("T")
+Document = dict[str, Any]
 
 
 class Refused(SandboxError):
@@ -25,3 +29,15 @@ class Rejected(Exception):
     def __init__(self, code: int, message: str, **extra: Any) -> None:
         super().__init__(message)
         self.details = {"code": code, "errmsg": message, **extra}
+
+
+def unless_optimised(where: str, work: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Refuse an error that MongoDB might never meet, since it reorders and prunes work."""
+
+    def guarded(subject: Any) -> T:
+        try:
+            return work(subject)
+        except Rejected as error:
+            raise Refused(f"an error in {where} that it might optimise away ({error})") from None
+
+    return guarded

@@ -1,30 +1,15 @@
 """Query filters."""
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from bson import Regex
 
-from sandbox.worlds._mongo.query import Refused, Rejected, expressions
-from sandbox.worlds._mongo.query.values import (
-    KINDS,
-    MISSING,
-    NAN,
-    NUMERIC,
-    Document,
-    Rank,
-    compile_regex,
-    kind,
-    or_null,
-    rank,
-    reach,
-    remainder,
-    split,
-    truthy,
-    whole,
-)
+from sandbox.worlds._mongo.query import Document, Refused, Rejected, unless_optimised, values
+from sandbox.worlds._mongo.query.expressions import evaluator
+from sandbox.worlds._mongo.query.operators import ORDERS
+from sandbox.worlds._mongo.query.values import MISSING, NAN, NUMBER, Rank, or_null, rank, truthy
 
 Test = Callable[[Any], bool]
 
@@ -33,26 +18,25 @@ _LOGIC: dict[str, Callable[[Iterable[bool]], bool]] = {
     "$or": any,
     "$nor": lambda results: not any(results),
 }
-_ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
+_KINDS = ("date", *(name for name, _ in values.TYPES.values() if name != "missing"))
 
 
 def matcher(query: Any, variables: Document | None = None) -> Test:
     """Whether a document matches `query`."""
     if not isinstance(query, dict):
         raise Rejected(2, "a filter must be an object")
-    clauses: list[Test] = []
-    for key, value in query.items():
-        if key in _LOGIC:
-            if not isinstance(value, list) or not value:
-                raise Rejected(2, f"{key} argument must be a non-empty array")
-            clauses.append(_joined(key, [matcher(clause, variables) for clause in value]))
-        elif key == "$expr":
-            clauses.append(expressions.condition(value, variables or {}))
-        elif key.startswith("$"):
-            raise Refused(f"the query operator {key}")
-        else:
-            clauses.append(_field(key, value))
-    return _joined("$and", clauses)
+    return _joined("$and", [_entry(key, value, variables or {}) for key, value in query.items()])
+
+
+def _entry(key: str, value: Any, variables: Document) -> Test:
+    if key == "$expr":
+        evaluate = unless_optimised(key, evaluator(value, variables))
+        return lambda doc: truthy(evaluate(doc))
+    if key not in _LOGIC:
+        return _field(key, value)
+    if not isinstance(value, list) or not value:
+        raise Rejected(2, f"{key} argument must be a non-empty array")
+    return _joined(key, [matcher(clause, variables) for clause in value])
 
 
 def item_matcher(condition: Document) -> Test:
@@ -97,17 +81,14 @@ def conjuncts(query: Document) -> Iterator[tuple[str, Any]]:
 def equalities(query: Document) -> Iterator[tuple[str, Any]]:
     """The fields that `query` fixes to one value, which are those that an upsert copies."""
     for path, condition in conjuncts(query):
-        if path.startswith("$"):
-            continue
-        if not is_operators(condition):
-            values = [condition]
-        else:
-            values = [condition["$eq"]] if "$eq" in condition else []
-            values += condition.get("$all", [])
-            values += condition["$in"] if len(condition.get("$in", [])) == 1 else []
-        for value in values:
-            if not isinstance(value, Regex) and not is_operators(value):
-                yield path, value
+        tests = {} if path.startswith("$") else as_operators(condition)
+        fixed = [tests["$eq"]] if "$eq" in tests else []
+        fixed += tests.get("$all", []) + (tests["$in"] if len(tests.get("$in", ())) == 1 else [])
+        yield from ((path, v) for v in fixed if not isinstance(v, Regex) and not is_operators(v))
+
+
+def as_operators(condition: Any) -> Document:
+    return dict(condition) if is_operators(condition) else {"$in": [condition]}
 
 
 def _joined(logic: str, tests: list[Test]) -> Test:
@@ -117,12 +98,11 @@ def _joined(logic: str, tests: list[Test]) -> Test:
 
 
 def _field(path: str, condition: Any) -> Test:
-    if not is_operators(condition):
-        return _clause(path, "$in", [condition])
-    condition = dict(condition)
-    if "$regex" in condition:
-        condition["$regex"] = compile_regex(condition["$regex"], condition.pop("$options", ""))
-    return _joined("$and", [_clause(path, name, argument) for name, argument in condition.items()])
+    if path.startswith("$"):
+        raise Refused(f"the query operator {path}")
+    if "$regex" in (tests := as_operators(condition)):
+        tests["$regex"] = values.compile_regex(tests["$regex"], tests.pop("$options", ""))
+    return _joined("$and", [_clause(path, name, argument) for name, argument in tests.items()])
 
 
 def _clause(path: str, name: str, argument: Any) -> Test:
@@ -137,12 +117,12 @@ def _clause(path: str, name: str, argument: Any) -> Test:
             return _joined("$nor", [_clause(path, name, True)])
         case "$all" if not any(map(is_operators, argument)):
             return _joined("$and", [_field(path, item) for item in argument] or [lambda _: False])
-    test, parts = _test(name, argument), split(path)
+    test, parts = _test(name, argument), values.split(path)
     if len(parts) == 1:
         return lambda doc: test(doc.get(path, MISSING))
     if name != "$exists" and any(part.isdecimal() for part in parts) and test(MISSING):
         raise Refused(f"matching null at a position in an array ({path})")
-    return lambda doc: any(map(test, reach(doc, parts)))
+    return lambda doc: any(map(test, values.reach(doc, parts)))
 
 
 def _test(name: str, argument: Any) -> Test:
@@ -150,7 +130,7 @@ def _test(name: str, argument: Any) -> Test:
     match name:
         case "$exists":
             return lambda value: value is not MISSING
-        case "$size" if whole(argument, "a $size") >= 0:
+        case "$size" if values.whole(argument, "a $size") >= 0:
             return lambda value: isinstance(value, list) and len(value) == argument
         case "$elemMatch" if isinstance(argument, dict):
             matches = item_matcher(argument)
@@ -166,16 +146,17 @@ def _item_test(name: str, argument: Any) -> Test:
             return partial(_is_among, {rank(argument)}, [])
         case "$in" if not any(map(is_operators, argument)):
             ranks = {rank(item) for item in argument if not isinstance(item, Regex)}
-            patterns = [compile_regex(item) for item in argument if isinstance(item, Regex)]
+            patterns = [values.compile_regex(item) for item in argument if isinstance(item, Regex)]
             return partial(_is_among, ranks, patterns)
         case "$regex":
             return partial(_is_among, set(), [argument])
-        case "$gt" | "$gte" | "$lt" | "$lte":
-            return partial(_is_ordered, _ORDERS[name], rank(argument))
-        case "$type" if argument in ("number", "date", *KINDS.values()) and argument != "missing":
-            return lambda value: kind(value) in (NUMERIC if argument == "number" else [argument])
+        case _ if name in ORDERS:
+            return partial(_is_ordered, ORDERS[name], rank(argument))
+        case "$type" if argument in ("number", *_KINDS):
+            return lambda v: argument in (values.kind(v), type(v) in NUMBER and "number")
         case "$mod" if isinstance(argument, list) and len(argument) == 2 and argument[0]:
-            return partial(_has_remainder, *(whole(n, "an argument of $mod") for n in argument))
+            by, left = (values.whole(n, "an argument of $mod") for n in argument)
+            return lambda v: type(v) in NUMBER and values.remainder(int(rank(v)[2]), by) == left
     raise Refused(f"the query operator {name} (given {argument!r})")
 
 
@@ -188,7 +169,3 @@ def _is_among(ranks: set[Rank], patterns: list[Any], value: Any) -> bool:
 def _is_ordered(order: Callable[[Rank, Rank], bool], bound: Rank, value: Any) -> bool:
     own = rank(or_null(value))
     return own[0] == bound[0] and (own == NAN) == (bound == NAN) and order(own, bound)
-
-
-def _has_remainder(divisor: int, wanted: int, value: Any) -> bool:
-    return kind(value) in NUMERIC and remainder(int(rank(value)[2]), divisor) == wanted

@@ -2,154 +2,109 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from bson import Int64
 
-from sandbox.worlds._mongo.query import Refused, Rejected, expressions, filters
-from sandbox.worlds._mongo.query.expressions import SUMMARIES, evaluator, slice_of, unless_optimised
-from sandbox.worlds._mongo.query.filters import is_operators, item_matcher
-from sandbox.worlds._mongo.query.values import (
-    MISSING,
-    NUMBER,
-    Document,
-    Rank,
-    kind,
-    nullish,
-    or_null,
-    rank,
-    reach,
-    sorter,
-    split,
-    spread,
-    truthy,
-    unique,
-    whole,
-)
+from sandbox.worlds._mongo.query import Document, Refused, Rejected, unless_optimised, values
+from sandbox.worlds._mongo.query.expressions import Evaluate, evaluator, unknown
+from sandbox.worlds._mongo.query.filters import is_operators, item_matcher, matcher
+from sandbox.worlds._mongo.query.operators import SUMMARIES, slice_of
+from sandbox.worlds._mongo.query.values import MISSING, NUMBER, or_null, rank, split, spread, truthy
 
 Stage = Callable[[list[Document]], list[Document]]
-Reshape = Callable[[Document], Document]
-# Field names lead to subtrees, to a flag, or to a function that computes the field.
-Tree = dict[str, Any]
+Read = Callable[[str], list[Document]]  # another collection's documents
+Tree = dict[str, Any]  # field names lead to subtrees, to a flag, or to what computes the field
 
-_ACCUMULATORS: dict[str, Callable[[list[Any]], Any]] = {
-    **SUMMARIES,
-    "$first": lambda values: or_null(values[0]),
-    "$last": lambda values: or_null(values[-1]),
-    "$push": lambda values: [value for value in values if value is not MISSING],
-    "$addToSet": lambda values: unique(value for value in values if value is not MISSING),
+_LOOKUPS = {"pipeline", "let pipeline", "foreignField localField"}
+_LOOKUPS |= {"foreignField localField pipeline", "foreignField let localField pipeline"}
+_ACCUMULATORS: dict[str, Callable[[list[Any]], Any]] = SUMMARIES | {
+    "$first": lambda items: or_null(items[0]),
+    "$last": lambda items: or_null(items[-1]),
+    "$push": lambda items: [item for item in items if item is not MISSING],
+    "$addToSet": lambda items: values.unique(item for item in items if item is not MISSING),
 }
 
 
-@dataclass(frozen=True)
-class Context:
-    """What a stage can see besides its input: other collections, and a `$lookup`'s variables."""
-
-    read: Callable[[str], list[Document]]
-    variables: Document = field(default_factory=dict)
-
-
-def pipeline(stages: Any, context: Context) -> Stage:
+def pipeline(stages: Any, read: Read, variables: Document) -> Stage:
     """Check `stages`, and return the function that runs them."""
     if not isinstance(stages, list) or not all(isinstance(s, dict) and len(s) == 1 for s in stages):
         raise Rejected(40323, "A pipeline stage specification must contain exactly one field.")
-    names = [next(iter(stage)) for stage in stages]
-    steps = [_stage(name, stage[name], context) for name, stage in zip(names, stages, strict=True)]
-
-    def run(docs: list[Document]) -> list[Document]:
-        for at, step in enumerate(steps):
-            # Other later stages may move ahead of this one, or leave its failing field unused.
-            sure = names[at + 1 :] in ([], ["$sort"])
-            with nullcontext() if sure else unless_optimised(names[at]):
-                docs = step(docs)
-        return docs
-
-    return run
+    names, steps = [next(iter(stage)) for stage in stages], []
+    for at, name in enumerate(names):
+        step = _stage(name, stages[at][name], read, variables)
+        # Other later stages may move ahead of this one, or leave its failing field unused.
+        steps.append(step if names[at + 1 :] in ([], ["$sort"]) else unless_optimised(name, step))
+    return partial(reduce, lambda docs, step: step(docs), steps)
 
 
-def _stage(name: str, spec: Any, context: Context) -> Stage:
-    variables = context.variables
+def _stage(name: str, spec: Any, read: Read, variables: Document) -> Stage:
     match name, spec:
         case "$match", dict():
-            matches = filters.matcher(spec, variables)
+            matches = matcher(spec, variables)
             return lambda docs: list(filter(matches, docs))
         case "$project", dict():
-            return _each(projector(spec, variables))
+            return _each(_projector(spec, variables))
         case "$addFields" | "$set", dict():
-            return _each(field_adder(spec, variables))
-        case "$unset", str() | [str(), *_]:
-            paths = spread([spec])
-            if len(set(paths)) == len(paths):
-                return _stage("$project", dict.fromkeys(paths, 0), context)
-        case "$replaceRoot", {"newRoot": root} if len(spec) == 1:
-            return _stage("$replaceWith", root, context)
-        case "$replaceWith", _:
-            return _each(partial(_new_root, evaluator(spec, variables)))
+            tree = _tree((p, evaluator(leaf, variables)) for p, leaf in _leaves(spec, empty=True))
+            return _each(lambda doc: _compute(tree, doc, doc))
+        case "$unset", str() | [str(), *_] if len(set(paths := spread([spec]))) == len(paths):
+            return _each(_projector(dict.fromkeys(paths, 0), variables))
+        case ("$replaceRoot", {"newRoot": _}) | ("$replaceWith", _):
+            [root] = spec.values() if name == "$replaceRoot" else [spec]
+            return _each(partial(_new_root, evaluator(root, variables)))
         case "$sort", dict():
-            return sorter(spec)
+            return values.sorter(spec)
         case "$limit" | "$skip", _:
-            if (count := whole(spec, name)) < (name == "$limit"):
+            if (count := values.whole(spec, name)) < (name == "$limit"):
                 raise Rejected(15958, f"invalid argument to {name} stage: {count}")
             return lambda docs: docs[:count] if name == "$limit" else docs[count:]
         case "$count", str() if split(spec) == [spec] != ["_id"]:
             return lambda docs: docs and [{spec: len(docs)}]
         case "$group", {"_id": key, **fields}:
-            return _group(_group_key(key, variables), fields, variables)
-        case "$sortByCount", _ if filters.is_operators(spec) or str(spec).startswith("$"):
+            return _group(key, fields, variables)
+        case "$sortByCount", _ if is_operators(spec) or str(spec).startswith("$"):
             group = {"$group": {"_id": spec, "count": {"$sum": 1}}}
-            return pipeline([group, {"$sort": {"count": -1}}], context)
+            return pipeline([group, {"$sort": {"count": -1}}], read, variables)
         case "$unwind", str():
-            return _stage(name, {"path": spec}, context)
+            return _stage(name, {"path": spec}, read, variables)
         case "$unwind", {"path": str(path), **options} if path.startswith("$"):
             return _unwind(split(path[1:]), options)
         case "$lookup", {"from": str(source), "as": str(target), **options} if split(source):
-            return _lookup(source, split(target), options, context)
+            return _lookup(source, split(target), options, read, variables)
         case "$unionWith", str() if split(spec):
-            return lambda docs: docs + context.read(spec)
+            return lambda docs: docs + read(spec)
         case "$facet", dict() if spec and all(split(key) == [key] and spec[key] for key in spec):
-            facets = {key: _inner(name, stages, context) for key, stages in spec.items()}
-            return lambda docs: [{key: facet(docs) for key, facet in facets.items()}]
+            facets = {key: pipeline(stages, read, variables) for key, stages in spec.items()}
+            if not any(name in stage for stages in spec.values() for stage in stages):
+                return unless_optimised(
+                    name, lambda docs: [{k: f(docs) for k, f in facets.items()}]
+                )
     raise Refused(f"the stage {name} (given {spec!r})")
 
 
-def _each(reshape: Reshape) -> Stage:
+def _each(reshape: Evaluate) -> Stage:
     return lambda docs: list(map(reshape, docs))
 
 
-def _inner(name: str, stages: Any, context: Context) -> Stage:
-    run = pipeline(stages, context)
-    if name == "$facet" and any(name in stage for stage in stages):
-        raise Refused("a $facet inside a $facet")
-    return unless_optimised(name)(run)
-
-
-def _new_root(evaluate: expressions.Evaluate, doc: Document) -> Document:
+def _new_root(evaluate: Evaluate, doc: Document) -> Document:
     if not isinstance(root := evaluate(doc), dict):
         raise Rejected(40228, "'newRoot' expression must evaluate to an object")
     return root
 
 
-def _group_key(spec: Any, variables: Document) -> expressions.Evaluate:
-    """A missing key is null, and so is the missing field of a key that has only that one."""
-    evaluate = evaluator(spec, variables)
-    fields = spec if isinstance(spec, dict) and not filters.is_operators(spec) else {}
-    if any(type(value) in (bool, *NUMBER) for value in fields.values()):
+def _group(by: Any, fields: Any, variables: Document) -> Stage:
+    key, named = evaluator(by, variables), by if type(by) is dict and not is_operators(by) else {}
+    if any(type(value) in (bool, *NUMBER) for value in named.values()):
         raise Rejected(17390, "$group does not support inclusion-style expressions")
-    if len(fields) == 1:
-        return lambda doc: evaluate(doc) or dict.fromkeys(fields)
-    return lambda doc: or_null(evaluate(doc))
-
-
-def _group(key: expressions.Evaluate, fields: Any, variables: Document) -> Stage:
     accumulators = {name: _accumulator(name, spec, variables) for name, spec in fields.items()}
 
     def run(docs: list[Document]) -> list[Document]:
-        groups: dict[Rank, tuple[Any, list[Document]]] = {}
+        groups: dict[values.Rank, tuple[Any, list[Document]]] = {}
         for doc in docs:
-            value = key(doc)
+            # A missing key is null, and so is the missing field of a key that has only that one.
+            value = (key(doc) or dict.fromkeys(named)) if len(named) == 1 else or_null(key(doc))
             groups.setdefault(rank(value), (value, []))[1].append(doc)
         return [
             {"_id": value} | {name: summarise(members) for name, summarise in accumulators.items()}
@@ -160,18 +115,16 @@ def _group(key: expressions.Evaluate, fields: Any, variables: Document) -> Stage
 
 
 def _accumulator(name: str, spec: Any, variables: Document) -> Callable[[list[Document]], Any]:
-    if spec == {"$count": {}}:
-        spec = {"$sum": 1}
-    if split(name) != [name] or not filters.is_operators(spec) or len(spec) > 1:
+    if split(name) != [name] or not is_operators(spec) or len(spec) > 1:
         raise Rejected(40234, f"The field '{name}' must be an accumulator object")
-    [(operator, expression)] = spec.items()
+    [(operator, expression)] = [("$sum", 1)] if spec == {"$count": {}} else spec.items()
     if operator not in _ACCUMULATORS:
         raise Refused(f"the accumulator {operator}")
     if isinstance(expression, list):
         raise Rejected(40237, f"The {operator} accumulator is a unary operator")
     evaluate = evaluator(expression, variables)
     if operator in ("$first", "$last"):
-        evaluate = unless_optimised(operator)(evaluate)
+        evaluate = unless_optimised(operator, evaluate)
     return lambda docs: _ACCUMULATORS[operator](list(map(evaluate, docs)))
 
 
@@ -184,58 +137,48 @@ def _unwind(parts: list[str], options: Any) -> Stage:
     def copies(doc: Document) -> Iterable[tuple[Int64 | None, Document]]:
         value: Any = doc
         for part in parts:
-            value = value.get(part, MISSING) if isinstance(value, dict) else MISSING
+            value = value.get(part) if isinstance(value, dict) else None
         if value == []:
             return [(None, with_field(doc, parts, MISSING))] if preserve else []
         if isinstance(value, list):
             return [(Int64(at), with_field(doc, parts, item)) for at, item in enumerate(value)]
-        return [(None, doc)] if preserve or not nullish(value) else []
+        return [(None, doc)] if preserve or value is not None else []
 
     return lambda docs: [
         with_field(copy, index, at) if index else copy for doc in docs for at, copy in copies(doc)
     ]
 
 
-def _lookup(source: str, target: list[str], options: Any, context: Context) -> Stage:
-    joins = options.keys() - {"let", "pipeline"}
-    if joins not in (set(), {"localField", "foreignField"}) or not (
-        "pipeline" in options or (joins and "let" not in options)
-    ):
-        raise Refused(f"$lookup with {', '.join(options) or 'no condition'}")
-    paths = [split(options[key]) for key in ("localField", "foreignField") if joins]
-    if any(part.isdecimal() for parts in paths for part in parts):
-        raise Refused("$lookup on a position in an array")
-    expressions.check_variables(options.get("let", {}))
-    let = {key: evaluator(item, context.variables) for key, item in options.get("let", {}).items()}
-
-    def refine(doc: Document) -> Stage:
-        with unless_optimised("$lookup"):
-            bound = context.variables | {key: evaluate(doc) for key, evaluate in let.items()}
-        return _inner("$lookup", options.get("pipeline", []), replace(context, variables=bound))
-
-    unbound = context.variables | dict.fromkeys(let, expressions.UNKNOWN)
-    _inner("$lookup", options.get("pipeline", []), replace(context, variables=unbound))
+def _lookup(source: str, target: list[str], options: Any, read: Read, variables: Document) -> Stage:
+    paths = [split(options[key]) for key in ("localField", "foreignField") if key in options]
+    is_by_position = any(part.isdecimal() for parts in paths for part in parts)
+    if " ".join(sorted(options)) not in _LOOKUPS or is_by_position:
+        raise Refused(f"$lookup with {options!r}")
+    let = {key: evaluator(item, variables) for key, item in options.get("let", {}).items()}
+    inner = partial(pipeline, options.get("pipeline", []), read)
+    inner(variables | unknown(let))  # refuses a bad one, whatever the documents
 
     def run(docs: list[Document]) -> list[Document]:
-        foreign = context.read(source)
+        foreign, joined = read(source), []
         join = _join(foreign, *paths) if paths else lambda _: foreign
-        return [with_field(doc, target, refine(doc)(join(doc))) for doc in docs]
+        for doc in docs:
+            refine = inner(variables | {key: evaluate(doc) for key, evaluate in let.items()})
+            joined.append(with_field(doc, target, refine(join(doc))))
+        return joined
 
-    return run
+    return unless_optimised("$lookup", run)
 
 
-def _join(
-    foreign: list[Document], local_path: list[str], foreign_path: list[str]
-) -> Callable[[Document], list[Document]]:
-    places: dict[Rank, list[int]] = defaultdict(list)
+def _join(foreign: list[Document], local_path: list[str], foreign_path: list[str]) -> Evaluate:
+    places: dict[values.Rank, list[int]] = defaultdict(list)
     for at, doc in enumerate(foreign):
-        found = list(reach(doc, foreign_path))
+        found = list(values.reach(doc, foreign_path))
         for value in (*found, *spread(found)):
             places[rank(or_null(value))].append(at)
 
     def join(doc: Document) -> list[Document]:
-        values = [value for value in spread(reach(doc, local_path)) if value is not MISSING]
-        hits = sorted({at for value in values or [None] for at in places[rank(value)]})
+        own = [value for value in spread(values.reach(doc, local_path)) if value is not MISSING]
+        hits = sorted({at for value in own or [None] for at in places[rank(value)]})
         if foreign_path == ["_id"]:  # MongoDB reads these from the index, in its order.
             hits.sort(key=lambda at: rank(foreign[at]["_id"]))
         return [foreign[at] for at in hits]
@@ -243,8 +186,7 @@ def _join(
     return join
 
 
-def projector(spec: Document, variables: Document) -> Reshape:
-    """`$project`."""
+def _projector(spec: Document, variables: Document) -> Evaluate:
     if not spec:
         raise Rejected(51272, "projection specification must have at least one field")
     leaves = [
@@ -261,13 +203,7 @@ def projector(spec: Document, variables: Document) -> Reshape:
     return lambda doc: _compute(tree, doc, _include(tree, doc))
 
 
-def field_adder(spec: Document, variables: Document) -> Reshape:
-    """`$addFields`."""
-    tree = _tree([(path, evaluator(leaf, variables)) for path, leaf in _leaves(spec, empty=True)])
-    return lambda doc: _compute(tree, doc, doc)
-
-
-def find_projector(spec: Document) -> Reshape:
+def find_projector(spec: Document) -> Evaluate:
     """A find's projection, which also knows `$slice` and `$elemMatch` on top-level fields."""
     plain, cuts = dict(spec), {}
     for path, leaf in _leaves(spec):
@@ -281,7 +217,7 @@ def find_projector(spec: Document) -> Reshape:
         raise Refused("$elemMatch in a projection that excludes fields")
     if picked or (keeps and all(keeps)):
         plain |= dict.fromkeys(cuts, 1)
-    project = projector(plain, {}) if plain else dict
+    project = _projector(plain, {}) if plain else dict
 
     def reshape(doc: Document) -> Document:
         doc = project(doc)
@@ -315,17 +251,15 @@ def _cut(spec: Document) -> Callable[[Any], Any]:
 
 def _leaves(spec: Document, prefix: str = "", *, empty: bool = False) -> Iterator[tuple[str, Any]]:
     for key, value in spec.items():
-        if value == {} and not empty:
-            raise Refused(f"an empty sub-projection ({prefix}{key})")
-        if prefix and "." in key:
-            raise Refused(f"a dotted name inside {prefix[:-1]}")
+        if (value == {} and not empty) or (prefix and "." in key):
+            raise Refused(f"a sub-projection that is empty or has a dotted name ({prefix}{key})")
         if isinstance(value, dict) and value and not is_operators(value):
             yield from _leaves(value, f"{prefix}{key}.", empty=empty)
         else:
             yield prefix + key, value
 
 
-def _tree(leaves: list[tuple[str, Any]]) -> Tree:
+def _tree(leaves: Iterable[tuple[str, Any]]) -> Tree:
     tree: Tree = {}
     for path, leaf in leaves:
         node: Any = tree
@@ -350,7 +284,7 @@ def _include(tree: Tree, value: Any) -> Any:
 
 
 def _descends(tree: Tree, value: Any) -> bool:
-    if kind(value) not in ("object", "array") and _computes(tree):
+    if values.kind(value) not in ("object", "array") and _computes(tree):
         raise Refused("a nested computed field in $project, over a value that is no document")
     return isinstance(value, dict | list)
 
@@ -358,7 +292,7 @@ def _descends(tree: Tree, value: Any) -> bool:
 def _exclude(tree: Tree, value: Any) -> Any:
     if isinstance(value, list):
         return [_exclude(tree, item) for item in value]
-    if kind(value) != "object":
+    if values.kind(value) != "object":
         return value
     return {
         key: _exclude(node, item) if isinstance(node, dict) else item

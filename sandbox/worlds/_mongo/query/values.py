@@ -3,72 +3,55 @@
 import decimal
 import enum
 import math
-import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 from uuid import UUID
 
 from bson import Decimal128, Int64, ObjectId, Regex
 from bson.decimal128 import create_decimal128_context
 
-from sandbox.worlds._mongo.query import Refused, Rejected
+from sandbox.worlds._mongo.query import Document, Refused, Rejected
 
-Document = dict[str, Any]
 Rank = tuple[Any, ...]
 
 MISSING: Any = enum.Enum("Missing", "MISSING").MISSING  # type: ignore[attr-defined]
 NUMBER = (int, Int64, float, Decimal128)
-NUMERIC = ("int", "long", "double", "decimal")
 NAN: Rank = (2, 0)
 
-KINDS: dict[type, str] = {
-    type(MISSING): "missing",
-    type(None): "null",
-    bool: "bool",
-    int: "int",
-    Int64: "long",
-    float: "double",
-    Decimal128: "decimal",
-    str: "string",
-    dict: "object",
-    list: "array",
-    bytes: "binData",
-    UUID: "binData",
-    ObjectId: "objectId",
-}
-
-_RANKS: dict[str, Callable[[Any], Rank]] = {
-    "missing": lambda _: (0,),
-    "null": lambda _: (1,),
-    "int": lambda n: (2, 1, n),
-    "long": lambda n: (2, 1, n),
-    "double": lambda n: NAN if math.isnan(n) else (2, 1, n),
-    "decimal": lambda n: NAN if n.to_decimal().is_nan() else (2, 1, n.to_decimal()),
-    "string": lambda text: (3, text),
-    "object": lambda doc: (4, *((r[0], k, r) for k, v in doc.items() for r in [rank(v)])),
-    "array": lambda items: (5, *map(rank, items)),
-    "binData": lambda b: (6, 16, 4, b.bytes) if isinstance(b, UUID) else (6, len(b), 0, b),
-    "objectId": lambda oid: (7, oid.binary),
-    "bool": lambda flag: (8, flag),
-    "date": lambda date: (9, date),
+# MongoDB's name for each type, and a key that hashes, equals and sorts as its values do there.
+TYPES: dict[type, tuple[str, Callable[[Any], Rank]]] = {
+    type(MISSING): ("missing", lambda _: (0,)),
+    type(None): ("null", lambda _: (1,)),
+    int: ("int", lambda n: (2, 1, n)),
+    Int64: ("long", lambda n: (2, 1, n)),
+    float: ("double", lambda n: NAN if math.isnan(n) else (2, 1, n)),
+    Decimal128: ("decimal", lambda n: NAN if n.to_decimal().is_nan() else (2, 1, n.to_decimal())),
+    str: ("string", lambda text: (3, text)),
+    dict: ("object", lambda doc: (4, *((r[0], k, r) for k, v in doc.items() for r in [rank(v)]))),
+    list: ("array", lambda items: (5, *map(rank, items))),
+    bytes: ("binData", lambda data: (6, len(data), 0, data)),
+    UUID: ("binData", lambda uuid: (6, 16, 4, uuid.bytes)),
+    ObjectId: ("objectId", lambda oid: (7, oid.binary)),
+    bool: ("bool", lambda flag: (8, flag)),
 }
 
 
-def kind(value: Any) -> str:
-    """MongoDB's name for the type of `value`."""
-    if name := KINDS.get(type(value)):
-        return name
+def _other(value: Any) -> tuple[str, Callable[[Any], Rank]]:
     if isinstance(value, datetime):  # not in the table, as freezegun swaps the class
-        return "date"
+        return "date", lambda date: (9, date)
     raise Refused(f"a query over a value of type {type(value).__name__}")
 
 
+def kind(value: Any) -> str:
+    return (TYPES.get(type(value)) or _other(value))[0]
+
+
 def rank(value: Any) -> Rank:
-    """A key that hashes, equals and sorts as `value` does in MongoDB. It starts with the type."""
-    return _RANKS[kind(value)](value)
+    """It starts with the place of the value's type in MongoDB's order."""
+    return (TYPES.get(type(value)) or _other(value))[1](value)
 
 
 def unique(values: Iterable[Any]) -> list[Any]:
@@ -88,9 +71,7 @@ def or_null(value: Any) -> Any:
 
 
 def truthy(value: Any) -> bool:
-    return (
-        rank(value) != rank(0) if type(value) in NUMBER else not (nullish(value) or value is False)
-    )
+    return rank(value) != rank(0) if type(value) in NUMBER else value not in (None, MISSING, False)
 
 
 def whole(value: Any, what: str) -> int:
@@ -100,7 +81,7 @@ def whole(value: Any, what: str) -> int:
     raise Refused(f"{value!r} as {what}")
 
 
-def arithmetic(compute: Callable[..., Any], numbers: list[Any]) -> Any:
+def arithmetic(compute: Callable[..., Any], *numbers: Any) -> Any:
     """Compute on BSON numbers. The result has the widest of their types."""
     kinds = set(map(type, numbers))
     if Decimal128 in kinds:
@@ -121,27 +102,6 @@ def remainder(dividend: int, divisor: int) -> int:
     return abs(dividend) % abs(divisor) * (-1 if dividend < 0 else 1)
 
 
-def total(numbers: list[Any], *, exact: bool) -> Any:
-    """`$sum`. On doubles, a group's is usually exact, and an expression's a last digit off."""
-    if float not in map(type, numbers):
-        return arithmetic(lambda *terms: reduce(operator.add, terms, 0), numbers)
-    if exact or not all(abs(n) < 2**31 for n in numbers if type(n) is not Decimal128):
-        return arithmetic(lambda *terms: math.fsum(terms), numbers)
-    return arithmetic(_compensated_sum, numbers)
-
-
-def _compensated_sum(*numbers: float) -> float:
-    """MongoDB carries each rounding error forward, and drops the last. It adds a long in halves."""
-    high = low = 0.0
-    for term in spread([n, 0] if type(n) is Int64 else n for n in numbers):
-        carried = term + low
-        added = high + carried
-        taken = added - high
-        low = low - (carried - term) + ((high - (added - taken)) + (carried - taken))
-        high = added
-    return high
-
-
 def compile_regex(pattern: Any, options: Any = "") -> re.Pattern[str]:
     """A Python pattern that means what MongoDB's PCRE would take it to."""
     flags = 0
@@ -153,8 +113,7 @@ def compile_regex(pattern: Any, options: Any = "") -> re.Pattern[str]:
         raise Refused(f"the regex {pattern!r} with options {options!r}")
     if re.search(r"\0|\[:\^?\w+:\]|\{,|\\[ZuUvN]|\(\?[a-zA-Z]*[auL]", pattern):
         raise Refused(f"the regex {pattern!r}, which Python and MongoDB read differently")
-    for option in options:
-        flags |= re.RegexFlag[option.upper()]
+    flags |= sum({re.RegexFlag[option.upper()] for option in options})
     # In PCRE, \w, \d, \s and \b know only ASCII, while case is folded for every letter.
     if re.search(r"\\[wWdDsSbB]", pattern):
         if re.search(r"[^\0-\x7f]|\\[x23]", pattern) and (flags & re.IGNORECASE or "(?" in pattern):
@@ -177,11 +136,13 @@ def split(path: Any) -> list[str]:
     return path.split(".")
 
 
-def position(part: str) -> int:
-    """The place in an array that a path's numeric part names."""
+def child(parent: Any, part: str) -> Any:
+    """A field of a document, or the item of an array at the position that `part` names."""
+    if not (isinstance(parent, list) and part.isdecimal()):
+        return parent.get(part, MISSING) if isinstance(parent, dict) else MISSING
     if part != str(int(part)):
         raise Refused(f"the array position {part!r}")
-    return int(part)
+    return parent[int(part)] if int(part) < len(parent) else MISSING
 
 
 def reach(value: Any, parts: list[str], *, gaps: bool = False) -> Iterator[Any]:
@@ -198,16 +159,12 @@ def reach(value: Any, parts: list[str], *, gaps: bool = False) -> Iterator[Any]:
     elif parts[0].isdecimal():
         if any(isinstance(v, list) or (isinstance(v, dict) and parts[0] in v) for v in value):
             raise Refused("a position in an array that holds arrays or numbered fields")
-        if position(parts[0]) < len(value):
-            yield from reach(value[int(parts[0])], parts[1:], gaps=gaps)
-        elif gaps:
-            yield MISSING
+        if (item := child(value, parts[0])) is not MISSING or gaps:
+            yield from reach(item, parts[1:], gaps=gaps)
     else:
         for item in value or [None]:
-            if kind(item) == "object":
-                yield from reach(item, parts, gaps=gaps)
-            elif gaps:
-                yield MISSING
+            if kind(item) == "object" or gaps:
+                yield from reach(item if isinstance(item, dict) else None, parts, gaps=gaps)
 
 
 def spread(values: Iterable[Any]) -> list[Any]:
