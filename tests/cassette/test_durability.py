@@ -125,6 +125,27 @@ def test_50_kills_damage_no_cassette_and_lose_no_finished_call(tmp_path):
         assert held >= set(needed) or (last % 5 == 4 and min(held) == last + 1)
 
 
+RACERS = """
+import os, sys
+from sandbox import Sandbox
+
+for racer in range(4):
+    if not os.fork():
+        for n in range(15):
+            with Sandbox(sys.argv[1], mode="extend") as box:
+                box.wrap({"echo": lambda n: n}, writes=[])["echo"](racer * 15 + n)
+        os._exit(0)
+sys.exit(any([os.wait()[1] for _ in range(4)]))
+"""
+
+
+@posix
+def test_processes_that_extend_one_cassette_lose_no_call(cassette):
+    subprocess.run([sys.executable, "-c", RACERS, cassette], check=True, timeout=120)
+    assert sorted(line["result"] for line in lines(cassette)) == list(range(60))
+    assert list(cassette.parent.iterdir()) == [cassette]
+
+
 FULL_DISK = """
 import resource, sys
 from sandbox import CassetteError, Sandbox

@@ -151,12 +151,11 @@ def test_brackets_in_text_are_not_nesting(cassette):
 
 
 def test_a_line_past_the_size_limit_is_neither_written_nor_read(cassette):
-    too_long = "x" * 64 * 2**20
     with (
         pytest.raises(CassetteError, match="a cassette may hold 67,108,864"),
         Sandbox(cassette, mode="record") as box,
     ):
-        box.wrap({"dump": lambda: too_long}, writes=[])["dump"]()
-    cassette.write_bytes(HEADER + too_long.encode() + READ)
+        box.wrap({"dump": lambda: "x" * 64 * 2**20}, writes=[])["dump"]()
+    cassette.write_bytes(HEADER + b"x" * 64 * 2**20 + READ)
     with pytest.raises(CassetteError, match="line 2: the line is longer"), Sandbox(cassette):
         pass
