@@ -109,8 +109,9 @@ def render(report: Report) -> str:
         facets[facet].add(value)
     rows = {name: run.by("case") for name, run in report.runs.items()}
     grid = defaultdict[str, dict[str, Trial]](dict)  # each category's cases
-    for trial in (part.trials[0] for by_case in rows.values() for part in by_case.values()):
-        grid[trial.category].setdefault(trial.case, trial)
+    for case in dict.fromkeys(case for by_case in rows.values() for case in by_case):
+        first = next(by_case[case].trials[0] for by_case in rows.values() if case in by_case)
+        grid[first.category][case] = first
     folder, results, baseline = files(__package__) / "templates", report.results, report.baseline
     style, script = ((folder / name).read_text("utf-8") for name in ("page.css", "page.js"))
     return _template().render(

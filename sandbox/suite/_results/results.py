@@ -214,7 +214,7 @@ def read_records(
         path, kind, header_type, lambda text, _: records.append(decode(text)), torn=kind is RESULTS
     )
     if header is None:
-        problem = "it is empty" if path.exists() else "there is no such file"
+        problem = "it is empty, or no line ends in LF" if path.exists() else "there is no such file"
         raise SandboxError(f"Can't read {path}: {problem}. Check the path, or {kind.remake}.")
     return header, records
 

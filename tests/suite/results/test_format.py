@@ -88,6 +88,7 @@ def test_a_file_saved_again_or_with_more_fields_reads_the_same(tmp_path, edit):
         (lambda lines: [lines[0], "<<<<<<< ours", *lines[1:]], "line 2: a merge conflict"),
         (lambda lines: [*lines, lines[-1].replace("broken", "fine")], r"line 8: .*\$.outcome"),
         (lambda lines: [*lines, lines[1]], "trial 0 of 'pay' 2 times"),
+        (lambda lines: ["\r".join(lines)], "LF"),
         (lambda lines: lines[1:], "line 1: this is not a results file"),
     ],
 )
