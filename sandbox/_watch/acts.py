@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from sandbox._watch import commands, native
+from sandbox._watch import commands, native, sessions
 from sandbox._watch.effects import Watch, host_and_port, is_quiet, resolved, tell
 from sandbox._watch.hooks import Hooks, Real, current, within
 from sandbox._watch.scope import Muted, unwatched
@@ -307,10 +307,28 @@ def _postgres(real: Real, cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
             sql = query.decode("latin-1")
         else:
             sql = " ".join(getattr(query, "strings", [str(query)]))  # a template has strings
-        info = cursor.connection.info
-        watch.use(cursor.connection, sql)
+        connection, info = cursor.connection, cursor.connection.info
+        sets = watch.use(connection, sql) and watch.serves((info.host, info.port), info.dbname)
         watch.query(info.host, info.port, info.dbname, sql, (args, kwargs))
+        for statement in sessions.first(connection, f"{sql} {args[1:]} {kwargs}" if sets else ""):
+            if pgconn := getattr(connection, "pgconn", None):  # an async connection has one too
+                if not pgconn.pipeline_status:
+                    pgconn.exec_(statement.encode())
+            else:
+                is_idle = not info.transaction_status
+                unwatched(connection.cursor().execute, statement)
+                if is_idle:
+                    connection.commit()
     return real(cursor, *args, **kwargs)
+
+
+@hooks.on("sqlalchemy.pool.base", "Pool.connect")
+def _check_out(real: Real, pool: Any, /) -> Any:
+    """A connection that a pool has just made outlasts the call, as any other of the pool's does."""
+    pooled = real(pool)
+    if (watch := _watching()) and "sqlite" not in type(pooled.driver_connection).__module__:
+        watch.scratch_databases.discard(id(pooled.driver_connection))
+    return pooled
 
 
 @hooks.on("psycopg", "Connection.__init__", "AsyncConnection.__init__")
@@ -329,15 +347,28 @@ def _connect_psycopg2(real: Real, /, *args: Any, **kwargs: Any) -> Any:
     return connection
 
 
+@hooks.on("asyncpg.protocol.protocol", "BaseProtocol.prepare")
 @hooks.on("asyncpg.protocol.protocol", "BaseProtocol.query", "BaseProtocol.copy_in")
 @hooks.on("asyncpg.protocol.protocol", "BaseProtocol.bind", "BaseProtocol.bind_execute")
 @hooks.on("asyncpg.protocol.protocol", "BaseProtocol.bind_execute_many", "BaseProtocol.copy_out")
 def _asyncpg(real: Real, protocol: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (watch := _watching()) and (connection := _connection_of(protocol)):
-        statement = args[0] if args else kwargs.get("state", "")
+        statement: Any = (
+            "" if real.__name__ == "prepare" else args[0] if args else kwargs.get("state")
+        )
         sql, address = str(getattr(statement, "query", statement)), connection._addr
-        watch.use(connection, sql)
-        watch.query(*host_and_port(address), connection._params.database, sql, (args, kwargs))
+        place, database = host_and_port(address), connection._params.database
+        sets = watch.use(connection, sql) and watch.serves(place, database)
+        watch.query(*place, database, sql, (args, kwargs))
+        if first := list(sessions.first(connection, f"{sql} {args[1:]} {kwargs}" if sets else "")):
+
+            async def after_first() -> Any:
+                await unwatched(protocol.query, ";".join(first), None)
+                if getattr(statement, "name", None) == "":  # which that query has displaced
+                    statement.mark_unprepared()
+                return await real(protocol, *args, **kwargs)
+
+            return after_first()
     return real(protocol, *args, **kwargs)
 
 

@@ -242,9 +242,11 @@ class Watch(msgspec.Struct):
             if reach and not self._scratch(_entry(target)):
                 self._reach(reach)
 
-    def use(self, connection: object, sql: str) -> None:
-        if id(connection) not in self.scratch_databases and commands.sets_session(sql):
-            self.sets_session = True
+    def use(self, connection: object, sql: str) -> bool:
+        """Tells whether the statement sets something on a connection that outlasts the call."""
+        sets = id(connection) not in self.scratch_databases and commands.sets_session(sql)
+        self.sets_session |= sets
+        return sets
 
     def change_memory(self, connection: object) -> None:
         if not self._trusting and id(connection) not in self.scratch_databases:
