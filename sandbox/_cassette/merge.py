@@ -7,8 +7,6 @@ from functools import cache
 from msgspec.structs import replace
 
 from sandbox._cassette.format import Line, grouped
-from sandbox._codec import key
-from sandbox._codec.stored import parse
 
 
 def merge(base: Sequence[Line], incoming: Iterable[Line]) -> tuple[list[Line], list[Line]]:
@@ -39,7 +37,6 @@ def merge(base: Sequence[Line], incoming: Iterable[Line]) -> tuple[list[Line], l
 
 
 def agree(ours: Line, theirs: Line) -> bool:
-    requests = {key(parse(line.requests)) if line.requests else b"" for line in (ours, theirs)}
-    return (
-        (ours.id is None) == (theirs.id is None) and len(requests) == 1 and ours.same_ending(theirs)
-    )
+    """Replies to the same request differ in their dates and ids, which no answer shows."""
+    kinds = {(line.id is None, bool(line.requests)) for line in (ours, theirs)}
+    return len(kinds) == 1 and ours.same_ending(theirs)

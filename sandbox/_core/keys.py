@@ -301,7 +301,8 @@ class Keys:
         if tool.name not in self._redacted_calls:
             found = {}
             for index, line in enumerate(matcher.cassette.lines):
-                if line.tool == tool.name and find_placeholder(b"".join((line.args, line.vary))):
+                raw = b"".join((line.args, line.vary)) if line.tool == tool.name else b""
+                if self.redactor.may_change(raw) and find_placeholder(raw):
                     args = without(parse(line.args), tool.ignored)
                     plain = [pair for pair in args.items() if not find_placeholder(_encode(pair))]
                     found[matcher.key(index, tool)] = [args, parse(line.vary or b"null")], plain
