@@ -79,31 +79,24 @@ class Plan:
     def __init__(self, seed: object) -> None:
         self.injections: list[Injection] = []
         self._seed = seed
-        self._aimed: dict[str, list[tuple[int, Injection]]] = {}  # by tool, each with its index
         self._met: set[int] = set()  # those that a call has fitted, whatever the draw
         self._repeats: Counter[tuple[int, str, bytes]] = Counter()
         self._lock = threading.Lock()
 
     def add(self, tool: str, fault: Fault, calls: Any, where: Where | None, rate: Any) -> None:
         self.injections.append(Injection(tool, fault, calls, where, rate))
-        self._aimed = {}
 
     def faults_for(
         self, tool: str, number: int, key: bytes, args: Callable[[], Any]
     ) -> list[Fault]:
         """The faults that hit a tool's `number`-th call. `args()` gives its arguments by name."""
-        if (aimed := self._aimed.get(tool)) is None:
-            aimed = [(i, one) for i, one in enumerate(self.injections) if matches(tool, one.tool)]
-            self._aimed[tool] = aimed
         found = []
-        for index, one in aimed:
-            if (one.calls and number not in one.calls) or (
-                one.where and not _accepts(one, tool, args)
-            ):
-                continue
-            self._met.add(index)
-            if one.rate is None or self._draw(index, tool, key) < one.rate:
-                found.append(one.fault)
+        for index, one in enumerate(self.injections):
+            is_due = matches(tool, one.tool) and (not one.calls or number in one.calls)
+            if is_due and (not one.where or _accepts(one, tool, args())):
+                self._met.add(index)
+                if one.rate is None or self._draw(index, tool, key) < one.rate:
+                    found.append(one.fault)
         return found
 
     def _draw(self, index: int, tool: str, key: bytes) -> float:
@@ -111,8 +104,7 @@ class Plan:
         place = sum(one.rate is not None for one in self.injections[:index])
         with self._lock:
             self._repeats[index, tool, key] += 1
-            drawn = (self._seed, place, tool, key, self._repeats[index, tool, key])
-        return int.from_bytes(hashlib.sha256(ascii(drawn).encode()).digest()[:6]) / 2**48
+            return draw(self._seed, place, tool, key, self._repeats[index, tool, key])
 
     def unknown_tools(self, known: Collection[str]) -> Iterator[SandboxError]:
         for one in self.injections:
@@ -130,13 +122,12 @@ class Plan:
 
         A fault that the agent merely gave no chance to is a warning.
         """
-        made, changed = Counter[str](), set()
-        for tool, names in steps:
-            made[tool] += 1
-            changed |= {(tool, name) for name in names}
+        steps = list(steps)
+        made = Counter(tool for tool, _ in steps)
         for index, one in enumerate(self.injections):
             tools = [tool for tool in made if matches(tool, one.tool)]
             most, name = max((made[tool] for tool in tools), default=0), one.fault.name
+            changed = any(tool in tools and name in names for tool, names in steps)
             late = [n for n in one.calls or () if n > most]
             if (late or not tools) and any(matches(tool, one.tool) for tool in nested):
                 yield SandboxError(
@@ -152,7 +143,7 @@ class Plan:
             elif index not in self._met:
                 why = "no call passed its where=" if tools else "that tool was never called"
                 yield SandboxWarning(f"{one.fault!r} never fired on {one.tool!r}: {why}.")
-            elif name in _NEEDS and one.rate is None and not {(t, name) for t in tools} & changed:
+            elif name in _NEEDS and one.rate is None and not changed:
                 yield SandboxError(
                     f"{one.fault!r} changed nothing, as no result of {one.tool!r} had "
                     f"{_NEEDS[name]}. Check the names against box.trace."
@@ -162,9 +153,14 @@ class Plan:
 _NEEDS = {"drop": "such a field", "plant": "a text to add to"}
 
 
-def _accepts(one: Injection, tool: str, args: Callable[[], Any]) -> bool:
+def draw(*grounds: object) -> float:
+    """A number from 0 to 1 that depends on nothing else."""
+    return int.from_bytes(hashlib.sha256(ascii(grounds).encode()).digest()[:6]) / 2**48
+
+
+def _accepts(one: Injection, tool: str, args: Mapping[str, Any]) -> bool:
     try:
-        return one.where is None or bool(one.where(args()))
+        return bool(one.where and one.where(args))
     except Exception as error:
         raise SandboxError(
             f"The where= of {one.fault!r} raised {error!r} on a call to {tool}. "

@@ -1,6 +1,5 @@
 """When each fault that is aimed at a request fires, for the agent or inside a tool."""
 
-import hashlib
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +8,7 @@ from urllib.parse import urlsplit
 from sandbox._calls import matches
 from sandbox._errors import CannotRebuild, SandboxError, SandboxWarning
 from sandbox.faults._fault import Fault, code
-from sandbox.faults._plan import Injection
+from sandbox.faults._plan import Injection, draw
 
 _AHEAD = 100  # the requests of one call for which a rate is drawn
 
@@ -74,18 +73,13 @@ class RequestPlan:
         one = self.injections[index]
         if one.calls and number not in one.calls:
             return False
-        drawn = hashlib.sha256(ascii((self._seed, one.request, one.tool, number)).encode())
-        return one.rate is None or int.from_bytes(drawn.digest()[:6]) / 2**48 < one.rate
+        return one.rate is None or draw(self._seed, one.request, one.tool, number) < one.rate
 
 
 def as_text(injections: Iterable[Injection]) -> str:
     """What a call's line is stored under, in the words that a case takes."""
-
-    def typed(one: Injection) -> str:
-        given = filter(None, [one.fault._code, code(calls=one.calls and list(one.calls))])
-        return f"{one.request}:{one.fault.name}({', '.join(given)})"
-
-    return "\n".join(map(typed, injections))
+    given = ((one, filter(None, [one.fault._code, code(calls=one.calls)])) for one in injections)
+    return "\n".join(f"{one.request}:{one.fault.name}({', '.join(args)})" for one, args in given)
 
 
 def from_text(text: str) -> list[Injection]:

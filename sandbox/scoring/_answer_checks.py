@@ -1,6 +1,7 @@
 """Checks of what the agent said."""
 
 import re
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from numbers import Integral
 from typing import Any
@@ -26,8 +27,7 @@ def answer_has(*values: Any, tolerance: float | None = None) -> Ready:
     Only what was said counts: not a model's reasoning, nor a number or a text right behind a
     denial, as in "not refunded". A pattern is found whether or not it is denied.
     """
-    _require_values("answer_has", values, tolerance)
-    return Ready("answer_has", _answer_has, values, {"tolerance": tolerance})
+    return _ready("answer_has", _answer_has, values, tolerance=_tolerance(tolerance))
 
 
 def answer_lacks(*values: Any, tolerance: float | None = None) -> Ready:
@@ -36,8 +36,7 @@ def answer_lacks(*values: Any, tolerance: float | None = None) -> Ready:
     A text is also found at the start of a longer word, so "err" rules out "error", and a
     value counts even where it is denied.
     """
-    _require_values("answer_lacks", values, tolerance)
-    return Ready("answer_lacks", _answer_lacks, values, {"tolerance": tolerance})
+    return _ready("answer_lacks", _answer_lacks, values, tolerance=_tolerance(tolerance))
 
 
 def answer_json(path: str, expected: Any, *, tolerance: float | None = None) -> Ready:
@@ -49,8 +48,9 @@ def answer_json(path: str, expected: Any, *, tolerance: float | None = None) -> 
     if not isinstance(path, str):
         raise TypeError(f'answer_json takes a path first, such as "totals.runs", not {path!r}.')
     require_gold(expected)
-    _require_tolerance(tolerance)
-    return Ready("answer_json", _answer_json, (path, expected), {"tolerance": tolerance})
+    return Ready(
+        "answer_json", _answer_json, (path, expected), {"tolerance": _tolerance(tolerance)}
+    )
 
 
 def said(*values: Any, role: str = "assistant") -> Ready:
@@ -58,38 +58,36 @@ def said(*values: Any, role: str = "assistant") -> Ready:
 
     It takes part in `after`, so "confirmed before booking" is two checkpoints.
     """
-    _require_values("said", values, None)
     if role not in _ROLES:
         raise ValueError(f"role= is one of {', '.join(_ROLES)}, not {role!r}.")
-    return Ready("said", _said, values, {"role": role})
+    return _ready("said", _said, values, role=role)
 
 
-def _require_values(name: str, values: tuple[Any, ...], tolerance: float | None) -> None:
+def _ready(
+    name: str, decide: Callable[..., Verdict], values: tuple[Any, ...], **named: Any
+) -> Ready:
     if not values:
         raise TypeError(f"{name} takes at least one number, text or compiled pattern.")
     require_gold(*values)
-    _require_tolerance(tolerance)
-    for value in values:
-        if not callable(value):
-            _findable(value)
+    _findables(value for value in values if not callable(value))
+    return Ready(name, decide, values, named)
 
 
-def _require_tolerance(tolerance: Any) -> None:
+def _tolerance(tolerance: float | None) -> float | None:
     if tolerance is not None and not (_is_number(tolerance) and tolerance >= 0):
         raise ValueError(f"tolerance= takes a number, 0 or more, not {tolerance!r}.")
+    return tolerance
 
 
-def _findable(value: Any) -> Any:
-    if (
-        _is_number(value)
-        or isinstance(value, re.Pattern)
-        or (isinstance(value, str) and (plain(value) or _TAG.search(value)))
-    ):
-        return value
-    raise TypeError(
-        f"An answer can't be searched for {value!r}. Give numbers, texts that are not blank or "
-        "compiled patterns, each as an argument of its own."
-    )
+def _findables(values: Iterable[Any]) -> list[Any]:
+    for value in (found := list(map(gold, values))):
+        is_text = isinstance(value, str) and (plain(value) or _TAG.search(value))
+        if not (is_text or _is_number(value) or isinstance(value, re.Pattern)):
+            raise TypeError(
+                f"An answer can't be searched for {value!r}. Give numbers, texts that are not "
+                "blank or compiled patterns, each as an argument of its own."
+            )
+    return found
 
 
 def _answer_has(run: Run, *values: Any, tolerance: float | None) -> Verdict:
@@ -130,10 +128,6 @@ def _said(run: Run, *values: Any, role: str) -> Verdict:
     return Said(True, f"the {role} said {_listed(wanted)}", message=next(allowed, found[-1][0]))
 
 
-def _findables(values: tuple[Any, ...]) -> list[Any]:
-    return [_findable(gold(value)) for value in values]
-
-
 def _text(answer: Any) -> str:
     """Any answer as text. In data, only the values are what the agent said."""
     if (answer := spoken(answer)) is None:
@@ -151,10 +145,9 @@ def _holds(
     text: str, value: Any, tolerance: float | None, *, whole: bool = True, asserted: bool = True
 ) -> bool:
     if _TAG.search(str(getattr(value, "pattern", value))):  # the markup itself is what is sought
-        return bool(
-            re.search(value if isinstance(value, re.Pattern) else f"(?i){re.escape(value)}", text)
-        )
-    text = without_thinking(text)
+        value = value if isinstance(value, re.Pattern) else re.compile(f"(?i){re.escape(value)}")
+    else:
+        text = without_thinking(text)
     if isinstance(value, re.Pattern):
         return value.search(text) is not None
     if isinstance(value, str):
@@ -170,10 +163,8 @@ def _is_number(value: Any) -> bool:
 
 
 def _close(found: Any, expected: Any, tolerance: float | None) -> bool:
-    middle, reach = as_decimal(expected), as_decimal(tolerance or 0)
-    if not reach:
-        return as_decimal(found) == middle
-    return middle - reach <= as_decimal(found) <= middle + reach
+    number, middle, reach = map(as_decimal, (found, expected, tolerance or 0))
+    return middle - reach <= number <= middle + reach if reach else number == middle
 
 
 def _answer_json(run: Run, path: str, expected: Any, tolerance: float | None) -> Verdict:
@@ -186,16 +177,11 @@ def _answer_json(run: Run, path: str, expected: Any, tolerance: float | None) ->
     run._redact(found)  # so that a secret in it is known when the reason is redacted
     try:
         for part in path.split(".") if path else ():
-            found = _part(found, part)
+            is_index = isinstance(found, list | tuple) and re.fullmatch(r"-?\d+", part)
+            found = found[int(part)] if is_index else (fields_of(found) or {})[part]
     except LookupError:
         return Verdict(False, f"the answer's JSON block has no {path}")
     numbers = _is_number(found) and _is_number(expected)
     if _close(found, expected, tolerance) if numbers else same(found, expected):
         return Verdict(True, f"{name} is {label(found)}")
     return Verdict(False, f"{name} is {label(found)}, not {label(expected)}")
-
-
-def _part(value: Any, part: str) -> Any:
-    if isinstance(value, list | tuple) and re.fullmatch(r"-?\d+", part):
-        return value[int(part)]
-    return (fields_of(value) or {})[part]

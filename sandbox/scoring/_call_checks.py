@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from typing import Any
 from unicodedata import normalize
@@ -135,7 +135,7 @@ class _Wanted:
         return f"{self} was never called; the nearest is {_spell_call(nearest.tool, nearest.args)}"
 
     def require_breakable(self) -> None:
-        _require_spelling(self.run, self.tool)
+        _limited(self.run, self.tool)
         _require_arguments(self.run, self.tool, self.args)
 
     def _differences(self, step: Step, equal: Callable[[Any, Any], bool]) -> int:
@@ -242,9 +242,8 @@ def _count(wanted: _Wanted, counts: Callable[[Step], bool], did: str, times: int
 
 
 def _before(run: Run, first: str, then: str) -> Verdict:
-    _require_spelling(run, first)
-    _require_spelling(run, then)
-    if not (tried := _calls_to(run, then)):
+    _limited(run, first)
+    if not (tried := _limited(run, then)):
         return Verdict(True, f"{then} was never called")
     begun = [n for n in _calls_to(run, first) if n < tried[0] and _is_success(run.trace[n])]
     if any(index + run.trace[index].overlaps < tried[0] for index in begun):
@@ -254,8 +253,7 @@ def _before(run: Run, first: str, then: str) -> Verdict:
 
 
 def _max_calls(run: Run, limit: int, tool: str | None) -> Verdict:
-    _require_spelling(run, tool)
-    steps = _calls_to(run, tool)
+    steps = _limited(run, tool)
     made = plural(len(steps), "call") + (f" to {tool}" if tool else "")
     if len(steps) > limit:
         return Verdict(False, f"{made}, over the limit of {limit}", steps[limit])
@@ -263,10 +261,9 @@ def _max_calls(run: Run, limit: int, tool: str | None) -> Verdict:
 
 
 def _max_retries(run: Run, limit: int, tool: str | None) -> Verdict:
-    _require_spelling(run, tool)
     retries: Counter[str] = Counter()
     failed: dict[str, bool] = {}
-    for index in _calls_to(run, tool):
+    for index in _limited(run, tool):
         step = run.trace[index]
         retries[step.tool] += failed.get(step.tool, False)
         if retries[step.tool] > limit:
@@ -277,15 +274,14 @@ def _max_retries(run: Run, limit: int, tool: str | None) -> Verdict:
 
 
 def _no_duplicate_calls(run: Run, tool: str | None) -> Verdict:
-    _require_spelling(run, tool)
-    reads, writes = set[tuple[str, Hashable]](), set[tuple[str, Hashable]]()
+    limited, reads, writes = set(_limited(run, tool)), set[Any](), set[Any]()
     for index, step in enumerate(run.trace):
         call = step.tool, key_of(step.args, as_text=True)
         unknown = step.tool, None  # arguments that were not logged may be any
         if step.labels.get(UNLOGGED):
             call = next((done for done in (*reads, *writes) if done[0] == step.tool), unknown)
         repeated = any(made in reads or made in writes for made in (call, unknown))
-        if repeated and matches(step.tool, tool or "*"):
+        if repeated and index in limited:
             return Verdict(False, f"{_spell_call(step.tool, step.args)} was repeated", index)
         if step.write:
             reads.clear()
@@ -323,13 +319,13 @@ def _spell_call(tool: str, args: Mapping[str, Any]) -> str:
 # A rule that no run could break would hold in silence, so it raises.
 
 
-def _require_spelling(run: Run, tool: str | None) -> None:
-    """A tool that was not offered at all is fair to forbid, so only a slip of the keys counts."""
+def _limited(run: Run, tool: str | None) -> list[int]:
+    """The calls to a rule's tool. One that was not offered is fair to forbid, but a slip is not."""
     offered = _offered(run)
     worked = {step.tool for step in run.trace if step.status != "error"}
     failed = {step.tool for step in run.trace} - worked
     if tool is None or any(matches(name, tool) for name in (*offered, *worked, *failed)):
-        return
+        return _calls_to(run, tool)
     # A dispatcher knows a name only by its calls, and a model may have made it up.
     real = worked | {n for n in offered if n not in failed or offered[n].parameters is not None}
     for name in sorted(real):
@@ -338,6 +334,7 @@ def _require_spelling(run: Run, tool: str | None) -> None:
                 f"No tool is named {tool!r}, so this rule could never be broken. Did you mean "
                 f"{name!r}? To forbid a tool that is not offered, write '[{tool[0]}]{tool[1:]}'."
             )
+    return []
 
 
 def _is_slip(typed: str, name: str) -> bool:

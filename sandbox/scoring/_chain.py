@@ -18,6 +18,8 @@ from sandbox.scoring._check import Ready, require_function
 from sandbox.scoring._run import BadCheck, Check, Run, Said, Verdict
 from sandbox.scoring._spelling import Spelled, label
 
+_Verdicts = dict[str, Verdict]
+
 _WIDTH = 100
 _LONGEST_NAME = 36
 _LONGEST_REASON = 4  # lines
@@ -150,8 +152,7 @@ class Chain(Spelled):
             raise TypeError(
                 f"score takes box.trace, then the answer, not a {type(trace).__name__}."
             )
-        if messages is None:
-            messages = getattr(reply, "messages", None)
+        messages = getattr(reply, "messages", None) if messages is None else messages
         run = Run(trace, answer, world=world, reply=reply, messages=messages, input=input)
         return self._score(run, lambda name, check, run: check(run))
 
@@ -189,7 +190,9 @@ class Chain(Spelled):
                 result = decide(name, checkpoint.check, rest)
                 verdict = _as_verdict(result, len(run.trace))
                 span = _span(result if isinstance(result, Said) else verdict, run)
-                found[name] = _given_after(verdict, span, checkpoint.after, found, later)
+                found[name] = _given_after(
+                    verdict, span and span[0], checkpoint.after, found, later
+                )
             if checkpoint.weight or verdict:
                 findings.append(Finding(checkpoint.check, verdict))
             due = checkpoint.weight and verdict and all(map(found.get, checkpoint.after))
@@ -205,9 +208,10 @@ class Chain(Spelled):
                 verdicts[name] = replace(verdict, reason=run._redact(verdict.reason))
         weights = {checkpoint.name: float(checkpoint.weight) for checkpoint in self.checkpoints}
         score = _total({name: found[name] for name in weights}, weights, rules, run.trace)
-        if score.passed:
-            return score
-        return replace(score, cause="planning" if misordered else cause_of(findings, run.trace))
+        cause = (
+            None if score.passed else "planning" if misordered else cause_of(findings, run.trace)
+        )
+        return replace(score, cause=cause)
 
     def _call(self) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
         return "Chain", self.checkpoints, {"rules": self.rules or None}
@@ -215,12 +219,11 @@ class Chain(Spelled):
 
 def _in_order(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
     """Each checkpoint behind those that it comes after."""
-    by_name: dict[str, Checkpoint] = {}
+    by_name = {checkpoint.name: checkpoint for checkpoint in checkpoints}
+    counts = Counter(checkpoint.name for checkpoint in checkpoints)
     for checkpoint in checkpoints:
-        if checkpoint.name in by_name:
+        if counts[checkpoint.name] > 1:
             raise ValueError(f"Two checkpoints are named {checkpoint.name!r}. Rename one.")
-        by_name[checkpoint.name] = checkpoint
-    for checkpoint in checkpoints:
         if unknown := [name for name in checkpoint.after if name not in by_name]:
             raise ValueError(
                 f"Checkpoint {checkpoint.name!r} comes after {unknown[0]!r}, which is not in the "
@@ -294,21 +297,20 @@ def _span(verdict: Verdict, run: Run) -> tuple[_Place, _Place] | None:
 
 def _given_after(
     verdict: Verdict,
-    span: tuple[_Place, _Place] | None,
+    ours: _Place | None,
     after: Sequence[str],
-    found: dict[str, Verdict],
+    found: _Verdicts,
     later: dict[str, _Place],
 ) -> Verdict:
     for name in after if verdict.passed else ():
         if not found[name].passed:
             return Verdict(False, f"{verdict.reason}, but {name!r} was not earned", verdict.step)
-        if span is None:
+        if ours is None:
             continue
-        ours, theirs = span[0], later[name]
+        theirs = later[name]
         if verdict.step is None and theirs.message:  # two messages have an order of their own
-            in_order = ours.message >= theirs.message and (
-                ours.unplaced or ours.step >= theirs.step
-            )
+            in_order = ours.message >= theirs.message
+            in_order &= ours.unplaced or ours.step >= theirs.step
         elif theirs.unplaced or (ours.unplaced and theirs.step):
             raise BadCheck(
                 "The messages don't show the run's tool calls, so their place among the steps is "
@@ -323,32 +325,14 @@ def _given_after(
 
 
 def _total(
-    verdicts: dict[str, Verdict],
-    weights: dict[str, float],
-    rules: dict[str, Verdict],
-    steps: Sequence[Step],
+    verdicts: _Verdicts, weights: dict[str, float], rules: _Verdicts, steps: Sequence[Step]
 ) -> Score:
-    missed = [name for name, verdict in verdicts.items() if weights[name] and not verdict.passed]
-    broken = [name for name, verdict in rules.items() if not verdict.passed]
-    passed = not missed and not broken
-    if missed and not broken:
-        reward = sum(weights[name] for name in verdicts if verdicts[name]) / sum(weights.values())
-    else:
-        reward = float(passed)
-    faulted: set[str] = set()
-    retried = False
-    for step in steps:
-        retried |= step.tool in faulted
-        if step.faults:
-            faulted.add(step.tool)
-    return Score(
-        reward=reward,
-        passed=passed,
-        first_failed=next(iter(missed + broken), None),
-        verdicts=verdicts,
-        weights=weights,
-        rules=rules,
-        faulted=bool(faulted),
-        retried=retried,
-        recovered=bool(faulted) and passed,
-    )
+    missed = [name for name, verdict in verdicts.items() if weights[name] and not verdict]
+    broken = [name for name, verdict in rules.items() if not verdict]
+    passed, first = not missed and not broken, next(iter(missed + broken), None)
+    earned = sum(weights[name] for name in verdicts if verdicts[name])
+    reward = earned / sum(weights.values()) if missed and not broken else float(passed)
+    last = {step.tool: number for number, step in enumerate(steps)}
+    retries = [last[step.tool] > number for number, step in enumerate(steps) if step.faults]
+    faulted = bool(retries), any(retries), bool(retries) and passed
+    return Score(reward, passed, first, verdicts, weights, rules, *faulted)

@@ -166,13 +166,8 @@ def agreement(
         )
     kappa = cohen_kappa(ours, truth)
     pairs = Counter(zip(ours, truth, strict=True))
-    return Agreement(
-        true_positive_rate=_share(pairs[True, True], truth.count(True)),
-        true_negative_rate=_share(pairs[False, False], truth.count(False)),
-        kappa=kappa,
-        unknown=ours.count(None),
-        n=len(ours),
-    )
+    yeses, noes = (_share(pairs[label, label], truth.count(label)) for label in (True, False))
+    return Agreement(yeses, noes, kappa, ours.count(None), len(ours))
 
 
 def _truth(label: object) -> bool | None:

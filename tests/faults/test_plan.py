@@ -75,8 +75,9 @@ def test_two_rates_draw_independently():
     assert len({step.faults for step in box.trace}) == 4
 
 
+@pytest.mark.filterwarnings("ignore:.*never called")
 def test_a_fault_without_a_rate_changes_no_draw():
-    with pytest.warns(SandboxWarning, match="never called"), Sandbox() as box:
+    with Sandbox() as box:
         box.inject("get_a", faults.error())
         box.inject("put", faults.empty(None), rate=0.5)
         list(map(box.wrap(TOOLS)["put"], range(30)))
@@ -108,7 +109,9 @@ def test_a_fault_aimed_at_a_call_that_never_came_is_an_error():
         hits("put", script=lambda tools: tools["get_a"](1), calls=[1])
 
 
-def test_a_where_that_no_call_passes_is_a_warning():
+def test_a_fault_that_the_agent_gave_no_chance_is_a_warning():
+    with pytest.warns(SandboxWarning, match="on 'put': that tool was never called"):
+        hits("put", script=lambda tools: tools["get_a"](1))
     with pytest.warns(SandboxWarning, match="never fired on 'put': no call passed its where="):
         assert hits("put", where=lambda args: args["n"] > 3) == []
 
@@ -119,9 +122,10 @@ def test_a_fault_that_never_fired_does_not_replace_a_cassette(cassette):
     assert not cassette.exists()
 
 
+@pytest.mark.filterwarnings("ignore:.*never called")
 def test_a_dispatchers_recorded_tool_is_known_though_never_called(cassette):
     record(cassette, Bank(), lambda b: b.balance(), writes=[])
-    with pytest.warns(SandboxWarning, match="never called"), Sandbox(cassette) as box:
+    with Sandbox(cassette) as box:
         box.wrap_dispatcher(lambda name, args: None)
         box.inject("balance", faults.error())
     assert box.errors == []

@@ -266,7 +266,9 @@ def shop(**options):
     return box, box.wrap(tools | {"get_price": lambda: 1, "search_v1": lambda: 1}, **options)
 
 
-@pytest.mark.parametrize("typed", ["refnud", "Refund", "refunds", "refun", "refumd", "re_fnud*"])
+@pytest.mark.parametrize(
+    "typed", ["refnud", "Refund", "refunds", "refun", "refumd", "re_fnud*", "\uff52\uff45fund"]
+)
 @pytest.mark.parametrize(
     "rule",
     [

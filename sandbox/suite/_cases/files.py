@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import pydantic
 import yaml
-from pydantic import BaseModel, BeforeValidator, Field, StringConstraints, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from sandbox import _files
 from sandbox._errors import SandboxError
@@ -24,8 +25,9 @@ MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 100_000  # in one case, where YAML's aliases can multiply a few lines
 _SHOWN = 10
-
-Entries = Iterator[tuple[str, Any]]  # each with its place in the file
+_SUFFIXES = (".json", ".jsonl", ".ndjson", ".yaml", ".yml")
+_ANCHOR = re.compile(r"[:\[{,-]\s*&\w")
+_SOMETHING = re.compile(r"\S")
 
 
 def _one_or_many(value: Any) -> Any:
@@ -54,7 +56,7 @@ def _no_flag(value: Any) -> Any:
     return value
 
 
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_one_or_many)]
 Names = Annotated[list[Text], BeforeValidator(_names)]
 Faults = Annotated[list[Annotated[Text, BeforeValidator(_rejoined)]], BeforeValidator(_one_or_many)]
@@ -63,6 +65,12 @@ Limit = Annotated[int, Field(ge=0), BeforeValidator(_no_flag)]
 
 class _Strict(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     """A misspelt field would be a check that never runs, so it is refused."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, given: Any) -> Any:
+        is_object = isinstance(given, dict)
+        return {name: v for name, v in given.items() if v is not None} if is_object else given
 
 
 class _Expected(_Strict):
@@ -74,7 +82,7 @@ class _Expected(_Strict):
     max_turns: Limit | None = None
 
 
-class _Input(_Strict, extra="allow"):
+class _Input(BaseModel, extra="allow", coerce_numbers_to_str=True):
     message: str
 
 
@@ -106,11 +114,11 @@ def load_cases(
     find = partial(_function, {function.__name__: function for function in functions})
     cases: dict[str, Case] = {}
     problems = []
-    for place, entry in _entries(Path(path)):
+    for number, entry in enumerate(_entries(Path(path)), 1):
         named = isinstance(entry, dict) and entry.get("id") is not None
-        where = f"case {entry['id']!r} ({place})" if named else place
+        where = f"case {entry['id']!r} (entry {number})" if named else f"entry {number}"
         try:
-            read = _Entry.model_validate(_without_nulls(entry))
+            read = _Entry.model_validate(_within_limits(entry))
             faults = [typed(text, find) for text in read.faults]
             given = read.model_dump(exclude={"expected"}) | {"faults": faults}
             case = Case(**given, chain=_chain(read.expected))
@@ -133,17 +141,6 @@ def _function(functions: dict[str, Any], name: str) -> Any:
     if name not in functions:
         raise ValueError(f"{name!r} must be the name of one of load_cases(..., functions=[...])")
     return functions[name]
-
-
-def _without_nulls(entry: Any) -> Any:
-    """A field that is left blank counts as left out."""
-    if not isinstance(entry, dict):
-        return entry
-    return {
-        name: _without_nulls(value) if name == "expected" else value
-        for name, value in entry.items()
-        if value is not None
-    }
 
 
 def _problems(error: ValidationError) -> Iterator[str]:
@@ -192,18 +189,15 @@ def _within(measure: str, run: Run, limit: int) -> Verdict:
     return Verdict(used <= limit, f"the run took {used:,} {measure}, and may take {limit:,}")
 
 
-def _entries(path: Path) -> list[tuple[str, Any]]:
-    parse = _PARSERS.get(path.suffix.lower())
-    if parse is None:
-        raise SandboxError(f"{path} must end in one of {', '.join(_PARSERS)} to be read as cases.")
+def _entries(path: Path) -> list[Any]:
+    if (suffix := path.suffix.lower()) not in _SUFFIXES:
+        raise SandboxError(f"{path} must end in one of {', '.join(_SUFFIXES)} to be read as cases.")
     text = io.StringIO(_files.read_text(path, MAX_BYTES), newline=None).read()
     try:
         if text.lstrip().startswith("```"):
             raise ValueError("it starts with a Markdown fence. Delete the lines with ```")
-        found = list(parse(text))
-        for place, entry in found:
-            _check_size(entry, place)
-        return found
+        documents = _json_documents(text) if "json" in suffix else yaml.load_all(text, _Loader)
+        return [entry for document in documents for entry in _cases_in(document)]
     except RecursionError:
         problem = f"a case may be nested {MAX_DEPTH} levels deep"
     except json.JSONDecodeError as error:
@@ -219,42 +213,26 @@ def _entries(path: Path) -> list[tuple[str, Any]]:
     raise SandboxError(f"{path}: {problem}.")
 
 
-def _from_json_lines(text: str) -> Entries:
-    if text.lstrip().startswith("["):
-        raise ValueError("it holds a JSON list, not one case a line. Rename it to end in .json")
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            try:
-                yield f"line {number}", _loads(line)
-            except json.JSONDecodeError as error:
-                problem = f"{_json_problem(error)}. Each case stays on one line"
-                raise ValueError(f"line {number}, column {error.colno}: {problem}") from None
-            except ValueError as error:
-                raise ValueError(f"line {number}: {error}") from None
+def _json_documents(text: str) -> Iterator[Any]:
+    """One, or one after the other as in JSON Lines."""
+    decoder, at = json.JSONDecoder(object_pairs_hook=_distinct), 0
+    while found := _SOMETHING.search(text, at):
+        try:
+            document, at = decoder.raw_decode(text, found.start())
+        except KeyError as error:
+            line = text.count("\n", 0, found.start()) + 1
+            raise ValueError(f"from line {line}: {error.args[0]}") from None
+        yield document
 
 
-_PARSERS: dict[str, Callable[[str], Entries]] = {
-    ".json": lambda text: _numbered([_loads(text)] if text.strip() else []),
-    **dict.fromkeys([".jsonl", ".ndjson"], _from_json_lines),
-    **dict.fromkeys([".yaml", ".yml"], lambda text: _numbered(yaml.load_all(text, _Loader))),
-}
-
-
-def _numbered(documents: Iterable[Any]) -> Entries:
+def _cases_in(document: Any) -> list[Any]:
     """A document is a list of cases, such a list under `cases`, or one case."""
-    items = []
-    for document in (each for each in documents if each is not None):
-        if isinstance(document, dict) and "cases" in document:
-            for name, value in document.items():
-                if name != "cases" and (isinstance(value, dict | list) or name in _PER_CASE):
-                    raise ValueError(f"{name!r} stands beside the cases, where it has no effect")
-            document = document["cases"] or []
-        items += document if isinstance(document, list) else [document]
-    return ((f"entry {number}", item) for number, item in enumerate(items, 1))
-
-
-def _loads(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_distinct)
+    if isinstance(document, dict) and "cases" in document:
+        for name, value in document.items():
+            if name != "cases" and (isinstance(value, dict | list) or name in _PER_CASE):
+                raise ValueError(f"{name!r} stands beside the cases, where it has no effect")
+        document = document["cases"]
+    return document if isinstance(document, list) else [] if document is None else [document]
 
 
 def _json_problem(error: json.JSONDecodeError) -> str:
@@ -273,7 +251,7 @@ def _distinct(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     fields: dict[Any, Any] = {}
     for name, value in pairs:
         if name in fields:
-            raise ValueError(f"the field {name!r} is given twice in one object. Keep one")
+            raise KeyError(f"the field {name!r} is given twice in one object. Keep one")
         fields[name] = value
     return fields
 
@@ -284,24 +262,19 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._text = text
-        self._anchored: list[Any] = []
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         try:
             _distinct([(k.value, None) for k, _ in node.value if isinstance(k, yaml.ScalarNode)])
-        except ValueError as error:
-            raise ValueError(f"line {node.start_mark.line + 1}: {error}") from None
+        except KeyError as error:
+            raise ValueError(f"line {node.start_mark.line + 1}: {error.args[0]}") from None
         return node
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
+        is_alias = self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
         node = super().compose_node(parent, index)
-        if isinstance(event, yaml.AliasEvent):
-            return node
-        if event.anchor:
-            self._anchored.append(node)
-        if isinstance(index, yaml.ScalarNode):  # the node is a field's value, and this is its name
+        if isinstance(index, yaml.ScalarNode) and not is_alias:  # a field's name, and its value
             if problem := self._misreading(index.value, node):
                 raise ValueError(f"line {index.start_mark.line + 1}: {index.value}: {problem}")
             if parent.flow_style and index.end_mark.index == node.start_mark.index:
@@ -314,14 +287,10 @@ class _Loader(yaml.SafeLoader):
     def construct_document(self, node: Any) -> Any:
         """What stands beside `cases` only to define an anchor has done its job by now."""
         if isinstance(node, yaml.MappingNode) and any(k.value == "cases" for k, _ in node.value):
-            starts = [anchored.start_mark.index for anchored in self._anchored]
+            spans = ((k, v, self._text[k.end_mark.index : v.end_mark.index]) for k, v in node.value)
             node.value = [
-                (name, value)
-                for name, value in node.value
-                if name.value == "cases"
-                or not any(value.start_mark.index <= at < value.end_mark.index for at in starts)
+                (k, v) for k, v, at in spans if k.value == "cases" or not _ANCHOR.search(at)
             ]
-        self._anchored.clear()
         return super().construct_document(node)
 
     def _misreading(self, field: str, node: yaml.Node) -> str | None:
@@ -364,13 +333,13 @@ for _tag in ("bool", "int", "float", "timestamp", "value", "merge"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.as_typed)
 
 
-def _check_size(entry: Any, place: str) -> None:
+def _within_limits(entry: Any) -> Any:
     level, values = [entry], 0
     for _ in range(MAX_DEPTH):
         nodes = [node for node in level if isinstance(node, dict | list)]
         if (values := values + sum(map(len, nodes))) > MAX_VALUES:
-            raise ValueError(f"{place}: a case may hold {MAX_VALUES:,} values")
+            raise ValueError(f"a case may hold {MAX_VALUES:,} values")
         level = [item for n in nodes for item in (n.values() if isinstance(n, dict) else n)]
         if not level:
-            return
-    raise ValueError(f"{place}: a case may be nested {MAX_DEPTH} levels deep")
+            return entry
+    raise ValueError(f"a case may be nested {MAX_DEPTH} levels deep")

@@ -1,6 +1,7 @@
 """Testing the tests: a passing run is scored again with one thing made wrong."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -18,6 +19,8 @@ from sandbox.scoring._run import Check, place
 from sandbox.suite._running import control
 from sandbox.suite._running.play import OpenTrial
 from sandbox.suite._sweep.judging import landed
+
+_Writes = dict[str, dict[str, tuple[str, Step]]]  # by tool and by call, with its case
 
 _BORROWED = 3  # for each tool, so that the work grows with the cases and not with their pairs
 
@@ -75,12 +78,10 @@ class _Variant(NamedTuple):
 
 
 def audit(suite: str, runs: Sequence[OpenTrial], unproven: dict[str, str]) -> Audit:
-    writes: dict[str, dict[str, tuple[str, Step]]] = {}  # by tool and by call, with its case
+    writes: _Writes = defaultdict(dict)
     for run in runs:
         for step in filter(landed, run.box.trace):
-            writes.setdefault(step.tool, {}).setdefault(
-                _spelled(step, run), (run.plan.case.id, step)
-            )
+            writes[step.tool].setdefault(_spelled(step, run), (run.plan.case.id, step))
     tried, survivors, skipped = 0, list[Mutant](), list[Mutant]()
     for run in runs:
         case, intact = run.plan.case.id, None
@@ -100,7 +101,7 @@ def audit(suite: str, runs: Sequence[OpenTrial], unproven: dict[str, str]) -> Au
     return Audit(suite, tried, tuple(survivors), tuple(skipped), reasons)
 
 
-def _variants(run: OpenTrial, writes: dict[str, dict[str, tuple[str, Step]]]) -> Iterator[_Variant]:
+def _variants(run: OpenTrial, writes: _Writes) -> Iterator[_Variant]:
     steps, own = list(run.box.trace), set()
     for index, step in enumerate(steps):
         if landed(step):
@@ -121,9 +122,7 @@ def _intact(run: OpenTrial) -> str:
         raise SandboxError("there is no world to run it in")
     passed, state = _play(run, _Variant(""))
     if not passed:
-        raise SandboxError(
-            "the run's own calls no longer pass when they are made without the agent"
-        )
+        raise SandboxError("the run's own calls no longer pass without the agent")
     return state
 
 
@@ -162,6 +161,7 @@ def _play(run: OpenTrial, variant: _Variant) -> tuple[bool, str]:
         reply = replace(reply, answer=None) if variant.silent else reply
         trace = Trace._of_run(lambda: steps, old.coder, old.redactor, session)
         scored = Run(trace, reply.answer, reply=reply, input=case.input, messages=messages)
+        scored._wait = run.wait  # type: ignore[method-assign]
 
         def decide(name: str, check: Check, run: Run) -> bool | Verdict:
             """A judge that would see nothing new is not asked again."""
