@@ -119,9 +119,9 @@ def load_cases(
         where = f"case {entry['id']!r} (entry {number})" if named else f"entry {number}"
         try:
             read = _Entry.model_validate(_within_limits(entry))
+            given = read.model_dump(exclude={"expected", "faults"})
             faults = [typed(text, find) for text in read.faults]
-            given = read.model_dump(exclude={"expected"}) | {"faults": faults}
-            case = Case(**given, chain=_chain(read.expected))
+            case = Case(**given, chain=_chain(read.expected), faults=faults)
             if cases.setdefault(case.id, case) is not case:
                 raise ValueError("id: an earlier case has it too. Rename one")
         except ValidationError as error:
@@ -272,7 +272,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        is_alias = self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        is_alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
         if isinstance(index, yaml.ScalarNode) and not is_alias:  # a field's name, and its value
             if problem := self._misreading(index.value, node):
