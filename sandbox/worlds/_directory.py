@@ -7,10 +7,9 @@ import stat
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sandbox._errors import SandboxError
 from sandbox._files import MAX_FILE_BYTES
@@ -23,6 +22,7 @@ from sandbox.worlds._shared import (
     fingerprint_of,
     portable,
     temporary,
+    text_or_bytes,
 )
 
 _Kind = Literal["folder", "file", "program", "link", "special"]
@@ -34,8 +34,7 @@ _CACHES = (
 _MODES = {"folder": 0o755, "program": 0o755, "file": 0o644}
 
 
-@dataclass(frozen=True, slots=True)
-class _Entry:
+class _Entry(NamedTuple):
     kind: _Kind
     content: bytes = b""  # a file's, or a link's target
 
@@ -293,9 +292,7 @@ def _without_times(index: bytes) -> bytes:
 
 
 def _shown(entry: _Entry) -> str | bytes:
-    with suppress(UnicodeDecodeError):
-        return "-> " * (entry.kind == "link") + entry.content.decode()
-    return entry.content
+    return text_or_bytes(b"-> " * (entry.kind == "link") + entry.content)
 
 
 def _create(path: Path, entry: _Entry) -> None:

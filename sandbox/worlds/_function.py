@@ -6,7 +6,7 @@ import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from pathlib import Path
@@ -39,11 +39,9 @@ class SeedFunction:
         depends_on: list[Path] | None = None,
         aliases: Mapping[str, str] = {},
     ) -> None:
-        self._fn, self._depends_on, self._start = fn, depends_on, Path.cwd().resolve()
-        self._root = root_of(file) if in_project(file := file_of(fn)) else self._start
-        self._aliases = aliases
+        self._fn, self._depends_on, self._aliases = fn, depends_on, aliases
+        self._root = root_of(file) if in_project(file := file_of(fn)) else Path.cwd().resolve()
         self.found: set[str] = set()  # the names of the sources that only a run shows
-        self.executed: set[Path] = set()  # the Python files that it ran
         self.as_run: dict[str, str] = {}
 
     def __str__(self) -> str:
@@ -59,15 +57,12 @@ class SeedFunction:
             )
 
         watch = Watch(None, refuse, list, guarded=False)
-        reads = inputs.Inputs(inputs.Folders(self._root, self._start.__str__, set(), list))
+        reads = inputs.Inputs(inputs.Folders(self._root, os.getcwd, set(), list))
+        inside = scope.Scope(None, None, watch, files=reads, is_worlds=True)
         own, token = self.own(), seeding.set(self)
         try:
             with hooks.in_place(scope.hooks, acts.hooks, inputs.hooks, _hooks):
-                called(
-                    self._fn,
-                    *args,
-                    inside=scope.Scope(None, None, watch, files=reads, is_worlds=True),
-                )
+                called(self._fn, *args, inside=inside)
         except Exception as error:
             frames = (f for f in traceback.extract_tb(error.__traceback__) if f.line)
             places = [f"{f.filename}, line {f.lineno}: " for f in frames if in_project(f.filename)]
@@ -77,8 +72,8 @@ class SeedFunction:
             seeding.reset(token)
         if watch.refused:
             raise watch.refused
-        read = {*reads.files, *self.executed}
-        self.found |= {_FILE + os.path.relpath(p, self._root) for p in (*read, *_migrations(read))}
+        read = *reads.files, *_migrations(reads.files)
+        self.found |= {_FILE + os.path.relpath(path, self._root) for path in read}
         self.as_run = own | self.files(())
 
     def own(self) -> dict[str, str]:
@@ -127,10 +122,9 @@ def called(fn: Callable[..., Any], *args: object, inside: scope.Scope | None = N
         return hooks.within(None, pool.submit, context.run, run).result()
 
 
-def _migrations(read: set[Path]) -> Iterator[Path]:
+def _migrations(read: Collection[Path]) -> Iterator[Path]:
     """Those in a folder that the seed listed, which it may have imported, and what they import."""
     for folder in filter(Path.is_dir, read):
-        yield from folder.glob("*.sql")
         for file in folder.glob("*.py"):
             if file in read or (folder / "__init__.py").exists():
                 yield file
@@ -147,14 +141,6 @@ def _imports(file: Path) -> Iterator[str]:
             elif isinstance(node, ast.ImportFrom):
                 for name in (f"{node.module}.{alias.name}" for alias in node.names):
                     yield name if name in sys.modules else str(node.module)
-
-
-@_hooks.on("importlib.machinery", "SourceFileLoader.exec_module")
-def _run_file(real: hooks.Real, loader: Any, /, module: object) -> Any:
-    """A plain import has no scope. It happens once a process, so it tells nothing of the seed."""
-    if hooks.current.get() and (seed := seeding.get()) and in_project(loader.path):
-        seed.executed.add(Path(loader.path).resolve())
-    return real(loader, module)
 
 
 @_hooks.on("sqlalchemy.sql.schema", "MetaData.create_all")

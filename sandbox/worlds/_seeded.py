@@ -33,6 +33,7 @@ B = TypeVar("B", bound=Backend)
 
 class SeededWorld(BaseWorld, Generic[B]):
     _holder: ClassVar[type[ExitStack]] = Held
+    _errors: ClassVar[type[Exception]]  # the driver's
 
     def __init__(self, seed: object) -> None:
         super().__init__()
@@ -93,10 +94,6 @@ class SeededWorld(BaseWorld, Generic[B]):
     def _open(self, held: ExitStack) -> B:
         """Make and seed the backend, and leave in `held` whatever is to be undone."""
 
-    @abstractmethod
-    def _explain(self, error: Exception) -> str | None:
-        """What to tell the user, if this is an error of the backend's driver."""
-
     def _seed_state(self) -> str | None:
         """The seed's state, if that can be told with no server."""
         return None
@@ -108,18 +105,16 @@ class SeededWorld(BaseWorld, Generic[B]):
         with self._lock:
             try:
                 if self._backend is None:
-                    with ExitStack() as unless_it_opens:
-                        unless_it_opens.callback(self.close)
-                        self._held = self._holder()
-                        self._backend = self._open(self._held)
-                        unless_it_opens.pop_all()
+                    self._held = self._holder()
+                    self._backend = self._open(self._held)
                 yield self._backend
-            except Exception as error:
-                if problem := self._explain(error):
-                    raise SandboxError(problem) from error
-                raise
+            except self._errors as error:
+                raise SandboxError(self._explain(error)) from error
+            finally:
+                if self._backend is None:
+                    self.close()
 
-    def _server_trouble(self, error: Exception) -> str:
+    def _explain(self, error: Exception) -> str:
         lost = self._backend and self._backend.lost
         return (
             f"{self!r} {'lost' if lost else 'could not use'} its server: "

@@ -53,6 +53,7 @@ class PrivateServer:
         """The last command of `script` is the server, which `signal` ends. It runs in `folder`."""
         if sys.platform != "linux":  # where a port can't be shared until somebody listens
             self._reserved.close()
+        settings = {"PATH": os.defpath, "PROGRAM": str(program), "FOLDER": str(folder)}
         with (
             tempfile.TemporaryFile() as log,
             subprocess.Popen(
@@ -62,7 +63,7 @@ class PrivateServer:
                 stderr=log,
                 bufsize=0,
                 cwd="/",
-                env={"PATH": os.defpath, "PROGRAM": program, "FOLDER": folder, **self._own},
+                env=settings | self._own,
                 start_new_session=True,  # out of reach of Ctrl-C, which would skip the clean-up
                 **account,
             ) as shell,

@@ -1,7 +1,6 @@
 """A local fake of an HTTP service as a world."""
 
 import copy
-import hashlib
 import socket
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -9,14 +8,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from sandbox._codec import Coder, key
-from sandbox._errors import SandboxError, UnstorableValue
+from sandbox._errors import SandboxError
 from sandbox._protocols import Change
 from sandbox._text import clip
 from sandbox.worlds._function import SeedFunction, called
 from sandbox.worlds._seeded import SeededWorld
-from sandbox.worlds._shared import Place, SeedError, portable, row_changes
-
-_Tables = dict[str, dict[Any, Any] | list[Any]]
+from sandbox.worlds._shared import Place, SeedError, fingerprint_of, portable, row_changes
 
 
 class ServiceWorld(SeededWorld["Service"]):
@@ -26,6 +23,8 @@ class ServiceWorld(SeededWorld["Service"]):
     rows are a list, or a dict by key. Either may be async. Replay calls neither.
     """
 
+    _errors = OSError
+
     def __init__(
         self, url: str, *, reset: Callable[[], object], state: Callable[[], object]
     ) -> None:
@@ -34,10 +33,10 @@ class ServiceWorld(SeededWorld["Service"]):
             raise ValueError(f"ServiceWorld's url is like http://127.0.0.1:5000, not {url!r}.")
         if not (callable(reset) and callable(state)):
             raise TypeError("ServiceWorld takes functions as reset= and state=. Don't call them.")
-        super().__init__(seed := _Reset(reset))
-        self._url, self._reset, self._state = url, seed, state
+        self._url, self._reset, self._state = url, _Reset(reset), state
         self._origin = f"{parts.scheme}://{parts.netloc}"
         self._address = parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+        super().__init__(self._reset)
 
     def __repr__(self) -> str:
         return f"ServiceWorld({self._url!r})"
@@ -56,23 +55,18 @@ class ServiceWorld(SeededWorld["Service"]):
         return {"<world:url>": self._origin}
 
     def _open(self, held: ExitStack) -> "Service":
-        return Service(self._reset, self._tables, self._origin)
+        return Service(self._reset, self._read, self._origin)
 
-    def _explain(self, error: Exception) -> str | None:
-        if isinstance(error, SandboxError) and not isinstance(error, UnstorableValue):
-            return None
-        return (
-            f"{self!r} can't read its service's state: {type(error).__name__}: {error}. Check that "
-            "the service is running, and that state() gives {table: rows} as plain data."
-        )
-
-    def _tables(self) -> _Tables:
+    def _read(self) -> dict[str, Any]:
         # A fake in this process would go on giving its state when its server is gone.
         socket.create_connection(self._address, timeout=10).close()
-        tables = called(self._state)
-        if not isinstance(tables, Mapping):
-            raise TypeError(f"state() gave a {type(tables).__name__}")
-        return {str(name): _rows(rows) for name, rows in tables.items()}
+        try:
+            return {str(name): _rows(rows) for name, rows in called(self._state).items()}
+        except Exception as error:
+            raise SandboxError(
+                f"The state() of {self!r} failed with {type(error).__name__}: {error}. Check that "
+                "the service is running, and that state() gives {table: rows}."
+            ) from error
 
 
 class _Reset(SeedFunction):
@@ -84,7 +78,7 @@ class _Reset(SeedFunction):
 class Service:
     lost = False
 
-    def __init__(self, reset: Callable[[], object], read: Callable[[], _Tables], url: str) -> None:
+    def __init__(self, reset: SeedFunction, read: Callable[[], dict[str, Any]], url: str) -> None:
         self._reset, self._read, self._url, self._coder = reset, read, url, Coder()
         reset()
         self._seeded, self._written = copy.deepcopy(read()), False
@@ -118,13 +112,13 @@ class Service:
                 "out of state() what the service makes up, such as times and random ids."
             )
 
-    def _digest(self, tables: _Tables) -> str:
-        text = key(self._coder.encode(tables)).decode().replace(self._url, "<url>")
-        return hashlib.sha256(portable(text).encode()).hexdigest()
+    def _digest(self, tables: dict[str, Any]) -> str:
+        text = key(self._coder.encode(tables)).decode()
+        return fingerprint_of(portable(text.replace(self._url, "<url>")))
 
 
 def _rows(rows: Any) -> dict[Any, Any] | list[Any]:
-    """A row is a dict, so a plain value is one with the single field `value`."""
+    """In a list, a row is a dict, so a plain value is one with the single field `value`."""
     if isinstance(rows, Mapping | set | frozenset):
         return dict(rows) if isinstance(rows, Mapping) else dict.fromkeys(rows, True)
     listed = rows if isinstance(rows, Iterable) and not isinstance(rows, str | bytes) else [rows]

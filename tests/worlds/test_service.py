@@ -107,7 +107,7 @@ def test_a_lost_service_stops_the_run_though_its_state_can_be_read_and_the_tool_
         fake = stack.enter_context(Fake())
         world = ServiceWorld(fake.url, reset=fake.values.clear, state=lambda: {"v": fake.values})
         box = Sandbox(cassette, mode="record", world=world)
-        with pytest.raises(SandboxError, match="service is running"), box:
+        with pytest.raises(SandboxError, match="could not use its server"), box:
             box.wrap(look)()
     assert not cassette.exists()
 
@@ -174,7 +174,7 @@ def test_bad_arguments_are_named(fake):
         world_at("localhost:5000")
     with pytest.raises(TypeError, match="Don't call them"):
         ServiceWorld(fake.url, reset=None, state=dict)
-    with pytest.raises(SandboxError, match=r"state\(\) gave a list.*\{table: rows\}"):
+    with pytest.raises(SandboxError, match=r"'list' object.*\{table: rows\}"):
         world_at(fake.url, list).reset()
     with pytest.raises(SandboxError, match=r"test_service\.py, line \d+: .*ZeroDivisionError"):
         ServiceWorld(fake.url, reset=lambda: 1 / 0, state=dict).reset()

@@ -39,6 +39,8 @@ class PostgresWorld(SeededWorld[Database]):
     Nothing connects until first use. An app that connects on import needs a `reset()` before that.
     """
 
+    _errors = psycopg.Error
+
     def __init__(
         self,
         seed: str | os.PathLike[str] | Callable[[str], object],
@@ -107,10 +109,9 @@ class PostgresWorld(SeededWorld[Database]):
         script, role = self._script, self._role or ""
         return f"{script.digest} {self._seeded_at.timestamp()}{role}" if script else None
 
-    def _explain(self, error: Exception) -> str | None:
-        if isinstance(error, psycopg.errors.LockNotAvailable):
-            return LOCKED
-        return self._server_trouble(error) if isinstance(error, psycopg.Error) else None
+    def _explain(self, error: Exception) -> str:
+        is_locked = isinstance(error, psycopg.errors.LockNotAvailable)
+        return LOCKED if is_locked else super()._explain(error)
 
     def _open(self, held: ExitStack) -> Database:
         locale = self._script.locale if self._script else {}  # a bad file starts nothing

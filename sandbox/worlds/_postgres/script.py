@@ -87,8 +87,8 @@ class Script:
             elif _COPY.match(each.sql):
                 if not (rows := _COPY_DATA.match(script, end)):
                     raise each.error(
-                        "the data of this COPY has no closing line, \\. Add one, or see if the "
-                        "file was cut short."
+                        "the data of this COPY needs a last line with only \\. on it. Add one, or "
+                        "see if the file was cut short."
                     )
                 each, end = each._replace(data=rows[1].encode()), rows.end()
             if not (include := _INCLUDE.match(each.command)):

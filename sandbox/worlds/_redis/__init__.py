@@ -41,6 +41,8 @@ class RedisWorld(SeededWorld[Keyspace]):
     Nothing connects until first use. An app that connects on import needs a `reset()` before that.
     """
 
+    _errors = redis.RedisError
+
     def __init__(
         self,
         seed: Mapping[Any, Any] | str | os.PathLike[str] | Callable[[str], object] | None = None,
@@ -67,10 +69,7 @@ class RedisWorld(SeededWorld[Keyspace]):
         """The server and the database's number."""
         get = self._options.get
         address = get("host", "localhost"), get("port", 6379), str(get("db", 0))
-        return [Path(get("path")) if get("path") else address]
-
-    def _explain(self, error: Exception) -> str | None:
-        return self._server_trouble(error) if isinstance(error, redis.RedisError) else None
+        return [Path(self._options["path"]) if get("path") else address]
 
     def _seed_state(self) -> str | None:
         if isinstance(self._seed, SeedFunction):

@@ -81,6 +81,7 @@ class Keyspace:
         closing = threading.Event()
         keeper = threading.Thread(target=self._keep_alive, args=[closing], daemon=True)
         hooks.within(None, keeper.start)
+        held.callback(setattr, self, "lost", True)  # or a late look would connect again
         held.callback(keeper.join)
         held.callback(closing.set)
         fill()
@@ -247,9 +248,11 @@ class Keyspace:
 @contextmanager
 def connect(url: str) -> Iterator[Any]:
     """A bare connection, as a client would hide a lost server by connecting again."""
-    plain = {"protocol": 2, "decode_responses": False, "health_check_interval": 0}
-    options = redis.connection.parse_url(url) | plain | {"socket_timeout": 30}
-    connection = redis.ConnectionPool(**options).make_connection()
+    plain = {"protocol": 2, "decode_responses": False, "socket_timeout": 30}
+    options = redis.connection.parse_url(url) | plain  # type: ignore[no-untyped-call]
+    connection: Any = redis.ConnectionPool(
+        **options | {"health_check_interval": 0}
+    ).make_connection()
     try:
         connection.connect()
         yield connection

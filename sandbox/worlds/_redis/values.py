@@ -15,7 +15,7 @@ from sandbox.worlds._shared import SeedError, check_seed_file, portable, text_or
 
 Value = tuple[str, list[Any]]  # a type, and its items in an order that every server gives alike
 
-_encode = redis.connection.Encoder("utf-8", "surrogateescape", False).encode
+_encode: Any = redis.ConnectionPool(encoding_errors="surrogateescape").get_encoder().encode
 
 
 def read_seed(seed: object, globs: list[str]) -> dict[bytes, Value]:

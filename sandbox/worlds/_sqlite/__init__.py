@@ -11,7 +11,6 @@ from collections.abc import Set
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +30,7 @@ _LOCKED = (
     "close its connection, before it returns."
 )
 _OWN = {"check_same_thread": False, "cached_statements": 0}
+_SHADOWS = "config content data docsize idx node parent rowid segdir segments stat"
 _SPARE_BYTES = 2**20
 _FOLDER_PREFIX = FOLDER_PREFIX.encode()
 
@@ -42,6 +42,7 @@ class SqliteWorld(SeededWorld["Database"]):
     unless it names a zone), so that `CURRENT_TIMESTAMP` gives the same rows on every run.
     """
 
+    _errors = sqlite3.Error
     _holder = ExitStack  # a world that nobody holds is collected, and need not wait for the exit
 
     def __init__(
@@ -73,9 +74,7 @@ class SqliteWorld(SeededWorld["Database"]):
     def _open(self, held: ExitStack) -> "Database":
         return held.enter_context(closing(Database(self._file, self._seeded_at)))
 
-    def _explain(self, error: Exception) -> str | None:
-        if not isinstance(error, sqlite3.Error):
-            return None
+    def _explain(self, error: Exception) -> str:
         return (
             f"{self!r} can't use its database: {str(error).rstrip('.')}. Check that the seed is "
             "sound, that the disk has room, and that tools leave world.connection open and "
@@ -99,10 +98,9 @@ class Database:
             folder = tempfile.mkdtemp(prefix="tool-sandbox-")
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self.path = Path(folder, "world.sqlite")
-            self._functions = stack.enter_context(
-                closing(Functions(lambda: datetime.now(UTC), "world"))
-            )
-            sqlite_factories[self.path] = connect = partial(_connect, self._functions)
+            self._functions = Functions(lambda: datetime.now(UTC), "world")
+            stack.callback(self._functions.close)
+            sqlite_factories[self.path] = connect = self._functions.connect
             stack.callback(sqlite_factories.pop, self.path)
             # A second connection learns what the first can't: that somebody holds a lock.
             self._probe = sqlite3.connect(self.path, timeout=0, check_same_thread=False)
@@ -137,7 +135,7 @@ class Database:
         names = {name for name, _ in then.tables.items() ^ now.tables.items()}
         # A virtual table keeps its rows in ordinary ones named after it.
         for virtual in then.virtual | now.virtual:
-            if own := {name for name in names if _is_shadow(name, virtual)}:
+            if own := names & {f"{virtual}_{part}" for part in _SHADOWS.split()}:
                 names = names - own | {virtual}
         changes = []
         for name in sorted(name for name in names if not name.startswith("sqlite_")):
@@ -200,7 +198,9 @@ class Database:
         if not connection.in_transaction:
             self._require_no_writer()
         # A connection's data_version moves when any other connection commits.
-        all_commits = self._probe_commits()
+        all_commits = self._all_commits
+        with suppress(sqlite3.OperationalError):  # it is locked out by our own transaction
+            all_commits = pragma(self._probe, "data_version")
         their_commits = pragma(cursor, "data_version")
         stale = set(connection.written)
         if connection.settled or not connection.in_transaction:
@@ -231,12 +231,6 @@ class Database:
             self._uncommitted.clear()
         self._mark_seen(their_commits, all_commits)
 
-    def _probe_commits(self) -> int:
-        try:
-            return pragma(self._probe, "data_version")
-        except sqlite3.OperationalError:  # locked out by our own transaction
-            return self._all_commits
-
     def _require_sound_disk(self) -> None:
         # What a tool met on a connection of its own shows only in the space that is left.
         full = shutil.disk_usage(self.path.parent).free < _SPARE_BYTES
@@ -247,26 +241,15 @@ class Database:
             )
 
     def _require_no_writer(self) -> None:
-        if self._has_writer():
+        for _ in range(2):
+            try:
+                self._probe.executescript("BEGIN IMMEDIATE; ROLLBACK")
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                    raise
             gc.collect()  # a connection that a tool dropped keeps its lock until it is collected
-            if self._has_writer():
-                raise SandboxError(_LOCKED)
-
-    def _has_writer(self) -> bool:
-        try:
-            self._probe.execute("BEGIN IMMEDIATE")
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-                return True
-            raise
-        self._probe.rollback()
-        return False
-
-
-def _connect(functions: Functions, *args: Any, **options: Any) -> WatchedConnection:
-    connection = WatchedConnection(*args, **options)
-    functions.install(connection)
-    return connection
+        raise SandboxError(_LOCKED)
 
 
 def _attached(cursor: sqlite3.Cursor) -> list[str]:
@@ -355,11 +338,6 @@ def _rows(connection: WatchedConnection, table: str) -> tuple[list[str], list[Ro
         names = [column[0] for column in cursor.description]
         rows = [dict(zip(names, row, strict=True)) for row in cursor]
     return [name for name, place in columns if place], rows
-
-
-def _is_shadow(table: str, virtual: str) -> bool:
-    parts = "config content data docsize idx node parent rowid segdir segments stat"
-    return table in (f"{virtual}_{part}" for part in parts.split())
 
 
 def _quoted(name: str) -> str:

@@ -20,17 +20,9 @@ _READS = {
 _WRITES = {sqlite3.SQLITE_DELETE, sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE}
 _LOSSLESS = methodcaller("decode", "latin-1")  # stored text need not be valid UTF-8
 _DISK_ERRORS = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR}
-# Each date function, with the position of its first time value.
-_DATE_FUNCTIONS = {
-    "date": 0,
-    "datetime": 0,
-    "julianday": 0,
-    "strftime": 1,
-    "time": 0,
-    "timediff": 0,
-    "unixepoch": 0,
-}
-_ADDED_IN = {"unixepoch": (3, 38), "timediff": (3, 43)}
+# Each date function, with the version of SQLite that added it.
+_DATE_FUNCTIONS = dict.fromkeys(("date", "datetime", "julianday", "strftime", "time"), (3, 0))
+_DATE_FUNCTIONS |= {"unixepoch": (3, 38), "timediff": (3, 43)}
 _KEYWORDS = {"current_date": "date", "current_time": "time", "current_timestamp": "datetime"}
 
 
@@ -115,10 +107,9 @@ class WatchedConnection(sqlite3.Connection):
             self._cursors.add(cursor)
         return cursor
 
-    def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
+    def execute(self, sql: str, parameters: Any = (), /) -> Any:
         """Run a statement on a new cursor. The base class would bypass `cursor`."""
-        cursor: sqlite3.Cursor = self.cursor()
-        return cursor.execute(sql, parameters)
+        return self.cursor().execute(sql, parameters)
 
     def executemany(self, sql: str, parameters: Any, /) -> Any:
         return self.cursor().executemany(sql, parameters)
@@ -217,10 +208,14 @@ class Functions:
         # An untouched connection does the date arithmetic, so the answers stay SQLite's own.
         self._builtin = sqlite3.connect(":memory:", check_same_thread=False)
 
+    def connect(self, *args: Any, **options: Any) -> WatchedConnection:
+        self.install(connection := WatchedConnection(*args, **options))
+        return connection
+
     def install(self, connection: sqlite3.Connection) -> None:
         """Replace the functions on `connection`."""
-        for name in _DATE_FUNCTIONS:
-            if sqlite3.sqlite_version_info >= _ADDED_IN.get(name, (3,)):
+        for name, added in _DATE_FUNCTIONS.items():
+            if sqlite3.sqlite_version_info >= added:
                 # Only deterministic functions may be used in indexes and generated columns.
                 connection.create_function(name, -1, partial(self._date, name), deterministic=True)
         for keyword, name in _KEYWORDS.items():
@@ -233,17 +228,14 @@ class Functions:
         self._builtin.close()
 
     def _date(self, name: str, *args: Any) -> Any:
-        first = _DATE_FUNCTIONS[name]
-        values = list(args[:first])
-        rest = args[first:]
+        first = int(name == "strftime")  # the place of the first time value
+        values, rest = list(args[:first]), args[first:]
         if not rest or _is(rest[0], "subsec", "subsecond"):  # no time value means now
             rest = ("now", *rest)
-        values += [self._timestamp() if _is(value, "now") else value for value in rest]
+        now = self._now().astimezone(UTC).isoformat(timespec="milliseconds")
+        values += [now if _is(value, "now") else value for value in rest]
         marks = ",".join("?" * len(values))
         return self._builtin.execute(f"SELECT {name}({marks})", values).fetchone()[0]
-
-    def _timestamp(self) -> str:
-        return self._now().astimezone(UTC).isoformat(timespec="milliseconds")
 
     def _random(self) -> int:
         return int.from_bytes(self._randomblob(8), signed=True)

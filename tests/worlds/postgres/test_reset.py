@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.worlds.agreeing import ROUNDS
 from tests.worlds.postgres import server
 
 psycopg = pytest.importorskip("psycopg")
@@ -216,13 +217,13 @@ def check(url, seed, number, names):
             assert answers(writer, probes + reads[4:]) == probed
 
 
-@pytest.mark.parametrize("number", range(8))
+@pytest.mark.parametrize("number", range(4 * ROUNDS))
 def test_a_reset_world_equals_a_fresh_database(postgres_url, tmp_path, number):
     names = [name for name in FEATURES if name != "vector"]
-    check(postgres_url, tmp_path / "seed.sql", number, random.Random(number).sample(names, 5))
+    check(postgres_url, tmp_path / "seed.sql", number, random.Random(number).sample(names, 6))
 
 
-@pytest.mark.parametrize("number", range(2))
+@pytest.mark.parametrize("number", range(2 * ROUNDS))
 def test_so_does_one_with_a_vector_index(postgres_url, tmp_path, number):
     with psycopg.connect(postgres_url) as admin:
         if not admin.execute("SELECT FROM pg_available_extensions WHERE name = 'vector'").rowcount:
