@@ -283,7 +283,8 @@ class OpenTrial:
         """A crash is kept from the sandbox, so that it replays, and so is a check's error."""
         session, (outcome, error) = self.session, self._failure or (None, None)
         if self._found.get("outcome") != "correct" and not isinstance(error, TrialStopped):
-            self._outage = session.outage or _outage_behind(error, self.box)
+            injected = any(made.faults for made in session.pipeline.requests[-1:])
+            self._outage = session.outage or _outage_behind(None if injected else error, self.box)
         outage = bool(self._outage)
         closing = session.closing(
             error if outcome == "broken" and not self.reply else None,

@@ -188,6 +188,19 @@ def test_the_models_requests_are_broken_and_a_crash_is_no_outage(tmp_path, model
     ]
 
 
+@pytest.mark.parametrize(("retries", "outcome"), [(0, "crashed"), (1, "recovered")])
+def test_a_429_that_an_sdk_raises_is_the_sweeps_and_not_an_outage(model, retries, outcome):
+    openai = pytest.importorskip("openai")
+    client = openai.OpenAI(base_url=model.url, api_key="any", max_retries=retries)
+
+    def run(case, box):
+        messages = [{"role": "user", "content": "done"}]
+        return client.chat.completions.create(model="scripted", messages=messages)
+
+    [cell] = Suite("s", run, DONE).sweep([faults.rate_limit(0.001)], requests=True).cells
+    assert cell.outcome == outcome
+
+
 def test_a_kept_failure_replays_offline_with_the_models_turns_after_both_faults(tmp_path, model):
     run = asking(model.url)
     suite = bank.suite(run, DONE, cassettes=tmp_path, http=True)
