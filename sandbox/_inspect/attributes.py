@@ -9,16 +9,28 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
 from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+_MANY = 256
 _IMMUTABLE_TYPE = 1 << 8  # a type flag that no class written in Python has
 
 
 def by_class(ask: Callable[[type], T]) -> Callable[[type], T]:
     """Remember the answers, but not for ever, as tests make classes by the thousand."""
     return functools.lru_cache(maxsize=4096)(ask)
+
+
+class lazy(Generic[T]):
+    """A cached property without the lock that Python 3.11 shares among a class's instances."""
+
+    def __init__(self, make: Callable[[Any], T]) -> None:
+        self._make = make
+
+    def __get__(self, instance: object, owner: object = None) -> T:
+        found: T = vars(instance).setdefault(self._make.__name__, self._make(instance))
+        return found
 
 
 @by_class
@@ -88,12 +100,9 @@ def closure_of(function: FunctionType) -> dict[str, CellType]:
 def array_digest(value: Any) -> str:
     """Of a numpy array, or of a pandas frame, series or index, by what a read could see of it."""
     if hasattr(type(value), "axes"):
-        columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
-        parts = [*value.axes, *(column.array for column in columns)]
-        names = [str(part.dtype) for part in parts], [axis.names for axis in value.axes]
-        data = repr(
-            [*names, getattr(columns[0] if columns else 0, "name", 0), *map(array_digest, parts)]
-        ).encode()
+        columns = value.items() if value.ndim == 2 else [(value.name, value)]
+        parts = [*((axis.names, axis) for axis in value.axes), *((n, c.array) for n, c in columns)]
+        data = repr([(name, str(part.dtype), array_digest(part)) for name, part in parts]).encode()
     else:
         array = value.__array__()
         held = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
@@ -103,7 +112,15 @@ def array_digest(value: Any) -> str:
 
 def identical(old: Any, new: Any) -> bool:
     """Whether two collections hold the very same objects, in the same order."""
-    return len(old) == len(new) and all(map(operator.is_, old, new))
+    if len(old) != len(new) or len(old) < _MANY:
+        return len(old) == len(new) and all(map(operator.is_, old, new))
+    return _addresses(tuple(old)) == _addresses(tuple(new))
+
+
+def _addresses(items: tuple[Any, ...]) -> bytes:
+    import ctypes  # slow to import, and five times as quick as `is` on each item
+
+    return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__)
 
 
 class References:
@@ -119,7 +136,7 @@ class References:
         self._dicts = [dict.keys(item) for item in self._holders if issubclass(type(item), dict)]
         sized = (item for item in self._holders if hasattr(native_base(type(item)), "__len__"))
         self._sized = list(sized)
-        self._held, self._shape = gc.get_referents(*self._holders), self._look()
+        self._held, self._shape = tuple(gc.get_referents(*self._holders)), self._look()
 
     def hold(self) -> bool:
         held = gc.get_referents(*self._holders)

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from sandbox._watch import commands, native, sessions
 from sandbox._watch.effects import Watch, host_and_port, is_quiet, resolved, tell
-from sandbox._watch.hooks import Hooks, Real, current, within
+from sandbox._watch.hooks import Hooks, Real, current, importer, within
+from sandbox._watch.inputs import note_read
 from sandbox._watch.scope import Muted, unwatched
 
 __tracebackhide__ = True
@@ -83,6 +84,8 @@ def _open(real: Real, /, file: Any, *args: Any, **kwargs: Any) -> Any:
             watch.change(path, creates=True, follows=True)
         else:
             tell(path, writes=False)
+    elif not writing and importer.get():
+        note_read(file)
     return real(file, *args, **kwargs)
 
 

@@ -79,6 +79,7 @@ def wrapped_in(wrapper: object) -> list[Any]:
     """The functions behind something installed, such as a cache or a framework's tool."""
     own = instance_dict(wrapper)
     found = [own[name] for name in _WRAPPED + _WRAPPED_TOO if callable(own.get(name))]
+    found = [fn for fn in found if not (isinstance(fn, type) and issubclass(fn, BaseException))]
     if type(wrapper) is FunctionType and not found:
         held = gc.get_referents(*closure_of(wrapper).values())
         closures = (fn for fn in held if type(fn) in (FunctionType, MethodType))
@@ -126,7 +127,7 @@ class _Search:
         self._seen: dict[tuple[object, ...], object] = {}
         self._named: set[str] = set()
         self._tables: set[str] = set()  # the names that list a dispatcher's tools
-        self._waiting: dict[str, list[Callable[[], None]]] = defaultdict(list)
+        self._groups: list[tuple[Any, Callable[[str], None]]] = []
         self._pending: list[Callable[[], None]] = []
 
     def parts_of(self, fn: object) -> dict[str, str]:
@@ -145,10 +146,20 @@ class _Search:
         self._seen[(id(thing), *how)] = thing
         return len(self._seen) > size
 
-    def _when_named(self, attribute: str, step: Callable[..., None], *args: Any) -> None:
-        ready = attribute in self._named or attribute.endswith("__")
-        ready |= self._entry in attribute if self._entry else _ANY in self._named
-        (self._pending if ready else self._waiting[attribute]).append(lambda: step(*args))
+    def _when_named(
+        self, members: Any, special: Iterable[str], step: Callable[[str], None]
+    ) -> None:
+        """Take a step for each member once it is named, and now for those that are `special`."""
+        self._groups.append((members, step))
+        self._take(self._groups[-1:], {*self._named, *special, *[_ANY] * bool(self._entry)})
+
+    def _take(self, groups: list[Any], names: set[str]) -> None:
+        for members, step in groups:
+            found = {name for name in names if name in members}
+            found.update(
+                name for name in (members if _ANY in names else ()) if (self._entry or "") in name
+            )
+            self._pending += (functools.partial(step, name) for name in found)
 
     def _value(self, value: Any, depth: int = 0) -> None:
         kind = type(value)
@@ -177,9 +188,9 @@ class _Search:
             self._values(list(items) if any(map(_holds_code, sample)) else sample, depth + 1)
         elif is_projects(kind) or kind is SimpleNamespace:
             self._value(kind)
-            for name, member in attributes_of(value).items():
-                if type(member) not in _PLAIN:
-                    self._when_named(re.sub(r"^_\w+?(?=__)", "", name), self._value, member, depth)
+            own = {re.sub(r"^_\w+?(?=__)", "", k): v for k, v in attributes_of(value).items()}
+            special = (name for name in own if name.endswith("__"))
+            self._when_named(own, special, lambda name: self._value(own[name], depth))
         else:
             self._values(wrapped_in(value))
 
@@ -222,14 +233,15 @@ class _Search:
             source = source_of(*home_of(cls))
             for node in definitions(source, cls) if source else ():
                 self._members(source, node)
-            for name, member in vars(cls).items():
-                if type(member) not in _PLAIN and not name.startswith("__"):
-                    self._when_named(name, self._value, member)
-                    if source and cls is not kind and name not in vars(kind):
-                        # So that an override, once added, is an edit.
-                        own = f"{kind.__qualname__.replace('<locals>.', '')}.{name}"
-                        self._when_named(name, self._note, source, own, "inherited")
+            self._when_named(vars(cls), (), functools.partial(self._live_member, kind, cls, source))
             self._value(vars(cls).get("__call__"))
+
+    def _live_member(self, kind: type, cls: type, source: Source | None, name: str) -> None:
+        if type(member := vars(cls)[name]) not in _PLAIN and not name.startswith("__"):
+            self._value(member)
+            if source and name not in vars(kind):  # so that an override, once added, is an edit
+                own = f"{kind.__qualname__.replace('<locals>.', '')}.{name}"
+                self._note(source, own, "inherited")
 
     def _note(self, source: Source, name: str, digest: str) -> None:
         self._digests[name][source.path].add(digest)
@@ -238,9 +250,8 @@ class _Search:
         """Let the members of a class, or else of a module, count when they are named."""
         if source is None or not self._is_new(scope := scope or source.tree, "members"):
             return
-        for name in bindings(scope):
-            if scope is not source.tree or not name.endswith("__"):
-                self._when_named(name, self._follow, source, scope, (name,))
+        members, special = _members_of(scope)
+        self._when_named(members, special, lambda name: self._follow(source, scope, (name,)))
         if isinstance(scope, ast.ClassDef):
             self._hinted(source, source.outer[scope], _uses(scope).hints)
 
@@ -265,10 +276,9 @@ class _Search:
             return
         uses = _uses(node)
         self._note(source, name, uses.digest)
-        self._named |= uses.attributes
-        every = _ANY in uses.attributes and not self._entry
-        for attribute in set(self._waiting) if every else self._waiting.keys() & uses.attributes:
-            self._pending += self._waiting.pop(attribute)
+        new = uses.attributes - self._named
+        self._named |= new
+        self._take(self._groups, new - {_ANY} if self._entry else new)
         # A method does not see the names of its class.
         in_class = isinstance(scope, ast.ClassDef) and isinstance(node, Function)
         seen_from = source.outer[scope] if in_class else scope
@@ -288,6 +298,16 @@ class _Search:
                         self._count(Found(source, node, source.names[member], member))
 
 
+@functools.cache
+def _members_of(scope: ast.AST) -> tuple[set[str], set[str]]:
+    """Those of a class or a module, and those that Python calls without their being named."""
+    special = {name for name in bindings(scope) if name.endswith("__")}
+    is_module = isinstance(scope, ast.Module)
+    return (
+        (bindings(scope).keys() - special, set()) if is_module else (set(bindings(scope)), special)
+    )
+
+
 def _holds_code(value: Any) -> bool:
     """Whether this is a function, or a table's row with one in it."""
     if type(value) in _PLAIN:
@@ -300,8 +320,9 @@ def _holds_code(value: Any) -> bool:
 def definitions(source: Source, cls: type) -> Iterable[ast.AST]:
     """Several classes may have one name, so its methods tell which it is."""
     named = source.classes.get(cls.__qualname__.replace("<locals>.", ""), [])
-    methods = (source.function(m.__code__) for m in vars(cls).values() if type(m) is FunctionType)
-    homes = (source.outer[method] for method in methods if method and len(named) > 1)
+    members = vars(cls).values() if len(named) > 1 else ()
+    methods = (source.function(m.__code__) for m in members if type(m) is FunctionType)
+    homes = (source.outer[method] for method in methods if method)
     return [home for home in homes if home in named][:1] or [*named]
 
 

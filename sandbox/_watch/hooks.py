@@ -28,6 +28,7 @@ current: ContextVar["Scope | None"] = ContextVar("call", default=None)
 # The traffic of the runs that this code is inside, and the routes of all those that catch requests.
 runs: ContextVar[tuple[Any, ...]] = ContextVar("runs", default=())
 routes: list[Any] = []
+importer: ContextVar["Scope | None"] = ContextVar("importer", default=None)  # whose files count
 
 _lock = threading.RLock()
 _in_place: list["Hooks"] = []
@@ -301,7 +302,11 @@ def is_projects(module: str, file: object) -> bool:
 
 def _import(real: Real, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """An import is done once for all later code, so it is no call's. Hooks may await it."""
-    module = within(None, real, name, *args, **kwargs)
+    token = importer.set(current.get() or importer.get())
+    try:
+        module = within(None, real, name, *args, **kwargs)
+    finally:
+        importer.reset(token)
     # Not for every import, as the lock's holder may itself be waiting for one.
     watch = (scope := current.get()) and scope.watch
     if watch or any(name in hooks._waiting for hooks in tuple(_in_place)):

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from sandbox._errors import SandboxError
+from sandbox._inspect.project import in_project
 from sandbox._watch.hooks import Hooks, Real, callers, current
 
 __tracebackhide__ = True
@@ -98,8 +99,9 @@ def _drawer() -> tuple[Pinned, str] | None:
     draws = (scope := current.get()) and scope.ids
     if not draws or not draws.call.running:
         return None
-    module = next((module for module, _ in callers() if module not in _SOURCES), "")
-    if module.partition(".")[0] in sys.stdlib_module_names or _DRIVERS.match(module):
+    module, frame = next(each for each in callers() if each[0] not in _SOURCES)
+    is_driver = _DRIVERS.match(module) and not in_project(frame.f_code.co_filename)
+    if is_driver or module.partition(".")[0] in sys.stdlib_module_names:
         return None
     return draws, module
 

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from contextvars import Context
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import msgspec
 
 from sandbox._inspect.project import in_project, installed_as
 from sandbox._redaction.names import test_for
-from sandbox._watch.hooks import Hooks, Real, callers, current, within
+from sandbox._watch.hooks import Hooks, Real, callers, current, importer, within
 
 __tracebackhide__ = True
 
@@ -52,6 +53,9 @@ class Folders(msgspec.Struct):
             if path.is_relative_to(folder) and len(folder.parts) > 1 + (folder.name == "tmp"):
                 return FILE + mark + path.relative_to(folder).as_posix()
         return None
+
+    def has_code(self, file: str) -> bool:
+        return Context().run(lambda: in_project(file) or installed_as(file) == self.project)
 
     def path_of(self, name: str) -> Path:
         name = name.removeprefix(FILE)
@@ -128,13 +132,14 @@ def _asker() -> tuple[str, str]:
 
 
 def _inputs() -> Inputs | None:
-    return scope.files if (scope := current.get()) else None  # type: ignore[return-value]
+    scope = current.get() or importer.get()
+    return scope.files if scope and isinstance(scope.files, Inputs) else None
 
 
-def _note(file: Any, *, whole: bool = True) -> None:
+def note_read(file: Any, *, whole: bool = True) -> None:
     if (inputs := _inputs()) and isinstance(file, str | bytes | os.PathLike):
         with suppress(ValueError):  # which the real function raises too
-            within(None, inputs.read, Path(os.fsdecode(file)), whole=whole)
+            Context().run(inputs.read, Path(os.fsdecode(file)), whole=whole)  # outside the call
 
 
 hooks = Hooks()
@@ -142,24 +147,25 @@ hooks = Hooks()
 
 @hooks.on("os", "listdir", "scandir")
 def _list(real: Real, /, path: Any = None) -> Any:
-    _note("." if path is None else path)
+    note_read("." if path is None else path)
     return real(path)
 
 
 @hooks.on("importlib.machinery", "SourceFileLoader.get_code")
 def _load(real: Real, loader: Any, /, *args: Any) -> Any:
-    """A file that is run by its path, as a migration is. An import is no part of a call."""
-    _note(loader.path)
+    """A file that is run by its path, as a migration is. A module counts by its code."""
+    if current.get():
+        note_read(loader.path)
     return real(loader, *args)
 
 
 @hooks.on("os", "stat")
 def _stat(real: Real, /, path: Any, *args: Any, **kwargs: Any) -> Any:
     """Jinja asks only for the age of a template that it has already compiled."""
-    if _inputs() and kwargs.get("dir_fd") is None:
+    if (inputs := _inputs()) and kwargs.get("dir_fd") is None:
         module, file = _asker()
-        if module == "jinja2.loaders" or in_project(file):
-            _note(path, whole=module == "jinja2.loaders")
+        if module == "jinja2.loaders" or inputs.folders.has_code(file):
+            note_read(path, whole=module == "jinja2.loaders")
     return real(path, *args, **kwargs)
 
 
@@ -168,7 +174,7 @@ def _variable(real: Real, environ: Any, key: Any, /) -> Any:
     if (inputs := _inputs()) and type(key) is str:
         codes = (frame.f_code for _, frame in islice(callers(), 3))
         asker = next((c for c in codes if c.co_name not in ("get", "getenv", "__contains__")), None)
-        if asker and within(None, in_project, asker.co_filename):
+        if asker and inputs.folders.has_code(asker.co_filename):
             inputs.variables.add(key)
     return real(environ, key)
 

@@ -1,6 +1,5 @@
 """A run's data in memory: which of it is a world's, and how it was before real calls changed it."""
 
-import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from sandbox._inspect.attributes import attributes_of, identical
+from sandbox._inspect.attributes import attributes_of, identical, lazy
 from sandbox._inspect.project import is_projects, own_package
 from sandbox._protocols import World, is_world
 from sandbox._watch import hooks
@@ -180,7 +179,7 @@ class Memory:
             return True
         return bool(_open_worlds) and any(world._holds(value) for world in _open_worlds)
 
-    @functools.cached_property
+    @lazy
     def _own_world(self) -> tuple[dict[int, object], set[Slot]]:
         """A world of the user's own consists of what its fingerprint reads."""
         holders, slots = {}, set[Slot]()

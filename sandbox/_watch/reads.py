@@ -53,7 +53,7 @@ WORLD = "a world"  # which counts among the libraries that a tool uses
 _CLOCKS = {"now", "utcnow", "today", "time", "time_ns", "localtime", "gmtime"}
 _CHANGERS = {"setdefault", "pop", "popitem", "popleft", "remove", "clear", "sort", "reverse"}
 _MAKERS = {"__init__", "__new__", "__post_init__"}
-_LOOKERS = {"str", "repr", "bool", "format", "isinstance"}  # which have an answer for `None`
+_LOOKERS = {"str", "repr", "bool", "format"}  # which have an answer for `None`
 _LAX = ("passed", "dropped")
 _PLAIN_BASES = {"builtins", "abc", "typing", "enum"}  # which call nothing back by name
 _MAX_FIELDS, _MAX_DEPTH, _MAX_CALLS = 32, 3, 40
@@ -208,7 +208,8 @@ class Reach:
     def is_empty_memo(self, place: Place) -> bool:
         value = place.value
         is_blank = type(value) in (dict, list, bool, NoneType) and not value
-        return place.slot in self.memos and (is_blank or value is ABSENT)
+        is_slot = place.slot in self.memos and (id(value), ANY) not in self.memos
+        return is_slot and (is_blank or value is ABSENT)
 
     def _follow_names(self) -> None:
         done: set[object] = set()
@@ -229,7 +230,9 @@ class Reach:
             self.read(self.step(FOLDER, VALUE, FOLDER.name))
         if "chdir" in self.named:
             self.watch(FOLDER)
-        if any(not place.name for place in self.changed):  # it may be a module or a class
+        if "setattr" in self.named or any(
+            not place.name for place in self.changed
+        ):  # it may be a module or a class
             for space in self.spaces.values():
                 self.watch(Place("a namespace", space.holder))
         for changed in self.changed if self.memos else ():
@@ -280,7 +283,7 @@ class Reach:
     def global_(self, namespace: dict[str, Any], name: str, *, load: bool = True) -> Place:
         value, file = namespace.get(name, ABSENT), namespace.get("__file__") or ""
         if name.startswith("__") or (value is ABSENT and hasattr(sys.modules["builtins"], name)):
-            return LOST
+            return Place("", ABSENT, key=value) if name == "__name__" else LOST
         module = file.removesuffix(".py").removesuffix(f"{os.sep}__init__").rpartition(os.sep)[2]
         first = next(iter(self.functions.values()), None)
         is_own = not module or (first and first.__globals__ is namespace)
@@ -407,6 +410,15 @@ class Reach:
         kind = type(place.value)
         return issubclass(kind, dict) and not is_projects(kind) and not self.in_world(place)
 
+    def module(self, name: str) -> Place:
+        """Nothing is imported: a module is a memo. A replay may lack it, so its variables count."""
+        module = self.step(Place("", sys.modules), name)
+        self.memos[module.slot], space = sys.modules, instance_dict(module.value)
+        source = in_project(file := space.get("__file__")) and source_of(file, space)
+        for variable in variables_in(source.tree) if source else ():
+            self.read(self.step(VARIABLES, variable))
+        return module
+
     def memo(self, place: Place, *, is_table: bool) -> Place:
         if place.holder and place.name and place.root not in self.contexts:
             self.memos[place.slot], place.public = place.holder.value, False
@@ -421,7 +433,10 @@ class Reach:
 
     def set_attribute(self, holder: Place, name: str, how: How) -> None:
         value, kind, form = holder.value, type(holder.value), form_of(holder.value)
-        is_computed = _has_hook(kind, "__setattr__") or hasattr(getattr(kind, name, None), "fset")
+        member = next((vars(cls)[name] for cls in kind.__mro__ if name in vars(cls)), None)
+        if is_computed := hasattr(type(member), "__set__") and name not in slots(kind):
+            self.read_all(self.attribute(holder, name))
+        is_computed |= _has_hook(kind, "__setattr__")
         if form not in ("object", "code", "namespace") or is_computed or self.in_world(holder):
             self._lose(holder)
             self.changed.append(LOST)
@@ -434,7 +449,9 @@ class Reach:
     def set_item(self, holder: Place, key: Any, how: How, *, needs_key: bool) -> None:
         """A context's edit may be replayed as a whole new table, so then the old one counts."""
         is_replaced = holder.root in self.contexts and (how == "updated" or type(key) is not str)
-        if is_replaced or not self.is_table(holder):
+        if _is_globals(holder.value) and type(key) is str:
+            self.assign(self.global_(holder.value, key, load=False), how)
+        elif is_replaced or not self.is_table(holder) or _is_globals(holder.value):
             self._lose(holder)
         elif type(key) in (str, int):
             self.assign(self.step(holder, key, load=False), how)
@@ -462,6 +479,7 @@ class Reach:
         """Whether that only adds to a container, which is then watched and not read."""
         is_plain = form_of(place.value) in ("dict", "items") and not is_projects(type(place.value))
         may_be_there = method not in ("append", "extend")
+        is_plain &= not _is_globals(place.value)
         if not is_plain or self.in_world(place) or (may_be_there and place.root in self.contexts):
             return False
         self.watch(place)
@@ -510,6 +528,7 @@ class Reach:
             self._meet_all([value])
             if _is_globals(value) or (kind is ModuleType and _is_projects_module(value)):
                 self.named.add(ANY)
+                self.watch(Place("a module", self.spaces[id(value)].holder), read=True)
         elif form == "scalar":
             self._meet(kind)
         else:
@@ -600,6 +619,10 @@ class Reach:
             table, (key, *default) = callee.owner or VARIABLES, call.args or ([LOST],)
             self.read_all(key)
             return [self.item(table, _key_of(key, table)), *_Call((*default,), call.named).places()]
+        if value is importlib.import_module and len(call.places()) == 1:
+            self.read_all(call.places())
+            key = _key_of(call.places(), LOST)
+            return [self.module(key) if type(key) is str else self._lose(Place("", sys.modules))]
         if value is ContextVar.get and callee.owner:
             return [callee.owner, *call.places()]
         if callee.owner:
@@ -810,7 +833,6 @@ class _Frame:
         return f"_{outer[-1].lstrip('_')}{name}" if is_private else name
 
     def _import(self, node: ast.Import | ast.ImportFrom) -> None:
-        """Nothing is imported: a module is a memo. A replay may lack it, so its variables count."""
         reach, package = self._reach, self._function.__globals__.get("__package__")
         for alias in node.names:
             name, local = alias.name, alias.asname or alias.name.partition(".")[0]
@@ -819,11 +841,7 @@ class _Frame:
                 with suppress(ImportError):
                     name = importlib.util.resolve_name(name, package)
             for each in (name, f"{name}.{alias.name}")[: 1 + is_from]:
-                module = reach.step(Place("", sys.modules), each)
-                reach.memos[module.slot], space = sys.modules, instance_dict(module.value)
-                source = in_project(file := space.get("__file__")) and source_of(file, space)
-                for variable in variables_in(source.tree) if source else ():
-                    reach.read(reach.step(VARIABLES, variable))
+                reach.module(each)
             found = Place("", sys.modules.get(name if is_from or alias.asname else local, ABSENT))
             reach.libraries.update([name.partition(".")[0]] * (name not in sys.modules))
             places = reach.attribute(found, alias.name) if is_from else [found]
@@ -894,6 +912,9 @@ class _Frame:
             case ast.Call(ast.Name("type"), [holder]):
                 reach.read_all(places := self._eval(holder), "there")
                 return [found for place in places for found in reach.attribute(place, "__class__")]
+            case ast.Call(ast.Name("isinstance"), parts):
+                reach.read_all((place for part in parts for place in self._eval(part)), "there")
+                return [LOST]
             case ast.Call(ast.Name("cast"), [_, inner]):
                 return self._eval(inner)
             case ast.Call(ast.Attribute(ast.Call(ast.Name("super")))):

@@ -25,6 +25,7 @@ from pathlib import Path, PurePath
 from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType, NoneType
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
+from weakref import ref
 
 import msgspec
 
@@ -85,7 +86,7 @@ def _form(kind: type) -> Form:
         return "scalar"
     if kind.__name__ == "ObjectId":
         return "scalar"
-    is_box = kind in (CellType, ContextVar, Ambient, MappingProxyType, random.Random)
+    is_box = kind in (CellType, ContextVar, Ambient, MappingProxyType, random.Random, ref)
     if is_box or any(hasattr(kind, name) for name in _BOXES):
         return "box"
     if issubclass(kind, (dict, *_COLLECTIONS)):
@@ -149,8 +150,8 @@ def _unboxed(box: Any) -> Any:
         return ABSENT if not held.currsize else box() if is_getter(box) else held.misses
     if kind is random.Random:
         return marshal.dumps(box.getstate(), 2)
-    if kind is MappingProxyType:
-        return gc.get_referents(box)[0]
+    if kind in (MappingProxyType, ref):
+        return box() if kind is ref else gc.get_referents(box)[0]
     with suppress(Exception):  # it is empty
         if hasattr(kind, "render_async"):
             code = box.root_render_func.__code__

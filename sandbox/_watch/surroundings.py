@@ -21,6 +21,7 @@ import msgspec
 from msgspec import Raw
 
 from sandbox._codec.ignore import Paths
+from sandbox._inspect.attributes import lazy
 from sandbox._inspect.project import installed_as, own_package, root_of
 from sandbox._protocols import World, extras_of
 from sandbox._redaction import Redactor
@@ -123,11 +124,11 @@ class Reader:
         self._sights: dict[object, tuple[_Sight, int]] = {}  # with the version of the view
         self._last: tuple[_Sight, Look, int] | None = None  # a look, less its rows
 
-    @functools.cached_property
+    @lazy
     def _package(self) -> Path | None:
         return installed_as(file) if (file := file_of(self._subject.fn)) else None
 
-    @functools.cached_property
+    @lazy
     def lens(self) -> Lens:
         run, memory, file = self.run, self.memory, file_of(self._subject.fn)
         project = root_of(file) if file.startswith(os.sep) else Path(os.sep)
@@ -140,7 +141,7 @@ class Reader:
         code = self.code if run.checks_code else None
         return Lens(memory, run.redactor, run.reveal, folders, self.counts, code)
 
-    @functools.cached_property
+    @lazy
     def code(self) -> Code | None:
         """It is found once for the same functions, classes and modules."""
         fn, entry, _ = self._subject
@@ -448,10 +449,14 @@ class Watching(msgspec.Struct, eq=False):
 
     def _unwatched_changes(self) -> tuple[str, ...]:
         """What it may have changed inside a memo that it has just filled, or in a new module."""
-        before, after = self.sight.reach, self.reader.find(PRESENT, self.args, {})[0].reach
+        after = self.reader.find(PRESENT, self.args, {})[0].reach
         stored = [(p, p.holder.value, p.key) for p in after.stored.values() if p.holder]
         added = [(p, p.value, ANY) for p in after.changed if form_of(p.value) in ("dict", "items")]
-        new = (each for each in stored + added if each[0].name not in {"", *before.places})
+        new = (
+            e
+            for e in stored + added
+            if e[0].name and not any(id(e[1]) in s.held for _, s in self.watched)
+        )
         return tuple(sorted({p.name for p, holder, key in new if self._is_read(holder, [key])}))
 
     def _shared(self, touched: set[Slot]) -> dict[str, Value]:

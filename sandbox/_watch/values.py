@@ -49,6 +49,7 @@ from sandbox._watch.snapshot import (
     form_of,
     is_holder,
     is_scalar,
+    same,
 )
 from sandbox._watch.source import syntax_of
 
@@ -146,9 +147,9 @@ class Lens(NamedTuple):
         value = self._value(read, reach, [] if seen is None else seen)
         if place.literal:
             written = read._replace(place=Place(place.name, place.literal[0]))
+            was = value if same(*place.literal, place.value) else self._value(written, reach, [])
             is_covered = any(map(self._is_part, re.split(r"[.['\]]", place.name)))
-            default = self._value(written, reach, []).digest if is_covered else None
-            return value._replace(public=False, default=default)
+            return value._replace(public=False, default=was.digest if is_covered else None)
         if form_of(place.value) in ("code", "namespace") or callable(place.value):
             is_named = not (place.public or place.is_row or place.label.endswith("__"))
             return value._replace(default=_BACKEND + _short(place.label) if is_named else None)
@@ -308,6 +309,8 @@ class Lens(NamedTuple):
             return self._value(Read(variable, WHOLE), reach, [])
         if name in reach.shared:
             read = reach.resolved(reach.shared[name].read, args)
+            if reach.is_empty_memo(read.place):
+                return _HARMLESS
             return self._value(read, reach, [])._replace(public=False)
         # It may now be part of a whole, as format 2 named scalars more deeply.
         steps = name.split(".")

@@ -9,6 +9,7 @@ import hashlib
 import logging
 import operator
 import pathlib
+import sys
 import threading
 import types
 import uuid
@@ -21,7 +22,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from sandbox._errors import SandboxError
 from sandbox._inspect.attributes import (
     References,
+    array_digest,
     attributes,
+    by_class,
     identical,
     instance_dict,
     native_base,
@@ -29,7 +32,9 @@ from sandbox._inspect.attributes import (
     slots,
 )
 from sandbox._protocols import Change
+from sandbox._watch import hooks, ids
 from sandbox._watch.memory import object_worlds
+from sandbox._watch.scope import Scope
 from sandbox._watch.snapshot import PLAIN, code_among
 from sandbox.worlds._shared import BaseWorld, fingerprint_of, portable
 
@@ -43,12 +48,9 @@ _REFILLABLE = (*_MAPPINGS, *_SEQUENCES, set, object, types.SimpleNamespace)
 # These hold nothing but references, all of which the garbage collector can list.
 _TRANSPARENT = {*_REFILLABLE, tuple, frozenset} - {bytearray}
 _SIZED = _TRANSPARENT - {object, types.SimpleNamespace}
+_NO_CODE = {dict, list, *PLAIN}
 _BATCH = 64  # objects to a snapshot or a stretch, all of which are gone over when one changes
-_UNREPEATABLE = (
-    "ObjectWorld's factory built a different state this time, so a reset can't reach the seed. "
-    "Have it build everything anew (copy.deepcopy what it takes from outside) from fixed values: "
-    "no clock, uuid4() or unseeded random numbers, and no order taken from a set."
-)
+_SEEDED_AT = 946_684_800  # the time in the ids that a factory draws
 
 
 class ObjectWorld(BaseWorld, Generic[State]):
@@ -86,7 +88,7 @@ class ObjectWorld(BaseWorld, Generic[State]):
             seeded = self._seed()
             if seeded.digest() == seeded.value:
                 return []
-            before, after = _tables(self._build()), _tables(self.state)
+            before, after = _tables(seeded.twin), _tables(self.state)
         return [
             change
             for name in before | after
@@ -119,10 +121,12 @@ class ObjectWorld(BaseWorld, Generic[State]):
         return self._seed().code
 
     def _build(self) -> State:
-        # A factory that calls `uuid()` gets the same ones each time, and none that a tool will.
+        # A factory draws the same ids each time, and none that a tool will.
         drawn, self._uuids = self._uuids, -(2**32)
+        pinned = ids.Pinned(types.SimpleNamespace(running=True), "", b"factory", 0, _SEEDED_AT)
         try:
-            return self._factory()
+            with hooks.in_place(ids.hooks):
+                return hooks.within(Scope(None, None, ids=pinned, is_worlds=True), self._factory)
         finally:
             self._uuids = drawn
 
@@ -140,17 +144,17 @@ class _Seeded:
     """The state, and what it takes to put it back."""
 
     def __init__(self, build: Callable[[], Any]) -> None:
-        state = build()
+        # Building twice finds a faulty factory now, before a recording rests on it.
+        self.twin, state = build(), build()
+        self._is_installed = _holder_counts(state) != _holder_counts(self.twin)  # as in a global
         if not _is_refillable(state):
             raise SandboxError(
                 f"ObjectWorld can't reset a {type(state).__name__} in place. Have the "
                 "factory return a dict, a list or an instance that holds it."
             )
-        # Building twice finds a faulty factory now, before a recording rests on it.
-        self.graph, twin = _Graph(state), _Graph(build())
-        self.value = self.graph.digest()
-        if twin.digest() != self.value:
-            raise SandboxError(_UNREPEATABLE)
+        self.graph, twin = _Graph(state), _Graph(self.twin)
+        self.value = twin.digest()
+        self._require_seed(self.graph)
         # What the factory hands out every time is harmless until it is written.
         self._shared = _Graph([item for item in self.graph.objects() if twin.holds(item)])
         self._shared_value = self._shared.digest()
@@ -165,14 +169,10 @@ class _Seeded:
     @functools.cached_property
     def code(self) -> list[Any]:
         objects = self.graph.objects()
-        held = gc.get_referents(
-            *objects, *(instance_dict(o) for o in objects if type(o) is not dict)
-        )
-        return list(
-            code_among(
-                v for v in objects + held if type(v) not in PLAIN and type(v) is not dict
-            ).values()
-        )
+        own = (instance_dict(each) for each in objects if type(each) is not dict)
+        held, left_out = objects + gc.get_referents(*objects, *own), {*map(id, map(type, objects))}
+        code = code_among(value for value in held if type(value) not in _NO_CODE)
+        return [each for each in code.values() if id(each) not in left_out]
 
     def digest(self) -> str:
         self._require_shared_unchanged()
@@ -192,12 +192,12 @@ class _Seeded:
                 inside = _inside(state)
                 if all(inside[place] is item for place, item in self._kept.items()):
                     return
-        fresh = _Graph(build())
-        if fresh.digest() != self.value:
-            raise SandboxError(_UNREPEATABLE)
+        self._require_seed(fresh := _Graph(build()))
         inside = _inside(fresh.root)
         pairs = [(fresh.root, state), *((inside[at], item) for at, item in self._kept.items())]
-        _redirect(fresh.objects(), {id(twin): item for twin, item in pairs})
+        holders = gc.get_referrers(*(twin for twin, _ in pairs)) if self._is_installed else []
+        holders = [each for each in holders if type(each) is not list and each is not fresh]
+        _redirect(fresh.objects() + holders, {id(twin): item for twin, item in pairs})
         for twin, item in pairs:
             _refill(item, twin)
         fresh.root, self.graph = state, fresh
@@ -216,6 +216,16 @@ class _Seeded:
             del self._kept[place]
         self.restore(build)
 
+    def _require_seed(self, built: "_Graph") -> None:
+        if built.digest() != self.value:
+            where = _difference(_plain(self.twin, set()), _plain(built.root, set()))
+            raise SandboxError(
+                f"ObjectWorld's factory built a different state this time, at state{where}, so a "
+                "reset can't reach the seed. If it reads the clock, pass now= and first use the "
+                "world inside the sandbox. Else have it build everything anew from fixed values: "
+                "copy.deepcopy what it takes from outside, and take no order from a set."
+            )
+
     def _require_shared_unchanged(self) -> None:
         shared = self._shared.root
         if shared and self._shared.digest() != self._shared_value:
@@ -232,7 +242,13 @@ def _is_refillable(value: object) -> bool:
 
 
 def _inside(state: object) -> list[Any]:
-    return [item for _, item in chain(contents(state), attributes(state))]
+    own = () if _library_state(state) is not None else chain(contents(state), attributes(state))
+    return [item for _, item in own]
+
+
+def _holder_counts(state: object) -> list[int]:
+    parts = [state, *_inside(state)] if _is_refillable(state) else []
+    return [sys.getrefcount(part) for part in parts if _is_refillable(part)]
 
 
 def _redirect(objects: Iterable[Any], heirs: dict[int, Any]) -> None:
@@ -261,6 +277,10 @@ def _redirect(objects: Iterable[Any], heirs: dict[int, Any]) -> None:
 
 def _refill(state: Any, fresh: Any) -> None:
     """Move the contents of `fresh` into `state`, past any validation or freezing."""
+    if (old := _mock_databases(state)) and (new := _mock_databases(fresh)):
+        for name in {*getattr(old, "_databases", [""]), *getattr(new, "_databases", [""])}:
+            old[name]._collections = new[name]._collections  # which the app's own handles lead to
+        return
     if type(state).__qualname__ != type(fresh).__qualname__:
         object.__setattr__(state, "__class__", type(fresh))
     base = native_base(type(state))
@@ -301,6 +321,8 @@ def _plain(value: Any, above: set[int]) -> Any:
     """A copy in dicts, lists and constants. A reference back to what holds it is `...`."""
     if type(value) in _COMMON or (text := constant(value)) not in (None, "lock", "logger"):
         return value
+    if hasattr(type(value), "__array__"):
+        return value.to_dict("index") if hasattr(value, "columns") else value.tolist()
     if text or id(value) in above:
         return text or "..."
     base, above = native_base(type(value)), above | {id(value)}
@@ -311,12 +333,27 @@ def _plain(value: Any, above: set[int]) -> Any:
     if base not in (object, types.SimpleNamespace):
         return [_plain(item, above) for _, item in contents(value)]
     fields = _Fields()
-    for name, item in attributes(value):
+    state = _library_state(value)
+    for name, item in attributes(value) if state is None else state:
         if not name.startswith("__"):
             fields[name] = _plain(item, above)
         elif isinstance(item, dict):  # where pydantic keeps extra and private fields
             fields |= _plain(item, above)
     return fields
+
+
+def _difference(one: Any, other: Any) -> str:
+    """The way to the first thing in which two plain copies differ."""
+    if isinstance(one, dict | list) and type(one) is type(other):
+        pairs = (
+            each.items() if isinstance(each, dict) else enumerate(each) for each in (one, other)
+        )
+        for (key, ours), (_, theirs) in zip(*pairs, strict=False):
+            if repr(ours) != repr(theirs):
+                return (f".{key}" if type(one) is _Fields else f"[{key!r}]") + _difference(
+                    ours, theirs
+                )
+    return ""
 
 
 def _changes(table: str, before: Any, after: Any) -> Iterator[Change]:
@@ -546,6 +583,8 @@ def _open(value: Any, earlier: _Node | None = None) -> _Node:
         items = list(chain.from_iterable(value.items())) if cls is dict else value
         parts = _parts([head], items) if len(items) <= _BATCH else _stretches(head, items, earlier)
         return _Node(value, parts, True, None, True)
+    if (state := _library_state(value)) is not None:
+        return _Node(value, _parts([head], chain.from_iterable(state)), True, None, False)
     named = list(attributes(value))
     try:
         children = [item for _, item in chain(contents(value), named)]
@@ -689,6 +728,37 @@ def contents(value: Any) -> Children:
     if base is collections.deque:
         return [*enumerate(value), (Attribute("maxlen"), value.maxlen)]
     return ((None, part) for part in _hidden_parts(value, base))
+
+
+def _library_state(value: Any) -> list[tuple[str, Any]] | None:
+    """The data of pandas or mongomock, whose objects also hold caches, locks and counters."""
+    cls, own = type(value), instance_dict(value)
+    if not (package := _package_of(cls)):
+        return None
+    if package == "pandas":
+        return [("data", array_digest(value))] if hasattr(cls, "__array__") else None
+    if "_documents" in own:
+        return [("documents", own["_documents"]), ("indexes", own["indexes"])]
+    if databases := _mock_databases(value):
+        stores = sorted(getattr(databases, "_databases", databases).items())
+        found = (
+            (f"{db}.{name}", each) for db, s in stores for name, each in s._collections.items()
+        )
+        return sorted((name.lstrip("."), each) for name, each in found if each.is_created)
+    return None
+
+
+@by_class
+def _package_of(cls: type) -> str | None:
+    packages = (str(base.__module__).partition(".")[0] for base in cls.__mro__)
+    return next((package for package in packages if package in ("pandas", "mongomock")), None)
+
+
+def _mock_databases(handle: object) -> Any:
+    """The stores of mongomock's client, or the one of its database or collection, by name."""
+    own = instance_dict(handle) if _package_of(type(handle)) == "mongomock" else {}
+    store = own.get("_store") or own.get("_db_store")
+    return store and (store if hasattr(store, "_databases") else {"": store})
 
 
 def _hidden_parts(value: Any, base: type) -> Iterable[Any]:

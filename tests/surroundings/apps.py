@@ -75,6 +75,38 @@ HOLDERS = {
         "class State:\n    _one = None\n    @classmethod\n    def current(cls):\n"
         "        if cls._one is None:\n            cls._one = cls()\n        return cls._one",
     ),
+    "class method": Holder(
+        "Vault.get()",
+        "Vault.put(new)",
+        "class Vault:\n    _held = {}\n    get = classmethod(lambda cls: cls._held['value'])\n"
+        "    @classmethod\n    def put(cls, new):\n        cls._held['value'] = new",
+    ),
+    "descriptor": attribute(
+        "FORM.value",
+        "class Field:\n    def __get__(self, form, kind):\n        return self.held\n"
+        "    def __set__(self, form, new):\n        self.held = new\n"
+        "class Form:\n    value = Field()\nFORM = Form()",
+    ),
+    "default argument": attribute("box()['value']", "def box(held={}):\n    return held"),
+    "chain map": attribute("LAYERS['value']", "LAYERS = collections.ChainMap({}, {'value': 0})"),
+    "dict subclass": attribute("BAG['value']", "class Bag(dict):\n    pass\nBAG = Bag()"),
+    "row made on first use": attribute(
+        "row('ann')['value']",
+        "ROWS = {}\ndef row(user):\n    if user not in ROWS:\n        ROWS[user] = {}\n"
+        "    return ROWS[user]",
+    ),
+    "globals()": attribute("globals()['VALUE']"),
+    "module by name": attribute("importlib.import_module('shop.config').VALUE"),
+    "sys.modules": attribute("sys.modules['shop.config'].VALUE"),
+    "by setattr": Holder("config.VALUE", "setattr(config, 'VALUE', new)"),
+    "weak reference": attribute(
+        "REF().value", "class Kept:\n    pass\nKEPT = Kept()\nREF = weakref.ref(KEPT)"
+    ),
+    "context manager": Holder(
+        "session().__enter__()[0]",
+        "with session() as held:\n    held[0] = new",
+        "SLOT = [None]\n@contextlib.contextmanager\ndef session():\n    yield SLOT",
+    ),
     "self": attribute("self.value", frame="methods"),
     "deep in self": attribute("self.parts[0].value", frame="methods"),
     "closure": Holder("value", "nonlocal value\nvalue = new", frame="closures"),
@@ -154,6 +186,11 @@ REACHES = {
     "through a library": "found = copy.copy([HELD]).pop()\nreturn PICK[found]",
     "through map": "return list(map(pick, [HELD]))",
     "in a context manager": "with contextlib.nullcontext(HELD) as found:\n    return PICK[found]",
+    "by star arguments": "return pick(*[HELD])",
+    "through a partial": "return functools.partial(pick, HELD)()",
+    "in a finally block": "try:\n    found = HELD\nfinally:\n    answer = PICK[found]\nreturn answer",
+    "in a local class": "class Local:\n    kept = [HELD]\nfound = Local.kept[0]\nreturn PICK[found]",
+    "by dispatch on its type": "return by_type(HELD)",
     "on a thread": (
         "with ThreadPoolExecutor(1) as pool:\n    return pool.submit(pick, HELD).result()"
     ),
@@ -202,7 +239,7 @@ HARMLESS = {
 }
 
 KINDS = """\
-import collections, copy, dataclasses, datetime, enum, random, re
+import collections, copy, dataclasses, datetime, enum, functools, random, re
 from decimal import Decimal
 from pathlib import Path
 
@@ -244,11 +281,15 @@ def view_of(found):
     return View(found)
 
 STEPS = [pick]
+
+@functools.singledispatch
+def by_type(found):
+    return pick(found)
 """
 
 TOOLS = """\
 import contextlib, contextvars, copy, datetime, functools, json, logging, os, tempfile, threading
-import time, types, uuid
+import collections, importlib, sys, time, types, uuid, weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlencode
@@ -257,7 +298,7 @@ from pydantic import BaseModel
 
 from sandbox.worlds import ObjectWorld
 from shop import config
-from shop.kinds import STEPS, make, pick, view_of
+from shop.kinds import STEPS, by_type, make, pick, view_of
 
 LOG = logging.getLogger("shop")
 WORLD = ObjectWorld(lambda: {{"orders": []}})

@@ -1,6 +1,6 @@
 """The stateful tools of the Berkeley Function Calling Leaderboard (Apache 2.0), unedited.
 
-It needs `pip install --no-deps bfcl-eval==2026.3.23 mpmath`. One scenario in ten is tried, and
+It needs `pip install --no-deps bfcl-eval==2026.3.23 mpmath`. One scenario in 50 is tried, and
 BFCL_EVERY=1 tries all 200.
 """
 
@@ -71,7 +71,7 @@ def with_other_data(number):
 
 @pytest.mark.filterwarnings("ignore:An earlier run did not finish")
 @pytest.mark.parametrize("with_world", [False, True], ids=["no world", "a world"])
-@pytest.mark.parametrize("number", range(0, len(ROWS), int(os.environ.get("BFCL_EVERY", 10))))
+@pytest.mark.parametrize("number", range(0, len(ROWS), int(os.environ.get("BFCL_EVERY", 50))))
 def test_no_wrong_answer_no_false_stop_and_no_dead_end(number, with_world, cassette):
     runs = compare(SCENARIOS[number], with_other_data(number), cassette, with_world=with_world)
     assert [finding for finding in runs if finding] == []

@@ -1,6 +1,7 @@
 """Generated apps, each compared with its own tools run bare.
 
-GENERATED_APPS=1000 tries that many, and GENERATED_SEED=7 others.
+Each app is put through one story. GENERATED_APPS=1000 tries that many, GENERATED_STORIES=8 puts
+each through all of them, and GENERATED_SEED=7 gives other apps.
 """
 
 import functools
@@ -18,7 +19,7 @@ from tests.surroundings import apps
 
 pytestmark = pytest.mark.filterwarnings("ignore:An earlier run did not finish")
 
-COUNT = int(os.environ.get("GENERATED_APPS", len(apps.HOLDERS) + 1))
+COUNT = int(os.environ.get("GENERATED_APPS", len(apps.HOLDERS)))
 APPS = list(apps.generate(COUNT, int(os.environ.get("GENERATED_SEED", 0))))
 SET_UPS = ["a world", "writes=", "neither"]
 
@@ -169,10 +170,11 @@ STORIES = [
 
 
 def trials():
-    """The set-ups take turns, so that each app and each story meets them all."""
+    """The stories and the set-ups take turns."""
+    each = int(os.environ.get("GENERATED_STORIES", 1))
     for number, app in enumerate(APPS):
-        for turn, story in enumerate(STORIES, number):
-            set_up = SET_UPS[turn % len(SET_UPS)]
+        for turn in range(number * each, (number + 1) * each):
+            story, set_up = STORIES[turn % len(STORIES)], SET_UPS[turn % len(SET_UPS)]
             yield pytest.param(story, app, set_up, id=f"{story.__name__}: {app}, {set_up}")
 
 

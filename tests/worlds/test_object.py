@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from dataclasses import dataclass, field
@@ -186,6 +187,69 @@ def test_a_write_to_an_array_is_seen():
     assert world.fingerprint() != world.seed_hash()
 
 
+def test_pandas_values_are_state_and_reading_them_changes_nothing():
+    pandas, numpy = pytest.importorskip("pandas"), pytest.importorskip("numpy")
+
+    def build():
+        days = pandas.date_range("2026-05-01", periods=2, tz="UTC")
+        frame = pandas.DataFrame({"item": ["bat", None], "price": [1.5, 2], "day": days})
+        frame["size"] = pandas.Categorical(["S", "M"])
+        others = [days, days[0], days[1] - days[0], pandas.NA, pandas.NaT, numpy.float32(1)]
+        return {"frame": frame, "stock": pandas.Series({"bat": 3}), "others": others}
+
+    world = ObjectWorld(build)
+    frame, stock = world.state["frame"], world.state["stock"]
+    for change in (
+        lambda: frame.loc.__setitem__((0, "price"), 1.5 + 1e-15),
+        lambda: frame.loc.__setitem__((1, "item"), "cap"),
+        lambda: frame.rename(columns={"price": "cost"}, inplace=True),
+        lambda: stock.__setitem__("cap", 1),
+        lambda: world.state["others"].__setitem__(1, pandas.Timestamp("2026-05-02", tz="UTC")),
+    ):
+        assert (frame.price.sum(), stock["bat"], len(frame.groupby("item"))) == (3.5, 3, 1)
+        assert world.state["others"][0].is_monotonic_increasing
+        assert world.fingerprint() == world.seed_hash()
+        change()
+        assert len(world.changes()) >= 1
+        world.reset()
+
+
+@pytest.mark.parametrize(
+    "held", [lambda db: db, lambda db: {"db": db}, lambda db: [db.client, db.orders, [db]]]
+)
+def test_a_mongomock_database_extends_under_freezegun(cassette, held):
+    mongomock, freezegun = pytest.importorskip("mongomock"), pytest.importorskip("freezegun")
+    built = []
+
+    def build():
+        built.append(db := mongomock.MongoClient().shop)
+        db.orders.insert_one({"item": "bat", "at": datetime.now()})
+        return held(db)
+
+    def run(mode, *items):
+        with Sandbox(cassette, mode=mode, world=world) as box:
+            tools = box.wrap([order, count, index])
+            counts = [(tools[0](item), tools[1]())[1] for item in items]
+            tools[2](items[-1])
+        assert [step.write for step in box.trace] == [True, False] * len(items) + [True]
+        return counts
+
+    def order(item):
+        db.orders.insert_one({"item": item, "at": datetime.now()})
+
+    def count():
+        return db.orders.count_documents({}) + db.unused.count_documents({})
+
+    def index(field):
+        db.orders.create_index(field)
+
+    libraries = [n for n in sys.modules if not n.startswith(("sandbox", "test", "mongomock"))]
+    with freezegun.freeze_time("2026-05-01", ignore=libraries), ObjectWorld(build) as world:
+        db = world.state is not None and built[-1]
+        assert run("record", "cap") == [2]
+        assert run("extend", "cap", "ball") == run("replay", "cap", "ball") == [2, 3]
+
+
 def test_nesting_may_go_deeper_than_pythons_stack():
     def chain(end):
         for _ in range(sys.getrecursionlimit() + 1):
@@ -259,8 +323,8 @@ def test_a_factory_that_shares_an_object_is_caught_once_that_is_written(hand_out
 
 
 def test_a_factory_that_does_not_repeat_is_caught_at_first_use_or_at_a_reset():
-    with pytest.raises(SandboxError, match="uuid4"):
-        ObjectWorld(lambda: [uuid.uuid4()]).fingerprint()
+    with pytest.raises(SandboxError, match=r"at state\['shop'\]\.opened, .*now="):
+        ObjectWorld(lambda: {"shop": SimpleNamespace(opened=time.time_ns())}).fingerprint()
     seed = [1]
     world = ObjectWorld(lambda: list(seed))
     world.state.append(2)
@@ -268,6 +332,33 @@ def test_a_factory_that_does_not_repeat_is_caught_at_first_use_or_at_a_reset():
     with pytest.raises(SandboxError, match="different state"):
         world.reset()
     assert world.state == [1, 2]
+
+
+def test_a_factory_draws_the_same_ids_each_time():
+    def build():
+        return [uuid.uuid4(), uuid.uuid4(), random.random()]
+
+    assert ObjectWorld(build).state == ObjectWorld(build).state != build()
+    assert len(set(ObjectWorld(build).state)) == 3
+
+
+def test_what_a_factory_installs_is_the_state_after_each_reset():
+    app = SimpleNamespace()
+
+    def build():
+        nonlocal state
+        state = {"orders": []}
+        app.orders = state["orders"]
+        return state
+
+    state, world = None, ObjectWorld(build)
+    for _ in range(3):
+        assert (world.state, state) == ({"orders": []},) * 2
+        app.orders.append(1)
+        state["open"] = True
+        assert len(world.changes()) == 2
+        assert world.state is state
+        world.reset()
 
 
 def test_the_factory_runs_neither_before_first_use_nor_for_a_reset_at_the_seed():

@@ -1,0 +1,553 @@
+"""Apps written by hand, for the kinds of surroundings that the generated ones don't have."""
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from textwrap import dedent
+from unittest import mock
+
+import freezegun
+import pytest
+
+from sandbox import CassetteMiss, Sandbox, SandboxError, WorldDiverged
+
+pytestmark = pytest.mark.filterwarnings("ignore:An earlier run did not finish")
+
+IMPORTS = """\
+import contextvars, dataclasses, datetime, functools, json, os, sqlite3, time, types, uuid
+from collections import Counter, defaultdict
+from pathlib import Path
+from unittest import mock
+from sandbox.worlds import ObjectWorld, SqliteWorld
+HERE, WORLD = Path(__file__).parent, None
+"""
+FILES = {
+    "rates.json": '{"eur": 2}',
+    "hello.j2": "Hello {{ name }}",
+    "ann/note.txt": "Ann's",
+    "bob/note.txt": "Bob's",
+    "late.py": "import os\nLIMIT = int(os.environ.get('LIMIT', 200))\nCART = []\n",
+    "loaded.py": "from pathlib import Path\nTEXT = Path(__file__).with_name('hello.j2').read_text()",
+    "requests_service.py": "import uuid\ndef new_id():\n    return str(uuid.uuid4())\n",
+}
+
+
+@pytest.fixture
+def started(tmp_path):
+    """Gives an app's globals, as a new process in a new checkout would have them."""
+
+    @contextlib.contextmanager
+    def started(source, before="", after="", under="checkouts"):
+        (tmp_path / under).mkdir(exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=tmp_path / under))
+        for name, text in {**FILES, "app.py": IMPORTS + dedent(source)}.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(text)
+        with (
+            mock.patch.dict(os.environ),
+            mock.patch.object(sys, "path", [str(folder), *sys.path]),
+            mock.patch.object(sys, "dont_write_bytecode", True),
+            contextlib.chdir(folder),
+        ):
+            try:
+                exec(before, {"os": os, "Path": Path})
+                exec(after, app := vars(importlib.import_module("app")))
+                yield app
+            finally:
+                for name in "app", "late", "loaded", "requests_service":
+                    sys.modules.pop(name, None)
+
+    return started
+
+
+def run(app, cassette, mode, *calls, **options):
+    """Each call is Python, in which the app's public functions are wrapped."""
+    tools = {
+        name: value
+        for name, value in app.items()
+        if name in ("read", "write", "other") and callable(value)
+    }
+    with Sandbox(cassette, mode=mode, world=app["WORLD"]) as box:
+        wrapped = box.wrap(tools, **options)
+        return [eval(call, app | wrapped) for call in calls or ["read()"]]
+
+
+SETTINGS = """
+    from pydantic_settings import BaseSettings
+    class Settings(BaseSettings):
+        limit: int = 200
+        theme: str = "dark"
+    settings = Settings()
+    @functools.lru_cache
+    def get_settings():
+        return Settings()
+    def read():
+        return %s.limit
+"""
+JINJA = """
+    import jinja2
+    PAGES = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE))
+    HELLO, INLINE = PAGES.get_template("hello.j2"), jinja2.Template((HERE / "hello.j2").read_text())
+    def read():
+        return %s.render(name="Ann")
+"""
+RATE = "def rate():\n    return 2\ndef read():\n    return rate()"
+NEW_LIMIT, NEW_PAGE = "os.environ['LIMIT'] = '50'", "Path('hello.j2').write_text('Hi {{ name }}')"
+
+# The name that a miss gives, the app, and what another run does before and after it is imported.
+CHANGES = [
+    ("settings.limit", SETTINGS % "settings", NEW_LIMIT, ""),
+    ("get_settings().limit", SETTINGS % "get_settings()", NEW_LIMIT, ""),
+    ("get_settings().limit", SETTINGS % "get_settings()", "", "get_settings().limit = 50"),
+    ("Settings().limit", SETTINGS % "Settings()", NEW_LIMIT, ""),
+    ("os.environ.LIMIT", "def read():\n    return os.getenv('LIMIT')", NEW_LIMIT, ""),
+    ("os.environ.LIMIT", "def read():\n    return os.getenv('limit'.upper())", NEW_LIMIT, ""),
+    ("os.environ.LIMIT", "def read():\n    import late\n    return late.LIMIT", NEW_LIMIT, ""),
+    ("file hello.j2", "def read():\n    import loaded\n    return loaded.TEXT", NEW_PAGE, ""),
+    ("file hello.j2", JINJA % "PAGES.get_template('hello.j2')", NEW_PAGE, ""),
+    ("HELLO", JINJA % "HELLO", NEW_PAGE, ""),
+    ("INLINE", JINJA % "INLINE", NEW_PAGE, ""),
+    (
+        "file rates.json",
+        "def read():\n    return json.loads((HERE / 'rates.json').read_text())",
+        "Path('rates.json').write_text('{}')",
+        "",
+    ),
+    (
+        "file rates.json",
+        "@functools.cache\ndef rate(name):\n    return json.load(open(HERE / 'rates.json'))[name]\n"
+        "def read():\n    return rate('eur')",
+        """Path('rates.json').write_text('{"eur": 3}')""",
+        "",
+    ),
+    ("file ./ann", "def read():\n    return os.listdir('ann')", "Path('ann/new').touch()", ""),
+    ("file ./x", "def read():\n    return os.path.exists('x')", "Path('x').touch()", ""),
+    (
+        "file ./note.txt",
+        "os.chdir('ann')\ndef read():\n    return Path('note.txt').read_text()",
+        "",
+        "os.chdir('../bob')",
+    ),
+    (
+        "NOTES",
+        "NOTES = HERE / 'ann'\ndef read():\n    return (NOTES / 'note.txt').read_text()",
+        "",
+        "NOTES = HERE / 'bob'",
+    ),
+    ("rate", RATE, "", "rate = lambda: 3"),
+    ("rate", RATE, "", "rate = mock.Mock(return_value=3)"),
+    (
+        "API",
+        "API = mock.Mock(**{'get.return_value.json.return_value': 1})\n"
+        "def read():\n    return API.get('/').json()",
+        "",
+        "API.get.return_value.json.return_value = 2",
+    ),
+    (
+        "PRICES",
+        "import pandas\nPRICES = pandas.DataFrame({'price': [1.5]})\n"
+        "def read():\n    return float(PRICES.price.sum())",
+        "",
+        "PRICES.loc[0, 'price'] = 2",
+    ),
+    (
+        "CARTS[user]",
+        "CARTS = {}\ndef read(user='ann'):\n    if user not in CARTS:\n        CARTS[user] = []\n"
+        "    return CARTS[user]",
+        "",
+        "CARTS['ann'] = ['bat']",
+    ),
+    (
+        "RATES",
+        "TABLE = {'eur': 2}\nRATES = types.MappingProxyType(TABLE)\n"
+        "def read():\n    return RATES['eur']",
+        "",
+        "TABLE['eur'] = 3",
+    ),
+    (
+        "CASE.input.user",
+        "from sandbox.suite import Case\nfrom sandbox.scoring import Chain, Checkpoint, checks\n"
+        "CASE = Case('a', {'user': 'ann'}, Chain(Checkpoint('told', checks.answer_has('a'))))\n"
+        "def read():\n    return CASE.input['user']",
+        "",
+        "CASE.input['user'] = 'bob'",
+    ),
+    (
+        "shop",
+        "def find(item, *, shop):\n    return shop[item]\nSHOP = {'bat': 1}\n"
+        "read = functools.partial(find, 'bat', shop=SHOP)",
+        "",
+        "SHOP['bat'] = 2",
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "before", "after"), CHANGES, ids=[c[0] for c in CHANGES]
+)
+def test_a_miss_names_the_value_and_the_line_that_lifts_it(
+    started, cassette, name, source, before, after
+):
+    for mode in "record", "replay":
+        with started(source) as app:
+            recorded = run(app, cassette, mode, writes=[])
+    with started(source, before, after) as app:
+        with pytest.raises(CassetteMiss, match="refresh") as miss:
+            run(app, cassette, "replay", writes=[])
+        ignore = json.loads(str(miss.value).partition("pass ignore=")[2].partition(" to wrap")[0])
+        assert name in ignore
+        assert run(app, cassette, "replay", writes=[], ignore=ignore) == recorded
+        assert run(app, cassette, "extend", writes=[]) == [app["read"]()] != recorded
+
+
+MEMO = "def work(key):\n    return key * 2\nMEMO = %s\ndef read(key='a'):\n%s"
+
+# An app, and what differs in one of its runs.
+HARMLESS = {
+    "a setting that is not read": (SETTINGS % "get_settings()", "os.environ['THEME'] = 'light'"),
+    "a getter that has run": (SETTINGS % "get_settings()", "get_settings()"),
+    "a template that was compiled": (JINJA % "PAGES.get_template('hello.j2')", "read()"),
+    "a module that is loaded": ("def read():\n    import late\n    return late.LIMIT", "read()"),
+    "a memo of rows": (
+        MEMO
+        % ("{}", "    if key not in MEMO:\n        MEMO[key] = work(key)\n    return MEMO[key]"),
+        "read(), read('b')",
+    ),
+    "a memo that is tried": (
+        MEMO
+        % (
+            "{}",
+            "    try:\n        return MEMO[key]\n    except KeyError:\n"
+            "        found = MEMO[key] = work(key)\n        return found",
+        ),
+        "read(), read('b')",
+    ),
+    "a memo that is got": (
+        MEMO
+        % (
+            "{}",
+            "    found = MEMO.get(key.lower())\n    if found is None:\n"
+            "        found = MEMO[key.lower()] = work(key)\n    return found",
+        ),
+        "read(), read('b')",
+    ),
+    "a table that is loaded once": (
+        "MEMO = {}\ndef read():\n    if not MEMO:\n"
+        "        MEMO.update(json.load(open(HERE / 'rates.json')))\n    return MEMO['eur']",
+        "read()",
+    ),
+    "a None that is filled": (
+        MEMO
+        % (
+            "None",
+            "    global MEMO\n    if MEMO is None:\n        MEMO = work('a')\n    return MEMO",
+        ),
+        "read()",
+    ),
+    "an lru_cache": (
+        "@functools.lru_cache\ndef read(key='a'):\n    return key",
+        "read(), read('b')",
+    ),
+    "a client that is made on first use and counts its calls": (
+        """
+        class Client:
+            calls = 0
+            def get(self):
+                self.calls += 1
+                return "sunny"
+        @functools.cache
+        def client():
+            return Client()
+        def read():
+            return client().get()
+        """,
+        "read()",
+    ),
+    "counts by name": (
+        "COUNTS, SEEN = Counter(), defaultdict(list)\n"
+        "def read(key='a'):\n    COUNTS[key] += 1\n    SEEN[key].append(1)\n    return key",
+        "read(), read('b')",
+    ),
+    "a log in an expression": ("LOG = []\nread = lambda: LOG.append(1) or 'yes'", "read()"),
+    "a spy": (RATE, "rate = mock.Mock(wraps=rate)"),
+    "a row that is not asked for": (
+        "ROWS = dict(a=1, b=2)\ndef read(key='a'):\n    return ROWS[key]",
+        "ROWS['b'] = 3",
+    ),
+    "a creation time": (
+        """
+        @dataclasses.dataclass
+        class Shop:
+            name: str = "bats"
+            made: object = dataclasses.field(default_factory=datetime.datetime.now)
+            def read(self):
+                return dataclasses.asdict(self)["name"]
+        read = Shop().read
+        """,
+        "",
+    ),
+    "a key and an address in variables": (
+        "def read():\n    return bool([os.getenv('SHOP_API_KEY'), os.getenv('SHOP_URL')])",
+        "os.environ.update(SHOP_API_KEY='dummy')",
+    ),
+    "a mapped class": (
+        """
+        from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+        class Base(DeclarativeBase):
+            pass
+        class Order(Base):
+            __tablename__ = "orders"
+            id: Mapped[int] = mapped_column(primary_key=True)
+        def read():
+            return Order(id=1).id, str(Order.id > 1)
+        """,
+        "read()",
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "differs"), HARMLESS.values(), ids=HARMLESS)
+@pytest.mark.parametrize("when", ["record", "replay"])
+def test_what_is_harmless_may_differ(started, cassette, source, differs, when):
+    for mode in "record", "replay":
+        with started(source, after=differs * (mode == when)) as app:
+            assert run(app, cassette, mode, "read()", "read()") == [app["read"]()] * 2
+    assert '"changed"' not in cassette.read_text()
+
+
+@pytest.mark.parametrize(
+    "stand_in", ["None", "mock.MagicMock()", "mock.Mock(side_effect=AssertionError)", "fails"]
+)
+def test_a_replay_needs_no_backend(started, cassette, stand_in):
+    source = """
+        def fails(*args):
+            raise AssertionError
+        class Db:
+            rows = {"a": 1}
+            def __call__(self, key):
+                return self.rows[key]
+        def make_tools(db):
+            return lambda: db("a")
+    """
+    for mode, db in ("record", "Db()"), ("replay", stand_in):
+        with started(source, after=f"read = make_tools({db})") as app:
+            assert run(app, cassette, mode) == [1]
+
+
+IN_OBJECTS = "WORLD = ObjectWorld(dict)\n"
+
+# Each app's `write()` changes what its `read()` gives.
+WRITES = {
+    "a cart in a module": IN_OBJECTS
+    + "CART = []\ndef write():\n    CART.append(1)\ndef read():\n    return len(CART)",
+    "a cart in a module that is loaded late": IN_OBJECTS
+    + "def write():\n    from late import CART\n    CART.append(1)\n"
+    "def read():\n    import late\n    return len(late.CART)",
+    "a cart that is made on first use": IN_OBJECTS
+    + "@functools.cache\ndef cart():\n    return [] if time.time() else None\n"
+    "def write():\n    cart().append(1)\ndef read():\n    return len(cart())",
+    "the working folder": IN_OBJECTS
+    + "def write():\n    os.chdir('ann')\ndef read():\n    return 'note.txt' in os.listdir()",
+    "a variable": IN_OBJECTS
+    + "def write():\n    os.environ['WHO'] = 'ann'\ndef read():\n    return os.getenv('WHO')",
+    "a module inside a world": """
+        import late
+        WORLD = ObjectWorld(lambda: {"app": late})
+        def write():
+            WORLD.state["app"].LIMIT = 5
+        def read():
+            return WORLD.state["app"].LIMIT
+    """,
+    "what a factory installs": """
+        def build():
+            global DB
+            DB = {"rows": []}
+            return DB
+        (WORLD := ObjectWorld(build)).state
+        def write():
+            DB["rows"].append(1)
+        def read():
+            return len(DB["rows"])
+    """,
+}
+
+
+@pytest.mark.parametrize("source", WRITES.values(), ids=WRITES)
+def test_a_change_that_a_tool_reads_is_a_write(started, cassette, source):
+    def answers(mode, *calls):
+        with started(source) as app:
+            return run(app, cassette, mode, *calls)
+
+    with started(source) as app:
+        before, _, after = app["read"](), app["write"](), app["read"]()
+    assert answers("record", "write()", "read()") == [None, after] != [None, before]
+    with pytest.raises(CassetteMiss, match="only after `write"):
+        answers("replay", "read()")
+    assert answers("extend", "read()") == answers("replay", "read()") == [before]
+    assert answers("extend", "write()", "read(), read()")[1] == (after, after)
+
+
+@pytest.mark.parametrize(
+    "write", ["TAGS.add('a')", "FLAGS[key] = True", "FLAGS['a'] = True", "Box.on = True"]
+)
+def test_a_write_that_changed_nothing_is_not_served_where_it_would(started, cassette, write):
+    source = f"""
+        TAGS, FLAGS = {{"a"}}, {{"a": True}}
+        class Box:
+            on = True
+        def write(key="a"):
+            {write}
+        def read():
+            return sorted(TAGS), dict(FLAGS), Box.on
+    """
+    with started(source) as app:
+        run(app, cassette, "record", "write()", writes=[])
+    with started(source, after="TAGS.clear(); FLAGS.clear(); Box.on = False") as app:
+        _, given = run(app, cassette, "extend", "write()", "read()", writes=[])
+    assert given != ([], {}, False)
+
+
+def test_a_user_whom_an_earlier_sandbox_logged_in_is_no_other_users_recording(started, tmp_path):
+    source = """
+        USER = None
+        def write(name):
+            global USER
+            USER = name
+        def read():
+            return USER
+    """
+    with started(source) as app:
+        run(app, tmp_path / "login.jsonl", "record", "write('ann')")
+        run(app, tmp_path / "read.jsonl", "record")
+    for after in "", "write('bob')":
+        with started(source, after=after) as app, pytest.raises(CassetteMiss, match="USER"):
+            run(app, tmp_path / "read.jsonl", "replay")
+
+
+@pytest.mark.parametrize(
+    "cached",
+    [
+        "@functools.lru_cache\ndef count():\n    return len(WORLD.state)",
+        "@functools.lru_cache\ndef count(table=0):\n    return len(WORLD.state)",
+        "N = None\ndef count():\n    global N\n    if N is None:\n        N = len(WORLD.state)\n"
+        "    return N",
+    ],
+)
+def test_a_reset_clears_what_a_run_memoized(started, tmp_path, cached):
+    source = (
+        f"{IN_OBJECTS}{cached}\nread = lambda: count()\nwrite = lambda: WORLD.state.update(a=1)"
+    )
+    with started(source) as app:
+        assert run(app, tmp_path / "1.jsonl", "record", "write()", "read()") == [None, 1]
+        assert run(app, tmp_path / "2.jsonl", "record") == [0]
+
+
+def test_a_prompt_reads_the_seed_on_replay_after_another_run(started, cassette):
+    with started(IN_OBJECTS + "write = lambda: WORLD.state.update(a=1)") as app:
+        for mode in "record", "replay":
+            assert run(app, cassette, mode, "len(WORLD.state)", "write()") == [0, None]
+
+
+def test_a_context_variable_is_given_to_a_catch_up_and_a_refresh(started, cassette):
+    source = """
+        WORLD, USER = ObjectWorld(dict), contextvars.ContextVar("user")
+        def write(n):
+            WORLD.state[USER.get()] = n
+        def read():
+            return WORLD.state.copy()
+        def by(user, tool, *args):
+            token = USER.set(user)
+            tool(*args)
+            USER.reset(token)
+    """
+    for mode, n in ("record", 1), ("extend", 2), ("refresh", 1), ("replay", 2):
+        with started(source) as app:
+            if mode == "extend":
+                run(app, cassette, "replay", "by('ann', write, 1)")
+            assert run(app, cassette, mode, f"by('ann', write, {n})", "read()")[1] == {"ann": n}
+    with started(source) as app:
+        calls = "by('ann', write, 1)", "by('bob', write, 3)", "read()"
+        assert run(app, cassette, "extend", *calls)[2] == {"ann": 1, "bob": 3}
+
+
+def test_an_installed_apps_edit_is_noticed(started, cassette):
+    for mode, limit in ("record", 200), ("replay", 200), ("replay", 50):
+        stops = pytest.raises(CassetteMiss) if limit == 50 else contextlib.nullcontext()
+        with started(f"def read():\n    return {limit}", under="site-packages") as app, stops:
+            assert run(app, cassette, mode) == [200]
+
+
+def test_a_file_that_is_edited_after_its_import_is_not_taken_for_what_ran(started, cassette):
+    source = "LIMIT = 200\ndef read():\n    return LIMIT + 1"
+    for old, new in ("200", "50"), ("+ 1", "+ 2"):
+        with started(source) as app:
+            (file := Path(app["__file__"])).write_text(file.read_text().replace(old, new))
+            assert run(app, cassette, "record") == [201]
+        with started(source.replace(old, new)) as app, pytest.raises(CassetteMiss):
+            run(app, cassette, "replay")
+
+
+def test_another_date_under_freezegun_misses(started, cassette):
+    def on(day, mode):
+        source = "read = lambda: str(datetime.date.today())"
+        with started(source) as app, freezegun.freeze_time(day):
+            return run(app, cassette, mode)
+
+    assert on("2020-01-01", "record") == on("2020-01-01", "replay") == ["2020-01-01"]
+    with pytest.raises(CassetteMiss, match="the clock"):
+        on("2020-01-02", "replay")
+
+
+def test_the_projects_own_requests_module_draws_ids_that_repeat(started, cassette):
+    source = IN_OBJECTS + "import requests_service as ids\nread = lambda: list(WORLD.state)\n"
+    source += "def write():\n    WORLD.state[ids.new_id()] = 1"
+    for mode, calls in ("record", ["write()"]), ("extend", ["write()", "len(read())"]):
+        with started(source) as app:
+            answers = run(app, cassette, mode, *calls)
+    assert answers == [None, 1]
+
+
+def test_an_ignored_argument_that_a_write_keeps_is_told_to_be_volatile(started, cassette):
+    with started(
+        IN_OBJECTS + "write = lambda why: WORLD.state.update(a=why)\nread = lambda: 1"
+    ) as app:
+        run(app, cassette, "record", "write('late')", ignore=["why"])
+        with pytest.raises(WorldDiverged, match="why, name that in volatile="):
+            run(app, cassette, "extend", "write('too late')", "read()", ignore=["why"])
+
+
+def test_a_miss_advises_passthrough_for_a_thought_and_not_volatile_for_a_query(started, cassette):
+    with started("ROWS = []\nother = lambda thought: ''\nread = lambda query: ROWS") as app:
+        run(app, cassette, "record", "other('I will look')", "read('red bats')", writes=[])
+        with pytest.raises(CassetteMiss, match="passthrough="):
+            run(app, cassette, "replay", "other('I shall look')", writes=[])
+        with pytest.raises(SandboxError) as miss:
+            run(app, cassette, "replay", "read('blue bats')", writes=[])
+    assert "volatile=" not in str(miss.value)
+    assert "passthrough=" not in str(miss.value)
+
+
+def test_only_the_methods_of_a_worlds_object_that_a_tool_uses_count(started, cassette):
+    source = """
+        FEE = 1
+        class Bank:
+            funds = 100
+            def read(self):
+                self.asked = True
+                return self.net() if isinstance(self, Bank) else 0
+            def net(self):
+                return self.funds - FEE
+            def unused(self):
+                return "unused"
+        WORLD = ObjectWorld(Bank)
+        read = WORLD.state.read
+    """
+    for mode, text in ("record", source), ("replay", source.replace('"unused"', "0")):
+        with started(text) as app:
+            assert run(app, cassette, mode) == [99]
+    with started(source, after="FEE = 2") as app, pytest.raises(CassetteMiss, match="FEE"):
+        run(app, cassette, "replay")
