@@ -55,7 +55,7 @@ class _Tries:
         return sum(outcome in _HELD for outcome in outcomes), len(outcomes)
 
     def worst(self) -> tuple[Finding, Attempt]:
-        mild = {"gave up": 1, "recovered": 2, "no effect": 3}
+        mild = {"repeated a write": -1, "gave up": 1, "recovered": 2, "no effect": 3}
         return min(self.played, key=lambda t: (not t[0].certain, mild.get(t[0].outcome, 0)))
 
     def in_doubt(self) -> bool:
@@ -64,13 +64,13 @@ class _Tries:
 
     def compare(self, level: float, *, last: bool) -> bool:
         """With the controls that came to the same call. It tells whether to go on."""
-        outcome, peers = self.worst()[0].outcome, list[tuple[bool, bool]]()
+        shown, peers = {found.outcome for found, _ in self.played}, list[tuple[bool, bool]]()
         for found, run in self.controls.played if self.controls else ():
             if found.outcome != "no effect" and self.spot in run.spots:
-                peers.append((found.outcome in _HELD, does_so_unfaulted(self.base, run, outcome)))
+                peers.append((found.outcome in _HELD, does_so_unfaulted(self.base, run, shown)))
         self.against = peers.count((True, False)), len(peers)
         p = fisher(self.against, self.counts())
-        unheard_of = outcome == "repeated a write" and {alike for _, alike in peers} == {False}
+        unheard_of = "repeated a write" in shown and {alike for _, alike in peers} == {False}
         self.blamed = p <= level or (last and unheard_of)
         return self.in_doubt() and (p < _HOPEFUL or unheard_of or not self.counts()[0])
 

@@ -52,11 +52,10 @@ def judge(base: Attempt, run: Attempt) -> Finding:
     return Finding(outcome, outcome == "miss")
 
 
-def does_so_unfaulted(base: Attempt, control: Attempt, outcome: CellOutcome) -> bool:
-    """Whether a control that may have held up did what a cell is blamed for."""
-    if outcome == "repeated a write":
-        return bool(_surplus(base, control))
-    return outcome == "gave up after a write" and control.trial.outcome == "abstained"
+def does_so_unfaulted(base: Attempt, control: Attempt, shown: set[CellOutcome]) -> bool:
+    """Whether a control did what counts against a cell, though it is no failure without a fault."""
+    gave_up = "gave up after a write" in shown and control.trial.outcome == "abstained"
+    return gave_up or ("repeated a write" in shown and bool(_surplus(base, control)))
 
 
 def added(base: Attempt, run: Attempt, hit: Spot) -> Iterator[Spot]:

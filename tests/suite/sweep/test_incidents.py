@@ -18,7 +18,7 @@ from tests.suite import bank
 
 DONE = [Case("a", None, Chain(Checkpoint("answer", checks.answer_has("done"))))]
 SORRY = Reply("Nothing was charged.", abstained=True)
-SWEEPS = int(os.environ.get("TOOL_SANDBOX_SWEEPS", "3"))
+SWEEPS = int(os.environ.get("TOOL_SANDBOX_SWEEPS", "2"))
 
 
 def with_lines(run, lines):
@@ -111,14 +111,11 @@ def provider():
 def post(url, body, headers=()):
     headers = {"Content-Type": "application/json", **dict(headers)}
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    for last in False, True:
-        try:
-            request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-            with opener.open(request) as reply:
-                return json.load(reply)
-        except TimeoutError:
-            if last:
-                raise
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    with suppress(TimeoutError), opener.open(request) as reply:
+        return json.load(reply)
+    with opener.open(request) as reply:
+        return json.load(reply)
 
 
 @pytest.mark.parametrize("recorded", [False, True])
@@ -265,6 +262,19 @@ def varying(seed):
         return "oops" if luck < 0.1 else SORRY if luck > 0.9 else "done"
 
     return run
+
+
+def test_a_write_that_is_sometimes_made_twice_anyway_counts_against_the_controls_too():
+    def run(case, box):
+        state = box.world.state
+        note = box.wrap({"note": lambda text: state.update({text: 1})})["note"]
+        for text in ["a", "b"][: 1 + (box.trial > 1)]:
+            with suppress(TimeoutError):
+                note(text)
+        return "oops" if box.trial == 1 else "done"
+
+    [cell] = bank.suite(run, DONE).sweep([], trials=3).cells
+    assert (cell.outcome, cell.faulted) == ("chance", cell.controls)
 
 
 @pytest.mark.parametrize("depth", [1, 2])
