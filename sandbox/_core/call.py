@@ -11,7 +11,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal, NoReturn, cast
 
@@ -232,7 +232,7 @@ class Pipeline:
                 with suppress(UnstorableValue):
                     self.keys.redactor.json(self.keys.coder.dumps(true.result))
             if true.error is None:
-                seen = replace(true, result=tool.content(true.result))
+                seen = Outcome(tool.content(true.result), returned=true.returned)
         target = Target(tool.name, call.stream, tool.returns, lambda: self._contents(call))
         whole = seen
         for fault in hitting:

@@ -155,7 +155,7 @@ class Recordings:
             older = msgspec.structs.replace(call, args=args)
             with suppress(SandboxError):
                 self._keys.identify(older)
-                found = matcher.slot(tool, older.key, call.under) or []
+                found = self._keys.respell(older, matcher) or matcher.slot(tool, older.key) or []
                 if found and args is call.with_data:  # so that its ids and edits are as they were
                     call.args, call.key = args, older.key
                     call.raw, call.redacted = older.raw, older.redacted

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, aclosing, closing, suppress
 from functools import partial
 from pathlib import Path
-from types import CoroutineType
+from types import CodeType, CoroutineType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import msgspec
@@ -121,7 +121,8 @@ class Runner:
         self._pins_ids = pins_ids and world is not None
         self._world, self._told = world, extras_of(world).places
         self._files: list[Path] = []
-        self._callees: dict[tuple[Tool, int], inner.Listeners] = {}
+        self._callees: dict[Tool, inner.Listeners] = {}
+        self._bodies: tuple[int, list[tuple[Tool, CodeType]]] = 0, []  # of so many tools' writes
         self._lock = threading.Lock()
         self._hooked: dict[object, ExitStack] = {}  # by whether they watch, or "requests"
         self._left_running: list[effects.Watch] = []
@@ -296,21 +297,21 @@ class Runner:
 
     def _callees_of(self, tool: Tool) -> inner.Listeners:
         """The declared writes that a tool's source names, and so may call past their wrappers."""
-        key = tool, len(self._tools)
-        if key not in self._callees:
-            tools = {each: inner.body_of(each.function) for each in [*self._tools.values(), tool]}
-            bodies = Counter(map(id, tools.values()))  # one that tools share tells nothing
-            self._callees[key] = {
+        if self._bodies[0] != len(self._tools):
+            tools = {each: inner.body_of(each.function) for each in [*self._tools.values()]}
+            shared = Counter(map(id, tools.values()))  # one that tools share tells nothing
+            writes = [(t, b) for t, b in tools.items() if t.writes and b and shared[id(b)] == 1]
+            self._bodies, self._callees = (len(tools), writes), {}
+        if (found := self._callees.get(tool)) is None:
+            code = tool.code if self._bodies[1] and not tool.external else None
+            named = {part.rpartition(".")[2] for part in code.parts} if code else ()
+            found = self._callees[tool] = {
                 id(body): partial(self.is_inner, other)
-                for other, body in tools.items()
-                if (other.external or (other.writes and not tool.writes))
-                and not tool.external
-                and body
-                and bodies[id(body)] == 1
-                and tool.code
-                and any(part.rpartition(".")[2] == body.co_name for part in tool.code.parts)
+                for other, body in self._bodies[1]
+                if body.co_name in named and (other.external or not tool.writes)
+                if body is not inner.body_of(tool.function)
             }
-        return self._callees[key]
+        return found
 
     def _refuse(self, call: PendingCall, reach: Reach) -> SandboxError | None:
         """Asked before each act outside the world."""
