@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from sandbox._adapters._contexts import homes
 from sandbox._adapters._functions import Function
+from sandbox._adapters._views import homes
 from sandbox._errors import SandboxError
 from sandbox._inspect.attributes import attributes_of
 from sandbox._inspect.project import in_project

@@ -4,12 +4,14 @@ import copy
 import functools
 import inspect
 import json
+import re
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, NoReturn
 
 from sandbox._adapters._agents import Seat, bare, unwrappable
-from sandbox._adapters._contexts import context_parameters, homes
+from sandbox._adapters._contexts import context_parameters
 from sandbox._adapters._functions import Seam, refuse_detours, rerun, returns_of
+from sandbox._adapters._views import homes
 from sandbox._calls import Status, matches
 from sandbox._errors import SandboxError
 from sandbox._inspect.signatures import kind_of, signature_of
@@ -17,7 +19,7 @@ from sandbox._protocols import Args, Router
 from sandbox._shapes import is_empty
 
 _OUTPUT_TYPES = {"string": str, "array": list, "object": dict}
-_ADK_STEERS = {"AgentTool", "BaseNode", "FinishTaskTool", "LoadArtifactsTool", "NodeTool"}
+_ADK_STEERS = re.compile(r"\.(AgentTool|BaseNode|FinishTaskTool|LoadArtifactsTool|NodeTool)$")
 
 
 def function(fn: Any, router: Router) -> Any:
@@ -40,7 +42,7 @@ def google_adk_seats(node: Any, router: Router, names: tuple[str, ...]) -> Itera
         tool = adk.FunctionTool(bare(given)) if callable(given) else given
         if not isinstance(tool, adk.FunctionTool):
             at_provider = getattr(type(tool), "run_async", None) is adk.BaseTool.run_async
-            if not (at_provider or _ADK_STEERS.intersection(homes(type(tool)))):
+            if not (at_provider or any(map(_ADK_STEERS.search, homes(type(tool))))):
                 unwrappable(node, type(tool).__name__, names)
         elif matches(tool.name, *names or "*"):
             holder, key = (vars(tool), "func") if tool is given else (tools, place)

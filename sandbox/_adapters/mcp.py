@@ -44,11 +44,6 @@ READS = {
 
 
 def wrap(client: Any, router: Router) -> Any:
-    if not isinstance(client, Client | ClientSession):
-        raise SandboxError(
-            f"Can't wrap a {type(client).__name__}. Wrap each of its sessions, or put "
-            "`sandbox mcp` before each server."
-        )
     return _Sandboxed(client, Tools(router))
 
 

@@ -199,12 +199,17 @@ def test_a_replayed_handoff_carries_this_runs_messages(cassette):
         reply = ToolMessage("handed over", tool_call_id=runtime.tool_call_id)
         return Command(update={"messages": [*runtime.state["messages"], reply]})
 
-    for mode, question in ("record", "first"), ("replay", "second"):
+    def ask(mode, question, **options):
         with Sandbox(cassette, mode=mode) as box:
-            state = build(box.wrap([hand_over]), [("hand_over", {})]).invoke(
-                {"messages": [question]}
-            )
+            graph = build(box.wrap([hand_over], **options), [("hand_over", {})])
+            state = graph.invoke({"messages": [question]})
         assert [one.text for one in state["messages"]] == [question, "", "handed over", "done"]
+
+    ask("record", "first")
+    ask("replay", "first")
+    with pytest.raises(CassetteMiss, match=r'ignore=\["runtime.state.messages"\]'):
+        ask("replay", "second")
+    ask("replay", "second", ignore=["runtime.state.messages"])
 
 
 def test_a_returned_error_message_is_an_error_in_the_trace(cassette):

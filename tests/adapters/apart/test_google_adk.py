@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from tests.adapters.loops.google_adk import converse, run
 from tests.format2 import FILES, adk
 
 # isort: split
+from google.adk.events import Event
 from google.adk.tools import FunctionTool, ToolContext
 from google.genai import types
 
@@ -120,3 +122,85 @@ def test_a_cassette_of_format_2_replays_and_still_tells_users_apart():
             Sandbox(FILES / "adk.jsonl") as box,
         ):
             adk.visit(box, **other)
+
+
+async def in_user_content(tool_context) -> str:
+    return tool_context.user_content.parts[0].text
+
+
+async def in_events(tool_context) -> str:
+    events = tool_context.session.events
+    return "".join(part.text or "" for event in events for part in event.content.parts)
+
+
+async def in_an_artifact(tool_context) -> str:
+    return (await tool_context.load_artifact("note")).text
+
+
+async def in_a_users_artifact(tool_context) -> str:
+    return (await tool_context.load_artifact("user:note")).text
+
+
+async def in_the_names_of_artifacts(tool_context) -> str:
+    return (await tool_context.list_artifacts())[0]
+
+
+async def in_memory(tool_context) -> str:
+    return (await tool_context.search_memory("name")).memories[0].content.parts[0].text[-3:]
+
+
+async def in_a_list_in_the_state(tool_context) -> str:
+    return "".join(tool_context.state.to_dict()["names"])
+
+
+async def in_the_invocation(tool_context) -> str:
+    return tool_context.get_invocation_context().user_content.parts[0].text
+
+
+@pytest.mark.parametrize("read", [tool for name, tool in [*globals().items()] if name[:3] == "in_"])
+def test_whatever_a_tool_reads_in_its_context_is_matched(cassette, read):
+    def ask(mode, name):
+        async def prepare(runner, **session):
+            for filename in name, "note", "user:note":
+                note = {"filename": filename, "artifact": types.Part(text=name)}
+                await runner.artifact_service.save_artifact(**session, **note)
+            said = Event(author="user", content=types.UserContent(f"My name is {name}"))
+            await runner.memory_service.add_events_to_memory(**session, events=[said])
+
+        with Sandbox(cassette, mode=mode) as box:
+            given = {"state": {"names": [name]}, "said": name, "prepare": prepare}
+            return asyncio.run(converse(box.wrap([read]), [(read.__name__, {})], **given))[0].texts
+
+    assert ask("record", "ann") == ask("replay", "ann") == ["ann"]
+    with pytest.raises(CassetteMiss):
+        ask("replay", "bob")
+
+
+def test_a_key_that_was_set_to_the_value_that_it_had_is_set_on_replay(cassette):
+    def reset(tool_context) -> str:
+        """Start again."""
+        tool_context.state["step"] = "start"
+        return "done"
+
+    def ask(mode, step):
+        with Sandbox(cassette, mode=mode) as box:
+            run = converse(box.wrap([reset]), [("reset", {})], state={"step": step})
+            session = asyncio.run(run)[1]
+        return session.state, [event.actions.state_delta for event in session.events]
+
+    recorded = ask("record", "start")
+    assert ask("replay", "start") == recorded
+    with contextlib.suppress(CassetteMiss):
+        assert ask("replay", "paying") == recorded
+
+
+def test_adding_to_a_memory_in_this_process_is_refused_when_recording(cassette):
+    async def keep(tool_context) -> None:
+        """Remember this."""
+        await tool_context.add_session_to_memory()
+
+    with (
+        pytest.raises(SandboxError, match="add_session_to_memory"),
+        Sandbox(cassette, mode="record") as box,
+    ):
+        run(box.wrap([keep]), [("keep", {})])

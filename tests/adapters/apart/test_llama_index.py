@@ -28,7 +28,21 @@ def test_the_store_is_matched_and_replayed(cassette):
 
     texts, state = ["noted for ann"] * 2, {"user": "ann", "notes": ["a", "b"]}
     assert ask("record", user="ann") == (texts, state)
-    assert ask("replay", user="ann", unread=1) == (texts, state | {"unread": 1})
+    assert ask("replay", user="ann") == (texts, state)
+    with pytest.raises(CassetteMiss, match=r"ctx\.store\.state"):
+        ask("replay", user="bob")
+
+
+def test_an_entry_that_is_not_read_may_differ(cassette):
+    async def whoami(ctx: Context) -> str:
+        """Name the user."""
+        return (await ctx.store.get("state"))["user"]
+
+    def ask(mode, **state):
+        with Sandbox(cassette, mode=mode) as box:
+            return asyncio.run(converse(box.wrap([make(whoami)]), [("whoami", {})], state))[0].texts
+
+    assert ask("record", user="ann") == ask("replay", user="ann", unread=1) == ["ann"]
     with pytest.raises(CassetteMiss, match=r"ctx\.store\.state\.user"):
         ask("replay", user="bob")
 

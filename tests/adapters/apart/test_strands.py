@@ -54,3 +54,48 @@ def test_an_interrupt_is_refused_when_recording(cassette):
 
     with pytest.raises(SandboxError, match="interrupt"), Sandbox(cassette, mode="record") as box:
         run(box.wrap([delete]), [("delete", {})])
+
+
+def test_a_cut_reply_keeps_its_image_whole():
+    image = {"image": {"format": "png", "source": {"bytes": b"\x89PNG" + bytes(99)}}}
+
+    @tool
+    def chart() -> dict:
+        """Draw the sales."""
+        return {"status": "success", "content": [{"text": "Sales rose in each region."}, image]}
+
+    with Sandbox() as box:
+        box.inject("chart", faults.truncate(chars=20))
+        run(box.wrap([chart]), [("chart", {})])
+    assert box.trace[0].result["content"] == [{"text": "Sales ...[truncated]"}, image]
+
+
+def in_messages(tool_context: ToolContext) -> str:
+    return tool_context.agent.messages[0]["content"][0]["text"]
+
+
+def in_all_messages(tool_context: ToolContext) -> str:
+    blocks = [block for message in tool_context.agent.messages for block in message["content"]]
+    return "".join(block.get("text", "") for block in blocks)
+
+
+def in_the_prompt(tool_context: ToolContext) -> str:
+    return tool_context.agent.system_prompt
+
+
+def in_a_list(tool_context: ToolContext) -> str:
+    return "".join(dict(tool_context.invocation_state)["names"])
+
+
+@pytest.mark.parametrize("read", [in_messages, in_all_messages, in_the_prompt, in_a_list])
+def test_whatever_a_tool_reads_in_its_context_is_matched(cassette, read):
+    def ask(mode, name):
+        with Sandbox(cassette, mode=mode) as box:
+            tools = box.wrap([tool(read, context=True)])
+            agent = build(tools, [(read.__name__, {})], system_prompt=name)
+            agent(name, invocation_state={"names": [name]})
+        return agent.model.seen.texts
+
+    assert ask("record", "ann") == ask("replay", "ann") == ["ann"]
+    with pytest.raises(CassetteMiss):
+        ask("replay", "bob")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from sandbox._adapters._views import copied
 from sandbox._protocols import Args
 
 GONE: Any = object()
@@ -15,20 +16,20 @@ class NotReplayable:
 
 
 class Mirror:
-    """`data` is a copy of what only the framework's methods may change: `read` and `put` are those.
+    """Adds to `data` a copy of what only the framework's own methods may change.
 
-    `put` gets `GONE` for a key to remove.
+    `read` and `put` are those, and `put` gets `GONE` for a key to remove.
     """
 
     def __init__(
         self, read: Callable[[], Mapping[str, Any]], put: Callable[[str, Any], object], data: Args
     ) -> None:
-        self._read, self._put = read, put
+        self._read, self._put, self._fixed = read, put, dict(data)
         self.start, self.data = self.read(), data
         data.update(self.read())
 
     def read(self) -> Args:
-        return {key: copied(value) for key, value in self._read().items()}
+        return self._fixed | {key: copied(value) for key, value in self._read().items()}
 
     def push(self, old: Args, new: Args) -> None:
         """Make in the framework the changes that lead from `old` to `new`."""
@@ -93,12 +94,6 @@ class Acts:
             yield
         finally:
             self._context.__class__ = kind
-
-
-def copied(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: copied(item) for key, item in value.items()}
-    return list(map(copied, value)) if type(value) is list else value
 
 
 def _changed(old: Args, new: Args) -> list[str]:
