@@ -17,7 +17,7 @@ from mcp import Client, MCPError, StdioServerParameters, stdio_server, types
 from mcp.client import advertise
 from mcp.server.lowlevel import Server
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from sandbox._adapters import mcp_results as results
 from sandbox._adapters.mcp import NOT_A_TOOL, READ_BY, READS, Tools, answer_to, list_all
@@ -37,13 +37,33 @@ _TASKS = "io.modelcontextprotocol/tasks"  # a server would answer with a task, a
 _ROOTS_SECONDS = 5  # how long a server that asks for roots as it starts is kept waiting
 _SETTLE_SECONDS = 0.25
 _NO_ANSWER = types.ErrorData(code=types.INVALID_PARAMS, message="The client gave no answer.")
+_UNNAMED = types.Implementation(name="unnamed", version="")
+_ROOTS = "notifications/roots/list_changed"
+_PARAMS: Args = {
+    "read_resource": types.ReadResourceRequestParams,
+    "get_prompt": types.GetPromptRequestParams,
+}
+
+
+class _Description(BaseModel):
+    """Of the real server. It is the cassette's first call."""
+
+    server: types.Implementation
+    instructions: str | None = None
+    serves: tuple[str, ...]
+    tools: list[types.Tool]
+    extensions: Args = {}
 
 
 class Caller:
     """The proxy's client, to which the real server's requests for input are passed on."""
 
     def __init__(self, first_message: str | None) -> None:
-        self._offers = _capabilities_in(first_message)
+        self._offers = types.ClientCapabilities()
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            sent = json.loads(first_message or "")["params"]  # which has them under either protocol
+            named = sent.get("capabilities") or sent["_meta"][types.CLIENT_CAPABILITIES_META_KEY]
+            self._offers = types.ClientCapabilities.model_validate(named)
         self._questions = asyncio.Queue[tuple[Any, asyncio.Future[Any]]]()
         self._paused: dict[str, tuple[asyncio.Future[Any], asyncio.Future[Any]]] = {}
         self._roots: Any = None
@@ -52,11 +72,8 @@ class Caller:
     def callbacks(self) -> Args:
         """For the real server's client, which then offers just what this one does."""
 
-        async def elicit(context: object, params: Any) -> Any:
-            return await self.ask(types.ElicitRequest(params=params))
-
-        async def sample(context: object, params: Any) -> Any:
-            return await self.ask(types.CreateMessageRequest(params=params))
+        def relay(kind: Any) -> Handler:
+            return lambda context, params: self.ask(kind(params=params))
 
         async def roots(context: object) -> Any:
             with suppress(TimeoutError):
@@ -68,9 +85,9 @@ class Caller:
             with suppress(TypeError):  # a name that the protocol does not allow
                 extensions += [advertise(name, settings)] if name != _TASKS else []
         return {
-            "elicitation_callback": offers.elicitation and elicit,
+            "elicitation_callback": offers.elicitation and relay(types.ElicitRequest),
             "elicitation_capabilities": offers.elicitation,
-            "sampling_callback": offers.sampling and sample,
+            "sampling_callback": offers.sampling and relay(types.CreateMessageRequest),
             "sampling_capabilities": offers.sampling,
             "list_roots_callback": offers.roots and roots,
             "extensions": extensions,
@@ -130,99 +147,68 @@ async def _answer_of(context: Any, request: Any) -> Any:
         return error.error
 
 
-def _capabilities_in(message: str | None) -> types.ClientCapabilities:
-    """A client names them in its first request, under either protocol."""
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        params = json.loads(message or "")["params"]
-        named = params.get("capabilities") or params["_meta"][types.CLIENT_CAPABILITIES_META_KEY]
-        return types.ClientCapabilities.model_validate(named)
-    return types.ClientCapabilities()
-
-
 class Proxy:
     """`real` is `None` in replay."""
 
-    def __init__(self, box: Sandbox, real: Client | None, caller: Caller) -> None:
+    def __init__(self, box: Sandbox, real: Any, caller: Caller) -> None:
         self._box, self._session, self._real, self._caller = box, session_of(box), real, caller
-        self._reads = self._router(Options(writes=()))
 
     async def server(self, options: Options, injections: Sequence[Injection]) -> Server[Any]:
-        description = await self._describe()
-        try:
-            info = types.Implementation.model_validate(description["server"])
-            listing = types.ListToolsResult.model_validate({"tools": description["tools"]})
-            serves = tuple(description["serves"])
-        except (ValueError, LookupError, TypeError) as error:
-            raise CassetteError(
-                f"The cassette's {_LISTING} line does not describe a server ({error!r}). "
-                "Record again with --mode record."
-            ) from None
-        tools, others = Tools(self._router(options)), Tools(self._reads)
-        tools.declare(listing.tools)
+        with (
+            self._session.router(Options(writes=())) as own,
+            self._session.router(options) as given,
+        ):
+            tools, reads = Tools(given), Tools(own)
+        described = await self._describe(own)
+        tools.declare(described.tools)
         for one in injections:
             self._box.inject(one.tool, one.fault, calls=one.calls, rate=one.rate, where=_is_tool)
         self._session.check_names()  # now, since no other wrap will follow
 
         async def list_tools(context: object, params: object) -> types.ListToolsResult:
-            return listing
+            return types.ListToolsResult(tools=described.tools)
 
-        async def call_tool(context: object, params: types.CallToolRequestParams) -> BaseModel:
-            meta: Any = results.own_meta(params.meta) or None
+        def call_tool(params: types.CallToolRequestParams) -> Any:
+            meta = results.own_meta(params.meta) or None
+            send = partial(self._send, "call_tool", params.name, meta=meta)
+            session = self._real and self._real.session
+            return tools.call(params.name, params.arguments, send, session, self._caller.ask, {})
 
-            async def send(arguments: Args | None) -> Any:
-                return await (await self._ready()).call_tool(params.name, arguments, meta=meta)
-
-            session = self._real.session if self._real else None
-            return await tools.call(
-                params.name, params.arguments, send, session, self._caller.ask, {}
-            )
-
-        async def read(name: str, context: object, params: BaseModel) -> Any:
+        def read(name: str, params: BaseModel) -> Any:
             args = params.model_dump(include={*READ_BY}, exclude_none=True)
-
-            async def send() -> Any:
-                return await getattr(await self._ready(), name)(**args)
-
-            return await others.read(READS[name], args, send)
+            return reads.read(name, args, partial(self._send, name, **args))
 
         server = Server(
-            **dict(info),
-            instructions=description.get("instructions"),
+            **dict(described.server),
+            instructions=described.instructions,
             on_list_tools=list_tools,
-            on_call_tool=self._loud(call_tool),
+            on_call_tool=partial(self._loudly, call_tool),
         )
-        server.extensions = description.get("extensions", {})
-        for name, (method, _, params) in READS.items():
-            if method.startswith(serves):
-                server.add_request_handler(method, params, self._loud(partial(read, name)))
-        changed = "notifications/roots/list_changed"
+        server.extensions = described.extensions
+        for name, (method, _) in READS.items():
+            if method.startswith(described.serves):
+                params = _PARAMS.get(name, types.PaginatedRequestParams)
+                server.add_request_handler(
+                    method, params, partial(self._loudly, partial(read, name))
+                )
         server.add_notification_handler(
-            changed, types.NotificationParams, self._caller.roots_changed
+            _ROOTS, types.NotificationParams, self._caller.roots_changed
         )
         return server
 
-    async def _ready(self) -> Client:
-        assert self._real is not None, "replay runs no recorded call"
+    async def _send(self, method: str, *positional: Any, **keywords: Any) -> Any:
         await self._caller.pass_on_roots(self._real)
-        return self._real
+        return await getattr(self._real, method)(*positional, **keywords)
 
-    def _router(self, options: Options) -> Router:
-        with self._session.router(options) as router:
-            return router
-
-    async def _describe(self) -> Any:
+    async def _describe(self, router: Router) -> _Description:
         """Asked once, before any write, so that clients may list tools in any state."""
 
         async def describe() -> Any:
-            client, tools = self._real, []
-            assert client is not None
-            if client.server_capabilities.tools is not None:
-                tools = await list_all(client.session)
-            info = client.server_info or types.Implementation(name="unnamed", version="")
-            offered = client.server_capabilities
+            real, offered = self._real, self._real.server_capabilities
+            tools = [] if offered.tools is None else await list_all(real.session)
             found = {
-                "server": results.dump(info),
-                "instructions": client.instructions,
+                "server": results.dump(real.server_info or _UNNAMED),
+                "instructions": real.instructions,
                 "serves": [name for name in ("resources", "prompts") if getattr(offered, name)],
                 "tools": list(map(results.dump, tools)),
             }
@@ -234,31 +220,27 @@ class Proxy:
             return f".{name}" if self._session.redactor.has_fields or name[:1] == "." else name
 
         try:
-            description = await self._reads.acall(
-                _LISTING, lambda *_: answer_to(_LISTING, describe), {}, NOT_A_TOOL
+            stored = await router.acall(
+                _LISTING, lambda *_: answer_to(_LISTING, describe()), {}, NOT_A_TOOL
             )
-        except CassetteMiss:
+            return _Description.model_validate(_renamed(stored, lambda k: k.removeprefix(".")))
+        except (CassetteMiss, ValidationError):
             self._box.errors.clear()
             raise CassetteError(
                 f"{self._session.path} holds no MCP server. Check the path, or record "
                 "it first: sandbox mcp --mode record --cassette FILE -- COMMAND..."
             ) from None
-        return _renamed(description, lambda name: name.removeprefix("."))
 
-    def _loud(self, handler: Handler) -> Handler:
+    async def _loudly(self, handler: Callable[[Any], Any], context: object, params: object) -> Any:
         """A protocol error, since a model would read an error result and carry on."""
-
-        async def handle(context: object, params: object) -> Any:
-            try:
-                return await self._caller.during(context, params, partial(handler, context, params))
-            except SandboxError as error:
-                message = f"{type(error).__name__}: {error}"
-                if isinstance(error, CassetteMiss):
-                    message += "\n  With `sandbox mcp`, these are --mode and --writes."
-                complain(message)  # at once, as clients hide such errors
-                raise MCPError(types.INTERNAL_ERROR, message) from None
-
-        return handle
+        try:
+            return await self._caller.during(context, params, partial(handler, params))
+        except SandboxError as error:
+            message = f"{type(error).__name__}: {error}"
+            if isinstance(error, CassetteMiss):
+                message += "\n  With `sandbox mcp`, these are --mode and --writes."
+            complain(message)  # at once, as clients hide such errors
+            raise MCPError(types.INTERNAL_ERROR, message) from None
 
 
 def complain(message: str) -> None:

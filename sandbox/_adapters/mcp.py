@@ -2,10 +2,10 @@
 
 import copy
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from mcp import Client, ClientSession, ConnectionClosedError, MCPError, RequestTimeoutError, types
 from mcp.client.context import ClientRequestContext
@@ -17,29 +17,19 @@ from sandbox._protocols import Args, Router
 from sandbox._redaction import find_placeholder
 
 Ask = Callable[[types.ElicitRequest], Awaitable[Any]]
-Model = TypeVar("Model", bound=BaseModel)
+Send = Callable[[Args | None], Awaitable[Any]]
 
 MAX_PAGES = 1000
 NOT_A_TOOL = {"\0request": True}  # marks the calls that are no tool's
 _ASKED = "*asked"  # in a stored result: each question that the tool put to the user, and the answer
-
-
-class Read(NamedTuple):
-    method: str
-    result: type[BaseModel]
-    params: type[BaseModel] = types.PaginatedRequestParams
-
-
 READ_BY = ("cursor", "uri", "name", "arguments")  # what a read is matched on
-# By the client's method.
-READS = {
-    "list_resources": Read("resources/list", types.ListResourcesResult),
-    "list_resource_templates": Read("resources/templates/list", types.ListResourceTemplatesResult),
-    "read_resource": Read(
-        "resources/read", types.ReadResourceResult, types.ReadResourceRequestParams
-    ),
-    "list_prompts": Read("prompts/list", types.ListPromptsResult),
-    "get_prompt": Read("prompts/get", types.GetPromptResult, types.GetPromptRequestParams),
+# The client's methods that read, each with its name in the protocol and its result.
+READS: dict[str, tuple[str, Any]] = {
+    "list_resources": ("resources/list", types.ListResourcesResult),
+    "list_resource_templates": ("resources/templates/list", types.ListResourceTemplatesResult),
+    "read_resource": ("resources/read", types.ReadResourceResult),
+    "list_prompts": ("prompts/list", types.ListPromptsResult),
+    "get_prompt": ("prompts/get", types.GetPromptResult),
 }
 
 
@@ -60,7 +50,7 @@ class _Sandboxed:
     def __getattr__(self, name: str) -> Any:
         found = getattr(vars(self).get("_Sandboxed__client"), name)
         if name in READS:
-            return partial(self.__read, READS[name], found)
+            return partial(self.__read, name, found)
         return _Sandboxed(found, self.__tools) if name == "session" else found
 
     async def __aenter__(self) -> "_Sandboxed":
@@ -70,91 +60,70 @@ class _Sandboxed:
     async def __aexit__(self, *details: Any) -> bool | None:
         return await self.__client.__aexit__(*details)
 
-    async def call_tool(
-        self, name: str, arguments: dict[str, Any] | None = None, *more: Any, **options: Any
-    ) -> Any:
+    async def call_tool(self, name: str, arguments: Any = None, *more: Any, **options: Any) -> Any:
         client, tools = self.__client, self.__tools
         inspect.signature(client.call_tool).bind(name, arguments, *more, **options)
         session = client.session if isinstance(client, Client) else client
-        if name not in tools:
+        if name not in tools.defaults:
             tools.declare(await list_all(session), source=session)
 
-        async def send(arguments: Args | None) -> Any:
-            return await client.call_tool(name, arguments, *more, **options)
+        def send(arguments: Args | None) -> Any:
+            return client.call_tool(name, arguments, *more, **options)
 
-        async def ask(request: types.ElicitRequest) -> Any:
-            context = ClientRequestContext(session=session, request_id=name, meta=None)
-            return await type(session).dispatch_input_request(session, context, request)
-
+        context = ClientRequestContext(session=session, request_id=name, meta=None)
+        ask = partial(type(session).dispatch_input_request, session, context)
         injected = {"_meta": options.get("meta")}
         return await tools.call(name, copy.deepcopy(arguments), send, session, ask, injected)
 
-    async def __read(self, read: Read, send: Any, *positional: Any, **keywords: Any) -> Any:
-        if not self.__tools.written:  # so the server is as it was when recording
-            return await send(*positional, **keywords)
+    async def __read(self, read: str, send: Any, *positional: Any, **keywords: Any) -> Any:
         given = inspect.signature(send).bind(*positional, **keywords).arguments
         args = vars(given["params"]) if given.get("params") else given
-        return await self.__tools.read(read, args, lambda: send(*positional, **keywords))
+        sent = partial(send, *positional, **keywords)
+        # Until a write, the server is as it was when recording.
+        return await (self.__tools.read(read, args, sent) if self.__tools.written else sent())
 
 
 class Tools:
     """One server's tools in a sandbox, for a wrapped client and for the proxy alike."""
 
     def __init__(self, router: Router) -> None:
-        self._router = router
-        self._defaults: dict[str, Args] = {}
-        self._source: object = None
-        self._hinted = False
-        self._read_only: set[str] = set()
-        self._dialogues: list[_Dialogue] = []  # of the real calls that are under way
+        self.defaults: dict[str, Args] = {}  # by tool
         self.written = False  # a call may have changed the server
+        self._router, self._source = router, None
+        self._read_only: dict[str, bool] = {}  # where no tool has that hint, effects are unknown
+        self._under_way: list[_Dialogue] = []
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._defaults
-
-    def declare(self, listed: Sequence[types.Tool], *, source: object = None) -> None:
-        """Where no tool of a server has `readOnlyHint`, effects are unknown."""
+    def declare(self, listed: Sequence[types.Tool], *, source: Any = None) -> None:
         self._source = self._source or source
-        hints = [tool.annotations and tool.annotations.read_only_hint for tool in listed]
-        self._hinted |= any(hint is not None for hint in hints)
+        hints = {tool.name: tool.annotations and tool.annotations.read_only_hint for tool in listed}
+        self._read_only |= {name: bool(hint) for name, hint in hints.items() if hint is not None}
         for tool in listed:
-            self._declare(tool)
+            fields = tool.input_schema.get("properties") or {}
+            given = {k: field.get("default") for k, field in fields.items() if type(field) is dict}
+            # To many a server, null differs from an argument that was left out.
+            self.defaults[tool.name] = {k: v for k, v in given.items() if v is not None}
+            self._router.declare(
+                tool.name,
+                source=self._source,
+                parameters=fields or None,
+                defaults=self.defaults[tool.name],
+                returns=str,
+                status=results.status,
+                read_only=self._read_only.get(tool.name, False) if self._read_only else None,
+                content=results.payload_of,
+                with_content=partial(results.with_payload, tool),
+            )
         self._router.check_names()
 
-    def _declare(self, tool: types.Tool) -> None:
-        read_only = bool(tool.annotations and tool.annotations.read_only_hint)
-        self._defaults[tool.name] = _defaults(tool)
-        self._router.declare(
-            tool.name,
-            source=self._source,
-            parameters=tool.input_schema.get("properties") or None,
-            defaults=self._defaults[tool.name],
-            returns=str,
-            status=results.status,
-            read_only=read_only if self._hinted else None,
-            content=results.payload_of,
-            with_content=partial(results.with_payload, tool),
-        )
-        if read_only:
-            self._read_only.add(tool.name)
-
     async def call(
-        self,
-        name: str,
-        arguments: Args | None,
-        send: Callable[[Args | None], Awaitable[object]],
-        session: ClientSession | None,
-        ask: Ask,
-        injected: Mapping[str, Any],
-    ) -> types.CallToolResult:
+        self, name: str, arguments: Args | None, send: Send, session: Any, ask: Ask, injected: Args
+    ) -> Any:
         """`session` leads to the real server, and `ask` to the user."""
-        dialogue = _Dialogue(name, ask)
+        dialogue = _Dialogue(name, ask, self._under_way)
 
         async def run(args: Args, injected: Args) -> Args:
-            with self._listening(session, dialogue):
-                result = await answer_to(
-                    name, lambda: send(arguments and {k: args[k] for k in arguments})
-                )
+            with dialogue.real(session):
+                result = await answer_to(name, send(arguments and {k: args[k] for k in arguments}))
             if not isinstance(result, types.CallToolResult):
                 raise SandboxError(
                     f"{name} answered with a {type(result).__name__}, which can't be recorded. "
@@ -162,107 +131,87 @@ class Tools:
                 )
             return results.dump(result) | ({_ASKED: dialogue.asked} if dialogue.asked else {})
 
-        if name not in self:  # the server is the judge of a name that it did not list
-            self._declare(types.Tool(name=name, input_schema={}))
-        self.written |= name not in self._read_only
-        args = {**self._defaults[name], **(arguments or {})}
-        with _timeouts_raised():
-            stored = await self._router.acall(name, run, args, injected, results.failure)
-        result = _validated(types.CallToolResult, stored, name)
+        if name not in self.defaults:  # the server is the judge of a name that it did not list
+            self.declare([types.Tool(name=name, input_schema={})])
+        self.written |= not self._read_only.get(name)
+        args = self.defaults[name] | (arguments or {})
+        calling = self._router.acall(name, run, args, injected, results.failure)
+        stored, result = await _delivered(name, calling, types.CallToolResult)
         if miss := await dialogue.replay(stored.get(_ASKED, [])):
             raise self._router.report(miss)
         return result
 
-    async def read(
-        self, read: Read, given: Mapping[str, Any], send: Callable[[], Awaitable[Any]]
-    ) -> Any:
+    async def read(self, read: str, given: Args, send: Callable[[], Awaitable[Any]]) -> Any:
         """A resource or a prompt. It is no tool's result, so no fault alters it."""
+        name, kind = READS[read]
 
         async def run(args: Args, injected: Args) -> Args:
-            return results.dump(await answer_to(read.method, send))
+            return results.dump(await answer_to(name, send()))
 
-        nothing = dict.fromkeys(
-            ["contents", "resources", "resourceTemplates", "prompts", "messages"], ()
-        )
+        parts = ("contents", "resources", "resourceTemplates", "prompts", "messages")
         self._router.declare(
-            read.method,
+            name,
             source=self._source,
             read_only=True,
             content=lambda wire: None,
-            with_content=lambda wire, _: wire or nothing,
+            with_content=lambda wire, _: wire or dict.fromkeys(parts, ()),
         )
-        args = {name: given[name] for name in READ_BY if given.get(name) is not None}
-        with _timeouts_raised():
-            stored = await self._router.acall(read.method, run, args, NOT_A_TOOL)
-        return _validated(read.result, stored, read.method)
-
-    @contextmanager
-    def _listening(self, session: Any, dialogue: "_Dialogue") -> Iterator[None]:
-        async def dispatch(context: ClientRequestContext, request: Any) -> Any:
-            if not isinstance(request, types.ElicitRequest):
-                return await type(session).dispatch_input_request(session, context, request)
-            if len(self._dialogues) == 1:
-                return await self._dialogues[0].answer(request)
-            for each in self._dialogues:
-                each.obstacle = "the server asked the user while several calls were under way"
-            return await dialogue.ask(request)
-
-        self._dialogues.append(dialogue)
-        session.dispatch_input_request = dispatch
-        try:
-            with dialogue.real():
-                yield
-        finally:
-            self._dialogues.remove(dialogue)
-            if not self._dialogues:
-                del session.dispatch_input_request
+        args = {key: given[key] for key in READ_BY if given.get(key) is not None}
+        return (await _delivered(name, self._router.acall(name, run, args, NOT_A_TOOL), kind))[1]
 
 
 class _Dialogue:
     """A call's questions to the user. Its result holds only for the answers that were given."""
 
-    def __init__(self, tool: str, ask: Ask) -> None:
-        self.tool, self.ask = tool, ask
+    def __init__(self, tool: str, ask: Ask, under_way: list["_Dialogue"]) -> None:
         self.asked: list[Args] = []
-        self.obstacle: str | None = None
-        self._ran = False
+        self._tool, self._ask, self._under_way = tool, ask, under_way
+        self._obstacle, self._ran = "", False
         self._answers: list[Any] = []  # the user's on replay, for when the call is caught up
 
     @contextmanager
-    def real(self) -> Iterator[None]:
+    def real(self, session: Any) -> Iterator[None]:
         self._refuse()
         self._ran, self.asked = True, []
+        self._under_way.append(self)
+        session.dispatch_input_request = partial(self._dispatch, session)
         try:
             yield
         except MCPError:
-            self.obstacle = "it asked the user, and then ended in a protocol error" * bool(
-                self.asked
-            )
+            if self.asked:
+                self._obstacle = "it asked the user, and then ended in a protocol error"
             self._refuse()
             raise
+        finally:
+            self._under_way.remove(self)
+            if not self._under_way:
+                del session.dispatch_input_request
         self._refuse()
 
     def _refuse(self) -> None:
-        if self.obstacle:
-            raise SandboxError(
-                f"This call to {self.tool} can't be recorded or run again, since {self.obstacle}."
-            )
+        if why := self._obstacle:
+            raise SandboxError(f"This call to {self._tool} can't be recorded or run again: {why}.")
 
-    async def answer(self, request: types.ElicitRequest) -> Any:
-        answer = self._answers.pop(0) if self._answers else await self.ask(request)
-        self.asked.append({"question": results.dump(request.params), "answer": _said(answer)})
+    async def _dispatch(self, session: Any, context: ClientRequestContext, request: Any) -> Any:
+        if not isinstance(request, types.ElicitRequest):
+            return await type(session).dispatch_input_request(session, context, request)
+        call, *others = self._under_way
+        for each in self._under_way if others else ():
+            each._obstacle = "the server asked the user while several calls were under way"
+        answer = call._answers.pop(0) if call._answers else await call._ask(request)
+        call.asked.append({"question": results.dump(request.params), "answer": _said(answer)})
         return answer
 
     async def replay(self, recorded: list[Args]) -> CassetteMiss | None:
         for turn in () if self._ran else recorded:
             request = types.ElicitRequest.model_validate({"params": turn["question"]})
-            self._answers.append(answer := await self.ask(request))
+            self._answers.append(answer := await self._ask(request))
             if not _agree(turn["answer"], _said(answer)):
-                self.obstacle = "the user's answer is not the recorded one"
+                self._obstacle = "the user's answer is not the recorded one"
                 return CassetteMiss(
-                    f"{self.tool} asked the user {request.params.message!r}, and was recorded with "
-                    "another answer.\n  Fix: give each answer a cassette of its own, and record it "
-                    f"with {run_with('record')}."
+                    f"{self._tool} asked the user {request.params.message!r}, and was recorded "
+                    "with another answer.\n  Fix: give each answer a cassette of its own, and "
+                    f"record it with {run_with('record')}."
                 )
         return None
 
@@ -281,32 +230,28 @@ class _TimedOut(BaseException):
     """Passes through the core as a cancellation does, since it is no answer of the server's."""
 
 
-@contextmanager
-def _timeouts_raised() -> Iterator[None]:
-    try:
-        yield
-    except _TimedOut as timeout:
-        raise timeout.args[0] from None
-
-
-async def answer_to(name: str, send: Callable[[], Awaitable[Any]]) -> Any:
+async def answer_to(name: str, sending: Awaitable[Any]) -> Any:
     """A protocol error is the server's answer. A lost connection is not, and is never recorded."""
     try:
-        return await send()
+        return await sending
     except RequestTimeoutError as error:
         raise _TimedOut(error) from None
     except Exception as error:
-        answered = isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError)
-        if answered or isinstance(error, SandboxError):
+        if isinstance(error, MCPError | SandboxError) and type(error) is not ConnectionClosedError:
             raise
         raise SandboxError(
             f"The MCP server gave no usable answer to {name}: {error}. Check its log and run again."
         ) from error
 
 
-def _validated(kind: type[Model], stored: Any, name: str) -> Model:
+async def _delivered(name: str, calling: Awaitable[Args], kind: Any) -> tuple[Args, Any]:
+    """What the sandbox gives for a call, as it is stored and as the client would give it."""
     try:
-        return kind.model_validate(stored)
+        stored = await calling
+    except _TimedOut as timeout:
+        raise timeout.args[0] from None
+    try:
+        return stored, kind.model_validate(stored)
     except ValueError as error:
         raise CassetteError(
             f"The recording of {name} is not an MCP result. Undo any edit, redact no field "
@@ -330,13 +275,3 @@ async def list_all(session: ClientSession) -> list[types.Tool]:
             return list(tools.values())
         cursors.append(page.next_cursor)
     raise SandboxError(f"The MCP server's list of tools did not end within {MAX_PAGES} pages.")
-
-
-def _defaults(tool: types.Tool) -> Args:
-    # To many a server, null differs from an argument that was left out.
-    fields = tool.input_schema.get("properties") or {}
-    return {
-        name: field["default"]
-        for name, field in fields.items()
-        if isinstance(field, dict) and field.get("default") is not None
-    }

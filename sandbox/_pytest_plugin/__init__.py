@@ -5,64 +5,41 @@ Every pytest run loads it, so it imports the library only on first use.
 
 import inspect
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from sandbox._modes import HTTP_VARIABLE, MODE_VARIABLE, MODES
 from sandbox._pytest_plugin import paths
-from sandbox._pytest_plugin.host import Host
+from sandbox._pytest_plugin.host import PASSED, Host
 
 if TYPE_CHECKING:
     from sandbox._core.sandbox import Sandbox, Session
 
 __tracebackhide__ = True
 
-
-@dataclass(slots=True)
-class _Use:
-    """One test's use of the fixture."""
-
-    session: "Session"
-    passed: bool | None = None  # None until the test's body has run
-
-
-_USE = pytest.StashKey[_Use]()
+_SESSION: pytest.StashKey["Session"] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("tool-sandbox")
-    group.addoption(
-        "--sandbox-mode",
-        choices=MODES,
-        help=f"what sandboxes do with their cassettes (default: {MODE_VARIABLE}, else replay)",
-    )
-    group.addoption(
-        "--sandbox-http",
-        choices=MODES,
-        help=f"the same for the requests of those with http=True (default: {HTTP_VARIABLE}, "
-        "else the mode)",
-    )
-    group.addoption(
-        "--sandbox-prune",
-        action="store_true",
-        help="after a whole, passing run, drop the calls and cassettes that no test used",
-    )
+    add = parser.getgroup("tool-sandbox").addoption
+    about = f"what sandboxes do with their cassettes (default: {MODE_VARIABLE}, else replay)"
+    add("--sandbox-mode", choices=MODES, help=about)
+    about = f"the same for their requests, with http=True (default: {HTTP_VARIABLE}, else the mode)"
+    add("--sandbox-http", choices=MODES, help=about)
+    about = "after a whole, passing run, drop the calls and cassettes that no test used"
+    add("--sandbox-prune", action="store_true", help=about)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers", "sandbox(cassette=None, **options): arguments for this test's tool_sandbox"
-    )
-    pruner = None
+    marker = "sandbox(cassette=None, **options): arguments for this test's tool_sandbox"
+    config.addinivalue_line("markers", marker)
+    config.pluginmanager.register(host := Host(config))
     if config.getoption("--sandbox-prune"):
         from sandbox._pytest_plugin.pruning import Pruner
 
-        config.pluginmanager.register(pruner := Pruner(config))
-    host, patch = Host(config, pruner), pytest.MonkeyPatch()
-    config.pluginmanager.register(host)
-    config.add_cleanup(patch.undo)
+        config.pluginmanager.register(Pruner(config, host.facts))
+    config.add_cleanup((patch := pytest.MonkeyPatch()).undo)
     patch.setattr("sandbox._modes.host", host.opened)
     # Through the environment they reach every Sandbox, in any fixture or child process.
     for option, variable in ("--sandbox-mode", MODE_VARIABLE), ("--sandbox-http", HTTP_VARIABLE):
@@ -72,7 +49,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def sandbox_options() -> dict[str, Any]:
-    """Arguments for every `tool_sandbox`. Override it to set `world`, `now` or `redact`."""
+    """Arguments for every `tool_sandbox`. Override it to set `world`, `now` or `ignore`."""
     return {}
 
 
@@ -83,28 +60,10 @@ def tool_sandbox(
     """An open `Sandbox` on this test's cassette, `cassettes/<module>/<test>.jsonl`."""
     from sandbox._core.sandbox import Sandbox, session_of
 
-    item = request.node
-    options = _options(item, sandbox_options, inspect.signature(Sandbox))
-    shared = options.pop("cassette", None)
-    box = Sandbox(paths.root_of(item) / shared if shared else paths.own_cassette(item), **options)
-    session = session_of(box)
-    session.open(paths.name_of(item) if shared else None)
-    use = item.stash[_USE] = _Use(session)
-    yield box
-    if use.passed:
-        session.close(None)
-    else:
-        session.abandon()
-
-
-def _options(
-    item: pytest.Item, defaults: dict[str, Any], signature: inspect.Signature
-) -> dict[str, Any]:
-    """The fixture's options, under the module's markers, under the class's, under the test's."""
-    options = dict(defaults)
+    item, signature = request.node, inspect.signature(Sandbox)
     try:
-        signature.bind(**options)
-        for marker in reversed(list(item.iter_markers("sandbox"))):
+        options = signature.bind(**sandbox_options).arguments
+        for marker in reversed(list(item.iter_markers("sandbox"))):  # the nearest wins
             given = signature.bind(*marker.args, **marker.kwargs).arguments
             options |= {k: v for k, v in given.items() if k != "cassette" or v is not None}
     except TypeError as error:
@@ -112,7 +71,18 @@ def _options(
             f"The sandbox marker or sandbox_options {error}. They take: "
             f"{', '.join(signature.parameters)}. Options such as writes= go to wrap()."
         ) from None
-    return options
+    shared = options.pop("cassette", None)
+    box = Sandbox(paths.root_of(item) / shared if shared else paths.own_cassette(item), **options)
+    session = session_of(box)
+    session.open(paths.name_of(item) if shared else None)
+    passed: list[bool] = []
+    item.stash[_SESSION], item.stash[PASSED] = session, passed
+    yield box
+    del item.stash[_SESSION]
+    if passed and all(passed):
+        session.close(None)
+    else:
+        session.abandon()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -125,18 +95,5 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         failure = error
         raise
     finally:
-        if use := item.stash.get(_USE, None):
-            use.session.check(failure)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    use = item.stash.get(_USE, None)
-    if use and call.when == "call":  # once more for each subtest
-        use.passed = report.passed and use.passed is not False
-    elif use and call.when == "teardown":
-        del item.stash[_USE]
-    return report
+        if session := item.stash.get(_SESSION, None):
+            session.check(failure)

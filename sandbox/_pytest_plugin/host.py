@@ -1,10 +1,9 @@
 """What spans a whole pytest run: shared cassettes, secrets in reports and the summary."""
 
-import hashlib
 import os
 import shutil
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -18,24 +17,28 @@ from sandbox._text import printable
 if TYPE_CHECKING:
     from sandbox._cassette.format import Cassette
     from sandbox._core.sandbox import Session
-    from sandbox._pytest_plugin.pruning import Pruner
-    from sandbox._redaction import Redactor
 
+Facts = defaultdict[str, list[Any]]  # under xdist, the workers' are added to the controller's
+
+PASSED = pytest.StashKey[list[bool]]()  # a test's body, and each of its subtests
 _KEY = "tool_sandbox"
-_REDACTORS_KEPT = 16
+_ADVICE = {
+    "Calls": "Add the missed calls with --sandbox-mode=extend. After a change to a tool or the "
+    "seed, use --sandbox-mode=refresh.",
+    "Requests": "Add the missed requests with --sandbox-http=extend.",
+}
 
 
 class Host:
     """Sees every sandbox that a test opens, with the fixture or without."""
 
-    def __init__(self, config: pytest.Config, pruner: "Pruner | None") -> None:
-        self._config, self._pruner = config, pruner
-        self._calls, self._requests = Counter[str](), Counter[str]()
-        self._refreshed: set[str] = set()  # what each refresh changed
+    def __init__(self, config: pytest.Config) -> None:
+        self.facts: Facts = defaultdict(list)
+        self._config, self._prunes = config, config.getoption("--sandbox-prune")
         self._item: pytest.Item | None = None
         self._failed = False
         self._open: list[Session] = []
-        self._redactors: list[Redactor] = []  # of the runs that ended in this test
+        self._redactors = deque[Callable[[str], str]](maxlen=16)  # of this test's ended runs
         # Which test first recorded into each cassette. On disk, so that xdist's workers share it.
         self._ledger = Path(tempfile.gettempdir(), f"tool-sandbox-{os.urandom(8).hex()}")
         if hasattr(config, "workerinput"):
@@ -45,8 +48,7 @@ class Host:
 
     def opened(self, session: "Session", cassette: "Cassette") -> AbstractContextManager[object]:
         if self._item is None or session.policy.halts:  # a suite looks after its own cassettes
-            if self._pruner:
-                self._pruner.ended(session, None)
+            self.facts["spared"] += [str(session.path)] * self._prunes
             return ExitStack()
         self._open.append(session)
         session.undo.callback(self._open.remove, session)
@@ -56,56 +58,55 @@ class Host:
 
     @contextmanager
     def _saving(self, session: "Session", item: pytest.Item) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.callback(self._ended, session, item)
-            if session.path and session.clean and "record" in (session.mode, session.http_mode):
-                stack.enter_context(self._sharing(session, session.path, paths.name_of(item)))
-            yield
-
-    @contextmanager
-    def _sharing(self, session: "Session", path: Path, test: str) -> Iterator[None]:
         """A cassette becomes a shared one when a second test of this run records into it."""
         from sandbox import _files
         from sandbox._cassette import store
 
-        entry = self._ledger / hashlib.sha256(os.fsencode(path)).hexdigest()
-        with _files.locked(entry):
-            if not entry.exists():
-                _files.write(entry, [os.fsencode(test)])
-            elif (first := os.fsdecode(entry.read_bytes())) != test:
-                session.test = test
-                if session.mode == "record":
-                    store.attribute(path, first)
+        with ExitStack() as stack:
+            stack.callback(self._ended, session, item)
+            if session.path and session.clean and "record" in (session.mode, session.http_mode):
+                entry, test = self._ledger / paths.portable(str(session.path)), paths.name_of(item)
+                stack.enter_context(_files.locked(entry))
+                if not entry.exists():
+                    _files.write(entry, [os.fsencode(test)])
+                elif (first := os.fsdecode(entry.read_bytes())) != test:
+                    session.test = test
+                    if session.mode == "record":
+                        store.attribute(session.path, first)
             yield
 
     def _ended(self, session: "Session", item: pytest.Item) -> None:
         if not session.clean:
             session.trace._redact("")  # so that its redactor knows the secrets in every step
-        self._redactors = [*self._redactors[1 - _REDACTORS_KEPT :], session.redactor]
-        root = paths.root_of(item)
+        self._redactors.append(session.redactor.text)
+        facts, root = self.facts, paths.root_of(item)
         homes = root.resolve(), (root / paths.FOLDER).resolve()
         is_kept = session.path and any(map(session.path.is_relative_to, homes))  # or scratch
-        if self._pruner:
-            self._pruner.ended(session, item if is_kept else None)
+        if self._prunes and is_kept and session.clean and (names := session.used()) is not None:
+            facts["used"].append((paths.identity(item), str(session.path), names))
+        elif self._prunes:
+            facts["spared"].append(str(session.path))
         if is_kept:
-            self._calls.update(session.tally())
-            self._requests.update(session.requests())
+            facts["Calls"] += session.tally().items()
+            facts["Requests"] += session.requests().items()
             if session.refreshed and "\n" in session.refreshed:  # else nothing changed
-                self._refreshed.add(session.refreshed)
+                facts["refreshed"].append(session.refreshed)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> None:
-        self._item, self._redactors, self._failed = item, [], False
+        self._item, self._failed = item, False
+        self._redactors.clear()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
+        if report.when == "call":
+            item.stash.get(PASSED, []).append(report.passed)
         self._failed |= report.failed
         if self._failed and not report.skipped:  # the teardown's report repeats the test's output
-            for session in self._open:
-                _redact(report, session.trace._redact)
-            for redactor in self._redactors:
-                _redact(report, redactor.text)
+            for redact in *(session.trace._redact for session in self._open), *self._redactors:
+                report.sections = _redacted(report.sections, redact)
+                report.longrepr = _redacted(report.longrepr, redact)
         return report
 
     @pytest.hookimpl(optionalhook=True)
@@ -114,69 +115,39 @@ class Host:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        if sent := getattr(node, "workeroutput", {}).pop(_KEY, None):
-            self._calls.update(sent[0])
-            self._requests.update(sent[1])
-            self._refreshed.update(sent[2])
+        for name, theirs in getattr(node, "workeroutput", {}).pop(_KEY, {}).items():
+            self.facts[name] += theirs
 
     def pytest_sessionfinish(self) -> None:
-        if hasattr(self._config, "workeroutput"):
-            self._config.workeroutput[_KEY] = (
-                dict(self._calls),
-                dict(self._requests),
-                self._refreshed,
-            )
+        getattr(self._config, "workeroutput", {})[_KEY] = dict(self.facts)
 
-    # Quoted, as pytest exports that class only from 8.4.
-    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
-        calls, requests, pruned = self._calls, self._requests, self._pruner and self._pruner.summary
-        if not (calls or requests or pruned):
-            return
-        terminalreporter.section("tool-sandbox")
-        for report in sorted(self._refreshed):
-            terminalreporter.line(printable(report))
-        counts = ", ".join(f"{calls[kind]} {kind}" for kind in ("replayed", "recorded", "missed"))
-        terminalreporter.line(f"Calls: {counts}.", red=bool(calls["missed"]))
-        if requests.total():
-            counts = ", ".join(f"{requests[k]} {k}" for k in ("replayed", "live", "missed"))
-            terminalreporter.line(f"Requests: {counts}.", red=bool(requests["missed"]))
-        if calls["missed"]:
-            terminalreporter.line(
-                "Add the missed calls with --sandbox-mode=extend. After a change to a tool or the "
-                "seed, use --sandbox-mode=refresh."
-            )
-        if requests["missed"]:
-            terminalreporter.line("Add the missed requests with --sandbox-http=extend.")
-        if calls["unsaved"]:
-            terminalreporter.line(
-                f"{calls['unsaved']} more are kept in .partial files, as their tests did not pass."
-            )
-        if pruned:
-            terminalreporter.line(pruned)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        facts, say = self.facts, terminalreporter.line
+        if facts["Calls"] or facts["Requests"] or facts["pruned"]:
+            terminalreporter.section("tool-sandbox")
+        for report in sorted({*facts["refreshed"]}):
+            say(printable(report))
+        for what, made in ("Calls", "recorded"), ("Requests", "live"):
+            count = sum((Counter(dict([pair])) for pair in facts[what]), Counter[str]())
+            if facts[what]:
+                counts = (f"{count[kind]} {kind}" for kind in ("replayed", made, "missed"))
+                say(f"{what}: {', '.join(counts)}.", red=bool(count["missed"]))
+            if count["missed"]:
+                say(_ADVICE[what])
+            if unsaved := count["unsaved"]:
+                say(f"{unsaved} more are kept in .partial files, as their tests did not pass.")
+        for line in facts["pruned"]:
+            say(line)
 
 
-def _redact(report: pytest.TestReport, redact: Callable[[str], str]) -> None:
+def _redacted(part: Any, redact: Callable[[str], str]) -> Any:
     """A failure shows arguments, locals, messages and output, any of which may hold a secret."""
-
-    def each(lines: Any) -> list[str]:
-        if lines and not lines[0].endswith("\n"):  # as they do under --tb=native
-            return redact("\n".join(lines)).split("\n")
-        return list(map(redact, lines))
-
-    report.sections = [(title, redact(text)) for title, text in report.sections]
-    failure: Any = report.longrepr
-    if not hasattr(failure, "reprtraceback"):
-        text = redact(report.longreprtext)
-        report.longrepr = failure if text == report.longreprtext else text
-        return
-    for traceback, crash, *_ in getattr(
-        failure, "chain", [(failure.reprtraceback, failure.reprcrash)]
-    ):
-        if crash:
-            crash.message = redact(crash.message)
-        for entry in traceback.reprentries:
-            entry.lines = each(entry.lines)
-            if local := getattr(entry, "reprlocals", None):
-                local.lines = each(local.lines)
-            if given := getattr(entry, "reprfuncargs", None):
-                given.args = [(name, redact(value)) for name, value in given.args]
+    if type(part) is list and part and all(type(x) is str and "\n" not in x for x in part):
+        return redact("\n".join(part)).split("\n")  # a secret may span lines
+    if type(part) in (list, tuple):
+        return type(part)(_redacted(item, redact) for item in part)
+    if hasattr(part, "toterminal") and type(part).__module__.startswith("_pytest"):
+        vars(part).update({name: _redacted(item, redact) for name, item in vars(part).items()})
+    elif type(part) is str or hasattr(part, "toterminal"):
+        return part if (text := redact(str(part))) == str(part) else text
+    return part

@@ -1,5 +1,6 @@
 """Each test starts a real pytest process."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -8,10 +9,10 @@ import pytest
 
 XDIST = ["-p", "xdist", "-n", "2"]
 TOOLS = """
-import os
+import sys
 
 def look(word):
-    assert not os.environ.get("NO_REAL_TOOLS"), "a real tool ran"
+    assert "--color=no" not in sys.argv, "a real tool ran"
     return word.upper()
 """
 
@@ -27,21 +28,17 @@ def project(pytester, monkeypatch):
 
 
 @pytest.fixture
-def record(project, monkeypatch):
+def record(project):
     def run(*args, mode="record"):
-        monkeypatch.delenv("NO_REAL_TOOLS", raising=False)
         return project.runpytest_subprocess(f"--sandbox-mode={mode}", *args)
 
     return run
 
 
 @pytest.fixture
-def replay(project, monkeypatch):
-    def run(*args):
-        monkeypatch.setenv("NO_REAL_TOOLS", "1")
-        return project.runpytest_subprocess(*args)
-
-    return run
+def replay(project):
+    """The flag tells the tool that it must not run. A variable would count as its input."""
+    return functools.partial(project.runpytest_subprocess, "--color=no")
 
 
 def write(project, **modules):
@@ -203,6 +200,29 @@ def test_wrong(tool_sandbox): pass
     result = record("--strict-markers")
     result.assert_outcomes(passed=2, errors=1)
     result.stdout.fnmatch_lines(["*'writes'*They take: cassette, mode, world*go to wrap()*"])
+
+
+def test_a_project_names_once_what_does_not_matter(project, record, replay, monkeypatch):
+    source = """
+import os
+
+DEBUG = os.environ["DEBUG"]
+
+def find(word):
+    return DEBUG and word
+
+def test_finds(tool_sandbox):
+    assert tool_sandbox.wrap(find, writes=[])("a") == "a"
+"""
+    write(project, test_it=source)
+    monkeypatch.setenv("DEBUG", "1")
+    record().assert_outcomes(passed=1)
+    monkeypatch.setenv("DEBUG", "2")
+    replay().stdout.fnmatch_lines(['*ignore=[[]"DEBUG"[]]*sandbox_options*', "*1 failed*"])
+    project.makeconftest(
+        "import pytest\n@pytest.fixture\ndef sandbox_options(): return {'ignore': ['DEBUG']}"
+    )
+    replay().assert_outcomes(passed=1)
 
 
 def test_tests_that_share_a_cassette_keep_each_others_calls(project, record):
