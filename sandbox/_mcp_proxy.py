@@ -27,7 +27,7 @@ from sandbox._errors import CassetteError, CassetteMiss, SandboxError
 from sandbox._protocols import Args, Router
 from sandbox._text import printable
 from sandbox._trace import Trace
-from sandbox.faults._typed import Injection
+from sandbox.faults._plan import Injection
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
 

@@ -40,7 +40,7 @@ class Seat(NamedTuple):
 
 def bare(fn: Any) -> Any:
     """The function behind a switch."""
-    return fn.__wrapped__ if getattr(fn, "_switch", None) is fn else fn
+    return vars(fn)["__wrapped__"] if getattr(fn, "_switch", None) is fn else fn
 
 
 def unwrappable(agent: Any, what: str, names: tuple[str, ...]) -> None:

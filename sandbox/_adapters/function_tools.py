@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import re
+import sys
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, NoReturn
 
@@ -35,8 +36,7 @@ def google_adk(tool: Any, router: Router) -> Any:
 
 def google_adk_seats(node: Any, router: Router, names: tuple[str, ...]) -> Iterator[Seat]:
     """Of an agent, or of a workflow's node that is one tool."""
-    from google.adk import tools as adk  # type: ignore[import-not-found]
-
+    adk = sys.modules["google.adk.tools"]
     tools = getattr(node, "tools", None) or [*filter(None, [getattr(node, "tool", None)])]
     for place, given in enumerate(tools):
         tool = adk.FunctionTool(bare(given)) if callable(given) else given

@@ -35,6 +35,9 @@ class Pruner:
         names = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
         for name in *names, getattr(item, "originalname", item.name):
             self._facts["collected"].append((str(item.path), name, paths.identity(item)))
+        written = str([mark.args[:1] for mark in item.own_markers if mark.name == "parametrize"])
+        if hasattr(item, "callspec") and not all(name in written for name in item.callspec.params):
+            self._facts["varied"].append(paths.identity(item))  # by a fixture, a class or a hook
         self._facts["roots"].append(str(paths.root_of(item)))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -59,7 +62,8 @@ class Pruner:
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def _prune(self) -> str:
-        facts, had, used = self._facts, defaultdict(set), defaultdict(set)
+        facts, varied = self._facts, {*self._facts["varied"]}
+        had, used = defaultdict[tuple[Path, str], set[str]](set), defaultdict[str, set[str]](set)
         for module, name, test in facts["collected"]:
             had[Path(module), name].add(test)
         modules, tests = {module for module, _ in had}, set().union(*had.values())
@@ -70,6 +74,7 @@ class Pruner:
             for module in self._modules()
             for node in _tests_in(module)
             if not _is_as_written(node, len(had[module, node.name]))
+            or not varied.isdisjoint(had[module, node.name])
         ]
         theirs = {test for *_, some in unsure for test in some}
         spared = self._openings.by_others(facts["processes"]).union(

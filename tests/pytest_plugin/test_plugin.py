@@ -1,6 +1,7 @@
 """Each test starts a real pytest process."""
 
 import functools
+import itertools
 import json
 import re
 from pathlib import Path
@@ -509,17 +510,16 @@ CHOSEN = {
 }
 
 
-@pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
-@pytest.mark.parametrize("chosen", CHOSEN)
+# The first two spare every shared cassette, which would hide a fault in the others.
+@pytest.mark.parametrize("ways", [["a function"], ["a class"], [*CHOSEN][2:]], ids=str)
 def test_prune_keeps_what_a_test_chosen_by_a_variable_uses(
-    project, record, replay, monkeypatch, chosen, shared
+    project, record, replay, monkeypatch, ways
 ):
-    head = LOOKS.partition("def test_kept")[0] + "import os\nFULL = bool(os.environ['FULL'])\n"
-    head += "pytestmark = pytest.mark.sandbox('cassettes/shared.jsonl')\n" * shared
-    write(
-        project,
-        test_it=f"{head}def test_one(tool_sandbox): looks(tool_sandbox, 'a')\n{CHOSEN[chosen]}",
-    )
+    for number, (way, shared) in enumerate(itertools.product(ways, [False, True])):
+        head = LOOKS.partition("def test_kept")[0] + "import os\nFULL = bool(os.environ['FULL'])\n"
+        head += f"pytestmark = pytest.mark.sandbox('cassettes/shared{number}.jsonl')\n" * shared
+        head += "def test_one(tool_sandbox): looks(tool_sandbox, 'a')\n"
+        write(project, **{f"test_{number}": head + CHOSEN[way]})
     monkeypatch.setenv("FULL", "b")
     assert record(mode="extend").ret == 0
     monkeypatch.setenv("FULL", "")
