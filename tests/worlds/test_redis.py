@@ -149,6 +149,16 @@ def test_nothing_expires_between_calls_or_in_one_and_a_ttl_reads_as_it_was_set(w
     assert [step.write for step in box.trace] == [True, *[False] * 4]
 
 
+def test_a_key_that_could_not_be_kept_alive_stops_the_run_until_a_reset(world, db):
+    db.set("lock", "ann", ex=1)
+    world.fingerprint()
+    db.client_pause(1100)
+    with pytest.raises(SandboxError, match="'lock' expired"):
+        world.fingerprint()
+    world.reset()
+    assert world.fingerprint() == world.seed_hash()
+
+
 @pytest.mark.parametrize("now", [NOW, "2099-01-01"])
 def test_a_deadline_goes_by_the_pinned_clock(world, db, cassette, now):
     async def hold():
@@ -275,10 +285,13 @@ def test_a_private_server_ends_with_its_process(how):
         redis.ConnectionPool.from_url(url).make_connection().connect()
 
 
-def test_the_next_world_takes_over_what_a_kill_left_but_nothing_that_came_since(redis_url, db):
-    with holder(redis_url) as process:
-        process.stdout.readline()
-        process.kill()
+def test_ctrl_c_empties_it_and_the_next_world_takes_only_what_a_kill_left(redis_url, db):
+    for how in signal.SIGINT, signal.SIGKILL:
+        with holder(redis_url) as process:
+            process.stdout.readline()
+            process.send_signal(how)
+            process.wait()
+        assert db.dbsize() == (how == signal.SIGKILL)
     eventually(lambda: "tool_sandbox" not in str(db.client_list()))
     db.set("precious", 1)
     with pytest.raises(SandboxError, match="left alone"):

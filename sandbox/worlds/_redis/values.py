@@ -52,12 +52,12 @@ def in_order(kind: str, items: list[Any]) -> Value:
         items = _flat(sorted(_pairs(items).items()))
     elif kind == "zset":  # versions spell a score differently
         items[1::2] = map(float, items[1::2])
+    elif kind == "string" and items[0].startswith((b"HYLL\0\0\0\0", b"HYLL\1\0\0\0")):
+        items = [items[0][:8] + b"\xff" * 8 + items[0][16:]]  # PFCOUNT caches its answer there
     return kind, sorted(set(items)) if kind == "set" else items
 
 
 def digest_of(key: bytes, value: Value) -> int:
-    if value[0] == "string" and value[1][0].startswith(b"HYLL"):  # PFCOUNT caches its answer there
-        value = "count", [value[1][0][16:]]
     return int.from_bytes(hashlib.sha256(portable(repr((key, value))).encode()).digest()[:16])
 
 
