@@ -166,6 +166,15 @@ def test_a_read_scans_nothing_and_a_write_only_the_tables_it_reached(world):
     assert scans(world) == set()
 
 
+def test_a_pragma_that_a_tool_sets_is_a_write(world):
+    def run(sql):
+        return world.connection.execute(sql).fetchall()
+
+    with Sandbox(world=world) as box:
+        list(map(box.wrap(run), ["PRAGMA table_info(shops)", "PRAGMA case_sensitive_like = ON"]))
+    assert [step.write for step in box.trace] == [False, True]
+
+
 def test_a_used_up_autoincrement_id_is_a_change(world):
     world.connection.executescript(f"{WRITES[0]}; DELETE FROM shops WHERE name = 'three'")
     assert world.fingerprint() != world.seed_hash()

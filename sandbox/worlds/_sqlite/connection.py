@@ -33,9 +33,12 @@ def _guarded(names: str) -> Callable[[type[Any]], type[Any]]:
     thread that asked for the mutex while it held the GIL would stop both for good.
     """
 
-    def guard(method: Any) -> Any:
-        @wraps(method)
+    def guard(cls: type[Any], name: str) -> Any:
+        own = vars(cls).get(name)
+
+        @wraps(getattr(cls, name))
         def guarded(self: Any, *args: Any, **options: Any) -> Any:
+            method = own or getattr(cls.__base__, name)  # which a sandbox may have hooked by now
             connection: Any = self.connection if isinstance(self, sqlite3.Cursor) else self
             with connection.turn:
                 try:
@@ -49,7 +52,7 @@ def _guarded(names: str) -> Callable[[type[Any]], type[Any]]:
 
     def decorate(cls: type[Any]) -> type[Any]:
         for name in names.split():
-            setattr(cls, name, guard(getattr(cls, name)))
+            setattr(cls, name, guard(cls, name))
         return cls
 
     return decorate
