@@ -73,9 +73,9 @@ def test_an_effect_that_the_cassette_does_not_show_is_blocked_in_a_catch_up(
         with contextlib.suppress(Exception):
             getattr(outside, way)(text)
 
-    run(tools_of(bank), ("pay", 30))
+    run(tools_of(bank), ("pay", 30), ignore="also")
     with pytest.raises(WorldDiverged, match='repeatable="pay"'):
-        run(tools_of(bank, swallowing), ("pay", 30), ("funds",))
+        run(tools_of(bank, swallowing), ("pay", 30), ("funds",), ignore="also")
     assert outside.happened() == []
 
 
