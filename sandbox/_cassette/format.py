@@ -57,7 +57,7 @@ class CassetteHeader(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def fits(self, other: "CassetteHeader") -> bool:
         """Whether calls recorded under both may share a file."""
         ours, theirs = (header.world or SeedId("", "") for header in (self, other))
-        edited = ours.sources and theirs.sources and ours.sources != theirs.sources
+        edited = any(theirs.sources.get(name, was) != was for name, was in ours.sources.items())
         return (self.now, ours.seed) == (other.now, theirs.seed) and not edited
 
 
