@@ -356,9 +356,8 @@ def _tally(found: Results | Sweep) -> str:
     if isinstance(found, Results):
         passes = sum(trial.passed for trial in found.trials)
         return f"{passes:,} of {plural(len(found.trials), 'trial')} passed."
-    parts = {
-        f"{len(found.failures):,} of {plural(len(found.cells), 'cell')} failed": found.cells,
-        f"{plural(len(found.thresholds), 'threshold')} found": found.thresholds,
-        f"{plural(len(found.skipped), 'case')} skipped": found.skipped,
-    }
-    return f"{', '.join(filter(parts.get, parts)) or 'There was no call to break'}."
+    skipped = f", and {plural(len(found.skipped), 'case')} skipped" if found.skipped else ""
+    if found.thresholds:
+        return f"{plural(len(found.thresholds), 'threshold')} found{skipped}."
+    cells = f"{len(found.failures):,} of {plural(len(found.cells), 'cell')} failed"
+    return f"{cells if found.cells else 'There was no call to break'}{skipped}."

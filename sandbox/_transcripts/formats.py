@@ -111,7 +111,7 @@ def is_message(value: object) -> bool:
 
 
 def _is_plain(message: dict[str, Any]) -> bool:
-    forms = _CALL, _RESULT, *[_HOSTED] * ("call_id" in message)
+    forms = [_CALL, _RESULT, _HOSTED] if "call_id" in message else [_CALL, _RESULT]
     return str(message.get("role")) in _ROLES or any(f.fullmatch(_kind(message)) for f in forms)
 
 
@@ -233,7 +233,8 @@ def _message(message: dict[str, Any]) -> Iterator[Part]:
             yield part
     yield from listed
     is_silent = role == "assistant" and not any(map(is_from_model, parts + listed))
-    yield from [Stray(role, message)] if is_silent else unread(message, key, "role", *_LISTS)
+    read = key, "role", "additional_kwargs", *_LISTS
+    yield from [Stray(role, message)] if is_silent else unread(message, *read)
 
 
 def _listed(message: dict[str, Any]) -> Iterator[Part]:

@@ -393,6 +393,11 @@ def test_a_calls_own_arguments_and_trailing_reasoning_are_no_loss():
     assert read({"messages": gemini(), "steps": gemini()[1:3]}) == WHOLE
 
 
+def test_what_langchain_keeps_of_a_providers_own_tool_is_no_lost_call():
+    kept = {"tool_outputs": [{"type": "web_search_call", "id": "ws_1", "status": "completed"}]}
+    assert read_messages([USER, LAST | {"additional_kwargs": kept}]).answer == ANSWER
+
+
 def test_events_that_echo_a_call_are_no_loss():
     begun = {"type": "mcp_tool_call_begin", "call_id": "c0", "of": {"tool": "b", "arguments": {}}}
     printed = {"type": "command_end", "call_id": "c0", "stdout": json.dumps(chat()[1])}
