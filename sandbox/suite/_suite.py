@@ -125,16 +125,12 @@ class Suite:
         if resume and out is None:
             raise SandboxError("resume needs the file to resume from. Pass out= too.")
         if not isinstance(until, Results | Until | None):
-            raise TypeError(
-                "until= takes a baseline's Results. For a file, pass Results.load(path)."
-            )
+            raise TypeError("until= takes a baseline's Results, such as Results.load(path).")
         check_max_cost(max_cost)
         cases = self._select(tags, ids)
         setup = self._setup(mode, meta, timeout, max_steps)
         mode, http = self._modes(mode or self._mode)
         self._opened = {case.id: CaseCassette(self._path(case), mode, http) for case in cases}
-        for cassette in self._opened.values():
-            cassette.check_writable()
         known = {"suite": self.name, "mode": mode, "selected": bool(tags or ids)}
         with closing(Workers(setup, executor, cases)) as workers:
             return run_trials(
@@ -186,7 +182,7 @@ class Suite:
         chosen = as_faults(faults, depth, requests)
         setup = self._setup(mode, None, timeout, max_steps)
         setup = replace(setup, notes_requests=requests, keeps_failures=keep)
-        with self._sweeping(setup, executor, out, progress, external) as sweeper:
+        with self._sweeping(setup, progress, external, executor, out) as sweeper:
             runs, skipped = sweeper.find_passing(self._copies(mode, tags, ids), tries)
             cells = FaultSweep(sweeper, chosen, trials, depth).cells(runs)
             return self._swept(runs, skipped, out, cells=cells)
@@ -214,7 +210,7 @@ class Suite:
         """
         cut_to = breaking.budget_of(tool, unit, count)
         setup = self._setup(mode, None, timeout, max_steps)
-        with self._sweeping(setup, executor, out, progress, external) as sweeper:
+        with self._sweeping(setup, progress, external, executor, out) as sweeper:
             runs, skipped = sweeper.find_passing(self._copies(mode, tags, ids), tries)
             thresholds, unsettled = breaking.sweep_budget(sweeper, runs, unit, cut_to)
             return self._swept(runs, skipped | unsettled, out, thresholds=tuple(thresholds))
@@ -234,17 +230,12 @@ class Suite:
         A write is dropped, repeated or borrowed from another case, and run for real on the world;
         or the answer is left out. The agent is called only to find the passing run, as in `sweep`.
         """
-        runs, unproven = [], dict[str, str]()
-        with (
-            self._sweeping(
-                self._setup(mode, max_steps=max_steps), None, None, progress, True
-            ) as sweeper,
-            ExitStack() as worlds,
-        ):
+        runs, unproven, setup = [], dict[str, str](), self._setup(mode, max_steps=max_steps)
+        with self._sweeping(setup, progress, external=True) as sweeper, ExitStack() as worlds:
             player = sweeper.workers.player
             slots: dict[object, WorldSlot] = {}  # a run's tools are of use only with its world
             for case, cassette in self._copies(mode, tags, ids):
-                key = (id(player.setup.world_of(case)), cassette.now)
+                key = (id(setup.world_of(case)), cassette.now)
                 player.worlds = slots.setdefault(key, WorldSlot())
                 worlds.callback(player.worlds.close)
                 passing, why_not = sweeper.find_passing([(case, cassette)], tries)
@@ -282,15 +273,10 @@ class Suite:
             and (HOLDOUT not in case.tags or HOLDOUT in tags or ids)
         ]
         if not cases:
-            if tags and ids:
-                hint = "A case must have one of the ids and also one of the tags."
-            elif self.cases:
-                hint = f"Cases tagged {HOLDOUT} run only when that tag or their id is given."
-            else:
-                hint = "Give it some."
             raise SandboxError(
                 f"Suite {self.name!r} selects no case of its {len(self.cases)}, so it would prove "
-                f"nothing. {hint}"
+                f"nothing. A case must fit both ids and tags, and one tagged {HOLDOUT} runs only "
+                "when that tag or its id is given."
             )
         return cases
 
@@ -313,11 +299,9 @@ class Suite:
 
     def _modes(self, mode: str | None) -> tuple[Mode, Mode]:
         """The tools' mode, and that of the model's requests."""
-        has_cassette = self.cassettes is not None
+        has_cassette, http = self.cassettes is not None, self._options.get("http", False)
         tools = resolve_mode(mode, has_cassette=has_cassette)
-        return tools, resolve_http(
-            self._options.get("http", False), tools, has_cassette=has_cassette
-        )
+        return tools, resolve_http(http, tools, has_cassette=has_cassette)
 
     def _path(self, case: Case) -> Path | None:
         return self.cassettes and self.cassettes / file_name(case.id)
@@ -338,10 +322,10 @@ class Suite:
     def _sweeping(
         self,
         setup: Setup,
-        executor: Executor | None,
-        out: File | None,
         progress: Watcher,
         external: bool,
+        executor: Executor | None = None,
+        out: File | None = None,
     ) -> Iterator[breaking.Sweeper]:
         with (
             nullcontext() if out is None else claimed(Path(out), SWEEP),
@@ -351,11 +335,7 @@ class Suite:
             yield sweeper
 
     def _swept(
-        self,
-        runs: Iterable[breaking.Attempt],
-        skipped: dict[str, str],
-        out: File | None,
-        **found: Any,
+        self, runs: list[breaking.Attempt], skipped: dict[str, str], out: File | None, **found: Any
     ) -> Sweep:
         passing = {run.case.id: run.trial for run in runs if run.case.id not in skipped}
         setup = self._setup()

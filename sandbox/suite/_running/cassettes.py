@@ -112,11 +112,8 @@ class CaseCassette:
         self.used: set[str] = set()  # the recordings that a prune must keep
         self.processes: set[int] = set()  # that played its trials
         self._verdicts: dict[tuple[str, str, bytes], Line] = {}
-
-    def check_writable(self) -> None:
-        """A file that is no cassette is left to break its own case."""
-        if self.path and self.writes and _files.marker_of(self.path) != "":
-            _files.check_writable(self.path, CASSETTE)
+        if self.path and keep and self.writes and _files.marker_of(self.path) != "":
+            _files.check_writable(self.path, CASSETTE)  # one of another kind breaks only its case
             self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def source(self, *, remote: bool) -> Source | None:

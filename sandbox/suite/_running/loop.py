@@ -57,7 +57,7 @@ class Loop:
         self._loop.set_task_factory(_noted)
         self._jobs: dict[int, Future[None]] = {}  # by the thread that waits for each
         self._aside: threading.Thread | None = None
-        self._running, self._entering = threading.Lock(), threading.Lock()
+        self._on_main, self._entering = False, threading.Lock()
         self._lifespans: dict[Lifespan, asyncio.Task[None]] = {}
         self._ending = asyncio.Event()
 
@@ -74,16 +74,19 @@ class Loop:
 
         if (busy := asyncio._get_running_loop()) is self._loop:
             raise SandboxError("An async trial can't run a suite. Use asyncio.to_thread for that.")
+        is_main = threading.current_thread() is threading.main_thread()
         with _lock:
             job = asyncio.run_coroutine_threadsafe(main(), self._loop)
             self._jobs[threading.get_ident()] = job
-            if not self._aside and (busy or threading.current_thread() != threading.main_thread()):
+            is_free = not (self._aside or self._on_main)
+            if here := is_free and is_main and not busy:
+                self._on_main = True
+            elif is_free:
                 self._aside = threading.Thread(target=self._serve, name="sandbox-loop", daemon=True)
                 self._aside.start()
         try:
-            while not (self._aside or done.done()):
-                with self._running, suppress(SystemExit):  # which is also its task's outcome
-                    self._loop.run_until_complete(asyncio.wrap_future(job, loop=self._loop))
+            if here:
+                self._run_here()
             return done.result()
         finally:
             self._jobs.pop(threading.get_ident()).cancel()
@@ -136,8 +139,21 @@ class Loop:
         await cancel(asyncio.all_tasks() - {asyncio.current_task()})
         await self._loop.shutdown_asyncgens()
 
+    def _run_here(self) -> None:
+        """Until the jobs that other threads bring meanwhile are done too."""
+        try:
+            while True:
+                with _lock:
+                    if not (left := [job for job in self._jobs.copy().values() if not job.done()]):
+                        self._on_main = False
+                        return
+                with suppress(SystemExit, asyncio.CancelledError):  # its task's awaiter gets that
+                    self._loop.run_until_complete(asyncio.wrap_future(left[0], loop=self._loop))
+        finally:
+            self._on_main = False
+
     def _serve(self) -> None:
-        with self._running, suppress(Halt):
+        with suppress(Halt):
             while True:
                 with suppress(SystemExit, KeyboardInterrupt):  # a task's, whose awaiter gets it too
                     return self._loop.run_forever()

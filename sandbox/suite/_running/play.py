@@ -134,9 +134,9 @@ class OpenTrial:
         world: World | None,
         held: ExitStack,
     ) -> None:
-        self.setup, self.plan = setup, _ = player.setup, plan
+        self.setup, self.plan = player.setup, plan
         self._slot, self._haunted = player.worlds, player.haunted
-        broken = plan.broken
+        setup, broken = player.setup, plan.broken
         policy = Policy(
             halts=True,
             max_steps=setup.max_steps,
@@ -205,7 +205,7 @@ class OpenTrial:
                 self._close(abandon=bool(interrupt) or (expired and self.plan.mode == "refresh"))
             if interrupt:
                 raise interrupt
-            played = self._pack()
+            played = self._pack(expired=expired)
             if expired:
                 self._leave_behind()
             elif self.plan.mode == "refresh":
@@ -214,9 +214,7 @@ class OpenTrial:
             elif self.plan.mode == "replay" and self.session.seed:
                 self._slot.use(None)
                 to_seed(self.box.world)  # it was caught up, and a replay resets none on entry
-            verdicts = [*map(CASSETTE.line, self._verdicts.made)]
-            stopped = "timeout" if expired else self.session.pipeline.halted
-            self._played = replace(played, verdicts=verdicts, stopped=stopped)
+            self._played = replace(played, verdicts=[*map(CASSETTE.line, self._verdicts.made)])
             return self._played
 
     def _branch(self) -> str:
@@ -309,7 +307,7 @@ class OpenTrial:
         if lost_the_loop or (not self._returned.wait(0.2) and shared):
             self._haunted.set()
 
-    def _pack(self) -> Played:
+    def _pack(self, *, expired: bool) -> Played:
         plan, session = self.plan, self.session
         try:
             trial = self._saved(self._trial())
@@ -339,7 +337,7 @@ class OpenTrial:
             control.end_state(self.session),
             control.external_tools(self.session),
             frozenset(line.tool for line in lines if line.effect == "unknown"),
-            self.session.pipeline.halted,
+            "timeout" if expired else session.pipeline.halted,
             tuple(session.pipeline.requests[: self._asked]),
             control.moves(session),
         )

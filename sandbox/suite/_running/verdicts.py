@@ -81,8 +81,9 @@ class Verdicts:
                         self.made.append(line)
                     else:
                         is_due |= found <= _GROUNDS
-                with suppress(Exception):  # a trial that comes this way will tell
-                    _ = is_due and self._judge(check, run, lambda: state)  # noqa: B023
+                if is_due:
+                    with suppress(Exception):  # a trial that comes this way will tell
+                        self._judge(check, run, lambda: state)  # noqa: B023
 
     def _judge(self, check: Check, run: Run, state: Callable[[], str | None]) -> bool | Verdict:
         sources, read = self._sources(check), set[str]()

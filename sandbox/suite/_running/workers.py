@@ -28,8 +28,8 @@ from sandbox.suite._cases.case import Case
 from sandbox.suite._results.trial import Trial, load_trial
 from sandbox.suite._running import loop
 from sandbox.suite._running.cassettes import CaseCassette
-from sandbox.suite._running.helpers import Died, HelperProcess, HelperThread, Job
-from sandbox.suite._running.plan import Broken, Played, Setup, TrialPlan, timed_out, unplayed
+from sandbox.suite._running.helpers import Crew, Died, HelperProcess, HelperThread, Job
+from sandbox.suite._running.plan import Broken, Played, Setup, TrialPlan, unplayed
 from sandbox.suite._running.play import Haunted, Player
 
 Task = Callable[[], Any]
@@ -71,9 +71,9 @@ class Workers:
         self._executor = executor
         self._remote = not isinstance(executor, ThreadPoolExecutor | ProcessPoolExecutor | None)
         self._haunted = threading.Event()  # set once trials can't be played in this process
-        self._threads = _Crew(partial(HelperThread, setup, self._haunted))
+        self._threads = Crew(partial(HelperThread, setup, self._haunted))
         prepare = [pickle.dumps(executor.prepare)] if isinstance(executor, Processes) else []
-        self._processes = _Crew(lambda: HelperProcess(*prepare, self._shipped))
+        self._processes = Crew(lambda: HelperProcess(*prepare, self._shipped))
         self._may_stay = not prepare
         if prepare:
             self._haunted.set()
@@ -94,9 +94,7 @@ class Workers:
         else:
             played = yield self._task(methodcaller("play", plan), f"Case {case.id!r}")
         if isinstance(played, Died):
-            overdue = played.overdue and self.setup.timeout
-            cause = timed_out(self.setup) if overdue else SandboxError(str(played))
-            played = unplayed(self.setup, plan, "error", cause)
+            played = unplayed(self.setup, plan, "error", played.error(self.setup))
             cassette.recover()
         return load_trial(played.trial, self.coder), played
 
@@ -106,7 +104,8 @@ class Workers:
 
         def strand() -> Strand:
             if isinstance(found := (yield self._task(methodcaller("seeds", plans))), Died):
-                raise SandboxError(f"{found} It had only loaded the suite or built its world.")
+                died = found.error(self.setup)
+                raise SandboxError(f"{died} It had only loaded the suite or built its world.")
             seeds.extend(found)
 
         self.drive([strand()])
@@ -123,10 +122,8 @@ class Workers:
                 while task:
                     task = _advance(strand, task())
         else:
-            at_once = (
-                _IN_FLIGHT if queue else getattr(self._executor, "_max_workers", _UNKNOWN_POOL)
-            )
-            self._drive_on(self._executor, strands, at_once)
+            workers = getattr(self._executor, "_max_workers", _UNKNOWN_POOL)
+            self._drive_on(self._executor, strands, _IN_FLIGHT if queue else workers)
 
     def close(self) -> None:
         with self._closing:
@@ -204,58 +201,8 @@ class Workers:
             raise
 
 
-class _Crew:
-    """Helpers, each kept for the next trial unless its last has spent it."""
-
-    def __init__(self, hire: Callable[[], HelperThread | HelperProcess]) -> None:
-        self._hire = hire
-        self._idle: list[Any] = []
-        self._busy: set[Any] = set()
-        self._lock = threading.Lock()
-        self._closed = self._stopped = False
-
-    def run(self, job: Job | bytes) -> Any:
-        with self._lock:
-            if self._stopped:
-                raise KeyboardInterrupt
-            helper: Any = next((each for each in self._idle if not each.spent), None)
-            if helper:
-                self._idle.remove(helper)
-            helper = helper or self._hire()
-            self._busy.add(helper)
-        try:
-            return helper.run(job)
-        except Died as died:
-            return died
-        except KeyboardInterrupt:  # a process pool has queued trials that can't be cancelled
-            self._stopped = True
-            raise
-        finally:
-            with self._lock:
-                self._busy.remove(helper)
-                # A thread's world is closed last, in case the factory gives it out again.
-                waits = helper.spent and isinstance(helper, HelperThread)
-                if kept := not self._closed and (waits or not helper.spent):
-                    self._idle.append(helper)
-            if not kept:
-                helper.close()
-
-    def stop(self) -> None:
-        with self._lock:
-            self._stopped, busy = True, list(self._busy)
-        for helper in busy:
-            helper.stop()
-
-    def close(self) -> None:
-        """The idle helpers now, and each of the others when its trial ends."""
-        with self._lock:
-            self._closed, idle, self._idle = True, self._idle, []
-        for helper in idle:
-            helper.close()
-
-
 _lock = threading.Lock()
-_crews: dict[bytes, _Crew] = {}  # for the run that this worker last served
+_crews: dict[bytes, Crew] = {}  # for the run that this worker last served
 
 
 def _on_worker(run: bytes, job: bytes, may_fork: bool) -> Any:
@@ -265,7 +212,7 @@ def _on_worker(run: bytes, job: bytes, may_fork: bool) -> Any:
                 _crews.popitem()[1].close()
             # A fork keeps what a pool's initializer set up, but is safe only with one thread.
             fork = may_fork and hasattr(os, "fork") and threading.active_count() == 1
-            _crews[run] = _Crew(partial(HelperProcess, run, fork=fork))
+            _crews[run] = Crew(partial(HelperProcess, run, fork=fork))
             # A pool's workers end without running atexit hooks.
             multiprocessing.util.Finalize(None, _crews[run].close, exitpriority=0)
         crew = _crews[run]

@@ -14,6 +14,7 @@ import pytest
 from sandbox import faults
 from sandbox.scoring import Chain, Checkpoint, checks
 from sandbox.suite import Case, Suite
+from tests.http.stub import Stub
 from tests.suite import bank
 
 YES = Chain(Checkpoint("answer", checks.answer_has("yes")))
@@ -89,6 +90,31 @@ def test_trials_on_threads_overlap_as_tasks_of_one_loop():
 
     with ThreadPoolExecutor(3) as pool:
         assert reasons(Suite("s", run, cases("abc")).run(2, executor=pool)) == [None] * 6
+
+
+@pytest.mark.parametrize("http", [False, True])
+def test_overlapping_trials_share_one_client_and_each_keeps_its_own_answers(tmp_path, http):
+    openai = pytest.importorskip("openai")
+    model, together = (
+        Stub(lambda request: request.json["messages"][0]["content"]),
+        asyncio.Barrier(3),
+    )
+    client = openai.AsyncOpenAI(base_url=model.url, api_key="any", max_retries=0)
+
+    async def run(case, box):
+        await asyncio.wait_for(together.wait(), 10)
+        messages = [{"role": "user", "content": case.id}]
+        reply = await client.chat.completions.create(model="scripted", messages=messages)
+        return reply.choices[0].message.content
+
+    def answers(mode):
+        suite = Suite("s", run, cases("abc"), cassettes=tmp_path, http=http)
+        return [t.error or t.reply.answer for t in suite.run(2, mode=mode, executor=pool).trials]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert answers("record") == [*"aabbcc"]
+        model.stop()
+        assert not http or answers("replay") == [*"aabbcc"]
 
 
 def test_an_apps_worker_outlives_the_trial_that_started_it():

@@ -150,6 +150,7 @@ WAYS = {
     "a read's object": lambda body, _: checks.state(
         functools.partial(lambda wanted, world: wanted.body in tickets(world), Wanted(body)), True
     ),
+    "no source": lambda body, _: eval(f"lambda run: run.world.state['tickets'] == [{body!r}]"),
     "a closure": by_closure,
     "a global": by_global,
     "a variable": by_variable,

@@ -21,6 +21,9 @@ from sandbox.worlds import DirectoryWorld, ObjectWorld
 from tests.suite import bank
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:faults.empty.. never fired")
+
+
 def unreliable(case, box):
     box.inject("balance", faults.empty(), rate=0.3)
     return bank.erratic(case, box)
