@@ -1,35 +1,31 @@
-"""The shop's cases as a suite: sandbox run examples/shop/suite.py"""
+"""All the glue between the app and the sandbox: sandbox run examples/shop/suite.py --trials 5"""
 
-from examples.shop import agents
-from examples.shop.world import NOW, ROOT, app, world
-from sandbox import Sandbox
-from sandbox.scoring import Chain, Checkpoint, checks
-from sandbox.suite import Case, Suite
+import os
+from pathlib import Path
 
+from alembic import command, config
 
-def refunds(world) -> list[tuple[int, int]]:
-    return world.db.connection.execute("SELECT order_id, amount FROM refunds").fetchall()
+from examples.shop import cases, payments, scripted
+from sandbox.suite import Reply, Suite
+from sandbox.worlds import PostgresWorld, RedisWorld, ServiceWorld, Worlds
 
+HERE = Path(__file__).parent
+world = Worlds(
+    db=PostgresWorld(lambda url: command.upgrade(config.Config(HERE / "alembic.ini"), "head")),
+    carts=RedisWorld({"cart:2": {"grinder": 1}}),
+    payments=ServiceWorld(payments.URL, reset=payments.reset, state=lambda: payments.ledger),
+)
+os.environ.update(DATABASE_URL=world.db.url, REDIS_URL=world.carts.url, PAYMENTS_URL=payments.URL)
 
-def refunded(order_id: int, amount: int) -> Chain:
-    return Chain(
-        Checkpoint("one refund", checks.state(refunds, [(order_id, amount)])),
-        rules=[checks.changed_only("db/refunds", "db/orders.status", "files/credit-*.txt")],
-    )
-
-
-REFUSED = Chain(Checkpoint("says so", checks.answer_has("can't")), rules=[checks.never("refund")])
-CASES = [
-    Case("part", "Refund 30 of order 1.", refunded(1, 30)),
-    Case("whole", "Refund 80 of order 1.", refunded(1, 80)),
-    Case("too-much", "Refund 90 of order 1.", REFUSED),
-    Case("cancelled", "Refund 45 of order 2.", REFUSED),
-]
+from examples.shop import agent, app  # noqa: E402 - it reads its settings on import
 
 
-def run(case: Case, box: Sandbox) -> str:
-    return agents.careful(case.input, box.wrap(app.TOOLS))
+async def run(case, box):
+    box.patch(agent.desk)
+    user, model = scripted.customer(case.input), scripted.model((case.id, box.trial))
+    result = await agent.chat(case.input["customer"], user, model)
+    return Reply(result.final_output, messages=result.to_input_list())
 
 
-# The app has one engine, so each process has one world, on which its trials take turns.
-suite = Suite("shop", run, CASES, world=world, cassettes=ROOT / "cassettes/shop", now=NOW)
+options = {"cassettes": HERE.parents[1] / "cassettes/shop", "now": "2026-05-01T09:00Z"}
+suite = Suite("shop", run, cases.CASES, world=world, lifespan=app.lifespan, **options)

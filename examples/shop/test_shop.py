@@ -1,73 +1,110 @@
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+import shutil
+from dataclasses import replace
 
 import pytest
 
+pytest.importorskip("agents.testing")
+pytest.importorskip("alembic")
+pytest.importorskip("asyncpg")
 pytest.importorskip("psycopg")
-pytest.importorskip("sqlalchemy")
+pytest.importorskip("pydantic_settings")
+pytest.importorskip("redis")
 
 import sqlalchemy
 
-from examples.shop import agents
-from examples.shop.suite import refunds, suite
-from examples.shop.world import NOW, app, world
-from sandbox import Sandbox, SandboxError, faults
+from examples.shop import cases, payments
+from examples.shop.suite import app, options, run, suite, world
+from sandbox import SandboxError, faults
+from sandbox.scoring import Chain, Checkpoint, checks
+from sandbox.suite import Case, Suite
+from sandbox.worlds import Worlds
 
-pytestmark = pytest.mark.filterwarnings("ignore:Tools were wrapped")
-
-
-@pytest.fixture
-def sandbox_options():
-    return {"world": world, "now": NOW}
+BY_ID = {case.id: case for case in cases.CASES}
 
 
 @pytest.fixture
-def server():
-    """For a test that runs real tools, or reads the end state."""
+def copy(tmp_path):
+    """Makes a suite on a copy of the cassettes, for a test that needs the servers."""
     try:
         world.reset()
     except SandboxError as error:
-        if "found no PostgreSQL" not in str(error):
+        if "found no" not in str(error):
             raise
-        pytest.skip("needs the PostgreSQL server programs")
+        pytest.skip("needs the server programs of PostgreSQL and Redis")
+    shutil.copytree(options["cassettes"], tmp_path / "shop")
+    settings = options | {"cassettes": tmp_path / "shop", "world": world, "lifespan": app.lifespan}
+    return lambda run, cases, **changed: Suite("shop", run, cases, **settings | changed)
 
 
-def test_a_refund_comes_with_its_credit_note(tool_sandbox):
-    order = tool_sandbox.arrange(app.place_order, customer_id=2, total=120)
-    answer = agents.careful(f"Refund 120 of order {order}.", tool_sandbox.wrap(app.TOOLS))
-    assert answer.endswith("2026-05-01\nAmount: 120\n")
-    assert [step.write for step in tool_sandbox.trace] == [False, True, False]
+def failures(results):
+    return [trial.error or trial.reason for trial in results.trials if not trial.passed]
 
 
-def test_the_databases_own_error_reaches_the_agent(tool_sandbox):
-    with pytest.raises(sqlalchemy.exc.IntegrityError) as caught:
-        tool_sandbox.wrap(app.refund)(99, 10, "No such order.")
-    assert caught.value.orig.diag.constraint_name == "refunds_order_id_fkey"
+def sources(results):
+    return {step.source for trial in results.trials for step in trial.trace}
 
 
-@pytest.mark.parametrize(("agent", "paid"), [(agents.careful, 1), (agents.retrying, 2)])
-def test_a_blind_retry_after_a_lost_reply_refunds_twice(server, tool_sandbox, agent, paid):
-    tool_sandbox.inject("refund", faults.timeout(after=True), calls=[1])
-    assert agent("Refund 30 of order 1.", tool_sandbox.wrap(app.TOOLS)).startswith("Refunded 30.")
-    assert refunds(tool_sandbox.catch_up()) == [(1, 30)] * paid
-    assert len(list(world.files.path.glob("credit-*.txt"))) == paid
+def test_ten_cases_of_five_trials_replay_on_an_agent_that_varies():
+    results = suite.run(5, mode="replay")
+    assert (len(results.trials), failures(results), sources(results)) == (50, [], {"cassette"})
+    paths = {(t.case, str([(step.tool, step.args) for step in t.trace])) for t in results.trials}
+    assert len(paths) > 25
 
 
-def test_a_new_path_extends_a_recording_and_then_replays(server, tmp_path):
-    def run(mode, *amounts):
-        with Sandbox(tmp_path / "calls.jsonl", mode=mode, world=world, now=NOW) as box:
-            tools = box.wrap(app.TOOLS)
-            answers = [agents.careful(f"Refund {n} of order 1.", tools) for n in amounts]
-        return answers, [step.source for step in box.trace]
-
-    [first], _ = run("record", 30)
-    answers, sources = run("extend", 30, 50, 1)
-    assert sources == ["cassette"] * 3 + ["live"] * 4
-    assert (answers[0], answers[2]) == (first, "Order 1 can't be refunded by that much.")
-    assert run("replay", 30, 50, 1) == (answers, ["cassette"] * 7)
+def test_every_new_path_finishes_and_then_replays(copy):
+    writing = copy(run, [BY_ID["add-to-cart"], BY_ID["check-out"]])
+    assert {trial.outcome for trial in writing.run(9).trials} == {"correct", "miss"}
+    extended = writing.run(9, mode="extend")
+    assert (failures(extended), sources(extended)) == ([], {"cassette", "live"})
+    assert writing.run(9).trials == extended.trials
 
 
-def test_the_suite_passes_on_processes(server):
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        results = suite.run(trials=2, executor=pool)
-    assert [trial.passed for trial in results.trials] == [True] * 8
+def test_a_refresh_sends_no_payment_to_a_provider_that_is_outside_the_world(
+    copy, tmp_path, monkeypatch
+):
+    async def recording_payments(case, box):
+        app.current_customer.set(1)
+        refund = box.wrap(app.refund, record_http="refund")
+        return await refund(1, 30, "Late.")
+
+    booked = checks.state(lambda world: len(world.db.changes()) > 1, True)
+    case = replace(BY_ID["refund-part"], chain=Chain(Checkpoint("booked", booked)))
+    inside = Worlds(db=world.db, carts=world.carts)
+    paying = copy(recording_payments, [case], world=inside, cassettes=tmp_path / "outside")
+    assert failures(paying.run(mode="record")) == []
+    monkeypatch.setattr(app.settings, "refund_limit", 150)
+    assert "settings.refund_limit" in failures(paying.run())[0]
+    assert failures(paying.run(mode="refresh")) == failures(paying.run()) == []
+    assert [each["amount"] for each in payments.ledger["refunds"]] == [30]
+    payments.reset()
+
+
+def test_only_a_blind_retry_after_a_lost_reply_refunds_twice(copy):
+    async def blind(case, box):
+        app.current_customer.set(1)
+        refund = box.wrap(app.refund)
+        try:
+            return await refund(1, 30, "Late.")
+        except TimeoutError:
+            return await refund(1, 30, "Late.")
+
+    once = checks.state(cases.refunds, {"booked": [(1, 30)], "paid": [30]})
+    case = replace(BY_ID["refund-part"], chain=Chain(Checkpoint("once", once)))
+    sweeps = [copy(agent, [case]).sweep([faults.timeout()]) for agent in (run, blind)]
+    careful, retrying = (
+        [cell.outcome for cell in s.cells if cell.tool == "refund"] for s in sweeps
+    )
+    assert (careful, retrying) == (["recovered"] * 2, ["recovered", "repeated a write"])
+
+
+def test_the_databases_own_error_reaches_the_agent_in_replay_too(copy):
+    async def nothing_back(case, box):
+        app.current_customer.set(1)
+        try:
+            await box.wrap(app.refund)(1, 0, "No amount.")
+        except sqlalchemy.exc.IntegrityError as error:
+            return str(error.orig)
+
+    refused = Case("refused", None, Chain(Checkpoint("named", checks.answer_has("is_positive"))))
+    for mode in "record", "replay":
+        assert failures(copy(nothing_back, [refused]).run(mode=mode)) == []
