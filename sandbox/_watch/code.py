@@ -20,7 +20,13 @@ from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from sandbox._inspect.attributes import attributes_of, by_class, closure_of, instance_dict
-from sandbox._inspect.project import home_of, in_project, is_client, is_projects
+from sandbox._inspect.project import (
+    home_of,
+    in_project,
+    is_client,
+    is_projects,
+    is_projects_function,
+)
 from sandbox._watch.source import (
     Chain,
     Found,
@@ -34,6 +40,8 @@ from sandbox._watch.source import (
     source_of,
     syntax_of,
 )
+
+_Step = Callable[[str], None]  # to take for a member, given its name
 
 _UNCOUNTED = {"annotation", "returns", "type_comment", "type_params", "ctx", "kind", "simple"}
 _PLAIN_BASES = {"object", "ABC", "Generic", "Protocol"}
@@ -82,12 +90,7 @@ def wrapped_in(wrapper: object) -> list[Any]:
     found = [fn for fn in found if not (isinstance(fn, type) and issubclass(fn, BaseException))]
     if type(wrapper) is FunctionType and not found:
         held = gc.get_referents(*closure_of(wrapper).values())
-        closures = (fn for fn in held if type(fn) in (FunctionType, MethodType))
-        return [
-            fn
-            for fn in closures
-            if in_project(getattr(getattr(fn, "__code__", 0), "co_filename", ""))
-        ]
+        return [f for f in held if is_projects_function(f.__func__ if type(f) is MethodType else f)]
     return found[:1] if "__wrapped__" in own else found
 
 
@@ -127,7 +130,7 @@ class _Search:
         self._seen: dict[tuple[object, ...], object] = {}
         self._named: set[str] = set()
         self._tables: set[str] = set()  # the names that list a dispatcher's tools
-        self._groups: list[tuple[Any, Callable[[str], None]]] = []
+        self._groups: list[tuple[Any, _Step]] = []
         self._pending: list[Callable[[], None]] = []
 
     def parts_of(self, fn: object) -> dict[str, str]:
@@ -146,9 +149,7 @@ class _Search:
         self._seen[(id(thing), *how)] = thing
         return len(self._seen) > size
 
-    def _when_named(
-        self, members: Any, special: Iterable[str], step: Callable[[str], None]
-    ) -> None:
+    def _when_named(self, members: Any, special: Iterable[str], step: _Step) -> None:
         """Take a step for each member once it is named, and now for those that are `special`."""
         self._groups.append((members, step))
         self._take(self._groups[-1:], {*self._named, *special, *[_ANY] * bool(self._entry)})
@@ -156,9 +157,8 @@ class _Search:
     def _take(self, groups: list[Any], names: set[str]) -> None:
         for members, step in groups:
             found = {name for name in names if name in members}
-            found.update(
-                name for name in (members if _ANY in names else ()) if (self._entry or "") in name
-            )
+            if _ANY in names:
+                found.update(name for name in members if (self._entry or "") in name)
             self._pending += (functools.partial(step, name) for name in found)
 
     def _value(self, value: Any, depth: int = 0) -> None:
@@ -219,9 +219,8 @@ class _Search:
                 if self._entry_in(value):
                     self._tables.add(name)
                 self._value(self._entry_in(function.__globals__) if name == "globals" else value)
-            self._values(
-                [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-            )
+            self._values(function.__defaults__ or ())
+            self._values((function.__kwdefaults__ or {}).values())
             self._count(Found(source, source.outer[node], source.names[node], node))
         elif (edited := source_of(path, function.__globals__)) and edited.tree.body:
             self._note(edited, *part_of(function))
@@ -251,7 +250,8 @@ class _Search:
         if source is None or not self._is_new(scope := scope or source.tree, "members"):
             return
         members, special = _members_of(scope)
-        self._when_named(members, special, lambda name: self._follow(source, scope, (name,)))
+        follow = functools.partial(self._follow, source, scope)
+        self._when_named(members, special, lambda name: follow((name,)))
         if isinstance(scope, ast.ClassDef):
             self._hinted(source, source.outer[scope], _uses(scope).hints)
 
@@ -301,11 +301,9 @@ class _Search:
 @functools.cache
 def _members_of(scope: ast.AST) -> tuple[set[str], set[str]]:
     """Those of a class or a module, and those that Python calls without their being named."""
-    special = {name for name in bindings(scope) if name.endswith("__")}
-    is_module = isinstance(scope, ast.Module)
-    return (
-        (bindings(scope).keys() - special, set()) if is_module else (set(bindings(scope)), special)
-    )
+    names = set(bindings(scope))
+    special = {name for name in names if name.endswith("__")}
+    return (names - special, set()) if isinstance(scope, ast.Module) else (names, special)
 
 
 def _holds_code(value: Any) -> bool:
@@ -356,9 +354,7 @@ def _uses(root: ast.AST) -> _Uses:
         if not isinstance(node, ast.AST):
             tokens.append(hex(node) if type(node) is int else ascii(node))
             continue
-        for hint in filter(
-            None, (getattr(node, "annotation", None), getattr(node, "returns", None))
-        ):
+        if hint := getattr(node, "annotation", None) or getattr(node, "returns", None):
             hints.update(filter(None, map(chain_of, ast.walk(hint))))
         if chain := chain_of(node):
             if (scope := local.get(chain[0])) is None:

@@ -5,19 +5,20 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from sandbox._inspect.attributes import attributes_of, identical, lazy
-from sandbox._inspect.project import is_projects, own_package
+from sandbox._inspect.project import installed_as, is_projects, own_package
 from sandbox._protocols import World, is_world
 from sandbox._watch import hooks
-from sandbox._watch.reads import Reach, Slot, Subject
+from sandbox._watch.reads import FOLDER, Reach, Slot, Subject
 from sandbox._watch.snapshot import (
     ABSENT,
     ITEMS,
+    VALUE,
     Contents,
+    Held,
     Items,
     Snapshot,
     alike,
@@ -83,9 +84,7 @@ def _carried(now: Contents, start: Contents, end: Contents) -> Contents:
     """`now` with the change from `start` to `end`, wherever nothing else has changed it."""
     if alike(now, start):
         return end
-    merged = {
-        key: _moved(*(each.get(key, ABSENT) for each in (now, start, end))) for key in end | now
-    }
+    merged = {k: _moved(*(each.get(k, ABSENT) for each in (now, start, end))) for k in end | now}
     return {key: value for key, value in merged.items() if value is not ABSENT}
 
 
@@ -106,7 +105,7 @@ def _moved(now: Any, start: Any, end: Any) -> Any:
 class Moment(NamedTuple):
     """The values and context variables that a call had."""
 
-    package: Path | None
+    file: str  # the tool's
     slots: list[tuple[Any, object, Any]]  # a holder, a key, and what was there
     changed: Callable[[], list[Seen]]  # the digested holders, if any has been changed since
 
@@ -132,16 +131,21 @@ class Memory:
         _last, self._wholes = self._wholes or _last, {}
 
     @contextmanager
-    def looking(self, package: Path | None) -> Iterator[None]:
-        """Around our own work, which is no call's. `package` is the tool's, if it is installed."""
+    def looking(self, file: str) -> Iterator[None]:
+        """Around our own work, which is no call's. `file` is the tool's, and so the project's."""
         with _lock:
-            own, scope = own_package.set(package), hooks.current.set(None)
+            scope = hooks.current.set(None)
+            own = own_package.set(installed_as(file) if file else None)
             _open_worlds[:] = object_worlds or ()
             try:
                 yield
             finally:
                 hooks.current.reset(scope)
                 own_package.reset(own)
+
+    def folder(self) -> str:
+        """The working folder, as if no call had changed it."""
+        return str(self.view.get(FOLDER.value, VALUE))
 
     def snapshot(self, value: Any, *, deep: bool = True) -> Snapshot:
         return self._whole(value, deep).snapshot
@@ -167,7 +171,8 @@ class Memory:
             snapshot = Snapshot(value, self.in_world, deep=deep)
             whole = _Whole(snapshot, len(snapshot.held), {})
         whole.snapshot.update(self.epoch)
-        return keep(self._wholes, key, whole)
+        keep(self._wholes, key, whole)
+        return whole
 
     # Worlds
 
@@ -182,7 +187,7 @@ class Memory:
     @lazy
     def _own_world(self) -> tuple[dict[int, object], set[Slot]]:
         """A world of the user's own consists of what its fingerprint reads."""
-        holders, slots = {}, set[Slot]()
+        holders, slots = dict[int, Held](), set[Slot]()
         for world in (self.world, *attributes_of(self.world).values()):
             if is_projects(type(world)) and is_world(world):
                 reach = Reach(Subject(world.fingerprint), apart := Memory(None), PRESENT)
@@ -244,7 +249,7 @@ class Memory:
         """Gives a function that undoes, until the end, what the test has changed since a call."""
 
         def back_to(moment: Moment) -> None:
-            with self.looking(moment.package):
+            with self.looking(moment.file):
                 for holder, key, then in moment.slots:
                     if same(self.view.get(holder, key), then) or (id(holder), key) in self.unread:
                         continue
@@ -269,12 +274,11 @@ def _move(holder: Any, start: Contents, end: Contents) -> Contents:
     return start | {key: now.get(key, ABSENT) for key in keys}
 
 
-def keep(cache: dict[Any, Any], key: object, value: Any, most: int = _KEPT) -> Any:
+def keep(cache: dict[Any, Any], key: object, value: object, most: int = _KEPT) -> None:
     """Store it, and drop the oldest once there are many."""
     cache[key] = value
     if len(cache) > most:
         del cache[next(iter(cache))]
-    return value
 
 
 def forget_memos() -> None:

@@ -192,9 +192,8 @@ class Reach:
         self._follow_names()
         self._settle()
         self.rows = [read for read in self.reads.values() if read.place.is_row]
-        self.unloaded = [
-            s for s in self.memos if self.memos[s] is sys.modules and s[1] not in sys.modules
-        ]
+        modules = (slot for slot, holder in self.memos.items() if holder is sys.modules)
+        self.unloaded = [slot for slot in modules if slot[1] not in sys.modules]
 
     @property
     def stores(self) -> bool:
@@ -230,9 +229,8 @@ class Reach:
             self.read(self.step(FOLDER, VALUE, FOLDER.name))
         if "chdir" in self.named:
             self.watch(FOLDER)
-        if "setattr" in self.named or any(
-            not place.name for place in self.changed
-        ):  # it may be a module or a class
+        # What it changes out of our sight may be a module or a class.
+        if "setattr" in self.named or any(not place.name for place in self.changed):
             for space in self.spaces.values():
                 self.watch(Place("a namespace", space.holder))
         for changed in self.changed if self.memos else ():
@@ -414,7 +412,7 @@ class Reach:
         """Nothing is imported: a module is a memo. A replay may lack it, so its variables count."""
         module = self.step(Place("", sys.modules), name)
         self.memos[module.slot], space = sys.modules, instance_dict(module.value)
-        source = in_project(file := space.get("__file__")) and source_of(file, space)
+        source = in_project(file := space.get("__file__", "")) and source_of(file, space)
         for variable in variables_in(source.tree) if source else ():
             self.read(self.step(VARIABLES, variable))
         return module
@@ -849,17 +847,16 @@ class _Frame:
 
     def _holders(self, node: ast.expr) -> list[Place]:
         """What is about to be changed. A table that makes a missing row need not be read for it."""
-        reach, tables, kind = self._reach, [LOST], dict
+        reach, tables = self._reach, [LOST]
+        kind: type = dict
         match node:
             case ast.Subscript(table, key):
                 tables, kind, parts = self._eval(table), defaultdict, [key]
             case ast.Call(ast.Attribute(table, "setdefault"), parts):
                 tables = self._eval(table)
         for each in tables:
-            if (
-                not (reach.is_table(each) and isinstance(each.value, kind))
-                or each.root in reach.contexts
-            ):
+            makes_rows = reach.is_table(each) and isinstance(each.value, kind)
+            if not makes_rows or each.root in reach.contexts:
                 return self._changes(node, self._eval(node))
             reach.watch(each, deep=True)
         reach.read_all(place for part in parts for place in self._eval(part))

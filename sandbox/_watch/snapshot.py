@@ -440,11 +440,10 @@ def _edits(change: Change) -> Iterator[tuple[list[object], str, Any]]:
         if ITEMS not in parent.contents and not _is_name(key):
             yield path[:depth], _REFILLED, parent.value
             return
+    was = old.get(ITEMS, ())
     if ITEMS not in old and all(map(_is_name, keys)) and differing_keys(old, new):
         yield from (([*path, key], "" if key in new else _REMOVED, new.get(key)) for key in keys)
-    elif isinstance(held.value, list | deque) and identical(
-        was := old[ITEMS], new[ITEMS][: len(was)]
-    ):
+    elif isinstance(held.value, list | deque) and identical(was, new[ITEMS][: len(was)]):
         yield path, _EXTENDED, new[ITEMS][len(was) :]
     else:
         yield path, _REFILLED, held.value
@@ -459,17 +458,17 @@ def redo(edits: Mapping[str, Any], roots: Mapping[str, Any]) -> None:
             target = children_of(target).get(step)
         if target is None:  # as when a replay is given no client
             continue
-        now = contents(target) if form_of(target) in ("dict", "items", "object") else None
-        if now is None or (ITEMS in now if last else how == _EXTENDED and ITEMS not in now):
+        forms = ["dict", "object"] if last else ["dict", "object", "items"]
+        if not (hasattr(target, "extend") if how == _EXTENDED else form_of(target) in forms):
             raise CassetteMiss(
                 f"The recorded call changed {path_of(name)}, which this one does not "
                 "have. Pass what was passed when recording, or record again."
             )
-        if last is None:
-            refill(
-                target, {ITEMS: Items(now[ITEMS] + value)} if how == _EXTENDED else contents(value)
-            )
-        elif not how or last in now:
+        if how == _EXTENDED:
+            target.extend(value)
+        elif how == _REFILLED:
+            refill(target, contents(value))
+        elif not how or last in contents(target):
             put(target, last, ABSENT if how else value)
 
 

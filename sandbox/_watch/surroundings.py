@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatchcase
+from itertools import chain
 from operator import call, is_
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from msgspec import Raw
 
 from sandbox._codec.ignore import Paths
 from sandbox._inspect.attributes import lazy
-from sandbox._inspect.project import installed_as, own_package, root_of
+from sandbox._inspect.project import own_package, root_of
 from sandbox._protocols import World, extras_of
 from sandbox._redaction import Redactor
 from sandbox._watch import acts, effects, hooks, inputs, scope
@@ -67,7 +68,7 @@ class Surroundings:
     ) -> None:
         self.memory, self.redactor, self.reveal = Memory(world), redactor, repr(reveal)
         self.checks_code = checks_code
-        self.written: set[Path] = set()  # the files that its calls have
+        self.written: set[Path] = set()  # by its calls
         self._readers: dict[int, Reader] = {}
 
     def add(self, fn: object, ignored: Paths = (), entry: str | None = None) -> "Reader":
@@ -80,7 +81,13 @@ class Surroundings:
         return reader
 
     def is_read(self, holder: Any, keys: list[Any]) -> bool:
-        return any(reader.reads(holder, keys) for reader in list(self._readers.values()))
+        """Whether any of its tools reads the holder at one of those keys."""
+        slots = {(id(holder), key) for key in keys}
+        if not self.memory.unread.issuperset(slots):
+            if any(reader.reads(holder, slots) for reader in list(self._readers.values())):
+                return True
+            self.memory.unread.update(slots)
+        return False
 
 
 class _Sight:
@@ -92,21 +99,19 @@ class _Sight:
         self._versions = [snapshot.version for _, snapshot in self.wholes]
         self._getters = [getter(p.holder.value, p.key) for p in reach.steps.values() if p.holder]
         self._found = list(map(call, self._getters))
-        self._checks = [snapshot.quick_check() for _, snapshot in self.wholes]
-        self.is_quick = all(self._checks) and not (reach.rows or reach.contexts)
+        self._checks = [check for _, snapshot in self.wholes if (check := snapshot.quick_check())]
+        self.is_quick = len(self._checks) == len(self.wholes) and not (reach.rows or reach.contexts)
 
     def holds(self, epoch: object = None) -> bool:
         """One that `is_quick` needs no epoch."""
         try:
-            if self._getters and not all(map(is_, map(call, self._getters), self._found)):
-                return all_same([*map(call, self._getters)], self._found) and self._whole(epoch)
+            now = self._getters and [*map(call, self._getters)]
         except ValueError:  # a closure's variable was deleted
             return False
-        return not self.wholes or self._whole(epoch)
-
-    def _whole(self, epoch: object) -> bool:
+        if now and not (all(map(is_, now, self._found)) or all_same(now, self._found)):
+            return False
         if self.is_quick:
-            return all(map(call, self._checks))  # type: ignore[arg-type]
+            return all(map(call, self._checks))
         return self._versions == [snapshot.update(epoch).version for _, snapshot in self.wholes]
 
 
@@ -125,19 +130,14 @@ class Reader:
         self._last: tuple[_Sight, Look, int] | None = None  # a look, less its rows
 
     @lazy
-    def _package(self) -> Path | None:
-        return installed_as(file) if (file := file_of(self._subject.fn)) else None
+    def _file(self) -> str:
+        return file_of(self._subject.fn)
 
     @lazy
     def lens(self) -> Lens:
-        run, memory, file = self.run, self.memory, file_of(self._subject.fn)
-        project = root_of(file) if file.startswith(os.sep) else Path(os.sep)
-
-        def working() -> str:
-            found = memory.view.get(FOLDER.value, VALUE)
-            return os.sep if found is ABSENT else str(found)
-
-        folders = Folders(project, working, run.written, extras_of(memory.world).places)
+        run, memory = self.run, self.memory
+        project = root_of(self._file) if self._file.startswith(os.sep) else Path(os.sep)
+        folders = Folders(project, memory.folder, run.written, extras_of(memory.world).places)
         code = self.code if run.checks_code else None
         return Lens(memory, run.redactor, run.reveal, folders, self.counts, code)
 
@@ -155,7 +155,7 @@ class Reader:
             return _codes[key][1]
 
     def looking(self) -> AbstractContextManager[None]:
-        return self.memory.looking(self._package)
+        return self.memory.looking(self._file)
 
     def counts(self, name: str) -> bool:
         """A constant may be ignored without its module, and a file by its path alone."""
@@ -183,11 +183,11 @@ class Reader:
 
     def look_at(self, view: View, args: Args, contexts: Args) -> Look:
         sight, rows = self.find(view, args, contexts)
-        is_last = self._last and self._last[0] is sight
-        look = self._last[1] if self._last and is_last else self.lens.look(sight.reach, [], None)
+        last = self._last
+        look = last[1] if last and last[0] is sight else self.lens.look(sight.reach)
         if view is self.memory.view:
             self._last = sight, look, self.memory.version
-        return self.lens.look(sight.reach, rows, look) if rows else look
+        return self.lens.with_rows(look, rows) if rows else look
 
     def find(self, view: View, args: Args, contexts: Args) -> tuple[_Sight, list[Read]]:
         """The rows that the arguments name, and a sight that has the code in those too."""
@@ -198,7 +198,8 @@ class Reader:
         return self._sight(view, contexts, also) if also else sight, rows
 
     def reach(self) -> Reach:
-        return self._sight(PRESENT, {}, {}).reach
+        with self.looking():
+            return self._sight(PRESENT, {}, {}).reach
 
     def _sight(self, view: View, contexts: Args, also: Mapping[object, Any]) -> _Sight:
         memory, key, (fn, *options) = self.memory, (view, *also), self._subject
@@ -209,7 +210,7 @@ class Reader:
         is_outdated = contexts or (view is not PRESENT and version != memory.version)
         if is_outdated or not (sight and sight.holds(memory.epoch)):
             sight = _Sight(Reach(self._subject, memory, view, contexts, also.values()), memory)
-            if known_as and sight.is_quick:
+            if known_as and sight.is_quick and not sight.reach.pure:
                 keep(_known, known_as, sight, most=64)
         self._sights |= {} if contexts else {key: (sight, memory.version)}
         return sight
@@ -217,10 +218,9 @@ class Reader:
     def moment(self, args: Args, contexts: Args) -> Moment:
         """A context is left out, as `apply` sees to that."""
         look, view, args = self.look(args, contexts), self.memory.view, dict(args)
-        places = [*look.reach.steps.values(), *(row.place for row in look.rows)]
         slots = [
             (place.holder.value, place.key, place.value)
-            for place in places
+            for place in look.places()
             if place.name and place.holder and place.root not in contexts
             if not look.reach.is_memo(place.holder.value, place.key)
             if not self.memory.in_world(place.value, place.slot)
@@ -231,7 +231,7 @@ class Reader:
         def changed() -> list[Any]:
             return look.seen if look.seen and self.look(args, {}).values != look.values else []
 
-        return Moment(self._package, slots, changed)
+        return Moment(self._file, slots, changed)
 
     def differences(
         self, lines: list[tuple[Raw, Raw]], args: Args, contexts: Args
@@ -250,12 +250,8 @@ class Reader:
         with self.looking():
             if not all(found := compared(look, earlier=False)):
                 return found
-            places = [
-                *look.reach.steps.values(),
-                *look.reach.stored.values(),
-                *(row.place for row in look.rows),
-            ]
-            holders = {place.slot[0] for place in places}.union(*look.seen)
+            holders = {slot[0] for slot in look.reach.stored}.union(*look.seen)
+            holders.update(place.slot[0] for place in look.places())
             for view in (self.memory.view, *self.memory.earlier_views(holders)):
                 others = compared(self.look_at(view, args, contexts), earlier=True)
                 if not all(others):
@@ -264,17 +260,14 @@ class Reader:
 
     # What other tools have to do with it
 
-    def reads(self, holder: Any, keys: list[Any]) -> bool:
+    def reads(self, holder: Any, slots: set[Slot]) -> bool:
         with self.looking():
             sight = self._sight(PRESENT, {}, {})
-            reach = sight.reach
-            slots = reach.steps if ANY in keys else [(id(holder), key) for key in keys]
-            taken = (reach.steps.get(slot) for slot in slots if slot[0] == id(holder))
-            if any(p and self.counts(p.name) and not reach.is_memo(holder, p.key) for p in taken):
-                return True
-            return any(
-                id(holder) in each.held and self.counts(p.name) for p, each in self._wholes(sight)
-            )
+            reach, at = sight.reach, id(holder)
+            taken = [s for s in reach.steps if s[0] == at and (s in slots or (at, ANY) in slots)]
+            names = [reach.steps[s].name for s in taken if not reach.is_memo(holder, s[1])]
+            inside = (place.name for place, each in self._wholes(sight) if at in each.held)
+            return any(map(self.counts, chain(names, inside)))
 
     def _wholes(self, sight: _Sight) -> Iterator[tuple[Place, Snapshot]]:
         yield from sight.wholes
@@ -282,8 +275,7 @@ class Reader:
             yield table, self.memory.snapshot(table.value)
 
     def touches_nothing(self) -> bool:
-        with self.looking():
-            reach = self.reach()
+        reach = self.reach()
         return bool(reach.functions) and not (reach.steps or reach.libraries or reach.stores)
 
     def may_see(self, other: "Reader") -> bool:
@@ -295,53 +287,39 @@ class Reader:
     def _footprint(self, *, stores: bool) -> set[object]:
         with self.looking():
             sight = self._sight(PRESENT, {}, {})
-            reach, found = sight.reach, set[object]()
-            for place in reach.places.values():
-                is_shared = form_of(place.value) in ("opaque", "dict", "items")
-                if is_shared and not (
-                    place.value is ABSENT
-                    or callable(place.value)
-                    or self.memory.in_world(place.value)
-                ):
-                    found.add(id(place.value))
-            found.update(reach.libraries - sys.stdlib_module_names - {"sandbox", WORLD})
-            found.update(reach.stored if stores else reach.steps)
+            reach, forms = sight.reach, ("opaque", "dict", "items")
+            values = (p.value for p in reach.places.values() if form_of(p.value) in forms)
+            held = (v for v in values if not (callable(v) or self.memory.in_world(v)))
             deep = (each.held for _, each in self._wholes(sight) if each.deep)
-            return found.union(*deep)
+            libraries = reach.libraries - sys.stdlib_module_names - {"sandbox", WORLD}
+            slots = reach.stored if stores else reach.steps
+            return {*map(id, held), *libraries, *slots, *chain(*deep)} - {id(ABSENT)}
 
     # A real call, and what stands for one
 
     def watching(self, args: Args, contexts: Args) -> "Watching":
         memory, look, given = self.memory, self.look(args, contexts), None
-        sight, rows = self._last and self._last[0], look.rows
         has_objects = contexts or not PLAIN.issuperset(map(type, args.values()))
-        is_plain = sight and sight.is_quick and len(sight.wholes) == len(sight.reach.watched)
-        if (
-            sight
-            and is_plain
-            and not has_objects
-            and (memory.view is PRESENT or not sight.reach.steps)
-        ):
+        assert self._last is not None
+        sight = self._last[0]
+        is_present = sight.reach is look.reach and (memory.view is PRESENT or not look.reach.steps)
+        only_reads = sight.is_quick and len(sight.wholes) == len(look.reach.watched)
+        if is_present and only_reads and not has_objects:
             watched = sight.wholes
         else:
             with self.looking():
                 roots = {k: v for k, v in {**contexts, **args}.items() if self.counts(k)}
                 given = Snapshot(roots, memory.in_world) if has_objects else None
-                if memory.view is not PRESENT or not sight or sight.reach is not look.reach:
-                    sight, rows = self.find(PRESENT, args, contexts)
-                watched = self._watched(sight.reach, rows, args)
+                sight = sight if is_present else self.find(PRESENT, args, contexts)[0]
+                watched = self._watched(sight.reach, args)
         read = Inputs(self.lens.folders)
         return Watching(self, args, contexts, look, sight, watched, given, read, *look[-2:])
 
-    def _watched(self, reach: Reach, rows: list[Read], args: Args) -> Watched:
+    def _watched(self, reach: Reach, args: Args) -> Watched:
         """All that a call may change, less a log that nothing reads."""
-        memory, places = self.memory, dict(reach.watched)
-        rows = rows + [
-            reach.resolved(read, args) for read, *_ in reach.shared.values() if read.place.is_row
-        ]
-        places |= {
-            (id(row.place.value), True): row.place for row in rows if is_holder(row.place.value)
-        }
+        memory, reads = self.memory, [*reach.rows, *(each.read for each in reach.shared.values())]
+        rows = (reach.resolved(read, args).place for read in reads if read.place.is_row)
+        places = reach.watched | {(id(p.value), True): p for p in rows if is_holder(p.value)}
         for at, place in list(places.items()):
             if (at[0], ITEMS) in memory.unread or memory.in_world(place.value, place.slot):
                 del places[at]
@@ -403,7 +381,7 @@ class Watching(msgspec.Struct, eq=False):
         """`may_write` is false where `writes=` leaves the call out."""
         read, sight, self.reader.memory.epoch = self.inputs, self.sight, object()
         has_more = read.files or read.variables or read.written or self.given or sight.reach.memos
-        if has_more or self.watched is not sight.wholes or not (not sight.wholes or sight.holds()):
+        if has_more or self.watched is not sight.wholes or (sight.wholes and not sight.holds()):
             with self.reader.looking():
                 self._settle()
         for _, snapshot in self.watched:
@@ -421,9 +399,8 @@ class Watching(msgspec.Struct, eq=False):
             self.edits = edits_of(edited.values(), reader.counts)
         changes: dict[int, tuple[Place, Change]] = {}
         for place, snapshot in sorted(self.watched, key=lambda each: each[0].root == "self"):
-            changes |= {
-                at: (place, c) for at, c in snapshot.update(memory.epoch).listeners[self].items()
-            }
+            heard = snapshot.update(memory.epoch).listeners[self]
+            changes |= {at: (place, change) for at, change in heard.items()}
         keys = {at: differing_keys(c.old, c.held.contents) for at, (_, c) in changes.items()}
         touched = {(at, key) for at in keys for key in (*keys[at], ANY)}
         touched.update(slot for slot in reach.unloaded if slot[1] in sys.modules)
@@ -431,17 +408,13 @@ class Watching(msgspec.Struct, eq=False):
         self.changed = hidden = self._unwatched_changes() if filled else ()
         for at, (place, change) in changes.items():
             if not (self.given and at in self.given.held):
-                fills = (
-                    [] if hidden else [k for k in keys[at] if reach.is_memo(change.held.value, k)]
-                )
-                self._judge(place, change, fills)
+                fills = [key for key in keys[at] if reach.is_memo(change.held.value, key)]
+                self._judge(place, change, [] if hidden else fills)
             elif self.contexts:
                 memory.note(change.held.value, change.old, change.held.contents, replayed=True)
         more = self._inputs(filled) | self._shared(touched)
         if hidden:
-            more |= {
-                reach.steps[slot].name: Value("absent") for slot in filled & reach.steps.keys()
-            }
+            more |= {p.name: Value("absent") for slot, p in reach.steps.items() if slot in filled}
         elif filled:  # so that a later run can compare its own
             more |= reader.look_at(memory.view, self.args, {}).values
         if more := {name: value for name, value in more.items() if name and reader.counts(name)}:
@@ -452,30 +425,18 @@ class Watching(msgspec.Struct, eq=False):
         after = self.reader.find(PRESENT, self.args, {})[0].reach
         stored = [(p, p.holder.value, p.key) for p in after.stored.values() if p.holder]
         added = [(p, p.value, ANY) for p in after.changed if form_of(p.value) in ("dict", "items")]
-        new = (
-            e
-            for e in stored + added
-            if e[0].name and not any(id(e[1]) in s.held for _, s in self.watched)
-        )
-        return tuple(sorted({p.name for p, holder, key in new if self._is_read(holder, [key])}))
+        seen, is_read = [each.held for _, each in self.watched], self.reader.run.is_read
+        new = (each for each in stored + added if all(id(each[1]) not in held for held in seen))
+        return tuple(sorted({p.name for p, holder, key in new if is_read(holder, [key])} - {""}))
 
     def _shared(self, touched: set[Slot]) -> dict[str, Value]:
         """What it set to what was there, which on other data is a change; and a shared memo."""
-        found, reach = {}, self.look.reach
+        found, reach, reader = {}, self.look.reach, self.reader
         for name, (read, holder, key) in reach.shared.items():
             is_own = read.place.root in ("self", *self.contexts) and not reach.is_memo(holder, key)
-            if (id(holder), key) not in touched and (is_own or self._is_read(holder, [key])):
-                found[name] = self.reader.lens.look_up(name, self.look, self.args)
+            if (id(holder), key) not in touched and (is_own or reader.run.is_read(holder, [key])):
+                found[name] = reader.lens.look_up(name, self.look, self.args)
         return found
-
-    def _is_read(self, holder: Any, keys: list[Any]) -> bool:
-        reader, slots = self.reader, [(id(holder), key) for key in keys]
-        if reader.memory.unread.issuperset(slots):
-            return False
-        if reader.reads(holder, keys) or reader.run.is_read(holder, keys):
-            return True
-        reader.memory.unread.update(slots)
-        return False
 
     def _judge(self, place: Place, change: Change, fills: list[Any]) -> None:
         """Tell whether one holder's change is a write, and note it unless it is to stand."""
@@ -488,7 +449,7 @@ class Watching(msgspec.Struct, eq=False):
         is_table, is_always_read = (id(holder), ANY) in reach.memos, holder is FOLDER.value
         if own := [key for key in keys if place.root == "self" and (is_table or key not in fills)]:
             self.own = tuple(sorted({*self.own, *(re.split(r"[.[]", names[k])[1] for k in own)}))
-        elif keys and (is_always_read or self._is_read(holder, keys)):
+        elif keys and (is_always_read or reader.run.is_read(holder, keys)):
             self.changed = tuple(sorted({*self.changed, *((steps[k] or place).name for k in keys)}))
         elif fills or (keys and len(keys) == len(names) and not reach.is_memo(holder, keys[0])):
             if memory.world is not None and id(holder) not in reach.pure:
@@ -519,13 +480,11 @@ class Sources:
     def digests(self) -> dict[str, str]:
         """Of the code that it reaches and the values that it reads, less those of any world."""
         look, code = self._reader.look({}, {}), self._reader.code
-        with self._reader.looking():  # a function with no source counts by its bytecode
-            parts = dict(map(part_of, look.reach.functions.values())) | dict(
-                code.parts if code else {}
-            )
-        return {f"code of {name}": digest for name, digest in parts.items()} | {
-            name: value.digest for name, value in look.values.items() if value.digest != ANYTHING
-        }
+        parts = dict(map(part_of, look.reach.functions.values()))  # some may have no source
+        parts.update(code.parts if code else {})
+        values = {n: v.digest for n, v in look.values.items() if n not in look.reach.shared}
+        values |= {f"code of {name}": digest for name, digest in parts.items()}
+        return {name: digest for name, digest in values.items() if digest != ANYTHING}
 
     @contextmanager
     def reading(self) -> Iterator[dict[str, str]]:
@@ -552,8 +511,5 @@ class Sources:
 
     def may_reach_world(self) -> bool:
         """Whether it could, other than through its arguments."""
-        with self._reader.looking():
-            libraries = self._reader.reach().libraries
-        return bool(
-            libraries - {"sandbox"} - (sys.stdlib_module_names - {"sqlite3", "pathlib", "os", "io"})
-        )
+        harmless = {"sandbox", *sys.stdlib_module_names} - {"sqlite3", "pathlib", "os", "io"}
+        return not harmless.issuperset(self._reader.reach().libraries)

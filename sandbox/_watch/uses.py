@@ -173,20 +173,16 @@ def _memos(function: Function, nodes: list[ast.AST]) -> dict[ast.AST, bool]:
 
     found: dict[str, bool] = {}
     stores = [(t, v) for t, v in assigned if not isinstance(t, ast.Name) or t.id in shared]
-    loads = [(n.func.value, n.args[0]) for n in nodes if _is_load(n)]  # type: ignore[attr-defined]
+    loads = [load for node in nodes if (load := _load(node))]
     for target, value in stores + loads:
-        text, is_row = (
-            _text(target),
-            isinstance(target, ast.Subscript) and (target, value) in stores,
-        )
-        table = target.value if is_row else target  # type: ignore[attr-defined]
-        is_table, is_flag = is_row or (target, value) in loads, bool(re.search(_SET_UP, text))
+        table, key, text = target, ast.AST(), _text(target)
+        if isinstance(target, ast.Subscript) and (target, value) in stores:
+            table, key = target.value, target.slice
+        is_table, is_flag = table is not target or target in dict(loads), re.search(_SET_UP, text)
         # A row that starts as an empty cart or a new account is state.
-        is_worked_out = (
-            any(map(_works_out, made_of(value))) if is_table else type(value) is not ast.Constant
-        )
-        key = getattr(target, "slice", ast.Pass()) if is_row else ast.Pass()
-        if not (is_flag or is_worked_out) or not inputs(value) <= inputs(key):
+        is_new = is_table and not any(map(_works_out, made_of(value)))
+        is_state = is_new or isinstance(value, ast.Constant)
+        if (is_state and not is_flag) or not inputs(value) <= inputs(key):
             continue
         names = {text, _text(value), *(n for n, v in local if _text(v) == text or v is value)}
         fills = [block for node in nodes if target in (block := _filling(node, names, nodes))]
@@ -198,10 +194,12 @@ def _memos(function: Function, nodes: list[ast.AST]) -> dict[ast.AST, bool]:
     return {node: found[text] for node in places if (text := _text(node)) in found}
 
 
-def _is_load(node: ast.AST) -> bool:
-    """Whether it fills a whole table at once."""
-    is_call = isinstance(node, ast.Call) and len(node.args) == 1
-    return is_call and getattr(node.func, "attr", "") in ("update", "extend")  # type: ignore[attr-defined]
+def _load(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
+    """A table that is filled all at once, and with what."""
+    match node:
+        case ast.Call(ast.Attribute(table, "update" | "extend"), [value]):
+            return table, value
+    return None
 
 
 def _works_out(node: ast.AST) -> bool:
@@ -214,12 +212,8 @@ def _filling(guard: ast.AST, memo: set[str], nodes: list[ast.AST]) -> list[ast.A
     """What runs only if a memo is empty, where `guard` asks that and the answer is the same."""
 
     def gives_it(block: list[ast.stmt]) -> bool:
-        ends = (
-            n for line in block for n in ast.walk(line) if isinstance(n, ast.Return | ast.Raise)
-        )
-        return all(
-            isinstance(e, ast.Return) and (not e.value or _text(e.value) in memo) for e in ends
-        )
+        ends = (n for line in block for n in ast.walk(line) if type(n) in (ast.Return, ast.Raise))
+        return all(type(e) is ast.Return and (not e.value or _text(e.value) in memo) for e in ends)
 
     def is_full(test: ast.expr) -> bool | None:
         match test:
@@ -228,9 +222,7 @@ def _filling(guard: ast.AST, memo: set[str], nodes: list[ast.AST]) -> list[ast.A
             case ast.UnaryOp(ast.Not(), inner):
                 return {True: False, False: True}.get(is_full(inner))  # type: ignore[arg-type]
             case ast.Compare(key, [ast.In() | ast.NotIn() as asks], [table]):
-                return (
-                    isinstance(asks, ast.In) if _text(ast.Subscript(table, key)) in memo else None
-                )
+                return type(asks) is ast.In if _text(ast.Subscript(table, key)) in memo else None
             case ast.Compare(value, [ast.Is() | ast.IsNot() as asks], [ast.Constant(None)]):
                 return isinstance(asks, ast.IsNot) if _text(value) in memo else None
         return True if _text(test) in memo else None

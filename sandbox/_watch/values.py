@@ -101,6 +101,9 @@ class Look(NamedTuple):
     bound: Raw
     digests: Raw
 
+    def places(self) -> list[Place]:
+        return [*self.reach.steps.values(), *(row.place for row in self.rows)]
+
 
 def encoded(values: Mapping[str, Value]) -> tuple[Raw, Raw]:
     """`digests` is there, if only empty, wherever a line that lacks a name says something of it."""
@@ -127,27 +130,28 @@ class Lens(NamedTuple):
     counts: Callable[[str], bool]  # whether a name is not ignored
     code: Code | None  # where that is compared
 
-    def look(self, reach: Reach, rows: list[Read], base: Look | None) -> Look:
-        """`base` has all but the rows."""
-        values, seen = (dict(base.values), list(base.seen)) if base else ({}, [])
-        for name, digest in (
-            () if base else map(part_of, filter(syntax_of, reach.functions.values()))
-        ):
-            if not self._is_part(name) and self.counts(name):
-                values[f"code of {name}"] = Value(digest)
-        for read in rows if base else reach.reads.values():
-            is_known = base or not read.place.is_row
-            if is_known and self.counts(read.place.name) and not reach.is_empty_memo(read.place):
-                values[read.place.name] = self.value(read, reach, seen)
-        return Look(reach, values, seen, rows, *encoded(values))
+    def look(self, reach: Reach) -> Look:
+        """At all but its rows, and at the code that the code's digest has missed."""
+        parts = map(part_of, filter(syntax_of, reach.functions.values()))
+        missed = {f"code of {n}": Value(digest) for n, digest in parts if not self._is_part(n)}
+        values, seen = {n: v for n, v in missed.items() if self.counts(n)}, list[Seen]()
+        values |= self._values([r for r in reach.reads.values() if not r.place.is_row], reach, seen)
+        return Look(reach, values, seen, [], *encoded(values))
 
-    def value(self, read: Read, reach: Reach, seen: list[Seen] | None = None) -> Value:
+    def with_rows(self, look: Look, rows: list[Read]) -> Look:
+        values = look.values | self._values(rows, look.reach, seen := list(look.seen))
+        return Look(look.reach, values, seen, rows, *encoded(values))
+
+    def _values(self, reads: list[Read], reach: Reach, seen: list[Seen]) -> dict[str, Value]:
+        held = (r for r in reads if self.counts(r.place.name) and not reach.is_empty_memo(r.place))
+        return {read.place.name: self._with_default(read, reach, seen) for read in held}
+
+    def _with_default(self, read: Read, reach: Reach, seen: list[Seen]) -> Value:
         """What is as the source wrote it is left to the code's digest."""
-        place = read.place
-        value = self._value(read, reach, [] if seen is None else seen)
+        place, value = read.place, self._value(read, reach, seen)
         if place.literal:
             written = read._replace(place=Place(place.name, place.literal[0]))
-            was = value if same(*place.literal, place.value) else self._value(written, reach, [])
+            was = value if same(place.literal[0], place.value) else self._value(written, reach, [])
             is_covered = any(map(self._is_part, re.split(r"[.['\]]", place.name)))
             return value._replace(public=False, default=was.digest if is_covered else None)
         if form_of(place.value) in ("code", "namespace") or callable(place.value):
@@ -159,9 +163,8 @@ class Lens(NamedTuple):
         """Whether the code's digest has it: by that name, with its module's, or inside another."""
         if not self.code or name == CLOCK.name:
             return True
-        return any(
-            f"{name}.".startswith(f"{p}.") or p.endswith(f".{name}") for p in self.code.parts
-        )
+        inner, parts = f"{name}.", self.code.parts
+        return any(inner.startswith(f"{part}.") or part.endswith(f".{name}") for part in parts)
 
     def _value(self, read: Read, reach: Reach, seen: list[Seen]) -> Value:
         (place, extent, lax), view = read, reach.view
@@ -261,10 +264,9 @@ class Lens(NamedTuple):
             cached = cached_names(type(holder))
             for key, value in held.items():
                 if type(value) is Items:
+                    items = (token(label, item) for item in value)
                     is_set = isinstance(holder, set | frozenset)
-                    parts.append(
-                        sorted(map(alone, value)) if is_set else [token(label, v) for v in value]
-                    )
+                    parts.append(sorted(map(alone, value)) if is_set else list(items))
                 elif type(value) is not IfNamed and key not in cached:
                     own = key if type(key) is str and key != VALUE else label
                     parts += key if type(key) in PLAIN else alone(key), token(own, value)
@@ -391,9 +393,8 @@ def _name_of(value: Any) -> str:
         return part_of(value)[1] if value.__name__ == "<lambda>" else value.__name__
     if (form := form_of(value)) in ("code", "opaque") and len(inner := wrapped_in(value)) == 1:
         return _name_of(inner[0])
-    return str(
-        (value if form == "namespace" or type(value) is FunctionType else type(value)).__name__
-    )
+    is_named = form == "namespace" or type(value) is FunctionType
+    return str(value.__name__ if is_named else type(value).__name__)
 
 
 def _is_recent(value: Any) -> bool:
@@ -409,9 +410,8 @@ def _is_recent(value: Any) -> bool:
     if not isinstance(value, datetime) or not 2000 < value.year < 3000:
         return False
     with suppress(Exception):  # its zone may be the user's own
-        return any(
-            is_in_life(v.timestamp()) for v in (value, value.replace(tzinfo=value.tzinfo or UTC))
-        )
+        in_utc = value.replace(tzinfo=value.tzinfo or UTC)
+        return is_in_life(value.timestamp()) or is_in_life(in_utc.timestamp())
     return False
 
 

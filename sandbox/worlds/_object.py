@@ -120,7 +120,7 @@ class ObjectWorld(BaseWorld, Generic[State]):
         """The project's code in the state, whose own surroundings count for a tool that uses it."""
         return self._seed().code
 
-    def _build(self) -> State:
+    def _build(self) -> Any:
         # A factory draws the same ids each time, and none that a tool will.
         drawn, self._uuids = self._uuids, -(2**32)
         pinned = ids.Pinned(types.SimpleNamespace(running=True), "", b"factory", 0, _SEEDED_AT)
@@ -345,14 +345,10 @@ def _plain(value: Any, above: set[int]) -> Any:
 def _difference(one: Any, other: Any) -> str:
     """The way to the first thing in which two plain copies differ."""
     if isinstance(one, dict | list) and type(one) is type(other):
-        pairs = (
-            each.items() if isinstance(each, dict) else enumerate(each) for each in (one, other)
-        )
-        for (key, ours), (_, theirs) in zip(*pairs, strict=False):
-            if repr(ours) != repr(theirs):
-                return (f".{key}" if type(one) is _Fields else f"[{key!r}]") + _difference(
-                    ours, theirs
-                )
+        for key in one if isinstance(one, dict) else range(min(len(one), len(other))):
+            if (isinstance(one, list) or key in other) and repr(one[key]) != repr(other[key]):
+                step = f".{key}" if type(one) is _Fields else f"[{key!r}]"
+                return step + _difference(one[key], other[key])
     return ""
 
 
@@ -741,9 +737,7 @@ def _library_state(value: Any) -> list[tuple[str, Any]] | None:
         return [("documents", own["_documents"]), ("indexes", own["indexes"])]
     if databases := _mock_databases(value):
         stores = sorted(getattr(databases, "_databases", databases).items())
-        found = (
-            (f"{db}.{name}", each) for db, s in stores for name, each in s._collections.items()
-        )
+        found = ((f"{db}.{n}", each) for db, s in stores for n, each in s._collections.items())
         return sorted((name.lstrip("."), each) for name, each in found if each.is_created)
     return None
 

@@ -188,8 +188,8 @@ REACHES = {
     "in a context manager": "with contextlib.nullcontext(HELD) as found:\n    return PICK[found]",
     "by star arguments": "return pick(*[HELD])",
     "through a partial": "return functools.partial(pick, HELD)()",
-    "in a finally block": "try:\n    found = HELD\nfinally:\n    answer = PICK[found]\nreturn answer",
-    "in a local class": "class Local:\n    kept = [HELD]\nfound = Local.kept[0]\nreturn PICK[found]",
+    "in a finally block": "try:\n    found = HELD\nfinally:\n    it = PICK[found]\nreturn it",
+    "in a local class": "class Own:\n    kept = [HELD]\nfound = Own.kept[0]\nreturn PICK[found]",
     "by dispatch on its type": "return by_type(HELD)",
     "on a thread": (
         "with ThreadPoolExecutor(1) as pool:\n    return pool.submit(pick, HELD).result()"

@@ -31,7 +31,7 @@ FILES = {
     "ann/note.txt": "Ann's",
     "bob/note.txt": "Bob's",
     "late.py": "import os\nLIMIT = int(os.environ.get('LIMIT', 200))\nCART = []\n",
-    "loaded.py": "from pathlib import Path\nTEXT = Path(__file__).with_name('hello.j2').read_text()",
+    "loaded.py": "import pathlib\nTEXT = pathlib.Path(__file__).with_name('hello.j2').read_text()",
     "requests_service.py": "import uuid\ndef new_id():\n    return str(uuid.uuid4())\n",
 }
 
