@@ -51,7 +51,7 @@ class Crew:
         self._idle, self._busy, self._spent = list[Any](), list[Any](), list[Any]()
         self._closed = self._stopped = False
 
-    def run(self, job: Job | bytes) -> Any:
+    def run(self, job: Any) -> Any:
         with self._lock:
             if self._stopped:
                 raise KeyboardInterrupt

@@ -7,7 +7,7 @@ check is run.
 import hashlib
 import re
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -31,8 +31,10 @@ from sandbox.suite._results.trial import save_text
 _WORLD = {"world", "changes"}
 _NO_INPUT = {*_WORLD, "_redact", "_wait", "__class__"}  # of a run's attributes
 _GROUNDS = {"check", "seed", "volatile", "files"}  # what else a verdict rests on
-# Quoted text that is neither a short word nor a field's name, or a long number.
-_VALUE = re.compile(r"""(?<![^\Wb])(['"])(?:[a-z_]{0,10}\1|\w+\1:|((?:\\.|[^\\])*?)\1)|(\d{7,})""")
+_VALUE = re.compile(
+    r"""(?<![^\Wb])(['"])(?:[a-z_]{0,10}\1|\w+\1:|((?:\\.|[^\\])*?)\1)"""  # but no word or field
+    r"|\b(\w*\d\w{6,}|[\w.+-]{1,64}@[\w.-]+)"  # a long number, a key or an address
+)
 
 _encode = msgspec.json.encode
 
@@ -90,7 +92,8 @@ class Verdicts:
         watched = cast(Run, _Watched(run, read))
         if self._has_looked and sources.may_reach_world():
             _ = watched.world  # it may count on an earlier check to have caught that up
-        with sources.reading() if self._stores else nullcontext({}) as files:
+        with ExitStack() as reading:
+            files = reading.enter_context(sources.reading()) if self._stores else {}
             result = check(watched)
         self._has_looked |= bool(read & _WORLD)
         if self._stores and read & _WORLD and not isinstance(result, Said):
@@ -105,7 +108,7 @@ class Verdicts:
         return result
 
     def _differences(self, line: Line, check: Check, run: Run) -> set[str]:
-        was, files = parse(line.args), parse(line.digests or b"{}")
+        was, files = (msgspec.json.decode(raw or b"{}") for raw in (line.args, line.digests))
         now = self._key(check, run, was.keys() - _GROUNDS)
         found = {name for name in was | now if not now.get(name) or was.get(name) != now[name]}
         return found | {"files"} if files and self._sources(check).now(files) != files else found

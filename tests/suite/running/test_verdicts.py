@@ -248,11 +248,11 @@ def test_an_answer_that_cannot_be_stored_is_never_taken_for_another(tmp_path):
 
 def test_a_verdict_holds_no_value_that_only_the_world_has(tmp_path):
     row = ("ann@example.com", "Tr0ub4dor&3", 4111111111111111, "open", b"s3cret")
-    own = lambda run: Verdict(False, f"it can't be {tickets(run.world)[0][1]!r}")  # noqa: E731
+    own = lambda run: Verdict(False, "{} can't be {!r}".format(*tickets(run.world)[0]))  # noqa: E731
     chain = Chain(Checkpoint("none", checks.state(tickets, [])), Checkpoint("own", own))
     desk(tmp_path, chain, [["Filed-1"]], row).run(mode="record")
     assert sorted(line["result"]["reason"] for line in verdicts(tmp_path)) == [
-        "it can't be ...",
+        "... can't be ...",
         "unexpected row [..., ..., ..., 'open', b...]; unexpected row 'Filed-1'",
     ]
 

@@ -20,7 +20,6 @@ from sandbox.suite import Case, Suite
 from sandbox.worlds import DirectoryWorld, ObjectWorld
 from tests.suite import bank
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:faults.empty.. never fired")
 
 
