@@ -156,11 +156,9 @@ def _exception(cls: Any, args: Items, fields: Fields, message: str | None) -> An
     if issubclass(cls, OSError) and "characters_written" in fields:
         vars(OSError)["characters_written"].__set__(error, fields.pop("characters_written"))
     # Before 3.14, str() of these trusts their fields, and reads memory out of bounds.
-    subject = next(filter(None, map(_UNICODE_SUBJECT.get, cls.__mro__)), None)
-    if subject and (
-        not isinstance(fields.get("object", subject()), subject) or fields.get("start", 0) < 0
-    ):
-        raise Unfit(f"its object must be {subject.__name__}, and its start at least 0")
+    for subject in filter(None, map(_UNICODE_SUBJECT.get, cls.__mro__)):
+        if not isinstance(fields.get("object", subject()), subject) or fields.get("start", 0) < 0:
+            raise Unfit(f"its object must be {subject.__name__}, and its start at least 0")
     return restore(error, fields)
 
 
@@ -191,10 +189,8 @@ def _define_httpx(library: str) -> None:
     def response(
         status: int, pairs: Items, body: bytes | Lost, reason: str, sent: Any, history: Items | None
     ) -> Any:
-        extensions = {"reason_phrase": reason.encode()}
-        made = lazy(f"{library}:Response")(
-            status, request=sent, history=history, extensions=extensions
-        )
+        made = lazy(f"{library}:Response")(status, request=sent, history=history)
+        made.extensions["reason_phrase"] = reason.encode()
         # Set afterwards, since the body is decoded already.
         made.headers, made._content = type(made.headers)(list(map(tuple, pairs))), body
         return made

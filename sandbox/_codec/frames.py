@@ -40,10 +40,8 @@ def _scalar(item: Any, dtype: Any) -> Any:
 
 def _holding(cells: Items, dtype: Any) -> Any:
     """A placeholder may stand where a secret was, and be longer, or text among numbers."""
-    if any(type(cell) is str and cell.startswith(("~redacted.", "~pseudonym.")) for cell in cells):
-        is_text = dtype.name in ("str", "string")
-        return dtype if is_text else _numpy_type("O")
-    return dtype
+    hides = any(type(c) is str and c.startswith(("~redacted.", "~pseudonym.")) for c in cells)
+    return _numpy_type("O") if hides and dtype.name not in ("str", "string") else dtype
 
 
 def _split_pandas_type(dtype: Any) -> str:
@@ -106,9 +104,9 @@ def _column(cells: Items, dtype: Any) -> Any:
     return lazy("pandas:Series")(cells, dtype=_holding(cells, dtype))
 
 
-define(
-    "!pandas.array", "pandas:ExtensionArray*", _cells, lambda *a: _column(*a).array, list, object
-)
+@builds("!pandas.array", "pandas:ExtensionArray*", _cells)
+def _pandas_array(cells: Items, dtype: Any) -> Any:
+    return _column(cells, dtype).array
 
 
 def _split_index(index: Any) -> tuple[Any, ...]:

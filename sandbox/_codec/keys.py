@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-_BANG = ord("!")
+_BANG, _BRACE = b"!{"
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 _SORTS = re.compile(r"(?i)\$?(sort(s|ing|[_-]?(by|order|spec|keys|fields))?|order([_-]?by|ing))")
 _INDEXES = re.compile(r"(?i)\$?(order|hint|index|keys?)")  # these sort only if they hold directions
@@ -23,10 +23,10 @@ def key(tree: Any) -> bytes:
 
 def call_key(tree: Any) -> bytes:
     """The key of a call's arguments. The order of a dict counts where it says how to sort."""
-    raw = key(tree)
-    if raw.find(b"{", 1) < 0 or not _MAY_SORT.search(raw):
-        return raw
-    return key({name: _keep_order(item, name) for name, item in tree.items()})
+    raw = _sorted_json(tree)
+    if _BRACE in raw[1:] and _MAY_SORT.search(raw):
+        return key({name: _keep_order(item, name) for name, item in tree.items()})
+    return key(tree) if _BANG in raw else raw
 
 
 def _keep_order(tree: Any, name: str) -> Any:

@@ -92,9 +92,11 @@ def _split_postgres_value(value: Any) -> tuple[Fields, list[Any] | None]:
     return attributes(value), list(value) if isinstance(value, tuple | list) else None
 
 
-@builds(
-    "!postgres", lambda c: inherits(c, *_POSTGRES_VALUES) and is_inert(c), _split_postgres_value
-)
+def _is_postgres_value(cls: type) -> bool:
+    return inherits(cls, *_POSTGRES_VALUES) and is_inert(cls)
+
+
+@builds("!postgres", _is_postgres_value, _split_postgres_value)
 def _postgres_value(cls: Any, fields: Fields, content: list[Any] | None) -> Any:
     base: Any = native_base(cls)
     value = tuple.__new__(cls, content or ()) if base is tuple else base.__new__(cls)
@@ -123,16 +125,9 @@ def _split_dbref(ref: Any) -> tuple[Any, ...]:
     return ref.collection, ref.id, ref.database, extra or None
 
 
-define(
-    "!bson.dbref",
-    "bson:DBRef",
-    _split_dbref,
-    lazy("bson:DBRef"),
-    str,
-    object,
-    str | None,
-    dict | None,
-)
+@builds("!bson.dbref", "bson:DBRef", _split_dbref)
+def _dbref(collection: str, key: Any, database: str | None, extra: Fields | None) -> Any:
+    return lazy("bson:DBRef")(collection, key, database, extra)
 
 
 @builds("!bson.binary", "bson:Binary", lambda data: (latin1(data), data.subtype))

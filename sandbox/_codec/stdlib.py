@@ -80,10 +80,11 @@ for _kind in "Address", "Network", "Interface":
     define(f"!ip{_kind.lower()}", _labels, str, lazy(f"ipaddress:ip_{_kind.lower()}"), str)
 _PATHS = "pathlib:PosixPath pathlib:WindowsPath"
 define("!path", _PATHS, lambda path: path.as_posix(), lazy("pathlib:Path"), str)
-# The thread's context picks the case of a decimal's exponent.
-define(
-    "!decimal", "decimal:Decimal", lambda n: str(n).replace("e", "E"), lazy("decimal:Decimal"), str
-)
+
+
+@builds("!decimal", "decimal:Decimal", lambda n: str(n).replace("e", "E"))  # whatever the context
+def _decimal(text: str) -> Any:
+    return lazy("decimal:Decimal")(text)
 
 
 @builds("!memoryview", "builtins:memoryview", lambda v: (latin1(v), v.format, v.shape, v.readonly))
@@ -194,9 +195,11 @@ for _kind in "datetime", "time":
 by_arguments("!timedelta", "datetime:timedelta", days=int, seconds=int, microseconds=int)
 define("!dateutil.utc", "dateutil:tzutc", lambda _: (), lazy("dateutil.tz:tzutc"))
 define("!dateutil.local", "dateutil:tzlocal", lambda _: (), lazy("dateutil.tz:tzlocal"))
-define(
-    "!pytz.offset", "pytz:_FixedOffset", lambda z: z._minutes, lazy("pytz:FixedOffset"), int | float
-)
+
+
+@builds("!pytz.offset", "pytz:_FixedOffset", lambda zone: zone._minutes)
+def _pytz_offset(minutes: int | float) -> Any:
+    return lazy("pytz:FixedOffset")(minutes)
 
 
 @builds("!date", "datetime:date freezegun:FakeDate", str)

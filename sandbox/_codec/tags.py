@@ -58,9 +58,7 @@ def builds(name: str, types: str | Fits, split: Function) -> Callable[[F], F]:
         return object if hint is Any else get_origin(hint) or hint
 
     def decorate(build: F) -> F:
-        hints = [
-            checkable(hint) for part, hint in build.__annotations__.items() if part != "return"
-        ]
+        hints = [checkable(hint) for hint in build.__annotations__.values()][:-1]  # less its result
         define(name, types, split, build, *hints if isinstance(types, str) else [str, *hints[1:]])
         return build
 

@@ -29,17 +29,25 @@ _json = msgspec.json.Encoder().encode
 def plain_json(value: Any) -> bytes | None:
     """The JSON of a value that is plainly its own tree. `None` leaves it to the writer."""
     try:
-        raw = _json(value) if _bytes_left((value,), MAX_DEPTH, MAX_BYTES) >= 0 else None
+        if _bytes_left(value if type(value) is dict else [value], MAX_DEPTH - 1, MAX_BYTES) < 0:
+            return None
+        raw = _json(value)
     except (RuntimeError, UnicodeEncodeError):  # out of stack, changed by a thread, or a surrogate
         return None
-    return None if raw is None or (_BANG in raw and _TAG_KEY.search(raw)) else raw
+    return None if _BANG in raw and _TAG_KEY.search(raw) else raw
 
 
 def _bytes_left(items: Any, room: int, left: int) -> int:
-    """Negative unless these are JSON's types, and surely small enough.
+    """Negative unless this list or dict holds only JSON's types, and is surely small enough.
 
     Every call passes through here, so sizes are high guesses, and text is checked in bulk later.
     """
+    left -= 64 * len(items)
+    if type(items) is dict:
+        for name in items:
+            if type(name) is not str:
+                return -1
+        items = items.values()
     for item in items:
         kind = type(item)
         if kind is str:
@@ -47,19 +55,11 @@ def _bytes_left(items: Any, room: int, left: int) -> int:
         elif kind is int:
             if item.bit_length() > 63:
                 return -1
-        elif kind is dict:
-            for name in item:
-                if type(name) is not str:
-                    return -1
-            left = _bytes_left(item.values(), room - 1, left - 64 * len(item)) if room else -1
-            if left < 0:
-                return -1
         elif kind is float:
             if item - item:  # NaN, unless the number is finite
                 return -1
-        elif kind is list:
-            left = _bytes_left(item, room - 1, left - 64 * len(item)) if room else -1
-            if left < 0:
+        elif kind is dict or kind is list:
+            if not room or (left := _bytes_left(item, room - 1, left)) < 0:
                 return -1
         elif item is not None and kind is not bool:
             return -1

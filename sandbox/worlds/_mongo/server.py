@@ -198,10 +198,8 @@ class Server(Backend):
             self._as_seeded[name] = self._describe(name)
         if table.rows:
             into = self._own[f"system.buckets.{name}" if table.packed else name]
-            unchecked = bool(table.options) and not table.packed
-            into.insert_many(
-                map(RawBSONDocument, table.raws()), bypass_document_validation=unchecked
-            )
+            docs, bypass = map(RawBSONDocument, table.raws()), table.options and not table.packed
+            into.insert_many(docs, bypass_document_validation=bool(bypass))
         if table.packed and (contents := self.contents(name)):
             self.unpacked[name] = list(contents[1])
 

@@ -75,12 +75,8 @@ class Store(Backend):
                 return {}
             case "drop":
                 self.stale.add(name)
-                gone = self._tables.pop(name, None)
-                return (
-                    {"nIndexesWas": len(gone.indexes) + 1, "ns": f"{DATABASE}.{name}"}
-                    if gone
-                    else {}
-                )
+                count = len(gone.indexes) + 1 if (gone := self._tables.pop(name, None)) else 0
+                return {"nIndexesWas": count, "ns": f"{DATABASE}.{name}"} if gone else {}
             case "listIndexes" if all(map(is_plain, self._readable(name).indexes.values())):
                 table = self._tables.get(name)
                 indexes = [ID_INDEX, *table.indexes.values()] if table else []
@@ -142,9 +138,8 @@ class Store(Backend):
         run = stages.pipeline(rest, lambda other: list(self._select(other, {})), {})
         found = list(self._select(name, query))
         if any(stage.keys() & _NARROWING for stage in rest):
-            plans.refuse_if_covered(
-                self._readable(name), found, [query, rest[0].get("$sort")], rest
-            )
+            choice = [query, rest[0].get("$sort")]
+            plans.refuse_if_covered(self._readable(name), found, choice, rest)
         return run(found)
 
     def _write(self, verb: str, name: str, command: Document) -> Document:
@@ -155,11 +150,9 @@ class Store(Backend):
                 if verb == "insert":
                     count += bool(self._put(name, Row.of(each)))
                     continue
-                query, *how = _take(each, q=None, u=None, upsert=False, multi=False, limit=1)
-                spec, upsert, is_many, limit = how
-                targets = list(
-                    islice(self._select(name, query), None if is_many else limit or None)
-                )
+                fields = _take(each, q=None, u=None, upsert=False, multi=False, limit=1)
+                query, spec, upsert, multi, limit = fields  # a delete has only the first and last
+                targets = [*islice(self._select(name, query), None if multi or not limit else 1)]
                 changed, last = self._change(name, targets, query, spec, upsert=upsert)
                 upserted += [{"index": index, "_id": last["_id"]}] if last and not targets else []
                 count, modified = count + (len(targets) or bool(last)), modified + changed

@@ -186,8 +186,6 @@ def _date_speller(form: str, zone: str) -> Callable[[datetime], str]:
         if date.year < 1000:
             raise Refused("$dateToString before the year 1000")
         date, millis = date.replace(tzinfo=UTC).astimezone(rules), f"{date.microsecond // 1000:03}"
-        return re.sub(
-            "%.", lambda code: millis if code[0] == "%L" else date.strftime(code[0]), form
-        )
+        return re.sub("%.", lambda at: millis if at[0] == "%L" else date.strftime(at[0]), form)
 
     return spell

@@ -35,9 +35,8 @@ class Operator:
 
     def apply(self, name: str, operands: list[Any]) -> Any:
         null = self._types[0] != ["any"] and any(map(nullish, operands))
-        for value, types in zip(
-            operands, self._types + self._types[-1:] * len(operands), strict=False
-        ):
+        for at, value in enumerate(operands):
+            types = self._types[min(at, len(self._types) - 1)]
             if not (types[0] in ("any", "some") or nullish(value) or kind(value) in types):
                 if null or type(value) is ObjectId or (type(value) in NUMBER and "int" in types):
                     raise Refused(f"{name} on a value of type {kind(value)}")
@@ -79,9 +78,8 @@ def _multiply(*factors: Any) -> Any:
 
 def _divide(*pair: Any) -> Any:
     _needs(values.truthy(pair[1]), 2, "can't $divide by zero")
-    return arithmetic(
-        operator.truediv, *pair if Decimal128 in map(type, pair) else map(float, pair)
-    )
+    numbers = pair if Decimal128 in map(type, pair) else map(float, pair)
+    return arithmetic(operator.truediv, *numbers)
 
 
 def _mod(*pair: Any) -> Any:

@@ -78,9 +78,7 @@ def _stage(name: str, spec: Any, read: Read, variables: Document) -> Stage:
         case "$facet", dict() if spec and all(split(key) == [key] and spec[key] for key in spec):
             facets = {key: pipeline(stages, read, variables) for key, stages in spec.items()}
             if not any(name in stage for stages in spec.values() for stage in stages):
-                return unless_optimised(
-                    name, lambda docs: [{k: f(docs) for k, f in facets.items()}]
-                )
+                return unless_optimised(name, lambda of: [{k: f(of) for k, f in facets.items()}])
     raise Refused(f"the stage {name} (given {spec!r})")
 
 
