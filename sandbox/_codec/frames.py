@@ -136,7 +136,8 @@ def _levels(levels: Items, codes: Items) -> Any:
 def _split_frame(frame: Any) -> tuple[Any, ...]:
     """Each cell is under its column's name, and its row's if that is text, for redaction."""
     columns, names = [_cells(column) for _, column in frame.items()], list(map(str, frame.columns))
-    names = [f"{at}.{name}" if name in names[:at] else name for at, name in enumerate(names)]
+    if len(set(names)) < len(names):
+        names = [f"{place}.{name}" for place, name in enumerate(names)]
     cells = zip(*(cells for cells, _ in columns), strict=True)
     rows: Items = [dict(zip(names, row, strict=True)) for row in cells]
     if rows and frame.index.inferred_type == "string":

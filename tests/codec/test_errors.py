@@ -11,7 +11,6 @@ import pytest
 
 from sandbox import Sandbox, SandboxError, Trace, verify
 from tests.http.stub import Raw, Stub
-from tests.worlds.postgres import server as postgres
 
 KEY = "q7Wm2Xp9Lk4Vb8Zr3Tn6"
 
@@ -178,12 +177,6 @@ def test_using_an_attribute_that_was_lost_stops_the_run_even_if_that_is_swallowe
 def test_an_exception_written_in_c(cassette):
     core = pytest.importorskip("pydantic_core")
     both(cassette, raising(core.SchemaError("odd")), core.SchemaError, lambda error: None)
-
-
-@pytest.fixture(scope="module")
-def database():
-    with postgres.running() as url:
-        yield url
 
 
 ORPHAN = """

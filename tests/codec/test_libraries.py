@@ -10,7 +10,6 @@ from contextlib import closing
 import pytest
 
 from sandbox import CassetteMiss, Sandbox
-from tests.worlds.postgres import server as postgres
 
 SELECT = r"""
     select 7 as id, 'cap'::text as item, '\xff00'::bytea as blob, 1.10 as price, now() as at,
@@ -55,12 +54,6 @@ def test_a_sqlite_row(cassette):
         row = connection.execute("""select 7 as id, x'ff' as "a"";b", count(*)""").fetchone()
     again = served(cassette, lambda: row)
     assert (again, again["ID"], again.keys()) == (row, 7, ["id", 'a";b', "count(*)"])
-
-
-@pytest.fixture(scope="module")
-def database():
-    with postgres.running() as url:
-        yield url
 
 
 def by_asyncpg(url, sql):

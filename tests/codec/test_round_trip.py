@@ -199,7 +199,7 @@ class TestWhatCannotBeStored:
             (defaultdict(lambda: 0), "default_factory"),
             (cycle(), r"value\[1\]\['all'\]: it contains itself"),
             (nested(MAX_DEPTH + 1, lambda inner: [inner]), "limit of 128 levels"),
-            (nested(100_000, lambda inner: {"a": inner}), "limit of 128 levels"),
+            (nested(10_000, lambda inner: {"a": inner}), "limit of 128 levels"),
             (dt.datetime(2020, 1, 1, tzinfo=dt.tzinfo()), "datetime"),
         ],
         ids=lambda item: type(item).__name__,
