@@ -14,7 +14,15 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    NoneType,
+    SimpleNamespace,
+)
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
@@ -54,6 +62,7 @@ _CLOCKS = {"now", "utcnow", "today", "time", "time_ns", "localtime", "gmtime"}
 _CHANGERS = {"setdefault", "pop", "popitem", "popleft", "remove", "clear", "sort", "reverse"}
 _MAKERS = {"__init__", "__new__", "__post_init__"}
 _LOOKERS = {"str", "repr", "bool", "format"}  # which have an answer for `None`
+_BUILT_IN = (BuiltinMethodType, MethodWrapperType)
 _LAX = ("passed", "dropped")
 _PLAIN_BASES = {"builtins", "abc", "typing", "enum"}  # which call nothing back by name
 _MAX_FIELDS, _MAX_DEPTH, _MAX_CALLS = 32, 3, 40
@@ -624,14 +633,12 @@ class Reach:
         if value is ContextVar.get and callee.owner:
             return [callee.owner, *call.places()]
         if callee.owner:
-            call = call._replace(args=([callee.owner], *call.args))
-            return self.call(replace(callee, owner=None), call)
+            return self._call_with(replace(callee, owner=None), _Call(([callee.owner],)), call)
         if issubclass(kind, partial):
             args = [[Place(callee.name and ANY, arg, callee.public)] for arg in value.args]
             given = Place("", value.keywords, callee.public)
             named = {k: [self.step(given, k, callee.name and k)] for k in value.keywords}
-            call = _Call((*args, *call.args), named | dict(call.named), call.is_tool)
-            return self.call(replace(callee, value=value.func), call)
+            return self._call_with(replace(callee, value=value.func), _Call((*args,), named), call)
         if kind is MethodType:
             is_first = callee.public and "self" not in self.places
             name = "self" if is_first else callee.name and f"{callee.name}.__self__"
@@ -655,13 +662,24 @@ class Reach:
             self.watch(VARIABLES, read=True)
             made = Place(name := f"{value.__name__}()", _attempt(value), holder=LOST, key=name)
             return [self.memo(made, is_table=False)]
-        if kind is type(len) and form_of(value.__self__) in ("dict", "items"):
+        if kind in _BUILT_IN and form_of(value.__self__) not in ("namespace", "opaque"):
             self.read(Place(callee.name and f"{callee.name}.__self__", value.__self__))
         elif form not in ("code", "opaque"):
             self.read(callee, "passed")
         elif value is not ABSENT:
-            self._uses_library((value if kind in (FunctionType, type(len)) else kind).__module__)
+            self._uses_library(
+                (value if kind in (FunctionType, BuiltinMethodType) else kind).__module__
+            )
         return None
+
+    def _call_with(self, callee: Place, bound: _Call, call: _Call) -> list[Place] | None:
+        """With the arguments that a method or a partial has bound."""
+        call = _Call(bound.args + call.args, {**bound.named, **call.named}, call.is_tool)
+        if (results := self.call(callee, call)) is None:
+            for at, place in enumerate(bound.places()):
+                name = f"{callee.name}.args{at}" if place.name == ANY else place.name
+                self.read(replace(place, name=name), "passed")
+        return results
 
     def call_all(self, callees: list[Place], call: _Call) -> list[Place] | None:
         """Any of them may be the one."""

@@ -113,7 +113,7 @@ class ObjectWorld(BaseWorld, Generic[State]):
             self._seeded, self._uuids = None, 0
 
     def _holds(self, value: object) -> bool:
-        """Whether `value` is part of the state, and so no part of what a tool is bound to."""
+        """Whether `value` is part of the state, and so no part of a tool's surroundings."""
         return self._seeded is not None and self._seeded.graph.holds(value)
 
     def _code(self) -> list[Any]:

@@ -15,13 +15,15 @@ from importlib.resources import files
 
 import pytest
 
+from sandbox import Codec
 from tests.surroundings.comparison import Call, Scenario, compare
 
-pytest.importorskip("mpmath")
+mpmath = pytest.importorskip("mpmath")
 backends = pytest.importorskip("bfcl_eval.constants.executable_backend_config")
 
 TEST_DATA = ["password", "access_token", "refresh_token", "client_secret"]
-OPTIONS = {"reveal": [*TEST_DATA, "card_verification_number"]}
+MPF = Codec(mpmath.mpf, lambda number: number._mpf_, mpmath.mp.make_mpf)
+OPTIONS = {"reveal": [*TEST_DATA, "card_verification_number"], "types": [MPF]}
 
 
 def rows(*path):

@@ -18,8 +18,8 @@ from sandbox import CassetteMiss, Sandbox, SandboxError, WorldDiverged
 pytestmark = pytest.mark.filterwarnings("ignore:An earlier run did not finish")
 
 IMPORTS = """\
-import contextvars, dataclasses, datetime, functools, json, os, sqlite3, time, types, uuid
-from collections import Counter, defaultdict
+import contextvars, dataclasses, datetime, functools, json, operator, os, time, types, uuid
+from collections import ChainMap, Counter, defaultdict
 from pathlib import Path
 from unittest import mock
 from sandbox.worlds import ObjectWorld, SqliteWorld
@@ -96,6 +96,8 @@ JINJA = """
         return %s.render(name="Ann")
 """
 RATE = "def rate():\n    return 2\ndef read():\n    return rate()"
+PRICES = "PRICES = dict(bat=1)\nlook = %s\ndef read():\n    return look('bat')"
+NEW_PRICE = "PRICES['bat'] = 2"
 NEW_LIMIT, NEW_PAGE = "os.environ['LIMIT'] = '50'", "Path('hello.j2').write_text('Hi {{ name }}')"
 
 # The name that a miss gives, the app, and what another run does before and after it is imported.
@@ -176,6 +178,10 @@ CHANGES = [
         "",
         "CASE.input['user'] = 'bob'",
     ),
+    ("look.args0", PRICES % "functools.partial(operator.getitem, PRICES)", "", NEW_PRICE),
+    ("shop", PRICES % "functools.partial('{0}{shop}'.format, shop=PRICES)", "", NEW_PRICE),
+    ("look.__self__", PRICES % "PRICES.get", "", NEW_PRICE),
+    ("look.__self__", PRICES % "ChainMap(PRICES).get", "", NEW_PRICE),
     (
         "shop",
         "def find(item, *, shop):\n    return shop[item]\nSHOP = {'bat': 1}\n"
@@ -199,7 +205,7 @@ def test_a_miss_names_the_value_and_the_line_that_lifts_it(
         with pytest.raises(CassetteMiss, match="refresh") as miss:
             run(app, cassette, "replay", writes=[])
         ignore = json.loads(str(miss.value).partition("pass ignore=")[2].partition(" to wrap")[0])
-        assert name in ignore
+        assert any(each.startswith(name) for each in ignore)
         assert run(app, cassette, "replay", writes=[], ignore=ignore) == recorded
         assert run(app, cassette, "extend", writes=[]) == [app["read"]()] != recorded
 
@@ -372,6 +378,14 @@ WRITES = {
             DB["rows"].append(1)
         def read():
             return len(DB["rows"])
+    """,
+    "a session's setting": """
+        (HERE / "seed.sql").write_text("CREATE TABLE t (name); INSERT INTO t VALUES ('A');")
+        WORLD = SqliteWorld(HERE / "seed.sql")
+        def write():
+            WORLD.connection.execute("PRAGMA case_sensitive_like = ON")
+        def read():
+            return WORLD.connection.execute("SELECT count(*) FROM t WHERE name LIKE 'a'").fetchone()
     """,
 }
 
