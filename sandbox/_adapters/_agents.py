@@ -12,12 +12,11 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from sandbox._adapters._functions import Function
+from sandbox._adapters._functions import Function, passing_for
 from sandbox._adapters._views import homes
 from sandbox._errors import SandboxError
 from sandbox._inspect.attributes import attributes_of
 from sandbox._inspect.project import in_project
-from sandbox._inspect.signatures import kind_of
 from sandbox._protocols import Router
 from sandbox._watch import hooks
 
@@ -119,8 +118,8 @@ def _put_back(holder: Any, key: Any, before: Any) -> None:
         holder[:] = [before if bare(item) is bare(before) else item for item in holder]
 
 
-def _switch(place: Place, original: Function) -> Function:
-    def chosen() -> Function:
+def _switch(place: Place, original: Function) -> Any:
+    def route(*positional: Any, **keywords: Any) -> Any:
         ours = [patch for patch in _ours.get() if place in patch.seats][:1]
         patches = ours or [patch for patch in list(_open) if patch.may_claim(place)]
         if len(patches) > 1:
@@ -132,14 +131,8 @@ def _switch(place: Place, original: Function) -> Function:
             for patch in patches:
                 patch.router.report(error)
             raise error
-        return patches[0].seats[place].wrapper if patches else original
+        return (patches[0].seats[place].wrapper if patches else original)(*positional, **keywords)
 
-    def sync(*positional: Any, **keywords: Any) -> Any:
-        return chosen()(*positional, **keywords)
-
-    async def asynchronous(*positional: Any, **keywords: Any) -> Any:
-        return await chosen()(*positional, **keywords)
-
-    switch: Any = functools.wraps(original)(asynchronous if kind_of(original) == "async" else sync)
-    switch.__name__, switch._switch = getattr(original, "__name__", type(original).__name__), switch
-    return switch  # type: ignore[no-any-return]
+    switch = passing_for(original, route)
+    switch._switch = switch
+    return switch

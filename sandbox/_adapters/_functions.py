@@ -1,5 +1,6 @@
 """The function behind a framework's tool: calling it, and putting the sandbox around it."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable
@@ -37,46 +38,48 @@ def declare(
     router.declare(name, **known | overrides)
 
 
-class Seam:
-    """A function that a framework calls. The options are those of `declare`.
+def seam(
+    router: Router, name: str, fn: Function, hidden: Collection[str | None] = (), **overrides: Any
+) -> Callable[[Function], Function]:
+    """Declare a tool's function. This gives a decorator for it, and for those that lead to it.
 
-    The framework's validation, callbacks and error handling lie outside it, so they work on a
+    The framework's validation, callbacks and error handling lie outside that, so they work on a
     replayed answer or an injected error as on a real one.
     """
+    signature = signature_of(fn)
+    plain = (item for item in defaults_of(signature).items() if isinstance(item[1], _DATA))
+    defaults = {key: value for key, value in plain if key not in hidden}
+    declare(router, name, fn, hidden, defaults=defaults, **overrides)
 
-    def __init__(
-        self,
-        router: Router,
-        name: str,
-        fn: Function,
-        hidden: Collection[str | None] = (),
-        **overrides: Any,
-    ) -> None:
-        self._router, self._name, self._fn, self._hidden = router, name, fn, hidden
-        self._signature = signature_of(fn)
-        defaults = defaults_of(self._signature).items()
-        self._defaults = {k: v for k, v in defaults if k not in hidden and isinstance(v, _DATA)}
-        declare(router, name, fn, hidden, defaults=self._defaults, **overrides)
+    def decorate(real: Function) -> Function:
+        through = Injected.acall if kind_of(real) == "async" else Injected.call
 
-    def wrapper(self, fn: Function | None = None) -> Function:
-        """Of the function itself, or of `fn`, which leads to it."""
-        real = fn or self._fn
+        def route(*positional: Any, **keywords: Any) -> Any:
+            given, call = bind(real, signature, positional, keywords)
+            injected = Injected({k: v for k, v in given.items() if k in hidden})
+            args = defaults | {k: v for k, v in given.items() if k not in hidden}
+            return through(injected, router, name, lambda now: call(given | now), args)
 
-        def route(through: Function, positional: tuple[Any, ...], keywords: Args) -> Any:
-            given, call = bind(real, self._signature, positional, keywords)
-            injected = Injected({k: v for k, v in given.items() if k in self._hidden})
-            args = self._defaults | {k: v for k, v in given.items() if k not in self._hidden}
-            return through(injected, self._router, self._name, lambda a: call(given | a), args)
+        return passing_for(real, route)
 
-        def sync(*positional: Any, **keywords: Any) -> Any:
-            return route(Injected.call, positional, keywords)
+    return decorate
 
-        async def asynchronous(*positional: Any, **keywords: Any) -> Any:
-            return await route(Injected.acall, positional, keywords)
 
-        wrapper = functools.wraps(real)(asynchronous if kind_of(real) == "async" else sync)
-        wrapper.__name__ = getattr(real, "__name__", self._name)
-        return wrapper
+def passing_for(fn: Function, route: Function) -> Any:
+    """`route`, with the name and signature of `fn`. If that is async, `route` gives awaitables."""
+
+    async def asynchronous(*positional: Any, **keywords: Any) -> Any:
+        return await route(*positional, **keywords)
+
+    wrapper = functools.wraps(fn)(asynchronous if kind_of(fn) == "async" else route)
+    wrapper.__name__ = getattr(fn, "__name__", type(fn).__name__)
+    return wrapper
+
+
+def with_members(tool: Any, **members: Any) -> Any:
+    """A copy, past any validation."""
+    vars(wrapped := copy.copy(tool)).update(members)
+    return wrapped
 
 
 def bind(
@@ -116,7 +119,7 @@ def rerun(fn: Function, fixed: Args | None = None) -> Callable[[Args, Args], Any
 
 def refuse_answers(args: Args) -> None:
     if any(name.startswith("*") and not name[1:].isdigit() for name in args):
-        raise CannotRebuild("it went on from a pause, which only its agent can make again")
+        raise CannotRebuild("it went on from a pause or was garbled, so only its agent can make it")
 
 
 def returns_of(fn: Any) -> Any:

@@ -1,6 +1,5 @@
 """The frameworks whose tool is a function inside an object: a copy, around a wrapped function."""
 
-import copy
 import functools
 import inspect
 import json
@@ -11,7 +10,7 @@ from typing import Any, NoReturn
 
 from sandbox._adapters._agents import Seat, bare, unwrappable
 from sandbox._adapters._contexts import context_parameters
-from sandbox._adapters._functions import Seam, refuse_detours, rerun, returns_of
+from sandbox._adapters._functions import refuse_detours, rerun, returns_of, seam, with_members
 from sandbox._adapters._views import homes
 from sandbox._calls import Status, matches
 from sandbox._errors import SandboxError
@@ -19,19 +18,16 @@ from sandbox._inspect.signatures import kind_of, signature_of
 from sandbox._protocols import Args, Router
 from sandbox._shapes import is_empty
 
-_OUTPUT_TYPES = {"string": str, "array": list, "object": dict}
 _ADK_STEERS = re.compile(r"\.(AgentTool|BaseNode|FinishTaskTool|LoadArtifactsTool|NodeTool)$")
 
 
 def function(fn: Any, router: Router) -> Any:
     """A plain function that takes a framework's context, as Google ADK's tools mostly are."""
-    return Seam(router, fn.__name__, fn, context_parameters(fn)).wrapper()
+    return seam(router, fn.__name__, fn, context_parameters(fn))(fn)
 
 
 def google_adk(tool: Any, router: Router) -> Any:
-    wrapped = copy.copy(tool)
-    wrapped.func = _adk_function(tool, router)
-    return wrapped
+    return with_members(tool, func=_adk_function(tool, router))
 
 
 def google_adk_seats(node: Any, router: Router, names: tuple[str, ...]) -> Iterator[Seat]:
@@ -51,29 +47,23 @@ def google_adk_seats(node: Any, router: Router, names: tuple[str, ...]) -> Itera
 
 def _adk_function(tool: Any, router: Router) -> Any:
     if kind_of(fn := bare(tool.func)).endswith("stream"):
-        raise SandboxError(
-            f"Can't wrap {tool.name}, which streams. Wrap the function that it reads from."
-        )
-    return Seam(router, tool.name, fn, tool._ignore_params).wrapper()
+        raise SandboxError(f"Can't wrap {tool.name}, which streams. Wrap what it reads from.")
+    return seam(router, tool.name, fn, tool._ignore_params)(fn)
 
 
 def llama_index(tool: Any, router: Router) -> Any:
     hidden = [tool.ctx_param_name, *tool.partial_params]
     run, needs = rerun(tool.real_fn, tool.partial_params), hidden[:1] * tool.requires_context
-    seam = Seam(router, tool.metadata.get_name(), tool.real_fn, hidden, run=run, needs=needs)
-    wrapped = copy.copy(tool)
-    wrapped._fn, wrapped._async_fn = seam.wrapper(tool.fn), seam.wrapper(tool.async_fn)
-    return wrapped
+    wrap = seam(router, tool.metadata.get_name(), tool.real_fn, hidden, run=run, needs=needs)
+    return with_members(tool, _fn=wrap(tool.fn), _async_fn=wrap(tool.async_fn))
 
 
 def crewai(tool: Any, router: Router) -> Any:
     refuse_detours(tool, ["run", "arun"], "crewai", "_run")
     is_stock = type(tool).__module__.startswith("crewai.") and hasattr(tool, "func")
     names = ["func"] if is_stock else ["_run", "_arun"]
-    seam = Seam(router, tool.name, getattr(tool, names[0]))
-    wrapped = tool.model_copy()
-    vars(wrapped).update({name: seam.wrapper(getattr(tool, name)) for name in names})
-    return wrapped
+    wrap = seam(router, tool.name, getattr(tool, names[0]))
+    return with_members(tool, **{name: wrap(getattr(tool, name)) for name in names})
 
 
 def smolagents(tool: Any, router: Router) -> Any:
@@ -81,13 +71,9 @@ def smolagents(tool: Any, router: Router) -> Any:
 
     @functools.wraps(tool.forward)
     def forward(*positional: Any, **keywords: Any) -> Any:
-        if not tool.is_initialized:
+        if not tool.is_initialized:  # it loads models and connects, which replay has no use for
             tool.setup()
         return tool.forward(*positional, **keywords)
-
-    # `@tool` gives its function a `self` that it does not take.
-    parameters = [p for p in signature_of(tool.forward).parameters.values() if p.name != "self"]
-    vars(forward)["__signature__"] = inspect.Signature(parameters)
 
     def to_dict() -> NoReturn:
         raise SandboxError(
@@ -95,33 +81,29 @@ def smolagents(tool: Any, router: Router) -> Any:
             'would run outside the sandbox. Use executor_type="local".'
         )
 
-    returns = returns_of(tool.forward)
-    seam = Seam(
-        router,
-        tool.name,
-        forward,
-        source=inspect.unwrap(tool.forward),
-        function=tool.forward,
-        returns=_OUTPUT_TYPES.get(tool.output_type, ...) if returns is ... else returns,
-    )
-    wrapped = copy.copy(tool)
-    wrapped.forward, wrapped.to_dict = seam.wrapper(), to_dict
-    wrapped.is_initialized = True  # `setup` loads models and connects, which replay has no use for
-    return wrapped
+    # `@tool` gives its function a `self` that it does not take.
+    parameters = [p for p in signature_of(tool.forward).parameters.values() if p.name != "self"]
+    vars(forward)["__signature__"] = inspect.Signature(parameters)
+    if (returns := returns_of(tool.forward)) is ...:
+        returns = {"string": str, "array": list, "object": dict}.get(tool.output_type, ...)
+    known = {"source": inspect.unwrap(tool.forward), "function": tool.forward, "returns": returns}
+    wrapper = seam(router, tool.name, forward, **known)(forward)
+    return with_members(tool, forward=wrapper, to_dict=to_dict, is_initialized=True)
 
 
 def strands(tool: Any, router: Router) -> Any:
     fn, hidden = tool._tool_func, [tool._metadata._context_param, "agent"]
     streams = inspect.isasyncgenfunction(fn)
 
-    @functools.wraps(fn)
     async def whole(**args: Any) -> Any:
-        result = [item async for item in fn(**args)] if streams else await fn(**args)
-        return _unaddressed(result)
+        return _unaddressed([item async for item in fn(**args)] if streams else await fn(**args))
 
-    @functools.wraps(fn)
     def plain(*positional: Any, **args: Any) -> Any:
         return _unaddressed(fn(*positional, **args))
+
+    async def stream(**args: Any) -> AsyncIterator[Any]:
+        for item in await wrapper(**args):
+            yield item
 
     def last(result: Any) -> Any:  # what a stream gives before that is only progress
         return result[-1] if streams and result else result
@@ -130,26 +112,11 @@ def strands(tool: Any, router: Router) -> Any:
         changed = _with_text(last(result), shown) if _is_reply(last(result)) else shown
         return [*(result or ())[:-1], changed] if streams else changed
 
-    wrapper = Seam(
-        router,
-        tool.tool_name,
-        whole if kind_of(fn).startswith("async") else plain,
-        hidden,
-        source=fn,
-        function=fn,
-        returns=... if streams else returns_of(fn),
-        status=lambda result: _status(last(result)),
-        content=lambda result: _text(last(result)),
-        with_content=with_content,
-    ).wrapper()
-
-    async def stream(**args: Any) -> AsyncIterator[Any]:
-        for item in await wrapper(**args):
-            yield item
-
-    wrapped = copy.copy(tool)
-    wrapped._tool_func = functools.wraps(fn)(stream) if streams else wrapper
-    return wrapped
+    real = functools.wraps(fn)(whole if kind_of(fn).startswith("async") else plain)
+    known = {"source": fn, "function": fn, "returns": ... if streams else returns_of(fn)}
+    known |= {"status": lambda r: _status(last(r)), "content": lambda r: _text(last(r))}
+    wrapper = seam(router, tool.tool_name, real, hidden, with_content=with_content, **known)(real)
+    return with_members(tool, _tool_func=functools.wraps(fn)(stream) if streams else wrapper)
 
 
 def _unaddressed(result: Any) -> Any:
@@ -161,26 +128,16 @@ def claude_agent_sdk(tool: Any, router: Router) -> Any:
     async def by_name(**args: Any) -> Any:
         return await tool.handler(args)
 
-    hints = tool.annotations.model_dump(by_alias=True) if tool.annotations else {}
-    seam = Seam(
-        router,
-        tool.name,
-        by_name,
-        source=tool.handler,
-        function=tool.handler,
-        returns=str,
-        read_only=hints.get("readOnlyHint"),
-        status=_status,
-        content=_text,
-        with_content=_with_text,
-    )
-    wrapper, wrapped = seam.wrapper(), copy.copy(tool)
-
     async def handler(args: Args) -> Any:
         return await wrapper(**args)
 
-    wrapped.handler = handler
-    return wrapped
+    hints = tool.annotations.model_dump(by_alias=True) if tool.annotations else {}
+    known = {"source": tool.handler, "function": tool.handler, "returns": str}
+    known |= {"status": _status, "content": _text, "with_content": _with_text}
+    wrapper = seam(router, tool.name, by_name, read_only=hints.get("readOnlyHint"), **known)(
+        by_name
+    )
+    return with_members(tool, handler=handler)
 
 
 # Strands and the Claude Agent SDK let a tool write its own reply, as a dict with a list of blocks.

@@ -6,7 +6,7 @@ import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import pydantic_core
@@ -20,20 +20,17 @@ from agents.tool import (
 
 from sandbox._adapters._agents import Seat, bare, unwrappable
 from sandbox._adapters._contexts import Injected
-from sandbox._adapters._functions import declare, returns_of
+from sandbox._adapters._functions import declare, refuse_answers, returns_of
+from sandbox._adapters._views import plain
 from sandbox._calls import CUT_MARKER, matches
-from sandbox._errors import CannotRebuild, SandboxError
+from sandbox._errors import SandboxError
 from sandbox._inspect.signatures import signature_of
 from sandbox._protocols import Args, Router
+from sandbox._shapes import from_json_text
 
 Invoke = Callable[[Any, str], Awaitable[Any]]
 
 _RUN_HERE = ("executor", "computer", "editor", "on_invoke_tool")  # a hosted tool has none
-
-
-@dataclass(frozen=True)
-class _Failure:
-    error: Exception
 
 
 def wrap(tool: FunctionTool, router: Router) -> FunctionTool:
@@ -63,44 +60,38 @@ def _seat(tool: FunctionTool, router: Router) -> Seat:
 
 
 def _routed(tool: FunctionTool, real: Invoke, router: Router, *, stock: bool) -> Invoke:
-    name, handler = tool.qualified_name, inspect.unwrap(real)
+    name, handler, agent = tool.qualified_name, inspect.unwrap(real), tool._agent_instance
     # A decorated function and its `FuncSchema`, which the SDK keeps nowhere else.
     is_decorated = getattr(handler, "__qualname__", "").startswith("function_tool.")
     held = inspect.getclosurevars(handler).nonlocals if is_decorated else {}
     function = getattr(tool, "__wrapped__", held.get("the_func")) if held else None
     schema: Any = held.get("schema")
-    code = function or (_reads_it_all if tool._is_agent_tool else handler)
+    code = _running(agent) if agent else function or handler
     hidden = [*signature_of(code).parameters][:1] if not schema or schema.takes_context else []
 
     async def again(args: Args, supplied: Args) -> Any:
         if function is None:
             return await handler(*supplied.values(), json.dumps(args))
-        if "*arguments" in args:
-            raise CannotRebuild("the model's arguments were not JSON")
+        refuse_answers(args)
         parsed = schema.params_pydantic_model.model_validate(args, by_name=True)
         positional, keywords = schema.to_call_args(parsed)
         result = function(*supplied.values(), *positional, **keywords)
         return await result if inspect.isawaitable(result) else result
 
-    declare(
-        router,
-        name,
-        code,
-        hidden,
-        source=function or handler,
-        run=None if tool._is_agent_tool else again,
-        returns=str if tool._is_agent_tool else returns_of(function or real),
-        content=_content,
-        with_content=_with_content,
-        **{} if schema else {"parameters": None},
-    )
+    known: Args = {"source": function or handler, "run": None if agent else again}
+    known |= {"returns": str if agent else returns_of(function or real)}
+    known |= {} if schema else {"parameters": None}
+    declare(router, name, code, hidden, content=_content, with_content=_with_content, **known)
     properties = tool.params_json_schema.get("properties", {}) if function else {}
     defaults = {key: field["default"] for key, field in properties.items() if "default" in field}
 
     @functools.wraps(real)  # the SDK reads its annotations and attributes
     async def invoke(context: Any, arguments: str) -> Any:
-        sent = defaults | _parse(arguments)
-        args = _converted(schema, sent)
+        parsed = from_json_text(arguments or "{}")
+        args = sent = defaults | (parsed if type(parsed) is dict else {"*arguments": arguments})
+        if schema and type(parsed) is dict:
+            with suppress(Exception):  # the real tool says what is wrong with them
+                args = dict(vars(schema.params_pydantic_model(**copy.deepcopy(sent))))
 
         async def run(given: Args) -> Any:
             # The recorded value of a volatile argument, or a real token for its placeholder.
@@ -108,50 +99,31 @@ def _routed(tool: FunctionTool, real: Invoke, router: Router, *, stock: bool) ->
                 context._function_tool_arguments = None
                 return await real(context, pydantic_core.to_json(sent | changed).decode())
             result = await real(context, arguments)
-            if tool._is_agent_tool:
-                _refuse_paused_agent(name, context)
+            _refuse_pause(tool, context)
             return result
 
         given = dict.fromkeys(hidden, context)
-        result = await Injected(given).acall(
-            router,
-            name,
-            run,
-            dict(args),
-            injected={"context": context} | given,
-            failed=None if stock else _Failure,
-            as_sent=sent,
-        )
-        if isinstance(result, _Failure):
-            return await _report(tool, context, result.error)
+        details = {"injected": {"context": context} | given, "as_sent": sent}
+        details["failed"] = None if stock else functools.partial(_report, tool, context)
+        shown = {"context": SimpleNamespace(context=context.context)} if agent else given
+        result = await Injected(shown).acall(router, name, run, dict(args), **details)
         if _broken_by_fault(tool, result):
             setattr(context, _DEFAULT_FAILURE_HANDLED_ATTR, True)  # lets it past the schema
-        return result
+        return await result if inspect.iscoroutine(result) else result
 
     return invoke
 
 
-def _reads_it_all(context: Any) -> str:
-    """Stands for the code of an agent that is a tool, whose own tools get the same context."""
-    return f"{context.context}"
-
-
-def _converted(schema: Any, sent: Args) -> Args:
-    """As the function will get them. Where they don't fit it, the real tool says so."""
-    if schema is None or "*arguments" in sent:
-        return sent
-    try:
-        return dict(vars(schema.params_pydantic_model(**copy.deepcopy(sent))))
-    except Exception:
-        return sent
+def _running(agent: Any) -> Callable[..., Any]:
+    """Stands for an agent that is a tool: its settings, its tools' code and the context count."""
+    own = [getattr(tool, "__wrapped__", None) for tool in agent.tools]
+    return functools.partial(lambda context, **read: None, agent=plain(agent), tools=own)
 
 
 async def _report(tool: FunctionTool, context: Any, error: Exception) -> str:
     """An injected error, as the stock invoker would word it."""
-    message = await maybe_invoke_function_tool_failure_error_function(
-        function_tool=tool, context=context, error=error
-    )
-    if message is None:
+    word = maybe_invoke_function_tool_failure_error_function
+    if (message := await word(function_tool=tool, context=context, error=error)) is None:
         raise error
     return message
 
@@ -164,21 +136,14 @@ def _broken_by_fault(tool: FunctionTool, result: Any) -> bool:
     return is_cut and tool.output_json_schema is not None
 
 
-def _parse(arguments: str) -> Args:
-    with suppress(ValueError, RecursionError):
-        if isinstance(args := json.loads(arguments or "{}"), dict):
-            return args
-    return {"*arguments": arguments}  # the real tool says what is wrong with them
-
-
-def _refuse_paused_agent(name: str, context: Any) -> None:
-    """Its pause is kept beside the result, so a replay would go on without the approval."""
-    if call := getattr(context, "tool_call", None):
+def _refuse_pause(tool: FunctionTool, context: Any) -> None:
+    """An agent's is kept beside its result, so a replay would go on without the approval."""
+    if tool._is_agent_tool and (call := getattr(context, "tool_call", None)):
         inner = peek_agent_tool_run_result(call, scope_id=get_agent_tool_state_scope(context))
         if inner is not None and inner.interruptions:
             raise SandboxError(
-                f"The agent behind {name} paused for an approval, which a cassette can't hold. "
-                f"Wrap that agent's own tools, and leave {name} unwrapped."
+                f"The agent behind {tool.name} paused for an approval, which a cassette can't "
+                "hold. Use box.patch on the agent that asks it, in place of wrap."
             )
 
 

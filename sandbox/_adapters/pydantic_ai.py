@@ -1,6 +1,5 @@
 """pydantic-ai: a copy of the `Tool`, or a `WrapperToolset` around the toolset."""
 
-import copy
 import dataclasses
 import typing
 from collections.abc import Awaitable, Callable, Iterator
@@ -9,9 +8,9 @@ from typing import Any, NoReturn
 from pydantic_ai import Agent, RunContext, Tool, ToolReturn, toolsets
 from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
 
+from sandbox._adapters import _functions as functions
 from sandbox._adapters._agents import Seat
 from sandbox._adapters._contexts import Injected
-from sandbox._adapters._functions import declare, describe, refuse_answers, returns_of
 from sandbox._calls import matches
 from sandbox._inspect.signatures import signature_of
 from sandbox._protocols import Args, Router
@@ -25,10 +24,8 @@ def wrap(tool: Tool[Any], router: Router) -> Any:
     schema = tool.function_schema
     _declare(router, tool.name, tool.function, schema, alone=True)
     may_ask = tool.takes_ctx and not tool.requires_approval
-    wrapped = copy.copy(tool)
-    wrapped.function_schema = copy.copy(schema)
-    vars(wrapped.function_schema)["call"] = _routed(router, tool.name, schema, schema.call, may_ask)
-    return wrapped
+    call = _routed(router, tool.name, schema, schema.call, may_ask)
+    return functions.with_members(tool, function_schema=functions.with_members(schema, call=call))
 
 
 def wrap_toolset(toolset: Any, router: Router, agent: object = None, *names: str) -> Any:
@@ -109,15 +106,15 @@ def _declare(router: Router, name: str, source: object, schema: Any, *, alone: b
     if schema is None:
         router.declare(name, **options)
         return
-    if typing.get_origin(returns := returns_of(schema.function)) is ToolReturn:
+    if typing.get_origin(returns := functions.returns_of(schema.function)) is ToolReturn:
         (returns,) = typing.get_args(returns)
 
     async def run(args: Args, supplied: Args) -> Any:
-        refuse_answers(args)
+        functions.refuse_answers(args)
         return await schema.call(args, next(iter(supplied.values()), None))
 
     options |= {"run": run if alone else None, "returns": returns}
-    declare(router, name, schema.function, _context_name(schema), **options)
+    functions.declare(router, name, schema.function, _context_name(schema), **options)
 
 
 def _context_name(schema: Any) -> list[str]:
@@ -141,7 +138,7 @@ def _routed(router: Router, name: str, schema: Any, real: Real, may_ask: object)
 def _fail(error: Exception) -> NoReturn:
     if isinstance(error, ModelRetry | ToolFailed | ApprovalRequired | CallDeferred):
         raise error
-    raise ToolFailed(describe(error)) from error
+    raise ToolFailed(functions.describe(error)) from error
 
 
 def _content(result: Any) -> Any:

@@ -110,8 +110,9 @@ def test_a_graphs_state_is_matched_and_a_fresh_thread_is_not(cassette):
 
 
 def test_an_agent_that_is_a_tool_is_bound_to_the_whole_context(cassette):
-    def ask(mode, name):
-        inner = openai_agents.build([openai_agents.make(by_context)], [("by_context", {})])
+    def ask(mode, name, instructions="Be kind.", read=by_context):
+        inner = openai_agents.build([openai_agents.make(read)], [(read.__name__, {})])
+        inner.instructions = instructions
         with Sandbox(cassette, mode=mode) as box:
             tools = box.wrap([inner.as_tool("clerk", "Ask the clerk.")])
             openai_agents.run(tools, [("clerk", {"input": "who"})], user=Customer(name))
@@ -120,6 +121,10 @@ def test_an_agent_that_is_a_tool_is_bound_to_the_whole_context(cassette):
     ask("replay", "ann")
     with pytest.raises(CassetteMiss, match=r"context\.name"):
         ask("replay", "bob")
+    with pytest.raises(CassetteMiss, match="instructions"):
+        ask("replay", "ann", "Be brief.")
+    with pytest.raises(CassetteMiss):
+        ask("replay", "ann", read=by_asking)
 
 
 @pytest.mark.parametrize("loop", [pydantic_ai, openai_agents])
