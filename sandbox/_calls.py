@@ -4,7 +4,10 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 Status = Literal["ok", "empty", "error"]
 Source = Literal["cassette", "live", "fault"]
@@ -34,8 +37,7 @@ class Cut:
         return self.total - self.shown
 
 
-@dataclass(slots=True)
-class Outcome:
+class Outcome(msgspec.Struct):
     """How a call ended. A stream's `result` is its items, and its `error` comes after them."""
 
     result: Any = None
@@ -47,7 +49,7 @@ class Outcome:
 
 def matches(name: str, *patterns: str) -> bool:
     """Whether a tool is named by any of the globs. A name such as `get[0]` matches itself."""
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+    return name in patterns or any(map(fnmatchcase, repeat(name), patterns))
 
 
 class Reach(NamedTuple):

@@ -251,7 +251,7 @@ class Appender:
         written = 0
         try:
             while written < len(text):
-                written += self._file.write(text[written:])
+                written += _os.write(self._file.fileno(), text[written:])
         except OSError:
             with _explaining("write", self.path, self._error):
                 self._file.truncate(self._file.seek(-written, 2))  # half a line spoils the next

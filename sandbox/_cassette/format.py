@@ -27,7 +27,7 @@ CASSETTE = Kind("cassette", "a cassette", "record again", MAX_LINE_BYTES, Casset
 K = TypeVar("K")
 T = TypeVar("T")
 Effect = Literal["write", "external", "local", "unknown"]
-Slots = dict[tuple[bytes, str], list[int]]  # lines' indexes, by key and `under`
+Slots = dict[bytes, list[int]]  # lines' indexes, by key and `under`
 
 
 class SeedId(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from sandbox._cassette.format import Cassette, Line, Slots, grouped
 from sandbox._codec.ignore import Paths
+from sandbox._codec.keys import flat_keys
 from sandbox._errors import CassetteError
 
 
@@ -58,19 +59,26 @@ class Matcher:
         slots = self._slots.get(tool.name)
         if slots is None:
             slots = self._slots[tool.name] = self._index(tool)
-        return slots.get((key, under))
+        return slots.get(key + under.encode() if under else key)
 
     def _index(self, tool: Declaration) -> Slots:
         """It is kept with the cassette, for the next trial, unless it depends on this run."""
-        lasts = not (self.cassette.has_unknown or self._fills_defaults)
+        if self.cassette.has_unknown or self._fills_defaults:
+            return self._slots_of(tool)
+        kept = self.cassette.slots
         name = tuple(self._anchors), tool.name, frozenset(tool.ignored), tool.volatile
-        kept = self.cassette.slots if lasts else {}
-        if name not in kept:
-            lines, slots = self.cassette.lines, Slots()
-            for index in self.in_state(tool.name):
-                slots.setdefault((self.key(index, tool), lines[index].under), []).append(index)
-            kept[name] = slots
-        return kept[name]
+        return kept[name] if name in kept else kept.setdefault(name, self._slots_of(tool))
+
+    def _slots_of(self, tool: Declaration) -> Slots:
+        indexes, slots = self.in_state(tool.name), Slots()
+        lines, keys = [self.cassette.lines[index] for index in indexes], None
+        if not (tool.ignored or tool.volatile or self._fills_defaults):
+            keys = flat_keys([line.args for line in lines if not (line.vary or line.under)])
+        if keys is None or len(keys) < len(lines):
+            keys = [self.key(i, tool) + self.cassette.lines[i].under.encode() for i in indexes]
+        for index, key in zip(indexes, keys, strict=True):
+            slots.setdefault(key, []).append(index)
+        return slots
 
     def take(self, slot: list[int]) -> int | None:
         """Use up the slot's next recording, and move on if it is a write."""
@@ -99,7 +107,7 @@ class Matcher:
 
     def enter(self, write: Line, *twins: str) -> None:
         self.path.append(write)
-        self._anchors = list(dict.fromkeys([write.id, *twins]))
+        self._anchors = list(dict.fromkeys([write.id, *twins])) if twins else [write.id]
         self._forget()
 
     def jump(self, path: list[Line]) -> None:
@@ -143,10 +151,12 @@ class Matcher:
 
     def _gather(self) -> list[int]:
         """The state's lines, and those behind calls that are now known to be reads."""
-        anchors, found = set(self._anchors), set[int]()
-        while anchors:
-            indexes = [i for anchor in anchors for i in self.cassette.children.get(anchor, ())]
-            lines = (self.cassette.lines[i] for i in (indexes if self.cassette.has_unknown else ()))
-            anchors = {line.id for line in lines if line.id and not self.is_write(line)}
-            found.update(indexes)
+        cassette, anchors, found = self.cassette, list(self._anchors), list[int]()
+        seen = set(anchors)
+        for anchor in anchors:  # which grows
+            found += (indexes := cassette.children.get(anchor, ()))
+            for line in map(cassette.lines.__getitem__, indexes if cassette.has_unknown else ()):
+                if line.id and line.id not in seen and not self.is_write(line):
+                    seen.add(line.id)
+                    anchors.append(line.id)
         return sorted(found)

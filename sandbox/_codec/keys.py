@@ -29,6 +29,16 @@ def call_key(tree: Any) -> bytes:
     return key(tree) if _BANG in raw else raw
 
 
+def flat_keys(calls: list[msgspec.Raw]) -> list[bytes] | None:
+    """The key of each of these stored arguments, at once, unless one holds a dict or a tag."""
+    if b"".join(calls).count(b"{") != len(calls):
+        return None
+    try:
+        return [*map(_sorted_json, map(msgspec.json.decode, calls))]
+    except (ValueError, RecursionError):
+        return None
+
+
 def _keep_order(tree: Any, name: str) -> Any:
     if type(tree) is list:
         return list(map(_keep_order, tree, repeat(name)))

@@ -382,7 +382,8 @@ class Pipeline:
         if keys.redactor.aliases:  # the agent and the trace get this run's paths
             return keys.revive(line)
         call.stored = line
-        return revive(line, keys.coder)
+        raw = bytes(line.result)
+        return Outcome(keys.coder.loads(raw)) if raw else revive(line, keys.coder)
 
     # Errors
 

@@ -315,7 +315,7 @@ class Options:
             other = "repeatable" if repeatable else "record_http"
             raise SandboxError(f"{name} is named in both external= and {other}=. Keep one.")
         by_tool = (*self._ignore_all.items(), *self.ignore.items())
-        ignored = (names for tool, names in by_tool if matches(name, tool))
+        ignored = (names for tool, names in by_tool if names and matches(name, tool))
         labels = (labels for tool, labels in self.labels.items() if matches(name, tool))
         paths = ignore.paths(itertools.chain(*ignored))
         function = None if passthrough else known.get("function")
@@ -426,9 +426,10 @@ def fixed_keywords(fn: Any) -> tuple[set[str], set[str]]:
 
     The first say only where it works, or that it was given no client. The others hold data.
     """
-    given = fn.keywords if isinstance(fn, functools.partial) else {}
+    if not isinstance(fn, functools.partial):
+        return set(), set()
     # A credential stays, to be redacted and to match a dummy.
-    given = {name: value for name, value in given.items() if not test_for(name)}
+    given = {name: value for name, value in fn.keywords.items() if not test_for(name)}
     places = {
         name
         for name, value in given.items()

@@ -74,12 +74,17 @@ class Router:
             parameters=None if takes_any else frozenset(signature.parameters),
         )
         self.tools[name] = self._admit(tool)
-        bind = signatures.make_binder(name, fn, pipeline.keys.is_storable)
-        is_inner, real = pipeline.runner.is_inner, _of_kind(tool.stand_in or fn, kind)
+        bind = None  # until it is called, as most of a test's tools never are
+        is_inner, real = (
+            pipeline.runner.is_inner,
+            _of_kind(tool.stand_in, kind) if tool.stand_in else fn,
+        )
 
         def start(positional: tuple[Any, ...], keywords: dict[str, Any]) -> PendingCall | Function:
+            nonlocal bind
             if current.get() and is_inner(tool):
                 return real
+            bind = bind or signatures.make_binder(name, fn, pipeline.keys.is_storable)
             try:
                 args = bind(*positional, **keywords)
             except TypeError as error:
@@ -498,8 +503,9 @@ def _wrap_one(tool: Any, name: str | None, router: Router) -> Any:
     tool = router.unwrapped(tool)
     wrapper = router.function(name := name or name_of(tool), tool)
     is_object = not (inspect.isroutine(tool) or isinstance(tool, functools.partial))
-    is_described = any(each == "name" or each.endswith("schema") for each in dir(tool))
-    return _ToolProxy(tool, router, name, wrapper) if is_object and is_described else wrapper
+    if is_object and any(each == "name" or each.endswith("schema") for each in dir(tool)):
+        return _ToolProxy(tool, router, name, wrapper)
+    return wrapper
 
 
 def name_of(tool: Any) -> str:

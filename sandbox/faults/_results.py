@@ -15,6 +15,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from msgspec import structs
+
 from sandbox._calls import CUT_MARKER, Cut, Outcome
 from sandbox._errors import SandboxError
 from sandbox._shapes import fields_of, from_json_text, has_rows, is_rows, with_fields
@@ -110,7 +112,7 @@ def _rewrite(fn: Callable[[Any], Any], outcome: Outcome, target: Target) -> Outc
     with suppress(ValueError):  # an array's `==` has no single truth
         if type(new) is type(old) and repr(new) == repr(old) and new == old:  # 1 is not True
             return outcome
-    return replace(outcome, result=new)
+    return structs.replace(outcome, result=new)
 
 
 def plant(text: str, field: str | None = None) -> Fault:
@@ -162,7 +164,7 @@ def _drop(fields: tuple[str, ...], value: Any) -> Any:
 
 def _alter(change: Callable[[Any], Any], outcome: Outcome, target: Target) -> Outcome:
     result = change(outcome.result)
-    return outcome if result is outcome.result else replace(outcome, result=result)
+    return outcome if result is outcome.result else structs.replace(outcome, result=result)
 
 
 def truncate(
