@@ -85,7 +85,7 @@ def replay():
     reached.clear()
     trials = suite.run(5, ids=IDS).trials
     assert reached == [], reached
-    return [trial.error or trial.reason for trial in trials if not trial.passed]
+    return [trial.reason for trial in trials if not trial.passed]
 
 sys.addaudithook(listen)
 from examples.shop.suite import app, suite

@@ -11,7 +11,7 @@ from typing import Any
 
 from sandbox._codec import Coder
 from sandbox._core.sandbox import Sandbox
-from sandbox._errors import SandboxError
+from sandbox._errors import CassetteMiss, SandboxError
 from sandbox._http.traffic import Made
 from sandbox._modes import Mode
 from sandbox._protocols import World
@@ -137,7 +137,8 @@ def describe(error: BaseException) -> str:
     """The error first, so that its first line can stand for it, and then where it came from."""
     if isinstance(error, SandboxError):
         notes = [note for note in getattr(error, "__notes__", ()) if "box.errors" not in note]
-        return "\n".join([f"{type(error).__name__}: {error}", *notes])
+        text = str(error).replace("\n  ", " ", isinstance(error, CassetteMiss))  # with its cause
+        return "\n".join([f"{type(error).__name__}: {text}", *notes])
     report = traceback.TracebackException.from_exception(error)
     report.stack = _users(report.stack)
     headline = "".join(traceback.format_exception_only(error)).strip()
