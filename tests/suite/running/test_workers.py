@@ -1,4 +1,5 @@
 import datetime as dt
+import gc
 import importlib
 import multiprocessing
 import os
@@ -9,7 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 
 import pytest
@@ -31,21 +32,20 @@ def unreliable(case, box):
 def everything(folder, executor):
     """What a record, a replay and both sweeps give, with `folder` as the working directory."""
     folder.mkdir()
-    os.chdir(folder)
     suite = bank.suite(unreliable, cassettes="cassettes", now=bank.NOW, fault_seed=7)
-    return (
-        suite.run(4, mode="record", executor=executor).trials,
-        bank.contents(Path("cassettes")),
-        suite.run(6, executor=executor).trials,
-        suite.sweep([faults.error()], executor=executor, tries=4, ids="pay-30"),
-        suite.sweep_budget(executor=executor, tries=4, ids="pay-30"),
-    )
+    with chdir(folder):
+        return (
+            suite.run(4, mode="record", executor=executor).trials,
+            bank.contents(Path("cassettes")),
+            suite.run(6, executor=executor).trials,
+            suite.sweep([faults.error()], executor=executor, tries=4, ids="pay-30"),
+            suite.sweep_budget(executor=executor, tries=4, ids="pay-30"),
+        )
 
 
-@pytest.fixture
-def serial(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    _, _, replayed, sweep, budget = found = everything(tmp_path / "serial", None)
+@pytest.fixture(scope="module")
+def serial(tmp_path_factory):
+    _, _, replayed, sweep, budget = found = everything(tmp_path_factory.mktemp("s") / "run", None)
     assert {trial.outcome for trial in replayed} >= {"correct", "wrong", "error", "miss"}
     assert any(step.faults for trial in replayed for step in trial.trace)
     assert sweep.cells
@@ -60,7 +60,7 @@ def test_threads_and_processes_give_what_a_serial_run_does(tmp_path, serial, poo
 
 
 @pytest.fixture(scope="module")
-def dask(tmp_path_factory):
+def cluster(tmp_path_factory, serial):
     distributed = pytest.importorskip("distributed")
     with distributed.Client(
         n_workers=1,
@@ -72,6 +72,14 @@ def dask(tmp_path_factory):
         local_directory=tmp_path_factory.mktemp("dask"),
     ) as client:
         yield client
+
+
+@pytest.fixture
+def dask(cluster):
+    """Dask's batched messages stall for good if this process's clock goes back between two."""
+    yield cluster
+    gc.collect()
+    time.sleep(0.1)
 
 
 def test_dask_workers_give_the_same_without_seeing_the_cassettes_folder(
@@ -90,9 +98,12 @@ def test_a_clock_from_a_cassette_is_not_stopped_in_the_dask_worker_itself(tmp_pa
         print("chatter", flush=True)
         return os.getpid(), dt.datetime.now(dt.UTC).year
 
+    executor = dask.get_executor()
     cases = [Case("a", None, Chain(Checkpoint("answer", lambda run: True)))]
-    Suite("s", run, cases, cassettes=tmp_path, now="2001-06-01").run(mode="record")
-    [trial] = Suite("s", run, cases, cassettes=tmp_path).run(executor=dask.get_executor()).trials
+    Suite("s", run, cases, cassettes=tmp_path, now="2001-06-01").run(
+        mode="record", executor=executor
+    )
+    [trial] = Suite("s", run, cases, cassettes=tmp_path).run(executor=executor).trials
     pid, year = trial.reply.answer
     assert year == 2001
     assert pid not in (os.getpid(), *dask.run(os.getpid).values())
