@@ -6,6 +6,7 @@ import inspect
 import itertools
 import json
 import logging
+import re
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -594,12 +595,6 @@ class _ToolProxy(_Proxy):
     """A callable object that describes itself. Its methods are wrapped, unless they do that."""
 
     def __init__(self, tool: Any, router: Router, name: str, wrapper: Any) -> None:
-        called = getattr(getattr(function_of(tool), "__code__", None), "co_names", ())
-        for method in _public_tools(tool):
-            found = getattr(tool, method)
-            takes = (p.default is p.empty for p in signature_of(found).parameters.values())
-            runs = method in called or any(takes)
-            vars(self)[method] = router.function(f"{name}.{method}", found) if runs else found
         vars(self).update(
             {each: getattr(wrapper, each) for each in functools.WRAPPER_ASSIGNMENTS},
             __signature__=wrapper.__signature__,
@@ -611,3 +606,8 @@ class _ToolProxy(_Proxy):
         )
 
     __call__ = property(lambda self: self.__wrapper)  # so that it is async if the tool is
+
+    def __getattr__(self, name: str) -> Any:
+        if re.search(r"schema|spec|descri|definition|^(model_\w+|(to_|as_)?(dict|json))$", name):
+            return getattr(vars(self).get("_Proxy__target"), name)
+        return super().__getattr__(name)
