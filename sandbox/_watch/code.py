@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from sandbox._inspect.attributes import attributes_of, by_class, closure_of, instance_dict
@@ -47,7 +47,7 @@ _UNCOUNTED = {"annotation", "returns", "type_comment", "type_params", "ctx", "ki
 _PLAIN_BASES = {"object", "ABC", "Generic", "Protocol"}
 # Where an installed wrapper, such as a cache or a framework's tool, keeps its function.
 _WRAPPED = ("__wrapped__", "func", "coroutine", "fn", "function")
-_WRAPPED_TOO = ("_mock_wraps", "_mock_side_effect", "_sa_original_init")
+_WRAPPED_TOO = ("_mock_wraps", "_mock_side_effect", "_sa_original_init", "dispatcher")
 _PLAIN = {str, int, float, bool, bytes, type(None)}
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _ANY = "*"  # the attribute that getattr(self, name) names
@@ -91,6 +91,8 @@ def wrapped_in(wrapper: object) -> list[Any]:
     if type(wrapper) is FunctionType and not found:
         held = gc.get_referents(*closure_of(wrapper).values())
         return [f for f in held if is_projects_function(f.__func__ if type(f) is MethodType else f)]
+    if type(own.get("registry")) is MappingProxyType:  # of functools.singledispatch
+        return list(own["registry"].values())
     return found[:1] if "__wrapped__" in own else found
 
 

@@ -26,6 +26,7 @@ _THERE, _MISSING = "there", "missing"
 _GO_BETWEEN = re.compile(r"(os|_?collections.abc|genericpath|pathlib|glob|codecs|tokenize)\b")
 _OWN_BUSINESS = re.compile(r"(importlib\.metadata|linecache|inspect|logging|coverage|sandbox)\b")
 _NO_DATA = re.compile(r"\.env\..*|.*\.(env|pem|key|crt|pyc|partial|lock|tmp|DS_Store)|__pycache__")
+_ASKS_FOR_OTHERS = ("get", "getenv", "__contains__", "expandvars")
 _LARGE = 100_000  # bytes, past which a file is read again only if it was touched
 
 # For each file, the digests that calls have read; and as what a real call last left it.
@@ -173,7 +174,7 @@ def _stat(real: Real, /, path: Any, *args: Any, **kwargs: Any) -> Any:
 def _variable(real: Real, environ: Any, key: Any, /) -> Any:
     if (inputs := _inputs()) and type(key) is str:
         codes = (frame.f_code for _, frame in islice(callers(), 3))
-        asker = next((c for c in codes if c.co_name not in ("get", "getenv", "__contains__")), None)
+        asker = next((code for code in codes if code.co_name not in _ASKS_FOR_OTHERS), None)
         if asker and inputs.folders.has_code(asker.co_filename):
             inputs.variables.add(key)
     return real(environ, key)

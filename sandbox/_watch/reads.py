@@ -18,7 +18,6 @@ from types import (
     BuiltinMethodType,
     FunctionType,
     MethodType,
-    MethodWrapperType,
     ModuleType,
     NoneType,
     SimpleNamespace,
@@ -44,7 +43,7 @@ from sandbox._watch.snapshot import (
     is_getter,
     is_scalar,
 )
-from sandbox._watch.source import literal_of, source_of, syntax_of
+from sandbox._watch.source import bindings, literal_of, source_of, syntax_of
 from sandbox._watch.uses import ADDERS, How, global_names, summary, uses_in, variables_in
 
 if TYPE_CHECKING:
@@ -62,7 +61,6 @@ _CLOCKS = {"now", "utcnow", "today", "time", "time_ns", "localtime", "gmtime"}
 _CHANGERS = {"setdefault", "pop", "popitem", "popleft", "remove", "clear", "sort", "reverse"}
 _MAKERS = {"__init__", "__new__", "__post_init__"}
 _LOOKERS = {"str", "repr", "bool", "format"}  # which have an answer for `None`
-_BUILT_IN = (BuiltinMethodType, MethodWrapperType)
 _LAX = ("passed", "dropped")
 _PLAIN_BASES = {"builtins", "abc", "typing", "enum"}  # which call nothing back by name
 _MAX_FIELDS, _MAX_DEPTH, _MAX_CALLS = 32, 3, 40
@@ -326,6 +324,8 @@ class Reach:
             return [Place(kind.__name__, kind)]
         if value is ABSENT or form == "scalar" or name == "__dict__" or self.in_world(place):
             return [self._lose(place)]
+        if _has_hook(kind, "__getattribute__"):
+            self.read(place)
         if kind is ContextVar:
             label = place.name if place.public else place.name.rpartition(".")[2]
             self.places.pop(label, None)
@@ -341,6 +341,8 @@ class Reach:
                 self.read(place)
             return [self.global_(vars(value), name)]
         if issubclass(kind, type) and is_projects(value):
+            self._meet(kind)  # its metaclass
+            self._meet_all(type.__subclasses__(value) if name == "__subclasses__" else ())
             return self._members(Place(value.__name__, value), value, name, None, every=every)
         if form == "namespace":
             member = vars(value).get(name, ABSENT)
@@ -359,7 +361,7 @@ class Reach:
             own = self.step(replace(place, value=instance_dict(value)), name)
         if own is None or own.value is ABSENT or name in cached_names(kind):
             return self._members(place, kind, name, own, every=every)
-        own.literal = _class_literal(kind, name) if name.isupper() else ()
+        own.literal = _class_literal(kind, name) if name.isupper() or not own.public else ()
         return [own]
 
     def _members(
@@ -373,10 +375,10 @@ class Reach:
                     self._uses_library(cls.__module__)
                     return [*found, self._lose(place)]
                 continue
-            label = f"{place.name if place.name and own else cls.__name__}.{name}"
+            label = f"{place.name if place.name and own else kind.__name__}.{name}"
             member = self.step(Place("", cls, place.public and not name.isupper()), name, label)
             if member.value is not ABSENT and name not in slots(cls):
-                member.literal = () if member.public else _class_literal(cls, name)
+                member.literal = () if member.public else _class_literal(kind, name)
                 found += self._bound(member, place, kind)
                 if place.value is not kind and place.name != "self":
                     self.read(place, "there", lax=True)
@@ -398,6 +400,7 @@ class Reach:
             getter = Place(member.name, value.func if sort is cached_property else value.fget)
             found = self.call(getter, _Call(([LOST if owner.value is kind else owner],))) or [LOST]
             if sort is cached_property and form_of(owner.value) == "object":
+                self.watch(owner)
                 return [*found, self.memo(self.step(owner, value.attrname), is_table=False)]
             return found
         if not hasattr(sort, "__get__"):
@@ -611,8 +614,8 @@ class Reach:
         value = vars(cls).get(name)
         is_method = callable(value) and hasattr(type(value), "__get__")
         if name not in slots(cls) and (is_method or name[-1] != "_"):
-            member = self.step(Place("", cls), name, f"{cls.__name__}.{name}")
-            member.literal = _class_literal(cls, name)
+            member = self.step(Place("", cls), name, f"{kind.__name__}.{name}")
+            member.literal = _class_literal(kind, name)
             self.read_all(self._bound(member, owner, kind))
             if type(value) is property:
                 self.call(Place("", value.fset), _Call(([owner],)))
@@ -662,9 +665,7 @@ class Reach:
             self.watch(VARIABLES, read=True)
             made = Place(name := f"{value.__name__}()", _attempt(value), holder=LOST, key=name)
             return [self.memo(made, is_table=False)]
-        if kind in _BUILT_IN and form_of(value.__self__) not in ("namespace", "opaque"):
-            self.read(Place(callee.name and f"{callee.name}.__self__", value.__self__))
-        elif form not in ("code", "opaque"):
+        if form not in ("code", "opaque"):
             self.read(callee, "passed")
         elif value is not ABSENT:
             self._uses_library(
@@ -1038,7 +1039,10 @@ def _spaces(client: object) -> list[dict[str, Any]]:
 
 
 def _class_literal(kind: type, name: str) -> tuple[Any, ...]:
-    cls = next((cls for cls in kind.__mro__ if name in vars(cls) and is_projects(cls)), None)
-    source = cls and not callable(vars(cls)[name]) and source_of(*home_of(cls))
-    nodes = list(definitions(source, cls)) if source and cls else []
-    return literal_of(source, nodes[0], name) if source and len(nodes) == 1 else ()
+    """What the source gives a class or its bases, which an object or a subclass may override."""
+    for cls in kind.__mro__:
+        if name in vars(cls) and is_projects(cls) and (source := source_of(*home_of(cls))):
+            nodes = list(definitions(source, cls))
+            if len(nodes) == 1 and name in bindings(nodes[0]):
+                return literal_of(source, nodes[0], name)
+    return ()

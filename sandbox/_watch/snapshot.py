@@ -22,7 +22,16 @@ from decimal import Decimal
 from enum import Enum
 from numbers import Number
 from pathlib import Path, PurePath
-from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType, NoneType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    NoneType,
+)
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
 from weakref import ref
@@ -74,17 +83,19 @@ class Ambient(NamedTuple):
     set: Callable[[Any], object] = id
 
 
-def form_of(value: object) -> Form:
+def form_of(value: Any) -> Form:
     """What is installed and is no data, such as a client, a lock or an iterator, is opaque."""
-    form = _form(type(value))
-    return "object" if form == "opaque" and is_projects(type(value)) else form
+    if (form := _form(kind := type(value))) != "opaque":
+        return form
+    if kind in (BuiltinMethodType, MethodWrapperType):  # such as `prices.get`
+        return "opaque" if form_of(value.__self__) in ("opaque", "namespace") else "box"
+    return "object" if is_projects(kind) else form
 
 
 @by_class
 def _form(kind: type) -> Form:
-    if issubclass(kind, (*SCALARS, PurePath, re.Pattern, range, tzinfo)):
-        return "scalar"
-    if kind.__name__ == "ObjectId":
+    is_named = kind.__name__ in ("ObjectId", "attrgetter", "itemgetter")
+    if is_named or issubclass(kind, (*SCALARS, PurePath, re.Pattern, range, tzinfo)):
         return "scalar"
     is_box = kind in (CellType, ContextVar, Ambient, MappingProxyType, random.Random, ref)
     if is_box or any(hasattr(kind, name) for name in _BOXES):
@@ -152,6 +163,8 @@ def _unboxed(box: Any) -> Any:
         return marshal.dumps(box.getstate(), 2)
     if kind in (MappingProxyType, ref):
         return box() if kind is ref else gc.get_referents(box)[0]
+    if kind in (BuiltinMethodType, MethodWrapperType):
+        return box.__self__
     with suppress(Exception):  # it is empty
         if hasattr(kind, "render_async"):
             code = box.root_render_func.__code__

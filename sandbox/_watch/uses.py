@@ -185,6 +185,7 @@ def _memos(function: Function, nodes: list[ast.AST]) -> dict[ast.AST, bool]:
         if (is_state and not is_flag) or not inputs(value) <= inputs(key):
             continue
         names = {text, _text(value), *(n for n, v in local if _text(v) == text or v is value)}
+        names.update(map(_text, getattr(value, "elts", ())))  # it may be kept beside its age
         fills = [block for node in nodes if target in (block := _filling(node, names, nodes))]
         if fills and [_text(other) for other, _ in stores].count(text) <= 1:
             found[_text(table)] = is_table
@@ -212,8 +213,10 @@ def _filling(guard: ast.AST, memo: set[str], nodes: list[ast.AST]) -> list[ast.A
     """What runs only if a memo is empty, where `guard` asks that and the answer is the same."""
 
     def gives_it(block: list[ast.stmt]) -> bool:
-        ends = (n for line in block for n in ast.walk(line) if type(n) in (ast.Return, ast.Raise))
-        return all(type(e) is ast.Return and (not e.value or _text(e.value) in memo) for e in ends)
+        ends = [n for line in block for n in ast.walk(line) if type(n) in (ast.Return, ast.Raise)]
+        given = [end.value for end in ends if type(end) is ast.Return and end.value]
+        wholes = [{_text(v), _text(v.value if type(v) is ast.Subscript else v)} for v in given]
+        return ast.Raise not in map(type, ends) and all(whole & memo for whole in wholes)
 
     def is_full(test: ast.expr) -> bool | None:
         match test:

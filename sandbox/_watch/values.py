@@ -181,7 +181,7 @@ class Lens(NamedTuple):
             is_run_id = place.root in reach.contexts and _FRAMEWORKS_ID.fullmatch(label)
             return _HARMLESS if is_run_id else self._scalar(place, lax=lax and value is None)
         kind = "" if place.name == "self" else _name_of(value)  # a stand-in may be a subclass
-        if form in ("code", "namespace") or extent == THERE:
+        if form == "namespace" or (form == "code" and not place.is_row) or extent == THERE:
             return Value(_BACKEND + _short(kind))
         if extent == FIELDS:
             seen.append({id(value): (value, held := view.contents(value))})
@@ -338,7 +338,7 @@ def _short(text: str) -> str:
 def _test_of(name: str) -> Callable[[Any], object] | None:
     """Which values under this name tell only where a tool works, as which run, or that it may."""
     if test := test_for(name):  # a dummy counts as a credential wherever the name leaves no doubt
-        is_sure = test("dummy") or name.lower().endswith(("token", "_auth"))
+        is_sure = test("dummy") or re.search(r"(?i)(token|_auth|^authorization)$", name)
         return lambda value: (
             is_credential(name, value) or (is_sure and isinstance(value, str | None))
         )

@@ -97,6 +97,16 @@ JINJA = """
 """
 RATE = "def rate():\n    return 2\ndef read():\n    return rate()"
 PRICES = "PRICES = dict(bat=1)\nlook = %s\ndef read():\n    return look('bat')"
+DEFAULTS = """
+    class Base:
+        limit = 200
+        double = functools.cached_property(lambda self: 2 * self.limit)
+    class Settings(Base):
+        pass
+    settings = Settings()
+    def read():
+        return %s
+"""
 NEW_PRICE = "PRICES['bat'] = 2"
 NEW_LIMIT, NEW_PAGE = "os.environ['LIMIT'] = '50'", "Path('hello.j2').write_text('Hi {{ name }}')"
 
@@ -180,8 +190,28 @@ CHANGES = [
     ),
     ("look.args0", PRICES % "functools.partial(operator.getitem, PRICES)", "", NEW_PRICE),
     ("shop", PRICES % "functools.partial('{0}{shop}'.format, shop=PRICES)", "", NEW_PRICE),
-    ("look.__self__", PRICES % "PRICES.get", "", NEW_PRICE),
+    ("look", PRICES % "PRICES.get", "", NEW_PRICE),
     ("look.__self__", PRICES % "ChainMap(PRICES).get", "", NEW_PRICE),
+    ("look", PRICES % "lambda key, steps=[PRICES.get]: steps[0](key)", "", NEW_PRICE),
+    ("settings.limit", DEFAULTS % "settings.limit", "", "settings.limit = 50"),
+    ("Settings.limit", DEFAULTS % "Settings.limit", "", "Settings.limit = 50"),
+    ("Settings.limit", DEFAULTS % "Settings().limit", "", "Settings.limit = 50"),
+    ("settings.double", DEFAULTS % "settings.double", "", "settings.double = 50"),
+    ("Settings.limit", DEFAULTS % "Base.__subclasses__()[0].limit", "", "Settings.limit = 50"),
+    (
+        "BY_NAME[name]",
+        "greeter = lambda user: lambda: user\nBY_NAME = {'me': greeter('ann')}\n"
+        "def read(name='me'):\n    return BY_NAME[name]()",
+        "",
+        "BY_NAME['me'] = greeter('bob')",
+    ),
+    (
+        "RATE",
+        "RATE, price = 2, functools.singledispatch(lambda of: 0)\n"
+        "price.register(int, lambda of: of * RATE)\ndef read():\n    return price(1)",
+        "",
+        "RATE = 3",
+    ),
     (
         "shop",
         "def find(item, *, shop):\n    return shop[item]\nSHOP = {'bat': 1}\n"
@@ -240,6 +270,19 @@ HARMLESS = {
             "        found = MEMO[key.lower()] = work(key)\n    return found",
         ),
         "read(), read('b')",
+    ),
+    "a memo that expires": (
+        MEMO
+        % (
+            "{}",
+            "    if (hit := MEMO.get(key)) and time.time() - hit[0] < 60:\n        return hit[1]\n"
+            "    found = work(key)\n    MEMO[key] = time.time(), found\n    return found",
+        ),
+        "read()",
+    ),
+    "a dummy in a header": (
+        "HEADERS = {'Authorization': 'Bearer 8f7d6s5a4f3d2s1a'}\nread = lambda: len(HEADERS)",
+        "HEADERS['Authorization'] = 'Bearer dummy'",
     ),
     "a table that is loaded once": (
         "MEMO = {}\ndef read():\n    if not MEMO:\n"
@@ -423,6 +466,21 @@ def test_a_write_that_changed_nothing_is_not_served_where_it_would(started, cass
     with started(source, after="TAGS.clear(); FLAGS.clear(); Box.on = False") as app:
         _, given = run(app, cassette, "extend", "write()", "read()", writes=[])
     assert given != ([], {}, False)
+
+
+def test_a_table_of_what_was_sent_is_no_memo(started, cassette):
+    source = """
+        SENT = {}
+        def read(key="a"):
+            if key in SENT:
+                return "already sent"
+            SENT[key] = key.upper()
+            return "sent"
+    """
+    with started(source) as app:
+        assert run(app, cassette, "record", "read()", "read()") == ["sent", "already sent"]
+    with started(source, after="read()") as app, pytest.raises(CassetteMiss, match="SENT"):
+        run(app, cassette, "replay")
 
 
 def test_a_user_whom_an_earlier_sandbox_logged_in_is_no_other_users_recording(started, tmp_path):
