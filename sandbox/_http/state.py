@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import parse_qs, urlsplit
 
 from sandbox._http.file import Request
@@ -13,16 +13,19 @@ _READING_CALL = re.compile(r"(?:^|[./_])(?:[Gg]et|[Ll]ist|Describe|BatchGet|Quer
 _OR_WRITES = re.compile(r"(?:And|Or)[A-Z]|[._/](?:and|or)[._/]")  # as in getOrCreate
 _GRAPHQL_QUERY = re.compile(r"(?:\s|#.*\n)*+(?:\{|(?:query|fragment)\b)")
 _GRAPHQL_MUTATION = re.compile(r"(?:^|\})(?:\s|,|#.*\n)*+mutation\b")
+_LOGIN = re.compile(r"/(?:log[-_]?in|sign[-_]?in)/?$", re.I)
+# A card is also authorised at such a path, so the fields have to say who asks and nothing else.
+_MAY_LOG_IN = re.compile(r"/(?:auth|authenticate|sessions?|refresh|(\w*tokens?))/?$", re.I)
+_PROOF = re.compile(r"pass|secret|token|key|assertion", re.I)
+_WHO = re.compile(rf"{_PROOF.pattern}|user|login|mail|client|tenant|scope|audience|remember", re.I)
 
 
 def role(request: Request) -> Literal["read", "write"] | None:
     """`None` if its answer does not depend on the host's state, as a model's or a login's."""
     if request.method in ("GET", "HEAD"):
         return "read"
-    form = {name: values[0] for name, values in parse_qs(request.text[:100_000]).items()}
-    batch = request.json if isinstance(request.json, list) else [request.json or form]
-    calls = [call if isinstance(call, dict) else {} for call in batch] or [{}]
-    if request.method == "OPTIONS" or request.asks_model() or "grant_type" in calls[0]:
+    calls = _calls(request)
+    if request.method == "OPTIONS" or _is_for_a_model(request) or "grant_type" in calls[0]:
         return None
     reads = _READING_PATH.search(urlsplit(request.url).path) or all(
         _is_graphql_query(str(call.get("query", request.text)), request)
@@ -31,6 +34,33 @@ def role(request: Request) -> Literal["read", "write"] | None:
         for call in calls
     )
     return "read" if reads and request.method == "POST" else "write"
+
+
+def is_login(request: Request) -> bool:
+    """Whether it only asks for a credential, so that sending it again does no harm."""
+    fields, path = _calls(request)[0], urlsplit(request.url).path
+    if request.method != "POST":
+        return False
+    if found := _MAY_LOG_IN.search(path):
+        names_a_caller = any(map(_PROOF.search, fields)) and all(map(_WHO.search, fields))
+        if names_a_caller or (found[1] and request.body() in (b"", b"{}")):
+            return True
+    return "grant_type" in fields or bool(_LOGIN.search(path))
+
+
+def _calls(request: Request) -> list[dict[str, Any]]:
+    """The fields of its body, or of each call in a batch."""
+    form = {name: values[0] for name, values in parse_qs(request.text[:100_000]).items()}
+    batch = request.json if isinstance(request.json, list) else [request.json or form]
+    return [call if isinstance(call, dict) else {} for call in batch] or [{}]
+
+
+def _is_for_a_model(request: Request) -> bool:
+    """A queue and an SMS gateway take `messages` too."""
+    fields, turns = _calls(request)[0], request.turns()
+    talks = any(not isinstance(turn, dict) or turn.keys() & {"role", "parts"} for turn in turns)
+    is_named = "model" in fields or not fields.keys() & {"messages", "contents"}
+    return request.asks_model() and (talks or is_named)
 
 
 def _is_graphql_query(document: str, request: Request) -> bool:

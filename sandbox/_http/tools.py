@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from sandbox._calls import Reach
 from sandbox._cassette.format import Line
 from sandbox._errors import CassetteError, CassetteMiss, SandboxError, WorldDiverged, run_with
-from sandbox._http import wire
+from sandbox._http import state, wire
 from sandbox._http.file import Exchange, Request
 from sandbox._http.matching import Question, nearest
 from sandbox._http.scribe import Scribe
@@ -31,10 +31,9 @@ from sandbox._watch.ids import Pinned
 
 __tracebackhide__ = True
 
-_KEY = re.compile(
-    r".*idempotency[-_]?(?:key|token)|paypal-request-id|Client(?:Request)?Token", re.I
-)
-_LOGIN = re.compile(r"/(?:log[-_]?in|sign[-_]?in|auth|authenticate|token|access_tokens?)/?$", re.I)
+_KEY = r"idempoten[\w-]*|paypal-request-id|Client(?:Request)?Token"
+_KEY_HEADER = re.compile(rf".*(?:{_KEY})", re.I)
+_KEY_FIELD = re.compile(rf'((?:{_KEY})(?:=|"\s*:\s*"))([^"&\s]+)', re.I)
 _UNGUESSABLE = re.compile(r"(?=.*\D).{12}")
 _ORIGIN = re.compile(r"\w+://[^/?#]*")
 
@@ -47,62 +46,80 @@ class Hosts:
     ) -> None:
         self.scribe, self.lock = scribe, threading.Lock()
         self.behind: set[str] = set()  # they lack a write, as it was served
+        self.histories: dict[str, History] = defaultdict(History)
+        self.moved: dict[str, str] = {}  # by today's address, the one that was recorded
         self._untracked, self._draws, self._salt = untracked, draws, os.urandom(16)
-        self._histories: dict[str, History] = defaultdict(History)
         self._keys: set[str] = set()
+        self._logins: dict[str, str] = {}  # by a login's reply, who asked
         self._recorded: dict[tuple[str, bytes], list[Exchange]] = defaultdict(list)
-        for exchange in (
-            each for line in lines for each in _exchanges(line.requests) if each.state
-        ):
-            self._recorded[exchange.state, exchange.request.key()].append(exchange)
+        for line in lines:
+            for each in _exchanges(line.requests):
+                self._recorded[each.state, each.request.key()].append(each)
 
     def restart(self) -> None:
-        for held in self.behind, self._histories, self._keys:
+        for held in self.behind, self.histories, self._keys:
             held.clear()
 
-    def question(self, sent: Sent, host: str) -> Question:
+    def question(self, sent: Sent) -> Question:
         """A key differs from run to run. What counts is that there is one, and if it is new."""
 
-        def kind(key: object) -> str:
-            is_new = str(key) not in self._keys
-            self._keys.add(str(key))
+        def kind(key: str) -> str:
+            is_new = key not in self._keys
+            self._keys |= {key, self._fresh(key)}  # a client may send one request object again
             return "new" if is_new else "again"
 
-        request = wire.request_from(sent)
-        keys = {name.lower(): kind(text) for name, text in sent.headers if _KEY.fullmatch(name)}
-        if isinstance(body := request.json, dict):
-            body = {k: kind(item) if _KEY.fullmatch(k) else item for k, item in body.items()}
-        url = (
-            _ORIGIN.sub("http://localhost", request.url, 1) if host == "localhost" else request.url
-        )
-        request = replace(request, url=url, headers=request.headers | keys, json=body)
-        return self.scribe.question(request)
+        def unkeyed(text: str) -> str:
+            return _KEY_FIELD.sub(lambda field: field[1] + kind(field[2]), text)
 
-    def place(self, question: Question, host: str) -> Exchange:
-        """With who asks, and what the host has been told before."""
-        state = "" if host in self._untracked else self._histories[host].in_order
-        label, digest = self.scribe.scrubber.label, self.scribe.redactor.digest
-        caller = {
-            name: label(value) or (digest(name, value) if _UNGUESSABLE.match(value) else "")
-            for name, value in question.login.items()
+        keys = {
+            name.lower(): kind(key) for name, key in sent.headers if _KEY_HEADER.fullmatch(name)
         }
-        return Exchange(question.request, state=state, caller=caller)
+        url = _ORIGIN.sub(lambda origin: self.moved.get(origin[0], origin[0]), unkeyed(sent.url), 1)
+        body = unkeyed(sent.body.decode("latin-1")).encode("latin-1")
+        request = wire.request_from(sent._replace(url=url, body=body))
+        return self.scribe.question(replace(request, headers=request.headers | keys))
+
+    def place(self, question: Question, host: str, call: str) -> Exchange:
+        """With who asks, and what the host has been told before.
+
+        A digest would give a short credential away, so the `call` that shows one stands for it.
+        """
+
+        def who(name: str, value: str) -> str:
+            label, digest = self.scribe.scrubber.label, self.scribe.redactor.digest
+            if not _UNGUESSABLE.match(value):
+                return label(value) or call
+            givers = (asker for reply, asker in self._logins.items() if value in reply)
+            return next(givers, "") or label(value) or digest(name, value)
+
+        told = "" if host in self._untracked else self.histories[host].in_order
+        caller = {name: who(name, value) for name, value in question.login.items()}
+        return Exchange(question.request, state=told, caller=caller)
 
     def recorded(self, asked: Exchange) -> Exchange | None:
-        found = self._recorded.get((asked.state, asked.request.key()), ())
+        found = self._recorded.get((asked.state, asked.request.key()), ()) if asked.state else ()
         return next((each for each in found if each.caller == asked.caller), None)
 
-    def note_write(self, host: str, request: Request) -> None:
-        self._histories[host].add(request)
+    def logged_in(self, asked: Exchange, outcome: Received | BaseException) -> None:
+        """Each login gives the same caller another token."""
+        request, headers = asked.request, dict(asked.request.headers)
+        left_over = headers.pop("cookie", "") if request.body() else ""  # by the last login
+        shown = [who for name, who in asked.caller.items() if f"{name}=" not in left_over]
+        with self.lock:
+            if isinstance(outcome, Received):
+                asker = _digest(shown, replace(request, headers=headers).key())
+                self._logins[str(wire.response_from(outcome))] = asker
 
     def freshen(self, sent: Sent) -> None:
         """A pinned key would repeat from run to run, and the host would take it for a retry."""
         scope = hooks.current.get()
         draws = [*self._draws, scope.ids] if scope and scope.ids else self._draws
-        for name, text in sent.headers:
-            if _KEY.fullmatch(name) and any(one.has_drawn(text.encode()) for one in draws):
-                drawn = hashlib.sha256(self._salt + text.encode()).digest()[:16]
-                sent.set_header(name, str(uuid.UUID(bytes=drawn, version=4)))
+        for name, key in sent.headers:
+            if _KEY_HEADER.fullmatch(name) and any(one.has_drawn(key.encode()) for one in draws):
+                sent.set_header(name, self._fresh(key))
+
+    def _fresh(self, key: str) -> str:
+        return str(uuid.UUID(_digest(self._salt, key), version=4))
 
 
 class Requests:
@@ -113,48 +130,52 @@ class Requests:
         self.sent: set[str] = set()  # and those that were
         self._hosts, self._tool, self._watch = hosts, tool, watch
         self._is_repeat, self._unused = bool(own), _exchanges(own)
-        self._made: list[Exchange] = []
+        self._asked: set[Reach] = set()
+        self._made: list[Exchange | None] = []  # as they were asked; None until it is answered
 
     def ask(self, sent: Sent) -> Received | Keep | None:
-        hosts, url = self._hosts, urlsplit(sent.url)
+        hosts, url, call = self._hosts, urlsplit(sent.url), self._watch.call
         if self._watch.serves((url.hostname or "", url.port or (80, 443)[url.scheme == "https"])):
             return None
-        host = sockets.host_name(url.hostname or "")
+        host, scope = sockets.host_name(url.hostname or ""), hooks.current.get()
+        whose = _digest(self._tool, call.key, bytes(call.real.seen.bound))
         with hosts.lock:
-            question = hosts.question(sent, host)
-            request, role = question.request, question.role
-            is_login = not (role or request.asks_model()) or bool(_LOGIN.search(url.path))
-            if (is_login or not role) and (scope := hooks.current.get()):  # it changes nothing
+            question = hosts.question(sent)
+            logs_in, role = state.is_login(question.original), question.role
+            asked = hosts.place(question, host, whose)
+            if scope and (logs_in or not role):  # it changes nothing
                 hooks.current.set(replace(scope, watch=None))
-            if is_login:
-                return None
-            asked = hosts.place(question, host)
-            if not (found := self._recording(question, asked, host)):
-                hosts.scribe.let_out(request, sent)
-                hosts.freshen(sent)
+            if logs_in:
+                return partial(hosts.logged_in, asked)
+            if found := self._recording(question, asked, host):
+                asked = replace(found, state=asked.state)
+            else:
+                self._let_out(question, sent, scope and scope.ids)
             if role == "write":
-                hosts.note_write(host, request)
+                hosts.histories[host].add(asked.request)
                 (self.served if found else self.sent).add(host)
                 hosts.behind |= self.served
+            self._asked.add(Reach("http", host))
+            self._made.append(found and asked)
             if not found:
-                return partial(self._keep, asked, time.monotonic())
-            self._made.append(replace(found, state=asked.state))
+                return partial(self._keep, len(self._made) - 1, asked, time.monotonic())
         return hosts.scribe.answer(found)
 
     def finish(self) -> Raw | None:
         """The exchanges to store, unless the call also went outside in a way that they lack."""
-        if skipped := [each for each in self._unused if each.request.method not in ("GET", "HEAD")]:
+        if skipped := [each for each in self._unused if state.role(each.request) == "write"]:
             raise self._differs(f"no longer sends {skipped[0].request}.")
         reached = self._watch.reached
         reached += {Reach("http", host) for host in self.served} - {*reached}
-        is_whole = {*reached} <= {Reach("http", host) for host in self.served | self.sent}
+        is_whole = {*reached} <= self._asked and all(self._made)
         return Raw(msgspec.json.encode(self._made)) if self._made and is_whole else None
 
     def _recording(self, question: Question, asked: Exchange, host: str) -> Exchange | None:
         request, role, is_behind = question.request, question.role, host in self._hosts.behind
-        for index, each in enumerate(self._unused):
-            if self._is_same(each.request, question):
-                return self._unused.pop(index)
+        if alike := [each for each in self._unused if self._is_same(each.request, question)]:
+            self._unused.remove(own := min(alike, key=lambda e: e.request.url != request.url))
+            self._hosts.moved.setdefault(_origin(request), _origin(own.request))
+            return own
         if self._is_repeat and role != "read":
             unused = [_anywhere(each.request) for each in self._unused]
             details = nearest(unused, _anywhere(request)) if unused else []
@@ -174,10 +195,21 @@ class Requests:
         fits = self._hosts.scribe.redactor.fits
         return requests[0].key() == requests[2].key() or fits(*msgspec.to_builtins(requests))
 
-    def _keep(self, asked: Exchange, began: float, outcome: Received | BaseException) -> None:
+    def _let_out(self, question: Question, sent: Sent, ids: Pinned | None) -> None:
+        if ids and question.role == "write" and ids.has_drawn(sent.url.encode() + sent.body):
+            raise SandboxError(
+                f"{self._tool} was stopped since {question.request} holds an id that it has just "
+                "generated. Ids are pinned, so the host would get that one from every recording.\n"
+                "  Fix: make a fake of that host the sandbox's ServiceWorld; or, if the id is only "
+                "an idempotency key, pass Sandbox(pin_random=False)."
+            )
+        self._hosts.scribe.let_out(question.request, sent)
+        self._hosts.freshen(sent)
+
+    def _keep(self, at: int, asked: Exchange, began: float, met: Received | BaseException) -> None:
         with self._hosts.lock:
-            exchange = self._hosts.scribe.exchange(asked.request, began, outcome)
-            self._made.append(replace(exchange, state=asked.state, caller=asked.caller))
+            exchange = self._hosts.scribe.exchange(asked.request, began, met)
+            self._made[at] = replace(exchange, state=asked.state, caller=asked.caller)
 
     def _differs(self, how: str) -> SandboxError:
         return WorldDiverged(
@@ -185,6 +217,14 @@ class Requests:
             "send the same each time (now= stops the clock), or if it has changed, record afresh "
             f"with {run_with('record')}."
         )
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def _origin(request: Request) -> str:
+    return request.url.removesuffix(_anywhere(request).url)
 
 
 def _anywhere(request: Request) -> Request:
