@@ -13,7 +13,14 @@ from sandbox._errors import SandboxWarning
 from sandbox._text import plural
 from sandbox._transcripts.finding import Finder, is_entry, longest, once
 from sandbox._transcripts.formats import Said, is_from_model, is_message, read_item
-from sandbox._transcripts.pairing import SHAPES, LoggedCall, Transcript, TranscriptError, pair
+from sandbox._transcripts.pairing import (
+    SHAPES,
+    LoggedCall,
+    Transcript,
+    TranscriptError,
+    pair,
+    sent_in,
+)
 from sandbox._transcripts.spans import read_spans
 
 __all__ = ["UNLOGGED", "LoggedCall", "TranscriptError", "read_messages", "read_transcripts", "said"]
@@ -91,9 +98,10 @@ def _read(log: object, where: str, *, is_log: bool) -> list[Transcript]:
     traced, of_models = read_spans(finder.spans, where)
     found = [run for run in found + of_models if not run.lone or run.calls()]
     runs, continued = longest(found)
+    sent = sent_in(call for run in found for call in run.calls().values())
     transcripts, first_in = [], dict[object, int]()
     for number, run in enumerate(runs + continued, 1):  # any may hold a call that is refused
-        transcript = pair(once(run, is_log), run.fields, f"{where}, run {number}")
+        transcript = pair(once(run, is_log), run.fields, f"{where}, run {number}", sent)
         earlier = {first_in.setdefault(key, number) for key in run.unique_ids()} - {number}
         if earlier and run.open:
             transcript.notes.append(f"it repeats calls of run {min(earlier)}")

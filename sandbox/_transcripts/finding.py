@@ -190,8 +190,9 @@ def _joined(request: Run, response: Run, fields: Fields) -> Run:
 
 def _is_piece(run: Run) -> bool:
     """Whether it is only a model's response, or starts with a result."""
-    parts = run.parts()
-    return bool(parts) and (isinstance(parts[0], Told) or all(map(formats.is_from_model, parts)))
+    parts, items = run.parts(), (item for item in run.items if Run([item], run.fields).parts())
+    is_reply = all(any(map(formats.is_from_model, item.parts)) for item in items)
+    return bool(parts) and (isinstance(parts[0], Told) or is_reply)
 
 
 def chained(pieces: list[Run], fields: Fields) -> list[Run]:

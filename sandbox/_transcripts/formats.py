@@ -20,16 +20,25 @@ _ROLES = {
     **dict.fromkeys(["tool", "function", "toolresult"], "tool"),
 }
 _TEXTS = ("text", "input_text", "output_text", "refusal")
-_CALL = re.compile(r"(custom_|invalid_)?(tool|function)_(call|use)")
-_RESULT = re.compile(r"(custom_)?(tool|function)(_call)?_(output|response|result|return)")
-_HOSTED = re.compile(r".+_(call|tool_use)|mcp_approval_request|executable_code")
-CALL_LIKE = re.compile(r"(?i)(tool|function)[_-]?(call|use|invocation|output|res\w+|return)s?$")
+_NAMELESS = "computer|(local_)?shell|apply_patch"  # tools that a provider defines and the app runs
+_CALL = re.compile(rf"(custom_|invalid_|mcp_)?(tool|function)_(call|use)|(mcp|{_NAMELESS})_call")
+_RESULT = re.compile(
+    rf"(custom_|mcp_)?(tool|function|{_NAMELESS})(_call)?_(output|response|result|return)"
+)
+_HOSTED = re.compile(  # a provider's own tools, which reach nothing of the app's
+    r"(\w*search|url_context|google_maps|code_\w+|image_generation|builtin_tool)_call"
+    r"|server_tool_use|executable_code|mcp_approval_request"
+)
+CALL_LIKE = re.compile(
+    r"(?i)((tool|function)[_-]?(call|use|invocation|output|res\w+|return)|intermediate_?step)s?$"
+)
 _CALL_ID = re.compile(r"(\w+_)?(call|use|invocation)_ids?|tool_id")
-_ASKS = re.compile(r"function|\w*(arg|param|input)\w*")
+ASKS = re.compile(r"function|\w*(arg|param|input)(?!_tokens|_schema)\w*")
+_TOOLS = {"tool", "tool_name", "function_name", "action"}
 _CONTENTS = ("content", "parts", "contents", "outputs", "text", "refusal")
 _LISTS = ("function_call", "tool_calls", "invalid_tool_calls")
 _NAMES = ("name", "tool_name", "function")
-ARGUMENTS = ("arguments", "args", "input", "parameters")
+ARGUMENTS = ("arguments", "args", "input", "parameters", "action", "actions", "operation")
 VALUES = ("output", "response", "result", "content", "value")
 LABEL = re.compile(r"type|role|(\w+_)?(ids?|name|error|status|at)|cache_control|timestamp")
 CONTENT = re.compile(  # the path to a value that a model or a tool may have given
@@ -118,13 +127,20 @@ def _is_plain(message: dict[str, Any]) -> bool:
 def is_call(node: object, speaks: bool) -> bool:
     """Whether an object in no known format has the fields of a call."""
     keys = fields_of(node).keys()
-    has_id, asks = (any(map(form.fullmatch, keys)) for form in (_CALL_ID, _ASKS))
-    tells, names = keys & VALUES, keys & {"name", "tool", "tool_name", "function_name"}
-    return bool((names and asks and (speaks or tells)) or (has_id and (asks or tells or names)))
+    has_id, asks = ([*filter(form.fullmatch, keys)] for form in (_CALL_ID, ASKS))
+    tells, names = keys & {*VALUES, "observation", "thought"}, keys & {"name", *_TOOLS}
+    # A tool's definition and a model's settings have a name and parameters too.
+    is_sure = speaks or tells or names - {"name"} or keys & {"arguments", "args", "kwargs", "input"}
+    is_step = "action" in keys and keys & {"observation", "thought"}
+    return bool((names and asks and is_sure) or (has_id and (asks or tells or names)) or is_step)
 
 
 def unread(fields: Mapping[str, Any], *read: object) -> list[Part]:
-    return [Stray(key, {key: fields[key]}, False) for key in fields if key not in read]
+    """Each field that was not read, and then those that are a call only together."""
+    rest = {key: fields[key] for key in fields if key not in read}
+    call = {key: rest[key] for key in rest if key in _TOOLS or ASKS.fullmatch(str(key))}
+    strays: list[Part] = [Stray(key, {key: rest[key]}, False) for key in rest]
+    return strays + [Stray(key, call, False) for key in call.keys() & _TOOLS]
 
 
 def is_from_model(part: Part) -> bool:
@@ -216,7 +232,11 @@ def _message(message: dict[str, Any]) -> Iterator[Part]:
         results: list[Part] = [part for part in parts if isinstance(part, Told)]
         yield from results or [_told(message)]
         return
-    texts = defaultdict(list)
+    # Where the provider ran a tool itself, the response goes on behind the result.
+    ends = [end for end, part in enumerate(parts, 1) if isinstance(part, Told)]
+    ran = parts[: ends[-1]] if ends and role == "assistant" else []
+    yield from ran
+    texts, parts = defaultdict(list), parts[len(ran) :]
     for part in parts:
         if isinstance(part, Said):
             texts[part.role, part.aside].append(part.text)
@@ -232,7 +252,10 @@ def _message(message: dict[str, Any]) -> Iterator[Part]:
         if not (twin or isinstance(part, Said)):
             yield part
     yield from listed
-    is_silent = role == "assistant" and not any(map(is_from_model, parts + listed))
+    parts += ran + listed
+    if role == "assistant" and message.get("action") and Asked not in map(type, parts):
+        yield Unreadable("'action' is in no known format, and seems to hold a call")
+    is_silent = role == "assistant" and not any(map(is_from_model, parts))
     read = key, "role", "additional_kwargs", *_LISTS
     yield from [Stray(role, message)] if is_silent else unread(message, *read)
 
@@ -252,6 +275,8 @@ def _block(value: object, role: str, aside: bool = False) -> Iterator[Part]:
         block = fields_of(block[kind]) if kind else block
     if _CALL.fullmatch(kind):
         yield from _asked(block, kind)
+        if kind == "mcp_call" and first(block, "output", "error") is not None:
+            yield _told(block)
     elif _RESULT.fullmatch(kind) or (kind == "retry_prompt" and "tool_name" in block):
         yield _told(block | {"type": kind})
     elif kind in ("message", "") and "role" in block:
@@ -274,7 +299,9 @@ def _asked(call: dict[str, Any], kind: str) -> Iterator[Part]:
         call = fields_of(call["custom"]) | call | {"type": "custom_tool_call"}
     call = call | fields_of(call.get("function"))
     name, namespace = _text_of(call, *_NAMES), call.get("namespace")
-    logged, others = first(call, *ARGUMENTS), [*filter(_ASKS.fullmatch, call.keys() - {"function"})]
+    if re.fullmatch(f"({_NAMELESS})_call", kind):
+        name = kind.removesuffix("_call")
+    logged, others = first(call, *ARGUMENTS), [*filter(ASKS.fullmatch, call.keys() - {"function"})]
     if not name:
         yield Unreadable("a call has no name")
     elif logged is None and others:
@@ -285,7 +312,7 @@ def _asked(call: dict[str, Any], kind: str) -> Iterator[Part]:
         name = f"{namespace}.{name}" if namespace and namespace != name else name
         # What a model garbled is kept as it came, as a dispatcher keeps it.
         yield Asked(_id_of(call), name, args if isinstance(args, dict) else {"*args": logged})
-        if held := {key: call[key] for key in call if CONTENT.match(key)}:
+        if kind != "mcp_call" and (held := {key: call[key] for key in call if CONTENT.match(key)}):
             yield Stray(f"{kind} entry", held, False)
 
 

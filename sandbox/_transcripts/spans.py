@@ -5,6 +5,7 @@ import datetime as dt
 import json
 import re
 from collections import ChainMap, Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
 from itertools import takewhile
@@ -25,6 +26,11 @@ _OUTPUT = ("gen_ai.output.messages", f"{_ADK}llm_response", "output.value", f"{_
 _ARGUMENTS = ("gen_ai.tool.call.arguments", f"{_ADK}tool_call_args", "tool_arguments")
 _RESULT = ("gen_ai.tool.call.result", f"{_ADK}tool_response", "tool_response")
 _PROMPT, _CHOICE = "gen_ai.user.message.content", "gen_ai.choice.message"
+_ABOUT_A_CALL = re.compile(  # any other attribute may be its result
+    r"(langfuse|otel|logfire|code|thread|process|service|http|server|network|exception|error)\."
+    r"(?!.*(output|result|response)$)|.*(arg|param|input|request|gen_ai\.(user|tool)\.message|usage\.)"
+    r"|(.*[._])?(ids?|name|type|kind|status|description|schema|version|system|model|time|ms)$|.*Id$"
+)
 _WITHHELD = ("[REDACTED]", "__REDACTED__", "<not serializable>", "<not specified>")
 _EPOCH = dt.datetime.fromtimestamp(0, dt.UTC)
 
@@ -89,6 +95,7 @@ def read_spans(items: list[Any], where: str) -> tuple[list[Transcript], list[Run
         if calls:
             run = Transcript(fields, calls, timed=True, messages=_turns(roots) or _turns(models))
             _complete(run, models)
+            run.lost = [*_unread(run, f"{where}, trace {trace}")]
             last_call = max(call.end for call in calls) - 1
             run.answer = _answer(models, last_call) or _answer(roots, last_call)
             transcripts.append(run)
@@ -266,6 +273,13 @@ def _complete(run: Transcript, models: list[_Exchange]) -> None:
     run.calls.sort(key=lambda call: call.start)
 
 
+def _unread(run: Transcript, where: str) -> Iterator[str]:
+    for call in run.calls:
+        for name in () if call.outcome else call.unread:
+            problem = f"{name!r} is in no known format, and may be the result of {call.tool}"
+            yield f"{where}: {problem}. Name it gen_ai.tool.call.result, or remove it."
+
+
 def _fits(ask: Asked, call: LoggedCall, way: str) -> bool:
     """Either name may have a prefix, and a span may hold the arguments one level down."""
     if way == "id" and (ask.id is None or ask.id != call.id):
@@ -301,6 +315,8 @@ def _call(span: _Span) -> LoggedCall:
         call.id, call.outcome = parts[0].id, parts[0].outcome()
     elif result is not None and result not in _WITHHELD:
         call.outcome = Outcome(result)
+    held = (n for n, v in span.attributes.items() if from_json(v) not in (None, "", {}, *_WITHHELD))
+    call.unread = [name for name in held if not _ABOUT_A_CALL.match(name)]
     return call
 
 

@@ -424,3 +424,81 @@ def test_arguments_that_were_not_logged_count_against_the_agent(log):
         assert not checks.called("refund", **aim, times=0)(run)
     assert checks.called("refund")(run)
     assert checks.never("pay", {"order": "A1"})(run)
+
+
+REFUND = {"order": "A1"}
+UNKNOWN_CALLS = [
+    {"intermediate_steps": [[{"tool": "refund", "tool_input": REFUND, "log": ""}, "done"]]},
+    {"intermediate_steps": [[{"tool": "pay", "tool_input": {"amount": 99}}, "paid"]]},
+    {"action": {"name": "refund", "arguments": REFUND}},
+    {"action": "refund", "action_input": REFUND},
+    {"tool": "refund", "params": REFUND},
+    {"anything": {"deep": [{"name": "refund", "input": REFUND}]}},
+    {"step": {"tool": "refund", "args": REFUND, "description": "Refund it"}},
+    {"trajectory": [{"thought": "So be it.", "action": "refund A1"}]},
+]
+
+
+@each_dialect
+def test_a_call_in_a_plain_field_fails_the_import(dialect):
+    *start, last = dialect()
+    for field in UNKNOWN_CALLS:
+        for log in (
+            [{"messages": dialect(), **field}],
+            [*start, field, last],
+            [*start, LAST | field],
+        ):
+            assert "seems to hold a call" in refused(*log)
+    assert "'action'" in refused(*start, LAST | {"action": "refund A1"})
+    printed = [["AgentAction(tool='refund', tool_input={})", "done"]]
+    assert "'intermediate_steps'" in refused({"messages": dialect(), "intermediate_steps": printed})
+
+
+def test_a_field_that_echoes_a_call_or_holds_a_setting_is_no_loss():
+    fields = {
+        "steps_taken": [{"tool": tool, "tool_input": args} for tool, args, _ in CALLS],
+        "trajectory": [{"action": "pay A 30", "observation": "paid"}],
+        "model": {"name": "small", "parameters": {"temperature": 0}, "input_tokens": 5},
+        "functions": [{"name": "refund", "parameters": {}}],
+        "action": "chat.completed",
+    }
+    assert read({"messages": chat(), **fields}) == WHOLE
+    begun = {"type": "tool.start", "toolName": "pay", "params": CALLS[1][1], "agentId": "main"}
+    assert read({"messages": [USER]}, begun, {"messages": chat()}) == WHOLE
+
+
+def test_a_call_to_an_mcp_server_is_a_call_like_any_other():
+    call = {"type": "mcp_call", "id": "m", "name": "refund", "arguments": json.dumps(REFUND)}
+    use = {"type": "mcp_tool_use", "id": "m", "name": "refund", "input": REFUND}
+    result = {"type": "mcp_tool_result", "tool_use_id": "m", "content": "done"}
+    items = [call | {"server_label": "shop", "output": "done", "error": None}, LAST]
+    blocks = [{"type": "text", "text": "Wait."}, use, result, {"type": "text", "text": ANSWER}]
+    response = {"object": "response", "output": items}
+    for log in (
+        *([*map(wrap, [USER, *items])] for wrap in ENVELOPES),
+        [USER, response],
+        [{"input": "Pay 30."}, response],
+        [{"request": {"input": [USER]}, "response": response}],
+        [USER, {"role": "assistant", "content": blocks}],
+    ):
+        assert read(*log) == [([("refund", REFUND, "done")], ANSWER)]
+    run = read_messages([USER, call | {"output": None, "error": "closed"}, LAST])
+    assert (str(run.calls[0].outcome.error), run.turns) == ("closed", 1)
+
+
+def test_a_tool_that_the_provider_defines_and_the_app_runs_is_read_or_fails_the_import():
+    call = {"type": "local_shell_call", "call_id": "s", "action": {"command": ["ls"]}}
+    result = {"type": "local_shell_call_output", "call_id": "s", "output": "a.txt"}
+    assert read(USER, call, result, LAST) == [([("local_shell", call["action"], "a.txt")], ANSWER)]
+    assert "'robot_call'" in refused(USER, call | {"type": "robot_call"}, LAST)
+
+
+@pytest.mark.parametrize("name", ["acme.ret", "tool.output", "langfuse.tool_result", "out"])
+def test_a_spans_result_under_an_unknown_name_fails_the_import(name):
+    def trace(result, **more):
+        return otlp_of(span("s", 1, 2, tool_attributes("pay", {}, result) | more))
+
+    assert repr(name) in refused(trace(None, **{name: "paid"}))
+    assert read(trace("paid", **{name: "other"})) == [([("pay", {}, "paid")], None)]
+    about = {"session.id": "s1", "gen_ai.tool.description": "Pay a bill.", "code.lineno": "3"}
+    assert read(trace(None, **about)) == [([("pay", {}, None)], None)]
