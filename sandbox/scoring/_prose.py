@@ -122,6 +122,7 @@ _SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     ),
     (rf"(?<=[\d)])[{_RAISED}]+", lambda match: f"^{{{_flat(match[0])}}}"),
     (r"<sup>(\d+)</sup>[/\u2044]<sub>(\d+)</sub>", "\\1\u2044\\2"),
+    (r"(?<=\S)(?:_\{[^{}]*\}|<sub>[^<>]*</sub>)|(?<=[)}])_\d+", ""),  # an index is part of a name
     (r"(?<=\d)<sup>(-?\d+)</sup>", r"^{\1}"),
     (rf"(?<!\\sqrt)(?:{_REFERENCE})", " "),
     (r"(?<=\d)\*\*(?=-?\d)", "^"),
@@ -169,11 +170,16 @@ _UNDER_1000 = (
     rf"(?:{_UNDER_100}|a(?= (?:hundred|{'|'.join(_SCALES)})\b))"
     rf"(?: hundred\b(?: (?:and )?{_UNDER_100})?)?"
 )
-# What makes the words before it only the start of a fraction or an ordinal.
-_MORE = (
-    rf"(?: point(?: {_UNDER_100})+| and a half| thirds| squared| cubed"
-    r"|-(?:first|second|third|(?:four|fif|six|seven|eigh|nin|ten)th|half|quarter)s?)\b"
+_ORDINALS = "half third fourth fifth sixth seventh eighth ninth tenth"
+_SHARES = {word: value for value, word in enumerate(_ORDINALS.split(), 2)}
+_SHARES |= {"halve": 2, "quarter": 4, "hundredth": 100, "thousandth": 1000}
+_SHARE = rf"(?:{'|'.join(_SHARES)})"
+_FRACTION = re.compile(  # but not "two half-centuries"
+    rf"(?i)\b(?:({_UNDER_100}|(?<![.,])\d{{1,9}}) and )?"
+    rf"(?:(?:one|(?<=and )a)[- ]({_SHARE})|({_UNDER_100})[- ]({_SHARE})s)\b(?!-)"
 )
+# What makes the words before it only the start of a fraction or an ordinal.
+_MORE = rf"(?: point(?: {_UNDER_100})+| squared| cubed|-(?:first|second|{_SHARE})s?)\b"
 _SPELLED = re.compile(
     rf"""\b(?:(?:no|the|this|that|which|any|each|every)[- ]one\b(?! hundred)|one (?:of|another)\b"""
     r"""|(?:half|quarters? of) a\b"""
@@ -191,7 +197,7 @@ def has_number(text: str, fits: Callable[[Decimal], bool], *, asserted: bool) ->
 
 def _numbers(text: str) -> Iterator[tuple[Decimal, re.Match[str]]]:
     """Each whole number or decimal, so "12075" does not hold 2075 and "2,075.5" does not either."""
-    text = _worked_out(_unmarked(text))
+    text = _worked_out(_FRACTION.sub(_as_latex, _unmarked(text)))
     text = _CONTINENTAL.sub(lambda match: f"{match[1].replace('.', '')}.{match[2]}", text)
     if len(items := _NUMBERING.findall(text)) > 1 or items == ["1"]:  # not "42. That is all."
         text = _NUMBERING.sub("", text)
@@ -204,6 +210,12 @@ def _numbers(text: str) -> Iterator[tuple[Decimal, re.Match[str]]]:
     for match in _SPELLED.finditer(text.lower()):
         if match["words"] and not match["more"]:
             yield Decimal(_from_words(match["words"]) * (-1 if match["negative"] else 1)), match
+
+
+def _as_latex(fraction: re.Match[str]) -> str:
+    whole, single, above, several = (part.lower() for part in fraction.groups(""))
+    whole = whole if whole.isdecimal() else str(_from_words(whole))
+    return rf"{whole}\frac{{{_from_words(above or 'a')}}}{{{_SHARES[single or several]}}}"
 
 
 def _worked_out(text: str) -> str:

@@ -475,3 +475,24 @@ def test_a_json_block_is_read_from_a_message_and_not_from_its_thinking():
     text = '<think>```json\n{"runs": 1}\n```</think>{"runs": 2}'
     for answer in text, {"role": "assistant", "content": text}:
         assert checks.answer_json("runs", 2)(said(answer))
+
+
+@pytest.mark.parametrize(
+    ("text", "value", "pieces"),
+    [
+        ("three quarters", 0.75, [3, 4]),
+        ("Two-fifths of them", 0.4, [2, 5]),
+        ("one half", 0.5, [1, 2]),
+        ("two and three quarters", 2.75, [2, 3]),
+        ("20 and a half", 20.5, [20]),
+        ("seven hundredths", 0.07, [7, 100]),
+        ("two half-centuries", 2, [1]),
+        ("three fifth graders", 3, [0.6]),
+        ("x_{2} = 7", 7, [2]),
+        (r"\log_{10} a_{i+1} = f(x)_3 = 7", 7, [10, 1, 3]),
+        ("7 litres of H<sub>2</sub>O", 7, [2]),
+    ],
+)
+def test_a_fraction_in_words_is_its_value_and_an_index_is_no_number(text, value, pieces):
+    assert checks.answer_has(value)(said(text))
+    assert checks.answer_lacks(*pieces)(said(text))
