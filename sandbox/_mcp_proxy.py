@@ -8,7 +8,7 @@ import sys
 import threading
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -268,66 +268,51 @@ async def serve(
     box: Sandbox, command: Sequence[str], options: Options, injections: Sequence[Injection]
 ) -> SandboxError | None:
     """Serve until the client leaves. A failure to start is raised, and a later one returned."""
-    started, failure, lines = False, None, _input_lines()
+    server, failure, lines, is_real = None, None, _input_lines(), box.mode != "replay"
     # What the real server is offered depends on what the client offers.
-    first = await anext(lines, None) if box.mode != "replay" else None
-    caller = Caller(first)
-    # The cassette is saved before the real server is stopped, which may take seconds.
-    async with _connected(command if box.mode != "replay" else (), caller) as real:
+    caller = Caller(first := await anext(lines, None) if is_real else None)
+    async with AsyncExitStack() as stack:
+        real = await _connect(command, caller, stack) if is_real else None
         try:
-            with box:
+            with box:  # which saves before the real server is stopped, as that may take seconds
                 server = await Proxy(box, real, caller).server(options, injections)
-                started = True
                 await _over_stdio(server, first, lines)
         except SandboxError as error:  # the SDK's task groups would wrap it
             failure = error
-    if failure and not started:
+    if failure and not server:
         raise failure
     return failure
 
 
 async def _over_stdio(server: Server[Any], first: str | None, rest: AsyncIterator[str]) -> None:
-    async def whole() -> AsyncIterator[str]:
+    async def lines() -> Any:
         if first:
             yield first
         async for line in rest:
             yield line
 
-    lines: Any = whole()
     try:
-        async with stdio_server(stdin=lines) as (reading, writing):
+        async with stdio_server(stdin=lines()) as (reading, writing):
             await server.run(reading, writing, server.create_initialization_options())
     except* ConnectionError:
         pass  # the client left before its last answer
 
 
-@asynccontextmanager
-async def _connected(command: Sequence[str], caller: Caller) -> AsyncIterator[Client | None]:
-    if not command:
-        yield None
-        return
+async def _connect(command: Sequence[str], caller: Caller, stack: AsyncExitStack) -> Client:
     # The client gave this process the environment that it meant for the server.
     launch = StdioServerParameters(command=command[0], args=list(command[1:]), env=dict(os.environ))
-    async with AsyncExitStack() as stack:
-        try:
-            # Judging results against their schemas is left to the client, as without the proxy.
-            real = Client(
-                launch,
-                cache=None,
-                validate_tool_results=False,
-                middleware=[_mend_schemas],
-                **caller.callbacks(),
-            )
-            await stack.enter_async_context(real)
-        except Exception as error:
-            cause: BaseException = error
-            while isinstance(cause, BaseExceptionGroup):
-                cause = cause.exceptions[0]
-            raise SandboxError(
-                f"{command[0]} did not start as a stdio MCP server: {cause}. "
-                "Check the command after `--` by running it alone."
-            ) from error
-        yield real
+    # Judging results against their schemas is left to the client, as without the proxy.
+    options: Args = {"cache": None, "validate_tool_results": False, "middleware": [_mend_schemas]}
+    try:
+        return await stack.enter_async_context(Client(launch, **options | caller.callbacks()))
+    except Exception as error:
+        cause: BaseException = error
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        raise SandboxError(
+            f"{command[0]} did not start as a stdio MCP server: {cause}. "
+            "Check the command after `--` by running it alone."
+        ) from error
 
 
 async def _mend_schemas(message: Any, call_next: Any) -> Any:

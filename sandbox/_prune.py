@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from sandbox import _files
@@ -14,19 +13,6 @@ from sandbox._text import plural
 
 _OPENINGS = "TOOL_SANDBOX_OPENINGS"
 _WATCHED_HTTP = "http"  # a run that left its requests alone says nothing of which are needed
-
-
-@dataclass(slots=True)
-class Pruned:
-    calls: int = 0
-    requests: int = 0
-    cassettes: int = 0
-
-    def __str__(self) -> str:
-        return (
-            f"Pruned {plural(self.calls, 'call')}, {plural(self.requests, 'request')} and "
-            f"{plural(self.cassettes, 'cassette')}."
-        )
 
 
 class Openings:
@@ -61,33 +47,30 @@ def names_of(lines: Iterable[Line], requests: Iterable[str] | None) -> set[str]:
     return {*map(_name, lines), *(() if requests is None else (_WATCHED_HTTP, *requests))}
 
 
-def prune(used: Mapping[Path, set[str]], gone: Iterable[Path] = ()) -> Pruned:
-    """Keep only what is `used` of each cassette, and delete those that are `gone`."""
+def prune(used: Mapping[Path, set[str]], gone: Iterable[Path] = ()) -> str:
+    """Keep only what is `used` of each cassette, delete those that are `gone`, and say so."""
     from sandbox._http import file as http  # slow to import
 
-    pruned = Pruned()
+    went = dict.fromkeys(["call", "request", "cassette"], 0)
     for path, names in used.items():
-        pruned.calls += _prune_calls(path, names)
+        went["call"] += _prune_calls(path, names) if path.exists() else 0
         if _WATCHED_HTTP in names and http.path_beside(path).exists():
-            pruned.requests += http.prune(http.path_beside(path), names)
+            went["request"] += http.prune(http.path_beside(path), names)
     for path in gone:
         if _files.marker_of(path) == CASSETTE.marker:
             http.path_beside(path).unlink(missing_ok=True)
             path.unlink()
-            pruned.cassettes += 1
-    return pruned
+            went["cassette"] += 1
+    return "Pruned {}, {} and {}.".format(*map(plural, went.values(), went))
 
 
 def _prune_calls(path: Path, used: set[str]) -> int:
-    if not path.exists():
-        return 0
     with _files.locked(path, CassetteError):
         held = store.read(path)
         kept, needed = [], set[str | None]()
         for line in reversed(held.lines):  # a write comes before the lines that need it
-            if _name(line) in used or (
-                line.id in needed and held.writes.get(line.id or "") is line
-            ):
+            is_needed = line.id in needed and held.writes.get(line.id or "") is line
+            if is_needed or _name(line) in used:
                 kept.append(line)
                 needed.add(line.after)
         if held.header and len(kept) < len(held.lines):

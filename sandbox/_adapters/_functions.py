@@ -51,7 +51,7 @@ def seam(
     defaults = {key: value for key, value in plain if key not in hidden}
     declare(router, name, fn, hidden, defaults=defaults, **overrides)
 
-    def decorate(real: Function) -> Function:
+    def decorate(real: Function) -> Any:
         through = Injected.acall if kind_of(real) == "async" else Injected.call
 
         def route(*positional: Any, **keywords: Any) -> Any:

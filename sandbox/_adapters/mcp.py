@@ -269,7 +269,7 @@ async def list_all(session: ClientSession) -> list[types.Tool]:
         except MCPError:
             if cursors[-1] != "":  # by which this server meant the end
                 raise
-            return list(tools.values())
+            page = types.ListToolsResult(tools=[])
         tools |= {tool.name: tool for tool in page.tools}
         if page.next_cursor in cursors:
             return list(tools.values())

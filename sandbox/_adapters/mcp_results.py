@@ -128,7 +128,6 @@ class Fitter:
     """Brings an emptied or cut value back within a schema, inventing as little as it can."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
-        self._root = schema
         # An empty registry, so that a remote $ref is never fetched.
         self._validator = validator_for(schema)(schema, registry=Registry())
         self._resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
@@ -140,7 +139,7 @@ class Fitter:
 
     def fit(self, value: Any) -> Any:
         """The nearest value found, which `accepts` may still refuse."""
-        return self._fit(value, self._root, 0)
+        return self._fit(value, self._validator.schema, 0)
 
     def _fit(self, value: Any, schema: Any, depth: int) -> Any:
         self._steps += 1

@@ -103,7 +103,7 @@ def _routed(tool: FunctionTool, real: Invoke, router: Router, *, stock: bool) ->
             return result
 
         given = dict.fromkeys(hidden, context)
-        details = {"injected": {"context": context} | given, "as_sent": sent}
+        details: Args = {"injected": {"context": context} | given, "as_sent": sent}
         details["failed"] = None if stock else functools.partial(_report, tool, context)
         shown = {"context": SimpleNamespace(context=context.context)} if agent else given
         result = await Injected(shown).acall(router, name, run, dict(args), **details)

@@ -251,3 +251,23 @@ def test_extend_hands_the_function_the_real_token(cassette):
         run(tools, [("login", {})])
         assert token not in str(given := box.trace[0].result)
         assert run(tools, [("me", given)]).texts == ["True"]
+
+
+def test_a_patched_agent_streams_pauses_for_approval_and_changes_its_context(cassette):
+    @function_tool(needs_approval=True)
+    def add(ctx: RunContextWrapper[list], item: str) -> str:
+        ctx.context.append(item)
+        return "added"
+
+    async def shop(agent):
+        paused = Runner.run_streamed(agent, "go", context=(cart := []), run_config=CONFIG)
+        assert [event async for event in paused.stream_events()]
+        (state := paused.to_state()).approve(*paused.interruptions)
+        await Runner.run(agent, state, run_config=CONFIG)
+        return seen_by(agent).texts, cart
+
+    for mode in "record", "replay":
+        with Sandbox(cassette, mode=mode) as box:
+            box.patch(agent := build([add], [("add", {"item": "bat"})]))
+            assert asyncio.run(shop(agent)) == (["added"], ["bat"])
+    assert box.trace[0].source == "cassette"

@@ -85,6 +85,14 @@ def test_a_replayed_write_is_caught_up_during_the_run_and_after_it(team, cassett
         assert box.catch_up().state == {"kettle": 5 - len(calls)}
 
 
+def test_a_refresh_keeps_the_paths_that_this_run_did_not_take(team, cassette):
+    for mode, calls in ("record", [SELL]), ("refresh", []), ("replay", [SELL]):
+        with Sandbox(cassette, mode=mode, world=WORLD) as box:
+            box.patch(team.agent, **team.options)
+            seen = asyncio.run(team.run(front=[STOCK], next=calls))
+    assert (seen, RAN) == (["5", "sold"], ["stock", "sell"] * 2)
+
+
 def test_a_miss_fails_the_run_and_the_tools_are_put_back(team, cassette):
     before = team.tools()
     with Sandbox(cassette, mode="record") as box:

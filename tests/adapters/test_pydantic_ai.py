@@ -9,6 +9,7 @@ from tests.adapters.loops.pydantic_ai import build, run
 
 # isort: split
 from pydantic_ai import (
+    Agent,
     ApprovalRequired,
     CallDeferred,
     CombinedToolset,
@@ -19,6 +20,8 @@ from pydantic_ai import (
     Tool,
     ToolReturn,
 )
+from pydantic_ai.capabilities import Capability
+from pydantic_ai.models.test import TestModel
 from pydantic_ai.toolsets import DynamicToolset
 
 PAY = ("pay", {"amount": 5})
@@ -166,3 +169,32 @@ def test_a_misspelled_write_is_refused_once_the_tools_appear():
     toolset = DynamicToolset(lambda ctx: FunctionToolset([pay]))
     with pytest.raises(SandboxError, match="Did you mean 'pay'"), Sandbox() as box:
         run([box.wrap(toolset, writes=["pays"])], [PAY])
+
+
+def test_patch_reaches_a_capabilitys_tools_and_those_of_an_override(cassette):
+    def tip() -> str:
+        return "tipped"
+
+    agent = Agent(TestModel(), capabilities=[Capability(tools=[pay])])
+    for mode in "record", "replay":
+        with Sandbox(cassette, mode=mode) as box, agent.override(tools=[tip]):
+            box.patch(agent, writes=[])
+            asyncio.run(agent.run("go"))
+    assert {(step.tool, step.source) for step in box.trace} == {
+        ("pay", "cassette"),
+        ("tip", "cassette"),
+    }
+
+
+def test_a_patched_tool_that_runs_another_agent_is_one_step(cassette):
+    clerk = Agent(TestModel(), tools=[pay])
+
+    async def delegate(ctx: RunContext) -> str:
+        return (await clerk.run("go", usage=ctx.usage)).output
+
+    agent = Agent(TestModel(), tools=[delegate])
+    for mode in "record", "replay":
+        with Sandbox(cassette, mode=mode) as box:
+            box.patch(agent)
+            assert "paid 0" in asyncio.run(agent.run("go")).output
+    assert [(step.tool, step.source) for step in box.trace] == [("delegate", "cassette")]

@@ -6,11 +6,15 @@ import pytest
 
 from sandbox import CassetteMiss, Sandbox, SandboxError, verify
 from sandbox.worlds import ObjectWorld
-from tests.adapters.loops.google_adk import converse, run
+from tests.adapters.loops.google_adk import Scripted, converse, run
+from tests.adapters.loops.script import Seen
 from tests.format2 import FILES, adk
 
 # isort: split
+from google.adk import Agent, Workflow
+from google.adk.agents import SequentialAgent
 from google.adk.events import Event
+from google.adk.runners import InMemoryRunner
 from google.adk.tools import FunctionTool, ToolContext
 from google.genai import types
 
@@ -204,3 +208,25 @@ def test_adding_to_a_memory_in_this_process_is_refused_when_recording(cassette):
         Sandbox(cassette, mode="record") as box,
     ):
         run(box.wrap([keep]), [("keep", {})])
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda agent: SequentialAgent(name="all", sub_agents=[agent]),
+        lambda agent: Workflow(name="all", edges=[("START", agent)]),
+    ],
+    ids=["sequence", "workflow"],
+)
+def test_patch_reaches_the_agents_of_a_workflow(cassette, around):
+    def ask(mode, user):
+        model = Scripted(calls=[("whoami", {})], seen=Seen())
+        root = around(Agent(name="clerk", model=model, tools=[whoami]))
+        with Sandbox(cassette, mode=mode) as box:
+            box.patch(root)
+            asyncio.run(InMemoryRunner(root).run_debug("go", user_id=user, quiet=True))
+        return [step.result for step in box.trace]
+
+    assert ask("record", "ann") == ask("replay", "ann") == ["ann of None"]
+    with pytest.raises(CassetteMiss, match="user_id"):
+        ask("replay", "bob")
