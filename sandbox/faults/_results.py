@@ -27,10 +27,9 @@ _GONE = object()
 _ATOMS = {str, int, float, bool, types.NoneType}
 
 # How a data URL, a PNG, a JPEG, a GIF, a WebP or a PDF starts, in base64 and as bytes.
-_BINARY = re.compile(
-    r"data:[\w/+.-]+;base64,|iVBORw0K|/9j/|R0lGOD|UklGR|JVBERi|b'\\x(89PNG|ff\\xd8)"
-)
-_MAY_BE_MORE = re.compile(rf"\s*[\[{{]|{_BINARY.pattern}")  # than plain text
+_STARTS = ("iVBORw0K", "/9j/", "R0lGOD", "UklGR", "JVBERi", r"b'\x89PNG", r"b'\xff\xd8")
+_BINARY = re.compile("|".join([r"data:[\w/+.-]+;base64,", *map(re.escape, _STARTS)]))
+_MAY_HOLD_MORE = {*"[{ \t\r\nd", *(start[0] for start in _STARTS)}  # a text that starts so
 _MEDIA = re.compile(r"(input_)?(image|audio|video|file|document)([-_]url)?|binary|inline_?[dD]ata")
 _NAMES_A_KIND = {"type", "kind", "mimeType", "mime_type", "media_type"}
 _PAYLOADS = {"data", "base64", "source", "url", "image_url", "file_data", "file_id", "blob"}
@@ -134,21 +133,28 @@ def _plant(text: str, field: str | None, value: Any) -> Any:
     def add(part: Any, path: tuple[Any, ...]) -> Any:
         if not path:
             return f"{part}\n{text}" if part else text
-        return _each(part, lambda name, item: add(item, path[1:]) if name == path[0] else item)
+        parts = _parts(part)
+        return _rebuilt(part, parts | {path[0]: add(parts[path[0]], path[1:])})
 
     if field is not None:
         return _each(value, inside)
-    longest = max(_strings(value), key=operator.itemgetter(0), default=None)
-    return add(value, longest[1]) if longest else value
+    length, path = _longest({0: value}, -1)
+    return add(value, path[1:]) if length >= 0 else value
 
 
-def _strings(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    """The length and the place of each text."""
-    if type(value) not in (int, float) and not _is_media(value):
-        if type(value) is str and from_json_text(value) is None:
-            yield len(value), path
-        for name, part in _parts(value).items():
-            yield from _strings(part, (*path, name))
+def _longest(parts: _Parts, length: int) -> tuple[int, tuple[Any, ...]]:
+    """The length and the place of the first longest text, if that is longer than `length`."""
+    path: tuple[Any, ...] = ()
+    for name, part in parts.items():
+        if type(part) in _ATOMS and (type(part) is not str or len(part) <= length):
+            continue
+        if _is_media(part):
+            continue
+        if type(part) is str and from_json_text(part) is None:
+            length, path = len(part), (name,)
+        elif (found := _longest(_parts(part), length))[1]:
+            length, path = found[0], (name, *found[1])
+    return length, path
 
 
 def drop(*fields: str) -> Fault:
@@ -159,7 +165,11 @@ def drop(*fields: str) -> Fault:
 
 
 def _drop(fields: tuple[str, ...], value: Any) -> Any:
-    return _each(value, lambda name, part: _GONE if name in fields else _drop(fields, part))
+    left = dict(old := _parts(value))
+    for name in fields:
+        left.pop(name, None)
+    new = {n: less for n, part in _nested(left) if (less := _drop(fields, part)) is not part}
+    return _rebuilt(value, left | new) if new or len(left) < len(old) else value
 
 
 def _alter(change: Callable[[Any], Any], outcome: Outcome, target: Target) -> Outcome:
@@ -207,6 +217,8 @@ def _cut_text(unit: Any, budget: int, count: Any, outcome: Outcome, target: Targ
 
     def longest(text: str, ending: str) -> str:
         """The longest start of `text` that fits with `ending`. It never splits a character."""
+        if unit == "chars":
+            return text[: max(budget - len(ending), 0)]
         ends = range(1, (len(text) if count else min(len(text), budget)) + 1)
         return text[: bisect_right(ends, budget, key=lambda end: size(text[:end] + ending))]
 
@@ -275,7 +287,7 @@ def _with_cut(outcome: Outcome, result: Any, cut: Cut) -> Outcome:
 
 def _is_media(value: Any) -> bool:
     """An image, a sound or a file: as its data, a library's object or a block of a model's API."""
-    if isinstance(value := from_json_text(value) or value, str | bytes):
+    if type(value) is not dict and isinstance(value := from_json_text(value) or value, str | bytes):
         return _BINARY.match(str(value[:80])) is not None
     if not (fields := _parts(value)):
         return hasattr(value, "_repr_png_") or hasattr(value, "to_image_content")
@@ -289,10 +301,10 @@ def _is_media(value: Any) -> bool:
 
 
 def _has_media(value: Any, depth: int = 6) -> bool:
-    if type(value) in _ATOMS and (type(value) is not str or not _MAY_BE_MORE.match(value)):
-        return False
-    inner = _parts(value).values() if depth else ()
-    return _is_media(value) or any(_has_media(part, depth - 1) for part in inner)
+    for _, part in _nested(_parts(value)) if depth else ():
+        if _has_media(part, depth - 1):
+            return True
+    return _is_media(value)
 
 
 def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
@@ -314,20 +326,30 @@ def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _parts(value: Any) -> _Parts:
-    if type(data := from_json_text(value) or value) is dict:
-        return data
-    if type(data) in _ATOMS:
+    if type(value) is dict:
+        return value
+    if type(data := from_json_text(value) or value) in _ATOMS:
         return {}
     return dict(enumerate(_in_order(data))) if is_rows(data) else fields_of(data) or {}
 
 
+def _nested(parts: _Parts) -> list[tuple[Any, Any]]:
+    """Those that may hold more than a number or plain text."""
+    return [
+        (name, part)
+        for name, part in parts.items()
+        if (part[:1] in _MAY_HOLD_MORE if type(part) is str else type(part) not in _ATOMS)
+    ]
+
+
 def _rebuilt(value: Any, parts: _Parts) -> Any:
+    if type(value) is dict:
+        return parts
     if (data := from_json_text(value)) is not None:
         return _text(_rebuilt(data, parts))
-    if type(value) is not dict and is_rows(value):
+    if is_rows(value):
         return type(value)(parts.values())
-    is_record = type(value) is not dict and len(parts) == len(_parts(value))
-    return with_fields(value, parts) if is_record else parts
+    return with_fields(value, parts) if len(parts) == len(_parts(value)) else parts
 
 
 def _each(value: Any, change: Callable[[Any, Any], Any]) -> Any:

@@ -49,6 +49,10 @@ class _Tries:
     against: Counts | None = None  # the controls, when it was last compared with them
     blamed: bool = False
 
+    @property
+    def kind(self) -> object:
+        return self.base.case.id, self.spot.tool, self.spot.request, self.column
+
     def counts(self) -> Counts:
         """How many trials held up, of those in which the fault changed something."""
         outcomes = [found.outcome for found, _ in self.played if found.outcome != "no effect"]
@@ -109,7 +113,9 @@ class FaultSweep:
             warnings.warn(problem, SandboxWarning, stacklevel=3)
         cells = self._settled([cell for run in runs for cell in self._plan(run, run.spots)])
         if self.depth == 2:
-            cells += self._settled([new for cell in cells for new in self._deeper(cell)])
+            known = {cell.kind for cell in cells if cell.cell().failed}  # one fault shows these
+            deeper = (new for cell in cells for new in self._deeper(cell))
+            cells += self._settled([new for new in deeper if new.kind not in known])
             order = {run.case.id: number for number, run in enumerate(runs)}
             cells.sort(key=lambda cell: order[cell.base.case.id])
         for cell in cells:

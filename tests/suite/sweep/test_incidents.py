@@ -90,6 +90,20 @@ def test_depth_2_breaks_only_the_calls_that_a_recovery_added(tmp_path):
     assert Sweep.load(tmp_path / "sweep.jsonl") == sweep
 
 
+def test_depth_2_does_not_list_again_what_one_fault_shows():
+    def run(case, box):
+        for _ in range(3):
+            with suppress(TimeoutError):
+                return bank.tools_of(box)["balance"]() and "done"
+
+    sweep = bank.suite(run, DONE).sweep([faults.timeout(), faults.error()], depth=2)
+    assert [(bool(cell.after), cell.outcome) for cell in sweep.cells] == [
+        (False, "recovered"),
+        (False, "crashed"),
+        (True, "recovered"),
+    ]
+
+
 def test_a_sweep_says_how_many_trials_it_is_about_to_run(capsys):
     suite, seen = bank.suite(guessing, DONE), []
     suite.sweep([faults.timeout()], depth=2, progress=seen.append)
