@@ -29,6 +29,7 @@ _PROGRESS = re.compile(
     r"|capabilities|active_capability_ids"
 )
 _MACHINE = re.compile(r".*(Agent|AgentBase|Llm|\.Model|Tool|Toolset|Capability|Manager)")
+_PROPERTIES = "name description model_name system_prompt identity permissions _user"
 _MESSAGE_TYPE = re.compile(r"function(_call\w*)?|tool_(call|use)|message|reasoning")
 _MESSAGE_IDS = ("id", "call_id", "tool_call_id", "toolUseId", "tracking_id")
 
@@ -75,12 +76,12 @@ def plain(value: Any, *, in_agent: bool = False) -> Any:
     if kind in (list, tuple):
         items = [plain(item, in_agent=in_agent) for item in value]
         return value if identical(items, value) else kind(items)
-    if kind is dict:
+    is_theirs = homes(kind) or str(kind.__module__).startswith(_ALSO_SHOWN)
+    if kind is dict or (is_theirs and isinstance(value, dict)):
         is_typed = type(value.get("type")) is str and _MESSAGE_TYPE.fullmatch(value["type"])
         ids = _MESSAGE_IDS if is_typed or "toolUseId" in value or "role" in value else ()
         entries = {k: plain(v, in_agent=in_agent) for k, v in value.items() if k not in ids}
         return value if identical(entries.values(), value.values()) else entries
-    is_theirs = homes(kind) or str(kind.__module__).startswith(_ALSO_SHOWN)
     if not is_theirs or isinstance(value, Enum | str):
         return value
     fields = {name: item for name, item in attributes_of(value).items() if name[0] != "_"}
@@ -88,13 +89,18 @@ def plain(value: Any, *, in_agent: bool = False) -> Any:
     machines = [found[1] for found in map(_MACHINE.fullmatch, homes(kind)) if found]
     is_agent = bool({"Agent", "AgentBase"}.intersection(machines))
     if not is_record or (machines and (in_agent or not is_agent)):
-        fields = {k: v for k, v in fields.items() if isinstance(v, str | int | float)}
-    for name in ("name", "model_name", "system_prompt", "identity", "permissions", "_user"):
+        fields = {name: item for name, item in fields.items() if _is_setting(item)}
+    for name in _PROPERTIES.split() if machines or not is_record else ():
         with suppress(Exception):
-            if (machines or not is_record) and not callable(found := getattr(value, name)):
+            if not callable(found := getattr(value, name)):
                 fields[name] = found
     fields = copied(shown(fields, in_agent=in_agent or is_agent))
     return SimpleNamespace(**{"kind": kind.__name__} | fields)
+
+
+def _is_setting(value: Any) -> bool:
+    items = value if type(value) in (list, tuple, set) and value else [value]
+    return all(isinstance(item, str | int | float) for item in items)
 
 
 def copied(value: Any) -> Any:

@@ -6,6 +6,7 @@ Every run has fresh ids and times, so the replay of the same name shows that tho
 import asyncio
 import dataclasses
 import importlib.util
+import re
 import uuid
 from typing import Annotated
 
@@ -18,6 +19,7 @@ from tests.adapters.loops import langgraph, openai_agents, pydantic_ai, pydantic
 # isort: split
 from agents import ModelSettings, Runner
 from langchain_core.messages import AnyMessage, HumanMessage
+from langchain_core.runnables import AddableDict
 from langgraph.graph import MessagesState, add_messages
 from langgraph.prebuilt import InjectedState
 from langgraph.store.memory import InMemoryStore
@@ -25,13 +27,18 @@ from pydantic import BaseModel
 from pydantic_ai import Agent, DeferredToolRequests, RunContext, Tool
 from pydantic_ai.messages import UserPromptPart
 from pydantic_ai.models.test import TestModel
-from starlette.authentication import SimpleUser
+from starlette.authentication import AuthCredentials, SimpleUser
 
 
 def only_the_same_name_is_served(ask):
     assert ask("record", "ann") == ask("replay", "ann") == "ann"
     with pytest.raises(CassetteMiss):
         ask("replay", "bob")
+
+
+def only_where_read(code, name):
+    """Gives each place its name: `name` only where the code reads, so no other gives it away."""
+    return lambda place: name if re.search(place, code) else "ann"
 
 
 IMPORTS = """
@@ -75,6 +82,8 @@ STATE = "state: Annotated[dict, InjectedState]"
     [
         (CONFIG, "config['configurable']['langgraph_auth_user'].username"),
         (CONFIG, "config['configurable']['langgraph_auth_user_id']"),
+        (CONFIG, "config['configurable']['langgraph_auth_permissions'].scopes[0]"),
+        (CONFIG, "config['configurable']['langgraph_auth_claims']['name']"),
         (CONFIG, "config['configurable']['names'][0]"),
         (CONFIG, "config['metadata']['tenant']"),
         (CONFIG, "min(config['tags'])"),
@@ -91,6 +100,8 @@ STATE = "state: Annotated[dict, InjectedState]"
         ("store: Annotated[object, InjectedStore]", "store.get(('users',), 'me').value['name']"),
         (STATE, "''.join(state['names'])"),
         (STATE, "state['messages'][0].text"),
+        (STATE, "state['messages'][0].model_dump()['content']"),
+        (RUNTIME, "[space[-1] for space in runtime.store.list_namespaces(prefix=('of',))][0]"),
         (STATE, "''.join(m.content for m in state['messages'] if isinstance(m, HumanMessage))"),
         ("names: Annotated[list, InjectedState('names')]", "names[0]"),
         (
@@ -101,14 +112,27 @@ STATE = "state: Annotated[dict, InjectedState]"
 )
 def test_langgraph(cassette, parameter, expression):
     def ask(mode, name):
-        (store := InMemoryStore()).put(("users",), "me", {"name": name})
-        settings = {"thread_id": uuid.uuid4().hex[:6], "names": [name]}
-        settings |= {"langgraph_auth_user": SimpleUser(name), "langgraph_auth_user_id": name}
-        config = {"configurable": settings, "metadata": {"tenant": name}, "tags": [name]}
+        at = only_where_read(parameter + expression, name)
+        (store := InMemoryStore()).put(("users",), "me", {"name": at("'users'")})
+        store.put(("of", at("'of'")), "note", {})
+        settings = {
+            "thread_id": uuid.uuid4().hex[:6],
+            "names": [at(r"configurable'..'names")],
+            "langgraph_auth_user": SimpleUser(at("user'|server_info")),
+            "langgraph_auth_user_id": at("user_id"),
+            "langgraph_auth_permissions": AuthCredentials([at("permissions")]),
+            "langgraph_auth_claims": AddableDict(name=at("claims")),
+        }
+        config = {
+            "configurable": settings,
+            "metadata": {"tenant": at("tenant")},
+            "tags": [at("tags")],
+        }
+        state = {"messages": [at("messages")], "names": [at("(?i)state.'names")]}
         with Sandbox(cassette, mode=mode) as box:
             graph = langgraph.build(box.wrap([tool]), [("read", {})], state=State, store=store)
-            state = {"messages": [name], "names": [name]}
-            return graph.invoke(state, config, context={"names": [name]})["messages"][-2].text
+            ended = graph.invoke(state, config, context={"names": [at("context")]})
+        return ended["messages"][-2].text
 
     tool = langgraph.make(reading(cassette, parameter, expression))
     only_the_same_name_is_served(ask)
@@ -136,6 +160,8 @@ def test_the_messages_in_a_state_that_is_a_model(cassette):
         "ctx.metadata['names'][0]",
         "ctx.deps['names'][0]",
         "ctx.agent.name",
+        "ctx.agent.description",
+        "ctx.agent.model_settings['user']",
         "ctx.model_settings['stop_sequences'][0]",
         "ctx.messages[0].parts[0].content",
         "''.join(getattr(p, 'content', '') for m in ctx.messages for p in m.parts)",
@@ -144,11 +170,14 @@ def test_the_messages_in_a_state_that_is_a_model(cassette):
 )
 def test_pydantic_ai(cassette, make, expression):
     def ask(mode, name):
-        given = {"names": [name]}
+        at = only_where_read(expression, name)
+        about = {"name": at(r"agent\.name"), "description": at("description")}
+        about["model_settings"] = {"user": at("'user'")}
+        given = {"deps": {"names": [at("deps")]}, "metadata": {"names": [at("metadata")]}}
+        given["model_settings"] = {"stop_sequences": [at("stop_sequences")]}
         with Sandbox(cassette, mode=mode) as box:
-            agent, seen = pydantic_ai.build(box.wrap([tool]), [("read", {})], name=name)
-            settings = {"stop_sequences": [name]}
-            asyncio.run(agent.run(name, deps=given, metadata=given, model_settings=settings))
+            agent, seen = pydantic_ai.build(box.wrap([tool]), [("read", {})], **about)
+            asyncio.run(agent.run(at("messages"), **given))
         return seen.texts[0]
 
     tool = make(reading(cassette, "ctx: RunContext", expression))
@@ -191,14 +220,16 @@ def test_what_an_approver_gives_pydantic_ai(cassette):
 )
 def test_the_openai_sdk(cassette, expression):
     def ask(mode, name):
-        config = dataclasses.replace(openai_agents.CONFIG, workflow_name=name)
+        at = only_where_read(expression, name)
+        config = dataclasses.replace(openai_agents.CONFIG, workflow_name=at("workflow"))
+        context = {"names": [at("context")]}
         with Sandbox(cassette, mode=mode) as box:
             agent = openai_agents.build(box.wrap([tool]), [("read", {})])
-            settings = ModelSettings(metadata={"for": name})
-            other = agent.clone(name="other", handoff_description=name, handoffs=[])
-            agent = agent.clone(name=name, instructions=name, model_settings=settings)
-            agent.handoffs, other.handoffs = [other], [agent]
-            asyncio.run(Runner.run(agent, name, context={"names": [name]}, run_config=config))
+            agent.name, agent.instructions = at(r"\.name"), at("instructions")
+            agent.model_settings = ModelSettings(metadata={"for": at("model_settings")})
+            other = agent.clone(name="other", handoff_description=at("handoffs"), handoffs=[agent])
+            agent.handoffs = [other]
+            asyncio.run(Runner.run(agent, at("turn_input"), context=context, run_config=config))
         return openai_agents.seen_by(agent).texts[0]
 
     tool = openai_agents.make(reading(cassette, "ctx: RunContextWrapper", expression))

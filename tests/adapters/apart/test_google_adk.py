@@ -164,16 +164,22 @@ async def in_the_invocation(tool_context) -> str:
 @pytest.mark.parametrize("read", [tool for name, tool in [*globals().items()] if name[:3] == "in_"])
 def test_whatever_a_tool_reads_in_its_context_is_matched(cassette, read):
     def ask(mode, name):
+        def at(*places):
+            """Another name only where the tool reads, so that no other place gives it away."""
+            return name if any(place in read.__name__ for place in places) else "ann"
+
         async def prepare(runner, **session):
-            for filename in name, "note", "user:note":
-                note = {"filename": filename, "artifact": types.Part(text=name)}
+            notes = {"note": at("an_artifact"), "user:note": at("users"), at("names_of"): ""}
+            for filename, text in notes.items():
+                note = {"filename": filename, "artifact": types.Part(text=text)}
                 await runner.artifact_service.save_artifact(**session, **note)
-            said = Event(author="user", content=types.UserContent(f"My name is {name}"))
+            said = Event(author="user", content=types.UserContent(f"My name is {at('memory')}"))
             await runner.memory_service.add_events_to_memory(**session, events=[said])
 
+        given = {"state": {"names": [at("state")]}, "said": at("content", "events", "invocation")}
         with Sandbox(cassette, mode=mode) as box:
-            given = {"state": {"names": [name]}, "said": name, "prepare": prepare}
-            return asyncio.run(converse(box.wrap([read]), [(read.__name__, {})], **given))[0].texts
+            talk = converse(box.wrap([read]), [(read.__name__, {})], prepare=prepare, **given)
+            return asyncio.run(talk)[0].texts
 
     assert ask("record", "ann") == ask("replay", "ann") == ["ann"]
     with pytest.raises(CassetteMiss):

@@ -90,10 +90,13 @@ def in_a_list(tool_context: ToolContext) -> str:
 @pytest.mark.parametrize("read", [in_messages, in_all_messages, in_the_prompt, in_a_list])
 def test_whatever_a_tool_reads_in_its_context_is_matched(cassette, read):
     def ask(mode, name):
+        said, prompt, listed = (
+            name if place in read.__name__ else "ann" for place in ("messages", "prompt", "list")
+        )
         with Sandbox(cassette, mode=mode) as box:
             tools = box.wrap([tool(read, context=True)])
-            agent = build(tools, [(read.__name__, {})], system_prompt=name)
-            agent(name, invocation_state={"names": [name]})
+            agent = build(tools, [(read.__name__, {})], system_prompt=prompt)
+            agent(said, invocation_state={"names": [listed]})
         return agent.model.seen.texts
 
     assert ask("record", "ann") == ask("replay", "ann") == ["ann"]
