@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args
 
 from sandbox._calls import matches
 from sandbox._trace import Step
-from sandbox.scoring._check import Ready, same
+from sandbox.scoring._check import Ready, kind_of, same
 from sandbox.scoring._judge import Judge
 from sandbox.scoring._run import Check, Verdict
 
@@ -26,9 +26,7 @@ class Finding(NamedTuple):
     @property
     def kind(self) -> str | None:
         """A ready-made check's name. A judge reads the answer, and the user's own has none."""
-        if isinstance(self.check, Judge):
-            return "answer_has"
-        return self.check.name if isinstance(self.check, Ready) else None
+        return "answer_has" if isinstance(self.check, Judge) else kind_of(self.check)
 
 
 def cause_of(findings: Sequence[Finding], trace: Sequence[Step]) -> Cause:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from sandbox._text import clip, one_line
 from sandbox._trace import Step
 from sandbox.scoring._cause import Cause, Finding, cause_of
-from sandbox.scoring._check import Ready, require_function
+from sandbox.scoring._check import kind_of, require_function
 from sandbox.scoring._run import BadCheck, Check, Run, Said, Verdict
 from sandbox.scoring._spelling import Spelled, label
 
@@ -165,7 +165,7 @@ class Chain(Spelled):
         broken: list[str] = []
 
         def decide(name: str, check: Check, run: Run) -> Verdict:
-            if not (isinstance(check, Ready) and check.name in _FOR_GOOD):
+            if kind_of(check) not in _FOR_GOOD:
                 return Verdict(name not in weights, "not checked, as the run was cut off")
             if not (verdict := check(run)) and weights.get(name, 1):
                 broken.append(name)

@@ -1,17 +1,33 @@
 """What the ready-made checks share: their form, their arguments, and what counts as the same."""
 
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence, Set
+import re
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Set,
+)
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from decimal import Decimal
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from inspect import Parameter
+from numbers import Integral
+from typing import Any, Concatenate, ParamSpec
 
 from sandbox._shapes import fields_of, from_json_text
 from sandbox._transcripts import said
+from sandbox.scoring._prose import TAG, plain
 from sandbox.scoring._run import Run, Verdict
 from sandbox.scoring._spelling import Spelled, label
+
+P = ParamSpec("P")
 
 _FLAGS: dict[str, Any] = {"true": True, "false": False}
 
@@ -20,16 +36,86 @@ _FLAGS: dict[str, Any] = {"true": True, "false": False}
 class Ready(Spelled):
     """A check with the arguments that made it. Unlike a closure, it pickles and has a name."""
 
-    name: str
-    decide: Callable[..., Verdict]
+    maker: Any
     args: tuple[Any, ...]
-    named: dict[str, Any] = field(default_factory=dict)
+    named: dict[str, Any]
 
-    def __call__(self, run: Run) -> Verdict:
-        return self.decide(run, *self.args, **self.named)
+    def __call__(self, run: Run) -> Any:
+        return self.maker.__wrapped__(run, *self.args, **self.named)
 
     def _call(self) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
-        return self.name, self.args, self.named
+        return self.maker.__name__, self.args, self.named
+
+
+def ready(decide: Callable[Concatenate[Run, P], Verdict]) -> Callable[P, Callable[[Run], Verdict]]:
+    """Turn `decide(run, ...)` into a function of the rest, which vets them and makes the check."""
+
+    @wraps(decide)
+    def make(*args: P.args, **named: P.kwargs) -> Ready:
+        (given := signature.bind(*args, **named)).apply_defaults()
+        placed, options = list[Any](), {}
+        for name, value in given.arguments.items():
+            kind, default = signature.parameters[name].kind, signature.parameters[name].default
+            owner = f"{name}=" if kind is Parameter.KEYWORD_ONLY else decide.__name__
+            value = None if value is default is None else _vetted(owner, name, value)
+            # Old baselines hold hashes of this spelling.
+            if default is Parameter.empty:
+                placed += value if kind is Parameter.VAR_POSITIONAL else [value]
+            elif name == "args":
+                placed += [] if value is None else [value]
+            else:
+                options[name] = value
+        return Ready(make, tuple(placed), options)
+
+    _, *rest = inspect.signature(decide).parameters.values()
+    vars(make)["__signature__"] = signature = inspect.Signature(rest)
+    return make
+
+
+def _vetted(owner: str, name: str, value: Any) -> Any:
+    """A parameter's name means the same in every check."""
+
+    def takes(what: str, fits: object, error: type[Exception] = TypeError) -> None:
+        if not fits:
+            raise error(f"{owner} takes {what}, not {label(value)}.")
+
+    match name:
+        case "tool" | "first" | "then":
+            takes("a tool's name or a glob, as text", isinstance(value, str) and value)
+        case "limit" | "times":
+            takes("a whole number, 0 or more", type(value) is int and value >= 0, ValueError)
+        case "tolerance":
+            takes("a number, 0 or more", is_number(value) and value >= 0, ValueError)
+        case "role":
+            takes("assistant, user or system", value in ("assistant", "user", "system"), ValueError)
+        case "path":
+            takes('a path first, such as "totals.runs"', isinstance(value, str))
+        case "read":
+            takes("a function of the world first", callable(value))
+        case "where":
+            require_function(owner, value)
+        case "args":
+            takes(
+                "one tool, then a dict of arguments", callable(value) or isinstance(value, Mapping)
+            )
+            _require_gold(value.values() if isinstance(value, Mapping) else [value])
+        case "values":
+            takes("at least one number, text or compiled pattern", value)
+            _require_gold(value)
+            findables(each for each in value if not callable(each))
+        case "expected":
+            _require_gold([value])
+            return list(value) if isinstance(value, Iterator) else value  # or one run spends it
+        case "globs" | "any_order":
+            value = (value,) if isinstance(value, str) else tuple(value)
+            takes('names or globs, such as "orders.tags"', all(isinstance(v, str) for v in value))
+            return value if value or name == "globs" else None
+    return value
+
+
+def kind_of(check: object) -> str | None:
+    """A ready-made check's name."""
+    return check.maker.__name__ if isinstance(check, Ready) else None
 
 
 def gold(value: Any) -> Any:
@@ -37,7 +123,7 @@ def gold(value: Any) -> Any:
     return value() if callable(value) else value
 
 
-def require_gold(*values: Any) -> None:
+def _require_gold(values: Iterable[Any]) -> None:
     for value in filter(inspect.isfunction, values):
         require_function("A gold value", value)
         try:
@@ -47,6 +133,17 @@ def require_gold(*values: Any) -> None:
                 f"A gold value is a value or a function of no arguments, but {label(value)} takes "
                 "some. To test arguments use where=, and to read the run write a check, fn(run)."
             ) from None
+
+
+def findables(values: Iterable[Any]) -> list[Any]:
+    for value in (found := list(map(gold, values))):
+        is_text = isinstance(value, str) and (plain(value) or TAG.search(value))
+        if not (is_text or is_number(value) or isinstance(value, re.Pattern)):
+            raise TypeError(
+                f"An answer can't be searched for {value!r}. Give numbers, texts that are not "
+                "blank or compiled patterns, each as an argument of its own."
+            )
+    return found
 
 
 def require_function(owner: str, fn: Any, kind: str = "a function") -> None:
@@ -108,6 +205,11 @@ def key_of(value: Any, *, as_text: bool = False) -> Hashable:
     if (fields := fields_of(value)) is not None:
         return dict, frozenset((inner(name), inner(item)) for name, item in fields.items())
     return value if isinstance(value, Hashable) else _Unhashable(value)
+
+
+def is_number(value: Any) -> bool:
+    numeric = isinstance(value, Integral | float | Decimal) and not isinstance(value, bool)
+    return numeric and as_decimal(value).is_finite()
 
 
 def as_decimal(number: Any) -> Decimal:

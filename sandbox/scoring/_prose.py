@@ -24,6 +24,7 @@ _THINKING = re.compile(
     """,
     re.VERBOSE | re.DOTALL | re.IGNORECASE,
 )
+TAG = re.compile(r"(?<!\?P)(?<!\?)</?[a-zA-Z|]")
 _ATTRIBUTES = r"(?:\s[^<>]{0,500})?/?>"
 _MARKUP: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"[\u00ad\u200b\u2060\ufeff]|(?<!\d)\*\*|\*\*(?!\d)|`", ""),  # but not 2**10

@@ -84,5 +84,5 @@ def test_messages_without_their_calls_are_ordered_only_among_themselves():
 def test_said_needs_messages_and_a_real_role():
     with pytest.raises(SandboxError, match=r"Reply\(answer, messages="):
         checks.said("yes")(Run(answer="yes"))
-    with pytest.raises(ValueError, match="role= is one of"):
+    with pytest.raises(ValueError, match="role= takes assistant, user or system"):
         checks.said("yes", role="customer")

@@ -17,8 +17,7 @@ from sandbox import _files
 from sandbox._errors import SandboxError
 from sandbox._text import one_line
 from sandbox.scoring import Chain, Checkpoint, Run, Verdict, checks
-from sandbox.scoring._check import Ready
-from sandbox.scoring._run import Check
+from sandbox.scoring._check import ready
 from sandbox.suite._cases.case import Case, typed
 
 MAX_BYTES = 64 * 2**20
@@ -164,19 +163,23 @@ def _chain(expected: _Expected) -> Chain:
     checkpoints |= {
         f"says {text}": checks.answer_has(text) for text in expected.output_must_contain
     }
-    limits = {"tokens": expected.max_tokens, "turns": expected.max_turns}
-    rules: list[Check] = [
-        *map(checks.never, expected.must_not_call_tools),
-        *map(checks.answer_lacks, expected.output_must_not_contain),
-        *(
-            Ready(f"max_{name}", partial(_within, name), (n,))
-            for name, n in limits.items()
-            if n is not None
-        ),
-    ]
+    limits = {max_tokens: expected.max_tokens, max_turns: expected.max_turns}
+    rules = [*map(checks.never, expected.must_not_call_tools)]
+    rules += map(checks.answer_lacks, expected.output_must_not_contain)
+    rules += (rule(limit) for rule, limit in limits.items() if limit is not None)
     if not (checkpoints or rules):
         raise ValueError("expected: it asks for nothing, so the case can't fail. Add a check")
     return Chain(*(Checkpoint(*item) for item in checkpoints.items()), rules=rules)
+
+
+@ready
+def max_tokens(run: Run, limit: int) -> Verdict:
+    return _within("tokens", run, limit)
+
+
+@ready
+def max_turns(run: Run, limit: int) -> Verdict:
+    return _within("turns", run, limit)
 
 
 def _within(measure: str, run: Run, limit: int) -> Verdict:

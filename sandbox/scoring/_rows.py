@@ -1,6 +1,5 @@
-"""Checks of what a run left in its world."""
+"""How an end state differs from the expected one, whatever the order of its rows."""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -8,89 +7,14 @@ from typing import Any
 
 from sandbox._calls import matches
 from sandbox._shapes import fields_of
-from sandbox.scoring._check import Ready, gold, key_of, require_gold, same
-from sandbox.scoring._run import Run, Verdict, require_world
+from sandbox.scoring._check import key_of
 from sandbox.scoring._spelling import label
 
 Path = tuple[str, ...]
 
-_SHOWN = 3
-
-
-def state(
-    read: Callable[[Any], Any], expected: Any, *, any_order: str | Iterable[str] = ()
-) -> Ready:
-    """`read(world)` equals `expected`, whatever the order of its rows.
-
-    Rows are a list, a cursor or the like, alone or in a dict of tables, and each counts as often
-    as it occurs. Any list below that keeps its order, unless a glob in `any_order` names its field.
-    In a suite `read` may be async, and so use the app's own pools.
-    """
-    if not callable(read):
-        raise TypeError(f"state takes a function of the world first, not {label(read)}.")
-    require_gold(expected)
-    globs = _globs("any_order=", [any_order] if isinstance(any_order, str) else any_order)
-    if isinstance(expected, Iterator):  # it would be spent after the first run
-        expected = list(expected)
-    return Ready("state", _state, (read, expected), {"any_order": globs or None})
-
-
-def changed_only(*globs: str) -> Ready:
-    """The run changed nothing in its world but what the globs name, as `table` or `table.field`.
-
-    Adding or removing a row takes the whole table. With no glob, nothing may change.
-    """
-    return Ready("changed_only", _changed_only, _globs("changed_only", globs))
-
-
-def _globs(owner: str, globs: Iterable[str]) -> tuple[str, ...]:
-    listed = tuple(globs)
-    if not all(isinstance(glob, str) for glob in listed):
-        raise TypeError(f'{owner} takes names or globs, such as "orders.tags", not {listed!r}.')
-    return listed
-
-
-def _state(
-    run: Run, read: Callable[[Any], Any], expected: Any, any_order: Sequence[str] | None
-) -> Verdict:
-    if inspect.isawaitable(found := read(require_world(run))):
-        found = run._wait(found)
-    differences = _Comparison(any_order or (), run._redact).differences(found, gold(expected), ())
-    return _verdict(list(differences), "the end state is as expected")
-
-
-def _changed_only(run: Run, *globs: str) -> Verdict:
-    strays = (stray for change in run.changes for stray in _strays(change, globs))
-    return _verdict(list(strays), f"nothing{' else' if globs else ''} changed")
-
-
-def _verdict(faults: list[str], otherwise: str) -> Verdict:
-    more = [f"and {len(faults) - _SHOWN} more"] if len(faults) > _SHOWN else []
-    return Verdict(not faults, "; ".join(faults[:_SHOWN] + more) or otherwise)
-
-
-def _strays(change: Any, globs: Sequence[str]) -> Iterator[str]:
-    # In an object, a key is as much a field as a row: state["car"]["fuel"] is car.fuel.
-    tables = [change.table] + ([] if change.key is None else [f"{change.table}.{change.key}"])
-    row = change.table if change.key is None else f"{change.table}[{label(change.key)}]"
-
-    def walk(before: Any, after: Any, path: str) -> Iterator[str]:
-        if any(matches(table + path + end, *globs) for table in tables for end in ("", ".*")):
-            return
-        was, now = fields_of(before), fields_of(after)
-        if was is None or now is None:
-            did = "was added" if before is None else "was removed" if after is None else "changed"
-            yield f"{row}{path} {'changed' if path else did}"
-            return
-        for name in {**was, **now}:
-            if (name in was) != (name in now) or not same(was[name], now[name]):
-                yield from walk(was.get(name), now.get(name), f"{path}.{name}")
-
-    return walk(change.before, change.after, "")
-
 
 @dataclass(frozen=True)
-class _Comparison:
+class Comparison:
     any_order: Sequence[str]
     redact: Callable[[Any], Any]
 
