@@ -16,6 +16,7 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
+from msgspec import Raw
 
 from sandbox import _files
 from sandbox._cassette import branches, store
@@ -26,10 +27,12 @@ from sandbox._cli.common import AsJson, Styled, finish, option, styled
 from sandbox._codec.stored import parse
 from sandbox._errors import CassetteError, SandboxError
 from sandbox._http import upkeep as http
+from sandbox._http.file import Exchange
 from sandbox._redaction import Redactor
 from sandbox._text import clip, one_line, plural
 
-_DIGEST = re.compile(r"[-+] (seed|world|code of .*?|digests.*?): ")
+_DIGEST = re.compile(r"[-+] (seed|world|code of .*?|digests.*?|requests\S*\.state): ")
+_VERDICT = "stored verdict"
 _COLORS = {"+": "green", "-": "red"}
 _CHARACTERS_SHOWN, _LINES_SHOWN = 80, 20
 
@@ -45,26 +48,36 @@ def show(
     """Show a cassette as a tree of states, or its .http file as a conversation."""
     if _files.marker_of(cassette) == "http":
         return finish(as_json, {"lines": (lines := _conversation(cassette, full))}, *lines)
-    held = _redacted(store.read_existing(cassette))
+    held = _legible(store.read_existing(cassette))
     header, states = held.header, [None, *held.writes]
     assert header is not None
     if as_json:
         return finish(True, {"header": header, "states": [_state(held, id) for id in states]})
     width = len(str(max(held.numbers, default=0)))
     rows = [_row(f"{held.numbers[n]:>{width}}  {at}", held.lines[n], full) for n, at in _walk(held)]
-    facts = [plural(len(rows), "call"), plural(len(states), "state")]
+    verdicts = sum(line.verdict for line in held.lines)
+    facts = [plural(len(rows) - verdicts, "call"), plural(len(states), "state")]
+    facts += [plural(verdicts, _VERDICT)] if verdicts else []
     facts += [f"now {header.now}"] if header.now else []
     facts += [f"world {header.world.kind} {header.world.seed[:12]}"] if header.world else []
     return finish(False, None, styled(f"{cassette}: {', '.join(facts)}", bold=True), *rows)
 
 
-def _redacted(cassette: Cassette) -> Cassette:
-    """Format 1 kept credentials that no rule named, which are not to reach a terminal or a log."""
+def _legible(cassette: Cassette) -> Cassette:
+    """With each of a suite's verdicts as a read in its state, so that a review does not miss it."""
+    for index, line in enumerate(cassette.lines):
+        if line.verdict:
+            grounds = msgspec.json.decode(line.args) | msgspec.json.decode(line.digests or b"{}")
+            check = {"of": line.tool.removeprefix("check ")}
+            line.args, line.digests = (Raw(msgspec.json.encode(d)) for d in (check, grounds))
+            line.tool = _VERDICT
+            cassette.children.setdefault(line.after, []).append(index)
+    # Format 1 kept credentials that no rule named, which are not to reach a terminal or a log.
     if cassette.header and cassette.header.format == 1:
         redactor = Redactor()
         for line in cassette.lines * 2:  # a secret that a later call names may be in an earlier one
             for name, raw in {"args": line.args, "vary": line.vary, **line.parts()}.items():
-                setattr(line, name, raw and msgspec.Raw(redactor.json(bytes(raw))))
+                setattr(line, name, raw and Raw(redactor.json(bytes(raw))))
     return cassette
 
 
@@ -95,7 +108,7 @@ def _walk(cassette: Cassette) -> Iterator[tuple[int, str]]:
 
 
 def _row(margin: str, line: Line, full: bool) -> Styled:
-    def part(word: str, raw: msgspec.Raw | bytes) -> str:
+    def part(word: str, raw: Raw | bytes) -> str:
         text = bytes(raw).decode()
         return text and one_line(f" {word} {text if full else clip(text, _CHARACTERS_SHOWN)}")
 
@@ -106,6 +119,8 @@ def _row(margin: str, line: Line, full: bool) -> Styled:
     call = one_line(f"{line.tool}{bytes(line.args).decode()}" if full else describe_line(line))
     call += part("for", line.vary) + part("for", line.bound) + part("under", line.under.encode())
     effect = f" [{line.effect}]" if line.effect not in (None, "write") else ""
+    for sent in msgspec.json.decode(line.requests or b"[]", type=list[Exchange]):
+        effect += part("sends", str(sent.request).encode())
     return Styled(
         styled(margin, dim=True)
         + styled(f"{'●' if line.effect else '·'} {call}", bold=bool(line.effect))
@@ -154,7 +169,7 @@ def _compare(old: Path, new: Path, *, full: bool, digests: bool = True) -> Found
         was, now = ("\n".join(_conversation(path)).splitlines() for path in (old, new))
         lines = list(difflib.unified_diff(was, now, lineterm=""))[2:]
         return {"lines": lines}, lines
-    found, lines = list(compare(_redacted(store.read(old)), _redacted(store.read(new)))), []
+    found, lines = list(compare(_legible(store.read(old)), _legible(store.read(new)))), []
     if not digests:
         found = [each for each in map(_less_digests, found) if each.lines or each.call != "header"]
     for each in found:
@@ -162,7 +177,7 @@ def _compare(old: Path, new: Path, *, full: bool, digests: bool = True) -> Found
         lines += [f"    {one_line(line)}" for line in each.lines[: None if full else _LINES_SHOWN]]
         if not full and (more := len(each.lines[_LINES_SHOWN:])):
             lines.append(f"    ... and {more:,} more; see --full")
-    kinds = Counter(each.kind for each in found if each.call != "header")
+    kinds = Counter(e.kind for e in found if e.call.partition("(")[0] not in ("header", _VERDICT))
     counts = ", ".join(f"{kinds[kind]:,} {kind}" for kind in ("added", "removed", "changed"))
     return {"differences": found}, lines and [*lines, f"Calls: {counts}."]
 
@@ -222,7 +237,7 @@ def _textconv(path: Path) -> None:
         if kind == "http":
             lines = _conversation(path)
         elif kind == "cassette":
-            lines = list(map(one_line, outline(_redacted(store.read(path)))))
+            lines = list(map(one_line, outline(_legible(store.read(path)))))
     text = _files.read_bytes(path) if lines is None else "\n".join([*lines, ""]).encode()
     sys.stdout.buffer.write(text)
 

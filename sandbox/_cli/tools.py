@@ -30,6 +30,7 @@ def verify(
     dispatcher: Annotated[bool, option("The tools are one fn(name, args).")] = False,
     external: Annotated[Many, option("Writes that must never run again.", "TOOL,...")] = None,
     repeatable: Annotated[Many, option("Tools whose effects are harmless.", "TOOL,...")] = None,
+    record_http: Annotated[Many, option("Tools whose requests were stored.", "TOOL,...")] = None,
     volatile: Volatile = None,
     volatile_pattern: Annotated[Many, option("Text that varies likewise.", "REGEX")] = None,
     pin_random: Annotated[bool, option("As when recording.")] = True,
@@ -48,6 +49,7 @@ def verify(
         "supply": {name: common.variable(at, "--supply ARGUMENT=") for name, _, at in supplied},
         "external": names(external),
         "repeatable": names(repeatable),
+        "record_http": names(record_http),
         "volatile": names(volatile) + common.patterns(volatile_pattern, "--volatile-pattern"),
         "pin_random": pin_random,
     }

@@ -3,7 +3,7 @@
 import runpy
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,7 +11,9 @@ import pytest
 
 from sandbox import Sandbox
 from sandbox.worlds import ObjectWorld
+from tests.cli.bank import BANK as SUITE
 from tests.cli.command import as_json, refusal, sandbox, write
+from tests.http.payments import Provider
 
 BANK = """
 from sandbox.worlds import ObjectWorld
@@ -200,3 +202,47 @@ def test_the_program_ends_though_the_users_code_left_a_thread_hanging(bank):
 
 def test_the_version_is_the_installed_one():
     assert sandbox("--version").stdout == f"tool-sandbox {version('tool-sandbox')}\n"
+
+
+def test_show_and_diff_give_a_suites_stored_verdicts():
+    write("shop.py", SUITE.replace("world=world)", "world=world, cassettes='c')"))
+    sandbox("run", "shop.py", "--mode", "record")
+    shown = sandbox("show", "c/pay.jsonl").stdout
+    assert "1 call, 2 states, 1 stored verdict" in shown
+    assert '· stored verdict(of="state(<lambda>, 1)") -> {"passed":true' in shown
+    write(
+        "edited.jsonl", Path("c/pay.jsonl").read_text().replace('"passed":true', '"passed":false')
+    )
+    changed = sandbox("diff", "c/pay.jsonl", "edited.jsonl", status=1).stdout
+    assert "after pay()\n    - result.passed: true\n    + result.passed: false\n" in changed
+    assert "Calls: 0 added, 0 removed, 0 changed." in changed
+
+
+PAYING = """
+import os, requests
+from sandbox.worlds import ObjectWorld
+
+world = ObjectWorld(list)
+
+def refund(amount):
+    url = os.environ["PROVIDER"] + "/refunds"
+    world.state.append(requests.post(url, json={"amount": amount}).json())
+
+tools = [refund]
+"""
+
+
+def test_verify_serves_the_requests_that_were_stored_and_show_names_them(project, monkeypatch):
+    write("paying.py", PAYING)
+    monkeypatch.syspath_prepend(project)
+    import paying
+
+    with ExitStack() as stack:
+        stack.callback((provider := Provider()).stop)
+        monkeypatch.setenv("PROVIDER", provider.url)
+        with Sandbox("pay.jsonl", mode="record", world=paying.world) as box:
+            box.wrap(paying.refund, record_http="refund")(30)
+        options = ["verify", "pay.jsonl", "--tools", "paying:tools", "--world", "paying:world"]
+        (row,) = as_json(*options, "--record-http", "refund")["cassettes"]
+        assert (row["checked"], row["skipped"], len(provider.refunds)) == (1, [], 1)
+    assert "[external] sends POST " in sandbox("show", "pay.jsonl").stdout
