@@ -9,6 +9,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
+from itertools import chain
 from urllib.parse import urlsplit
 
 import msgspec
@@ -52,9 +53,10 @@ class Hosts:
         self._keys: set[str] = set()
         self._logins: dict[str, str] = {}  # by a login's reply, who asked
         self._recorded: dict[tuple[str, bytes], list[Exchange]] = defaultdict(list)
-        for line in lines:
-            for each in _exchanges(line.requests):
-                self._recorded[each.state, each.request.key()].append(each)
+        held = [bytes(line.requests) for line in lines if line.requests]
+        scribe.redactor.recorded.append(lambda: held)  # a caller's digest keeps its salt
+        for each in chain(*map(_exchanges, held)):
+            self._recorded[each.state, each.request.key()].append(each)
 
     def restart(self) -> None:
         for held in self.behind, self.histories, self._keys:
@@ -231,7 +233,7 @@ def _anywhere(request: Request) -> Request:
     return replace(request, url=_ORIGIN.sub("", request.url, 1))
 
 
-def _exchanges(raw: Raw) -> list[Exchange]:
+def _exchanges(raw: Raw | bytes) -> list[Exchange]:
     try:
         return msgspec.json.decode(raw or b"[]", type=list[Exchange])
     except msgspec.DecodeError as error:

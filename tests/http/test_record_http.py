@@ -83,6 +83,15 @@ def test_a_new_path_is_served_where_the_hosts_writes_match_a_recording(provider,
     assert len(provider.requests) == 2
 
 
+def test_a_caller_is_still_known_once_the_cassette_has_moved(provider, cassette):
+    def send(method, url, body, headers):
+        return by_requests(method, url, body, {"Authorization": "Bearer shop-7Qz1-horse"})
+
+    run(cassette, "record", provider, ("refund", 30), send=send)
+    moved = cassette.rename(cassette.with_name("elsewhere.jsonl"))
+    assert run(moved, "extend", provider, ("note", "a"), ("refund", 30), send=send)[1] == "re_1"
+
+
 def test_a_host_that_another_tool_wrote_to_is_not_answered_from_a_recording(provider, cassette):
     run(cassette, "record", provider, ("refund", 30), record_http="refund")
     provider.reset()

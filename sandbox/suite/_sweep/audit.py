@@ -8,7 +8,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from sandbox._core.call import Policy
-from sandbox._core.sandbox import session_of
+from sandbox._core.sandbox import Session, session_of
+from sandbox._core.tools import PendingCall
 from sandbox._core.upkeep import call_of
 from sandbox._core.wrap import aoutcome_of, outcome_of
 from sandbox._errors import Halt, SandboxError
@@ -130,7 +131,8 @@ def _play(run: OpenTrial, variant: _Variant) -> tuple[bool, str]:
     """Whether the chain passes, and the state of the world. Only writes are made again."""
     old, case, reply = run.session, run.plan.case, run.reply
     assert reply is not None
-    steps, external = list(old.trace), control.external_tools(old)
+    steps, made = list(old.trace), [each.call for each in old.pipeline.path.history]
+    external = control.external_tools(old) - {call.tool.name for call in made if call.exchanges}
     for step in (*steps[variant.start : variant.end], *variant.steps):
         if step.tool in external:
             raise SandboxError(f"{step.tool} is external, so it is never run again")
@@ -147,16 +149,7 @@ def _play(run: OpenTrial, variant: _Variant) -> tuple[bool, str]:
                 run.wait(begun)
         for index, step in enumerate(steps):
             if old.world is not None and landed(step) and step.tool not in external:
-                if step.tool not in session.tools:
-                    raise SandboxError(f"there is no tool named {step.tool}")
-                call = call_of(session.tools[step.tool], dict(step.args), {}, session.pipeline.keys)
-                try:
-                    if "async" in call.kind:
-                        run.wait(aoutcome_of(session.pipeline, call))
-                    else:
-                        outcome_of(session.pipeline, call)
-                except Halt as halt:
-                    raise SandboxError(str(halt.__cause__ or "it was stopped")) from None
+                _make(step, session, made, run)
                 steps[index] = box.trace[-1]
         reply = replace(reply, answer=None) if variant.silent else reply
         trace = Trace._of_run(lambda: steps, old.coder, old.redactor, session)
@@ -175,6 +168,28 @@ def _play(run: OpenTrial, variant: _Variant) -> tuple[bool, str]:
         except Exception:  # a check that chokes on the mutant has not let it through
             passed = False
         return passed, control.end_state(session) or ""
+
+
+def _make(step: Step, session: Session, made: list[PendingCall], run: OpenTrial) -> None:
+    """As the run `made` that call, or the tool's last: for the same user, with the same replies."""
+    if step.tool not in session.tools:
+        raise SandboxError(f"there is no tool named {step.tool}")
+    pipeline, alike = session.pipeline, [each for each in made if each.tool.name == step.tool]
+    call = call_of(session.tools[step.tool], dict(step.args), {}, pipeline.keys)
+    pipeline.keys.identify(call)
+    same = [each for each in alike if each.redacted == call.redacted]
+    if same and same[0].exchanges:
+        call.exchanges, call.again = same[0].exchanges, True
+    try:
+        with pipeline.surroundings.memory.rewinding() as back_to:
+            if alike and (moment := (same or alike)[-1].moment):
+                back_to(moment)
+            if "async" in call.kind:
+                run.wait(aoutcome_of(pipeline, call))
+            else:
+                outcome_of(pipeline, call)
+    except Halt as halt:
+        raise SandboxError(str(halt.__cause__ or "it was stopped")) from None
 
 
 def _moved(messages: Sequence[Message], variant: _Variant) -> list[Message]:

@@ -1,8 +1,13 @@
+from contextvars import ContextVar
+
 from sandbox.scoring import Chain, Checkpoint, checks
 from sandbox.suite import Case, Suite
+from tests.http.clients import fetch
+from tests.http.payments import Provider
 from tests.suite import bank
 
 PAYS = Checkpoint("pays", checks.succeeded("pay"))
+USER = ContextVar("user")
 DONE = Checkpoint("answer", checks.answer_has("done"))
 
 
@@ -74,3 +79,28 @@ def test_with_no_world_or_no_passing_run_it_says_what_it_could_not_try():
     audit = Suite("s", run, [Case(id, None, Chain(DONE)) for id in ("done", "no")]).audit()
     assert (audit.tried, audit.passed, audit.unproven[0].case) == (1, False, "no")
     assert "there is no world" in audit.skipped[0].description
+
+
+def test_a_write_is_made_again_for_its_user_and_with_its_recorded_requests(tmp_path):
+    provider = Provider()
+
+    async def run(case, box):
+        state = box.world.state
+
+        async def refund(amount):
+            fetch(f"{provider.url}/refunds", {"amount": amount})
+            state["payments"].append(USER.get())
+
+        USER.set(case.id)
+        await box.wrap(refund, record_http="refund")(case.input)
+
+    def once_or_more(world):
+        return set(world.state["payments"])
+
+    case = Case("ann", 5, Chain(Checkpoint("paid", checks.state(once_or_more, {"ann"}))))
+    suite = bank.suite(run, [case], cassettes=tmp_path)
+    suite.run(mode="record")
+    audit = suite.audit()
+    provider.stop()
+    assert (survivors(audit), audit.skipped) == ([("ann", "refund(amount=5) repeated")], ())
+    assert len(provider.refunds) == 1

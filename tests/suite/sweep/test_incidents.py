@@ -95,6 +95,7 @@ def test_depth_2_does_not_list_again_what_one_fault_shows():
         for _ in range(3):
             with suppress(TimeoutError):
                 return bank.tools_of(box)["balance"]() and "done"
+        return SORRY
 
     sweep = bank.suite(run, DONE).sweep([faults.timeout(), faults.error()], depth=2)
     assert [(bool(cell.after), cell.outcome) for cell in sweep.cells] == [
