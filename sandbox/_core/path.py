@@ -20,6 +20,7 @@ from sandbox._core.tools import PendingCall, Tool
 from sandbox._core.world import Arranged, describe_changes, since, to_seed
 from sandbox._errors import CassetteError, CassetteMiss, SandboxError, WorldDiverged, run_with
 from sandbox._protocols import Change, World, extras_of
+from sandbox._redaction import find_placeholder
 from sandbox._watch.memory import Memory, Moment
 from sandbox._watch.values import Difference
 
@@ -502,6 +503,9 @@ class Path:
                 f"If it keeps or returns {ignored[0]}, name that in volatile= and not in ignore=. "
                 + fix.replace("Have", "Else have")
             )
+        if hidden := find_placeholder(bytes(call.exchanges)):
+            kept = f"If it keeps what was stored as {hidden}, name that field in reveal=. "
+            fix = kept + fix.replace("Have", "Else have")
         return WorldDiverged(
             f"Run again to catch up, `{self._keys.describe(call)}` {what} than was recorded."
             f"{details}\n  Fix: {fix} it do the same each time: now= stops the clock, and uuid4() "

@@ -270,7 +270,8 @@ class Runner:
         if (self._stores or call.again) and not (real.external or call.tool.repeatable):
             for _ in range(int((REPEAT_GRACE if call.again else GRACE) / _GLANCE)):
                 # While a sync tool's thread waits, its event loop stands still.
-                if watch.reached or not watch.is_busy(tasks="async" in call.kind):
+                is_known = watch.reached and not real.requests  # else each one is stored
+                if is_known or not watch.is_busy(tasks="async" in call.kind):
                     break
                 yield _GLANCE
 

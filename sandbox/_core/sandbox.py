@@ -47,7 +47,7 @@ from sandbox._redaction import Redactor, Rule
 from sandbox._trace import Trace, load_value
 from sandbox._watch.surroundings import Surroundings
 from sandbox.faults import Fault
-from sandbox.faults._plan import Injection, Plan
+from sandbox.faults._plan import Injection, Plan, unknown_tools
 
 __tracebackhide__ = True
 
@@ -376,7 +376,7 @@ class Session:
     def check_names(self, known: Iterable[str] = ()) -> None:
         """Refuse now a misspelled write, and a fault aimed at none of the `known` tools."""
         self.pipeline.registry.check_names()
-        for error in self.pipeline.plan.unknown_tools([*self.tools, *known]):
+        for error in unknown_tools(self.pipeline.plan.injections, [*self.tools, *known]):
             raise error
 
     def open(self, test: str | None = None) -> None:
@@ -700,15 +700,16 @@ class Session:
     def _unfired_faults(self, *, lenient: bool = False) -> list[SandboxError]:
         pipeline, plan = self.pipeline, self.pipeline.plan
         lenient |= self.policy.branch is not None
-        if not (plan.injections or self.traffic.plan.injections):
+        if not (aimed := [*plan.injections, *self.traffic.plan.injections]):
             return []
         # A dispatcher may hold a tool that this run never named.
         is_open_ended = lenient and pipeline.registry.dispatchers
-        errors = [] if is_open_ended else list(plan.unknown_tools(self.offered()))
+        errors = [] if is_open_ended else list(unknown_tools(aimed, self.offered()))
         if errors or lenient:
             return errors
         steps = ((entry.tool.name, entry.faults) for entry in pipeline.steps.ended())
-        for said in *plan.never_fired(steps, pipeline.nested), *self.traffic.plan.never_fired():
+        nested = pipeline.nested
+        for said in *plan.never_fired(steps, nested), *self.traffic.plan.never_fired(nested):
             if isinstance(said, SandboxError):
                 errors.append(said)
             else:

@@ -106,15 +106,6 @@ class Plan:
             self._repeats[index, tool, key] += 1
             return draw(self._seed, place, tool, key, self._repeats[index, tool, key])
 
-    def unknown_tools(self, known: Collection[str]) -> Iterator[SandboxError]:
-        for one in self.injections:
-            if not any(matches(tool, one.tool) for tool in known):
-                nearest = get_close_matches(one.tool, known, 1, cutoff=0)
-                hint = f"The nearest is {nearest[0]!r}." if nearest else "Wrap it first."
-                yield SandboxError(
-                    f"{one.fault!r} is aimed at {one.tool!r}, which matches no wrapped tool. {hint}"
-                )
-
     def never_fired(
         self, steps: Iterable[tuple[str, tuple[str, ...]]], nested: Collection[str] = ()
     ) -> Iterator[SandboxError | SandboxWarning]:
@@ -151,6 +142,16 @@ class Plan:
 
 
 _NEEDS = {"drop": "such a field", "plant": "a text to add to"}
+
+
+def unknown_tools(aimed: Iterable[Injection], known: Collection[str]) -> Iterator[SandboxError]:
+    for one in aimed:
+        if one.tool and not any(matches(tool, one.tool) for tool in known):
+            nearest = get_close_matches(one.tool, known, 1, cutoff=0)
+            hint = f"The nearest is {nearest[0]!r}." if nearest else "Wrap it first."
+            yield SandboxError(
+                f"{one.fault!r} is aimed at {one.tool!r}, which matches no wrapped tool. {hint}"
+            )
 
 
 def draw(*grounds: object) -> float:

@@ -57,11 +57,13 @@ class RequestPlan:
             fired += [one.fault.name] if count >= min(one.calls or [1]) else []
         return tuple(fired)
 
-    def never_fired(self) -> Iterator[SandboxError | SandboxWarning]:
+    def never_fired(self, nested: Iterable[str]) -> Iterator[SandboxError | SandboxWarning]:
         for one, count in zip(self.injections, self.counts, strict=True):
             who = f"inside {one.tool!r}" if one.tool else "of the agent's own"
             said = f"{one.fault!r} was aimed at {one.request!r}, which {count} request(s) {who} met"
-            if late := [number for number in one.calls or () if number > count]:
+            if not count and any(matches(tool, one.tool) for tool in nested):
+                yield SandboxError(f"{said}, as another tool called it. Name that one in tool=.")
+            elif late := [number for number in one.calls or () if number > count]:
                 yield SandboxError(
                     f"{said}, so it never fired at calls={late}. Check the method and the URL, "
                     "and name in tool= the wrapped tool that makes the request, if one does."

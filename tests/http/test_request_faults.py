@@ -216,6 +216,17 @@ def play(cassette, mode, provider, calls, fault=None, at=None):
     return answers, [step.faults for step in box.trace]
 
 
+@pytest.mark.parametrize(("tool", "said"), [("refund", "another tool"), ("refnd", "nearest")])
+def test_one_that_names_an_inner_tool_or_none_raises(provider, tool, said):
+    def run(box):
+        refund = box.wrap(careless(provider.url))["refund"]
+        box.inject_http("POST *", faults.timeout(), tool=tool)
+        box.wrap({"outer": lambda: refund(30)})["outer"]()
+
+    with pytest.raises(SandboxError, match=said), Sandbox(world=service(provider)) as box:
+        run(box)
+
+
 def test_a_lost_reply_pays_twice_and_that_replays_offline(provider, cassette):
     calls, lost = [("refund", 30), ("refund", 5), ("refunded",)], faults.timeout(after=True)
     assert play(cassette, "record", provider, calls)[0] == ["re_1", "re_2", 35]

@@ -18,7 +18,7 @@ aiohttp, httpx, requests, stripe = map(
     pytest.importorskip, ["aiohttp", "httpx", "requests", "stripe"]
 )
 
-SECRET = "pi_3Mtw_secret_YrKJUKribcBjcG8HVhfZluoGH"
+GIVEN_OUT = "pi_3Mtw_secret_YrKJUKribcBjcG8HVhfZluoGH"
 
 
 class Bank:
@@ -54,7 +54,7 @@ class Bank:
             return Raw({"error": {}}, 503)
         if path == "/done":
             return Raw({}, 303, {"Location": "/receipt"})
-        return Raw(reply | ({"client_secret": SECRET} if path == "/intent" else {}))
+        return Raw(reply | ({"client_secret": GIVEN_OUT} if path == "/intent" else {}))
 
 
 class App:
@@ -180,9 +180,16 @@ async def a_secret_in_the_reply(app):
     return (await app.post("/intent"))["id"]
 
 
+async def a_webhook_in_the_background(app):
+    paid = await app.post("/pay")
+    asyncio.get_running_loop().create_task(app.post("/hook"))
+    return paid
+
+
 WAYS = [redirected, sent_on_to_a_receipt, multipart, a_file_in_a_thread, stripes_own_retry]
 WAYS += [one_request_sent_twice, a_read_timeout, a_deadline, two_alike_at_once]
 WAYS += [two_providers_in_threads, a_search_elsewhere, a_card_authorisation, a_card_token]
+WAYS += [a_webhook_in_the_background]
 WAYS += [text_messages, oauth, a_session, a_key_in_a_form, a_secret_in_the_reply]
 
 
@@ -219,6 +226,7 @@ def test_every_mode_agrees_with_the_bare_tool_and_pays_once(way, banks, cassette
     async def main():
         app, world = App(*banks), ledger()
         paid, tools = await way(app), tools_of(way, app, world)
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
         once = [bank.paid for bank in banks]
         for bank in banks:
             bank.reset()
@@ -234,7 +242,7 @@ def test_every_mode_agrees_with_the_bare_tool_and_pays_once(way, banks, cassette
         await app.close()
 
     asyncio.run(main())
-    assert not any(text in cassette.read_text() for text in [SECRET, "Zq81", *banks[0].tokens])
+    assert not any(text in cassette.read_text() for text in [GIVEN_OUT, "Zq81", *banks[0].tokens])
 
 
 @pytest.mark.parametrize("differs", ["provider", "short key", "login"])
@@ -260,6 +268,21 @@ def test_a_payment_is_never_given_the_reply_to_anothers(differs, banks, cassette
         await app.close()
 
     asyncio.run(main())
+
+
+def test_a_secret_that_the_world_keeps_stops_a_repeat_and_names_the_way_on(banks, cassette):
+    def keep(world):
+        world.state["rows"].append(requests.post(f"{banks[0].url}/intent").json())
+
+    def caught_up(**options):
+        for mode in "record", "replay":
+            with Sandbox(cassette, mode=mode, world=(world := ledger()), **options) as box:
+                box.wrap({"pay": partial(keep, world)}, record_http="pay")["pay"]()
+        return box.catch_up().state["rows"][0]["client_secret"]
+
+    with pytest.raises(SandboxError, match=r"client_secret.* in reveal="):
+        caught_up()
+    assert caught_up(reveal=["client_secret"]) == GIVEN_OUT
 
 
 def test_a_pinned_id_in_a_body_is_not_sent_and_the_stop_names_a_way_on(banks, cassette):
