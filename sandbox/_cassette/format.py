@@ -111,14 +111,10 @@ class Line(Stored, gc=False, omit_defaults=True, forbid_unknown_fields=True):
     def make_id(self, call_key: bytes) -> str:
         """Made from the content, so that any process gives one write the same id."""
         content = (self.after, self.tool, Raw(call_key), self.parts(), self.world)
-        # With no fingerprint to tell, an edited tool may have done anything under the same reply.
-        cause = (
-            None if self.world else self.code,
-            self.bound,
-            self.edits,
-            self.digests,
-            self.under,
-        )
+        # With no fingerprint to tell, other code or data may have done anything under this reply.
+        code = None if self.world else self.code
+        data = None if self.world and not (self.own or self.changed) else self.digests
+        cause = code, self.bound, self.edits, data, self.under
         return hashlib.sha256(_encode((*content, *filter(None, cause)))).hexdigest()[:16]
 
 

@@ -330,6 +330,7 @@ class Pipeline:
                     stale = recordings.made_outside(call)
                     if fix or (stale and call.tool.is_external(stale)):
                         self._miss(call, fix)
+                    recordings.replace(call)
                     call.exchanges = stale.requests if stale else call.exchanges
                     used_up = recordings.slot(call)
                 yield from path.catch_up()

@@ -39,6 +39,7 @@ class Recordings:
         self.consulted: list[Line] = []  # for the shape of a fault's result
         self._keys, self._checks_code = keys, checks_code
         self._groups: dict[int, _Groups] = {}  # by the id of a slot
+        self._passed: set[int] = set()  # the external lines behind writes that this run replaced
 
     def slot(self, call: PendingCall) -> list[int]:
         lines, tool = self.cassette.lines, call.tool
@@ -97,10 +98,24 @@ class Recordings:
     def made_outside(self, call: PendingCall) -> Line | None:
         """A recording of this call, by any code, whose effect must not be made again."""
         lines, tool = [self.cassette.lines[index] for index in self._recorded(call)], call.tool
+        passed = (self.cassette.lines[index] for index in sorted(self._passed))
+        lines[:0] = (
+            ln for ln in passed if ln.tool == tool.name and ln.key(tool.matched) == call.key
+        )
         external = [line for line in lines if tool.is_external(line) or tool.exchanges_of(line)]
         found = zip(external, self._differences(call, external), strict=True)
         mine = [line for line, differences in found if not is_others(differences)]
         return max(reversed(mine), key=tool.is_external, default=None)
+
+    def replace(self, call: PendingCall) -> None:
+        """A stale write is to be made again. Wherever it ends, what followed it was made."""
+        lines, children = self.cassette.lines, self.cassette.children
+        writes = (lines[index] for index in self._recorded(call) if lines[index].id)
+        states = {line.id for line in writes if not is_others(self.differences(call, line))}
+        while states:
+            later = [index for state in states for index in children.get(state, ())]
+            self._passed.update(index for index in later if lines[index].effect == "external")
+            states = {lines[index].id for index in later} - {None}
 
     def check_breakable(self, call: PendingCall) -> None:
         """Only a host's real reply shows what a retry does there, so no recording can stand in."""
@@ -131,6 +146,8 @@ class Recordings:
                 reasons, fix = other_data(found), fix or refresh
                 if tool.is_external(line) and not is_others(found):
                     fix = f"it is external, so only {run_with('record')} makes it again."
+        elif not others and self.made_outside(call):
+            reasons, fix = ["It is external, and came after a write that has changed."], refresh
         fix = fix or self._keys.key_hint(call, self.matcher)
         return CassetteMiss(explain(self.matcher, tool, self._keys.line(call), reasons, fix))
 

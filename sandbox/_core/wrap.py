@@ -38,6 +38,10 @@ from sandbox._watch.snapshot import SCALARS
 
 __tracebackhide__ = True  # pytest shows the user's frames and the message, not ours
 
+_DESCRIBES = re.compile(
+    r"\w*(schema|_spec|definition)|spec|describe|model_\w+|(to_|as_)?(dict|json)"
+)
+
 Function = Callable[..., Any]
 Patch = Callable[[], AbstractContextManager[None]]
 # For a call made from inside a real tool, it gives the function, which then runs directly.
@@ -608,6 +612,6 @@ class _ToolProxy(_Proxy):
     __call__ = property(lambda self: self.__wrapper)  # so that it is async if the tool is
 
     def __getattr__(self, name: str) -> Any:
-        if re.search(r"schema|spec|descri|definition|^(model_\w+|(to_|as_)?(dict|json))$", name):
+        if _DESCRIBES.fullmatch(name):
             return getattr(vars(self).get("_Proxy__target"), name)
         return super().__getattr__(name)

@@ -487,3 +487,26 @@ def test_a_frameworks_tool_that_invokes_an_external_one_is_not_run_again(cassett
     with pytest.raises(CassetteMiss, match="external"):
         run(30, 5)
     assert outbox == ["thanks"]
+
+
+@pytest.mark.parametrize("with_world", [True, False])
+@pytest.mark.parametrize("fee", [2, 3])
+def test_a_stale_write_that_extend_asks_again_leads_to_no_second_effect(
+    cassette, bank, outside, fee, with_world
+):
+    def run(mode, fees):
+        def open_account():
+            bank.state["funds"] -= min(fees)
+
+        def notify():
+            outside.post("opened")
+
+        world = bank if with_world else None
+        with Sandbox(cassette, mode=mode, world=world) as box:
+            return [tool() for tool in box.wrap([open_account, notify], writes="*")]
+
+    run("record", [2])
+    ends_alike = fee == 2 and with_world
+    with contextlib.nullcontext() if ends_alike else pytest.raises(CassetteMiss, match="refresh"):
+        run("extend", [fee, 9])
+    assert outside.happened() == ["opened"]
