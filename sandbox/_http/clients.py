@@ -104,14 +104,14 @@ class _Cassette(Cassette):  # type: ignore[misc]
         return route_here() is not None  # which keeps a stub from connecting ahead of its request
 
     def filter_request(self, request: Any) -> Any:
-        return request if current_trip() else None
+        return request if current_trip.get() else None
 
     def can_play_response_for(self, request: Any) -> bool:
         sent = partial(_sent, request.method, request.uri, request.headers)
-        return bool((trip := current_trip()) and trip.ask(sent(request.body_bytes)))
+        return bool((trip := current_trip.get()) and trip.ask(sent(request.body_bytes)))
 
     def play_response(self, request: Any) -> dict[str, Any]:
-        trip = current_trip()
+        trip = current_trip.get()
         assert trip
         assert trip.answer
         status, reason, headers, body = trip.answer
@@ -122,7 +122,7 @@ class _Cassette(Cassette):  # type: ignore[misc]
         }
 
     def _append_filtered_request(self, request: Any, response: dict[str, Any]) -> None:
-        if trip := current_trip():
+        if trip := current_trip.get():
             status, body = response["status"], response["body"]["string"] or b""
             headers = list(pairs(response["headers"]))
             trip.keep(Received(status["code"], status["message"] or "", headers, body))

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, repeat
@@ -15,7 +14,7 @@ from msgspec import structs
 
 from sandbox import _files
 from sandbox._cassette.diff import shared_start
-from sandbox._cassette.format import MAX_LINE_BYTES
+from sandbox._cassette.format import MAX_LINE_BYTES, grouped
 from sandbox._codec import MAX_DEPTH
 from sandbox._errors import CassetteError, SandboxError
 
@@ -203,11 +202,6 @@ def extend(path: Path, exchanges: Iterable[Exchange], base: Iterable[Exchange] =
     return notes
 
 
-def merge_into(target: Path, source: Path) -> None:
-    if exchanges := read(source):
-        extend(target, exchanges)
-
-
 def prune(path: Path, used: Collection[str]) -> int:
     """Keep the exchanges with these names, and tell how many went."""
     with _editing(path) as held:
@@ -217,10 +211,7 @@ def prune(path: Path, used: Collection[str]) -> int:
 
 
 def by_name(exchanges: Iterable[Exchange]) -> dict[str, list[Exchange]]:
-    answers = defaultdict(list)
-    for exchange in exchanges:
-        answers[exchange.name()].append(exchange)
-    return dict(answers)
+    return grouped(exchanges, Exchange.name)
 
 
 def ends_in_outage(answers: Sequence[Exchange]) -> bool:

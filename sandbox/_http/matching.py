@@ -119,7 +119,11 @@ class Matcher:
             reasons = [f"Each trial keeps its own answers, and trial {self._trial} has none."]
         elif any(self._in_this_state(exchange, question) for exchange in same):
             reasons = [f"It was recorded for another caller: see its {', '.join(question.login)}."]
-            fix = f"{_name_the_callers(question)} Or {AFRESH}."
+            fix = (
+                "give each credential its own Secret(name, value), so that a dummy can stand for "
+                f"it, or pass ignore_headers={list(question.login)} if they all get the same "
+                f"answers. Or {AFRESH}."
+            )
         elif same:
             reasons = [f"It was recorded after other requests that may change {question.host}."]
             fix = f"{AFRESH}."
@@ -200,13 +204,6 @@ def _shape(request: Request) -> object:
 
 def _as_format_1(request: Request) -> Request:
     return replace(request, headers=format1.kept_headers(request.headers))
-
-
-def _name_the_callers(question: Question) -> str:
-    return (
-        "give each credential its own Secret(name, value), so that a dummy can stand for it, or "
-        f"pass ignore_headers={list(question.login)} if they all get the same answers."
-    )
 
 
 def nearest(recorded: Sequence[Request], request: Request) -> list[str]:

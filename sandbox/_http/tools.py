@@ -51,7 +51,6 @@ class Hosts:
         self.moved: dict[str, str] = {}  # by today's address, the one that was recorded
         self._untracked, self._draws, self._salt = untracked, draws, os.urandom(16)
         self._keys: set[str] = set()
-        self._logins: dict[str, str] = {}  # by a login's reply, who asked
         self._recorded: dict[tuple[str, bytes], list[Exchange]] = defaultdict(list)
         held = [bytes(line.requests) for line in lines if line.requests]
         scribe.redactor.recorded.append(lambda: held)  # a caller's digest keeps its salt
@@ -86,16 +85,12 @@ class Hosts:
 
         A digest would give a short credential away, so the `call` that shows one stands for it.
         """
-
-        def who(name: str, value: str) -> str:
-            label, digest = self.scribe.scrubber.label, self.scribe.redactor.digest
-            if not _UNGUESSABLE.match(value):
-                return label(value) or call
-            givers = (asker for reply, asker in self._logins.items() if value in reply)
-            return next(givers, "") or label(value) or digest(name, value)
-
+        label, digest = self.scribe.scrubber.label, self.scribe.redactor.digest
+        caller = {
+            name: label(value) or (digest(name, value) if _UNGUESSABLE.match(value) else call)
+            for name, value in question.login.items()
+        }
         told = "" if host in self._untracked else self.histories[host].in_order
-        caller = {name: who(name, value) for name, value in question.login.items()}
         return Exchange(question.request, state=told, caller=caller)
 
     def recorded(self, asked: Exchange) -> Exchange | None:
@@ -103,14 +98,13 @@ class Hosts:
         return next((each for each in found if each.caller == asked.caller), None)
 
     def logged_in(self, asked: Exchange, outcome: Received | BaseException) -> None:
-        """Each login gives the same caller another token."""
+        """Each login gives a caller another token, and all of them get one placeholder."""
         request, headers = asked.request, dict(asked.request.headers)
         left_over = headers.pop("cookie", "") if request.body() else ""  # by the last login
         shown = [who for name, who in asked.caller.items() if f"{name}=" not in left_over]
-        with self.lock:
-            if isinstance(outcome, Received):
-                asker = _digest(shown, replace(request, headers=headers).key())
-                self._logins[str(wire.response_from(outcome))] = asker
+        if isinstance(outcome, Received):
+            asker = _digest(shown, replace(request, headers=headers).key())
+            self.scribe.scrubber.response(wire.response_from(outcome), request, asker.encode())
 
     def freshen(self, sent: Sent) -> None:
         """A pinned key would repeat from run to run, and the host would take it for a retry."""
@@ -176,7 +170,8 @@ class Requests:
         request, role, is_behind = question.request, question.role, host in self._hosts.behind
         if alike := [each for each in self._unused if self._is_same(each.request, question)]:
             self._unused.remove(own := min(alike, key=lambda e: e.request.url != request.url))
-            self._hosts.moved.setdefault(_origin(request), _origin(own.request))
+            now, then = (_ORIGIN.findall(each.url)[0] for each in (request, own.request))
+            self._hosts.moved.setdefault(now, then)
             return own
         if self._is_repeat and role != "read":
             unused = [_anywhere(each.request) for each in self._unused]
@@ -223,10 +218,6 @@ class Requests:
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
-
-
-def _origin(request: Request) -> str:
-    return request.url.removesuffix(_anywhere(request).url)
 
 
 def _anywhere(request: Request) -> Request:

@@ -2,15 +2,19 @@
 
 import asyncio
 import math
+import re
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from http.client import responses
+from http.cookiejar import http2time  # type: ignore[attr-defined]
 from typing import Literal
 
 import msgspec
 
+from sandbox import _clock
 from sandbox._errors import Halt, SandboxError
 from sandbox._http.matching import Unanswered
 from sandbox._http.wire import Received, Sent, joined, received_from, response_from
@@ -23,7 +27,10 @@ Keep = Callable[[Received | BaseException], None]
 Ask = Callable[[Sent], Received | Keep | None]  # the answer; else what takes the real one, if any
 Breaks = Mapping[Literal["timeout", "error"], Callable[[str], BaseException]]  # a client's own
 
-_trip: ContextVar["Trip | None"] = ContextVar("trip", default=None)
+_DATES = "%Y%m%dT%H%M", "%Y-%m-%dT%H:%M", "%d %b %Y %H:%M"
+_SKEW = 300  # seconds, which most hosts allow
+
+current_trip: ContextVar["Trip | None"] = ContextVar("trip", default=None)
 
 
 @dataclass(eq=False)
@@ -50,7 +57,7 @@ class Route:
 def route_here() -> Route | None:
     """None for a request that goes by, or is already on its way through another client."""
     scope = hooks.current.get()
-    if _trip.get() or (scope and scope.is_worlds):
+    if current_trip.get() or (scope and scope.is_worlds):
         return None
     if scope and (watch := scope.watch) and watch.route and not watch.is_over:
         return None if effects.is_quiet() else watch.route
@@ -109,12 +116,14 @@ class Trip:
     def keep(self, outcome: Received | BaseException) -> None:
         keep, self._keep = self._keep, None
         self.answer = outcome if isinstance(outcome, Received) else None
+        if self._sent and self.answer and 400 <= self.answer.status <= 403 and _clock.current():
+            _check_the_clock(self._sent, self.answer)
         if keep:
             keep(outcome)
 
     @contextmanager
     def under_way(self) -> Iterator[None]:
-        token, scope = _trip.set(self), hooks.current.get()
+        token, scope = current_trip.set(self), hooks.current.get()
         try:
             with self.route.reporting():
                 try:
@@ -125,7 +134,7 @@ class Trip:
                     raise
         finally:
             hooks.current.set(scope)  # a login is sent with no watch
-            _trip.reset(token)
+            current_trip.reset(token)
 
     async def exchange(self, sent: Sent, send: Callable[[], Awaitable[Received]]) -> None:
         with self.under_way():
@@ -160,6 +169,18 @@ class Trip:
         return self.answer
 
 
+def _check_the_clock(sent: Sent, refusal: Received) -> None:
+    """A signer that the clock does not know has seen the pinned time."""
+    shown, now = f"{sent.url} {sent.headers}", time.time()
+    dates = f"{now:.0f}", *(time.strftime(form, time.gmtime(now)) for form in _DATES)
+    is_signed = re.search("(?i)signature|hmac", shown) and any(date in shown for date in dates)
+    if is_signed and abs((http2time(joined(refusal.headers).get("date", "")) or now) - now) > _SKEW:
+        raise SandboxError(
+            f"A request was refused with {refusal.status}, and it was signed at the time that "
+            "now= pins. Sign it in the client's auth=, which sees the real time, or drop now=."
+        )
+
+
 def _refusal(wire: OnWire, sent: Sent) -> Received:
     """In the shapes that the providers' SDKs look for."""
     status = wire.code or 503
@@ -178,7 +199,3 @@ def _refusal(wire: OnWire, sent: Sent) -> Received:
         headers += [("Retry-After", str(math.ceil(wire.retry_after)))]
         headers += [("Retry-After-Ms", str(math.ceil(wire.retry_after * 1000)))]
     return Received(status, reason, [*headers, ("Content-Length", str(len(body)))], body)
-
-
-def current_trip() -> Trip | None:
-    return _trip.get()

@@ -33,10 +33,6 @@ class OnWire:
     exc: _Raised | None = None  # the user's, in place of the client's own connection error
 
 
-def _unchanged(outcome: Outcome, target: Target) -> Outcome:
-    return outcome
-
-
 @dataclass(frozen=True, repr=False)
 class Fault:
     """One way to break a call or a request, made by a function of `sandbox.faults`.
@@ -47,7 +43,7 @@ class Fault:
     name: str
     _code: str
     # What the agent sees instead of an outcome, or that very object if nothing changes.
-    _apply: Callable[[Outcome, Target], Outcome] = _unchanged
+    _apply: Callable[[Outcome, Target], Outcome] = lambda outcome, target: outcome
     _: KW_ONLY
     _replaces: bool = False  # the tool is not even asked
     _seconds: float = 0.0
@@ -111,9 +107,8 @@ def error(exc: BaseException | type[BaseException] | None = None, *, after: bool
     """
     wire = OnWire("error", after, exc=exc)
     if exc is None:
-        return _failing(
-            "error", partial(RuntimeError, "The tool failed: service unavailable."), wire
-        )
+        unavailable = partial(RuntimeError, "The tool failed: service unavailable.")
+        return _failing("error", unavailable, wire)
     try:
         example = exc() if isinstance(exc, type) else exc
     except TypeError:

@@ -20,6 +20,7 @@ Find = Callable[[str], Any]
 _NAMES = [name for name in faults.__all__ if name.islower()]
 _AIMED = re.compile(r"([^(]+):(.*)", re.DOTALL)
 _REQUEST = re.compile(r"(?i)(\*|get|head|post|put|patch|delete|options)\s+\S+|(\*|https?:/)?/\S*")
+_MISTAKES = SyntaxError, TypeError, ValueError, ImportError, AttributeError, RecursionError
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -44,14 +45,7 @@ def parse_fault(text: str, find: Find = resolve_name) -> faults.Fault:
 def _explained(text: str, examples: str) -> Iterator[None]:
     try:
         yield
-    except (
-        SyntaxError,
-        TypeError,
-        ValueError,
-        ImportError,
-        AttributeError,
-        RecursionError,
-    ) as error:
+    except _MISTAKES as error:
         why = str(error.msg if isinstance(error, SyntaxError) else error).rstrip(".")
         raise SandboxError(f"{text!r} is not a fault: {why}. For example: {examples}.") from None
 

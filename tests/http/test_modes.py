@@ -3,17 +3,32 @@ import re
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import pytest
 
 from sandbox import CassetteMiss, Sandbox, SandboxError
 from sandbox._core.call import Policy
 from sandbox._core.sandbox import session_of
-from sandbox._http.file import merge_into, prune
+from sandbox._http.file import extend, prune, read
 from sandbox.suite._running.control import TrialSandbox
 from sandbox.worlds import DirectoryWorld
 from tests.http.clients import ask, fetch, http_file, offline, record, replay
 from tests.http.stub import Raw
+
+
+@pytest.mark.parametrize("form", ["%s", "%Y%m%dT%H%M%SZ", "%a, %d %b %Y %H:%M:%S GMT"])
+def test_a_signature_that_the_pinned_clock_spoils_names_now(stub, cassette, form):
+    def signed():
+        now = datetime.now(UTC)
+        date = f"{now.timestamp():.0f}" if form == "%s" else now.strftime(form)
+        return fetch(stub.url, {}, {"X-Signed-At": date, "X-Signature": "0f"})
+
+    stub.answer = lambda request: Raw({}, 403)
+    with pytest.raises(SandboxError, match="now="), offline(cassette, "record", now="2020-01-01"):
+        signed()
+    with pytest.raises(OSError, match="403"), offline(cassette, "record"):
+        signed()
 
 
 def test_recording_twice_gives_the_same_bytes_whatever_the_order_of_threads(stub, cassette):
@@ -112,7 +127,7 @@ def test_extend_merges_with_what_another_run_saved_meanwhile(sampler, cassette, 
     record(other, sampler, "a", "b")
     with offline(cassette, "extend"):
         assert [ask(sampler, p) for p in "aac"] == ["answer 3", "answer 4", "answer 5"]
-        merge_into(http_file(cassette), http_file(other))
+        extend(http_file(cassette), read(http_file(other)))
     assert replay(cassette, sampler, *"aabc") == ["answer 1", "answer 1", "answer 2", "answer 5"]
 
 

@@ -45,7 +45,7 @@ class Bank:
             return Raw({"id": "a placeholder came"}, 401)
         is_new = (key := said.get("Idempotency-Key") or object()) not in self._keys
         if is_new:
-            self.paid.append(path)
+            self.paid.append(path.rpartition("/")[2])
             self._keys[key] = f"{self.name}{len(self.paid)}"
         reply = {"id": self._keys[key], "object": "refund"}
         if is_new and ("slow" in path or (path == "/race" and len(self.paid) == 1)):
@@ -172,6 +172,11 @@ async def a_session(app):
     return await logging_in("/v2/sessions", app, json={"user": "shop", "password": "Zq81-horse"})
 
 
+async def a_token_under_any_name(app):
+    token = (await app.post("/login", json={"password": "Zq81-horse"}))["access_token"]
+    return await app.post(f"/{token}/pay", json={"as": token}, headers={"X-Shop": token})
+
+
 async def a_key_in_a_form(app):
     return await app.post("/pay", data={"amount": 30, "ClientToken": uuid.uuid1().hex})
 
@@ -188,6 +193,7 @@ async def a_webhook_in_the_background(app):
 
 WAYS = [redirected, sent_on_to_a_receipt, multipart, a_file_in_a_thread, stripes_own_retry]
 WAYS += [one_request_sent_twice, a_read_timeout, a_deadline, two_alike_at_once]
+WAYS += [a_token_under_any_name]
 WAYS += [two_providers_in_threads, a_search_elsewhere, a_card_authorisation, a_card_token]
 WAYS += [a_webhook_in_the_background]
 WAYS += [text_messages, oauth, a_session, a_key_in_a_form, a_secret_in_the_reply]

@@ -65,10 +65,9 @@ class Recordings:
         with self.on_disk() as copy:
             if self.calls != held.calls and (cassette := store.read(copy)).header:
                 (store.replace if replace else store.extend)(path, cassette.header, cassette.lines)
-            if self.requests != held.requests and replace:
-                http.replace(http.path_beside(path), http.read(http.path_beside(copy)), "")
-            elif self.requests != held.requests:
-                http.merge_into(http.path_beside(path), http.path_beside(copy))
+            if self.requests != held.requests:
+                save = http.replace if replace else http.extend
+                save(http.path_beside(path), http.read(http.path_beside(copy)))
 
 
 @dataclass(frozen=True, slots=True)

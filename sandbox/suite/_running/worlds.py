@@ -138,15 +138,12 @@ def _build(factory: Any) -> World:
 
 
 def _variable_for(theirs: object, ours: object) -> str | None:
-    addresses = _addresses(theirs) - _addresses(ours)
-    return next(
-        (n for at in addresses for n, value in os.environ.copy().items() if at in value), None
-    )
+    addresses, variables = _addresses(theirs) - _addresses(ours), os.environ.copy()
+    return next((name for at in addresses for name in variables if at in variables[name]), None)
 
 
 def _addresses(world: object) -> set[str]:
     own = (getattr(world, name, None) for name in ("path", "url", "uri"))
     members = filter(is_world, vars(world).values()) if isinstance(world, Worlds) else ()
-    return {str(at) for at in own if isinstance(at, str | Path) and at}.union(
-        *map(_addresses, members)
-    )
+    found = {str(at) for at in own if isinstance(at, str | Path) and at}
+    return found.union(*map(_addresses, members))
