@@ -146,7 +146,7 @@ class Requests:
             if found := self._recording(question, asked, host):
                 asked = replace(found, state=asked.state)
             else:
-                self._let_out(question, sent, scope and scope.ids)
+                self._let_out(question, sent, scope.ids if scope else None)
             if role == "write":
                 hosts.histories[host].add(asked.request)
                 (self.served if found else self.sent).add(host)

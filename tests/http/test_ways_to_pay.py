@@ -49,7 +49,7 @@ class Bank:
             self._keys[key] = f"{self.name}{len(self.paid)}"
         reply = {"id": self._keys[key], "object": "refund"}
         if is_new and ("slow" in path or (path == "/race" and len(self.paid) == 1)):
-            time.sleep(0.15)
+            time.sleep(3 if "slow" in path else 0.3)
         if is_new and "flaky" in path:
             return Raw({"error": {}}, 503)
         if path == "/done":
@@ -116,20 +116,20 @@ async def one_request_sent_twice(app):
 async def a_read_timeout(app):
     key = {"Idempotency-Key": str(uuid.uuid4())}
     with suppress(httpx.ReadTimeout):
-        return await app.post("/slow", json={"amount": 30}, headers=key, timeout=0.05)
+        return await app.post("/slow", json={"amount": 30}, headers=key, timeout=(30, 0.2, 30, 30))
     return "again", await app.post("/slow", json={"amount": 30}, headers=key)
 
 
 async def a_deadline(app):
     with suppress(TimeoutError):
-        async with asyncio.timeout(0.08):
+        async with asyncio.timeout(0.25):
             return await app.post("/slow")
     return "pending"
 
 
 async def two_alike_at_once(app):
     first = asyncio.ensure_future(app.post("/race"))
-    await asyncio.sleep(0.05)
+    await asyncio.sleep(0.1)
     return await asyncio.gather(first, app.post("/race"))
 
 
