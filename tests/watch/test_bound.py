@@ -5,6 +5,7 @@ import contextvars
 import datetime
 import enum
 import functools
+import re
 import sqlite3
 import sys
 import threading
@@ -164,6 +165,12 @@ def test_only_what_a_tool_reads_counts(tool, read):
     assert values(tool) == read
 
 
+def test_a_key_that_was_missing_counts():
+    in_a_team = Desk()
+    in_a_team.settings["team"] = "red"
+    assert "self.settings.team" in miss(Desk().aliased, in_a_team.aliased)
+
+
 class Person:
     team = "red"
 
@@ -198,7 +205,7 @@ def with_person(person):
 def test_an_object_that_is_handed_to_code_that_is_not_followed_counts_whole(way):
     ann, again, bob = (with_person(Person(name))[way] for name in ("ann", "ann", "bob"))
     assert miss(ann, again) is None
-    assert miss(ann, bob)
+    assert re.search("_Person__name|people", miss(ann, bob))
 
 
 def test_a_classs_own_value_counts_until_the_object_has_one(cassette):
@@ -532,5 +539,5 @@ def test_an_edit_of_a_missing_client_is_skipped_but_one_that_does_not_fit_is_a_m
 
     run("record", {"cart": []})
     run("replay", None)
-    with pytest.raises(CassetteMiss, match=r"ctx\.deps\.cart"):
+    with pytest.raises(CassetteMiss, match=r"changed ctx\.deps\.cart, which"):
         run("replay", {"cart": "full"})
