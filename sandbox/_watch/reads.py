@@ -282,7 +282,9 @@ class Reach:
         place = holder.at(key, self.view, name)
         while name and _clash(self.places.get(place.name), place):
             place.name += "'"  # another variable of that name
-        self.places[place.name] = (self.steps if load else self.stored)[place.slot] = place
+        (self.steps if load else self.stored)[place.slot] = place
+        if type(place.value) is not ContextVar:  # whose name is left to its value
+            self.places[place.name] = place
         return place
 
     def global_(self, namespace: dict[str, Any], name: str, *, load: bool = True) -> Place:
@@ -328,7 +330,6 @@ class Reach:
             self.read(place)
         if kind is ContextVar:
             label = place.name if place.public else place.name.rpartition(".")[2]
-            self.places.pop(label, None)
             held = self.step(replace(place, public=True), VALUE, label, load=name == "get")
             if name == "get":
                 return [Place("", ContextVar.get, owner=held)]
@@ -992,9 +993,9 @@ def _row(table: Place, key: Argument) -> Place:
 
 
 def _clash(known: Place | None, new: Place) -> bool:
-    if known is None or known.value is ABSENT or known.slot == new.slot:
+    if known is None or known.value is ABSENT or type(new.value) is ContextVar:
         return False
-    return known.value is not new.value
+    return known.slot != new.slot and known.value is not new.value
 
 
 def _attempt(make: Any) -> Any:

@@ -155,7 +155,7 @@ class Lens(NamedTuple):
             is_covered = any(map(self._is_part, re.split(r"[.['\]]", place.name)))
             return value._replace(public=False, default=was.digest if is_covered else None)
         if form_of(place.value) in ("code", "namespace") or callable(place.value):
-            is_named = not (place.public or place.is_row or place.label.endswith("__"))
+            is_named = not (place.public or place.is_row)
             return value._replace(default=_BACKEND + _short(place.label) if is_named else None)
         return value
 

@@ -341,7 +341,7 @@ def current_user():
 
 def test_a_context_variable_counts():
     def look():
-        guest = values(tool := lambda: current_user())
+        guest = values(tool := lambda: current_user() and CURRENT_USER.get() and current_user())
         CURRENT_USER.set("ann")
         return guest, values(tool)
 
