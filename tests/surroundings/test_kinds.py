@@ -483,6 +483,20 @@ def test_a_table_of_what_was_sent_is_no_memo(started, cassette):
         run(app, cassette, "replay")
 
 
+def test_a_write_that_ends_alike_on_other_data_leads_to_no_second_payment(started, cassette):
+    source = """
+        WORLD, DEBUG, PAID = ObjectWorld(dict), False, []
+        def write():
+            WORLD.state["order"] = DEBUG is not None
+        def other():
+            PAID.append(30)
+    """
+    for mode, after, paid in ("record", "", [30]), ("extend", "DEBUG = True", []):
+        with started(source, after=after) as app:
+            run(app, cassette, mode, "write()", "other()", external=["other"])
+            assert app["PAID"] == paid
+
+
 def test_a_user_whom_an_earlier_sandbox_logged_in_is_no_other_users_recording(started, tmp_path):
     source = """
         USER = None
