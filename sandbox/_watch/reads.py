@@ -257,7 +257,9 @@ class Reach:
         if table is None or not (place.is_row or place.slot in self.stored):
             return read
         if place.is_row:
-            key, kinds = args.get(key.name, ABSENT), {*map(type, islice(dict.keys(table.value), 8))}
+            is_changed = any(id(table.value) in each.entries for each in self.view.ledgers)
+            keys = dict.keys(self.view.contents(table.value) if is_changed else table.value)
+            key, kinds = args.get(key.name, ABSENT), {*map(type, islice(keys, 8))}
             if not is_scalar(key) or (kinds and type(key) not in kinds):
                 return Read(replace(table, name=place.name), WHOLE, lax=True)
         found = table.at(key, self.view, place.name)

@@ -497,6 +497,19 @@ def test_a_write_that_ends_alike_on_other_data_leads_to_no_second_payment(starte
             assert app["PAID"] == paid
 
 
+def test_a_row_that_a_call_added_under_a_new_kind_of_key_replays(started, cassette):
+    source = """
+        ROWS = {"kind": "sale"}
+        def write(key):
+            ROWS[key] = "open"
+        def read(key):
+            return ROWS[key]
+    """
+    for mode in "record", "replay":
+        with started(source) as app:
+            assert run(app, cassette, mode, "write(7)", "read(7)") == [None, "open"]
+
+
 def test_a_user_whom_an_earlier_sandbox_logged_in_is_no_other_users_recording(started, tmp_path):
     source = """
         USER = None
