@@ -216,6 +216,8 @@ class Lens(NamedTuple):
         kind, test = type(value), _test_of(name)
         if kind is tuple or kind is frozenset:
             items = [self._shown(name, item) for item in value]
+            if items[:1] == [ANYTHING] and [*map(type, value)] == [str, int]:  # a host and a port
+                return ANYTHING
             return items if kind is tuple else sorted(items, key=repr)
         if test and test(value) and not self.redactor.revealed(name.lstrip("_")):
             return ANYTHING

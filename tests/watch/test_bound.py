@@ -259,6 +259,7 @@ def test_a_dispatcher_reads_what_its_named_tool_does(cassette):
         ("shop.db", {"value": "shop.db"}),
         ("postgresql://localhost:5433/shop", {}),
         ("127.0.0.1", {}),
+        (("127.0.0.1", 50751), {}),
         ("ghp_" + "a1" * 18, {}),
     ],
 )
