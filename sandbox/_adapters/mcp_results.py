@@ -94,12 +94,14 @@ def _fitted(tool: Tool, original: Wire, payload: Any) -> tuple[Any, Any]:
         with suppress(ValueError):  # as much of the data as the cut text spells
             text = payload.removesuffix(CUT_MARKER)
             value = pydantic_core.from_json(text, allow_partial="trailing-strings")
-    structured = fitter.fit({box: value} if box else value)
+    structured = {box: value} if box else value
+    if not isinstance(payload, list | dict) or is_empty(payload):  # else no data is made up or lost
+        structured = fitter.fit(structured)
     if not fitter.accepts(structured):
         raise SandboxError(
             f"What the fault left of a result of {tool.name} can't be made to fit its output "
             "schema, so the client would reject it. Give a value that fits, as in empty(value), "
-            "or inject an error."
+            "drop only fields that it does not require, or inject an error."
         )
     return payload if payload != "" else structured[box] if box else structured, structured
 

@@ -42,6 +42,10 @@ def shop(ran=None):
         return ITEMS[-1]
 
     @server.tool(annotations=READ)
+    def label() -> dict[str, str]:
+        return {"name": "bat", "wood": "willow"}
+
+    @server.tool(annotations=READ)
     def balance() -> int:
         ran.append("balance")
         return funds

@@ -227,9 +227,13 @@ def test_an_injected_error_is_an_error_result(recorded):
     assert step.status == "error"
 
 
-def test_a_fault_that_no_result_can_carry_names_the_fix(recorded):
+@pytest.mark.parametrize(
+    ("tool", "fault"),
+    [("pay", faults.empty()), ("search", faults.drop("price")), ("cheapest", faults.drop("price"))],
+)
+def test_a_fault_that_no_result_can_carry_names_the_fix(recorded, tool, fault):
     with pytest.raises(SandboxError, match=r"empty\(value\)"):
-        broken(recorded, "pay", faults.empty())
+        broken(recorded, tool, fault)
 
 
 @pytest.mark.parametrize(
