@@ -32,7 +32,7 @@ from sandbox._errors import (
 from sandbox._http.traffic import Traffic
 from sandbox._protocols import World, extras_of
 from sandbox._shapes import is_error
-from sandbox._watch import acts, effects, hooks, ids, inner, inputs, native, scope, sockets
+from sandbox._watch import acts, effects, hooks, ids, inner, inputs, scope, sockets
 from sandbox._watch.snapshot import path_of
 from sandbox._watch.surroundings import Watching
 from sandbox.faults._requests import RequestPlan
@@ -137,7 +137,7 @@ class Runner:
         watch, inside = self._scope(call, real)
         token = hooks.current.set(inside)
         try:
-            if "async" in call.kind or inside.callees or native.writers:
+            if "async" in call.kind or inside.needs_care:
                 outcome = yield from self._run_with_care(call, inside)
             else:
                 outcome = _run(call, self._keys.coder)
@@ -262,7 +262,7 @@ class Runner:
 
     def _run_with_care(self, call: PendingCall, inside: scope.Scope) -> Resumable[Outcome]:
         is_async = "async" in call.kind
-        with scope.looking_out(inside, alone=not is_async):
+        with scope.looking_out(inside):
             return (yield call) if is_async else _run(call, self._keys.coder)
 
     def _linger(self, call: PendingCall, real: Real, watch: effects.Watch) -> Resumable[None]:

@@ -17,7 +17,7 @@ import msgspec
 
 from sandbox._calls import Reach
 from sandbox._errors import SandboxError
-from sandbox._watch import commands, ids, inner, native, sockets
+from sandbox._watch import commands, ids, inner, native, sockets, workers
 from sandbox._watch.hooks import callers, current, within
 from sandbox._watch.scope import Muted, Scope, unwatched
 
@@ -77,10 +77,11 @@ class Watch(msgspec.Struct):
     tasks: list["Task[Any]"] = []
     until: float | None = None  # once the call has ended, when its work is left alone
     folders: dict[int, Path] = {}  # by file descriptor, for `dir_fd=`
-    written: set[object] = set()  # the names of open files that were let through
+    passed: set[object] = set()  # files' names, descriptors and processes: its own, or let through
     scratch_databases: set[int] = set()  # the ids of connections that the call opened
     sets_session: bool = False  # it changed a setting of a connection from before it
-    descriptors: set[int] = set()  # those that the call opened, or that were let through
+    inboxes: dict[int, tuple[Any, int]] = {}  # of the app's workers, as the call found them
+    timers: dict[Callable[[], bool], Callable[[], object]] = {}  # whether each is done; its cancel
     muting: bool = False  # it stands in for the watch inside a log handler of a guarded call
     route: Any = None  # of its requests, if they are recorded or broken
     _undo: ExitStack | None = None
@@ -88,6 +89,10 @@ class Watch(msgspec.Struct):
     _log_folders: set[Path] = set()  # no effect, though they may be new
     _queues: tuple[WeakSet[Any], WeakSet[Any]] | None = None  # put on; taken from
     _found_places: list[Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.call and not self.muting and (inboxes := workers.inboxes()) and not self._trusting:
+            self.inboxes = inboxes
 
     def is_busy(self, *, tasks: bool = True) -> bool:
         """Whether a thread, job or task that the call started is still at work."""
@@ -107,8 +112,8 @@ class Watch(msgspec.Struct):
             self._undo.close()
         if self._created:
             unwatched(self._settle_files, undo)
-        if self._queues:
-            self._settle_queues()
+        if self._queues or self.inboxes or self.timers:
+            self._settle_work()
         busy = bool(self.jobs or self.tasks) and self.is_busy()
         self.until = time.monotonic() + LINGER if busy else 0
         return busy
@@ -137,7 +142,7 @@ class Watch(msgspec.Struct):
 
     def write_to(self, descriptor: int) -> None:
         """By number, so it may be a pipe to a process that was started before the call."""
-        if descriptor in self.descriptors or descriptor in _printed_to() or is_quiet():
+        if descriptor in self.passed or descriptor in _printed_to() or is_quiet():
             return
         with suppress(OSError):
             mode, path = os.fstat(descriptor).st_mode, resolved(f"/proc/self/fd/{descriptor}")
@@ -147,7 +152,7 @@ class Watch(msgspec.Struct):
                 self._reach(Reach("file", "a file that was open before the call"))
             elif (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)) and not self._trusting:
                 self._reach(Reach("queue", "pipe"))
-        self.descriptors.add(descriptor)
+        self.passed.add(descriptor)
 
     def send(self, send: sockets.Send) -> None:
         is_read_elsewhere = any(module.startswith("asyncpg.") for module, _ in callers())
@@ -259,6 +264,10 @@ class Watch(msgspec.Struct):
             self._queues = self._queues or (WeakSet(), WeakSet())
             self._queues[takes].add(queue)
 
+    def add_to(self, container: object) -> None:
+        if id(container) in self.inboxes:
+            self._reach(Reach("queue", type(container).__name__))
+
     def _reach(self, reach: Reach, data: object = b"") -> None:
         if self.muting and not reach.read:
             raise Muted
@@ -283,13 +292,21 @@ class Watch(msgspec.Struct):
                     with suppress(OSError):
                         path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
 
-    def _settle_queues(self) -> None:
+    def _settle_work(self) -> None:
         """A queue that outlasts the call feeds a worker, unless the call also takes from it."""
         fed, taken = self._queues or ((), ())
-        for queue in fed:
-            if queue not in taken:
-                with suppress(SandboxError):
-                    self._reach(Reach("queue", type(queue).__name__))
+        queues = [queue for queue in fed if queue not in taken]
+        queues += [inbox for inbox, size in self.inboxes.values() if len(inbox) > size]
+        pending = [
+            cancel for done, cancel in [*self.timers.items()] if not (self.reached or done())
+        ]
+        self.inboxes, self.timers = {}, {}
+        try:
+            for name in [type(queue).__name__ for queue in queues] + ["timer"] * len(pending):
+                self._reach(Reach("queue", name))
+        except SandboxError:
+            for cancel in pending:
+                cancel()
 
     def _scratch(self, path: Path) -> Reach | None:
         """How the call made this file, or a folder above it."""

@@ -22,6 +22,7 @@ Real = Callable[..., Any]
 Hook = TypeVar("Hook", bound=Real)
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_NOT_THEIRS = sys.stdlib_module_names | {"sandbox"}
 
 # The real call under way, by which a hook tells whether what it sees concerns it.
 current: ContextVar["Scope | None"] = ContextVar("call", default=None)
@@ -33,7 +34,7 @@ importer: ContextVar["Scope | None"] = ContextVar("importer", default=None)  # w
 _lock = threading.RLock()
 _in_place: list["Hooks"] = []
 _met: set[str] = set()  # the modules that hold no copy of a stand-in
-# As of the last look: the number of modules, and for each namespace what reads its hooks, and those.
+# As of the last look: how many modules, and for each namespace what reads its hooks, and those.
 _expected: tuple[int, list[Real], list[dict[str, Any]], list[Any]] = 0, [], [], []
 
 
@@ -62,6 +63,9 @@ class Hooks:
 
         return register
 
+    def on_class(self, owner: type, name: str, hook: Real) -> None:
+        self._points.append(_Point(self, owner, name, hook))
+
     def _put_in(self) -> None:
         if self._on_import:
             self._on_import()
@@ -83,7 +87,7 @@ class Hooks:
             return
         self._modules, hooks = len(sys.modules), {id(p.before): p.hook for p in self._points}
         for name, module in modules_but(self._searched):
-            if is_projects(name, vars(module).get("__file__")):
+            if (file := vars(module).get("__file__")) and is_projects(name, file):
                 for alias, value in [*vars(module).items()]:
                     if id(value) in hooks and callable(value) and type(value) is not FunctionType:
                         self._points.append(_Alias(self, module, alias, hooks[id(value)]))
@@ -99,7 +103,7 @@ def in_place(*sets: Hooks) -> Iterator[None]:
             hooks.users += 1
             if hooks.users == 1:
                 _in_place.append(hooks)
-        _look_again()
+        look_again()
     try:
         yield
     finally:
@@ -110,7 +114,7 @@ def in_place(*sets: Hooks) -> Iterator[None]:
                     _in_place.remove(hooks)
                     for point in hooks._points:
                         point.take_out()
-            _look_again()
+            look_again()
 
 
 def renew() -> None:
@@ -121,10 +125,10 @@ def renew() -> None:
             return
     except KeyError:
         pass
-    _look_again()
+    look_again()
 
 
-def _look_again() -> None:
+def look_again() -> None:
     global _expected
     with _lock:
         _undo_copies()
@@ -296,8 +300,7 @@ def callers() -> Iterator[tuple[str, FrameType]]:
 
 
 def is_projects(module: str, file: object) -> bool:
-    package = module.partition(".")[0]
-    return package not in sys.stdlib_module_names and "-packages" not in str(file or "-packages")
+    return module.partition(".")[0] not in _NOT_THEIRS and "-packages" not in str(file or "")
 
 
 def _import(real: Real, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -310,7 +313,7 @@ def _import(real: Real, name: str, /, *args: Any, **kwargs: Any) -> Any:
     # Not for every import, as the lock's holder may itself be waiting for one.
     watch = (scope := current.get()) and scope.watch
     if watch or any(name in hooks._waiting for hooks in tuple(_in_place)):
-        _look_again()
+        look_again()
     if watch:
         watch.imported()
     return module

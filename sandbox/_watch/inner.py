@@ -1,7 +1,7 @@
 """Noticing that a real call enters code that no hook stands in for.
 
-That is another tool, as `order` enters `self.email()`, or a native package that does its own I/O.
-It takes a profiler, which slows the call, so that is on only where there is such code to enter.
+That is another tool, as `order` enters `self.email()`; a native package that does its own I/O; or
+the `append` of a worker's list. It takes a profiler, which is on only where there is such code.
 """
 
 import functools
@@ -14,7 +14,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from sandbox._errors import SandboxError
-from sandbox._watch import native
+from sandbox._watch import native, workers
 from sandbox._watch.hooks import current
 
 __tracebackhide__ = True
@@ -68,12 +68,14 @@ def profiled() -> Iterator[None]:
             sys.setprofile(_thread.profiler)
 
 
-def _notice(frame: FrameType, event: str, function: object) -> None:
+def _notice(frame: FrameType, event: str, function: Any) -> None:
     if event not in ("call", "c_call") or not (scope := current.get()):
         return
     try:
         if event == "c_call":
             package = native.talkers and native.of_function(function)
+            if function.__name__ in workers.ADDS and scope.watch:
+                scope.watch.add_to(function.__self__)
         else:
             package = native.talkers and native.of_module(frame.f_globals.get("__name__"))
             if scope.callees and id(frame.f_code) in scope.callees:

@@ -1,5 +1,6 @@
 """Native code, whose reading and writing no hook of Python's sees."""
 
+import builtins
 import functools
 import mmap
 import re
@@ -19,12 +20,13 @@ from sandbox._watch.hooks import is_loading, modules_but
 # These link a library that has sockets, and only compute with it; or else we hook what they send.
 _HARMLESS = re.compile(
     r"PIL|cryptography|cv2|lxml|matplotlib|numpy|onnxruntime|pandas|_?polars\w*|pyarrow|scipy"
-    r"|tokenizers|torch|MySQLdb|asyncpg|psycopg_binary|psycopg_c|psycopg2|uvloop"
+    r"|tokenizers|torch|MySQLdb|asyncpg|psycopg\w*|uvloop"
 )
 # These write no file either, and are loaded wherever we are.
 _OURS = frozenset({"_time_machine", "bson", "msgspec", "pydantic_core", "pymongo", "yaml"})
 _SYSTEM = re.compile(r"ld-|lib(?:c|m|dl|rt|util|pthread|gcc_s|stdc\+\+|python[\d.]*)\.")
 _SENDS = {b"connect", b"send", b"sendto", b"sendmsg", b"sendmmsg"}
+_ACTS = re.compile(r"system|popen|send\w*|p?write\w*|unlink\w*|remove|rename\w*|kill")  # libc's
 _OPAQUE_FUNCTIONS = ("cython_function_or_method", "nb_func")  # Cython's and nanobind's
 _OPAQUE_METHODS = ("cython_function_or_method", "nb_method")
 _DYNAMIC, _SYMBOLS, _NEEDED = 6, 11, 1  # ELF's names for two kinds of section, and one of entry
@@ -32,6 +34,7 @@ _DYNAMIC, _SYMBOLS, _NEEDED = 6, 11, 1  # ELF's names for two kinds of section, 
 talkers: dict[object, str] = {}  # the package of each module's name and class that does its own I/O
 writers: set[str] = set()  # the loaded modules that could write a file from C
 _met: set[str] = set()
+_foreign: set[type] = set()
 _unopened: set[str] = set()
 
 
@@ -39,7 +42,7 @@ def look() -> Iterator[tuple[str, list[str]]]:
     """Judge the modules that are new, and give each new talker with its `_opaque` names."""
     for name, module in modules_but(_met):
         file, package = str(vars(module).get("__file__")), _package_of(name)
-        if name in ("_dbm", "_gdbm"):
+        if name in ("_dbm", "_gdbm", "_ctypes"):
             writers.add(name)
         if package in sys.stdlib_module_names or package in _OURS or "lib-dynload" in file:
             continue
@@ -54,6 +57,29 @@ def look() -> Iterator[tuple[str, list[str]]]:
         if not is_loading(sys.modules[name]):
             _unopened.remove(name)
             yield name, list(_opaque(vars(sys.modules[name])))
+
+
+def foreign_kinds() -> set[type]:
+    """The class of the functions of each library that `ctypes` has newly loaded."""
+    base = getattr(sys.modules.get("_ctypes"), "CFuncPtr", bool)
+    new = {kind for kind in base.__subclasses__() if kind.__name__ == "_FuncPtr"} - _foreign
+    _foreign.update(new)
+    return new
+
+
+def of_foreign(function: Any, caller: str) -> str | None:
+    """The library of a function from `ctypes`, if that does its own I/O."""
+    file = Path(getattr((function._objects or {}).get("0"), "_name", None) or "libc.so").name
+    if _HARMLESS.fullmatch(_package_of(caller)):
+        return None
+    if _SYSTEM.match(file):
+        return "libc" if _ACTS.fullmatch(getattr(function, "__name__", "")) else None
+    return file.partition(".")[0] if _library_can_send(file) else None
+
+
+@functools.cache
+def _library_can_send(name: str) -> bool:
+    return sys.platform != "linux" or any(map(_can_send, _loaded([name], "")))
 
 
 def _opaque(exported: Mapping[str, Any]) -> Iterator[str]:
@@ -93,10 +119,7 @@ def _has_file(module: object) -> bool:
 
 def _is_its_class(value: object, package: str) -> bool:
     """A class that was written in Rust may give no module."""
-    if (
-        not isinstance(value, type)
-        or getattr(sys.modules["builtins"], value.__name__, None) is value
-    ):
+    if not isinstance(value, type) or getattr(builtins, value.__name__, None) is value:
         return False
     return str(value.__module__).partition(".")[0] in (package, "builtins")
 

@@ -4,13 +4,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from sandbox._watch import inner, native
+from sandbox._watch import inner, native, workers
 from sandbox._watch.hooks import Hooks, Real, callers, current, is_projects, routes, runs, within
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from sandbox._watch.ids import Pinned
 
 __tracebackhide__ = True
+
+_WHEN = ("soon", "soon_threadsafe", "later", "at")
 
 hooks = Hooks()
 
@@ -35,9 +38,19 @@ class Scope(msgspec.Struct):
     # Each frame that waits on a stopped clock: where its loop lies, and when it began.
     waits: dict[FrameType, tuple[range, int]] = {}
 
+    @property
+    def needs_care(self) -> bool:
+        """Whether there is anything for `looking_out` to see."""
+        return bool(native.writers or self.callees or (self.watch and self.watch.inboxes))
+
 
 class Muted(BaseException):
     """Ends a log handler that is about to send something again, past its own `except`."""
+
+
+def watching() -> "Watch | None":
+    watch = (scope := current.get()) and scope.watch
+    return watch if watch and not watch.is_over else None
 
 
 def unwatched(fn: Real, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,11 +68,12 @@ def by_library() -> bool:
 
 
 @contextmanager
-def looking_out(scope: Scope, *, alone: bool = True) -> Iterator[None]:
-    """For what no hook sees on this thread, which other tasks share unless the call is `alone`."""
+def looking_out(scope: Scope) -> Iterator[None]:
+    """For what no hook sees on this thread."""
     watch = scope.watch
-    before = native.unexplained() if watch and alone and native.writers else None
-    with inner.profiled() if scope.callees or (watch and native.talkers) else nullcontext():
+    before = native.unexplained() if watch and native.writers else None
+    profiles = scope.callees or (watch and (native.talkers or watch.inboxes))
+    with inner.profiled() if profiles else nullcontext():
         yield
     if watch and before and (after := native.unexplained())[1] == before[1]:
         watch.wrote_natively(after[0] - before[0])
@@ -80,9 +94,11 @@ def _carried(scope: Scope | None, job: Real) -> Real:
     return carried
 
 
-def _announce(scope: Scope | None, done: Callable[[], bool]) -> None:
-    if scope and scope.watch:
-        scope.watch.jobs.append(done)
+def _announce(done: Callable[[], bool], cancel: Callable[[], object] | None = None) -> None:
+    """Work for the call to wait on. A timer has `cancel`, and is an effect if it outlasts that."""
+    if watch := watching():
+        watch.jobs.append(done)
+        watch.timers |= {done: cancel} if cancel else {}
 
 
 @hooks.on("threading", "Thread.start")
@@ -100,16 +116,61 @@ def _start(real: Real, thread: threading.Thread) -> None:
 
     vars(thread)["run"] = MethodType(run_once, thread)  # Sentry takes it apart as a method
     real(thread)
-    if not (thread.daemon and by_library()):  # which is a library's own housekeeping
-        _announce(scope, lambda: not thread.is_alive())
+    if isinstance(thread, threading.Timer) and not by_library():
+        _announce(thread.finished.is_set, thread.cancel)
+    elif not (thread.daemon and by_library()):  # which is a library's own housekeeping
+        _announce(lambda: not thread.is_alive())
+
+
+@hooks.on("asyncio.base_events", *(f"BaseEventLoop.call_{when}" for when in _WHEN))
+@hooks.on("uvloop.loop", *(f"Loop.call_{when}" for when in _WHEN))
+@hooks.on("concurrent.futures._base", "Future.add_done_callback")
+def _later(real: Real, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or not (watching() and args and _is_put_off(real.__name__)):
+        return real(owner, *args, **kwargs)
+    at, ended = int(not callable(args[0])), threading.Event()
+    job = _carried(current.get(), args[at])
+
+    def callback(*given: Any) -> None:
+        try:
+            job(*given)
+        finally:
+            ended.set()
+
+    handle = real(owner, *args[:at], callback, *args[at + 1 :])
+    is_off, cancel = (handle.cancelled, handle.cancel) if handle else (bool, bool)
+    _announce(lambda: ended.is_set() or is_off(), cancel)
+    return handle
+
+
+@hooks.on("time", "sleep")
+def _sleep(real: Real, /, *args: Any) -> Any:
+    if not ((watch := watching()) and _is_put_off("sleep")):
+        return real(*args)
+    watch.timers[(woken := threading.Event()).is_set] = bool
+    try:
+        return real(*args)
+    finally:
+        woken.set()
+
+
+def _is_put_off(by: str) -> bool:
+    """Whether the project's code asks for it, and not just to pace a worker."""
+    frames = [frame for module, frame in callers() if module != "asyncio.tasks"]
+    module, code = str(frames[0].f_globals.get("__name__")), frames[0].f_code
+    ours = takewhile(lambda frame: frame.f_globals.get("__name__") != "asyncio.events", frames)
+    if not is_projects(module, code.co_filename) or {by, "sleep"}.isdisjoint(code.co_names):
+        return False
+    return "sleep" not in code.co_names or not any(map(workers.is_looping, ours))
 
 
 @hooks.on("asyncio.base_events", "BaseEventLoop.create_task")
 @hooks.on("uvloop.loop", "Loop.create_task")
+@hooks.on("asyncio", "run_coroutine_threadsafe")
 def _create_task(real: Real, /, *args: Any, **kwargs: Any) -> Any:
     task = real(*args, **kwargs)
-    if (scope := current.get()) and scope.watch and not by_library():
-        scope.watch.tasks.append(task)
+    if (watch := watching()) and not by_library():
+        watch.tasks.append(task) if hasattr(task, "get_loop") else _announce(task.done)
     return task
 
 
@@ -127,7 +188,7 @@ def _submit(real: Real, pool: Any, /, *args: Any, **kwargs: Any) -> Any:
         kwargs["func"] = _carried(scope, kwargs["func"])
     job = within(None, real, pool, *args, **kwargs)
     if done := getattr(job, "done", None) or getattr(job, "ready", None):
-        _announce(scope, done)
+        _announce(done)
     return job
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from sandbox._watch import commands, native
-from sandbox._watch.hooks import Hooks, Real, current, in_place
+from sandbox._watch.hooks import Hooks, Real, callers, current, in_place
 
 __tracebackhide__ = True
 
@@ -22,6 +22,7 @@ _TLS_RECORD = re.compile(rb"[\x14-\x17]\x03[\x00-\x04]")
 _HEAD_BYTES = 65536
 _DNS = 53
 _WAKE_UP = 8  # bytes, which is the most that an event loop sends to itself
+_LOOPS = re.compile(r"(?:asyncio|anyio|trio|tornado|twisted|zmq|gevent|selectors)\b")
 _HTTP2 = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 
@@ -78,7 +79,7 @@ def host_name(host: str) -> str:
 
 
 def _tell(sock: Any, data: bytes, to: Any = None) -> None:
-    native.thread.untold += 1  # TLS and uvloop write to a socket as to a file
+    native.thread.untold += type(sock).__name__ != "socket"  # TLS and uvloop write as to a file
     watch = (scope := current.get()) and scope.watch
     if not (watch or _listeners):
         return
@@ -87,7 +88,7 @@ def _tell(sock: Any, data: bytes, to: Any = None) -> None:
         peer = to or (ask("peername") if ask else sock.getpeername())
     except (OSError, AttributeError):
         return  # the send will fail too, or goes to memory
-    if not peer and watch and len(data) > _WAKE_UP:
+    if not peer and watch and (len(data) > _WAKE_UP or not _LOOPS.match(next(callers())[0])):
         watch.write_to((ask("socket") if ask else sock).fileno())
     if not peer or (isinstance(peer, tuple) and peer[1] == _DNS):
         return

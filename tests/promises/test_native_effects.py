@@ -1,13 +1,21 @@
 """No effect happens twice, whichever client makes it and whatever runs the call again."""
 
 import asyncio
+import collections
 import contextlib
+import csv
+import ctypes
+import heapq
 import importlib
 import io
 import itertools
 import logging.handlers
+import multiprocessing
 import os
 import queue
+import sched
+import shutil
+import signal
 import socket
 import socketserver
 import sqlite3
@@ -17,7 +25,8 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+import urllib.request
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -25,12 +34,14 @@ import pytest
 
 import sandbox
 from sandbox import Sandbox, SandboxError, faults
+from sandbox._core import real
 from sandbox.scoring import Chain, Checkpoint, checks
 from sandbox.suite import Case, Suite
 from sandbox.worlds import PostgresWorld
 from tests import servers
 from tests.promises.outside import Web, self_signed, serving
-from tests.watch.calls import OwnWorld, WorldAt, blocked, lines, reached
+from tests.watch.calls import OwnWorld, WorldAt, ado, blocked, lines, reached, reaches
+from tests.worlds.postgres.server import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore::sandbox.SandboxWarning")
 need = pytest.importorskip
@@ -46,7 +57,7 @@ class Here:
     """What the ways may use. An async client lives on uvloop, which a sync tool runs."""
 
     def __init__(self, request, stack):
-        self.fixture, self.enter = request.getfixturevalue, stack.enter_context
+        self.fixture, self.enter, self.stack = request.getfixturevalue, stack.enter_context, stack
         self.folder = self.fixture("tmp_path")
         self.web = self.enter(serving(Web))
         self.posts = lambda: len(self.web.got)
@@ -310,6 +321,106 @@ def a_mock_that_passes_calls_on(here):
     yield lambda: os.system(f"echo paid >>{here.ledger}"), lambda: system.called and here.lines()
 
 
+class Mailer:
+    """Its worker is fed through plain containers, in each way that `FEEDS` has."""
+
+    def __init__(self):
+        self.line, self.batch, self.heap, self.by_id = collections.deque(), [], [], {}
+        self.sent, self.seen, self.done = [], [], threading.Event()
+
+    def work(self):
+        while not self.done.wait(0.002):
+            self.flush()
+
+    async def awork(self):
+        while not self.done.is_set():
+            await asyncio.sleep(0.002)
+            self.flush()
+
+    def flush(self):
+        for _ in range(len(self.line)):
+            self.sent.append(self.line.popleft())
+        if self.batch:
+            batch, self.batch = self.batch, []
+            self.sent.extend(batch)
+
+    def count(self):
+        return sum(map(len, (self.line, self.batch, self.sent)))
+
+
+def mailer(here):
+    (worker := threading.Thread(target=(made := Mailer()).work)).start()
+    here.stack.callback(lambda: (made.done.set(), worker.join()))
+    return made
+
+
+@way
+def a_workers_deque(here):
+    post = mailer(here)
+    yield lambda: post.line.append("paid"), post.count
+
+
+@way
+def a_list_that_a_worker_swaps(here):
+    post = mailer(here)
+    post.batch.append("its own")
+    eventually(lambda: post.sent)
+    yield lambda: post.batch.extend(["paid"]), lambda: post.count() - 1
+
+
+@way
+def a_csv_writer_from_before(here):
+    writer = csv.writer(file := here.enter(here.ledger.open("a")))
+    yield lambda: writer.writerow(["paid"]), lambda: file.flush() or here.lines()
+
+
+@way
+def a_process_pool_from_before(here):
+    pool = here.enter(ProcessPoolExecutor(1, multiprocessing.get_context("fork")))
+    pool.submit(int).result()
+    yield lambda: pool.submit(os.system, f"echo paid >>{here.ledger}").result(), here.lines
+
+
+@way
+def a_scheduler(here):
+    scheduler = sched.scheduler()
+    yield lambda: scheduler.enter(60, 1, print), lambda: len(scheduler.queue)
+
+
+@way
+def a_timer(here):
+    def remind():
+        timers.append(threading.Timer(60, print))
+        timers[-1].start()
+
+    timers = []
+    yield remind, lambda: sum(timer.is_alive() for timer in timers)
+    for timer in timers:
+        timer.cancel()
+
+
+@way
+def polars_under_a_world_with_a_folder(here):
+    frame = need("polars").DataFrame({"paid": [1]}).lazy()
+    yield (
+        lambda: frame.sink_parquet(here.folder / f"{os.urandom(8).hex()}.parquet"),
+        lambda: len(list(here.folder.glob("*.parquet"))),
+        WorldAt(here.folder / "world"),
+    )
+
+
+@way
+def a_library_that_ctypes_loaded(here):
+    source = '#include <sys/socket.h>\nint pay(int to) { return send(to, "p", 1, 0); }'
+    command = ["cc", "-shared", "-xc", "-o", here.folder / "libpay.so", "-"]
+    if not shutil.which("cc"):
+        pytest.skip("no C compiler")
+    subprocess.run(command, input=source, text=True, check=True)
+    pay = ctypes.CDLL(here.folder / "libpay.so").pay
+    ours, theirs = map(here.enter, socket.socketpair())
+    yield lambda: pay(ours.fileno()), lambda: len(theirs.recv(99))
+
+
 class Shop:
     """`pay` changes the world and does `act`, and is recorded once. The rest may run it again."""
 
@@ -359,7 +470,8 @@ def mysql():
 
 
 @pytest.fixture
-def here(request):
+def here(request, monkeypatch):
+    monkeypatch.setattr(real, "GRACE", 0.1)
     with contextlib.ExitStack() as stack:
         yield Here(request, stack)
 
@@ -446,6 +558,18 @@ def the_worlds_own_mysql(here):
     yield lambda: cursor.execute("create or replace table kept (n int)"), world
 
 
+@harmless
+def a_log_beside_a_worker_and_waiting_that_ends(here):
+    def work():
+        post.seen.append(library.strlen(b"paid"))
+        (watchdog := threading.Timer(60, print)).start()
+        asyncio.run(asyncio.wait_for(asyncio.sleep(1e-6), 60))
+        watchdog.cancel()
+
+    post, library = mailer(here), ctypes.CDLL(None)
+    yield (work,)
+
+
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_harmless_call_is_caught_up_200_times_out_of_200(here, name):
     act, *world = here.enter(HARMLESS[name](here))
@@ -453,6 +577,162 @@ def test_a_harmless_call_is_caught_up_200_times_out_of_200(here, name):
     for _ in range(200):
         assert shop.play("replay", ["pay"]).catch_up().writes == 1
         shop.world.reset()
+
+
+def in_thread(job):
+    threading.Thread(target=job, daemon=True).start()
+
+
+async def after(seconds, job):
+    await asyncio.sleep(seconds)
+    job()
+
+
+async def every(seconds):
+    while True:
+        await asyncio.sleep(seconds)
+
+
+TIMER, LEDGER = ["queue timer"], ["file ledger.txt"]
+PUT_OFF = {
+    "call_soon": (lambda loop, job: loop.call_soon(job), LEDGER),
+    "call_soon_threadsafe": (lambda loop, job: loop.call_soon_threadsafe(job), LEDGER),
+    "call_later, soon": (lambda loop, job: loop.call_later(0.01, job), LEDGER),
+    "call_later": (lambda loop, job: loop.call_later(60, job), TIMER),
+    "call_at": (lambda loop, job: loop.call_at(loop.time() + 60, job), TIMER),
+    "cancelled": (lambda loop, job: loop.call_later(60, job).cancel(), []),
+    "a task that sleeps": (lambda loop, job: loop.create_task(after(60, job)), TIMER),
+    "a worker that sleeps": (lambda loop, job: loop.create_task(every(60)), []),
+    "a thread that sleeps": (lambda loop, job: in_thread(lambda: time.sleep(2)), TIMER),
+    "a coroutine that is handed over": (
+        lambda loop, job: asyncio.run_coroutine_threadsafe(after(0.01, job), loop),
+        LEDGER,
+    ),
+    "a job's callback": (
+        lambda loop, job: (
+            ThreadPoolExecutor(1).submit(time.sleep, 0.01).add_done_callback(lambda _: job())
+        ),
+        LEDGER,
+    ),
+}
+
+
+def reached_by_an_async_tool(cassette, act, beside=None, loop_factory=None):
+    async def tool():
+        act(asyncio.get_running_loop())
+
+    async def run():
+        task = asyncio.create_task(beside or asyncio.sleep(0))
+        await asyncio.sleep(0)
+        async with Sandbox(cassette, mode="record") as box:
+            await asyncio.gather(box.wrap(ado, ignore=["act"])(tool))
+        task.cancel()
+
+    with asyncio.Runner(loop_factory=loop_factory) as runner:
+        runner.run(run())
+    return reaches(cassette)[None]
+
+
+@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
+@pytest.mark.parametrize("name", PUT_OFF)
+def test_work_that_is_put_off_is_followed_or_else_is_an_effect(here, cassette, name, library):
+    def act(loop):
+        put_off(loop, lambda: here.ledger.write_text("paid"))
+
+    (put_off, reach), new_loop = PUT_OFF[name], need(library).new_event_loop
+    assert reached_by_an_async_tool(cassette, act, loop_factory=new_loop) == reach
+
+
+def test_a_task_is_a_worker_too(cassette):
+    post = Mailer()
+    found = reached_by_an_async_tool(cassette, lambda _: post.line.append(1), post.awork())
+    assert found == ["queue deque"]
+
+
+def test_a_worker_is_fed_by_whatever_makes_its_container_grow(here):
+    def work(due):
+        while not done.wait(60):
+            print(heapq.heappop(due), by_id.popitem(), rates["euro"])
+
+    heap, by_id, rates, done = [], {}, {}, threading.Event()
+    in_thread(lambda: work(heap))
+    here.stack.callback(done.set)
+    assert reached(lambda: heapq.heappush(heap, 1)) == ["queue list"]
+    assert reached(lambda: by_id.update(a=1)) == ["queue dict"]
+    assert reached(lambda: rates.update(euro=1)) == []
+    assert (blocked(lambda: heap.append(2)), heap) == ("puts work on a list", [1])
+
+
+def test_an_agents_own_loop_is_no_worker(cassette):
+    async def agent(tools):
+        while not notes:
+            await asyncio.gather(tools["note"]())
+
+    async def note():
+        notes.append("paid")
+
+    notes = []
+    with Sandbox(cassette, mode="record") as box:
+        asyncio.run(agent(box.wrap({"note": note})))
+    assert "reach" not in lines(cassette)[0]
+
+
+def test_a_file_that_native_code_writes_is_seen_in_an_async_tool_that_uses_the_network(
+    here, cassette
+):
+    def export(_):
+        urllib.request.urlopen(here.web.url).close()
+        rows.tofile(file)
+
+    rows, file = need("numpy").arange(100), here.enter(here.ledger.open("wb"))
+    found = reached_by_an_async_tool(cassette, export)
+    assert found == ["file a file, from native code"] or sys.platform != "linux"
+
+
+EXPORTS = [
+    "parquet.write_table(table, path)",
+    "parquet.write_to_dataset(table, path)",
+    "feather.write_feather(table, dest=path)",
+    "ipc.new_file(path, table.schema).close()",
+    "table.to_pandas().to_parquet(path)",
+    *(f"frame.write_{form}(path)" for form in ("csv", "parquet", "ipc", "json", "ndjson")),
+    "frame.lazy().sink_csv(path=path)",
+]
+
+
+@pytest.mark.parametrize("code", EXPORTS)
+def test_a_table_that_is_exported_is_an_effect_unless_it_goes_to_the_worlds_folder(tmp_path, code):
+    def export(path):
+        return lambda: eval(code, given | {"path": path})
+
+    given = {name: need(f"pyarrow.{name}") for name in ("parquet", "feather", "ipc")}
+    given |= {"table": need("pyarrow").table({"n": [1]}), "frame": need("polars").DataFrame([1])}
+    (world := tmp_path / "world").mkdir()
+    assert reached(export(str(world / "paid")), WorldAt(world)) == []
+    assert reached(export(str(tmp_path / "paid")), WorldAt(world)) == ["file paid"]
+
+
+def test_what_else_changes_a_file_or_a_process_is_an_effect(here):
+    def end_its_own():
+        with subprocess.Popen(["sleep", "60"], cwd=here.folder / "world") as child:
+            child.kill()
+
+    (here.folder / "world").mkdir()
+    other, file = here.enter(subprocess.Popen(["sleep", "60"])), here.enter(here.ledger.open("a"))
+    here.stack.callback(other.kill)
+    pool = here.enter(multiprocessing.get_context("fork").Pool(1))
+    wake, _ = map(here.enter, socket.socketpair())
+    for act, doing in [
+        (lambda: other.send_signal(signal.SIGHUP), "runs kill"),
+        (lambda: os.kill(other.pid, 0), None),
+        (end_its_own, None),
+        (lambda: pool.map(abs, [1]), "runs python"),
+        (lambda: wake.send(b"0"), "puts work on a pipe"),  # as clients of MQTT and Kafka do
+        (lambda: file.truncate(0), "changes ledger.txt"),
+        (lambda: os.utime(here.ledger), "changes ledger.txt"),
+        (lambda: ctypes.CDLL(None).system(b"true"), "runs in libc, whose own I/O can't be watched"),
+    ]:
+        assert blocked(act, WorldAt(here.folder / "world")) == doing
 
 
 def test_a_native_call_that_its_recording_does_not_show_is_blocked(here):
