@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from sandbox._redaction.names import given_by, is_cursor, name_in, test_for
+from sandbox._redaction.names import (
+    DESCRIBES,
+    given_by,
+    is_cursor,
+    looks_secret,
+    name_in,
+    test_for,
+    test_of_field,
+)
 from sandbox._redaction.rules import CREDENTIAL, Field, Path, Rules
 
 Fields = list[Field | None]
@@ -15,7 +23,7 @@ _NAMING = frozenset({"name", "Name", "key", "Key", "id"})  # of one thing, not o
 _PAGING = ("page", "paging", "pagination", "cursor", "next")
 _VALUE = re.compile(r"(?i).*values?|val|v")
 _HOLDS = re.compile(
-    rf"{_VALUE.pattern}|(?:new_?)?(?:text|contents?|data|input|keys|string|s|default|value_?string)"
+    rf"{_VALUE.pattern}|(?:new_?)?(?:text|contents?|data|input|keys|string|s|default|value_?string|setting)"
 )
 # Under a credential's name, these keys hold it rather than describe it.
 _HOLDS_IT = re.compile(
@@ -23,7 +31,7 @@ _HOLDS_IT = re.compile(
 )
 _ABOUT = re.compile(r"(?i)q|.*query|title|subject|topic|category|tag|word|term|action|event|status")
 _SELECTOR = re.compile(r"(?i).*selector|locator|xpath|css|element")
-_PLACE = re.compile(r"(?i).*(?:ref|frame|page|tab|session|id|url|type|name|state|error)")
+_LABELS = re.compile(r"(?i).*(?:name|key|var|variable|field|label|option|param|property|question)")
 _NAME = re.compile(r"(?:(?:[^\W\d]|[#\ufeff])[\w./#()-]*(?: [\w./#()-]+){0,3})?")
 NO_NAME = re.compile(r"[A-Z]\w*\d|\d\W?[A-Za-z]{2}|[A-Za-z]\W\d|[!@#$%^&*]")
 _USUAL_COLUMN = re.compile(r"(?i).*(?:id|name|user|mail|login|host|account|service|role|value)")
@@ -74,7 +82,7 @@ class Labels:
     def named(self, name: str | None, *, guessed: bool = False) -> Field | None:
         if not name or self.rules.revealed(name):
             return Field(name, revealed=True) if name else None
-        tells = test_for(name) or is_cursor(name)
+        tells = test_of_field(name) or is_cursor(name)
         return self.rules.field(name) or (Field(name, guessed=guessed) if tells else None)
 
     def of_record(
@@ -93,7 +101,8 @@ class Labels:
                 or (None if paged else self.named(key, guessed=not sure))
                 for key in keys
             ]
-            may_label = any(_HOLDS.fullmatch(key) or _SELECTOR.fullmatch(key) for key in keys)
+            tells = (_HOLDS, _SELECTOR, *[_LABELS] * (len(keys) <= 4))
+            may_label = any(any(map(pattern.fullmatch, keys)) for pattern in tells)
             self._by_keys[shape] = by_key, may_label  # for the next row
         fields, may_label = self._by_keys[shape]
         if not above:
@@ -112,16 +121,14 @@ class Labels:
         else:
             return fields
         selects, fields = bool(_SELECTOR.fullmatch(by)), list(fields)
-        for place, (key, own) in enumerate(zip(keys, fields, strict=True)):
+        is_open = (selects or _LABELS.fullmatch(by)) and not any(map(_HOLDS.fullmatch, keys))
+        for place, (key, value, own) in enumerate(zip(keys, values, fields, strict=True)):
             if _HOLDS.fullmatch(key) and not (own and (own.revealed or own.ruled)):
                 sure = selects or (by.lower().endswith(("name", "key")) and _VALUE.fullmatch(key))
                 fields[place] = self.named(name, guessed=not sure)
-            elif (
-                selects
-                and key != by
-                and not (_PLACE.fullmatch(key) or any(map(_HOLDS.fullmatch, keys)))
-            ):
-                fields[place] = own or self.named(name, guessed=True)
+            elif is_open and key != by and not (own or DESCRIBES.fullmatch(key)):
+                may_be = selects or looks_secret(text_of(value) or "")
+                fields[place] = self.named(name, guessed=True) if may_be else None
         return fields
 
     def of_list(self, values: Sequence[Any], header: Header | None = None) -> Fields:
@@ -189,9 +196,9 @@ def name_of(node: object) -> str | None:
 
 
 def text_of(node: object) -> Any:
-    """What a key or a label says. Redis gives its own as bytes."""
+    """What a key or a label says. Redis gives its own as bytes, and DynamoDB under "S"."""
     match node:
-        case str(text) | {"!bytes": str(text)} | {"!enum": [_, str(text)]}:
+        case str(text) | {"!bytes": str(text)} | {"S": str(text)} | {"!enum": [_, str(text)]}:
             return text
     return None
 

@@ -67,9 +67,16 @@ _FLAGS = {
     "https?(?!:)|xh": rf"(?:-a|--auth){_LOGIN}",
     r"mysql\w*|mariadb|7z": rf"""-p["']?(?![\s,\]]){_WORD}""",
     rf"sshpass|mongo\w*|(?:docker|podman|registry|az|oc|cf){_GAP}+login": rf"-p{_GAP}*{_WORD}",
+    "twine": rf"-p{_GAP}+{_WORD}",
     "(?:redis|valkey)-cli": rf"(?:-a|AUTH){_GAP}+{_WORD}",
     r"sqlcmd|bcp|(?:un)?zip|mosquitto_\w+": rf"-P{_GAP}+{_WORD}",
     r"ldap\w+": rf"-w{_GAP}+{_WORD}",
+    r"smb\w+|rpcclient": rf"""-U{_GAP}*[^\s%"']+%{_WORD}""",
+    "ssh-keygen": rf"-[NP]{_GAP}{{1,4}}(?![\s,]){_WORD}",
+    f"secret{_GAP}+set": rf"(?:-b|--body|--value)(?:=|{_GAP}+){_WORD}",
+    "htpasswd": rf"-[A-Za-z]*b[A-Za-z]*(?:{_GAP}+[\w./@-]+){{1,2}}{_GAP}+{_WORD}",
+    "rabbitmqctl": rf"(?:add_user|change_password){_GAP}+[\w.@-]+{_GAP}+{_WORD}",
+    "openssl": rf"pass:{_WORD}",
 }
 _ALL = (
     *UNMISTAKABLE,
@@ -93,7 +100,7 @@ _SHOWN = (
     r"[A-Za-z0-9_=+-]{3}|-----BEGIN |Basic |[Bb]earer|://[^/ ]*@|(?:auth ?= ?|Auth|\.login)\("
     rf"|[0-9](?::|%3A)A|{WEBHOOKS}|(?i:identified (?:with|by) )|:(?:[0-9]{{4,5}}|\*):"
     r"""|(?:[\s"',]|\\[ntr]|\\u00..)-(?:[a-zA-Z]*[uU]|[pPaw]|-user|-proxy-user|-auth)"""
-    r"|AUTH|-stdin|chpasswd"
+    r"|AUTH|-stdin|passwd|ssh-keygen|rabbitmqctl|openssl|secret\W+set"
 )
 NAMED = f"(?i:{NAME_END})(?:[^A-Za-z_-]|$)"
 # Base64 takes three bytes at a time, and these are the letters that it gives for ASCII.

@@ -16,7 +16,15 @@ SUFFIXES = (
     "|new|old|production|prod|staging|dev"
 )
 _WIDGETS = "field|input|textbox|box"  # as a selector calls a form's field
-NAME_END = f"(?:{STEMS})s?(?:[_ -]?(?:{SUFFIXES}|{_WIDGETS}))*[_-]?[0-9]*"
+_PLAINLY = "password|passwd|api[_ -]?key"  # which may also say whose it is, as in API_KEY_STRIPE
+_ENDING = f"(?:{STEMS})s?(?:[_ -]?(?:{SUFFIXES}|{_WIDGETS}))*[_-]?[0-9]*"
+NAME_END = f"(?:{_ENDING}|(?:{_PLAINLY})[a-z_-]{{2,24}})"
+# The names of what only describes a credential, or tells where it is.
+DESCRIBES = re.compile(
+    r"(?i).*(?:ref|frame|page|tab|session|id|arn|url|uri|link|type|name|state|status|error|code|date"
+    r"|time|version|policy|rule|hint|prefix|file|path|env|host|user|owner|region|scope"
+    r"|[ _](?:by|at|on)|(?-i:By|At|On))s?"
+)
 SCHEME = r"(?i:bearer|basic|token|bot|api-?key) "
 
 _WORD = r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+"
@@ -31,6 +39,7 @@ _NO_ANSWER = (
     r"|(?:.*[ _])?(?:not|no|error|denied)(?:[ _:].*)?|\S+\.[a-z]{2,4}|[\[{].*|(?s:.*\n.*)"
 )
 MAY_BE_RANDOM = r"[A-Za-z0-9]{16}|(?:(?:[A-Za-z][0-9A-Z]|[0-9][A-Za-z]).*){3}"
+_JARGON = r"(?i)(?:sha|md|base|utf|pbkdf|argon|oauth|aes|rsa|[hr]s|x|v)-?\d.*|[\d.-]+[a-z-]*"
 _TURN = re.compile(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])|[a-z](?=[A-Z])")
 _COOKIE = r"(?:^|[;,]\s*)(?!(?i:path|domain|expires|max-age|samesite)=)[\w.-]+=\"?([^\s;,\"]+)"
 # What masks, templates, schemas and error messages put in a credential's place.
@@ -69,6 +78,17 @@ def is_opaque(value: str) -> bool:
     return len(value) >= 8 and " " not in value and not (value.isalpha() and len(value) < 16)
 
 
+def is_odd(value: str) -> bool:
+    """Whether it mixes letters and digits as a secret does, and no word of a sentence."""
+    mixed = re.search(r"\d", value) and re.search("[A-Za-z]", value) and " " not in value
+    return bool(len(value) >= 6 and mixed and not re.fullmatch(_JARGON, value))
+
+
+def looks_secret(value: str) -> bool:
+    """Enough to count where a credential's name is only somewhere near."""
+    return is_random(value) or (is_odd(value) and _is_token(value))
+
+
 def is_stand_in(value: str) -> bool:
     """Whether it is plainly no secret, though it stands where one would."""
     return len(value) < 1000 and bool(re.fullmatch(_STAND_IN, value))
@@ -82,6 +102,11 @@ def _is_token(value: str) -> bool:
         return is_random(value)
     mixed = re.search(r"[A-Za-z]\d|\d[A-Za-z]|[a-z](?:-[a-z]{3,}){3}", value)
     return bool(mixed) or is_random(value)
+
+
+def _is_no_reference(value: str) -> bool:
+    """A card's authorization and a nurse's credential have a number, such as AUTH-20260114."""
+    return is_opaque(value) and not re.fullmatch(r"[A-Z]{2,6}(?:-\d{1,10})+", value)
 
 
 def _is_cookie(value: str) -> bool:
@@ -100,7 +125,7 @@ _TESTS: tuple[tuple[str, Test | None], ...] = (
     ),
     (r"pass ?(?:word|wd|phrase|code)s?|secret|\bpw", _is_password),
     (r"\b(?:old ?)?pwd", lambda value: not re.match(r"/|~|\w:\\", value)),
-    (r"\b(?:db|smtp|mail|ftp|admin|user|root|require) ?(?:pass|pwd)", bool),
+    (r"\b(?:db|smtp|mail|ftp|admin|user|root|require|store|key) ?(?:pass|pwd)", bool),
     (
         r"(?:page|paging|pagination|cursor|next|prev|previous|continuation|sync|resume|request"
         r"|idempotency|idempotence) ?(?:token|key)s?|client ?token"
@@ -115,9 +140,9 @@ _TESTS: tuple[tuple[str, Test | None], ...] = (
     # A word's mere ending: a prior authorization is an insurer's.
     (r"^(?!.*\b(?:x|http|proxy|header|headers|api)\b).+ authorization", is_random),
     (r"\b(?:prior|pre|card|teaching|medical|professional) (?:auth|credential)", is_random),
-    (r". ?token|\b(?:auth|authorization|credential|jwt|secrets)|^pass", is_opaque),
-    (r"^token", _is_token),
-    (r"tokens|\bkeys?|credentials|\bsig|(?:amz|goog|url) signature", is_random),
+    (r". ?token|\b(?:auth|authorization|credential|jwt|secrets)|^pass", _is_no_reference),
+    (r"^token|credentials", _is_token),
+    (r"tokens|\bkeys?|\bsig|(?:amz|goog|url) signature", is_random),
 )
 
 
@@ -129,6 +154,14 @@ def test_for(name: str) -> Test | None:
     words = " ".join(re.findall(_WORD, name)).lower()
     words = re.sub(rf"(?<=.)(?: ?(?:{SUFFIXES}))+$", "", words)
     return next((test for ending, test in _TESTS if re.search(f"(?:{ending})$", words)), None)
+
+
+@lru_cache(maxsize=4096)
+def test_of_field(name: str) -> Test | None:
+    """As `test_for`, where a value is at hand to settle what the name leaves in doubt."""
+    words = " ".join(re.findall(_WORD, name)).lower() if re.fullmatch(r"[\w.-]{,80}", name) else ""
+    says_whose = re.search(f"(?:{_PLAINLY}) ", words) and not DESCRIBES.fullmatch(words)
+    return test_for(name) or (looks_secret if says_whose else None)
 
 
 @lru_cache(maxsize=4096)
@@ -173,8 +206,7 @@ def is_lasting(name: str) -> bool:
 
 def secrets_in(name: str, value: str) -> list[tuple[int, int]]:
     """Where the credentials, or the dummies for them, lie in the value of a field."""
-    test = test_for(name)
-    if test is None:
+    if (test := test_of_field(name)) is None:
         return []
     if test is _is_cookie and (cookies := list(re.finditer(_COOKIE, value.rstrip("=")))):
         return [found.span(1) for found in cookies if test(found[1])]

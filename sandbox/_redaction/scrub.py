@@ -13,7 +13,7 @@ from sandbox._redaction import looks, names, placeholders, tables
 from sandbox._redaction.escapes import Span, recoded, replaced
 from sandbox._redaction.labels import Header, Labels
 from sandbox._redaction.looks import glance
-from sandbox._redaction.named import Found, named_in, ruled_in
+from sandbox._redaction.named import IN_LAYOUT, Found, named_in, ruled_in
 from sandbox._redaction.placeholders import PLACEHOLDER, is_distinct, is_own, is_pseudonym, shared
 from sandbox._redaction.rules import CREDENTIAL, PATTERN, Field
 from sandbox._redaction.vault import COMMON, Vault, is_telling
@@ -22,7 +22,7 @@ from sandbox._redaction.walk import Walk
 Dummies = dict[str, tuple[str, ...]]  # the values behind each shared placeholder
 
 _SHORTEST = 4  # a shorter value that a rule names is not hunted for outside its field
-_may_hold_table = re.compile(rf"(?im){names.NAME_END}(?: *[^\w\s.:=(-]|\t|  |\r?$)|\S  +\S").search
+_may_hold_table = re.compile(rf"(?im){names.NAME_END}(?: *[^\w\s.:=(-]|\t|  |\r*$)|\S  +\S").search
 
 
 @dataclass(slots=True)
@@ -176,7 +176,9 @@ class Scrub:
         found = self._in_field(text, 0, len(text), field) if field else []
         if names_one := glance(looks.NAMED)(raw):
             found += named_in(text)
-        if header or self.labels.rules.may_name(raw) or (names_one and _may_hold_table(text)):
+        if ruled := self.labels.rules.may_name(raw):
+            found += ruled_in(text, self.labels.rules, IN_LAYOUT)
+        if header or ruled or (names_one and _may_hold_table(text)):
             for cell, named in tables.labelled_in(text, self.labels, header):
                 found += self._in_field(*cell, named)
         yield from self._hidden(sorted(found, key=lambda each: each.start))

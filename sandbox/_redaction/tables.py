@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from sandbox._redaction.labels import NO_NAME, Header, Labels
+from sandbox._redaction.names import test_for
 from sandbox._redaction.rules import Field
 
 
@@ -25,11 +26,18 @@ _QUOTED = r"""[bNE]?(?:'(?:[^'\\\n]|\\.|'')*+'|"(?:[^"\\\n]|\\.)*+")"""
 _ITEM = re.compile(rf"""{_QUOTED}|[\w.$+-]++(?:\([^()]*\))?+""")
 _ROW = re.compile(rf"[(\[]((?:\s*+(?:{_ITEM.pattern})\s*+,?)++)\s*+[)\]](?=(\s*+(?i:values))?)")
 _BETWEEN_ROWS = re.compile(r"(?i)[^\w;]*+(?:values|rows|data)?[^\w;]*+")
+_SERIES = re.compile(r"(?m)^Name: (.{1,80}?), (?:Length: \d+, )?dtype: ")  # pandas puts it last
+_IN_SERIES = re.compile(r"(?m)^\S.{0,80}?  +(?!NaN|\.\.\.)(\S.*)")
 _TAGGED = re.compile(r"(?i)<t[dh]\b[^<>]*>(?:\s*<\w\b[^<>]*>)?\s*+([^<]*)")
 
 
 def labelled_in(text: str, labels: Labels, header: Header | None) -> Iterator[tuple[Cell, Field]]:
     """Each cell that has a name. `header` is for a table that has none of its own."""
+    for series in _SERIES.finditer(text) if "dtype: " in text else ():
+        if field := labels.named(series[1]):
+            start = text.rfind("\n\n", 0, series.start()) + 1
+            values = _IN_SERIES.finditer(text, start, series.start())
+            yield from ((_cell(value[1], value.start(1)), field) for value in values)
     readers = [_delimited(text, mark) for mark in ",;\t|│" if mark in text]
     for reader in *readers, _aligned(text), _marked_up(text), _bracketed(text):
         above = None  # the header of the rows just before, as a row may be longer or shorter
@@ -55,6 +63,7 @@ def _header_of(rows: list[list[str]], text: str, start: int, labels: Labels) -> 
 
 def _delimited(text: str, mark: str) -> Rows:
     marks, row = "│┃" if mark == "│" else mark, []
+    count, is_spaced, after_gap = 0, False, False
     edge, escape = ("", "") if mark in ",;\t" else ("[ *`]*+", r"\\.|")
     quoted = rf'"((?:[^"]|"")*+)"(?=[ \r]*(?:[{marks}\n]|\Z))'
     cell = rf"{edge}(?:{quoted}|((?:{escape}[^{marks}\n])*+))[ \r]*([{marks}\n]|\Z)"
@@ -69,9 +78,20 @@ def _delimited(text: str, mark: str) -> Rows:
         else:
             row.append(Cell(written[1:] if row else " "))
         if found[3] in ("\n", ""):
-            if not _is_rule("".join(cell.text for cell in row)):
-                yield row if row[1:] else []
+            if not (row[1:] or written):  # some writers leave a blank line after each row
+                is_spaced, after_gap = is_spaced or count == 1, True
+            elif not _is_rule(line := "".join(cell.text for cell in row)):
+                goes_on = mark in ",;\t" and (is_spaced or NO_NAME.search(line))
+                if not row[1:] or (after_gap and (not goes_on or any(map(_is_name, row)))):
+                    count, is_spaced = 0, False
+                    yield []
+                yield from [row] * (len(row) > 1)
+                count, after_gap = count + (len(row) > 1), False
             row = []
+
+
+def _is_name(cell: Cell) -> bool:
+    return not cell.text[-1:].isdigit() and test_for(cell.text) is not None
 
 
 def _aligned(text: str) -> Rows:
@@ -81,9 +101,10 @@ def _aligned(text: str) -> Rows:
         words, start = list(re.finditer(r"\S+", line[0])), line.start()
         edges = {word.start(): word for word in words} | {-word.end(): word for word in words}
         under = [edges.get(head.start()) or edges.get(-head.end()) for head in heads]
-        if heads and _is_rule(line[0]):
+        names_index = words and line[0].endswith("  ") and not any(under)  # of a data frame
+        if heads and (_is_rule(line[0]) or names_index):
             continue
-        if heads and all(under) and (len(heads) > 1 or len(words) == 1):
+        if heads and all(under) and (heads[1:] or len(words) == 1 + (heads[0].start() > 4)):
             yield [_cell(word[0], start + word.start()) for word in under if word]
         else:
             alone = len(words) == 1 and not text[max(0, start - 2) : start].strip("\n")

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import random
 import tempfile
 from collections import Counter
@@ -113,7 +114,7 @@ def play(cassette, world, tools, mode, path):
 @pytest.mark.parametrize("way", Outside.WAYS)
 def test_no_answer_is_wrong_and_no_effect_happens_twice(tmp_path, outside, way):
     draw, seen = random.Random(way), Counter()
-    for number in range(10):
+    for number in range(5 * int(os.environ.get("TOOL_SANDBOX_ROUNDS", "1"))):
         effects = dict(zip(["pay", "notify"], draw.sample([way, way, None], 2), strict=True))
         bound_by, world, made = draw.choice(["object", "closure"]), accounts(), set()
         for mode, user, edit, path in runs_of(draw, effects):

@@ -3,23 +3,27 @@
 import asyncio
 import builtins
 import contextlib
+import http.client
 import os
 import queue
 import random
 import socket
 import sqlite3
+import ssl
 import subprocess
 import sys
 import threading
 import time
+import urllib.request
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from sandbox import Sandbox, SandboxError
+from sandbox import Sandbox, SandboxError, faults
 from sandbox._core import real
 from tests.watch.calls import WorldAt, ado, do
+from tests.worlds.postgres.server import eventually
 
 
 @pytest.fixture(autouse=True)
@@ -117,10 +121,10 @@ def test_mail_that_came_after_the_exit_is_not_sent_again_by_a_catch_up(cassette,
     assert outside.happened() == ["paid"]
 
 
-def everything():
+def everything(*more):
     holders = [builtins, os, random, random._inst, socket, socket.socket, subprocess.Popen]
     holders += [threading.Thread, queue.Queue, queue.SimpleQueue, sqlite3, sqlite3.Cursor]
-    holders += [sys.modules["importlib._bootstrap"], asyncio.BaseEventLoop]
+    holders += [sys.modules["importlib._bootstrap"], asyncio.BaseEventLoop, *more]
     return {(id(h), name): id(value) for h in holders for name, value in vars(h).items()}
 
 
@@ -148,6 +152,38 @@ def test_no_hook_or_thread_is_left(cassette, ending):
         assert set(threading.enumerate()) - threads <= {thread}
     finally:
         closed.set()
+
+
+@pytest.mark.parametrize("ending", ["cleanly", "with an error", "in a later catch-up"])
+def test_nor_is_one_left_by_requests_that_were_recorded_or_broken(cassette, outside, ending):
+    def pay(post):
+        world.writes += 1
+        post("paid")
+
+    def run(mode):
+        with Sandbox(cassette, mode=mode, world=world) as box:
+            box.inject_http("POST *", faults.status(503), calls=[1])
+            with pytest.raises(urllib.error.HTTPError) as failed:
+                outside.post("broken")
+            failed.value.close()
+            box.wrap(pay, ignore=["post"], record_http="pay")(outside.post)
+            if mode == "replay" and "error" in ending:
+                raise KeyError
+        return box
+
+    def clients():
+        return everything(http.client, urllib.request.AbstractHTTPHandler, time, ssl.SSLSocket)
+
+    world = WorldAt()
+    run("record")
+    before, threads = clients(), set(threading.enumerate())
+    with contextlib.suppress(KeyError):
+        box = run("record" if ending == "cleanly" else "replay")
+        assert "catch-up" not in ending or box.catch_up().writes == 1
+    assert (clients(), sys.getprofile()) == (before, None)
+    eventually(lambda: set(threading.enumerate()) <= threads)
+    outside.post("its own")
+    assert outside.happened() == ["its own", "paid", *["paid"] * (ending == "cleanly")]
 
 
 def test_a_module_that_was_imported_between_calls_keeps_no_hook(cassette, monkeypatch, tmp_path):

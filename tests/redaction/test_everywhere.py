@@ -1,10 +1,12 @@
 """Every way to label a secret, in every field of every file and message that we write.
 
 Each pair of a way and a place has an invented secret of its own, so none is found through another.
+A place gets a sample of the ways, or all of them with TOOL_SANDBOX_ROUNDS=10.
 """
 
 import json
 import os
+import random
 import urllib.request
 from contextlib import suppress
 from functools import cache
@@ -16,7 +18,7 @@ import pytest
 from sandbox import CassetteMiss, Sandbox, faults, verify
 from sandbox.scoring import Chain, Checkpoint, Verdict, checks
 from sandbox.suite import Case, Suite, compare, gate
-from sandbox.worlds import ObjectWorld
+from sandbox.worlds import ObjectWorld, ServiceWorld
 from tests.cli.command import sandbox
 from tests.http.stub import Raw, Stub
 from tests.redaction import ways
@@ -26,12 +28,15 @@ _numbers = count()
 
 
 @cache
-def values(place):
+def values(place, share=min(1, int(os.environ.get("TOOL_SANDBOX_ROUNDS", "1")) / 8)):  # noqa: B008
     def secret():
         return f"{MARK}{next(_numbers)}-made-Up"
 
     named = [way("DB_PASSWORD", secret()) for way in ways.LABELLED.values()]
-    return [*named, *(way(secret()) for way in ways.UNNAMED.values())]
+    every = [*named, *(way(secret()) for way in ways.UNNAMED.values())]
+    kinds = [[value for value in every if (type(value) is str) == is_text] for is_text in (0, 1)]
+    draw = random.Random(place)
+    return [value for kind in kinds for value in draw.sample(kind, int(len(kind) * share))]
 
 
 def texts(place):
@@ -100,8 +105,8 @@ def agent(box):
 
 
 def test_the_scanner_sees_each_secret():
-    assert len(values("a control")) > 100
-    assert all(MARK in ways.decoded(value) for value in values("a control"))
+    assert len(values("a control", 1)) > 100
+    assert all(MARK in ways.decoded(value) for value in values("a control", 1))
 
 
 def test_a_cassette_its_journal_its_trace_and_what_shows_them(cassette):
@@ -233,5 +238,51 @@ def test_results_a_sweep_and_their_reports(tmp_path):
     )
     outputs = [f"--{name}={tmp_path}/report.{name}" for name in ("out", "junit", "markdown")]
     said = command("report", tmp_path / "results.jsonl", tmp_path / "sweep.jsonl", *outputs)
-    assert len(list(tmp_path.glob("report.*"))) == 3
+    said += command("history", tmp_path, f"--html={tmp_path}/history.html")
+    assert len([*tmp_path.glob("report.*"), *tmp_path.glob("*.html")]) == 4
     assert_clean(tmp_path, said, results, sweep, gate(results, results), compare([results]))
+
+
+def test_a_stored_verdict(tmp_path):
+    world = ObjectWorld(list)
+
+    def save():
+        world.state.append("saved")
+
+    def quoting(text):
+        return lambda run: Verdict(bool(run.world.state), text)
+
+    points = [Checkpoint(str(n), quoting(text)) for n, text in enumerate(texts("a verdict"))]
+    cases = [Case("a", None, Chain(*points))]
+    suite = Suite("s", lambda case, box: box.wrap(save)(), cases, world=world, cassettes=tmp_path)
+    assert suite.run(1, mode="record").trials[0].outcome == "correct"
+    [stored] = tmp_path.glob("*.jsonl")
+    assert stored.read_text().count('"verdict":true') > len(points) / 2
+    assert MARK not in ways.decoded(stored.read_text() + command("show", "--full", stored))
+
+
+def test_the_requests_inside_a_call_and_the_lines_with_which_a_sweep_breaks_them(tmp_path):
+    key = f"{MARK}4b4N8k2V6mQ9r3T5y7U1i0O2p4A6s8D"
+    paths = [f"/bot12345678:AA{key}1/send", f"/v1/token/{key}2/rows", f"/rows?api_key={key}3"]
+
+    def fetch(password):
+        for path in paths:
+            urllib.request.urlopen(server.url + path, b"", 5).close()
+
+    def trial(case, box):
+        box.wrap(fetch)(f"{MARK}-made-Up7")
+
+    server = Stub(lambda request: Raw(b"ok"))
+    world = ServiceWorld(server.url, reset=lambda: None, state=dict)
+    cases = [Case("a", None, Chain(Checkpoint("fetched", checks.succeeded("fetch"))))]
+    suite = Suite("s", trial, cases, world=world, cassettes=tmp_path / "cassettes")
+    try:
+        sweep = suite.sweep(
+            [faults.error()], tries=1, requests=True, mode="extend", out=tmp_path / "sweep.jsonl"
+        )
+    finally:
+        server.stop()
+    assert len(sweep.cells) > len(paths)
+    assert all('"inside"' in path.read_text() for path in tmp_path.glob("cassettes/*.jsonl"))
+    said = command("report", tmp_path / "sweep.jsonl", f"--out={tmp_path}/report.html")
+    assert_clean(tmp_path, said, sweep)

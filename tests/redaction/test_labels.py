@@ -63,6 +63,20 @@ def test_a_column_holds_plain_words_too_and_follows_rules(way, tmp_path):
         )
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(ways.IN_TEXT[way]("iban", PLANTED) for way in ("YAML's mapping", "a tab", "bold")),
+        *(ways.IN_TEXT[way]("iban", PLANTED) for way in ("escaped JSON in a log", "a nested form")),
+        ways.multipart("iban", PLANTED),
+        f'<account><iban kind="1">{PLANTED}</iban></account>',
+    ],
+)
+def test_a_rule_covers_its_field_in_text_too(text, cassette):
+    [served] = replayed(cassette, text, redact=["iban"])
+    assert shown(served) == text.replace(PLANTED, "*")
+
+
 @pytest.mark.parametrize("way", ways.LABELLED)
 def test_what_is_plainly_no_secret_replays_as_it_was(way, cassette):
     values = "changeme", "${DB_PASSWORD}", "$(pwgen)", "https://shop.example/reset/7", "<secret>"
@@ -101,6 +115,16 @@ HARMLESS = [
     {"api_key": "OPENAI_API_KEY", "private_key": "~/.ssh/id_ed25519"},
     {"token": "cursor_7f3a", "signature": RANDOM, "eos_token": "<|endoftext|>"},
     {"next_token": ways.encoded(json.dumps({"token": RANDOM}))},
+    {"authorization": "AUTH-20260114", "credential": "RN-1234567"},
+    {"password_policy": "strong-v2a", "api_key_id": "key_12ab34cd", "password_min": "8 letters"},
+    {"name": "DB_PASSWORD", "region": "us-east-1", "vault": "production", "version": "a1b2c3d4"},
+    {"field": "password", "problem": "too_short"},
+    "Password:\nForgot it?\nPassword:\nConfirm:",
+    "password:\n  type: string\n## Password\nChoose one.",
+    "| token | ERC-20 |\n\nid\nname\npassword\naddress1\nPassword:\nann@example.com",
+    "user,password\nann,\nbob,\n\ncity,country\nOslo,Norway",
+    "| id | password |\n|-|-|\n| Ab12Cd34 | |\n<th>password</th></tr><tr><td>Ab12Cd34</td>",
+    "ssh-keygen -N '' -f id; htpasswd -c .htpasswd ann",
     "xai-grok-is-a-model-that-answers and npm_config_registry_of_this_project",
 ]
 
