@@ -156,12 +156,13 @@ def _sleep(real: Real, /, *args: Any) -> Any:
 
 def _is_put_off(by: str) -> bool:
     """Whether the project's code asks for it, and not just to pace a worker."""
-    frames = [frame for module, frame in callers() if module != "asyncio.tasks"]
-    module, code = str(frames[0].f_globals.get("__name__")), frames[0].f_code
-    ours = takewhile(lambda frame: frame.f_globals.get("__name__") != "asyncio.events", frames)
-    if not is_projects(module, code.co_filename) or {by, "sleep"}.isdisjoint(code.co_names):
+    frames = (each for each in callers() if each[0] != "asyncio.tasks")
+    module, frame = next(frames)
+    names = frame.f_code.co_names
+    if not is_projects(module, frame.f_code.co_filename) or {by, "sleep"}.isdisjoint(names):
         return False
-    return "sleep" not in code.co_names or not any(map(workers.is_looping, ours))
+    outer = (frame for _, frame in takewhile(lambda each: each[0] != "asyncio.events", frames))
+    return "sleep" not in names or not any(map(workers.is_looping, (frame, *outer)))
 
 
 @hooks.on("asyncio.base_events", "BaseEventLoop.create_task")
