@@ -168,14 +168,15 @@ class Requests:
 
     def _recording(self, question: Question, asked: Exchange, host: str) -> Exchange | None:
         request, role, is_behind = question.request, question.role, host in self._hosts.behind
-        if alike := [each for each in self._unused if self._is_same(each.request, question)]:
-            self._unused.remove(own := min(alike, key=lambda e: e.request.url != request.url))
+        unused = sorted(self._unused, key=lambda each: each.request.url != request.url)
+        if own := next((each for each in unused if self._is_same(each.request, question)), None):
+            self._unused.remove(own)
             now, then = (_ORIGIN.findall(each.url)[0] for each in (request, own.request))
             self._hosts.moved.setdefault(now, then)
             return own
         if self._is_repeat and role != "read":
-            unused = [_anywhere(each.request) for each in self._unused]
-            details = nearest(unused, _anywhere(request)) if unused else []
+            recorded = [_anywhere(each.request) for each in unused]
+            details = nearest(recorded, _anywhere(request)) if unused else []
             raise self._differs("\n  ".join([f"sends {request}, which it did not.", *details]))
         found = self._hosts.recorded(asked) if role == "write" or is_behind else None
         if role and is_behind and not found:
