@@ -249,11 +249,11 @@ class _Search:
 
     def _members(self, source: Source | None, scope: ast.AST | None = None) -> None:
         """Let the members of a class, or else of a module, count when they are named."""
-        if source is None or not self._is_new(scope := scope or source.tree, "members"):
+        if source is None or not self._is_new(scope or source.tree, "members"):
             return
+        scope = scope or source.tree
         members, special = _members_of(scope)
-        follow = functools.partial(self._follow, source, scope)
-        self._when_named(members, special, lambda name: follow((name,)))
+        self._when_named(members, special, lambda name: self._follow(source, scope, (name,)))
         if isinstance(scope, ast.ClassDef):
             self._hinted(source, source.outer[scope], _uses(scope).hints)
 
