@@ -6,7 +6,8 @@ import sys
 import tempfile
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -32,12 +33,13 @@ from sandbox._shapes import is_empty, is_error
 from sandbox._text import plural
 from sandbox._trace import Step, Trace
 from sandbox._transcripts import UNLOGGED, read_transcripts
-from sandbox._transcripts.cases import Entry, case_of, sample_of, shape_of
 from sandbox._transcripts.formats import from_json
 from sandbox._transcripts.pairing import SHAPES, LoggedCall, Transcript
 from sandbox.suite._running.cassettes import file_name
 
-_FLAGS = {"Pseudonym(": "--pseudonym", "reveal=": "--reveal"}
+Entry = dict[str, Any]  # a case, as a case file holds it
+
+_FLAGS = [("Pseudonym(", "--pseudonym"), ("reveal=", "--reveal")]
 _SUFFIXES = (".jsonl", ".trace.jsonl", ".answer.txt")
 _YAML: Any = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
 _WRITERS: dict[str, Callable[[list[Entry]], str]] = {
@@ -109,9 +111,15 @@ def import_(
             raise SandboxError(f"{path} exists. Choose another place, or pass --force.")
     # Nothing is written unless every run can be imported.
     with tempfile.TemporaryDirectory(prefix="tool-sandbox-") as drafts:
-        runs = [_explained(name, run, Path(drafts), out, settings) for name, run in found.items()]
+        runs = []
+        for name, run in found.items():
+            try:
+                runs.append(_play(name, run, Path(drafts), out, settings))
+            except SandboxError as error:
+                hints = "".join(f" Here, that is {f} FIELD." for t, f in _FLAGS if t in str(error))
+                raise SandboxError(f"Nothing was imported. In {name}: {error}{hints}") from None
         entries = [case for run in runs if (case := run.pop("case"))]
-        chosen = sample_of(entries, sample or len(entries))
+        chosen = _sample_of(entries, sample or len(entries))
         if cases:
             _write_cases(cases, chosen, calls, settings.redactor())
         for path in targets:
@@ -123,16 +131,12 @@ def import_(
     notes = (f"{run['name']}: {note}" for run in runs for note in run["notes"])
     counts = f"{plural(len(runs), 'run')} with {plural(len(calls), 'call')}"
     counts += f" ({len(calls) - recorded:,} in traces only)" if recorded < len(calls) else ""
-    lines = [
-        *(common.styled(note, fg="yellow") for note in notes),
-        f"Imported {counts} into {out}.",
-    ]
+    lines: list[str] = [common.styled(note, fg="yellow") for note in notes]
+    lines.append(f"Imported {counts} into {out}.")
     if cases:
-        kept, shapes = (
-            len({*map(shape_of, chosen)}),
-            plural(len({*map(shape_of, entries)}), "shape"),
-        )
-        lines.append(f"Wrote {plural(len(chosen), 'case')}, of {kept} of {shapes}, to {cases}.")
+        kept, every = (len({*map(_shape_of, each)}) for each in (chosen, entries))
+        shapes = f"{kept} of {plural(every, 'shape')}"
+        lines.append(f"Wrote {plural(len(chosen), 'case')}, of {shapes}, to {cases}.")
     if settings.writes is None:
         lines.append("Without --writes, effects are unknown, so only the logged order replays.")
     data = {"calls": len(calls), "recorded": recorded, "cases": len(chosen), "runs": runs}
@@ -186,14 +190,6 @@ def _check_tools(called: set[str], settings: _Settings) -> None:
             warnings.warn(f"--writes names {glob}, which no run calls.{hint}", SandboxWarning, 2)
 
 
-def _explained(name: str, *details: Any) -> Any:
-    try:
-        return _play(name, *details)
-    except SandboxError as error:
-        hints = (f" Here, that is {flag} FIELD." for t, flag in _FLAGS.items() if t in str(error))
-        raise SandboxError(f"Nothing was imported. In {name}: {error}{''.join(hints)}") from None
-
-
 def _play(name: str, run: Transcript, drafts: Path, out: Path, settings: _Settings) -> Any:
     """The trace gets every call. The cassette gets those whose state and outcome are known."""
     cassette, trace, said = (drafts / f"{name}{suffix}" for suffix in _SUFFIXES)
@@ -237,7 +233,7 @@ def _play(name: str, run: Transcript, drafts: Path, out: Path, settings: _Settin
         "calls": len(steps),
         "recorded": len(recorded),
         "notes": [*map(redactor.text, run.notes + notes)],
-        "case": turns and case_of(name, redactor.tree(turns), steps, len(recorded) == len(steps)),
+        "case": turns and _case_of(name, redactor.tree(turns), steps, len(recorded) == len(steps)),
     }
 
 
@@ -289,3 +285,48 @@ def _recordable(
         else:
             notes.append(f"{label} {why}, so it is in the trace but not the cassette")
     return recorded, notes
+
+
+def _case_of(name: str, turns: list[str], steps: Sequence[Step], is_whole: bool) -> Entry:
+    """Its second tag is its shape: the tools that wrote, or else those that read."""
+    writes = [step.tool for step in steps if step.write]
+    tools = list(dict.fromkeys(writes or (step.tool for step in steps)))
+    kind = "writes" if writes else "reads"
+    tags = [kind, f"{kind}:{'+'.join(sorted(tools)) or 'nothing'}"]
+    tags += ["error"] if any(step.status == "error" for step in steps) else []
+    return {
+        "id": name,
+        "input": {"message": turns[0], "turns": turns},
+        "expected": {"must_call_tools": tools} if tools else {"must_not_call_tools": ["*"]},
+        "tags": tags if is_whole else [*tags, "incomplete"],
+    }
+
+
+def _shape_of(case: Entry) -> str:
+    return str(case["tags"][1])
+
+
+def _sample_of(cases: list[Entry], size: int) -> list[Entry]:
+    """One of each shape, then the runs with an error, then the rest in proportion to its shape."""
+    sizes, places, covered = Counter(map(_shape_of, cases)), Counter[str](), set[str]()
+    ranks = {}
+    # Where there is no room for every shape, each tool that writes still gets one.
+    for case in sorted(cases, key=_preference):
+        shape, tags, tools = _shape_of(case), case["tags"], _tools(case)
+        is_new = "writes" in tags and not covered.issuperset(tools)
+        covered.update(tools)
+        later = places[shape] > 0
+        is_urgent = "error" in tags if later else is_new
+        ranks[case["id"]] = later, not is_urgent, (places[shape] + 0.5) / sizes[shape]
+        places[shape] += 1
+    taken = set(sorted(ranks, key=ranks.__getitem__)[:size])
+    return [case for case in cases if case["id"] in taken]
+
+
+def _preference(case: Entry) -> tuple[Any, ...]:
+    tags = case["tags"]
+    return "reads" in tags, -len(_tools(case)), "incomplete" in tags, "error" not in tags
+
+
+def _tools(case: Entry) -> list[str]:
+    return list(case["expected"].get("must_call_tools", ()))

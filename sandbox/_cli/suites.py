@@ -151,12 +151,9 @@ class Outputs:
         self.write(report)
         subject, found = report.results or next(iter(report.sweeps.values())), report.gate
         undecided = not passed and found is not None and found.status == "inconclusive"
-        shown = (
-            None if report.gate_only else subject,
-            report.baseline and report.comparison,
-            found,
-        )
-        lines = [f"{part}\n" for part in shown if part is not None]
+        shown = [] if report.gate_only else [subject]
+        rest = report.baseline and report.comparison, found
+        lines = [f"{part}\n" for part in (*shown, *rest) if part is not None]
         doubt = styled("INCONCLUSIVE ", _tally(subject), fg="yellow", bold=True)
         lines.append(doubt if undecided else verdict(passed, _tally(subject)))
         lines += (f"Wrote {path}" for path in (out, self.junit, self.markdown, self.html) if path)

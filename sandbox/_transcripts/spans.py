@@ -5,7 +5,6 @@ import datetime as dt
 import json
 import re
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
 from itertools import takewhile
@@ -95,7 +94,12 @@ def read_spans(items: list[Any], where: str) -> tuple[list[Transcript], list[Run
         if calls:
             run = Transcript(fields, calls, timed=True, messages=_turns(roots) or _turns(models))
             _complete(run, models)
-            run.lost = [*_unread(run, f"{where}, trace {trace}")]
+            run.lost = [
+                f"{where}, trace {trace}: {call.unread[0]!r} is in no known format, and may be the "
+                f"result of {call.tool}. Name it {_RESULT[0]}, or remove it."
+                for call in calls
+                if call.unread and not call.outcome
+            ]
             last_call = max(call.end for call in calls) - 1
             run.answer = _answer(models, last_call) or _answer(roots, last_call)
             transcripts.append(run)
@@ -271,13 +275,6 @@ def _complete(run: Transcript, models: list[_Exchange]) -> None:
         run.calls.append(LoggedCall(ask.tool, ask.args, end, end + 1, outcomes.get(ask.id)))
         run.notes.append(f"a call to {ask.tool} has no tool span, so it is as the model asked it")
     run.calls.sort(key=lambda call: call.start)
-
-
-def _unread(run: Transcript, where: str) -> Iterator[str]:
-    for call in run.calls:
-        for name in () if call.outcome else call.unread:
-            problem = f"{name!r} is in no known format, and may be the result of {call.tool}"
-            yield f"{where}: {problem}. Name it gen_ai.tool.call.result, or remove it."
 
 
 def _fits(ask: Asked, call: LoggedCall, way: str) -> bool:

@@ -1,4 +1,4 @@
-"""Chains of checkpoints, and the score that they give a run."""
+"""Chains of checkpoints, the score that they give a run, and where a failed one went wrong."""
 
 import copy
 import math
@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
+from sandbox._calls import matches
 from sandbox._text import clip, one_line
 from sandbox._trace import Step
-from sandbox.scoring._cause import Cause, Finding, cause_of
-from sandbox.scoring._check import kind_of, require_function
+from sandbox.scoring._check import Ready, kind_of, require_function, same
+from sandbox.scoring._judge import Judge
 from sandbox.scoring._run import BadCheck, Check, Run, Said, Verdict
 from sandbox.scoring._spelling import Spelled, label
 
@@ -24,6 +25,11 @@ _WIDTH = 100
 _LONGEST_NAME = 36
 _LONGEST_REASON = 4  # lines
 _FOR_GOOD = ("never", "before", "max_calls", "max_retries", "no_duplicate_calls")  # once broken
+Cause = Literal["planning", "arguments", "retrieval", "answer"]
+CAUSES: tuple[Cause, ...] = get_args(Cause)
+
+_WANT_A_CALL = ("succeeded", "called", "exactly_once")
+_READ_THE_ANSWER = ("answer_has", "answer_lacks", "answer_json", "said")
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,7 +187,7 @@ class Chain(Spelled):
         run._redact(run.input)  # a reason may quote a secret that only the input names
         found: dict[str, Verdict] = {}
         later: dict[str, _Place] = {}  # what comes next after each checkpoint
-        findings, misordered = list[Finding](), False
+        findings, misordered = list[_Finding](), False
         for checkpoint in self._in_order:
             name, start = checkpoint.name, _latest(later[name] for name in checkpoint.after)
             rest = copy.copy(run)
@@ -190,11 +196,10 @@ class Chain(Spelled):
                 result = decide(name, checkpoint.check, rest)
                 verdict = _as_verdict(result, len(run.trace))
                 span = _span(result if isinstance(result, Said) else verdict, run)
-                found[name] = _given_after(
-                    verdict, span and span[0], checkpoint.after, found, later
-                )
+                before = {name: (found[name], later[name]) for name in checkpoint.after}
+                found[name] = _given_after(verdict, span and span[0], before)
             if checkpoint.weight or verdict:
-                findings.append(Finding(checkpoint.check, verdict))
+                findings.append(_Finding(checkpoint.check, verdict))
             due = checkpoint.weight and verdict and all(map(found.get, checkpoint.after))
             misordered |= bool(due and not found[name])
             later[name] = start if span is None else span[1]
@@ -202,16 +207,15 @@ class Chain(Spelled):
         for name, rule in _named(self.rules, run._redact).items():
             with _blaming(f"rule {name}"):
                 rules[name] = _as_verdict(decide(name, rule, run), len(run.trace))
-            findings.append(Finding(rule, rules[name], is_rule=True))
+            findings.append(_Finding(rule, rules[name], is_rule=True))
         for verdicts in found, rules:
             for name, verdict in verdicts.items():
                 verdicts[name] = replace(verdict, reason=run._redact(verdict.reason))
         weights = {checkpoint.name: float(checkpoint.weight) for checkpoint in self.checkpoints}
         score = _total({name: found[name] for name in weights}, weights, rules, run.trace)
-        cause = (
-            None if score.passed else "planning" if misordered else cause_of(findings, run.trace)
-        )
-        return replace(score, cause=cause)
+        if score.passed:
+            return score
+        return replace(score, cause="planning" if misordered else _cause_of(findings, run.trace))
 
     def _call(self) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
         return "Chain", self.checkpoints, {"rules": self.rules or None}
@@ -296,18 +300,13 @@ def _span(verdict: Verdict, run: Run) -> tuple[_Place, _Place] | None:
 
 
 def _given_after(
-    verdict: Verdict,
-    ours: _Place | None,
-    after: Sequence[str],
-    found: _Verdicts,
-    later: dict[str, _Place],
+    verdict: Verdict, ours: _Place | None, before: dict[str, tuple[Verdict, _Place]]
 ) -> Verdict:
-    for name in after if verdict.passed else ():
-        if not found[name].passed:
+    for name, (earned, theirs) in before.items() if verdict.passed else ():
+        if not earned:
             return Verdict(False, f"{verdict.reason}, but {name!r} was not earned", verdict.step)
         if ours is None:
             continue
-        theirs = later[name]
         if verdict.step is None and theirs.message:  # two messages have an order of their own
             in_order = ours.message >= theirs.message
             in_order &= ours.unplaced or ours.step >= theirs.step
@@ -336,3 +335,59 @@ def _total(
     retries = [last[step.tool] > number for number, step in enumerate(steps) if step.faults]
     faulted = bool(retries), any(retries), bool(retries) and passed
     return Score(reward, passed, first, verdicts, weights, rules, *faulted)
+
+
+class _Finding(NamedTuple):
+    """What a check said by itself, before `after` had its say."""
+
+    check: Check
+    verdict: Verdict
+    is_rule: bool = False
+
+    @property
+    def kind(self) -> str | None:
+        return "answer_has" if isinstance(self.check, Judge) else kind_of(self.check)
+
+
+def _cause_of(findings: Sequence[_Finding], trace: Sequence[Step]) -> Cause:
+    """The first that applies, for a run that failed with its checkpoints in order."""
+    calls = [each for each in findings if each.kind in _WANT_A_CALL]
+    # A call that one check asked for by its arguments is no wrong try at another's.
+    claimed = {each.verdict.step for each in calls if each.verdict and _is_specific(each.check)}
+    failed = [each for each in findings if not each.verdict]
+    found = {_blame(each, trace, claimed) for each in failed if each.kind != "state"}
+    right = {each.verdict.step for each in calls if each.verdict} if calls else range(len(trace))
+    if any(_went_unanswered(trace, index) for index in right if index is not None):
+        found.add("retrieval")
+    if found <= {"answer"} and any(each.kind == "state" for each in failed):
+        writes = [(step.tool, step.args) for step in trace if step.write]
+        repeated = any(write in writes[:index] for index, write in enumerate(writes))
+        return "arguments" if writes and not repeated else "planning"
+    return min(found, key=CAUSES.index, default="answer")
+
+
+def _blame(failed: _Finding, trace: Sequence[Step], claimed: set[int | None]) -> Cause:
+    check, verdict = failed.check, failed.verdict
+    if failed.kind in _READ_THE_ANSWER:
+        return "answer"
+    if (failed.is_rule or failed.kind) and failed.kind not in _WANT_A_CALL:
+        return "planning"
+    if verdict.step is not None and trace[verdict.step].status != "ok":
+        return "retrieval"
+    if not isinstance(check, Ready):
+        return "answer" if verdict.step is None else "arguments"
+    tried = {index for index, step in enumerate(trace) if matches(step.tool, check.args[0])}
+    return "arguments" if "was never called" in verdict.reason and tried - claimed else "planning"
+
+
+def _is_specific(check: Check) -> bool:
+    return isinstance(check, Ready) and bool(check.args[1:] or check.named["where"])
+
+
+def _went_unanswered(trace: Sequence[Step], index: int) -> bool:
+    """Whether a call came back empty or failed, and so did each retry. A write may say nothing."""
+    call = trace[index]
+    tries = (
+        step for step in trace[index:] if step.tool == call.tool and same(step.args, call.args)
+    )
+    return not any(step.status == "ok" or (step.write and step.status == "empty") for step in tries)

@@ -20,6 +20,7 @@ from sandbox._text import plural
 from sandbox._trace import Step
 from sandbox._transcripts import UNLOGGED
 from sandbox.scoring._check import (
+    Comparison,
     alike,
     as_decimal,
     findables,
@@ -31,7 +32,6 @@ from sandbox.scoring._check import (
     spoken,
 )
 from sandbox.scoring._prose import TAG, has_number, has_words, json_block, without_thinking
-from sandbox.scoring._rows import Comparison
 from sandbox.scoring._run import BadCheck, Run, Said, Verdict, require_world
 from sandbox.scoring._spelling import label
 

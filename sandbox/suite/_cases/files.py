@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,6 +25,7 @@ MAX_VALUES = 100_000  # in one case, where YAML's aliases can multiply a few lin
 _SHOWN = 10
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".yaml", ".yml")
 _ANCHOR = re.compile(r"[:\[{,-]\s*&\w")
+_CURLY = re.compile("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
 _SOMETHING = re.compile(r"\S")
 
 
@@ -110,9 +110,16 @@ def load_cases(
     `max_turns`. It may have a `category`, `tags`, `critical`, `trials`, `faults` and `meta`. A file
     runs no code: a fault such as `meanwhile('take_seat')` can name only one of `functions`.
     """
-    find = partial(_function, {function.__name__: function for function in functions})
-    cases: dict[str, Case] = {}
-    problems = []
+
+    def find(name: str) -> Any:
+        if name not in offered:
+            raise ValueError(
+                f"{name!r} must be the name of one of load_cases(..., functions=[...])"
+            )
+        return offered[name]
+
+    offered = {function.__name__: function for function in functions}
+    cases, problems = dict[str, Case](), []
     for number, entry in enumerate(_entries(Path(path)), 1):
         named = isinstance(entry, dict) and entry.get("id") is not None
         where = f"case {entry['id']!r} (entry {number})" if named else f"entry {number}"
@@ -134,12 +141,6 @@ def load_cases(
     if not cases:
         raise SandboxError(f"{path} holds no case. Check the path, or add one.")
     return list(cases.values())
-
-
-def _function(functions: dict[str, Any], name: str) -> Any:
-    if name not in functions:
-        raise ValueError(f"{name!r} must be the name of one of load_cases(..., functions=[...])")
-    return functions[name]
 
 
 def _problems(error: ValidationError) -> Iterator[str]:
@@ -262,10 +263,6 @@ def _distinct(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 class _Loader(yaml.SafeLoader):
     """Keeps what was typed where YAML 1.1 would guess: `no`, `007`, `1.10`, `12:30` and dates."""
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._text = text
-
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         try:
@@ -290,7 +287,9 @@ class _Loader(yaml.SafeLoader):
     def construct_document(self, node: Any) -> Any:
         """What stands beside `cases` only to define an anchor has done its job by now."""
         if isinstance(node, yaml.MappingNode) and any(k.value == "cases" for k, _ in node.value):
-            spans = ((k, v, self._text[k.end_mark.index : v.end_mark.index]) for k, v in node.value)
+            spans = (
+                (k, v, self.buffer[k.end_mark.index : v.end_mark.index]) for k, v in node.value
+            )
             node.value = [
                 (k, v) for k, v, at in spans if k.value == "cases" or not _ANCHOR.search(at)
             ]
@@ -305,20 +304,15 @@ class _Loader(yaml.SafeLoader):
             if not isinstance(item, yaml.ScalarNode) or item.style:
                 continue
             text, end = item.value, item.end_mark.index
-            rest = self._text[end : end + 40].partition("\n")[0]
+            rest = self.buffer[end : end + 40].partition("\n")[0]
             figure = not isinstance(self.as_typed(item), str) and not said
             block = item.tag.endswith("null") and not said and field != "message"
             if prose and not (figure or block) and re.match(r"\s+#([^\s#]| \d+\W*$)", rest):
                 return f"YAML drops {rest.strip()!r} as a comment. Put the whole text in quotes"
-            if (
-                text[-1:].isdigit()
-                and not figure
-                and re.match(r",\d" if said else r",\d{3}\b", rest)
-            ):
+            splits = re.match(r",\d" if said else r",\d{3}\b", rest)
+            if text[-1:].isdigit() and splits and not figure:
                 return f"the comma after {text!r} would split a number. Put it in quotes"
-            if (said or not prose) and re.fullmatch(
-                "[\u2018\u201c\u201e].*[\u2019\u201c\u201d]", text
-            ):
+            if (said or not prose) and _CURLY.fullmatch(text):
                 return f"{text} has curly quotes, which would count as text. Use straight ones"
             if said and item is node and ", " in text:
                 return f"{text!r} may be one text or several. Put it in quotes, or in [ ]"

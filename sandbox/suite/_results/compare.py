@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sandbox._text import one_line
-from sandbox.scoring._cause import CAUSES
+from sandbox.scoring._chain import CAUSES
 from sandbox.suite._results.gate import describe_changes
 from sandbox.suite._results.results import Results
 from sandbox.suite._results.summary import MEASURES, Summary, rate_text

@@ -10,7 +10,7 @@ from typing import Any
 
 from sandbox._text import plural
 from sandbox.scoring import pass_at_k, pass_hat_k
-from sandbox.scoring._cause import CAUSES, Cause
+from sandbox.scoring._chain import CAUSES, Cause
 from sandbox.scoring._statistics import Counts, clustered
 from sandbox.suite._results.trial import OUTCOMES, Trial, TrialOutcome
 from sandbox.suite._text import amount, listed, percent, table

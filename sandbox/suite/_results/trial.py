@@ -16,7 +16,7 @@ from sandbox._protocols import Change
 from sandbox._redaction import Redactor
 from sandbox._trace import SavedStep, Trace, load_step, load_value, save_steps, save_value
 from sandbox.scoring import Message, Score, Verdict
-from sandbox.scoring._cause import Cause
+from sandbox.scoring._chain import Cause
 from sandbox.suite._cases.case import Reply
 
 T = TypeVar("T")
