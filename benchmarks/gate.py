@@ -14,7 +14,7 @@ from collections import Counter
 from functools import cache
 
 from sandbox.suite import Results, Trial, gate
-from sandbox.suite._results.until import Until
+from sandbox.suite._results.gate import Until
 
 PAIRS = 1000
 # How many of 4 trials gpt-4o passed on each of tau-bench's 50 airline tasks.

@@ -28,9 +28,9 @@ from sandbox.suite import GateResult, Results, Suite, Sweep, _prune
 from sandbox.suite import gate as judge
 from sandbox.suite._report import junit, markdown, page
 from sandbox.suite._report.report import BASELINE, Report
+from sandbox.suite._results.gate import Until
 from sandbox.suite._results.history import read_histories
 from sandbox.suite._results.results import RESULTS
-from sandbox.suite._results.until import Until
 from sandbox.suite._running.run import claimed, keep_old
 from sandbox.suite._running.workers import Processes
 

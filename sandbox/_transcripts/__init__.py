@@ -11,16 +11,10 @@ from typing import Any
 from sandbox import _files
 from sandbox._errors import SandboxWarning
 from sandbox._text import plural
+from sandbox._transcripts import pairing
 from sandbox._transcripts.finding import Finder, is_entry, longest, once
 from sandbox._transcripts.formats import Said, is_from_model, is_message, read_item
-from sandbox._transcripts.pairing import (
-    SHAPES,
-    LoggedCall,
-    Transcript,
-    TranscriptError,
-    pair,
-    sent_in,
-)
+from sandbox._transcripts.pairing import SHAPES, LoggedCall, Transcript, TranscriptError
 from sandbox._transcripts.spans import read_spans
 
 __all__ = ["UNLOGGED", "LoggedCall", "TranscriptError", "read_messages", "read_transcripts", "said"]
@@ -98,21 +92,17 @@ def _read(log: object, where: str, *, is_log: bool) -> list[Transcript]:
     traced, of_models = read_spans(finder.spans, where)
     found = [run for run in found + of_models if not run.lone or run.calls()]
     runs, continued = longest(found)
-    sent = sent_in(call for run in found for call in run.calls().values())
+    sent = pairing.sent_in(call for run in found for call in run.calls().values())
     transcripts, first_in = [], dict[object, int]()
     for number, run in enumerate(runs + continued, 1):  # any may hold a call that is refused
-        transcript = pair(once(run, is_log), run.fields, f"{where}, run {number}", sent)
+        transcript = pairing.pair(once(run, is_log), run.fields, f"{where}, run {number}", sent)
         earlier = {first_in.setdefault(key, number) for key in run.unique_ids()} - {number}
         if earlier and run.open:
             transcript.notes.append(f"it repeats calls of run {min(earlier)}")
         if number <= len(runs) and (run.parts() or transcript.notes):
             transcripts.append(transcript)
-    if continued:
-        _warn(f"{where}: left out {plural(len(continued), 'run')} that another continues.")
-    if finder.unread:
-        _warn(f"{where}: left out {plural(finder.unread, 'record')} with no messages.")
+    left_out = [f"{plural(len(continued), 'run')} that another continues"] * bool(continued)
+    left_out += [f"{plural(finder.unread, 'record')} with no messages"] * bool(finder.unread)
+    for what in left_out:
+        warnings.warn(f"{where}: left out {what}.", SandboxWarning, stacklevel=1)
     return transcripts + traced
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, SandboxWarning, stacklevel=2)

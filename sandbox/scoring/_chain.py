@@ -14,9 +14,10 @@ from typing import Any, Literal, NamedTuple, get_args
 from sandbox._calls import matches
 from sandbox._text import clip, one_line
 from sandbox._trace import Step
-from sandbox.scoring._check import Ready, kind_of, require_function, same
+from sandbox.scoring._check import Ready, kind_of, require_function
 from sandbox.scoring._judge import Judge
 from sandbox.scoring._run import BadCheck, Check, Run, Said, Verdict
+from sandbox.scoring._same import same
 from sandbox.scoring._spelling import Spelled, label
 
 _Verdicts = dict[str, Verdict]

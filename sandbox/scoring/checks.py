@@ -19,20 +19,10 @@ from sandbox._shapes import fields_of, is_rows
 from sandbox._text import plural
 from sandbox._trace import Step
 from sandbox._transcripts import UNLOGGED
-from sandbox.scoring._check import (
-    Comparison,
-    alike,
-    as_decimal,
-    findables,
-    gold,
-    is_number,
-    key_of,
-    ready,
-    same,
-    spoken,
-)
+from sandbox.scoring._check import findables, gold, ready, spoken
 from sandbox.scoring._prose import TAG, has_number, has_words, json_block, without_thinking
 from sandbox.scoring._run import BadCheck, Run, Said, Verdict, require_world
+from sandbox.scoring._same import Comparison, alike, as_decimal, is_number, key_of, same
 from sandbox.scoring._spelling import label
 
 __all__ = [

@@ -4,8 +4,7 @@ from sandbox.suite._cases.case import Case, Reply
 from sandbox.suite._cases.files import load_cases
 from sandbox.suite._results.compare import Comparison, compare
 from sandbox.suite._results.gate import GateResult, gate
-from sandbox.suite._results.results import Results
-from sandbox.suite._results.summary import Summary
+from sandbox.suite._results.results import Results, Summary
 from sandbox.suite._results.trial import Trial
 from sandbox.suite._running.run import Progress
 from sandbox.suite._suite import Suite

@@ -28,10 +28,9 @@ from sandbox.suite._cases.case import (
     require_positive,
 )
 from sandbox.suite._rescore import rescore
-from sandbox.suite._results.gate import check_max_cost
+from sandbox.suite._results.gate import Until, check_max_cost
 from sandbox.suite._results.results import Results
 from sandbox.suite._results.trial import load_meta, save_meta
-from sandbox.suite._results.until import Until
 from sandbox.suite._running.cassettes import CaseCassette, file_name
 from sandbox.suite._running.loop import Lifespan
 from sandbox.suite._running.plan import Setup

@@ -1,11 +1,14 @@
 """A team's project over time, through the real commands: its tools, seed and cases all change."""
 
+import io
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
@@ -105,18 +108,28 @@ def python(module, *args, count=1, before=""):
     return subprocess.run(command, env=env, text=True, timeout=120, **output)
 
 
-def with_suite(mode, *options, count=1):
-    """In this process, but with the project's modules loaded afresh."""
-    for name in "app", "agent", "suite":
+def forget_the_project():
+    for name in "app", "agent", "suite", "test_shop":
         sys.modules.pop(name, None)
+
+
+def with_suite(mode, *options, count=1):
+    forget_the_project()
     args = ["run", "suite.py", "--mode", mode, *(f"--{option}" for option in options)]
     ended = CliRunner(env={"COUNT": str(count)}).invoke(app, args)
     return subprocess.CompletedProcess(args, ended.exit_code, ended.output)
 
 
-def with_pytest(mode, *options, **more):
+def with_pytest(mode, *options, count=1, before=""):
+    """The recording, and any run that meets trouble, has a process of its own."""
     flags = [f"--sandbox-{option}" for option in (f"mode={mode}", *options)]
-    return python("pytest", "-p", "tool_sandbox", "-p", "no:cacheprovider", "-s", *flags, **more)
+    args = ["-p", "tool_sandbox", "-p", "no:cacheprovider", "-s", *flags]
+    if before or mode == "record":
+        return python("pytest", *args, count=count, before=before)
+    forget_the_project()
+    env = {"COUNT": str(count), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    with mock.patch.dict(os.environ, env), redirect_stdout(io.StringIO()) as printed:
+        return subprocess.CompletedProcess(args, pytest.main(args), printed.getvalue())
 
 
 def passed(done):

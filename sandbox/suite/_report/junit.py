@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from sandbox._text import clip, plural, printable
 from sandbox.suite import Results, Sweep, Trial
 from sandbox.suite._report.report import Report, arguments, ending, shown
-from sandbox.suite._results.summary import is_confident, wording
+from sandbox.suite._results.results import is_confident, wording
 from sandbox.suite._sweep.sweep import odds
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from sandbox._text import clip, one_line
 from sandbox.suite import Cell, Summary, Threshold
 from sandbox.suite._report.report import Report, headline, swept
-from sandbox.suite._results.summary import interval_text
+from sandbox.suite._results.results import interval_text
 from sandbox.suite._sweep.sweep import odds
 from sandbox.suite._text import Table, percent
 

@@ -21,7 +21,7 @@ from sandbox.suite import Trial
 from sandbox.suite._report import report as parts
 from sandbox.suite._report.report import BASELINE, Report, ending, shown
 from sandbox.suite._results.gate import shared
-from sandbox.suite._results.summary import interval_text, is_confident, tally, wording
+from sandbox.suite._results.results import interval_text, is_confident, tally, wording
 from sandbox.suite._sweep.sweep import odds
 from sandbox.suite._text import percent
 

@@ -10,7 +10,7 @@ from sandbox._trace import SavedError, Step
 from sandbox.suite import Comparison, GateResult, Results, Summary, Sweep, compare
 from sandbox.suite._results.gate import shared
 from sandbox.suite._results.history import History
-from sandbox.suite._results.summary import MEASURES, STATISTICS, interval_text
+from sandbox.suite._results.results import MEASURES, STATISTICS, interval_text
 from sandbox.suite._text import Table, amount, percent
 
 BASELINE = "baseline"  # which no run may be named

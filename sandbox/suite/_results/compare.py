@@ -7,8 +7,7 @@ from typing import Any
 from sandbox._text import one_line
 from sandbox.scoring._chain import CAUSES
 from sandbox.suite._results.gate import describe_changes
-from sandbox.suite._results.results import Results
-from sandbox.suite._results.summary import MEASURES, Summary, rate_text
+from sandbox.suite._results.results import MEASURES, Results, Summary, rate_text
 from sandbox.suite._text import Table, amount, table
 
 

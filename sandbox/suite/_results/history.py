@@ -16,8 +16,7 @@ from sandbox._errors import SandboxError
 from sandbox._text import clip, one_line, plural
 from sandbox.scoring._statistics import Counts, clustered
 from sandbox.suite._results.gate import describe_changes, meta_changes
-from sandbox.suite._results.results import Results, read_results
-from sandbox.suite._results.summary import Tally, rate_text, spread_of, tally
+from sandbox.suite._results.results import Results, Tally, rate_text, read_results, spread_of, tally
 from sandbox.suite._results.trial import Amount, Count, TrialOutcome, recast
 from sandbox.suite._text import Table, amount, listed, table
 

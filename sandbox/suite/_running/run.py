@@ -26,7 +26,7 @@ from sandbox._trace import save_value
 from sandbox._watch.code import code_of
 from sandbox.scoring._spelling import exact
 from sandbox.suite._cases.case import Case, pin
-from sandbox.suite._results.gate import describe_changes
+from sandbox.suite._results.gate import Until, describe_changes
 from sandbox.suite._results.results import (
     RESULTS,
     Results,
@@ -35,7 +35,6 @@ from sandbox.suite._results.results import (
     with_trials,
 )
 from sandbox.suite._results.trial import SavedTrial, Trial, load_trial, save_meta, save_text
-from sandbox.suite._results.until import Until
 from sandbox.suite._running.cassettes import CaseCassette
 from sandbox.suite._running.plan import Setup
 from sandbox.suite._running.workers import Strand, Workers

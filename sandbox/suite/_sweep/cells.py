@@ -16,7 +16,7 @@ from sandbox._text import plural
 from sandbox.faults import Fault
 from sandbox.faults._results import emptied
 from sandbox.scoring._statistics import Counts, fisher
-from sandbox.suite._results.summary import is_confident
+from sandbox.suite._results.results import is_confident
 from sandbox.suite._results.trial import save_text
 from sandbox.suite._running.cassettes import Recordings
 from sandbox.suite._running.workers import Strand

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sandbox._trace import Step
-from sandbox.scoring._check import key_of
-from sandbox.suite._results.summary import wording
+from sandbox.scoring._same import key_of
+from sandbox.suite._results.results import wording
 from sandbox.suite._sweep.breaking import CONTROL, Attempt, Spot, fired
 from sandbox.suite._sweep.sweep import CellOutcome
 

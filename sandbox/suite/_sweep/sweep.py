@@ -13,8 +13,7 @@ from sandbox import _files
 from sandbox._codec import Codec, Coder
 from sandbox._redaction import Redactor
 from sandbox._text import one_line, plural
-from sandbox.suite._results.results import read_records
-from sandbox.suite._results.summary import wording
+from sandbox.suite._results.results import read_records, wording
 from sandbox.suite._results.trial import (
     SavedTrial,
     Trial,

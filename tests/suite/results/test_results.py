@@ -3,7 +3,7 @@ import pytest
 from sandbox import SandboxError, Step, Trace, faults
 from sandbox.scoring import Chain, Checkpoint, checks
 from sandbox.suite import Case, Reply, Results, Suite, Trial, compare
-from sandbox.suite._results.summary import Spread, ToolUse
+from sandbox.suite._results.results import Spread, ToolUse
 
 CHAIN = Chain(
     Checkpoint("looked", checks.succeeded("look")),
