@@ -192,7 +192,7 @@ def test_trouble_while_a_cassette_is_replaced_leaves_the_old_one_whole(trouble):
         assert recordings() == before
 
     cups = "cassettes/test_shop/test_cups.jsonl"
-    passed(with_pytest("record"))
+    passed(with_pytest("extend"))
     for copy in "base", "theirs":
         shutil.copy(cups, copy)
     passed(with_pytest("extend", count=2))

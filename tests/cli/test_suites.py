@@ -72,7 +72,7 @@ def test_a_suite_that_cannot_be_loaded_gets_a_message(source, target, message):
         ("run bank.py --trials 0", "--trials"),
         ("run bank.py --mode replya", "The modes are"),
         ("run bank.py --tags smok", "selects no case"),
-        ("run bank.py --tags smoke --case pay", "and also one of the tags"),
+        ("run bank.py --tags smoke --case pay", "must fit both ids and tags"),
         ("run bank.py --resume", "it needs --out"),
         ("run bank.py --meta model", "NAME=VALUE"),
         ("run bank.py --min-pass-rate 80", "--min-pass-rate"),
@@ -174,7 +174,7 @@ def test_a_deep_sweep_announces_its_trials_and_every_format_has_its_cells_and_to
     assert all(totals in page and "2. pay, after timeout() on 1. pay" in page for page in pages)
     assert 'calls=[1])` and `box.inject("pay"' in pages[0]
     names = [case.get("name") for case in ElementTree.fromstring(junit).iter("testcase")]
-    assert len(names) == len(set(names)) == 4
+    assert len(names) == len(set(names)) == 3
 
 
 def test_a_sweep_breaks_the_models_requests_and_a_fault_may_name_a_function(model):

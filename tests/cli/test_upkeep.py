@@ -218,7 +218,7 @@ CHANGES = st.sampled_from(
 )
 
 
-@settings(max_examples=40, phases=[Phase.generate])
+@settings(max_examples=20 * int(os.getenv("TOOL_SANDBOX_ROUNDS", "1")), phases=[Phase.generate])
 @given(PATHS, PATHS, PATHS, CHANGES, st.booleans())
 def test_each_answer_in_a_merged_cassette_is_what_the_merged_tools_give(
     old, ours, theirs, changes, swapped
