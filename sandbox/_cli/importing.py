@@ -312,11 +312,11 @@ def _sample_of(cases: list[Entry], size: int) -> list[Entry]:
     ranks = {}
     # Where there is no room for every shape, each tool that writes still gets one.
     for case in sorted(cases, key=_preference):
-        shape, tags, tools = _shape_of(case), case["tags"], _tools(case)
-        is_new = "writes" in tags and not covered.issuperset(tools)
+        shape, tools = _shape_of(case), case["expected"].get("must_call_tools", ())
+        is_new = "writes" in case["tags"] and not covered.issuperset(tools)
         covered.update(tools)
         later = places[shape] > 0
-        is_urgent = "error" in tags if later else is_new
+        is_urgent = "error" in case["tags"] if later else is_new
         ranks[case["id"]] = later, not is_urgent, (places[shape] + 0.5) / sizes[shape]
         places[shape] += 1
     taken = set(sorted(ranks, key=ranks.__getitem__)[:size])
@@ -325,8 +325,4 @@ def _sample_of(cases: list[Entry], size: int) -> list[Entry]:
 
 def _preference(case: Entry) -> tuple[Any, ...]:
     tags = case["tags"]
-    return "reads" in tags, -len(_tools(case)), "incomplete" in tags, "error" not in tags
-
-
-def _tools(case: Entry) -> list[str]:
-    return list(case["expected"].get("must_call_tools", ()))
+    return "reads" in tags, -_shape_of(case).count("+"), "incomplete" in tags, "error" not in tags

@@ -44,15 +44,11 @@ def verify(
     if (tools is None) == (make_tools is None) or (make_tools and not world):
         raise SandboxError("The tools are --tools, or --make-tools with --world: give one of them.")
     supplied = (pair.partition("=") for pair in supply or ())
-    settings: dict[str, Any] = {
-        "dispatcher": dispatcher,
-        "supply": {name: common.variable(at, "--supply ARGUMENT=") for name, _, at in supplied},
-        "external": names(external),
-        "repeatable": names(repeatable),
-        "record_http": names(record_http),
-        "volatile": names(volatile) + common.patterns(volatile_pattern, "--volatile-pattern"),
-        "pin_random": pin_random,
-    }
+    variables = {name: common.variable(at, "--supply ARGUMENT=") for name, _, at in supplied}
+    named = {"external": external, "repeatable": repeatable, "record_http": record_http}
+    settings: dict[str, Any] = {name: names(given) for name, given in named.items()}
+    settings |= {"dispatcher": dispatcher, "supply": variables, "pin_random": pin_random}
+    settings["volatile"] = names(volatile) + common.patterns(volatile_pattern, "--volatile-pattern")
     with redirect_stdout(sys.stderr), ExitStack() as stack:
         place = common.load(world) if world else None
         if make_tools and callable(place):

@@ -171,7 +171,7 @@ class Chain(Spelled):
         """The score of a run that was cut off, if no later call could have made it pass."""
         broken: list[str] = []
 
-        def decide(name: str, check: Check, run: Run) -> Verdict:
+        def decide(name: str, check: Check, run: Run) -> bool | Verdict:
             if kind_of(check) not in _FOR_GOOD:
                 return Verdict(name not in weights, "not checked, as the run was cut off")
             if not (verdict := check(run)) and weights.get(name, 1):
@@ -341,7 +341,7 @@ def _total(
 class _Finding(NamedTuple):
     """What a check said by itself, before `after` had its say."""
 
-    check: Check
+    check: Any
     verdict: Verdict
     is_rule: bool = False
 
@@ -354,7 +354,7 @@ def _cause_of(findings: Sequence[_Finding], trace: Sequence[Step]) -> Cause:
     """The first that applies, for a run that failed with its checkpoints in order."""
     calls = [each for each in findings if each.kind in _WANT_A_CALL]
     # A call that one check asked for by its arguments is no wrong try at another's.
-    claimed = {each.verdict.step for each in calls if each.verdict and _is_specific(each.check)}
+    claimed = {v.step for check, v, _ in calls if v and (check.args[1:] or check.named["where"])}
     failed = [each for each in findings if not each.verdict]
     found = {_blame(each, trace, claimed) for each in failed if each.kind != "state"}
     right = {each.verdict.step for each in calls if each.verdict} if calls else range(len(trace))
@@ -379,10 +379,6 @@ def _blame(failed: _Finding, trace: Sequence[Step], claimed: set[int | None]) ->
         return "answer" if verdict.step is None else "arguments"
     tried = {index for index, step in enumerate(trace) if matches(step.tool, check.args[0])}
     return "arguments" if "was never called" in verdict.reason and tried - claimed else "planning"
-
-
-def _is_specific(check: Check) -> bool:
-    return isinstance(check, Ready) and bool(check.args[1:] or check.named["where"])
 
 
 def _went_unanswered(trace: Sequence[Step], index: int) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from dataclasses import dataclass
 from functools import wraps
 from inspect import Parameter
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, cast
 
 from sandbox._transcripts import said
 from sandbox.scoring._prose import TAG, plain
@@ -25,14 +25,14 @@ class Ready(Spelled):
     args: tuple[Any, ...]
     named: dict[str, Any]
 
-    def __call__(self, run: Run) -> Any:
-        return self.maker.__wrapped__(run, *self.args, **self.named)
+    def __call__(self, run: Run) -> Verdict:
+        return cast(Verdict, self.maker.__wrapped__(run, *self.args, **self.named))
 
     def _call(self) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
         return self.maker.__name__, self.args, self.named
 
 
-def ready(decide: Callable[Concatenate[Run, P], Verdict]) -> Callable[P, Callable[[Run], Verdict]]:
+def ready(decide: Callable[Concatenate[Run, P], Verdict]) -> Callable[P, Ready]:
     """Turn `decide(run, ...)` into a function of the rest, which vets them and makes the check."""
 
     @wraps(decide)
@@ -42,7 +42,8 @@ def ready(decide: Callable[Concatenate[Run, P], Verdict]) -> Callable[P, Callabl
         for name, value in given.arguments.items():
             kind, default = signature.parameters[name].kind, signature.parameters[name].default
             owner = f"{name}=" if kind is Parameter.KEYWORD_ONLY else decide.__name__
-            value = None if value is default is None else _vetted(owner, name, value)
+            if value is not None or default is not None:
+                value = _vetted(owner, name, value)
             # Old baselines hold hashes of this spelling.
             if default is Parameter.empty:
                 placed += value if kind is Parameter.VAR_POSITIONAL else [value]

@@ -88,8 +88,7 @@ def chances_of_passes(cases: Sequence[tuple[Counts, Counts]]) -> dict[int, float
     """The chance of each total of passes in the second run: the exact test, stratified by case."""
     if len(cases) == 1:
         [(before, after)] = cases
-        ways = _ways(before[0] + after[0], before[1], after[1])
-        total = sum(ways)
+        total = sum(ways := _ways(before[0] + after[0], before[1], after[1]))
         chances = {passes: count / total for passes, count in enumerate(ways)}
     else:  # by halves, so that few of the convolutions are long
         half = len(cases) // 2

@@ -231,19 +231,13 @@ def said(run: Run, *values: Any, role: str = "assistant") -> Verdict:
             "chain.score(..., messages=...)."
         )
     wanted = findables(values)
-    found = [
-        (number, message)
-        for number, message in enumerate(run.messages)
-        if message.role == role and all(_holds(message.text, value, None) for value in wanted)
-    ]
+    own = ((n, message) for n, message in enumerate(run.messages) if message.role == role)
+    found = {n: m.step for n, m in own if all(_holds(m.text, value, None) for value in wanted)}
     if not found:
         return Verdict(False, f"the {role} never said {_listed(wanted)}")
-    allowed = (
-        number
-        for number, message in found
-        if number >= run._first_message and (message.step is None or message.step >= run.start)
-    )
-    return Said(True, f"the {role} said {_listed(wanted)}", message=next(allowed, found[-1][0]))
+    late = (n for n, step in found.items() if step is None or step >= run.start)
+    first = next((n for n in late if n >= run._first_message), max(found))
+    return Said(True, f"the {role} said {_listed(wanted)}", message=first)
 
 
 @ready

@@ -121,8 +121,7 @@ class Summary:
 
 
 def _summarize(results: "Results") -> Summary:
-    trials, tells_abstention = results.trials, results.tells_abstention
-    confident = is_confident(trials, tells_abstention)
+    confident = is_confident(trials := results.trials, results.tells_abstention)
     in_order = sorted(trials, key=lambda trial: OUTCOMES.index(trial.outcome))
     cases, outcomes = tally(trials), Counter(trial.outcome for trial in trials)
     fewest = min((count for _, count in cases.values()), default=0)
@@ -357,12 +356,10 @@ class Results:
             real = sum(step.source == "live" for trial in self.trials for step in trial.trace)
             counts = (f"{asked[kind]:,} {kind}" for kind in ("live", "replayed", "missed"))
             title += f"\nRequests: {', '.join(counts)}. Tools: {plural(real, 'real call')}."
-        summaries = {name: part.summary() for name, part in self.by("category").items()}
-        rates = [["category", "passed", "rate", "reward"]] + [
-            [name, f"{s.passes}/{s.trials}", rate_text(s), f"{s.mean_reward:.3f}"]
-            for name, s in summaries.items()
-        ]
-        parts = [title, str(self.summary()), *[table(rates)] * (len(summaries) > 1)]
+        rates = [["category", "passed", "rate", "reward"]]
+        for name, s in ((name, part.summary()) for name, part in self.by("category").items()):
+            rates.append([name, f"{s.passes}/{s.trials}", rate_text(s), f"{s.mean_reward:.3f}"])
+        parts = [title, str(self.summary()), *[table(rates)] * (len(rates) > 2)]
         if (failing := self._failing()).rows:
             rest = len(failing.rows[_FAILURES_SHOWN:])
             more = f"\nand {rest:,} more" if rest else ""
