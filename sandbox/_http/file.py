@@ -23,7 +23,8 @@ FORM = re.compile(r"[\w.%\[\]-]+=\S*")
 
 _MAX_WHOLE_BYTES = 2**31  # of a file's lines, with their dittos filled in
 _WORTH_A_DITTO = 64  # characters
-_BEDROCK = re.compile(r"/model/[^?]+/(?:invoke|converse)")
+_MODELS_PATH = re.compile(r"/model/[^?]+/(?:invoke|converse)|[gG]enerateContent|/chat/completions")
+_PROMPTS = "messages", "contents", "input", "prompt", "query", "texts", "message"
 _FLEETING = re.compile(r"^date$|request-?id|trace|ratelimit|cf-ray|timing|-time$|-ms$", re.I)
 _REFUSALS = (401, 402, 403, 404, 408, 429)
 # These errors are answers, as a 400 is.
@@ -69,12 +70,16 @@ class Request(Message, frozen=True):
         return next((turns for turns in held if isinstance(turns, list)), [])
 
     def asks_model(self) -> bool:
-        fields = self.json.keys() if isinstance(self.json, dict) else set()
+        """A queue and an SMS gateway take `messages` too, but name no model and no role."""
+        talks = any(type(t) is not dict or t.keys() & {"role", "parts"} for t in self.turns())
         return bool(
-            fields & {"messages", "contents"}
-            or ("model" in fields and fields & {"input", "prompt", "query", "texts", "message"})
-            or _BEDROCK.search(self.url)
+            (talks and self.has("messages", "contents"))
+            or (self.has("model") and self.has(*_PROMPTS))
+            or _MODELS_PATH.search(self.url)
         )
+
+    def has(self, *fields: str) -> bool:
+        return isinstance(self.json, dict) and not self.json.keys().isdisjoint(fields)
 
 
 class Response(Message, frozen=True):

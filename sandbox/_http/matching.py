@@ -92,7 +92,8 @@ class Matcher:
         """Move the host's state on, for a request that was served or sent."""
         if question.role == "write":
             self._histories[question.host].add(request, raced=raced)
-        if not (request.method in ("GET", "HEAD", "OPTIONS") or request.asks_model()):
+        talks = request.asks_model() or request.has("messages", "contents")
+        if not (request.method in ("GET", "HEAD", "OPTIONS") or talks):
             self._format_2[question.host].add(request)
 
     def caller(self, question: Question) -> dict[str, str]:

@@ -25,7 +25,7 @@ def role(request: Request) -> Literal["read", "write"] | None:
     if request.method in ("GET", "HEAD"):
         return "read"
     calls = _calls(request)
-    if request.method == "OPTIONS" or _is_for_a_model(request) or "grant_type" in calls[0]:
+    if request.method == "OPTIONS" or request.asks_model() or "grant_type" in calls[0]:
         return None
     reads = _READING_PATH.search(urlsplit(request.url).path) or all(
         _is_graphql_query(str(call.get("query", request.text)), request)
@@ -53,14 +53,6 @@ def _calls(request: Request) -> list[dict[str, Any]]:
     form = {name: values[0] for name, values in parse_qs(request.text[:100_000]).items()}
     batch = request.json if isinstance(request.json, list) else [request.json or form]
     return [call if isinstance(call, dict) else {} for call in batch] or [{}]
-
-
-def _is_for_a_model(request: Request) -> bool:
-    """A queue and an SMS gateway take `messages` too."""
-    fields, turns = _calls(request)[0], request.turns()
-    talks = any(not isinstance(turn, dict) or turn.keys() & {"role", "parts"} for turn in turns)
-    is_named = "model" in fields or not fields.keys() & {"messages", "contents"}
-    return request.asks_model() and (talks or is_named)
 
 
 def _is_graphql_query(document: str, request: Request) -> bool:

@@ -158,3 +158,10 @@ def test_ordinary_data_is_untouched(stub, cassette):
         with offline(cassette, mode):
             assert json.loads(fetch(url, body)) == {"content": [call], "token": "the"}
     assert "redacted" not in http_file(cassette).read_text()
+
+
+def test_a_field_rule_reaches_messages_that_are_not_a_models(stub, cassette):
+    stub.answer = lambda request: Raw({})
+    with offline(cassette, "record", redact=["name"]):
+        fetch(f"{stub.url}/sms", {"messages": [{"name": "Annabel Lee-Quist", "text": "Paid."}]})
+    assert "Annabel" not in http_file(cassette).read_text()
