@@ -33,6 +33,11 @@ class OnWire:
     exc: _Raised | None = None  # the user's, in place of the client's own connection error
 
 
+def _unchanged(outcome: Outcome, target: Target) -> Outcome:
+    """No lambda, as a case's faults are pickled."""
+    return outcome
+
+
 @dataclass(frozen=True, repr=False)
 class Fault:
     """One way to break a call or a request, made by a function of `sandbox.faults`.
@@ -43,7 +48,7 @@ class Fault:
     name: str
     _code: str
     # What the agent sees instead of an outcome, or that very object if nothing changes.
-    _apply: Callable[[Outcome, Target], Outcome] = lambda outcome, target: outcome
+    _apply: Callable[[Outcome, Target], Outcome] = _unchanged
     _: KW_ONLY
     _replaces: bool = False  # the tool is not even asked
     _seconds: float = 0.0
