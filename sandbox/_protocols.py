@@ -69,6 +69,7 @@ class Extras(NamedTuple):
     holds: Callable[[object], bool]
     close: Callable[[], object]
     members: Callable[[], list[World]]  # itself, unless it is several worlds as one
+    drawn: Callable[[], Iterable[str]]  # a piece of each id that it has pinned
 
 
 def extras_of(world: World | None) -> Extras:
@@ -82,6 +83,7 @@ def extras_of(world: World | None) -> Extras:
         getattr(world, "_holds", lambda value: value is world),
         getattr(world, "close", lambda: None),
         getattr(world, "_leaves", lambda: [world]),
+        getattr(world, "_drawn", tuple),
     )
 
 

@@ -106,7 +106,7 @@ class Sandbox:
             world,
             Keys(coder, redactor, records=mode not in ("replay", "live")),
             Plan((fault_seed, trial)),
-            Traffic((fault_seed, trial), redactor, coder, headers),
+            Traffic((fault_seed, trial), world, redactor, coder, headers),
             self._policy,
             Surroundings(world, redactor, reveal, checks_code=check_code),
             pins_ids=pin_random,

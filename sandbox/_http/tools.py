@@ -24,6 +24,7 @@ from sandbox._http.file import Exchange, Request
 from sandbox._http.matching import Question, nearest
 from sandbox._http.scribe import Scribe
 from sandbox._http.state import History
+from sandbox._http.traffic import Traffic
 from sandbox._http.trip import Keep
 from sandbox._http.wire import Received, Sent
 from sandbox._watch import hooks, sockets
@@ -42,14 +43,12 @@ _ORIGIN = re.compile(r"\w+://[^/?#]*")
 class Hosts:
     """What a run's tools have sent to each host, and the recordings that can answer for it."""
 
-    def __init__(
-        self, scribe: Scribe, lines: Iterable[Line], untracked: set[str], draws: list[Pinned]
-    ) -> None:
+    def __init__(self, scribe: Scribe, lines: Iterable[Line], traffic: Traffic) -> None:
         self.scribe, self.lock = scribe, threading.Lock()
         self.behind: set[str] = set()  # they lack a write, as it was served
         self.histories: dict[str, History] = defaultdict(History)
         self.moved: dict[str, str] = {}  # by today's address, the one that was recorded
-        self._untracked, self._draws, self._salt = untracked, draws, os.urandom(16)
+        self._traffic, self._salt = traffic, os.urandom(16)
         self._keys: set[str] = set()
         self._recorded: dict[tuple[str, bytes], list[Exchange]] = defaultdict(list)
         held = [bytes(line.requests) for line in lines if line.requests]
@@ -90,7 +89,7 @@ class Hosts:
             name: label(value) or (digest(name, value) if _UNGUESSABLE.match(value) else call)
             for name, value in question.login.items()
         }
-        told = "" if host in self._untracked else self.histories[host].in_order
+        told = "" if host in self._traffic.untracked else self.histories[host].in_order
         return Exchange(question.request, state=told, caller=caller)
 
     def recorded(self, asked: Exchange) -> Exchange | None:
@@ -108,10 +107,13 @@ class Hosts:
 
     def freshen(self, sent: Sent) -> None:
         """A pinned key would repeat from run to run, and the host would take it for a retry."""
-        scope = hooks.current.get()
-        draws = [*self._draws, scope.ids] if scope and scope.ids else self._draws
+        scope, traffic = hooks.current.get(), self._traffic
+        draws = [*traffic.draws, scope.ids] if scope and scope.ids else traffic.draws
         for name, key in sent.headers:
-            if _KEY_HEADER.fullmatch(name) and any(one.has_drawn(key.encode()) for one in draws):
+            if _KEY_HEADER.fullmatch(name) and (
+                any(one.has_drawn(key.encode()) for one in draws)
+                or any(piece in key.lower() for piece in traffic.drawn_in_world())
+            ):
                 sent.set_header(name, self._fresh(key))
 
     def _fresh(self, key: str) -> str:

@@ -17,6 +17,7 @@ from msgspec import Raw
 from sandbox._cassette.format import Line
 from sandbox._codec import Coder
 from sandbox._errors import CassetteMiss, SandboxError
+from sandbox._protocols import World, extras_of
 from sandbox._redaction import Redactor
 from sandbox._watch import hooks
 from sandbox._watch.effects import Watch
@@ -54,13 +55,19 @@ class Run(NamedTuple):
 
 class Traffic:
     def __init__(
-        self, seed: object, redactor: Redactor, coder: Coder, ignore_headers: Iterable[str]
+        self,
+        seed: object,
+        world: World | None,
+        redactor: Redactor,
+        coder: Coder,
+        ignore_headers: Iterable[str],
     ) -> None:
         self.plan = RequestPlan(seed)
         self.made: list[Made] = []
         self.recorder: HttpRecorder | None = None
         self.route: Route | None = None
         self.draws: list[Pinned] = []  # of the calls that drew ids
+        self.drawn_in_world = extras_of(world).drawn
         self.untracked: set[str] = set()  # the hosts that got a write which no line holds
         self._redactor, self._coder, self._ignore_headers = redactor, coder, ignore_headers
         self._run: Run | None = None
@@ -152,7 +159,7 @@ class Traffic:
     def hosts(self) -> "Hosts":
         from sandbox._http.tools import Hosts
 
-        return Hosts(self._scribe, self._lines, self.untracked, self.draws)
+        return Hosts(self._scribe, self._lines, self)
 
     @cached_property
     def _scribe(self) -> "Scribe":

@@ -92,6 +92,9 @@ class Worlds:
         """Whether a reset has cut `value` off from a member's state."""
         return any(member.left_behind(value) for member in self._extras.values())
 
+    def _drawn(self) -> Iterable[str]:
+        return (piece for member in self._extras.values() for piece in member.drawn())
+
     def _leaves(self) -> list[World]:
         return [leaf for member in self._extras.values() for leaf in member.members()]
 

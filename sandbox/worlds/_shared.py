@@ -64,7 +64,15 @@ class BaseWorld(ABC):
         """The next of a sequence that starts again at each reset. Drawing one is a write."""
         with self._lock:
             number, self._uuids = self._uuids, self._uuids + 1
-        return UUID(bytes=hashlib.sha256(b"tool-sandbox uuid %d" % number).digest()[:16], version=4)
+        return _uuid(number)
+
+    def _drawn(self) -> Iterator[str]:
+        """A piece of each id that it has pinned, by which to know one in an idempotency key."""
+        return (_uuid(number).hex[:8] for number in range(self._uuids))
+
+
+def _uuid(number: int) -> UUID:
+    return UUID(bytes=hashlib.sha256(b"tool-sandbox uuid %d" % number).digest()[:16], version=4)
 
 
 class Held(ExitStack):

@@ -1,8 +1,9 @@
 """A PostgreSQL database as a world."""
 
+import hashlib
 import os
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from datetime import datetime
 from functools import cached_property
@@ -108,6 +109,12 @@ class PostgresWorld(SeededWorld[Database]):
     def _seed_state(self) -> str | None:
         script, role = self._script, self._role or ""
         return f"{script.digest} {self._seeded_at.timestamp()}{role}" if script else None
+
+    def _drawn(self) -> Iterator[str]:
+        """As watch.sql makes them. The call under way may have drawn more since the last look."""
+        yield from (*super()._drawn(), "7000-a000-0000", "7000a0000000")
+        for number in range(self._backend.draws + 1000 if self._backend else 0):
+            yield hashlib.sha256(number.to_bytes(8)).hexdigest()[:8]
 
     def _explain(self, error: Exception) -> str:
         is_locked = isinstance(error, psycopg.errors.LockNotAvailable)

@@ -131,6 +131,10 @@ class Database:
     def lost(self) -> bool:
         return self.connection.broken
 
+    @property
+    def draws(self) -> int:
+        return int(self._positions["information_schema.sandbox_draws"].partition(",")[0])
+
     def state(self) -> str:
         self._refresh()
         tables = [(name, digest) for name, digest in sorted(self._digests.items()) if digest]

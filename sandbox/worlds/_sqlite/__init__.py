@@ -7,7 +7,7 @@ import shutil
 import sqlite3
 import tempfile
 import weakref
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -74,6 +74,11 @@ class SqliteWorld(SeededWorld["Database"]):
     def _open(self, held: ExitStack) -> "Database":
         return held.enter_context(closing(Database(self._file, self._seeded_at)))
 
+    def _drawn(self) -> Iterator[str]:
+        yield from super()._drawn()
+        if functions := self._backend and self._backend.functions:
+            yield from (functions.blob(n + 1, 4).hex() for n in range(functions.draws))
+
     def _explain(self, error: Exception) -> str:
         return (
             f"{self!r} can't use its database: {str(error).rstrip('.')}. Check that the seed is "
@@ -98,9 +103,9 @@ class Database:
             folder = tempfile.mkdtemp(prefix="tool-sandbox-")
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self.path = Path(folder, "world.sqlite")
-            self._functions = Functions(lambda: datetime.now(UTC), "world")
-            stack.callback(self._functions.close)
-            sqlite_factories[self.path] = connect = self._functions.connect
+            self.functions = Functions(lambda: datetime.now(UTC), "world")
+            stack.callback(self.functions.close)
+            sqlite_factories[self.path] = connect = self.functions.connect
             stack.callback(sqlite_factories.pop, self.path)
             # A second connection learns what the first can't: that somebody holds a lock.
             self._probe = sqlite3.connect(self.path, timeout=0, check_same_thread=False)
@@ -176,7 +181,7 @@ class Database:
     def _state(self) -> str:
         values = [schema.value for schema in self._digests.values()]
         transaction = self.connection.transaction()
-        return ascii([values, transaction, self._functions.draws, self._foreign_keys])
+        return ascii([values, transaction, self.functions.draws, self._foreign_keys])
 
     def _at_seed(self, cursor: sqlite3.Cursor) -> None:
         self._digests = {
@@ -184,7 +189,7 @@ class Database:
             for name, seed in self._seed.items()
         }
         self._uncommitted: set[str] = set()
-        self._functions.draws = 0
+        self.functions.draws = 0
         self.connection.forget_transaction()
         self._mark_seen(pragma(cursor, "data_version"), pragma(self._probe, "data_version"))
 

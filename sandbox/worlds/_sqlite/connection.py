@@ -245,8 +245,10 @@ class Functions:
 
     def _randomblob(self, size: Any) -> bytes:
         self.draws += 1
-        source = hashlib.shake_128(f"{self._stream} {self.draws}".encode())
-        return source.digest(max(int(size or 0), 1))
+        return self.blob(self.draws, max(int(size or 0), 1))
+
+    def blob(self, draw: int, size: int) -> bytes:
+        return hashlib.shake_128(f"{self._stream} {draw}".encode()).digest(size)
 
 
 def _is(value: object, *words: str) -> bool:
