@@ -105,7 +105,7 @@ _SHOWN = (
 NAMED = f"(?i:{NAME_END})(?:[^A-Za-z_-]|$)"
 # Base64 takes three bytes at a time, and these are the letters that it gives for ASCII.
 _THREE = "(?:[CDI-Za-f][A-HQ-Xg-nw-z0-3][ABEFIJMNQRUVYZcdghklopstwx014589][A-Za-z0-9+/_-])"
-ENCODED = rf"(?:^|[^A-Za-z0-9]|\\[nrt]){_THREE}{{3}}|{_THREE}{{6}}"
+ENCODED = rf"(?:^|[^A-Za-z0-9+/_-]|\\[nrt]){_THREE}{{3}}|{_THREE}{{6}}"
 # An escaped letter or digit, which would hide a name or a known secret.
 DISGUISED = (
     r"(?:%(?:25)*|\\(?:x|u00|U000000))(?i:3[0-9]|[46][1-9a-f]|[57][0-9a])"

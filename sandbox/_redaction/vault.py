@@ -61,14 +61,16 @@ class Vault:
                 self._spellings[spelling] = value
                 self._lengths[spelling[:_HEAD]].add(len(spelling))
                 self._ends.add(spelling[-_HEAD:])
-                self._longest = max(self._longest, len(spelling))
+                if len(spelling) > self._longest:
+                    self._longest = len(spelling)
         if hunt or is_telling(value, placeholder):
             self.watch(*spellings or [value])
 
     def watch(self, *texts: str) -> None:
         """Have `may_occur` notice them, and any ellipsis, which may have left a part of one."""
         for text in texts:
-            needle = max(_words(text.encode(errors="replace")), key=len)[:_WHOLE_WORD]
+            raw = text.encode(errors="replace")
+            needle = (raw if raw.isalnum() else max(_words(raw), key=len))[:_WHOLE_WORD]
             self.needles.add(needle)
             if len(needle) not in self._sizes:
                 self._sizes |= {len(needle)}

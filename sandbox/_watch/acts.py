@@ -37,7 +37,7 @@ def _hook_native() -> None:
         hooks.on_class(kind, "__call__", _call_foreign)
 
 
-hooks = Hooks(on_import=_hook_native)
+hooks = Hooks(on_import=_hook_native, on_exit=native.forget)
 
 
 def _before(module: str, *names: str) -> Callable[[Hook], Hook]:

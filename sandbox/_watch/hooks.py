@@ -46,8 +46,8 @@ class Hooks:
     hook the same function.
     """
 
-    def __init__(self, on_import: Callable[[], None] | None = None) -> None:
-        self.users, self._on_import = 0, on_import
+    def __init__(self, on_import: Real = bool, on_exit: Real = bool) -> None:
+        self.users, self._on_import, self._on_exit = 0, on_import, on_exit
         self._points: list[_Point] = []
         self._waiting: dict[str, list[tuple[str, Real]]] = {}  # by module, until it is imported
         self._searched: set[str] = set()  # the modules whose aliases are known
@@ -67,8 +67,7 @@ class Hooks:
         self._points.append(_Point(self, owner, name, hook))
 
     def _put_in(self) -> None:
-        if self._on_import:
-            self._on_import()
+        self._on_import()
         for name in [*filter(sys.modules.__contains__, self._waiting)]:
             module = sys.modules[name]
             if isinstance(module, ModuleType) and not is_loading(module):
@@ -112,6 +111,7 @@ def in_place(*sets: Hooks) -> Iterator[None]:
                 hooks.users -= 1
                 if not hooks.users:
                     _in_place.remove(hooks)
+                    hooks._on_exit()
                     for point in hooks._points:
                         point.take_out()
             look_again()

@@ -3,12 +3,12 @@
 import builtins
 import functools
 import mmap
+import os
 import re
 import struct
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from importlib.machinery import EXTENSION_SUFFIXES
 from io import FileIO
 from pathlib import Path
@@ -42,7 +42,7 @@ def look() -> Iterator[tuple[str, list[str]]]:
     """Judge the modules that are new, and give each new talker with its `_opaque` names."""
     for name, module in modules_but(_met):
         file, package = str(vars(module).get("__file__")), _package_of(name)
-        if name in ("_dbm", "_gdbm", "_ctypes"):
+        if name in ("_dbm", "_gdbm"):
             writers.add(name)
         if package in sys.stdlib_module_names or package in _OURS or "lib-dynload" in file:
             continue
@@ -64,6 +64,7 @@ def foreign_kinds() -> set[type]:
     base = getattr(sys.modules.get("_ctypes"), "CFuncPtr", bool)
     new = {kind for kind in base.__subclasses__() if kind.__name__ == "_FuncPtr"} - _foreign
     _foreign.update(new)
+    writers.update(["ctypes"] if len(_foreign) > 1 else [])  # the first is Python's own
     return new
 
 
@@ -163,11 +164,16 @@ def _loaded(libraries: list[str], by: str) -> set[str]:
     return {path for path in paths if Path(path).name.startswith(stems)} - {by}
 
 
+class _Counts(FileIO):
+    __del__ = FileIO.close  # as its thread ends
+
+
 class _Thread(threading.local):
     """What Python's own writes account for."""
 
     written = 0
     untold = 0  # how many it made through C, of which it does not know the size
+    counts: tuple[int, _Counts] | None = None  # the kernel's, by an id that a fork changes
 
 
 thread = _Thread()
@@ -175,6 +181,15 @@ thread = _Thread()
 
 def unexplained() -> tuple[int, int]:
     """The bytes that only the kernel saw this thread write, and `untold`. Only Linux tells."""
-    with suppress(OSError), FileIO("/proc/thread-self/io") as counts:
-        return int(counts.read(128).split()[3]) - thread.written, thread.untold
-    return 0, thread.untold
+    try:
+        if not (kept := thread.counts) or kept[0] != threading.get_native_id():
+            kept = thread.counts = threading.get_native_id(), _Counts("/proc/thread-self/io")
+        return int(os.pread(kept[1].fileno(), 64, 0).split()[3]) - thread.written, thread.untold
+    except OSError:
+        return 0, thread.untold
+
+
+def forget() -> None:
+    """Close each thread's counts."""
+    global thread
+    thread = _Thread()

@@ -4,7 +4,6 @@ A worker is a thread or a task that is in a `while` loop of the project's, and c
 """
 
 import dis
-import functools
 import gc
 import sys
 import threading
@@ -13,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+from weakref import WeakSet
 
 from sandbox._watch.hooks import is_projects
 
@@ -21,6 +21,8 @@ _TAKES = frozenset({"pop", "popitem", "clear"})
 _PARTS = range(32)  # stand for names where there are none, as in a list of tools
 
 Space = Mapping[Any, Any]
+_callers: WeakSet[threading.Thread] = WeakSet()
+_loops: dict[int, tuple[bool, CodeType]] = {}  # by the id of the code, whose hash is slow
 _known: dict[FrameType, list[tuple[Space, str, set[object]]]] = {}
 
 
@@ -31,8 +33,10 @@ def inboxes() -> dict[int, tuple[Any, int]]:
     loop = getattr(asyncio, "_get_running_loop", bool)()
     if not loop and threading.active_count() == 1:
         return {}
-    ours = threading.get_ident(), threading.main_thread().ident
-    frames = [f for at, top in sys._current_frames().items() if at not in ours for f in _up(top)]
+    _callers.add(threading.current_thread())
+    others = {each.ident for each in threading.enumerate() if each not in _callers}
+    tops = sys._current_frames() if (others := others - {threading.main_thread().ident}) else {}
+    frames = [frame for at, top in tops.items() if at in others for frame in _up(top)]
     for task in asyncio.all_tasks(loop) - {asyncio.current_task(loop)} if asyncio and loop else ():
         frames += _down(task.get_coro())
     _known = {f: _known[f] if f in _known else _slots(f) for f in frames if is_looping(f)}
@@ -46,7 +50,9 @@ def inboxes() -> dict[int, tuple[Any, int]]:
 
 
 def is_looping(frame: FrameType) -> bool:
-    return _is_projects(frame.f_globals) and _has_while(frame.f_code)
+    if id(code := frame.f_code) not in _loops:
+        _loops[id(code)] = _is_projects(frame.f_globals) and _has_while(code), code
+    return _loops[id(code)][0]
 
 
 def _is_projects(module: Space) -> bool:
@@ -65,7 +71,6 @@ def _down(coroutine: Any) -> Iterator[FrameType]:
         coroutine = coroutine.cr_await
 
 
-@functools.lru_cache(1024)
 def _has_while(code: CodeType) -> bool:
     steps = {step.offset: step for step in dis.get_instructions(code)}
     ends = (step for step in steps.values() if "JUMP_BACKWARD" in step.opname)

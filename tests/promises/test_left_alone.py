@@ -121,6 +121,10 @@ def test_mail_that_came_after_the_exit_is_not_sent_again_by_a_catch_up(cassette,
     assert outside.happened() == ["paid"]
 
 
+def open_files():
+    return {os.path.realpath(link) for link in Path("/proc/self/fd").glob("*")}
+
+
 def everything(*more):
     holders = [builtins, os, random, random._inst, socket, socket.socket, subprocess.Popen]
     holders += [threading.Thread, queue.Queue, queue.SimpleQueue, sqlite3, sqlite3.Cursor]
@@ -149,6 +153,7 @@ def test_no_hook_or_thread_is_left(cassette, ending):
         box.catch_up()
     try:
         assert everything() == before
+        assert not any(file.endswith("/io") for file in open_files())
         assert set(threading.enumerate()) - threads <= {thread}
     finally:
         closed.set()

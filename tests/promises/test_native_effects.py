@@ -555,7 +555,8 @@ def the_worlds_own_mysql(here):
     options = here.fixture("mysql")
     cursor = here.enter(need("MySQLdb").connect(**options)).cursor()
     world = WorldAt((options["host"], options["port"]))
-    yield lambda: cursor.execute("create or replace table kept (n int)"), world
+    cursor.execute("create or replace table kept (n int)")
+    yield lambda: cursor.execute("insert into kept values (1)"), world
 
 
 @harmless
@@ -563,10 +564,11 @@ def a_log_beside_a_worker_and_waiting_that_ends(here):
     def work():
         post.seen.append(library.strlen(b"paid"))
         (watchdog := threading.Timer(60, print)).start()
-        asyncio.run(asyncio.wait_for(asyncio.sleep(1e-6), 60))
+        loop.run_until_complete(asyncio.wait_for(asyncio.sleep(1e-6), 60))
         watchdog.cancel()
 
     post, library = mailer(here), ctypes.CDLL(None)
+    loop = here.enter(contextlib.closing(asyncio.new_event_loop()))
     yield (work,)
 
 
