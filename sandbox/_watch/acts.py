@@ -331,7 +331,9 @@ def _sqlite(real: Real, owner: Any, sql: Any, /, *args: Any) -> Any:
     native.thread.untold += 1
     if (watch := watching()) and isinstance(sql, str):
         connection = getattr(owner, "connection", owner)
-        watch.use(connection, sql)
+        files = unwatched(_files_of, connection) if watch.use(connection, sql) else ()
+        is_worlds = any(watch.holds(resolved(file)) for file in files if file)
+        unwatched(sessions.before_sqlite, connection, sql if is_worlds else "")
         if type(connection).__module__.startswith("sandbox."):
             return real(owner, sql, *args)
         if commands.writes(sql, functions=False):  # those are Python's

@@ -39,6 +39,7 @@ _HARMLESS = re.compile(
 _MAY_SET = re.compile("set|use|pragma", re.IGNORECASE)
 _SETS = re.compile(
     r"\s*(?:set\s+(?!local\b|transaction\b|constraints\b)|reset\s+(?!all\b)|use\b|pragma\b.*="
+    r"|pragma\b.*\(\s*(?:on|off|true|false|yes|no|0|1)\s*\)"
     r"|select\b.*\bset_config\s*\(.*\bfalse\b)"
 )
 _CALL = re.compile(r"(\bas\s+|::\s*)?\b([a-z_][\w$]*+)\s*\((?=([\w\s,]*\)\s*as\s*\()?)")

@@ -175,6 +175,33 @@ def test_a_pragma_that_a_tool_sets_is_a_write(world):
     assert [step.write for step in box.trace] == [False, True]
 
 
+@pytest.mark.parametrize("own", [False, True], ids=["the world's connection", "the app's"])
+@pytest.mark.parametrize(
+    ("sets", "asks"),
+    [
+        ("PRAGMA case_sensitive_like = ON", "SELECT 'a' LIKE 'A'"),
+        ("pragma main.cache_size = 7; PRAGMA cache_size = 8", "PRAGMA cache_size"),
+        ("PRAGMA recursive_triggers(off)", "PRAGMA recursive_triggers"),
+        (f"{WRITES[0]}; PRAGMA query_only = 1", "PRAGMA query_only"),
+        ("PRAGMA foreign_keys = OFF; BEGIN", "PRAGMA foreign_keys"),
+    ],
+)
+def test_the_next_run_has_the_pragmas_from_before_a_tool_set_them(world, sets, asks, own):
+    db = sqlite3.connect(world.path) if own else world.connection
+    db.executescript("PRAGMA recursive_triggers = ON; PRAGMA foreign_keys = ON")
+    before = db.execute(asks).fetchall()
+
+    def run(script):
+        db.executescript(script)
+        return db.execute(asks).fetchall()
+
+    for _ in range(2):
+        with Sandbox(world=world) as box:
+            assert box.wrap(run)("") == before != box.wrap(run)(sets.removesuffix("; BEGIN" * own))
+    if own:
+        db.close()
+
+
 def test_a_used_up_autoincrement_id_is_a_change(world):
     world.connection.executescript(f"{WRITES[0]}; DELETE FROM shops WHERE name = 'three'")
     assert world.fingerprint() != world.seed_hash()

@@ -96,8 +96,9 @@ class WatchedConnection(sqlite3.Connection):
         super().set_authorizer(self._note)
 
     def __del__(self) -> None:
-        with suppress(sqlite3.Error):
-            self.close()
+        if sqlite3 is not None:  # it is, late in the interpreter's exit
+            with suppress(sqlite3.Error):
+                self.close()
 
     def set_authorizer(self, authorizer_callback: Callable[..., int] | None) -> None:
         """Set the user's authorizer, which runs after our own."""
