@@ -124,6 +124,13 @@ def _writing(watch: Watch, file: Any, /, *_: Any) -> None:
             watch.passed.add(name)
 
 
+@_before("tempfile", "_TemporaryFileWrapper.__getattribute__")
+def _write_wrapped(watch: Watch, wrapper: Any, name: str, /) -> None:
+    """It keeps its file's `write` from the first use."""
+    if name == "write" and name in vars(wrapper):
+        _writing(watch, wrapper)
+
+
 @_before("_csv", "Writer.writerow", "Writer.writerows")
 def _write_row(watch: Watch, writer: Any, /, *_: Any) -> None:
     """It holds its file's `write` from the time when it was made."""

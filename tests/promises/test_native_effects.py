@@ -375,6 +375,12 @@ def a_csv_writer_from_before(here):
 
 
 @way
+def a_temporary_file_from_before(here):
+    (file := here.enter(tempfile.NamedTemporaryFile())).write(b"")  # noqa: SIM115
+    yield lambda: file.write(b"p"), file.tell
+
+
+@way
 def a_process_pool_from_before(here):
     pool = here.enter(ProcessPoolExecutor(1, multiprocessing.get_context("fork")))
     pool.submit(int).result()
