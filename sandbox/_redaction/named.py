@@ -147,6 +147,7 @@ def _value_in(found: re.Match[str], before: str, name: str, is_source: Callable[
     """What follows a name, as it is written, or "" if that reads as something else."""
     text, form = found.string, str(found.lastgroup)
     written, separator = found[form], text[found.start() : found.start(form)]
+    counts: object
     if form in ("bare", "loose"):
         ends_line = bool(_LINE_END.match(text, found.end()))
         return _unquoted(before, name, separator, written, is_source(), ends_line)

@@ -33,11 +33,13 @@ _TAGGED = re.compile(r"(?i)<t[dh]\b[^<>]*>(?:\s*<\w\b[^<>]*>)?\s*+([^<]*)")
 
 def labelled_in(text: str, labels: Labels, header: Header | None) -> Iterator[tuple[Cell, Field]]:
     """Each cell that has a name. `header` is for a table that has none of its own."""
+    done = 0
     for series in _SERIES.finditer(text) if "dtype: " in text else ():
         if field := labels.named(series[1]):
-            start = text.rfind("\n\n", 0, series.start()) + 1
+            start = max(done, text.rfind("\n\n", done, series.start()))
             values = _IN_SERIES.finditer(text, start, series.start())
             yield from ((_cell(value[1], value.start(1)), field) for value in values)
+        done = series.end()
     readers = [_delimited(text, mark) for mark in ",;\t|│" if mark in text]
     for reader in *readers, _aligned(text), _marked_up(text), _bracketed(text):
         above = None  # the header of the rows just before, as a row may be longer or shorter

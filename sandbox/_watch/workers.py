@@ -40,6 +40,7 @@ def inboxes() -> dict[int, tuple[Any, int]]:
     for task in asyncio.all_tasks(loop) - {asyncio.current_task(loop)} if asyncio and loop else ():
         frames += _down(task.get_coro())
     _known = {f: _known[f] if f in _known else _slots(f) for f in frames if is_looping(f)}
+    held: Any
     return {
         id(held): (held, len(held) if ADDS.isdisjoint(uses) else sys.maxsize)
         for slots in _known.values()

@@ -114,7 +114,17 @@ def play(cassette, world, tools, mode, path):
 @pytest.mark.parametrize("way", Outside.WAYS)
 def test_no_answer_is_wrong_and_no_effect_happens_twice(tmp_path, outside, way):
     draw, seen = random.Random(way), Counter()
-    for number in range(5 * int(os.environ.get("TOOL_SANDBOX_ROUNDS", "1"))):
+    kinds = [
+        "stopped",
+        "effects",
+        ("replay", "cassette"),
+        ("extend", "cassette"),
+        ("extend", "live"),
+    ]
+    apps = 5 * int(os.environ.get("TOOL_SANDBOX_ROUNDS", "1"))
+    for number in range(2 * apps):
+        if number >= apps and all(map(seen.get, kinds)):
+            break
         effects = dict(zip(["pay", "notify"], draw.sample([way, way, None], 2), strict=True))
         bound_by, world, made = draw.choice(["object", "closure"]), accounts(), set()
         for mode, user, edit, path in runs_of(draw, effects):
@@ -140,5 +150,4 @@ def test_no_answer_is_wrong_and_no_effect_happens_twice(tmp_path, outside, way):
             seen.update((mode, step.source) for step in steps)
             seen["stopped"] += mode != "verify" and len(steps) < len(path)
             seen["effects"] += len(new)
-    assert all(seen[kind] for kind in ["stopped", "effects", ("replay", "cassette")])
-    assert all(seen["extend", source] for source in ["cassette", "live"])
+    assert all(map(seen.get, kinds))

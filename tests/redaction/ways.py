@@ -97,7 +97,9 @@ TABLES = {
     "CSV with a blank line": lambda n, s: f"user,{n}\n\nann,{s}\n",
     "CSV with doubled line ends": lambda n, s: delimited(n, s, lineterminator="\r\r\n"),
     "CSV with blank lines": lambda n, s: f"user,{n}\n\nbob,\n\nann,{s}\n\n",
-    "a series": lambda n, s: f"0    {s}\n1    NaN\nName: {n}, dtype: object",
+    "a series": lambda n, s: (
+        f"0    ann\nName: user, dtype: str\n0    {s}\n1    NaN\nName: {n}, dtype: object"
+    ),
     "a frame with an index": lambda n, s: f"  {n:>30}\nid{'':30}\n1 {s:>30}",
     "CSV of one column": lambda n, s: f"{n}\n{s}\n",
     "CSV of settings": lambda n, s: f"name,value\nregion,north\n{n},{s}\n",
