@@ -156,7 +156,8 @@ def _value_in(found: re.Match[str], before: str, name: str, is_source: Callable[
         is_led_up_to = re.fullmatch(r"\**:\**\s*\n[\s`]*", separator)
         counts = is_led_up_to or (is_odd(written) and NO_NAME.search(written))
         counts = is_random(written) or (counts and not _is_weak(name))
-        is_others = before.endswith((",", ";")) or _NEXT_ROW.search(separator)  # under a header
+        # What follows a header, or an element of that name, is another's value.
+        is_others = re.search(r"(?:[,;]|</?(?:\w+:)?)\Z", before) or _NEXT_ROW.search(separator)
         is_code = re.match(r"[A-Za-z_]\w*(?:[(\[=:]|\.[a-z_]{2})", written) or is_source()
         counts = counts and names.may_be_meant(written, name) and not (is_others or is_code)
     elif form == "segment":

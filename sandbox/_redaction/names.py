@@ -40,6 +40,7 @@ _NO_ANSWER = (
 )
 MAY_BE_RANDOM = r"[A-Za-z0-9]{16}|(?:(?:[A-Za-z][0-9A-Z]|[0-9][A-Za-z]).*){3}"
 _JARGON = r"(?i)(?:sha|md|base|utf|pbkdf|argon|oauth|aes|rsa|[hr]s|x|v)-?\d.*|[\d.-]+[a-z-]*"
+_JARGON += r"|\d{4}-\d\d-\d\dT[\d:.+-]+Z?"
 _TURN = re.compile(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])|[a-z](?=[A-Z])")
 _COOKIE = r"(?:^|[;,]\s*)(?!(?i:path|domain|expires|max-age|samesite)=)[\w.-]+=\"?([^\s;,\"]+)"
 # What masks, templates, schemas and error messages put in a credential's place.

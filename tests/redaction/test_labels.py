@@ -124,6 +124,8 @@ HARMLESS = [
     "| token | ERC-20 |\n\nid\nname\npassword\naddress1\nPassword:\nann@example.com",
     "user,password\nann,\nbob,\n\ncity,country\nOslo,Norway",
     "| id | password |\n|-|-|\n| Ab12Cd34 | |\n<th>password</th></tr><tr><td>Ab12Cd34</td>",
+    "<Password></Password><Id>Ab12Cd34</Id><a:ApiKey></a:ApiKey>\n<Id>Ab12Cd34</Id>",
+    "| password | 2026-05-01T10:00:00Z |",
     "ssh-keygen -N '' -f id; htpasswd -c .htpasswd ann",
     "xai-grok-is-a-model-that-answers and npm_config_registry_of_this_project",
 ]
