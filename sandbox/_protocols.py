@@ -82,7 +82,7 @@ def extras_of(world: World | None) -> Extras:
         getattr(world, "left_behind", lambda value: False),
         getattr(world, "_holds", lambda value: value is world),
         getattr(world, "close", lambda: None),
-        getattr(world, "_leaves", lambda: [world]),
+        getattr(world, "_leaves", lambda: [] if world is None else [world]),
         getattr(world, "_drawn", tuple),
     )
 

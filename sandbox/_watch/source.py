@@ -3,7 +3,6 @@
 import ast
 import copy
 import functools
-import gc
 import importlib.util
 import linecache
 import sys
@@ -11,13 +10,13 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from sandbox._inspect.attributes import attributes_of
+from sandbox._inspect.attributes import attributes_of, uncollected
 from sandbox._inspect.project import in_project
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -247,16 +246,8 @@ def _read(path: str, package: str) -> Source | None:
 
 @functools.cache
 def _parse(path: str, package: str, text: str) -> Source | None:
-    with (
-        warnings.catch_warnings(action="ignore"),
-        suppress(SyntaxError, ValueError),
-        ExitStack() as undo,
-    ):
-        # Before Python 3.11.8, a parse fails if a collection lets another thread parse meanwhile.
-        if gc.isenabled():
-            gc.disable()
-            undo.callback(gc.enable)
-        return Source(path, package, ast.parse(text))
+    with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, ValueError):
+        return Source(path, package, uncollected(ast.parse, text))
     return None
 
 

@@ -219,6 +219,8 @@ class Lens(NamedTuple):
             if items[:1] == [ANYTHING] and [*map(type, value)] == [str, int]:  # a host and a port
                 return ANYTHING
             return items if kind is tuple else sorted(items, key=repr)
+        if kind is int and value.bit_length() > 4096:  # Python refuses to write it in decimal
+            return _short(hex(value))
         if test and test(value) and not self.redactor.revealed(name.lstrip("_")):
             return ANYTHING
         if (kind is int and -1e9 < value < 1e9) or (kind is str and _WORDS.fullmatch(value)):

@@ -14,6 +14,7 @@ from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, Sim
 from typing import Any
 from weakref import WeakSet
 
+from sandbox._inspect.attributes import uncollected
 from sandbox._watch.hooks import is_projects
 
 ADDS = frozenset({"append", "appendleft", "extend", "extendleft", "insert", "add"})
@@ -35,7 +36,8 @@ def inboxes() -> dict[int, tuple[Any, int]]:
         return {}
     _callers.add(threading.current_thread())
     others = {each.ident for each in threading.enumerate() if each not in _callers}
-    tops = sys._current_frames() if (others := others - {threading.main_thread().ident}) else {}
+    others.discard(threading.main_thread().ident)
+    tops = uncollected(sys._current_frames) if others else {}
     frames = [frame for at, top in tops.items() if at in others for frame in _up(top)]
     for task in asyncio.all_tasks(loop) - {asyncio.current_task(loop)} if asyncio and loop else ():
         frames += _down(task.get_coro())

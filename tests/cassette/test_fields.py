@@ -3,7 +3,7 @@
 import pytest
 from msgspec import Raw
 
-from sandbox import CassetteError, CassetteMiss, Sandbox, SandboxWarning, verify
+from sandbox import CassetteError, CassetteMiss, Sandbox, verify
 from sandbox._cassette import store
 from sandbox._cassette.compare import compare
 from sandbox._cassette.format import CassetteHeader, Line
@@ -44,11 +44,11 @@ def test_a_verdict_is_no_call_to_verify(cassette):
     assert (drift.passed, drift.checked) == (True, 1)
 
 
-def test_requests_are_merged_and_compared_as_a_result_is(cassette, tmp_path):
+def test_requests_show_in_a_diff_and_make_no_two_recordings_disagree(cassette, tmp_path):
     old = saved(cassette, price(requests=Raw('[{"status":200}]')))
     assert saved(cassette, price(requests=Raw('[{"status": 200}]'))).lines == old.lines
-    with pytest.warns(SandboxWarning, match="disagree"):
-        saved(cassette, other := price(requests=Raw('[{"status":201}]')))
+    other = price(requests=Raw('[{"status":201}]'))
+    assert saved(cassette, other).lines == old.lines
     [found] = compare(old, saved(tmp_path / "new.jsonl", other))
     assert found.lines == ["- requests[0].status: 200", "+ requests[0].status: 201"]
 

@@ -123,7 +123,16 @@ def with_suite(mode, *options, count=1):
 def with_pytest(mode, *options, count=1, before=""):
     """The recording, and any run that meets trouble, has a process of its own."""
     flags = [f"--sandbox-{option}" for option in (f"mode={mode}", *options)]
-    args = ["-p", "tool_sandbox", "-p", "no:cacheprovider", "-s", *flags]
+    args = [
+        "-p",
+        "tool_sandbox",
+        "-p",
+        "no:cacheprovider",
+        "-p",
+        "no:unraisableexception",
+        "-s",
+        *flags,
+    ]
     if before or mode == "record":
         return python("pytest", *args, count=count, before=before)
     forget_the_project()

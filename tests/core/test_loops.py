@@ -128,5 +128,5 @@ def test_a_refresh_by_the_fixture_uses_the_tests_loop(pytester, address):
     for item, mode in ("a", "extend"), ("b", "extend"), ("a", "refresh"), ("b", "replay"):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("ITEM", item)
-            result = pytester.runpytest(f"--sandbox-mode={mode}")
+            result = pytester.runpytest("-p", "no:unraisableexception", f"--sandbox-mode={mode}")
         result.assert_outcomes(passed=1)

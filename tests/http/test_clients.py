@@ -63,7 +63,7 @@ def with_httplib2(method, url, body, timeout):
 
 def with_httpx(name, asynchronous):
     def send(method, url, body, timeout):
-        httpx = import_module(name)
+        httpx = pytest.importorskip(name)
         options = {"timeout": timeout, "follow_redirects": True, "verify": NO_CERTS}
 
         async def later():

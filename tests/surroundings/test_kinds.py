@@ -650,3 +650,13 @@ def test_only_the_methods_of_a_worlds_object_that_a_tool_uses_count(started, cas
             assert run(app, cassette, mode) == [99]
     with started(source, after="FEE = 2") as app, pytest.raises(CassetteMiss, match="FEE"):
         run(app, cassette, "replay")
+
+
+def test_a_number_too_long_to_print_is_matched(cassette):
+    def run(mode, number):
+        with Sandbox(cassette, mode=mode) as box:
+            return box.wrap({"last": lambda: sum([number]) % 10})["last"]()
+
+    assert run("record", 10**5000 + 1) == run("replay", 10**5000 + 1) == 1
+    with pytest.raises(CassetteMiss, match="number"):
+        run("replay", 10**5000 + 2)

@@ -13,6 +13,7 @@ from sandbox._codec import Coder
 from sandbox._core.sandbox import Sandbox
 from sandbox._errors import CassetteMiss, SandboxError
 from sandbox._http.traffic import Made
+from sandbox._inspect.attributes import uncollected
 from sandbox._modes import Mode
 from sandbox._protocols import World
 from sandbox._redaction import Redactor
@@ -122,7 +123,7 @@ def unplayed(setup: Setup, plan: TrialPlan, outcome: TrialOutcome, error: Except
 
 def timed_out(setup: Setup, thread: int = 0) -> SandboxError:
     error = TrialStopped(f"The trial was stopped at its limit of {setup.timeout:g} s (timeout=).")
-    if frame := sys._current_frames().get(thread):
+    if frame := uncollected(sys._current_frames).get(thread):
         error.add_note(
             f"It was at:\n{''.join(_users(traceback.extract_stack(frame)).format())}".rstrip()
         )
@@ -146,7 +147,9 @@ def describe(error: BaseException) -> str:
 
 
 def _users(stack: traceback.StackSummary) -> traceback.StackSummary:
-    """Less the frames above the user's code, which depend on the executor."""
+    """Less the frames above the user's code, which depend on the executor, and our hooks."""
     here = Path(__file__).parent
+    hooks = str(here.parents[1] / "_watch")
     own = [n for n, frame in enumerate(stack) if Path(frame.filename).parent == here]
-    return traceback.StackSummary.from_list(stack[own[-1] + 1 if own else 0 :])
+    theirs = (f for f in stack[own[-1] + 1 if own else 0 :] if not f.filename.startswith(hooks))
+    return traceback.StackSummary.from_list(list(theirs))
