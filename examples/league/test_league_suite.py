@@ -24,7 +24,8 @@ def test_recording_again_gives_the_committed_bytes(tmp_path):
         for folder in (tmp_path, CASSETTES)
     )
     assert len(recorded) == 25
-    assert recorded == committed
+    assert recorded.keys() == committed.keys()
+    assert [name for name in recorded if recorded[name] != committed[name]] == []
 
 
 def test_a_live_run_gives_the_answers_that_replay_does():

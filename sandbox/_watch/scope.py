@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from itertools import takewhile
+from inspect import CO_COROUTINE
 from pathlib import Path
 from types import FrameType, MethodType
 from typing import TYPE_CHECKING, Any
@@ -156,13 +156,20 @@ def _sleep(real: Real, /, *args: Any) -> Any:
 
 def _is_put_off(by: str) -> bool:
     """Whether the project's code asks for it, and not just to pace a worker."""
-    frames = (each for each in callers() if each[0] != "asyncio.tasks")
-    module, frame = next(frames)
+    module, frame = next(each for each in callers() if each[0] != "asyncio.tasks")
     names = frame.f_code.co_names
     if not is_projects(module, frame.f_code.co_filename) or {by, "sleep"}.isdisjoint(names):
         return False
-    outer = (frame for _, frame in takewhile(lambda each: each[0] != "asyncio.events", frames))
-    return "sleep" not in names or not any(map(workers.is_looping, (frame, *outer)))
+    return "sleep" not in names or not any(map(workers.is_looping, _own_frames(frame)))
+
+
+def _own_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Outwards to where its task or callback began. uvloop has no frame to mark that place."""
+    while frame and frame.f_globals.get("__name__") != "asyncio.events":
+        yield frame
+        is_coroutine, frame = frame.f_code.co_flags & CO_COROUTINE, frame.f_back
+        if is_coroutine and not (frame and frame.f_code.co_flags & CO_COROUTINE):
+            return
 
 
 @hooks.on("asyncio.base_events", "BaseEventLoop.create_task")
