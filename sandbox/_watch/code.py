@@ -44,6 +44,7 @@ from sandbox._watch.source import (
 _Step = Callable[[str], None]  # to take for a member, given its name
 
 _UNCOUNTED = {"annotation", "returns", "type_comment", "type_params", "ctx", "kind", "simple"}
+_UNCOUNTED |= {"is_lazy"}  # from Python 3.15, on every import
 _PLAIN_BASES = {"object", "ABC", "Generic", "Protocol"}
 # Where an installed wrapper, such as a cache or a framework's tool, keeps its function.
 _WRAPPED = ("__wrapped__", "func", "coroutine", "fn", "function")

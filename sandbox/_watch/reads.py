@@ -607,6 +607,7 @@ class Reach:
             names.update(special_names(space.holder))
             if space.made and (self.stores or _bases(space.kind)):
                 names.update(name for name in members if hasattr(type(members[name]), "__get__"))
+        names -= {"__annotate__", "__annotate_func__"}  # from Python 3.14, for annotations
         return sorted(names if space.made else names - _MAKERS)
 
     def _read_member(self, space: _Space, name: str) -> None:

@@ -320,7 +320,7 @@ class Machine(RuleBasedStateMachine):
             partial.unlink()
 
         recorded = self.recorded
-        if mode == "record" and not crash:
+        if mode == "record" and not crash and run.made:  # one that makes no call keeps the file
             self.recorded = run.made
         elif mode == "extend":
             self.recorded = recorded | run.made

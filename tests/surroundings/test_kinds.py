@@ -57,6 +57,8 @@ def started(tmp_path):
                 exec(before, {"os": os, "Path": Path})
                 exec(after, app := vars(importlib.import_module("app")))
                 yield app
+            except ModuleNotFoundError as error:
+                pytest.skip(f"needs {error.name}")
             finally:
                 for name in "app", "late", "loaded", "requests_service":
                     sys.modules.pop(name, None)
