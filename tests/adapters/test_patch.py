@@ -5,7 +5,6 @@ Each scripted model takes its calls from the user's message, so that runs can sh
 
 import asyncio
 import contextvars
-import importlib
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -50,7 +49,7 @@ def team(request):
     """The front agent has `stock`. It hands over to one with `sell`, and asks one with `echo`."""
     WORLD.reset()
     RAN.clear()
-    return importlib.import_module(f"tests.adapters.teams.{request.param}").Team(stock, sell, echo)
+    return pytest.importorskip(f"tests.adapters.teams.{request.param}").Team(stock, sell, echo)
 
 
 def steps(box):

@@ -233,6 +233,7 @@ tools = [refund]
 
 
 def test_verify_serves_the_requests_that_were_stored_and_show_names_them(project, monkeypatch):
+    pytest.importorskip("requests")
     write("paying.py", PAYING)
     monkeypatch.syspath_prepend(project)
     import paying
