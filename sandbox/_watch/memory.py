@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import ref
 
 from sandbox._inspect.attributes import attributes_of, identical, lazy
 from sandbox._inspect.project import installed_as, is_projects, own_package
@@ -36,11 +36,10 @@ Seen = dict[int, tuple[Any, Contents]]  # each holder in a digest, with what it 
 
 _KEPT = 1024
 
-object_worlds: WeakSet[Any] = WeakSet()
+object_worlds: list[ref[Any]] = []
 memos: deque[Callable[[], object]] = deque(maxlen=10_000)  # each empties one that a call filled
 _earlier: deque["Ledger"] = deque(maxlen=32)  # of the last runs that changed anything
 _last: dict[object, "_Whole"] = {}  # the last run's, as the next mostly has the same data
-_open_worlds: list[Any] = []  # the same, as of the last look
 _lock = threading.RLock()
 
 
@@ -136,7 +135,6 @@ class Memory:
         with _lock:
             scope = hooks.current.set(None)
             own = own_package.set(installed_as(file) if file else None)
-            _open_worlds[:] = object_worlds or ()
             try:
                 yield
             finally:
@@ -182,7 +180,7 @@ class Memory:
             return True
         if slot in slots or id(value) in holders:
             return True
-        return bool(_open_worlds) and any(world._holds(value) for world in _open_worlds)
+        return _object_world(value) is not None
 
     @lazy
     def _own_world(self) -> tuple[dict[int, object], set[Slot]]:
@@ -198,9 +196,8 @@ class Memory:
         return {at: held.value for at, held in holders.items() if not is_scalar(held.value)}, slots
 
     def code_in(self, value: Any) -> Iterable[Any]:
-        for world in _open_worlds:
-            if world is value or world._holds(value):
-                return [value, *world._code()]
+        if (world := _object_world(value)) is not None:
+            return [value, *world._code()]
         if self.in_world(value) and form_of(value) == "opaque":
             return list(filter(self.in_world, attributes_of(value).values()))
         return list(self.snapshot(value).code.values())
@@ -264,6 +261,13 @@ class Memory:
 
         with ExitStack() as undo:
             yield back_to
+
+
+def _object_world(value: object) -> Any:
+    for each in object_worlds[:]:  # a copy, as the collector takes them out
+        if (world := each()) is not None and (world is value or world._holds(value)):
+            return world
+    return None
 
 
 def _move(holder: Any, start: Contents, end: Contents) -> Contents:

@@ -134,12 +134,16 @@ class Reader:
         return file_of(self._subject.fn)
 
     @lazy
-    def lens(self) -> Lens:
-        run, memory = self.run, self.memory
+    def folders(self) -> Folders:
+        memory = self.memory
         project = root_of(self._file) if self._file.startswith(os.sep) else Path(os.sep)
-        folders = Folders(project, memory.folder, run.written, extras_of(memory.world).places)
+        return Folders(project, memory.folder, self.run.written, extras_of(memory.world).places)
+
+    @lazy
+    def lens(self) -> Lens:
+        run = self.run
         code = self.code if run.checks_code else None
-        return Lens(memory, run.redactor, run.reveal, folders, self.counts, code)
+        return Lens(self.memory, run.redactor, run.reveal, self.folders, self.counts, code)
 
     @lazy
     def code(self) -> Code | None:
@@ -312,7 +316,7 @@ class Reader:
                 given = Snapshot(roots, memory.in_world) if has_objects else None
                 sight = sight if is_present else self.find(PRESENT, args, contexts)[0]
                 watched = self._watched(sight.reach, args)
-        read = Inputs(self.lens.folders)
+        read = Inputs(self.folders)
         return Watching(self, args, contexts, look, sight, watched, given, read, *look[-2:])
 
     def _watched(self, reach: Reach, args: Args) -> Watched:
@@ -489,7 +493,7 @@ class Sources:
     @contextmanager
     def reading(self) -> Iterator[dict[str, str]]:
         """At its end, the dict holds the project's files and the variables that the block read."""
-        read, digests = Inputs(self._reader.lens.folders), dict[str, str]()
+        read, digests = Inputs(self._reader.folders), dict[str, str]()
         watch = effects.Watch(None, lambda *_: None, lambda: [None], guarded=False)
         with hooks.in_place(scope.hooks, acts.hooks, inputs.hooks):
             token = hooks.current.set(scope.Scope(None, None, watch, files=read))
@@ -501,12 +505,12 @@ class Sources:
 
     def now(self, names: Iterable[str]) -> dict[str, str]:
         """Today's digests of the files and variables among those names."""
-        lens, found = self._reader.lens, {}
+        reader, found = self._reader, {}
         for name in names:
             if name.startswith(FILE):
-                found[name] = inputs.digest_of(lens.folders.path_of(name))
+                found[name] = inputs.digest_of(reader.folders.path_of(name))
             elif name.startswith(VARIABLE):
-                found[name] = lens.look_up(name, self._reader.look({}, {}), {}).digest
+                found[name] = reader.lens.look_up(name, reader.look({}, {}), {}).digest
         return found
 
     def may_reach_world(self) -> bool:

@@ -65,7 +65,7 @@ class ObjectWorld(BaseWorld, Generic[State]):
         super().__init__()
         self._factory = factory
         self._seeded: _Seeded | None = None
-        object_worlds.add(self)
+        object_worlds.append(weakref.ref(self, object_worlds.remove))
 
     @property
     def state(self) -> State:

@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import contextlib
+import gc
 import http.client
 import os
 import queue
@@ -15,6 +16,7 @@ import sys
 import threading
 import time
 import urllib.request
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -22,6 +24,7 @@ import pytest
 
 from sandbox import Sandbox, SandboxError, faults
 from sandbox._core import real
+from sandbox.worlds import ObjectWorld
 from tests.watch.calls import WorldAt, ado, do
 from tests.worlds.postgres.server import eventually
 
@@ -209,3 +212,15 @@ def test_a_hook_that_a_mock_puts_back_after_the_exit_goes_at_its_first_use(casse
     theirs.stop()
     assert os.system("true") == 0
     assert os.system is system
+
+
+def test_the_worlds_of_earlier_runs_are_let_go(tmp_path):
+    def run(number):
+        world = ObjectWorld(list)
+        with Sandbox(tmp_path / f"{number}.jsonl", mode="record", world=world) as box:
+            box.wrap(lambda: world.state.append(number))()
+        return weakref.ref(world)
+
+    earlier = [run(number) for number in range(5)][:-1]
+    gc.collect()
+    assert [world() for world in earlier] == [None] * 4
