@@ -15,6 +15,7 @@ from typing import Any
 
 from sandbox._codec.tags import Unfit
 from sandbox._inspect.attributes import native_base
+from sandbox._inspect.signatures import hints_of
 
 STANDS_FOR = "__stands_for__"  # in a subclass that the codec made, the class that was recorded
 
@@ -51,6 +52,7 @@ class Classes:
     def __init__(self) -> None:
         self.last: dict[str, type] = {}  # for each name, the one that was last stored or rebuilt
         self.hints: list[Any] = []  # annotations, read only when a class is looked for
+        self.tools: list[Any] = []  # whose annotations are to join those
         self._read: dict[int, Any] = {}  # holds each annotation, so that its id is not reused
         self._lock = threading.RLock()
 
@@ -77,6 +79,8 @@ class Classes:
 
     def _hinted(self) -> list[type]:
         with self._lock:
+            while self.tools:
+                self.hints += hints_of(self.tools.pop(0)).values()
             while self.hints:
                 if id(hint := self.hints.pop(0)) not in self._read:
                     self._read[id(hint)] = hint

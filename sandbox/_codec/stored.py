@@ -78,6 +78,10 @@ class Coder:
         """Make the classes that an annotation mentions findable. Never raises."""
         self._classes.hints.append(annotation)
 
+    def learn_from(self, tool: Callable[..., Any]) -> None:
+        """The same for a tool's annotations, which are slow to resolve and seldom needed."""
+        self._classes.tools.append(tool)
+
     def report_to(self, report: Callable[[SandboxError], object]) -> None:
         """Say who hears when a replay uses a part that was lost, as an agent may swallow that."""
         self._report = report

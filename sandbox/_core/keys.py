@@ -157,9 +157,8 @@ class Keys:
         if not others and call.raw == call.redacted and not call.vary:
             return None
         real: list[Any] = [parse(call.raw), parse((tool.vary and self._vary(call)) or b"null")]
-        if slot := matcher.slot(
-            tool, _key_of(tool, real), call.under
-        ):  # in clear text, as format 1 had it
+        in_clear = _key_of(tool, real)  # as format 1 had it
+        if slot := matcher.slot(tool, in_clear, call.under):
             self._respell(call, real)
             return slot
         redacted, dummies = self.redactor.arguments(real)

@@ -255,12 +255,8 @@ class Path:
         self.world = world
         self.expected: str | None = None  # None until the world is seeded
         self.arranged = Arranged(world)
-        self._runner, self._keys, self._memory, self._around = (
-            runner,
-            keys,
-            memory,
-            around,
-        )
+        self._runner, self._keys = runner, keys
+        self._memory, self._around = memory, around
         self._lasting: list[_Gap] = []  # real effects, which no reset undoes
         self._start()
 

@@ -61,9 +61,7 @@ class Router:
         pipeline = self._pipeline
         fn = self.unwrapped(fn)
         signature, kind = signatures.signature_of(fn), signatures.kind_of(fn)
-        hints = signatures.hints_of(fn)
-        for annotation in hints.values():
-            pipeline.keys.coder.learn(annotation)
+        pipeline.keys.coder.learn_from(fn)
         takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         places, data = fixed_keywords(fn)
         fixed = places | data
@@ -74,7 +72,7 @@ class Router:
             function=fn,
             run=fn,
             arranges=arranges,
-            returns=functools.partial(hints.get, "return", ...),
+            returns=lambda: signatures.hints_of(fn).get("return", ...),
             defaults={k: v for k, v in signatures.defaults_of(signature).items() if k not in data},
             parameters=None if takes_any else frozenset(signature.parameters),
         )
