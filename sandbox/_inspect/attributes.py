@@ -22,6 +22,13 @@ def by_class(ask: Callable[[type], T]) -> Callable[[type], T]:
     return functools.lru_cache(maxsize=4096)(ask)
 
 
+def keep(cache: dict[Any, Any], key: object, value: object, most: int = 1024) -> None:
+    """Store it, and drop the oldest once there are many."""
+    cache[key] = value
+    if len(cache) > most:
+        del cache[next(iter(cache))]
+
+
 class lazy(Generic[T]):
     """A cached property without the lock that Python 3.11 shares among a class's instances."""
 

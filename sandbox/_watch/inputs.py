@@ -11,6 +11,7 @@ from contextlib import suppress
 from contextvars import Context
 from itertools import islice
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import msgspec
@@ -27,6 +28,7 @@ _GO_BETWEEN = re.compile(r"(os|_?collections.abc|genericpath|pathlib|glob|codecs
 _OWN_BUSINESS = re.compile(r"(importlib\.metadata|linecache|inspect|logging|coverage|sandbox)\b")
 _NO_DATA = re.compile(r"\.env\..*|.*\.(env|pem|key|crt|pyc|partial|lock|tmp|DS_Store)|__pycache__")
 _ASKS_FOR_OTHERS = ("get", "getenv", "__contains__", "expandvars")
+_SIZES = {"getsize", "st_size"}
 _LARGE = 100_000  # bytes, past which a file is read again only if it was touched
 
 # For each file, the digests that calls have read; and as what a real call last left it.
@@ -123,10 +125,10 @@ def _digest(path: Path, _touched: int) -> str:
     return hashlib.sha256(os.fsencode("/".join(names))).hexdigest()[:12]
 
 
-def _asker() -> tuple[str, str]:
-    """The module and the file of the code that asked the standard library."""
+def _asker() -> tuple[str, CodeType]:
+    """The module and the code that asked the standard library."""
     return next(
-        (module, frame.f_code.co_filename)
+        (module, frame.f_code)
         for module, frame in callers()
         if not _GO_BETWEEN.match(module) or frame.f_code.co_name in ("mkdir", "makedirs")
     )
@@ -164,18 +166,23 @@ def _load(real: Real, loader: Any, /, *args: Any) -> Any:
 def _stat(real: Real, /, path: Any, *args: Any, **kwargs: Any) -> Any:
     """Jinja asks only for the age of a template that it has already compiled."""
     if (inputs := _inputs()) and kwargs.get("dir_fd") is None:
-        module, file = _asker()
-        if module == "jinja2.loaders" or inputs.folders.has_code(file):
-            note_read(path, whole=module == "jinja2.loaders")
+        module, code = _asker()
+        if (is_jinja := module == "jinja2.loaders") or inputs.folders.has_code(code.co_filename):
+            note_read(path, whole=is_jinja or not _SIZES.isdisjoint(code.co_names))
     return real(path, *args, **kwargs)
 
 
 @hooks.on("os", "_Environ.__getitem__")
 def _variable(real: Real, environ: Any, key: Any, /) -> Any:
+    """It counts if the project's code asks for it, or names it to a library or by a prefix."""
     if (inputs := _inputs()) and type(key) is str:
-        codes = (frame.f_code for _, frame in islice(callers(), 3))
-        asker = next((code for code in codes if code.co_name not in _ASKS_FOR_OTHERS), None)
-        if asker and inputs.folders.has_code(asker.co_filename):
+        codes = (frame.f_code for _, frame in islice(callers(), 8))
+        asker, *outer = (code for code in codes if code.co_name not in _ASKS_FOR_OTHERS)
+        naming = [code for code in outer if key in code.co_consts]
+        if asker.co_name == "__iter__":
+            prefixes = (c for c in outer[0].co_consts if type(c) is str and c.endswith("_"))
+            naming += outer[:1] if key.startswith(tuple(prefixes)) else []
+        if any(inputs.folders.has_code(code.co_filename) for code in (asker, *naming)):
             inputs.variables.add(key)
     return real(environ, key)
 

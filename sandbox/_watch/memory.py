@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import ref
 
-from sandbox._inspect.attributes import attributes_of, identical, lazy
+from sandbox._inspect.attributes import attributes_of, identical, keep, lazy
 from sandbox._inspect.project import installed_as, is_projects, own_package
 from sandbox._protocols import World, is_world
 from sandbox._watch import hooks
@@ -276,13 +276,6 @@ def _move(holder: Any, start: Contents, end: Contents) -> Contents:
     new = _carried(now, start, end) | {key: end.get(key, ABSENT) for key in keys}
     refill(holder, {key: value for key, value in new.items() if value is not ABSENT})
     return start | {key: now.get(key, ABSENT) for key in keys}
-
-
-def keep(cache: dict[Any, Any], key: object, value: object, most: int = _KEPT) -> None:
-    """Store it, and drop the oldest once there are many."""
-    cache[key] = value
-    if len(cache) > most:
-        del cache[next(iter(cache))]
 
 
 def forget_memos() -> None:

@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
+from enum import Enum
 from functools import cached_property, partial
 from itertools import islice
 from types import (
@@ -30,6 +31,7 @@ from msgspec.structs import replace
 from sandbox._inspect.attributes import closure_of, instance_dict, slots
 from sandbox._inspect.project import home_of, in_project, is_projects, is_projects_function
 from sandbox._protocols import IfNamed
+from sandbox._watch.asked import asked, can_ask, can_ask_by_key, own_headers
 from sandbox._watch.code import definitions, special_names, wrapped_in
 from sandbox._watch.inputs import frozen_time
 from sandbox._watch.snapshot import (
@@ -41,6 +43,7 @@ from sandbox._watch.snapshot import (
     cached_names,
     form_of,
     is_getter,
+    is_proxy,
     is_scalar,
 )
 from sandbox._watch.source import bindings, literal_of, source_of, syntax_of
@@ -63,7 +66,7 @@ _MAKERS = {"__init__", "__new__", "__post_init__"}
 _LOOKERS = {"str", "repr", "bool", "format"}  # which have an answer for `None`
 _LAX = ("passed", "dropped")
 _PLAIN_BASES = {"builtins", "abc", "typing", "enum"}  # which call nothing back by name
-_MAX_FIELDS, _MAX_DEPTH, _MAX_CALLS = 32, 3, 40
+_MAX_FIELDS, _MAX_DEPTH, _MAX_CALLS, _MAX_OPEN = 32, 3, 40, 20
 # What a cached getter may use, if we are to run it for its value; and what it may not name.
 _PURE = {"builtins", "dataclasses", "decimal", "json", "pathlib", "pydantic", "tomllib", "types"}
 _PURE |= {"pydantic_settings", "posixpath", "yaml"}
@@ -141,6 +144,7 @@ class Subject(NamedTuple):
     fn: object
     entry: str | None = None
     opened: frozenset[str] = frozenset()  # the dicts in which a key is ignored
+    is_getter: bool = False  # no tool, but a cached getter that we might run
 
 
 class _Call(NamedTuple):
@@ -191,6 +195,8 @@ class Reach:
         self._met: dict[int, object] = {}
         self._returned: dict[object, list[Place]] = {}
         self._open: dict[object, bool] = {}  # the calls being followed, and whether they recur
+        self._deferred: list[Place] = []  # callees too deep in a large app for Python's stack
+        self._getters: dict[object, bool] = {}  # whether each may be run
         self._calls: Counter[int] = Counter()
         self._first: dict[int, Place] = {}  # by one name each, as objects lead back to themselves
         results = self.call(Place("self", subject.fn, True), call := _Call((), self.contexts, True))
@@ -219,12 +225,13 @@ class Reach:
 
     def _follow_names(self) -> None:
         done: set[object] = set()
-        while todo := [
-            (key, name)
-            for key, space in self.spaces.items()
-            for name in self._names_in(space)
-            if (key, name) not in done
-        ]:
+        while True:
+            for callee in self._deferred:  # which grows
+                self.read_all(self._enter(callee, _Call()))
+            self._deferred.clear()
+            named = ((k, n) for k, space in self.spaces.items() for n in self._names_in(space))
+            if not (todo := [each for each in named if each not in done]):
+                return
             done.update(todo)
             for key, name in todo:
                 self._read_member(self.spaces[key], name)
@@ -285,6 +292,9 @@ class Reach:
         while name and _clash(self.places.get(place.name), place):
             place.name += "'"  # another variable of that name
         (self.steps if load else self.stored)[place.slot] = place
+        if load and is_proxy(type(place.value)):
+            place = self.step(place, VALUE, name)
+            return self._lose(place) if form_of(place.value) == "code" else place
         if type(place.value) is not ContextVar:  # whose name is left to its value
             self.places[place.name] = place
         return place
@@ -308,11 +318,15 @@ class Reach:
         if table is os.environ:
             self.watch(VARIABLES)
             return self.step(VARIABLES, key) if type(key) is str else LOST
+        if type(key) is str and can_ask_by_key(type(table)):
+            return self._ask(place, key)
         if not self.is_table(place):
             return self._lose(place)
         key = entry if entry and key is ABSENT and callable(dict.get(table, entry)) else key
         if hasattr(type(table), "__missing__"):
             self.watch(place)
+            if is_projects_function(make := getattr(table, "default_factory", None)):
+                self.read(Place(place.name and f"{place.name}.default_factory", make))
         if key is ABSENT or (type(key) is Argument and not place.name):
             return self._lose(place)
         if type(key) is Argument:
@@ -326,6 +340,8 @@ class Reach:
         value, kind, form = place.value, type(place.value), form_of(place.value)
         if name == "__class__" and value is not ABSENT:
             return [Place(kind.__name__, kind)]
+        if issubclass(kind, Enum) and name == "value":  # which may have come from a setting
+            self.read(Place(place.name and f"{place.name}.value", value._value_))
         if value is ABSENT or form == "scalar" or name == "__dict__" or self.in_world(place):
             return [self._lose(place)]
         if _has_hook(kind, "__getattribute__"):
@@ -337,8 +353,10 @@ class Reach:
                 return [Place("", ContextVar.get, owner=held)]
             self.assign(held, "set")
             return [LOST]
-        if name == "get" and (self.is_table(place) or value is os.environ):
+        if name == "get" and (self.is_table(place) or value is os.environ or can_ask_by_key(kind)):
             return [Place("", dict.get, owner=place)]
+        if can_ask(kind, name):
+            return [self._ask(place, name)]
         if issubclass(kind, ModuleType) and _is_projects_module(value):
             if name not in vars(value) and "__getattr__" in vars(value):
                 self.read(place)
@@ -349,13 +367,15 @@ class Reach:
             return self._members(Place(value.__name__, value), value, name, None, every=every)
         if form == "namespace":
             member = vars(value).get(name, ABSENT)
+            if is_proxy(type(member)) or can_ask_by_key(type(member)):  # such as `flask.g`
+                return [self.step(place, name, name)]
             if not (member is os.environ or member is os.getenv or type(member) is ModuleType):
                 self._uses_library(value.__name__ if kind is ModuleType else value.__module__)
             return [Place("", member)]
         if form == "opaque":  # of a client, only what the code takes counts
             lost = self._lose(place)
-            spaces = [space for space in _spaces(value) if name in space and name[0] != "_"]
-            found = self.step(replace(place, value=spaces[0]), name) if spaces else lost
+            is_taken = name in (space := instance_dict(value)) and name[0] != "_"
+            found = self.step(replace(place, value=space), name) if is_taken else lost
             return [lost if type(found.value) is bool else found]
         own = None
         if form in ("object", "code") or hasattr(kind, "_fields"):
@@ -366,6 +386,11 @@ class Reach:
             return self._members(place, kind, name, own, every=every)
         own.literal = _class_literal(kind, name) if name.isupper() or not own.public else ()
         return [own]
+
+    def _ask(self, place: Place, name: str, *, load: bool = True) -> Place:
+        self._uses_library(type(place.value).__module__)
+        label = place.name and f"{place.name}.{name}"
+        return self.step(replace(place, value=asked(place.value, name)), VALUE, label, load=load)
 
     def _members(
         self, place: Place, kind: type, name: str, own: Place | None, *, every: bool
@@ -446,6 +471,9 @@ class Reach:
 
     def set_attribute(self, holder: Place, name: str, how: How) -> None:
         value, kind, form = holder.value, type(holder.value), form_of(holder.value)
+        if can_ask(kind, name):
+            self.assign(self._ask(holder, name, load=False), how)
+            return
         member = next((vars(cls)[name] for cls in kind.__mro__ if name in vars(cls)), None)
         if is_computed := hasattr(type(member), "__set__") and name not in slots(kind):
             self.read_all(self.attribute(holder, name))
@@ -535,6 +563,9 @@ class Reach:
                 self.read(self.step(place, name), "passed", depth=depth + 1)
         elif value is os.environ:  # a real call shows which variables it takes
             self.watch(VARIABLES)
+        elif place.name and (headers := own_headers(value)):
+            found = self.step(replace(place, value=headers), VALUE, f"{place.name}.headers")
+            self.read(replace(found, literal=("",), public=False))
         elif form in ("code", "opaque") or place.owner:
             self.read_all(self.call(place, _Call()))
         elif form == "namespace" or _is_globals(value):
@@ -600,7 +631,7 @@ class Reach:
         """Also what a library may call, or a later tool, on an object that this one makes."""
         is_class = type(space.holder) is not dict
         members = vars(space.holder) if is_class else space.holder
-        names = {name for name in self.named if name in members}
+        names = members.keys() & self.named
         if ANY in self.named:
             names.update(name for name in members if (self.subject.entry or "") in name)
         if is_class:
@@ -701,13 +732,20 @@ class Reach:
         held = self.memo(self.step(cache, VALUE, name), is_table=False)
         if not is_getter(cache.value) or self.subject.fn is fn or self.subject.fn is cache.value:
             return [*results, Place("", ABSENT, holder=held)]
-        if held.value is ABSENT:
-            alone = Reach(Subject(fn), self._memory, self.view)
-            if alone.libraries - _PURE or alone.stores or alone.named & _IMPURE:
-                return [*results, held]
-            self.pure.add(id(cache.value))
-            return [replace(held, value=_attempt(fn))]
-        return [held]
+        if held.value is not ABSENT:
+            return [held]
+        if self.subject.is_getter or not self._only_reads_settings(fn):
+            return [*results, held]
+        self.pure.add(id(cache.value))
+        return [replace(held, value=_attempt(fn))]
+
+    def _only_reads_settings(self, fn: Any) -> bool:
+        if fn not in self._getters:
+            alone = Reach(Subject(fn, is_getter=True), self._memory, self.view)
+            self._getters[fn] = not (
+                alone.libraries - _PURE or alone.stores or alone.named & _IMPURE
+            )
+        return self._getters[fn]
 
     def _enter(self, callee: Place, call: _Call) -> list[Place] | None:
         function: FunctionType = callee.value
@@ -717,6 +755,11 @@ class Reach:
             self._open[key] = True
         if key in self._returned or key in self._open:
             return self._returned.get(key, [LOST])
+        if self.subject.is_getter and self.libraries - _PURE:  # which settles it
+            return None
+        if len(self._open) >= _MAX_OPEN:
+            self._deferred.append(callee)
+            return None
         self.functions[code := id(function.__code__)] = function
         self._calls[code] += 1
         if self._calls[code] > _MAX_CALLS and given:
@@ -725,7 +768,7 @@ class Reach:
         self._open[key] = False
         if call.is_tool and self.contexts and (inner := vars(function).get("__wrapped__")):
             self.read_all(self.call(replace(callee, value=inner), call._replace(is_tool=False)))
-        returned = self._returned[key] = _Frame(self, callee, call).follow()
+        returned = self._returned[key] = _distinct(_Frame(self, callee, call).follow())
         self.read_all(returned if self._open.pop(key) else ())
         return returned
 
@@ -991,6 +1034,11 @@ def _key_of(places: list[Place], table: Place) -> Any:
     return ABSENT if places[0].holder else places[0].key
 
 
+def _distinct(places: list[Place]) -> list[Place]:
+    """Or their number would double at each function that returns what another does."""
+    return [*{(p.name, id(p.value), p.slot, id(p.owner)): p for p in places}.values()]
+
+
 def _row(table: Place, key: Argument) -> Place:
     return Place(f"{table.name}[{key.name}]", ABSENT, holder=table, key=key)
 
@@ -1033,13 +1081,6 @@ def _has_hook(kind: type, name: str) -> bool:
     classes = (cls for cls in kind.__mro__ if name in vars(cls))
     is_lazy = name == "__getattr__"  # which pydantic's is only for extra fields
     return any(is_projects(c) or (is_lazy and "pydantic" not in c.__module__) for c in classes)
-
-
-def _spaces(client: object) -> list[dict[str, Any]]:
-    """Its attributes, and those that a lazy proxy such as Django's settings stands for."""
-    own = instance_dict(client)
-    behind = hasattr(type(client), "__getattr__") and own.get("_wrapped", own.get("_state"))
-    return [own, behind if type(behind) is dict else instance_dict(behind)]
 
 
 def _class_literal(kind: type, name: str) -> tuple[Any, ...]:

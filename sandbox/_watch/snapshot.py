@@ -31,10 +31,11 @@ from types import (
     MethodWrapperType,
     ModuleType,
     NoneType,
+    WrapperDescriptorType,
 )
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
-from weakref import ref
+from weakref import ProxyTypes, ref
 
 import msgspec
 
@@ -65,7 +66,10 @@ CACHED: Any = type(functools.cache(len))
 _COLLECTIONS = (list, deque, set, bytearray, tuple, frozenset)
 _COMPARED = {str, bytes, int, float, Decimal, UUID, date, timedelta}  # with no code of the user's
 _RECORDS = ("__dataclass_fields__", "__pydantic_fields__", "__attrs_attrs__", "__struct_fields__")
-_BOXES = ("__array__", "assert_called", "render_async")  # an array, a mock, a Jinja template
+# An array, a mock, and Jinja's template and environment.
+_BOXES = ("__array__", "assert_called", "render_async", "get_or_select_template")
+_VIEWS: tuple[type, ...] = (MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
+_BOUND = (BuiltinMethodType, MethodWrapperType)
 _MAX_ITEMS = 32  # in a tuple that counts as one scalar
 _BATCH = 256  # holders that are all gone over when one changes
 # An edit is named by a dotted path. One of these follows, unless the value was simply set.
@@ -87,7 +91,7 @@ def form_of(value: Any) -> Form:
     """What is installed and is no data, such as a client, a lock or an iterator, is opaque."""
     if (form := _form(kind := type(value))) != "opaque":
         return form
-    if kind in (BuiltinMethodType, MethodWrapperType):  # such as `prices.get`
+    if kind in _BOUND:  # such as `prices.get`
         return "opaque" if form_of(value.__self__) in ("opaque", "namespace") else "box"
     return "object" if is_projects(kind) else form
 
@@ -97,7 +101,7 @@ def _form(kind: type) -> Form:
     is_named = kind.__name__ in ("ObjectId", "attrgetter", "itemgetter")
     if is_named or issubclass(kind, (*SCALARS, PurePath, re.Pattern, range, tzinfo)):
         return "scalar"
-    is_box = kind in (CellType, ContextVar, Ambient, MappingProxyType, random.Random, ref)
+    is_box = kind in (CellType, ContextVar, Ambient, random.Random, ref, *_VIEWS) or is_proxy(kind)
     if is_box or any(hasattr(kind, name) for name in _BOXES):
         return "box"
     if issubclass(kind, (dict, *_COLLECTIONS)):
@@ -115,7 +119,21 @@ def _form(kind: type) -> Form:
     is_value = type(kind.__eq__) is FunctionType and not hasattr(kind, "__getattr__")
     is_holder = issubclass(kind, (abc.Collection, threading.local, string.Template))
     is_record = kind.__name__ == "SimpleNamespace" or any(hasattr(kind, n) for n in _RECORDS)
+    if not is_record and _is_native_value(kind):
+        return "box"
     return "object" if is_value or is_holder or is_record else "opaque"
+
+
+def is_proxy(kind: type) -> bool:
+    """Whether it stands for another object, as Flask's `g` and `current_user` do."""
+    return kind in ProxyTypes or kind.__name__ == "LocalProxy"
+
+
+def _is_native_value(kind: type) -> bool:
+    """Such as a protobuf message, whose text shows it all. A hash table's text has no set order."""
+    compares = type(kind.__eq__) is WrapperDescriptorType and kind.__eq__ is not object.__eq__
+    is_ordered = issubclass(kind, abc.Sequence | abc.MutableMapping) or not hasattr(kind, "__len__")
+    return compares and is_ordered and kind.__module__ != "builtins"
 
 
 def is_scalar(value: Any, depth: int = 3) -> bool:
@@ -135,6 +153,11 @@ def contents(holder: Any) -> Contents:
     match form_of(holder):
         case "box" if hasattr(kind, "assert_called"):
             return dict(_answers(holder, "mock"))
+        case "box" if hasattr(kind, "get_or_select_template"):
+            own = {name: fn for name, fn in holder.filters.items() if is_projects_function(fn)}
+            return own | {VARS: holder.globals, VALUE: getattr(holder.loader, "mapping", None)}
+        case "box" if hasattr(kind, "render_async"):
+            return {VALUE: _unboxed(holder), "environment": getattr(holder, "environment", None)}
         case form if form == "box" or kind is CACHED:
             return {} if (value := _unboxed(holder)) is ABSENT else {VALUE: value}
         case "namespace":
@@ -161,18 +184,25 @@ def _unboxed(box: Any) -> Any:
         return ABSENT if not held.currsize else box() if is_getter(box) else held.misses
     if kind is random.Random:
         return marshal.dumps(box.getstate(), 2)
-    if kind in (MappingProxyType, ref):
+    if kind in (*_VIEWS, ref):
         return box() if kind is ref else gc.get_referents(box)[0]
-    if kind in (BuiltinMethodType, MethodWrapperType):
+    if kind in _BOUND:
         return box.__self__
     with suppress(Exception):  # it is empty
+        if kind in ProxyTypes:
+            return box.__repr__.__self__
+        if is_proxy(kind):  # the project's own getter may connect, so it is read and not run
+            find = object.__getattribute__(box, "_LocalProxy__wrapped")
+            return find if is_projects_function(find) else box._get_current_object()
         if hasattr(kind, "render_async"):
             code = box.root_render_func.__code__
             texts = sorted({repr(each) for each in code.co_consts if type(each) in PLAIN})
             return Path(box.filename).read_text("utf-8") if box.name else " ".join(texts)
         if hasattr(kind, "__array__"):
             return array_digest(box)
-        return box.cell_contents if kind is CellType else box.get()
+        if kind in (CellType, ContextVar, Ambient):
+            return box.cell_contents if kind is CellType else box.get()
+        return re.sub(r" at 0x\w+", "", str(box))
     return None if kind is ContextVar else ABSENT
 
 

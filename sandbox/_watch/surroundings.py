@@ -22,14 +22,14 @@ import msgspec
 from msgspec import Raw
 
 from sandbox._codec.ignore import Paths
-from sandbox._inspect.attributes import lazy
+from sandbox._inspect.attributes import keep, lazy
 from sandbox._inspect.project import own_package, root_of
 from sandbox._protocols import World, extras_of
 from sandbox._redaction import Redactor
 from sandbox._watch import acts, effects, hooks, inputs, scope
 from sandbox._watch.code import Code, code_of, file_of, part_of
 from sandbox._watch.inputs import FILE, VARIABLE, Folders, Inputs
-from sandbox._watch.memory import PRESENT, Memory, Moment, View, keep, memos
+from sandbox._watch.memory import PRESENT, Memory, Moment, View, memos
 from sandbox._watch.reads import ANY, FOLDER, WORLD, Place, Reach, Read, Slot, Subject
 from sandbox._watch.snapshot import (
     ABSENT,
@@ -148,7 +148,7 @@ class Reader:
     @lazy
     def code(self) -> Code | None:
         """It is found once for the same functions, classes and modules."""
-        fn, entry, _ = self._subject
+        fn, entry, *_ = self._subject
         if fn is None:
             return None
         with self.looking():

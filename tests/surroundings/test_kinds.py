@@ -18,12 +18,13 @@ from sandbox import CassetteMiss, Sandbox, SandboxError, WorldDiverged
 pytestmark = pytest.mark.filterwarnings("ignore:An earlier run did not finish")
 
 IMPORTS = """\
-import contextvars, dataclasses, datetime, functools, json, operator, os, time, types, uuid
+import array, contextlib, contextvars, dataclasses, datetime, enum, functools, json, operator, os
+import time, types, uuid, weakref
 from collections import ChainMap, Counter, defaultdict
 from pathlib import Path
 from unittest import mock
 from sandbox.worlds import ObjectWorld, SqliteWorld
-HERE, WORLD = Path(__file__).parent, None
+HERE, WORLD, UNDO = Path(__file__).parent, None, contextlib.ExitStack()
 """
 FILES = {
     "rates.json": '{"eur": 2}',
@@ -56,7 +57,8 @@ def started(tmp_path):
             try:
                 exec(before, {"os": os, "Path": Path})
                 exec(after, app := vars(importlib.import_module("app")))
-                yield app
+                with app["UNDO"]:
+                    yield app
             except ModuleNotFoundError as error:
                 pytest.skip(f"needs {error.name}")
             finally:
@@ -109,6 +111,51 @@ DEFAULTS = """
     def read():
         return %s
 """
+FLASK = """
+    import flask, flask_login, werkzeug.local
+    from flask import current_app, g, request, session
+    app = flask.Flask("shop")
+    app.config.update(SECRET_KEY="test", LIMIT=200)
+    flask_login.LoginManager(app)
+    UNDO.enter_context(app.test_request_context(headers={"X-User": "ann"}))
+    class User(flask_login.UserMixin):
+        def __init__(self, name):
+            self.id = name
+    g.user = session["user"] = "ann"
+    flask_login.login_user(User("ann"))
+    def read():
+        return %s
+"""
+STARLETTE = """
+    from starlette.requests import Request
+    request = Request({"type": "http", "headers": [(b"x-user", os.getenv("WHO", "ann").encode())]})
+    request.state.is_admin = True
+    def read():
+        return %s
+"""
+DJANGO = """
+    from django.conf import LazySettings
+    (settings := LazySettings()).configure(LIMIT=int(os.getenv("LIMIT", 200)), REFUNDS=True)
+    def read():
+        return %s
+"""
+CLIENT = """
+    import httpx
+    echo = httpx.MockTransport(lambda asked: httpx.Response(200, text=asked.headers["x-user"]))
+    API = UNDO.enter_context(httpx.Client(headers={"X-User": "ann"}, transport=echo))
+    def read():
+        return API.get("http://shop.test/me").text
+"""
+FILTERS = """
+    import jinja2
+    PAGES = jinja2.Environment(loader=jinja2.DictLoader({"price": "{{ shop }} {{ 2 | money }}"}))
+    SIGN = "$"
+    PAGES.globals["shop"], PAGES.filters["money"] = "Bats", lambda amount: f"{SIGN}{amount}"
+    def read():
+        return PAGES.get_template("price").render()
+"""
+HELD = "HELD = %s\ndef read():\n    return %s"
+CHAIN = "".join(f"def step{n}(of):\n    return step{n + 1}(of)\n" for n in range(300))
 NEW_PRICE = "PRICES['bat'] = 2"
 NEW_LIMIT, NEW_PAGE = "os.environ['LIMIT'] = '50'", "Path('hello.j2').write_text('Hi {{ name }}')"
 
@@ -220,6 +267,91 @@ CHANGES = [
         "read = functools.partial(find, 'bat', shop=SHOP)",
         "",
         "SHOP['bat'] = 2",
+    ),
+    ("g.user", FLASK % "g.user", "", "g.user = 'bob'"),
+    ("g.user", FLASK % "g.get('user')", "", "g.user = 'bob'"),
+    ("g.user", FLASK % "getattr(flask.g, 'user', None)", "", "del g.user"),
+    ("g.role", FLASK % "'role' in g", "", "g.role = 'admin'"),
+    ("session.user", FLASK % "session['user']", "", "session['user'] = 'bob'"),
+    ("current_app.config", FLASK % "current_app.config['LIMIT']", "", "app.config['LIMIT'] = 5"),
+    (
+        "request.headers",
+        FLASK % "request.headers['X-User']",
+        "",
+        "request.environ['HTTP_X_USER'] = 'b'",
+    ),
+    (
+        "current_user.id",
+        FLASK % "flask_login.current_user.id",
+        "",
+        "flask_login.login_user(User('b'))",
+    ),
+    ("request.headers", STARLETTE % "request.headers['x-user']", "os.environ['WHO'] = 'bob'", ""),
+    ("request.state", STARLETTE % "request.state.is_admin", "", "request.state.is_admin = False"),
+    ("settings.LIMIT", DJANGO % "settings.LIMIT", NEW_LIMIT, ""),
+    ("settings.LIMIT", DJANGO % "getattr(settings, 'LIMIT', 0)", NEW_LIMIT, ""),
+    ("settings.REFUNDS", DJANGO % "settings.REFUNDS", "", "settings.REFUNDS = False"),
+    (
+        "HELD.LIMIT",
+        "from dynaconf import Dynaconf\n" + HELD % ("Dynaconf()", "HELD.get('LIMIT', 200)"),
+        "os.environ['DYNACONF_LIMIT'] = '50'",
+        "",
+    ),
+    (
+        "os.environ.LIMIT",
+        "from starlette.config import Config\n" + HELD % ("Config()", "HELD('LIMIT', default='1')"),
+        NEW_LIMIT,
+        "",
+    ),
+    (
+        "os.environ.SHOP_LIMIT",
+        "os.environ['SHOP_LIMIT'] = '1'\n"
+        "def read():\n    return [v for k, v in os.environ.items() if k.startswith('SHOP_')]",
+        "",
+        "os.environ['SHOP_LIMIT'] = '2'",
+    ),
+    ("API.headers", CLIENT, "", "API.headers['X-User'] = 'bob'"),
+    ("PAGES", FILTERS, "", "PAGES.loader.mapping['price'] = 'free'"),
+    ("PAGES", FILTERS, "", "PAGES.globals['shop'] = 'Balls'"),
+    ("SIGN", FILTERS, "", "SIGN = 'EUR '"),
+    ("HELD", HELD % ("array.array('i', [1])", "sum(HELD)"), "", "HELD[0] = 2"),
+    ("HELD", HELD % ("(ROWS := {'a': 1}).values()", "sum(HELD)"), "", "ROWS['a'] = 2"),
+    (
+        "HELD.name",
+        "class User:\n    name = ''\n(ann := User()).name = 'ann'\n"
+        + HELD % ("weakref.proxy(ann)", "HELD.name"),
+        "",
+        "ann.name = 'bob'",
+    ),
+    (
+        "HELD",
+        "from google.protobuf.struct_pb2 import Value\n"
+        + HELD % ("Value(number_value=1)", "HELD.number_value"),
+        "",
+        "HELD.number_value = 2",
+    ),
+    (
+        "HELD",
+        "from pydantic import HttpUrl\n" + HELD % ("HttpUrl('http://shop.test/v1')", "HELD.path"),
+        "",
+        "HELD = HttpUrl('http://shop.test/v2')",
+    ),
+    ("FREE", "FREE = 1\n" + HELD % ("defaultdict(lambda: FREE)", "HELD['ann']"), "", "FREE = 2"),
+    (
+        "Plan.FREE.value",
+        "class Plan(enum.Enum):\n    FREE = os.getenv('LIMIT', '200')\n"
+        "def read():\n    return Plan.FREE.value",
+        NEW_LIMIT,
+        "",
+    ),
+    ("file ./hello.j2", "def read():\n    return os.path.getsize('hello.j2')", NEW_PAGE, ""),
+    ("HELD", CHAIN + "step300 = len\n" + HELD % ("[1]", "step0(HELD)"), "", "HELD.append(2)"),
+    (
+        "RATE",
+        "RATE = 2\n@functools.cache\ndef rate():\n    return RATE or again()\n"
+        "def again():\n    return rate()\ndef read():\n    return rate()",
+        "",
+        "RATE = 3",
     ),
 ]
 
@@ -345,6 +477,33 @@ HARMLESS = {
         "def read():\n    return bool([os.getenv('SHOP_API_KEY'), os.getenv('SHOP_URL')])",
         "os.environ.update(SHOP_API_KEY='dummy')",
     ),
+    "what else a request holds": (FLASK % "g.user", "g.other = session['other'] = 1"),
+    "a request's logger": (FLASK % "current_app.logger.debug('asked')", "app.config['LIMIT'] = 5"),
+    "a connection that a request keeps": (
+        FLASK % "db().execute('SELECT 1').fetchone()"
+        + """
+    import sqlite3
+    def db():
+        if "db" not in g:
+            g.db = sqlite3.connect(":memory:")
+            UNDO.callback(g.db.close)
+        return g.db
+    """,
+        "read()",
+    ),
+    "a header that is not read": (
+        STARLETTE % "request.headers.get('x-user')",
+        "request.headers._list.append((b'authorization', b'Bearer 8f7d6s5a4f3d2s1a'))",
+    ),
+    "another of Django's settings": (DJANGO % "settings.LIMIT", "settings.REFUNDS = False"),
+    "a client's key and trace": (
+        CLIENT,
+        "API.headers.update({'X-Api-Key': 'dummy', 'X-Request-Id': '1', 'User-Agent': 'tests'})",
+    ),
+    "a variable that is only copied": (
+        "def read():\n    return bool(os.environ.copy())",
+        "os.environ['OTHER'] = '1'",
+    ),
     "a mapped class": (
         """
         from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
@@ -424,6 +583,10 @@ WRITES = {
         def read():
             return len(DB["rows"])
     """,
+    "a request's user": dedent(FLASK % "g.user") + IN_OBJECTS + "def write():\n    g.user = 'bob'",
+    "a request's state": dedent(STARLETTE % "request.state.is_admin")
+    + IN_OBJECTS
+    + "def write():\n    request.state.is_admin = False",
     "a session's setting": """
         (HERE / "seed.sql").write_text("CREATE TABLE t (name); INSERT INTO t VALUES ('A');")
         WORLD = SqliteWorld(HERE / "seed.sql")

@@ -1,0 +1,61 @@
+"""Libraries' objects that keep the app's data out of sight, such as settings and a web request.
+
+Looking runs no other library's code. These only hand out what they hold, so they are asked.
+"""
+
+import re
+from functools import partial
+from operator import getitem
+from types import FunctionType
+from typing import Any
+
+from sandbox._inspect.attributes import by_class, keep
+from sandbox._watch.snapshot import ABSENT, Ambient
+
+_KEEPER = re.compile(
+    r"(django\.conf|dynaconf\.base|flask\.app|flask\.ctx)\.\w+"
+    r"|(asgiref|flask|starlette|werkzeug)\..*\.(\w*Local|Request|State|WebSocket)"
+)
+_HEADERS = re.compile(r"(starlette|werkzeug)\..*Headers")
+_HTTP_CLIENT = re.compile(r"(httpx2?|requests|aiohttp)\..*(Client|Session)")
+_OWN_HEADER = re.compile(r"x-(?!.*(request|correlation|trace|span|session|auth|token|key|secret))")
+
+_asked: dict[object, Ambient] = {}  # so that all tools have the same holder for one attribute
+
+
+@by_class
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def can_ask(kind: type, name: str) -> bool:
+    if name.startswith("_") or not _KEEPER.fullmatch(_name_of(kind)):
+        return False
+    return type(getattr(kind, name, None)) is not FunctionType
+
+
+@by_class
+def can_ask_by_key(kind: type) -> bool:
+    """Whether `get("user")` and `["user"]` may be asked."""
+    is_lazy = _KEEPER.fullmatch(_name_of(kind)) and hasattr(kind, "__getattr__")
+    return bool(is_lazy or _HEADERS.fullmatch(_name_of(kind)))
+
+
+def asked(keeper: Any, name: str) -> Ambient:
+    def put(value: Any) -> None:
+        delattr(keeper, name) if value is ABSENT else setattr(keeper, name, value)
+
+    if (key := (id(keeper), name)) not in _asked:
+        ask: Any = getitem if _HEADERS.fullmatch(_name_of(type(keeper))) else getattr
+        keep(_asked, key, Ambient(partial(ask, keeper, name), put))
+    return _asked[key]
+
+
+def own_headers(client: Any) -> Ambient | None:
+    """An HTTP client's `X-` headers, which may say whose it is. Its others differ by machine."""
+
+    def text() -> str:
+        headers = ((name.lower(), value) for name, value in client.headers.items())
+        return ", ".join(sorted(f"{k}: {v}" for k, v in headers if _OWN_HEADER.match(k)))
+
+    return Ambient(text) if _HTTP_CLIENT.fullmatch(_name_of(type(client))) else None
