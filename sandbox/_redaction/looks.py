@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 
-from sandbox._redaction.names import MAY_BE_RANDOM, NAME_END, UUID, is_random, is_stand_in
+from sandbox._redaction.names import MAY_BE_RANDOM, NAME_END, UUID, WHOSE, is_random, is_stand_in
 
 # A key starts a word, or follows an escape such as \n or %20.
 _START = r"(?:(?<![\w-])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
@@ -102,7 +102,7 @@ _SHOWN = (
     r"""|(?:[\s"',]|\\[ntr]|\\u00..)-(?:[a-zA-Z]*[uU]|[pPaw]|-user|-proxy-user|-auth)"""
     r"|AUTH|-stdin|passwd|ssh-keygen|rabbitmqctl|openssl|secret\W+set"
 )
-NAMED = f"(?i:{NAME_END})(?:[^A-Za-z_-]|$)"
+NAMED = rf"(?i:{NAME_END})(?:[^A-Za-z_-]|$)|(?i:{WHOSE})[^A-Za-z0-9_]{{1,8}}[A-Za-z0-9_.+/=-]{{16}}"
 # Base64 takes three bytes at a time, and these are the letters that it gives for ASCII.
 _THREE = "(?:[CDI-Za-f][A-HQ-Xg-nw-z0-3][ABEFIJMNQRUVYZcdghklopstwx014589][A-Za-z0-9+/_-])"
 ENCODED = rf"(?:^|[^A-Za-z0-9+/_-]|\\[nrt]){_THREE}{{3}}|{_THREE}{{6}}"

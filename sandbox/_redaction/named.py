@@ -15,6 +15,7 @@ from sandbox._redaction.names import (
     NAME_END,
     SCHEME,
     STEMS,
+    WHOSE,
     is_odd,
     is_random,
     is_stand_in,
@@ -66,7 +67,8 @@ def _patterns() -> list[re.Pattern[str]]:
         rf"""(?:["']?\]?(?:: \w+(?= =))?[ \t]*+(?::=?|=[=>]?)\s*|(?: is| to)? |\(){quoted}"""
         r"""|["']\s?:\s*(?P<number>\d+)(?![\w.])"""
         r"""|\\+":\s*\\+"(?P<escaped>[^"\\]+)"""
-        r"|>(?:<!\[CDATA\[)?(?P<element>[^<>\n]{1,1024}?)(?:\]\]>)?</"
+        r"""|(?: [\w:]+="[^"<>]*"){0,4}>"""
+        r"(?:<!\[CDATA\[)?(?P<element>[^<>\n]{1,1024}?)(?:\]\]>)?</"
         rf"""|{_PART}|/(?P<segment>[\w.~=-]{{16,}}+)"""
         rf"""|=(?P<bare>[^\s"'=][^\s"']*?)(?=[\s"']|\Z|\\+[nr"]|[&;,]{_NEXT_SETTING})"""
         r"""|(?:\**:\**(?: [|>][+-]?\r?\n)?[ \t]+|(?<=(?<![\w:./])[Pp]assword):(?!-)"""
@@ -74,7 +76,7 @@ def _patterns() -> list[re.Pattern[str]]:
         rf"""(?!(?:is|was|to|for|--\w+):? )`?(?P<loose>(?:{SCHEME})?[^\s"'<>\\`]{{3,1024}}+)"""
     )
     patterns = (
-        rf"""(?i)(?:{NAME_END}|value|setting|<string)(?:\]|%5D)?(?=["'`\s:\uff1a=<>(/*\\;\x1b])""",
+        rf"""(?i)(?:{NAME_END}|{WHOSE}|value|setting|<string)(?:\]|%5D)?(?=["'`\s:\uff1a=<>(/*\\;\x1b])""",
         rf"""=(?P<query>[^&#;\s"'<>\\]++)|{value}""",
         rf"""[:=] ?(?P<cookies>[\w.-]+=[^\r\n"'\\]++)|{value}""",
         value,

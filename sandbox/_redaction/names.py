@@ -17,8 +17,19 @@ SUFFIXES = (
 )
 _WIDGETS = "field|input|textbox|box"  # as a selector calls a form's field
 _PLAINLY = "password|passwd|api[_ -]?key"  # which may also say whose it is, as in API_KEY_STRIPE
+# These may too, but mostly describe, as token_count does. So only a random value counts.
+_LOOSELY = "token|secret"
+_PAGE_OR_COIN = (
+    r"page|next|cursor|address|mint|account|program|contract|pool|\b(?:in|out|to|from)\b"
+)
+WHOSE = f"(?:{_LOOSELY})[a-z_-]{{3,24}}"
+# Rarer words for a credential, and other languages' for a password.
+_OTHERS = (
+    "secure_?string|psk|_pat|(?:recovery|backup)_?code|passwort|kennwort|wachtwoord|senha"
+    "|contrase[nñ]a|mot_?de_?passe|пароль|密码|密碼|パスワード|비밀번호"
+)
 _ENDING = f"(?:{STEMS})s?(?:[_ -]?(?:{SUFFIXES}|{_WIDGETS}))*[_-]?[0-9]*"
-NAME_END = f"(?:{_ENDING}|(?:{_PLAINLY})[a-z_-]{{2,24}})"
+NAME_END = f"(?:{_ENDING}|(?:{_OTHERS})s?|(?:{_PLAINLY})[a-z_-]{{2,24}})"
 # The names of what only describes a credential, or tells where it is.
 DESCRIBES = re.compile(
     r"(?i).*(?:ref|frame|page|tab|session|id|arn|url|uri|link|type|name|state|status|error|code|date"
@@ -110,6 +121,10 @@ def _is_no_reference(value: str) -> bool:
     return is_opaque(value) and not re.fullmatch(r"[A-Z]{2,6}(?:-\d{1,10})+", value)
 
 
+def _is_no_word(value: str) -> bool:
+    return is_odd(value) or is_random(value)
+
+
 def _is_cookie(value: str) -> bool:
     return is_opaque(value) or (len(value) >= 6 and value.isalnum() and not value.isalpha())
 
@@ -150,7 +165,9 @@ _TESTS: tuple[tuple[str, Test | None], ...] = (
 @lru_cache(maxsize=4096)
 def test_for(name: str) -> Test | None:
     """What a field of this name must hold to be a credential. `None` if it never is one."""
-    if not re.search(f"(?i)(?:{STEMS})", name := name[-80:]) or name.endswith("."):
+    if re.search(f"(?i)(?:{_OTHERS})s?$", name := name[-80:]):
+        return _is_no_word
+    if not re.search(f"(?i)(?:{STEMS})", name) or name.endswith("."):
         return None
     words = " ".join(re.findall(_WORD, name)).lower()
     words = re.sub(rf"(?<=.)(?: ?(?:{SUFFIXES}))+$", "", words)
@@ -161,8 +178,11 @@ def test_for(name: str) -> Test | None:
 def test_of_field(name: str) -> Test | None:
     """As `test_for`, where a value is at hand to settle what the name leaves in doubt."""
     words = " ".join(re.findall(_WORD, name)).lower() if re.fullmatch(r"[\w.-]{,80}", name) else ""
-    says_whose = re.search(f"(?:{_PLAINLY}) ", words) and not DESCRIBES.fullmatch(words)
-    return test_for(name) or (looks_secret if says_whose else None)
+    if (test := test_for(name)) or DESCRIBES.fullmatch(words):
+        return test
+    if re.search(f"(?:{_PLAINLY}) ", words):
+        return looks_secret
+    return is_random if re.match(f"(?:{_LOOSELY}) (?!.*(?:{_PAGE_OR_COIN}))", words) else None
 
 
 @lru_cache(maxsize=4096)

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from sandbox._redaction import looks, names, placeholders, tables
-from sandbox._redaction.escapes import Span, recoded, replaced
+from sandbox._redaction.escapes import Span, layers, recoded, replaced
 from sandbox._redaction.labels import Header, Labels
 from sandbox._redaction.looks import glance
 from sandbox._redaction.named import IN_LAYOUT, Found, named_in, ruled_in
@@ -22,6 +22,7 @@ from sandbox._redaction.walk import Walk
 Dummies = dict[str, tuple[str, ...]]  # the values behind each shared placeholder
 
 _SHORTEST = 4  # a shorter value that a rule names is not hunted for outside its field
+_ESCAPED_QUOTE = re.compile("%2[27]|&(?:quot|apos|#3[49]|#x2[27]);")
 _may_hold_table = re.compile(rf"(?im){names.NAME_END}(?: *[^\w\s.:=(-]|\t|  |\r*$)|\S  +\S").search
 
 
@@ -148,6 +149,8 @@ class Scrub:
             with suppress(ValueError, RecursionError):  # to learn what lies under nested fields
                 nested = msgspec.json.decode(text)
                 Walk(self.labels, self._hide, self._text, self._worth).visit(nested)
+        if self.finds and (ruled or signs) and _ESCAPED_QUOTE.search(text):
+            self._text(layers(text)[-1], None, None)  # to learn what is named under the escapes
         spans = [*self._hidden(ruled_in(text, rules) if ruled else ()), *self._matched(bare)]
         if self.finds and not revealed:
             spans += self._found(text, raw, field, header)

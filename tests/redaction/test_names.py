@@ -37,7 +37,7 @@ def test_a_telling_name_is_enough(name, secret):
     assert redacted({"rows": [{name: secret}]})["rows"][0][name].startswith("~redacted.")
 
 
-@pytest.mark.parametrize("name", ["token", "key", "STRIPE_KEY"])
+@pytest.mark.parametrize("name", ["token", "key", "STRIPE_KEY", "token_github", "secretForWebhook"])
 def test_a_bare_name_counts_only_for_a_value_that_looks_like_a_key(name):
     for secret in KEY, "9f86d081884c7d659a2feaa0c55ad015", "tok_9f8e7d6c5b4a3210":
         assert secret not in str(redacted({name: secret}))
@@ -55,6 +55,8 @@ def test_a_bare_name_counts_only_for_a_value_that_looks_like_a_key(name):
         {"idempotency_key": KEY, "Idempotency-Key": KEY, "ClientToken": KEY, "public_key": KEY},
         {"pagination": {"token": KEY}, "cache_key": KEY, "monkey": KEY, "commit": KEY},
         {"token_type": "Bearer", "max_tokens": 4096, "secret_name": "prod/db-2", "pin": 13},
+        {"token_mint": KEY, "tokenOut": KEY, "token_id": KEY, "tokenizer": "bert-base-uncased-v2"},
+        {"Passwort": "Das Passwort ist falsch", "senha": "inválida", "recovery_code": "sent"},
         {"has_password": True, "password": None, "api_key": "", "secret": "********"},
         {"projection": {"password": 0}, "filter": {"password": {"$exists": True}}},
         {"properties": {"password": {"type": "string", "minLength": 128}}},

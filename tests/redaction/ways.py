@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import html
 import io
 import json
 import re
@@ -9,7 +10,7 @@ import shlex
 import sqlite3
 from collections import namedtuple
 from contextlib import closing, suppress
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import yaml
 
@@ -241,6 +242,14 @@ UNNAMED = {
     },
     "whose it is": lambda s: {"PASSWORD_ADMIN": s},
     "whose it is, in text": lambda s: f"apiKeyStripe={s}",
+    **{
+        f"under {name}": lambda s, name=name: {name: s}
+        for name in ("Passwort", "contraseña", "密码", "github_pat", "recovery_codes")
+    },
+    "a secure parameter": lambda s: {"Name": "/prod/x", "Type": "SecureString", "Value": s},
+    "an element with attributes": lambda s: f'<wsse:Password Type="text">{s}</wsse:Password>',
+    "JSON in a URL": lambda s: "state=" + quote(json.dumps({"password": s})),
+    "JSON in HTML": lambda s: html.escape(json.dumps({"password": s})),
     "credentials": lambda s: {"credentials": ["ann", s]},
     "a bare token": lambda s: {"token": s},
 }
