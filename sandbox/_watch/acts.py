@@ -215,6 +215,13 @@ def _export(watch: Watch, /, *args: Any, **kwargs: Any) -> None:
             watch.change(Path(place), creates=True, follows=True)
 
 
+@_before("pyarrow.parquet", "read_table")
+@_before("pyarrow.csv", "read_csv")
+@_before("polars", *(f"{verb}_{form}" for verb in ("read", "scan") for form in _FORMS))
+def _import_table(_: Watch, /, source: Any = None, *__: Any, **___: Any) -> None:
+    note_read(source)
+
+
 @hooks.on("ctypes", "CDLL.__init__")
 def _load(real: Real, /, *args: Any, **kwargs: Any) -> None:
     real(*args, **kwargs)

@@ -47,10 +47,11 @@ _UNCOUNTED = {"annotation", "returns", "type_comment", "type_params", "ctx", "ki
 _UNCOUNTED |= {"is_lazy"}  # from Python 3.15, on every import
 _PLAIN_BASES = {"object", "ABC", "Generic", "Protocol"}
 # Where an installed wrapper, such as a cache or a framework's tool, keeps its function.
-_WRAPPED = ("__wrapped__", "func", "coroutine", "fn", "function")
+_WRAPPED = ("__wrapped__", "func", "afunc", "coroutine", "fn", "function")
 _WRAPPED_TOO = ("_mock_wraps", "_mock_side_effect", "_sa_original_init", "dispatcher")
 _PLAIN = {str, int, float, bool, bytes, type(None)}
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_Method = ast.FunctionDef | ast.AsyncFunctionDef
 _ANY = "*"  # the attribute that getattr(self, name) names
 _SAMPLE, _DEPTH = 16, 4  # how far into data to look for functions
 
@@ -257,6 +258,11 @@ class _Search:
         self._when_named(members, special, lambda name: self._follow(source, scope, (name,)))
         if isinstance(scope, ast.ClassDef):
             self._hinted(source, source.outer[scope], _uses(scope).hints)
+            # A method that is called unnamed, such as a validator, is an edit once it is added.
+            is_open = any(_may_call_back(source, source.outer[scope], b) for b in scope.bases)
+            methods = (each.name for each in scope.body if isinstance(each, _Method))
+            unnamed = sorted(name for name in methods if is_open or name in special)
+            self._note(source, f"{source.names[scope]}'s methods", " ".join(unnamed))
 
     def _hinted(self, source: Source, scope: ast.AST, chains: Iterable[Chain]) -> None:
         for chain in chains:
@@ -359,6 +365,8 @@ def _uses(root: ast.AST) -> _Uses:
             continue
         if hint := getattr(node, "annotation", None) or getattr(node, "returns", None):
             hints.update(filter(None, map(chain_of, ast.walk(hint))))
+            quoted = (each.value for each in ast.walk(hint) if isinstance(each, ast.Constant))
+            hints.update(tuple(name.split(".")) for name in re.findall(r"[\w.]+", str([*quoted])))
         if chain := chain_of(node):
             if (scope := local.get(chain[0])) is None:
                 chains.add(chain)

@@ -28,6 +28,7 @@ _GO_BETWEEN = re.compile(r"(os|_?collections.abc|genericpath|pathlib|glob|codecs
 _OWN_BUSINESS = re.compile(r"(importlib\.metadata|linecache|inspect|logging|coverage|sandbox)\b")
 _NO_DATA = re.compile(r"\.env\..*|.*\.(env|pem|key|crt|pyc|partial|lock|tmp|DS_Store)|__pycache__")
 _ASKS_FOR_OTHERS = ("get", "getenv", "__contains__", "expandvars")
+_SETTINGS_FILE = re.compile(r"|\.(json|txt|ya?ml|toml|ini|cfg|conf|pickle|pkl)")
 _SIZES = {"getsize", "st_size"}
 _LARGE = 100_000  # bytes, past which a file is read again only if it was touched
 
@@ -48,7 +49,7 @@ class Folders(msgspec.Struct):
         installed = installed_as(str(path)) or path.is_relative_to(sys.prefix)
         places = (os.path.realpath(p) for p in self.worlds() if isinstance(p, str | Path))
         is_others = installed not in (False, self.project) or any(map(path.is_relative_to, places))
-        is_secret = path.suffix not in (".py", ".sql") and test_for(path.stem)
+        is_secret = _SETTINGS_FILE.fullmatch(path.suffix) and test_for(path.stem)
         if is_others or _NO_DATA.fullmatch(path.name) or is_secret:
             return None
         folders = [(self.project, ""), (Path(self.working()), "./")]

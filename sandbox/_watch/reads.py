@@ -7,6 +7,7 @@ a value that it loses sight of counts whole, with the code that such a value lea
 import ast
 import importlib.util
 import os
+import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,7 +24,7 @@ from types import (
     NoneType,
     SimpleNamespace,
 )
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -363,7 +364,10 @@ class Reach:
             return [self.global_(vars(value), name)]
         if issubclass(kind, type) and is_projects(value):
             self._meet(kind)  # its metaclass
-            self._meet_all(type.__subclasses__(value) if name == "__subclasses__" else ())
+            if name == "__subclasses__":
+                self._meet_all(type.__subclasses__(value))
+                names = Ambient(lambda: str(sorted({c.__name__ for c in value.__subclasses__()})))
+                self.read(self.step(Place("", names), VALUE, f"{value.__name__}.{name}"))
             return self._members(Place(value.__name__, value), value, name, None, every=every)
         if form == "namespace":
             member = vars(value).get(name, ABSENT)
@@ -622,10 +626,25 @@ class Reach:
             return
         for cls in filter(is_projects, kind.__mro__):
             self.spaces[id(kind), id(cls), owner.name, made] = _Space(cls, kind, owner, made)
-        for fields in "__dataclass_fields__", "__pydantic_fields__":
-            for field in getattr(kind, fields, {}).values() if made else ():
-                self.named.add(getattr(field.default_factory, "__name__", ""))
-                self.read(Place("", field.default_factory))
+        for fields in ("__dataclass_fields__", "__pydantic_fields__") if made else ():
+            for name, field in getattr(kind, fields, {}).items():
+                self._meet_field(kind, name, field)
+
+    def _meet_field(self, kind: type, name: str, field: Any) -> None:
+        """What goes into each new object, as it was computed when its class was defined."""
+        label, default = f"{kind.__name__}.{name}", field.default
+        self.named.add(getattr(field.default_factory, "__name__", ""))
+        self.read(Place("", field.default_factory))
+        if re.search("Settings|Config", kind.__name__):  # whose fields count where they are read
+            return
+        if is_scalar(default) and not _class_literal(kind, name, is_field=True):
+            self.read(Place(label, default))
+        parts = [field.annotation, *field.metadata] if hasattr(field, "annotation") else []
+        for part in parts:  # which grows. Pydantic checks a value against each.
+            parts += get_args(part)
+        self._meet_all(p for p in parts if issubclass(type(p), type) and is_projects(p))
+        if rules := [p for p in parts if form_of(p) != "namespace" and _is_rule(p)]:
+            self.read(Place(f"{label}.rules", rules))
 
     def _names_in(self, space: _Space) -> list[str]:
         """Also what a library may call, or a later tool, on an object that this one makes."""
@@ -1062,6 +1081,11 @@ def _bases(kind: type) -> set[str]:
     return homes - _PLAIN_BASES
 
 
+def _is_rule(part: Any) -> bool:
+    """A constraint, a validator or one of a `Literal`'s choices."""
+    return is_scalar(part) or hasattr(type(part), "__dataclass_fields__")
+
+
 def _is_settings(kind: type) -> bool:
     """Of pydantic-settings, which reads only variables and files unless it is told otherwise."""
     is_one = is_projects(kind) and any(cls.__name__ == "BaseSettings" for cls in kind.__mro__)
@@ -1083,10 +1107,11 @@ def _has_hook(kind: type, name: str) -> bool:
     return any(is_projects(c) or (is_lazy and "pydantic" not in c.__module__) for c in classes)
 
 
-def _class_literal(kind: type, name: str) -> tuple[Any, ...]:
+def _class_literal(kind: type, name: str, *, is_field: bool = False) -> tuple[Any, ...]:
     """What the source gives a class or its bases, which an object or a subclass may override."""
     for cls in kind.__mro__:
-        if name in vars(cls) and is_projects(cls) and (source := source_of(*home_of(cls))):
+        may_have = is_field or name in vars(cls)  # pydantic takes a field's default off its class
+        if may_have and is_projects(cls) and (source := source_of(*home_of(cls))):
             nodes = list(definitions(source, cls))
             if len(nodes) == 1 and name in bindings(nodes[0]):
                 return literal_of(source, nodes[0], name)

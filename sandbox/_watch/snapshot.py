@@ -66,8 +66,8 @@ CACHED: Any = type(functools.cache(len))
 _COLLECTIONS = (list, deque, set, bytearray, tuple, frozenset)
 _COMPARED = {str, bytes, int, float, Decimal, UUID, date, timedelta}  # with no code of the user's
 _RECORDS = ("__dataclass_fields__", "__pydantic_fields__", "__attrs_attrs__", "__struct_fields__")
-# An array, a mock, and Jinja's template and environment.
-_BOXES = ("__array__", "assert_called", "render_async", "get_or_select_template")
+# An array, a mock, Jinja's template and environment, and a graph of LangGraph's.
+_BOXES = ("__array__", "assert_called", "render_async", "get_or_select_template", "attach_node")
 _VIEWS: tuple[type, ...] = (MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
 _BOUND = (BuiltinMethodType, MethodWrapperType)
 _MAX_ITEMS = 32  # in a tuple that counts as one scalar
@@ -156,8 +156,12 @@ def contents(holder: Any) -> Contents:
         case "box" if hasattr(kind, "get_or_select_template"):
             own = {name: fn for name, fn in holder.filters.items() if is_projects_function(fn)}
             return own | {VARS: holder.globals, VALUE: getattr(holder.loader, "mapping", None)}
+        case "box" if hasattr(kind, "attach_node"):
+            return {part: getattr(holder.builder, part) for part in ("nodes", "edges", "branches")}
         case "box" if hasattr(kind, "render_async"):
             return {VALUE: _unboxed(holder), "environment": getattr(holder, "environment", None)}
+        case "box" if issubclass(kind, abc.MutableMapping):
+            return {str(key): value for key, value in holder.items()}
         case form if form == "box" or kind is CACHED:
             return {} if (value := _unboxed(holder)) is ABSENT else {VALUE: value}
         case "namespace":

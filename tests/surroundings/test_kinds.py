@@ -28,6 +28,8 @@ HERE, WORLD, UNDO = Path(__file__).parent, None, contextlib.ExitStack()
 """
 FILES = {
     "rates.json": '{"eur": 2}',
+    "rates.csv": "eur\n2\n",
+    "reset_password.html": "Click here",
     "hello.j2": "Hello {{ name }}",
     "ann/note.txt": "Ann's",
     "bob/note.txt": "Bob's",
@@ -154,6 +156,28 @@ FILTERS = """
     def read():
         return PAGES.get_template("price").render()
 """
+MODEL = """
+    from typing import Annotated
+    from pydantic import BaseModel, Field, ValidationError
+    LIMIT = int(os.getenv("LIMIT", 200))
+    class Line(BaseModel):
+        %s
+    class Order(BaseModel):
+        lines: "list[Line]"
+    def read():
+        with contextlib.suppress(ValidationError):
+            return Order(lines=[{"amount": 100}]).model_dump()
+"""
+GRAPH = """
+    from langgraph.graph import START, StateGraph
+    RATE = 2
+    def convert(state):
+        return {"total": state["total"] * RATE}
+    steps = StateGraph(dict).add_node("convert", convert).add_edge(START, "convert")
+    GRAPH = steps.compile()
+    def read():
+        return GRAPH.invoke({"total": 1})
+"""
 HELD = "HELD = %s\ndef read():\n    return %s"
 CHAIN = "".join(f"def step{n}(of):\n    return step{n + 1}(of)\n" for n in range(300))
 NEW_PRICE = "PRICES['bat'] = 2"
@@ -267,6 +291,27 @@ CHANGES = [
         "read = functools.partial(find, 'bat', shop=SHOP)",
         "",
         "SHOP['bat'] = 2",
+    ),
+    ("Line.amount.rules", MODEL % "amount: Annotated[int, Field(le=LIMIT)]", NEW_LIMIT, ""),
+    ("Line.most", MODEL % "most: int = LIMIT", NEW_LIMIT, ""),
+    ("RATE", GRAPH, "", "RATE = 3"),
+    (
+        "Rule.__subclasses__",
+        "class Rule:\n    pass\ndef read():\n    return len(Rule.__subclasses__())",
+        "",
+        "class NoRefunds(Rule): pass",
+    ),
+    (
+        "file ./rates.csv",
+        "import polars\ndef read():\n    return polars.scan_csv('rates.csv').collect().item()",
+        "Path('rates.csv').write_text('eur\\n3\\n')",
+        "",
+    ),
+    (
+        "file ./reset_password.html",
+        "def read():\n    return Path('reset_password.html').read_text()",
+        "Path('reset_password.html').write_text('Click there')",
+        "",
     ),
     ("g.user", FLASK % "g.user", "", "g.user = 'bob'"),
     ("g.user", FLASK % "g.get('user')", "", "g.user = 'bob'"),
@@ -504,6 +549,7 @@ HARMLESS = {
         "def read():\n    return bool(os.environ.copy())",
         "os.environ['OTHER'] = '1'",
     ),
+    "a graph that has run": (GRAPH, "read()"),
     "a mapped class": (
         """
         from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column

@@ -266,6 +266,8 @@ def write(folder, old="", new=""):
         ("price", "'row'", "'rows'", "Store.rows"),
         ("price", '"EUR"', '"USD"', "Quote"),
         ("price", "total, 100", "total, 1", "Quote.least"),
+        ("price", "def least", "def lowest", "Quote's methods"),
+        ("Desk(Store()).ask", "def drop", "def __bool__", "Store's methods"),
         ("hidden", 'return "hidden"', "return 0", "hidden"),
         ("hidden", '["logged"', '["told"', "logged"),
         ("doubled", "scaled(2", "scaled(3", "by=2"),
@@ -312,6 +314,7 @@ def test_an_edit_to_what_a_tool_uses_is_named(miss_after, tool, old, new, part):
         ("Desk(Store()).ask", '"other"', "0"),
         ("Desk(Store()).ask", "A desk.", "A table."),
         ("Desk(Store()).ask", "'row'", "0"),
+        ("Desk(Store()).ask", "def drop", "def empty"),
         ("right", '"left"', "0"),
     ],
 )
