@@ -14,7 +14,7 @@ from sandbox._watch.snapshot import ABSENT, Ambient
 
 _KEEPER = re.compile(
     r"(django\.conf|dynaconf\.base|flask\.app|flask\.ctx)\.\w+"
-    r"|(asgiref|flask|starlette|werkzeug)\..*\.(\w*Local|Request|State|WebSocket)"
+    r"|(asgiref|flask|starlette|werkzeug)\..*\.(\w*Local|Request|State|URL|WebSocket)"
 )
 _HEADERS = re.compile(r"(starlette|werkzeug)\..*Headers")
 _HTTP_CLIENT = re.compile(r"(httpx2?|requests|aiohttp)\..*(Client|Session)")

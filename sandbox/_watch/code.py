@@ -90,6 +90,7 @@ def wrapped_in(wrapper: object) -> list[Any]:
     own = instance_dict(wrapper)
     found = [own[name] for name in _WRAPPED + _WRAPPED_TOO if callable(own.get(name))]
     found = [fn for fn in found if not (isinstance(fn, type) and issubclass(fn, BaseException))]
+    found = [fn for fn in found if not (type(fn) is MethodType and fn.__self__ is wrapper)]
     if type(wrapper) is FunctionType and not found:
         held = gc.get_referents(*closure_of(wrapper).values())
         return [f for f in held if is_projects_function(f.__func__ if type(f) is MethodType else f)]

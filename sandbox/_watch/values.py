@@ -346,7 +346,7 @@ def _test_of(name: str) -> Callable[[Any], object] | None:
         return lambda value: (
             is_credential(name, value) or (is_sure and isinstance(value, str | None))
         )
-    name = name.lower().lstrip("_")
+    name = name.lower().replace("-", "_").lstrip("_")
     if name in ("host", "hostname"):
         return lambda value: type(value) is str and " " not in value
     if name.endswith(("_host", "_hostname")):

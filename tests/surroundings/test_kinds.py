@@ -550,6 +550,18 @@ HARMLESS = {
         "os.environ['OTHER'] = '1'",
     ),
     "a graph that has run": (GRAPH, "read()"),
+    "a graph with tools": (
+        GRAPH.replace(
+            "GRAPH = steps",
+            "from langgraph.prebuilt import ToolNode\n    GRAPH = steps.add_node(ToolNode([]))",
+        ),
+        "read()",
+    ),
+    "a request's id": (
+        FLASK % "current_app.logger.debug(request.headers['X-Request-Id'])"
+        + "    request.environ['HTTP_X_REQUEST_ID'] = str(uuid.uuid4())",
+        "",
+    ),
     "a mapped class": (
         """
         from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
