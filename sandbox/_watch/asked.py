@@ -4,13 +4,15 @@ Looking runs no other library's code. These only hand out what they hold, so the
 """
 
 import re
-from functools import partial
 from operator import getitem
 from types import FunctionType
 from typing import Any
 
 from sandbox._inspect.attributes import by_class, keep
 from sandbox._watch.snapshot import ABSENT, Ambient
+
+# A tool that uses one of these may change what another asks for, as by logging a user in.
+KEEPING = frozenset({"asgiref", "dynaconf", "flask", "flask_login", "starlette", "werkzeug"})
 
 _KEEPER = re.compile(
     r"(django\.conf|dynaconf\.base|flask\.app|flask\.ctx)\.\w+"
@@ -41,14 +43,27 @@ def can_ask_by_key(kind: type) -> bool:
     return bool(is_lazy or _HEADERS.fullmatch(_name_of(kind)))
 
 
+def is_store(kind: type) -> bool:
+    """Its ids may be random, so what it holds is not matched. But to change that is a write."""
+    return bool(re.search("^InMemory.*(Store|History|Index)$", kind.__name__))
+
+
 def asked(keeper: Any, name: str) -> Ambient:
+    ask: Any = getitem if _HEADERS.fullmatch(_name_of(type(keeper))) else getattr
+    last = ABSENT
+
+    def get() -> Any:
+        nonlocal last
+        now: Any = ask(keeper, name)
+        is_copy = type(now) is type(last) and ask(keeper, name) is not now  # a new one each time
+        if not (is_copy and (now.__eq__(last) is not False)):
+            last = now
+        return last
+
     def put(value: Any) -> None:
         delattr(keeper, name) if value is ABSENT else setattr(keeper, name, value)
 
-    if (key := (id(keeper), name)) not in _asked:
-        ask: Any = getitem if _HEADERS.fullmatch(_name_of(type(keeper))) else getattr
-        keep(_asked, key, Ambient(partial(ask, keeper, name), put))
-    return _asked[key]
+    return _once((id(keeper), name), Ambient(get, put))
 
 
 def own_headers(client: Any) -> Ambient | None:
@@ -56,6 +71,18 @@ def own_headers(client: Any) -> Ambient | None:
 
     def text() -> str:
         headers = ((name.lower(), value) for name, value in client.headers.items())
-        return ", ".join(sorted(f"{k}: {v}" for k, v in headers if _OWN_HEADER.match(k)))
+        return "\n".join(sorted(f"{k}: {v}" for k, v in headers if _OWN_HEADER.match(k)))
 
-    return Ambient(text) if _HTTP_CLIENT.fullmatch(_name_of(type(client))) else None
+    def put(new: str) -> None:
+        for line in text().splitlines():
+            del client.headers[line.partition(": ")[0]]
+        client.headers.update(dict(line.split(": ", 1) for line in new.splitlines()))
+
+    is_client = _HTTP_CLIENT.fullmatch(_name_of(type(client)))
+    return _once(id(client), Ambient(text, put)) if is_client else None
+
+
+def _once(key: object, holder: Ambient) -> Ambient:
+    if key not in _asked:
+        keep(_asked, key, holder)
+    return _asked[key]

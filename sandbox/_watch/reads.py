@@ -29,10 +29,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 import msgspec
 from msgspec.structs import replace
 
-from sandbox._inspect.attributes import closure_of, instance_dict, slots
+from sandbox._inspect.attributes import attributes_of, closure_of, instance_dict, slots
 from sandbox._inspect.project import home_of, in_project, is_projects, is_projects_function
 from sandbox._protocols import IfNamed
-from sandbox._watch.asked import asked, can_ask, can_ask_by_key, own_headers
+from sandbox._watch.asked import asked, can_ask, can_ask_by_key, is_store, own_headers
 from sandbox._watch.code import definitions, special_names, wrapped_in
 from sandbox._watch.inputs import frozen_time
 from sandbox._watch.snapshot import (
@@ -44,6 +44,7 @@ from sandbox._watch.snapshot import (
     cached_names,
     form_of,
     is_getter,
+    is_holder,
     is_proxy,
     is_scalar,
 )
@@ -184,6 +185,7 @@ class Reach:
         self.reads: dict[str, Read] = {}
         self.shared: dict[str, Shared] = {}
         self.wholes: dict[tuple[int, bool], Place] = {}  # what it reads, by id and whether deeply
+        self.asked: dict[tuple[int, bool], Place] = {}  # the holders that stand for a library's
         self.watched: dict[tuple[int, bool], Place] = {}  # those, and what it only changes
         self.stored: dict[Slot, Place] = {}
         self.memos: dict[Slot, Any] = {}  # their holders. A table of them has the key `ANY`.
@@ -294,6 +296,8 @@ class Reach:
             place.name += "'"  # another variable of that name
         (self.steps if load else self.stored)[place.slot] = place
         if load and is_proxy(type(place.value)):
+            self.asked[id(place.value), True] = place
+            self._uses_library(type(place.value).__module__)
             place = self.step(place, VALUE, name)
             return self._lose(place) if form_of(place.value) == "code" else place
         if type(place.value) is not ContextVar:  # whose name is left to its value
@@ -392,9 +396,11 @@ class Reach:
         return [own]
 
     def _ask(self, place: Place, name: str, *, load: bool = True) -> Place:
+        """It is never public, since a request holds cookies and personal data."""
         self._uses_library(type(place.value).__module__)
-        label = place.name and f"{place.name}.{name}"
-        return self.step(replace(place, value=asked(place.value, name)), VALUE, label, load=load)
+        holder = Place(place.name and f"{place.name}.{name}", asked(place.value, name))
+        self.asked[id(holder.value), True] = holder
+        return self.step(holder, VALUE, holder.name, load=load)
 
     def _members(
         self, place: Place, kind: type, name: str, own: Place | None, *, every: bool
@@ -568,8 +574,11 @@ class Reach:
         elif value is os.environ:  # a real call shows which variables it takes
             self.watch(VARIABLES)
         elif place.name and (headers := own_headers(value)):
-            found = self.step(replace(place, value=headers), VALUE, f"{place.name}.headers")
-            self.read(replace(found, literal=("",), public=False))
+            self.watch(holder := Place(f"{place.name}.headers", headers))
+            self.read(replace(self.step(holder, VALUE, holder.name), literal=("",)))
+        elif form == "opaque" and is_store(kind):
+            for held in filter(is_holder, attributes_of(value).values()):
+                self.watch(replace(place, value=held), deep=True, read=True)
         elif form in ("code", "opaque") or place.owner:
             self.read_all(self.call(place, _Call()))
         elif form == "namespace" or _is_globals(value):

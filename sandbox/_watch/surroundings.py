@@ -27,6 +27,7 @@ from sandbox._inspect.project import own_package, root_of
 from sandbox._protocols import World, extras_of
 from sandbox._redaction import Redactor
 from sandbox._watch import acts, effects, hooks, inputs, scope
+from sandbox._watch.asked import KEEPING
 from sandbox._watch.code import Code, code_of, file_of, part_of
 from sandbox._watch.inputs import FILE, VARIABLE, Folders, Inputs
 from sandbox._watch.memory import PRESENT, Memory, Moment, View, memos
@@ -88,6 +89,11 @@ class Surroundings:
                 return True
             self.memory.unread.update(slots)
         return False
+
+    def asked(self) -> dict[tuple[int, bool], Place]:
+        """What any of its tools takes from a library's keeping."""
+        reaches = (reader.reach() for reader in list(self._readers.values()))
+        return {at: place for reach in reaches for at, place in reach.asked.items() if place.name}
 
 
 class _Sight:
@@ -308,7 +314,12 @@ class Reader:
         sight = self._last[0]
         is_present = sight.reach is look.reach and (memory.view is PRESENT or not look.reach.steps)
         only_reads = sight.is_quick and len(sight.wholes) == len(look.reach.watched)
-        if is_present and only_reads and not has_objects:
+        if (
+            is_present
+            and only_reads
+            and KEEPING.isdisjoint(look.reach.libraries)
+            and not has_objects
+        ):
             watched = sight.wholes
         else:
             with self.looking():
@@ -324,6 +335,7 @@ class Reader:
         memory, reads = self.memory, [*reach.rows, *(each.read for each in reach.shared.values())]
         rows = (reach.resolved(read, args).place for read in reads if read.place.is_row)
         places = reach.watched | {(id(p.value), True): p for p in rows if is_holder(p.value)}
+        places |= {} if KEEPING.isdisjoint(reach.libraries) else self.run.asked()
         for at, place in list(places.items()):
             if (at[0], ITEMS) in memory.unread or memory.in_world(place.value, place.slot):
                 del places[at]

@@ -540,6 +540,10 @@ HARMLESS = {
         STARLETTE % "request.headers.get('x-user')",
         "request.headers._list.append((b'authorization', b'Bearer 8f7d6s5a4f3d2s1a'))",
     ),
+    "what a request makes anew each time": (
+        (STARLETTE % "len(request.client)").replace('"http",', '"http", "client": ("::1", 80),'),
+        "read()",
+    ),
     "another of Django's settings": (DJANGO % "settings.LIMIT", "settings.REFUNDS = False"),
     "a client's key and trace": (
         CLIENT,
@@ -642,6 +646,19 @@ WRITES = {
             return len(DB["rows"])
     """,
     "a request's user": dedent(FLASK % "g.user") + IN_OBJECTS + "def write():\n    g.user = 'bob'",
+    "a login": dedent(FLASK % "flask_login.current_user.id")
+    + IN_OBJECTS
+    + "def write():\n    flask_login.login_user(User('bob'))",
+    "a cart in a request": dedent(FLASK % "len(g.get('cart', []))")
+    + IN_OBJECTS
+    + "def write():\n    g.setdefault('cart', []).append(1)",
+    "a client's header": dedent(CLIENT)
+    + IN_OBJECTS
+    + "def write():\n    API.headers['X-User'] = 'bob'",
+    "a library's store": IN_OBJECTS
+    + "from langgraph.store.memory import InMemoryStore\nNOTES = InMemoryStore()\n"
+    "def write():\n    NOTES.put(('ann',), 'likes', {'bats': True})\n"
+    "def read():\n    return len(NOTES.search(('ann',)))",
     "a request's state": dedent(STARLETTE % "request.state.is_admin")
     + IN_OBJECTS
     + "def write():\n    request.state.is_admin = False",
