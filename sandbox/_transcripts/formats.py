@@ -244,6 +244,8 @@ def _message(message: dict[str, Any]) -> Iterator[Part]:
         yield Said(speaker, text := ("" if speaker == "assistant" else "\n").join(pieces), is_aside)
         if speaker == "assistant" and "<tool_call>" in text:
             yield LeftOut("call that the model wrote as text")
+        elif speaker == "user" and text.lstrip().startswith("<tool_response>"):
+            yield Unreadable("a tool's result is written as the user's text")
     # LangChain lists its calls, and keeps the provider's blocks for them too.
     listed = list(_listed(message)) or list(_listed(fields_of(message.get("additional_kwargs"))))
     twins = {call.id for call in listed if isinstance(call, Asked)}

@@ -502,3 +502,10 @@ def test_a_spans_result_under_an_unknown_name_fails_the_import(name):
     assert read(trace("paid", **{name: "other"})) == [([("pay", {}, "paid")], None)]
     about = {"session.id": "s1", "gen_ai.tool.description": "Pay a bill.", "code.lineno": "3"}
     assert read(trace(None, **about)) == [([("pay", {}, None)], None)]
+
+
+def test_a_result_that_is_written_as_the_users_text_is_not_lost_beside_a_sound_run():
+    call = {"role": "assistant", "content": '<tool_call>{"name": "refund"}</tool_call>'}
+    result = {"role": "user", "content": '<tool_response>{"ok": true}</tool_response>'}
+    message = refused({"messages": openai_chat()}, {"messages": [USER, call, result, LAST]})
+    assert "run 2, message 3: a tool's result is written as the user's text" in message
