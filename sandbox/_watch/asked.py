@@ -56,7 +56,7 @@ def asked(keeper: Any, name: str) -> Ambient:
         nonlocal last
         now: Any = ask(keeper, name)
         is_copy = type(now) is type(last) and ask(keeper, name) is not now  # a new one each time
-        if not (is_copy and (now.__eq__(last) is not False)):
+        if not is_copy or now.__eq__(last) is False:
             last = now
         return last
 

@@ -126,7 +126,10 @@ def _form(kind: type) -> Form:
 
 def is_proxy(kind: type) -> bool:
     """Whether it stands for another object, as Flask's `g` and `current_user` do."""
-    return kind in ProxyTypes or kind.__name__ == "LocalProxy"
+    return kind in ProxyTypes or (kind.__module__, kind.__name__) == (
+        "werkzeug.local",
+        "LocalProxy",
+    )
 
 
 def _is_native_value(kind: type) -> bool:
