@@ -46,7 +46,7 @@ class Hosts:
     def __init__(self, scribe: Scribe, lines: Iterable[Line], traffic: Traffic) -> None:
         self.scribe, self.lock = scribe, threading.Lock()
         self.behind: set[str] = set()  # they lack a write, as it was served
-        self.histories: dict[str, History] = defaultdict(History)
+        self.histories: dict[str, History] = defaultdict(History)  # by host and port
         self.moved: dict[str, str] = {}  # by today's address, the one that was recorded
         self._traffic, self._salt = traffic, os.urandom(16)
         self._keys: set[str] = set()
@@ -89,8 +89,11 @@ class Hosts:
             name: label(value) or (digest(name, value) if _UNGUESSABLE.match(value) else call)
             for name, value in question.login.items()
         }
-        told = "" if host in self._traffic.untracked else self.histories[host].in_order
+        told = "" if host in self._traffic.untracked else self.history(question).in_order
         return Exchange(question.request, state=told, caller=caller)
+
+    def history(self, question: Question) -> History:
+        return self.histories[urlsplit(question.request.url).netloc]
 
     def recorded(self, asked: Exchange) -> Exchange | None:
         found = self._recorded.get((asked.state, asked.request.key()), ()) if asked.state else ()
@@ -150,7 +153,7 @@ class Requests:
             else:
                 self._let_out(question, sent, scope.ids if scope else None)
             if role == "write":
-                hosts.histories[host].add(asked.request)
+                hosts.history(question).add(asked.request)
                 (self.served if found else self.sent).add(host)
                 hosts.behind |= self.served
             self._asked.add(Reach("http", host))

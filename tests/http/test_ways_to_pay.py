@@ -299,3 +299,19 @@ def test_a_pinned_id_in_a_body_is_not_sent_and_the_stop_names_a_way_on(banks, ca
     with stops, Sandbox(cassette, mode="record", world=ledger()) as box:
         box.wrap(pay, record_http="pay")()
     assert not banks[0].paid
+
+
+def test_two_providers_on_loopback_are_paid_once_in_whichever_order(banks, cassette):
+    world = ledger()
+
+    def pay(order):
+        paid = [requests.post(f"{banks[at].url}/pay", json={}).json()["id"] for at in order]
+        world.state["rows"].append(sorted(paid))
+
+    for order in (0, 1), (1, 0):
+        with Sandbox(cassette, mode="extend", world=world) as box:
+            box.wrap(pay, record_http="pay")(order)
+        assert (world.state["rows"], [bank.paid for bank in banks]) == (
+            [["a1", "b1"]],
+            [["pay"]] * 2,
+        )
