@@ -351,7 +351,7 @@ def _test_of(name: str) -> Callable[[Any], object] | None:
         return lambda value: type(value) is str and " " not in value
     if name.endswith(("_host", "_hostname")):
         return lambda value: re.fullmatch(r"[\w-]+(\.[\w-]+)+", str(value))
-    if name in ("port", "pid") or name.endswith("_port"):
+    if name == "port" or name.endswith("_port"):
         return lambda value: str(value).isdigit()
     if re.search(rf"(^|_){_RUN_ID}$", name):
         return lambda value: re.search(_UUID, str(value))

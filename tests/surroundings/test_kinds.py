@@ -313,6 +313,7 @@ CHANGES = [
         "Path('reset_password.html').write_text('Click there')",
         "",
     ),
+    ("HELD.pid", HELD % ("types.SimpleNamespace(pid=17)", "HELD.pid"), "", "HELD.pid = 18"),
     ("g.user", FLASK % "g.user", "", "g.user = 'bob'"),
     ("g.user", FLASK % "g.get('user')", "", "g.user = 'bob'"),
     ("g.user", FLASK % "getattr(flask.g, 'user', None)", "", "del g.user"),
