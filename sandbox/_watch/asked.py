@@ -68,6 +68,8 @@ def asked(keeper: Any, name: str) -> Ambient:
 
 def own_headers(client: Any) -> Ambient | None:
     """An HTTP client's `X-` headers, which may say whose it is. Its others differ by machine."""
+    if not _HTTP_CLIENT.fullmatch(_name_of(type(client))):
+        return None
 
     def text() -> str:
         headers = ((name.lower(), value) for name, value in client.headers.items())
@@ -78,8 +80,7 @@ def own_headers(client: Any) -> Ambient | None:
             del client.headers[line.partition(": ")[0]]
         client.headers.update(dict(line.split(": ", 1) for line in new.splitlines()))
 
-    is_client = _HTTP_CLIENT.fullmatch(_name_of(type(client)))
-    return _once(id(client), Ambient(text, put)) if is_client else None
+    return _once(id(client), Ambient(text, put))
 
 
 def _once(key: object, holder: Ambient) -> Ambient:

@@ -260,7 +260,7 @@ class _Search:
         if isinstance(scope, ast.ClassDef):
             self._hinted(source, source.outer[scope], _uses(scope).hints)
             # A method that is called unnamed, such as a validator, is an edit once it is added.
-            is_open = any(_may_call_back(source, source.outer[scope], b) for b in scope.bases)
+            is_open = _may_call_back(source, scope)
             methods = (each.name for each in scope.body if isinstance(each, _Method))
             unnamed = sorted(name for name in methods if is_open or name in special)
             self._note(source, f"{source.names[scope]}'s methods", " ".join(unnamed))
@@ -302,7 +302,7 @@ class _Search:
                 self._count(Found(source, scope, name, decorator))
         if isinstance(node, ast.ClassDef):
             self._members(source, node)
-            if any(_may_call_back(source, scope, base) for base in node.bases):
+            if _may_call_back(source, node):
                 for member in node.body:
                     if isinstance(member, Function):
                         self._count(Found(source, node, source.names[member], member))
@@ -339,10 +339,11 @@ def _is_defined(source: Source, scope: ast.AST, node: ast.AST) -> bool:
     return any(isinstance(one.node, Function | ast.ClassDef) for one in found)
 
 
-def _may_call_back(source: Source, scope: ast.AST, base: ast.expr) -> bool:
+def _may_call_back(source: Source, cls: ast.ClassDef) -> bool:
     """An installed base class calls methods, such as validators, that the project never names."""
-    base = base.value if isinstance(base, ast.Subscript) else base
-    return not _is_defined(source, scope, base) and not _PLAIN_BASES.intersection(chain_of(base))
+    bases = (base.value if isinstance(base, ast.Subscript) else base for base in cls.bases)
+    installed = (base for base in bases if not _is_defined(source, source.outer[cls], base))
+    return any(_PLAIN_BASES.isdisjoint(chain_of(base)) for base in installed)
 
 
 class _Uses(NamedTuple):

@@ -32,7 +32,7 @@ from msgspec.structs import replace
 from sandbox._inspect.attributes import attributes_of, closure_of, instance_dict, slots
 from sandbox._inspect.project import home_of, in_project, is_projects, is_projects_function
 from sandbox._protocols import IfNamed
-from sandbox._watch.asked import asked, can_ask, can_ask_by_key, is_store, own_headers
+from sandbox._watch.asked import KEEPING, asked, can_ask, can_ask_by_key, is_store, own_headers
 from sandbox._watch.code import definitions, special_names, wrapped_in
 from sandbox._watch.inputs import frozen_time
 from sandbox._watch.snapshot import (
@@ -207,6 +207,7 @@ class Reach:
         self._meet_all(also)
         self._follow_names()
         self._settle()
+        self.uses_keeper = not KEEPING.isdisjoint(self.libraries)
         self.rows = [read for read in self.reads.values() if read.place.is_row]
         modules = (slot for slot, holder in self.memos.items() if holder is sys.modules)
         self.unloaded = [slot for slot in modules if slot[1] not in sys.modules]

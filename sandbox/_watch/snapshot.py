@@ -126,10 +126,8 @@ def _form(kind: type) -> Form:
 
 def is_proxy(kind: type) -> bool:
     """Whether it stands for another object, as Flask's `g` and `current_user` do."""
-    return kind in ProxyTypes or (kind.__module__, kind.__name__) == (
-        "werkzeug.local",
-        "LocalProxy",
-    )
+    is_werkzeugs = kind.__name__ == "LocalProxy" and kind.__module__ == "werkzeug.local"
+    return is_werkzeugs or kind in ProxyTypes
 
 
 def _is_native_value(kind: type) -> bool:

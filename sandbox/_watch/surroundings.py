@@ -27,7 +27,6 @@ from sandbox._inspect.project import own_package, root_of
 from sandbox._protocols import World, extras_of
 from sandbox._redaction import Redactor
 from sandbox._watch import acts, effects, hooks, inputs, scope
-from sandbox._watch.asked import KEEPING
 from sandbox._watch.code import Code, code_of, file_of, part_of
 from sandbox._watch.inputs import FILE, VARIABLE, Folders, Inputs
 from sandbox._watch.memory import PRESENT, Memory, Moment, View, memos
@@ -314,12 +313,7 @@ class Reader:
         sight = self._last[0]
         is_present = sight.reach is look.reach and (memory.view is PRESENT or not look.reach.steps)
         only_reads = sight.is_quick and len(sight.wholes) == len(look.reach.watched)
-        if (
-            is_present
-            and only_reads
-            and KEEPING.isdisjoint(look.reach.libraries)
-            and not has_objects
-        ):
+        if is_present and only_reads and not (has_objects or look.reach.uses_keeper):
             watched = sight.wholes
         else:
             with self.looking():
@@ -335,7 +329,7 @@ class Reader:
         memory, reads = self.memory, [*reach.rows, *(each.read for each in reach.shared.values())]
         rows = (reach.resolved(read, args).place for read in reads if read.place.is_row)
         places = reach.watched | {(id(p.value), True): p for p in rows if is_holder(p.value)}
-        places |= {} if KEEPING.isdisjoint(reach.libraries) else self.run.asked()
+        places |= self.run.asked() if reach.uses_keeper else {}
         for at, place in list(places.items()):
             if (at[0], ITEMS) in memory.unread or memory.in_world(place.value, place.slot):
                 del places[at]
