@@ -424,7 +424,9 @@ def wrap(tools: Any, router: Router) -> Any:
 
 def _has_members(holder: object, router: Router) -> bool:
     """Whether it is a client whose tools all lie one level down, as in `client.refunds.create`."""
-    members = (v for k, v in getattr(holder, "__dict__", {}).items() if not k.startswith("_"))
+    members = (
+        v for k, v in getattr(holder, "__dict__", {}).copy().items() if not k.startswith("_")
+    )
     return any(_is_member(member, router) and any(_public_tools(member)) for member in members)
 
 
@@ -439,7 +441,7 @@ def _has_own_methods(value: object) -> bool:
     if isinstance(value, (*SCALARS, tuple, list, dict)) or hasattr(type(value), "fingerprint"):
         return False
     members = (
-        item for cls in type(value).__mro__ if is_projects(cls) for item in vars(cls).items()
+        item for cls in type(value).__mro__ if is_projects(cls) for item in vars(cls).copy().items()
     )
     return any(inspect.isfunction(found) and not name.startswith("_") for name, found in members)
 

@@ -151,14 +151,3 @@ class References:
 
     def _look(self) -> tuple[list[Any], list[int]]:
         return list(chain.from_iterable(self._dicts)), list(map(len, self._sized))
-
-
-def uncollected(fn: Callable[..., T], *args: Any) -> T:
-    """Python 3.11 may fail a parse, or hang as it lists frames, if it collects meanwhile."""
-    if not gc.isenabled():
-        return fn(*args)
-    gc.disable()
-    try:
-        return fn(*args)
-    finally:
-        gc.enable()

@@ -44,7 +44,7 @@ def root_of(path: str) -> Path:
 @by_class
 def home_of(kind: type) -> tuple[str, Mapping[str, Any]]:
     """The file and the globals of a class. The file is empty where it has none."""
-    for member in vars(kind).values():  # its module may be a notebook, or never registered
+    for member in [*vars(kind).values()]:  # its module may be a notebook, or never registered
         if (
             type(member) is FunctionType
             and member.__globals__.get("__name__") == kind.__module__

@@ -102,7 +102,7 @@ def wrapped_in(wrapper: object) -> list[Any]:
 @by_class
 def special_names(cls: type) -> list[str]:
     """Its members that Python calls without their being named."""
-    return [name for name in vars(cls) if name.endswith("__")]
+    return [name for name in [*vars(cls)] if name.endswith("__")]
 
 
 def file_of(fn: Any) -> str:

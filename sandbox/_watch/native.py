@@ -56,7 +56,7 @@ def look() -> Iterator[tuple[str, list[str]]]:
     for name in [*filter(sys.modules.__contains__, _unopened)]:
         if not is_loading(sys.modules[name]):
             _unopened.remove(name)
-            yield name, list(_opaque(vars(sys.modules[name])))
+            yield name, list(_opaque(vars(sys.modules[name]).copy()))
 
 
 def foreign_kinds() -> set[type]:
@@ -85,7 +85,7 @@ def _library_can_send(name: str) -> bool:
 
 def _opaque(exported: Mapping[str, Any]) -> Iterator[str]:
     """The functions and methods that a profiler is not told of."""
-    for name, value in [*exported.items()]:
+    for name, value in exported.items():
         if type(value).__name__ in _OPAQUE_FUNCTIONS:
             yield name
         elif isinstance(value, type) and value in talkers:

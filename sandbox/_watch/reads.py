@@ -15,7 +15,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from types import (
     BuiltinMethodType,
     FunctionType,
@@ -270,7 +270,8 @@ class Reach:
         if place.is_row:
             is_changed = any(id(table.value) in each.entries for each in self.view.ledgers)
             keys = dict.keys(self.view.contents(table.value) if is_changed else table.value)
-            key, kinds = args.get(key.name, ABSENT), {*map(type, islice(keys, 8))}
+            # `chain` puts off the iterator until it is used up, so no thread can get in between.
+            key, kinds = args.get(key.name, ABSENT), {*map(type, islice(chain(keys), 8))}
             if not is_scalar(key) or (kinds and type(key) not in kinds):
                 return Read(replace(table, name=place.name), WHOLE, lax=True)
         found = table.at(key, self.view, place.name)
@@ -659,7 +660,7 @@ class Reach:
     def _names_in(self, space: _Space) -> list[str]:
         """Also what a library may call, or a later tool, on an object that this one makes."""
         is_class = type(space.holder) is not dict
-        members = vars(space.holder) if is_class else space.holder
+        members = (vars(space.holder) if is_class else space.holder).copy()
         names = members.keys() & self.named
         if ANY in self.named:
             names.update(name for name in members if (self.subject.entry or "") in name)

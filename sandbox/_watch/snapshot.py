@@ -71,6 +71,7 @@ _BOXES = ("__array__", "assert_called", "render_async", "get_or_select_template"
 _VIEWS: tuple[type, ...] = (MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
 _BOUND = (BuiltinMethodType, MethodWrapperType)
 _MAX_ITEMS = 32  # in a tuple that counts as one scalar
+_TRIES = 50
 _BATCH = 256  # holders that are all gone over when one changes
 # An edit is named by a dotted path. One of these follows, unless the value was simply set.
 _EXTENDED, _REFILLED, _REMOVED = " extended", " refilled", " removed"
@@ -149,6 +150,13 @@ def contents(holder: Any) -> Contents:
     kind = type(holder)
     if kind is dict or kind is list:
         return holder.copy() if kind is dict else {ITEMS: Items(holder)}
+    for _ in range(_TRIES):
+        with suppress(RuntimeError):  # another thread has changed it meanwhile
+            return _copied(holder, kind)
+    return _copied(holder, kind)
+
+
+def _copied(holder: Any, kind: type) -> Contents:
     if holder is os.environ:
         return {os.fsdecode(k): os.fsdecode(v) for k, v in vars(holder)["_data"].items()}
     match form_of(holder):
@@ -241,7 +249,7 @@ def is_getter(cached: Any) -> bool:
 
 @by_class
 def cached_names(kind: type) -> frozenset[str]:
-    members = (member for cls in kind.__mro__ for member in vars(cls).items())
+    members = (member for cls in kind.__mro__ for member in vars(cls).copy().items())
     return frozenset(name for name, value in members if type(value) is functools.cached_property)
 
 

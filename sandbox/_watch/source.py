@@ -16,8 +16,9 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from sandbox._inspect.attributes import attributes_of, uncollected
+from sandbox._inspect.attributes import attributes_of
 from sandbox._inspect.project import in_project
+from sandbox._inspect.threads import uncollected
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Import = ast.Import | ast.ImportFrom
@@ -247,7 +248,7 @@ def _read(path: str, package: str) -> Source | None:
 @functools.cache
 def _parse(path: str, package: str, text: str) -> Source | None:
     with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, ValueError):
-        return Source(path, package, uncollected(ast.parse, text))
+        return Source(path, package, uncollected(ast.parse, text))  # else 3.11 may fail it
     return None
 
 

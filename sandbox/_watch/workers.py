@@ -14,7 +14,7 @@ from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, Sim
 from typing import Any
 from weakref import WeakSet
 
-from sandbox._inspect.attributes import uncollected
+from sandbox._inspect.threads import frames_of, locals_of
 from sandbox._watch.hooks import is_projects
 
 ADDS = frozenset({"append", "appendleft", "extend", "extendleft", "insert", "add"})
@@ -37,15 +37,15 @@ def inboxes() -> dict[int, tuple[Any, int]]:
     _callers.add(threading.current_thread())
     others = {each.ident for each in threading.enumerate() if each not in _callers}
     others.discard(threading.main_thread().ident)
-    tops = uncollected(sys._current_frames) if others else {}
-    frames = [frame for at, top in tops.items() if at in others for frame in _up(top)]
+    frames = frames_of(others) if others else []
     for task in asyncio.all_tasks(loop) - {asyncio.current_task(loop)} if asyncio and loop else ():
         frames += _down(task.get_coro())
-    _known = {f: _known[f] if f in _known else _slots(f) for f in frames if is_looping(f)}
+    before = _known  # another thread's call may replace it
+    _known = known = {f: before[f] if f in before else _slots(f) for f in frames if is_looping(f)}
     held: Any
     return {
         id(held): (held, len(held) if ADDS.isdisjoint(uses) else sys.maxsize)
-        for slots in _known.values()
+        for slots in known.values()
         for space, name, uses in slots
         if type(held := space.get(name)) in (list, deque)
         or (isinstance(held, dict | set) and uses & _TAKES)
@@ -60,12 +60,6 @@ def is_looping(frame: FrameType) -> bool:
 
 def _is_projects(module: Space) -> bool:
     return is_projects(str(module.get("__name__")), module.get("__file__"))
-
-
-def _up(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
 
 
 def _down(coroutine: Any) -> Iterator[FrameType]:
@@ -84,7 +78,7 @@ def _has_while(code: CodeType) -> bool:
 def _slots(frame: FrameType) -> list[tuple[Space, str, set[object]]]:
     """Each name that the frame's code can reach and does more than add to, with what follows it."""
     uses, met = defaultdict[str, set[object]](set), dict[int, object]()
-    spaces: list[Space] = [dict(frame.f_locals), frame.f_globals]
+    spaces: list[Space] = [locals_of(frame), frame.f_globals]
     new: list[Any] = [frame.f_code]
     while new:
         for value in new:

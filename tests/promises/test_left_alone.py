@@ -224,3 +224,17 @@ def test_the_worlds_of_earlier_runs_are_let_go(tmp_path):
     earlier = [run(number) for number in range(5)][:-1]
     gc.collect()
     assert [world() for world in earlier] == [None] * 4
+
+
+@pytest.mark.parametrize("busy_with", ["requests", "workers", "imports", "data"])
+def test_a_busy_thread_neither_crashes_nor_stops_a_run(busy_with):
+    program = Path(__file__).with_name("crowded.py")
+    done = subprocess.run(
+        [sys.executable, "-X", "faulthandler", program, busy_with],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert (done.stderr, done.returncode) == ("", 0)
+    assert len([*Path().glob("*.jsonl")]) == 6

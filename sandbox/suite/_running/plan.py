@@ -2,7 +2,6 @@
 
 import operator
 import os
-import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from sandbox._codec import Coder
 from sandbox._core.sandbox import Sandbox
 from sandbox._errors import CassetteMiss, SandboxError
 from sandbox._http.traffic import Made
-from sandbox._inspect.attributes import uncollected
+from sandbox._inspect.threads import frames_of
 from sandbox._modes import Mode
 from sandbox._protocols import World
 from sandbox._redaction import Redactor
@@ -123,10 +122,9 @@ def unplayed(setup: Setup, plan: TrialPlan, outcome: TrialOutcome, error: Except
 
 def timed_out(setup: Setup, thread: int = 0) -> SandboxError:
     error = TrialStopped(f"The trial was stopped at its limit of {setup.timeout:g} s (timeout=).")
-    if frame := uncollected(sys._current_frames).get(thread):
-        error.add_note(
-            f"It was at:\n{''.join(_users(traceback.extract_stack(frame)).format())}".rstrip()
-        )
+    if frames := frames_of({thread}):
+        stack = traceback.StackSummary.extract((each, each.f_lineno) for each in reversed(frames))
+        error.add_note(f"It was at:\n{''.join(_users(stack).format())}".rstrip())
     return error
 
 

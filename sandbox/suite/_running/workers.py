@@ -244,9 +244,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _name_of(world: object) -> str | None:
     from sandbox.suite import Suite
 
-    for module_name, module in list(sys.modules.items()):
+    for module_name, module in sys.modules.copy().items():
         if module_name not in ("__main__", "__mp_main__"):
-            for name, value in list(getattr(module, "__dict__", {}).items()):
+            for name, value in getattr(module, "__dict__", {}).copy().items():
                 if value is world:
                     return f"{module_name}:{name}"
                 if type(value) is Suite and value._world is world:
