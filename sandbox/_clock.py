@@ -117,7 +117,7 @@ def _waited(reader: FrameType) -> int:
     if (scope := hooks.current.get()) is None:
         return 0
     waits = scope.waits
-    for frame, (span, _) in waits.copy().items():
+    for frame, (span, _) in dict(waits).items():
         if frame.f_lasti not in span:  # it is done, and may be setting its next deadline
             waits.pop(frame, None)
     if not (waiter := _waiter(reader)):

@@ -147,7 +147,7 @@ def _graph_store(injected: Injected, store: Any) -> SimpleNamespace:
     """One on a server is watched as any client is."""
 
     def read() -> Args:
-        spaces = store._data.copy().items()
+        spaces = dict(store._data).items()
         return {"\t".join([*space, k]): v.value for space, held in spaces for k, v in held.items()}
 
     def put(path: str, value: Any) -> None:

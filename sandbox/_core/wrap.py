@@ -424,9 +424,7 @@ def wrap(tools: Any, router: Router) -> Any:
 
 def _has_members(holder: object, router: Router) -> bool:
     """Whether it is a client whose tools all lie one level down, as in `client.refunds.create`."""
-    members = (
-        v for k, v in getattr(holder, "__dict__", {}).copy().items() if not k.startswith("_")
-    )
+    members = (v for k, v in dict(getattr(holder, "__dict__", {})).items() if not k.startswith("_"))
     return any(_is_member(member, router) and any(_public_tools(member)) for member in members)
 
 

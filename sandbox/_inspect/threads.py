@@ -1,13 +1,15 @@
-"""Looking at other threads while they run.
+"""Looking at other threads, and at what they may change, while they run.
 
 Python 3.11 collects garbage in the middle of any allocation, where a finalizer may let another
 thread go on. A frame that is being read is then gone, and the process crashes or hangs.
+Even `d.copy()` and `[*d.items()]` can be interrupted so, unlike `dict(d)` and `[*d]`.
 """
 
 import gc
 import sys
 import threading
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from itertools import chain, islice
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -25,6 +27,11 @@ def uncollected(fn: Callable[..., T], *args: Any) -> T:
             return fn(*args)
         finally:
             gc.enable()
+
+
+def first(items: Iterable[T], count: int) -> list[T]:
+    """`chain` puts off making the iterator, so that no thread can get in before it is used."""
+    return [*islice(chain(items), count)]
 
 
 def frames_of(threads: Container[int | None]) -> list[FrameType]:

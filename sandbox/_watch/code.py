@@ -27,6 +27,7 @@ from sandbox._inspect.project import (
     is_projects,
     is_projects_function,
 )
+from sandbox._inspect.threads import first
 from sandbox._watch.source import (
     Chain,
     Found,
@@ -163,7 +164,7 @@ class _Search:
         for members, step in groups:
             found = {name for name in names if name in members}
             if _ANY in names:
-                found.update(name for name in members if (self._entry or "") in name)
+                found.update(name for name in [*members] if (self._entry or "") in name)
             self._pending += (functools.partial(step, name) for name in found)
 
     def _value(self, value: Any, depth: int = 0) -> None:
@@ -189,7 +190,7 @@ class _Search:
             self._value(function)
         elif issubclass(kind, dict | list | tuple | set | frozenset) and not is_projects(kind):
             items = value.values() if issubclass(kind, dict) else value
-            sample = list(itertools.islice(items, _SAMPLE))
+            sample = first(items, _SAMPLE)
             self._values(list(items) if any(map(_holds_code, sample)) else sample, depth + 1)
         elif is_projects(kind) or kind is SimpleNamespace:
             self._value(kind)
@@ -322,7 +323,7 @@ def _holds_code(value: Any) -> bool:
         return False
     row = value.values() if type(value) is dict else value if type(value) is tuple else None
     members = attributes_of(value).values() if row is None else row
-    return callable(value) or any(map(callable, itertools.islice(members, 4 * _SAMPLE)))
+    return callable(value) or any(map(callable, first(members, 4 * _SAMPLE)))
 
 
 def definitions(source: Source, cls: type) -> Iterable[ast.AST]:

@@ -298,7 +298,7 @@ class Watch(msgspec.Struct):
         queues = [queue for queue in fed if queue not in taken]
         queues += [inbox for inbox, size in self.inboxes.values() if len(inbox) > size]
         pending = [
-            cancel for done, cancel in self.timers.copy().items() if not (self.reached or done())
+            cancel for done, cancel in dict(self.timers).items() if not (self.reached or done())
         ]
         self.inboxes, self.timers = {}, {}
         try:

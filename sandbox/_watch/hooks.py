@@ -87,7 +87,7 @@ class Hooks:
         self._modules, hooks = len(sys.modules), {id(p.before): p.hook for p in self._points}
         for name, module in modules_but(self._searched):
             if (file := vars(module).get("__file__")) and is_projects(name, file):
-                for alias, value in vars(module).copy().items():
+                for alias, value in dict(vars(module)).items():
                     if id(value) in hooks and callable(value) and type(value) is not FunctionType:
                         self._points.append(_Alias(self, module, alias, hooks[id(value)]))
 
@@ -146,7 +146,7 @@ def look_again() -> None:
 def _undo_copies() -> None:
     """A module that was imported under the hooks may have taken a stand-in for the real thing."""
     for _, module in modules_but(_met):
-        for name, value in vars(module).copy().items():
+        for name, value in dict(vars(module)).items():
             if type(value) is _Function and value.point.space is not vars(module):
                 vars(module)[name] = value.real
 

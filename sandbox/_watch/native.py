@@ -56,7 +56,7 @@ def look() -> Iterator[tuple[str, list[str]]]:
     for name in [*filter(sys.modules.__contains__, _unopened)]:
         if not is_loading(sys.modules[name]):
             _unopened.remove(name)
-            yield name, list(_opaque(vars(sys.modules[name]).copy()))
+            yield name, list(_opaque(dict(vars(sys.modules[name]))))
 
 
 def foreign_kinds() -> set[type]:

@@ -15,7 +15,6 @@ from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum
 from functools import cached_property, partial
-from itertools import chain, islice
 from types import (
     BuiltinMethodType,
     FunctionType,
@@ -31,6 +30,7 @@ from msgspec.structs import replace
 
 from sandbox._inspect.attributes import attributes_of, closure_of, instance_dict, slots
 from sandbox._inspect.project import home_of, in_project, is_projects, is_projects_function
+from sandbox._inspect.threads import first
 from sandbox._protocols import IfNamed
 from sandbox._watch.asked import KEEPING, asked, can_ask, can_ask_by_key, is_store, own_headers
 from sandbox._watch.code import definitions, special_names, wrapped_in
@@ -42,6 +42,7 @@ from sandbox._watch.snapshot import (
     VALUE,
     Ambient,
     cached_names,
+    contents,
     form_of,
     is_getter,
     is_holder,
@@ -270,8 +271,7 @@ class Reach:
         if place.is_row:
             is_changed = any(id(table.value) in each.entries for each in self.view.ledgers)
             keys = dict.keys(self.view.contents(table.value) if is_changed else table.value)
-            # `chain` puts off the iterator until it is used up, so no thread can get in between.
-            key, kinds = args.get(key.name, ABSENT), {*map(type, islice(chain(keys), 8))}
+            key, kinds = args.get(key.name, ABSENT), {*map(type, first(keys, 8))}
             if not is_scalar(key) or (kinds and type(key) not in kinds):
                 return Read(replace(table, name=place.name), WHOLE, lax=True)
         found = table.at(key, self.view, place.name)
@@ -311,8 +311,8 @@ class Reach:
         if name.startswith("__") or (value is ABSENT and hasattr(sys.modules["builtins"], name)):
             return Place("", ABSENT, key=value) if name == "__name__" else LOST
         module = file.removesuffix(".py").removesuffix(f"{os.sep}__init__").rpartition(os.sep)[2]
-        first = next(iter(self.functions.values()), None)
-        is_own = not module or (first and first.__globals__ is namespace)
+        tool = next(iter(self.functions.values()), None)
+        is_own = not module or (tool and tool.__globals__ is namespace)
         label = name if is_own else f"{module}.{name}"
         place = self.step(Place("", namespace), name, label, load=load)
         source = form_of(value) not in ("code", "namespace") and source_of(file, namespace)
@@ -434,8 +434,8 @@ class Reach:
     def _bound(self, member: Place, owner: Place, kind: type) -> list[Place]:
         value, sort = member.value, type(member.value)
         if sort in (staticmethod, classmethod):
-            first = Place(kind.__name__, kind) if sort is classmethod else None
-            return [replace(member, value=value.__func__, public=False, owner=first)]
+            cls = Place(kind.__name__, kind) if sort is classmethod else None
+            return [replace(member, value=value.__func__, public=False, owner=cls)]
         if issubclass(sort, property | cached_property):
             getter = Place(member.name, value.func if sort is cached_property else value.fget)
             found = self.call(getter, _Call(([LOST if owner.value is kind else owner],))) or [LOST]
@@ -561,9 +561,9 @@ class Reach:
         is_sized, lax = hasattr(kind, "__len__") or hasattr(kind, "__bool__"), lax or how in _LAX
         is_whole = how not in ("there", "dropped") and (is_sized or how != "tested")
         fields = self._fields(place) if is_whole and depth < _MAX_DEPTH else None
-        first = place if fields is None else self._first.setdefault(id(value), place)
-        if first.name != place.name:
-            self.read(first, how, lax=lax, depth=depth)
+        known = place if fields is None else self._first.setdefault(id(value), place)
+        if known.name != place.name:
+            self.read(known, how, lax=lax, depth=depth)
             is_whole = False
         extent = THERE if not is_whole else WHOLE if fields is None else FIELDS
         if (place.name and not self._note(Read(place, extent, lax))) or not is_whole:
@@ -660,7 +660,7 @@ class Reach:
     def _names_in(self, space: _Space) -> list[str]:
         """Also what a library may call, or a later tool, on an object that this one makes."""
         is_class = type(space.holder) is not dict
-        members = (vars(space.holder) if is_class else space.holder).copy()
+        members = contents(space.holder)
         names = members.keys() & self.named
         if ANY in self.named:
             names.update(name for name in members if (self.subject.entry or "") in name)

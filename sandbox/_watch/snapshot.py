@@ -149,9 +149,9 @@ def contents(holder: Any) -> Contents:
     """A shallow copy."""
     kind = type(holder)
     if kind is dict or kind is list:
-        return holder.copy() if kind is dict else {ITEMS: Items(holder)}
+        return dict(holder) if kind is dict else {ITEMS: Items(holder)}
     for _ in range(_TRIES):
-        with suppress(RuntimeError):  # another thread has changed it meanwhile
+        with suppress(RuntimeError, KeyError):  # another thread has changed it meanwhile
             return _copied(holder, kind)
     return _copied(holder, kind)
 

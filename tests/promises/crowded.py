@@ -71,8 +71,7 @@ def price(item: str, count: int):
 
 
 def busyness(item: str, count: int):
-    held = PRICES.copy(), dict.copy(RECENT), VISITS.copy(), QUEUE.copy(), TAGS.copy(), vars(SHOP)
-    return all(held)
+    return all(map(len, [PRICES, RECENT, VISITS, QUEUE, TAGS, vars(SHOP)]))
 
 
 def beside(step):

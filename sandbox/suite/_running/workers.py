@@ -244,9 +244,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _name_of(world: object) -> str | None:
     from sandbox.suite import Suite
 
-    for module_name, module in sys.modules.copy().items():
+    for module_name, module in dict(sys.modules).items():
         if module_name not in ("__main__", "__mp_main__"):
-            for name, value in getattr(module, "__dict__", {}).copy().items():
+            for name, value in dict(getattr(module, "__dict__", {})).items():
                 if value is world:
                     return f"{module_name}:{name}"
                 if type(value) is Suite and value._world is world:
