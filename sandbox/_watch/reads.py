@@ -200,6 +200,7 @@ class Reach:
         self._returned: dict[object, list[Place]] = {}
         self._open: dict[object, bool] = {}  # the calls being followed, and whether they recur
         self._deferred: list[Place] = []  # callees too deep in a large app for Python's stack
+        self._settings: list[Place] = []  # defaults that count once the code names their fields
         self._getters: dict[object, bool] = {}  # whether each may be run
         self._calls: Counter[int] = Counter()
         self._first: dict[int, Place] = {}  # by one name each, as objects lead back to themselves
@@ -242,6 +243,8 @@ class Reach:
                 self._read_member(self.spaces[key], name)
 
     def _settle(self) -> None:
+        takes_all = not self.named.isdisjoint({ANY, "model_dump", "model_dump_json"})
+        self.read_all(each for each in self._settings if takes_all or each.label in self.named)
         if not _CLOCKS.isdisjoint(self.named):
             self.read(replace(self.step(CLOCK, VALUE, CLOCK.name), literal=(None,)), "passed")
         if "getcwd" in self.named or "cwd" in self.named:
@@ -646,9 +649,11 @@ class Reach:
         label, default = f"{kind.__name__}.{name}", field.default
         self.named.add(getattr(field.default_factory, "__name__", ""))
         self.read(Place("", field.default_factory))
-        if re.search("Settings|Config", kind.__name__):  # whose fields count where they are read
+        is_computed = is_scalar(default) and not _class_literal(kind, name, is_field=True)
+        if re.search("Settings|Config", kind.__name__):
+            self._settings += [Place(label, default)] * is_computed
             return
-        if is_scalar(default) and not _class_literal(kind, name, is_field=True):
+        if is_computed:
             self.read(Place(label, default))
         parts = [field.annotation, *field.metadata] if hasattr(field, "annotation") else []
         for part in parts:  # which grows. Pydantic checks a value against each.

@@ -52,6 +52,7 @@ from sandbox._inspect.attributes import (
 )
 from sandbox._inspect.project import is_client, is_projects, is_projects_function
 from sandbox._watch.code import wrapped_in
+from sandbox._watch.installed import is_data, public_attributes
 
 Contents = dict[Any, Any]
 Form = Literal["scalar", "dict", "items", "object", "box", "code", "namespace", "opaque"]
@@ -94,7 +95,7 @@ def form_of(value: Any) -> Form:
         return form
     if kind in _BOUND:  # such as `prices.get`
         return "opaque" if form_of(value.__self__) in ("opaque", "namespace") else "box"
-    return "object" if is_projects(kind) else form
+    return "object" if is_projects(kind) or is_data(value) else form
 
 
 @by_class
@@ -184,6 +185,8 @@ def _copied(holder: Any, kind: type) -> Contents:
         case "items":
             base: Any = next(base for base in _COLLECTIONS if issubclass(kind, base))
             found = {ITEMS: Items(base.__iter__(holder))}
+        case "object" if _form(kind) == "opaque" and not is_projects(kind):
+            return public_attributes(holder)
         case _:
             return attributes_of(holder)
     own = instance_dict(holder)

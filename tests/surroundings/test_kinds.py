@@ -178,6 +178,22 @@ GRAPH = """
     def read():
         return GRAPH.invoke({"total": 1})
 """
+CONFIG = """
+    from pydantic import BaseModel
+    class ShopConfig(BaseModel):
+        limit: int = int(os.getenv("LIMIT", 200))
+        theme: str = os.getenv("THEME", "dark")
+    def read():
+        return ShopConfig().%s
+"""
+INDEX = """
+    from rank_bm25 import BM25Okapi
+    def make_tool(words):
+        index = %s
+        return lambda: %s.get_scores(["bat"]).tolist()
+    read = make_tool([["bat"], ["ball"], ["cap"]])
+"""
+NEW_INDEX = "read = make_tool([['cap'], ['ball'], ['bat']])"
 HELD = "HELD = %s\ndef read():\n    return %s"
 CHAIN = "".join(f"def step{n}(of):\n    return step{n + 1}(of)\n" for n in range(300))
 NEW_PRICE = "PRICES['bat'] = 2"
@@ -185,6 +201,16 @@ NEW_LIMIT, NEW_PAGE = "os.environ['LIMIT'] = '50'", "Path('hello.j2').write_text
 
 # The name that a miss gives, the app, and what another run does before and after it is imported.
 CHANGES = [
+    ("ShopConfig.limit", CONFIG % "limit", NEW_LIMIT, ""),
+    ("ShopConfig.limit", CONFIG % "model_dump()", NEW_LIMIT, ""),
+    ("index.doc_freqs", INDEX % ("BM25Okapi(words)", "index"), "", NEW_INDEX),
+    ("index", INDEX % ("{'en': [BM25Okapi(words)]}", "index['en'][0]"), "", NEW_INDEX),
+    (
+        "HELD.width",
+        "import textwrap\n" + HELD % ("textwrap.TextWrapper(9)", "HELD.wrap('a bat')"),
+        "",
+        "HELD.width = 3",
+    ),
     ("settings.limit", SETTINGS % "settings", NEW_LIMIT, ""),
     ("get_settings().limit", SETTINGS % "get_settings()", NEW_LIMIT, ""),
     ("get_settings().limit", SETTINGS % "get_settings()", "", "get_settings().limit = 50"),
@@ -424,6 +450,22 @@ MEMO = "def work(key):\n    return key * 2\nMEMO = %s\ndef read(key='a'):\n%s"
 
 # An app, and what differs in one of its runs.
 HARMLESS = {
+    "a default that is not read": (CONFIG % "limit", "os.environ['THEME'] = 'light'"),
+    "an index that was searched": (INDEX % ("BM25Okapi(words)", "index"), "read()"),
+    "a library's parser": (
+        "import markdown_it\n" + HELD % ("markdown_it.MarkdownIt()", "HELD.render('# Bats')"),
+        "HELD.render('* a ball')",
+    ),
+    "a schema that was used": (
+        "import sqlalchemy as sa\nsa.Table('t', meta := sa.MetaData(), sa.Column('a', sa.Text))\n"
+        + HELD % ("meta", "HELD.create_all(sa.create_engine('sqlite://'))"),
+        "read()",
+    ),
+    "a library's object with an address": (
+        "from urllib.robotparser import RobotFileParser\n"
+        + HELD % ("RobotFileParser('http://a.test/robots.txt')", "HELD.mtime()"),
+        "HELD.set_url('http://b.test/shop/robots.txt')",
+    ),
     "a setting that is not read": (SETTINGS % "get_settings()", "os.environ['THEME'] = 'light'"),
     "a getter that has run": (SETTINGS % "get_settings()", "get_settings()"),
     "a template that was compiled": (JINJA % "PAGES.get_template('hello.j2')", "read()"),
@@ -611,6 +653,14 @@ def test_a_replay_needs_no_backend(started, cassette, stand_in):
             assert run(app, cassette, mode) == [1]
 
 
+def test_a_replay_needs_no_index(started, cassette):
+    source = INDEX % ("words and BM25Okapi(words)", "index")
+    with started(source) as app:
+        recorded = run(app, cassette, "record")
+    with started(source, after="read = make_tool(None)") as app:
+        assert run(app, cassette, "replay") == recorded
+
+
 IN_OBJECTS = "WORLD = ObjectWorld(dict)\n"
 
 # Each app's `write()` changes what its `read()` gives.
@@ -660,6 +710,9 @@ WRITES = {
     + "from langgraph.store.memory import InMemoryStore\nNOTES = InMemoryStore()\n"
     "def write():\n    NOTES.put(('ann',), 'likes', {'bats': True})\n"
     "def read():\n    return len(NOTES.search(('ann',)))",
+    "a library's data": IN_OBJECTS
+    + "import difflib\nMATCHER = difflib.SequenceMatcher(None, 'bat', 'cap')\n"
+    "def write():\n    MATCHER.set_seq1('cap')\ndef read():\n    return MATCHER.a",
     "a request's state": dedent(STARLETTE % "request.state.is_admin")
     + IN_OBJECTS
     + "def write():\n    request.state.is_admin = False",
