@@ -81,6 +81,8 @@ _FLAGS = {
 _ALL = (
     *UNMISTAKABLE,
     rf"{_START}(?P<secret>(?:{PREFIXES})(?P<body>[\w=+-]{{20,}}+(?:\.[\w-]{{7,}}+)*))",
+    r"https?://(?P<secret>(?P<body>[\w-]{16,256}+))@",  # a token as the user, as git takes one
+    r"\bvault login (?=[\w.-]{0,256}\d)(?P<secret>\w[\w.-]{7,256}+)(?!=)",
     r"(?:/bot|(?<![\w:-]))(?P<secret>\d{6,12}(?::|%3A)A[\w-]{33,})",  # Telegram's
     rf"(?:{WEBHOOKS})(?:\w+/){{0,3}}(?P<secret>[\w-]{{6,}})",
     rf"""(?:IDENTIFIED (?:WITH \w+ )?BY |(?i:identified (?:with \w+ )?by )(?=["']))["']?{_WORD}""",
@@ -100,7 +102,7 @@ _SHOWN = (
     r"[A-Za-z0-9_=+-]{3}|-----BEGIN |Basic |[Bb]earer|://[^/ ]*@|(?:auth ?= ?|Auth|\.login)\("
     rf"|[0-9](?::|%3A)A|{WEBHOOKS}|(?i:identified (?:with|by) )|:(?:[0-9]{{4,5}}|\*):"
     r"""|(?:[\s"',]|\\[ntr]|\\u00..)-(?:[a-zA-Z]*[uU]|[pPaw]|-user|-proxy-user|-auth)"""
-    r"|AUTH|-stdin|passwd|ssh-keygen|rabbitmqctl|openssl|secret\W+set"
+    r"|AUTH|-stdin|passwd|ssh-keygen|rabbitmqctl|openssl|vault login|secret\W+set"
 )
 NAMED = rf"(?i:{NAME_END})(?:[^A-Za-z_-]|$)|(?i:{WHOSE})[^A-Za-z0-9_]{{1,8}}[A-Za-z0-9_.+/=-]{{16}}"
 # Base64 takes three bytes at a time, and these are the letters that it gives for ASCII.

@@ -25,7 +25,8 @@ _PAGE_OR_COIN = (
 WHOSE = f"(?:{_LOOSELY})[a-z_-]{{3,24}}"
 # Rarer words for a credential, and other languages' for a password.
 _OTHERS = (
-    "secure_?string|psk|_pat|(?:recovery|backup)_?code|passwort|kennwort|wachtwoord|senha"
+    "secure_?string|psk|_pat|(?:recovery|backup)_?code|(?:seed|recovery|secret)_?phrase|mnemonic"
+    "|jsessionid|phpsessid|(?-i:sessionid)|passwort|kennwort|wachtwoord|senha"
     "|contrase[nñ]a|mot_?de_?passe|пароль|密码|密碼|パスワード|비밀번호"
 )
 _ENDING = f"(?:{STEMS})s?(?:[_ -]?(?:{SUFFIXES}|{_WIDGETS}))*[_-]?[0-9]*"
@@ -52,6 +53,7 @@ _NO_ANSWER = (
 MAY_BE_RANDOM = r"[A-Za-z0-9]{16}|(?:(?:[A-Za-z][0-9A-Z]|[0-9][A-Za-z]).*){3}"
 _JARGON = r"(?i)(?:sha|md|base|utf|pbkdf|argon|oauth|aes|rsa|[hr]s|x|v)-?\d.*|[\d.-]+[a-z-]*"
 _JARGON += r"|\d{4}-\d\d-\d\dT[\d:.+-]+Z?"
+_WALLET = r"[a-z]{3,8}(?: [a-z]{3,8}){11}(?:(?: [a-z]{3,8}){3}){0,4}"  # BIP 39's 12 to 24 words
 _TURN = re.compile(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])|[a-z](?=[A-Z])")
 _COOKIE = r"(?:^|[;,]\s*)(?!(?i:path|domain|expires|max-age|samesite)=)[\w.-]+=\"?([^\s;,\"]+)"
 # What masks, templates, schemas and error messages put in a credential's place.
@@ -122,7 +124,7 @@ def _is_no_reference(value: str) -> bool:
 
 
 def _is_no_word(value: str) -> bool:
-    return is_odd(value) or is_random(value)
+    return is_odd(value) or is_random(value) or bool(re.fullmatch(_WALLET, value))
 
 
 def _is_cookie(value: str) -> bool:

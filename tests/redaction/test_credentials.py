@@ -379,3 +379,11 @@ def test_a_password_goes_from_the_prompt_through_the_model_to_a_tool(cassette):
     finally:
         model.stop()
     assert not any("horse" in path.read_text() for path in cassette.parent.iterdir())
+
+
+@pytest.mark.parametrize("count", [12, 24])
+@pytest.mark.parametrize("spell", [lambda s: {"seedPhrase": s}, lambda s: f'MNEMONIC="{s}"'])
+def test_a_wallets_words_stay_out_of_the_file(cassette, spell, count):
+    words = " ".join(["abandon", "ability", "zoo"] * (count // 3))
+    run(cassette, "record", lambda: spell(words), ())
+    assert "abandon" not in cassette.read_text()

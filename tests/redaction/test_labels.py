@@ -156,6 +156,7 @@ def test_the_public_airline_transcripts_replay_as_they_were(cassette, shared_dat
         f"https://files.example/a.pdf?Expires=1&Signature=<{RANDOM}%2B>&Key-Pair-Id=K1",
         f"Protocol=https;AccountKey=<{RANDOM}+{RANDOM}==>;Suffix=example",
         f"https://api.example/v1/token/<{RANDOM}>/rows",
+        f"git clone https://<{RANDOM}>@github.com/ann/shop.git",
     ],
 )
 def test_a_key_is_known_by_its_prefix_or_its_place_in_a_url(text, cassette):

@@ -57,6 +57,8 @@ def test_a_bare_name_counts_only_for_a_value_that_looks_like_a_key(name):
         {"token_type": "Bearer", "max_tokens": 4096, "secret_name": "prod/db-2", "pin": 13},
         {"token_mint": KEY, "tokenOut": KEY, "token_id": KEY, "tokenizer": "bert-base-uncased-v2"},
         {"Passwort": "Das Passwort ist falsch", "senha": "inválida", "recovery_code": "sent"},
+        {"session_id": KEY, "sessionId": KEY, "mnemonic": "Every Good Boy Does Fine"},
+        "https://continuous-integration@github.com/ann/shop.git and vault login -method=oidc",
         {"has_password": True, "password": None, "api_key": "", "secret": "********"},
         {"projection": {"password": 0}, "filter": {"password": {"$exists": True}}},
         {"properties": {"password": {"type": "string", "minLength": 128}}},

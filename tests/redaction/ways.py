@@ -246,6 +246,8 @@ UNNAMED = {
         f"under {name}": lambda s, name=name: {name: s}
         for name in ("Passwort", "contraseña", "密码", "github_pat", "recovery_codes")
     },
+    "a session's cookie": lambda s: {"sessionid": s},
+    "a login to Vault": lambda s: f"vault login {s}",
     "a secure parameter": lambda s: {"Name": "/prod/x", "Type": "SecureString", "Value": s},
     "an element with attributes": lambda s: f'<wsse:Password Type="text">{s}</wsse:Password>',
     "JSON in a URL": lambda s: "state=" + quote(json.dumps({"password": s})),
