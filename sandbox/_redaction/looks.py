@@ -88,7 +88,7 @@ _ALL = (
     rf"""(?:IDENTIFIED (?:WITH \w+ )?BY |(?i:identified (?:with \w+ )?by )(?=["']))["']?{_WORD}""",
     # A user and a password, as a client is given them in code.
     rf"""(?:\bauth ?= ?|Auth|\.login)\([^,()\n]{{1,80}}, ?["']{_WORD}""",
-    r"(?m)^[\w.*-]+:(?:\d{4,5}|\*):[\w*-]+:[\w.@*-]+:(?P<secret>[^\s:]+)$",  # .pgpass
+    r"(?m)(?<!\S)[\w.*-]+:(?:\d{4,5}|\*):[\w*-]+:[\w.@*-]+:(?P<secret>[^\s:]+)$",  # .pgpass
     rf"""\becho (?:-n )?["']?(?:\w+:)?{_WORD}["']? ?\|.{{0,80}}(?:-stdin|chpasswd)""",
     *(
         rf"\b(?:{program})\b(?:(?! [|;]|&&)[^\n]|(?<=\\)\n){{0,400}}?{_GAP}{flag}"

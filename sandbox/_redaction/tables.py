@@ -28,6 +28,8 @@ _ROW = re.compile(rf"[(\[]((?:\s*+(?:{_ITEM.pattern})\s*+,?)++)\s*+[)\]](?=(\s*+
 _BETWEEN_ROWS = re.compile(r"(?i)[^\w;]*+(?:values|rows|data)?[^\w;]*+")
 _SERIES = re.compile(r"(?m)^Name: (.{1,80}?), (?:Length: \d+, )?dtype: ")  # pandas puts it last
 _IN_SERIES = re.compile(r"(?m)^\S.{0,80}?  +(?!NaN|\.\.\.)(\S.*)")
+# What stands before a header on its line, as an error's type does.
+_LEAD_IN = re.compile(r"(?m)^.{1,200}: (?![(\[{])(?=(.{1,2000}+)\n)")
 _TAGGED = re.compile(r"(?i)<t[dh]\b[^<>]*>(?:\s*<\w\b[^<>]*>)?\s*+([^<]*)")
 
 
@@ -40,6 +42,17 @@ def labelled_in(text: str, labels: Labels, header: Header | None) -> Iterator[tu
             values = _IN_SERIES.finditer(text, start, series.start())
             yield from ((_cell(value[1], value.start(1)), field) for value in values)
         done = series.end()
+    yield from _in_tables(text, labels, header)
+
+    def blanked(line: re.Match[str]) -> str:
+        has_name = any(map(labels.named, re.findall(r"[\w.-]+", line[1])))
+        return "\n" * len(line[0]) if has_name else line[0]
+
+    if (alone := _LEAD_IN.sub(blanked, text)) != text:
+        yield from _in_tables(alone, labels, header)
+
+
+def _in_tables(text: str, labels: Labels, header: Header | None) -> Iterator[tuple[Cell, Field]]:
     readers = [_delimited(text, mark) for mark in ",;\t|│" if mark in text]
     for reader in *readers, _aligned(text), _marked_up(text), _bracketed(text):
         above = None  # the header of the rows just before, as a row may be longer or shorter
@@ -47,8 +60,9 @@ def labelled_in(text: str, labels: Labels, header: Header | None) -> Iterator[tu
             rows = [[cell.text for cell in row] for row in table]
             own = _header_of(rows, text, table[0][0].start, labels) if rows[0] else None
             its = (own if rows[1:] or not (own and own.source) else None) or above or header
+            is_table = rows[0] and (its or len(rows) > 1 or reader not in readers)
             for cells, row in zip(table, rows, strict=True):
-                if (its or rows[1:] or reader not in readers) and not (its and row is its.source):
+                if is_table and not (its and row is its.source):
                     fields = labels.of_list(row[: len(its.names)] if its and above else row, its)
                     yield from ((c, f) for c, f in zip(cells, fields, strict=False) if c.end and f)
             above = (own if own and own.sure else above) if rows[0] else None

@@ -50,6 +50,14 @@ def test_a_command_or_a_statement_labels_its_own_password(way, cassette):
     assert shown(served) == shown(result).replace(PLANTED, "*")
 
 
+@pytest.mark.parametrize("lead", ["RuntimeError: ", "Rows: ", "2026-01-01 12:00:00,123 INFO got: "])
+def test_a_label_counts_after_a_lead_in(lead, cassette):
+    named = [way("DB_PASSWORD", f"made-Up{n}x") for n, way in enumerate(ways.LABELLED.values())]
+    unnamed = [way(f"made-Up{n}y") for n, way in enumerate(ways.UNNAMED.values())]
+    replayed(cassette, [lead + text for text in named + unnamed if type(text) is str])
+    assert "made-Up" not in ways.decoded(cassette.read_text())
+
+
 @pytest.mark.parametrize("way", ways.TABLES)
 def test_a_column_holds_plain_words_too_and_follows_rules(way, tmp_path):
     table = ways.TABLES[way]
