@@ -7,7 +7,7 @@ from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
-from sandbox._inspect.attributes import attributes_of, by_class, identical
+from sandbox._inspect.attributes import attributes_of, by_class, identical, members_of
 from sandbox._protocols import Args, IfNamed
 
 _FRAMEWORK = re.compile(
@@ -45,7 +45,7 @@ def homes(kind: type) -> list[str]:
 
 
 def members(kind: type, sort: type) -> list[str]:
-    found = {name: member for cls in kind.__mro__[::-1] for name, member in vars(cls).items()}
+    found = dict(members_of(reversed(kind.__mro__)))
     return [name for name, member in found.items() if type(member) is sort and name[0] != "_"]
 
 

@@ -14,7 +14,7 @@ from types import MemberDescriptorType
 from typing import Any
 
 from sandbox._codec.tags import Unfit
-from sandbox._inspect.attributes import native_base
+from sandbox._inspect.attributes import members_of, native_base
 from sandbox._inspect.signatures import hints_of
 
 STANDS_FOR = "__stands_for__"  # in a subclass that the codec made, the class that was recorded
@@ -119,7 +119,7 @@ def _every_class() -> Iterable[type]:
 @lru_cache(maxsize=512)
 def layout(cls: type) -> tuple[dict[str, Any], frozenset[str]]:
     """A class's slots, and the names that are no part of an instance's value."""
-    visible = {name: item for base in reversed(cls.__mro__) for name, item in vars(base).items()}
+    visible = dict(members_of(reversed(cls.__mro__)))
     # Whether a cached property has been read yet must not change an argument's key.
     skipped = _NOT_DATA.union(n for n, item in visible.items() if type(item) is cached_property)
     slots = {n: item for n, item in visible.items() if type(item) is MemberDescriptorType}

@@ -30,6 +30,7 @@ from sandbox._core.real import adrive, drive
 from sandbox._core.tools import Dispatcher, Options, PendingCall, Tool, fixed_keywords
 from sandbox._errors import SandboxError
 from sandbox._inspect import signatures
+from sandbox._inspect.attributes import members_of
 from sandbox._inspect.project import is_projects
 from sandbox._inspect.signatures import Kind, annotations_of, function_of, signature_of
 from sandbox._protocols import Args, Failed, extras_of
@@ -438,9 +439,7 @@ def _has_own_methods(value: object) -> bool:
     """A dataclass can be stored as data, and still be a client."""
     if isinstance(value, (*SCALARS, tuple, list, dict)) or hasattr(type(value), "fingerprint"):
         return False
-    members = (
-        item for cls in type(value).__mro__ if is_projects(cls) for item in vars(cls).copy().items()
-    )
+    members = members_of(filter(is_projects, type(value).__mro__))
     return any(inspect.isfunction(found) and not name.startswith("_") for name, found in members)
 
 

@@ -5,7 +5,7 @@ import gc
 import hashlib
 import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType
@@ -51,16 +51,16 @@ def native_base(cls: type) -> type[Any]:
     )
 
 
+def members_of(classes: Iterable[type]) -> Iterator[tuple[str, Any]]:
+    """What each class itself defines, from a copy, as another thread may add to it."""
+    return (member for cls in classes for member in vars(cls).copy().items())
+
+
 @by_class
 def slots(cls: type) -> dict[str, MemberDescriptorType]:
     """The `__slots__` of a class and its ancestors, by their mangled names."""
-    return {
-        name: member
-        for base in reversed(cls.__mro__)
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, MemberDescriptorType)
-    }
+    members = members_of(base for base in reversed(cls.__mro__) if "__slots__" in vars(base))
+    return {name: member for name, member in members if isinstance(member, MemberDescriptorType)}
 
 
 def instance_dict(value: object) -> dict[str, Any]:

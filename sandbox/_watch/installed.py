@@ -5,7 +5,7 @@ from enum import Enum
 from typing import Any
 from weakref import WeakValueDictionary
 
-from sandbox._inspect.attributes import attributes_of, by_class
+from sandbox._inspect.attributes import attributes_of, by_class, members_of
 from sandbox._inspect.project import is_client
 from sandbox._inspect.threads import first
 from sandbox._redaction.names import test_for
@@ -35,7 +35,7 @@ def public_attributes(value: Any) -> dict[str, Any]:
 
 @by_class
 def _may_be_data(kind: type) -> bool:
-    is_active = any(name in dir(kind) for name in ("__call__", "__getattr__", "__get__"))
+    is_active = not {"__call__", "__getattr__", "__get__"}.isdisjoint(dir(kind))
     is_ours = str(kind.__module__).partition(".")[0] == "sandbox"
     has_room = kind.__dictoffset__ and kind.__weakrefoffset__
     return bool(has_room) and not (is_active or is_ours or _moves(kind))
@@ -48,8 +48,7 @@ def _moves(kind: type) -> bool:
 
 @by_class
 def _descriptors(kind: type) -> set[str]:
-    members = (member for cls in kind.__mro__ for member in vars(cls).copy().items())
-    return {name for name, member in members if hasattr(type(member), "__get__")}
+    return {name for name, member in members_of(kind.__mro__) if hasattr(type(member), "__get__")}
 
 
 def _is_inert(root: Any) -> bool:

@@ -48,6 +48,7 @@ from sandbox._inspect.attributes import (
     closure_of,
     identical,
     instance_dict,
+    members_of,
     set_attribute,
 )
 from sandbox._inspect.project import is_client, is_projects, is_projects_function
@@ -252,7 +253,7 @@ def is_getter(cached: Any) -> bool:
 
 @by_class
 def cached_names(kind: type) -> frozenset[str]:
-    members = (member for cls in kind.__mro__ for member in vars(cls).copy().items())
+    members = members_of(kind.__mro__)
     return frozenset(name for name, value in members if type(value) is functools.cached_property)
 
 
